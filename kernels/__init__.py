@@ -1,0 +1,31 @@
+"""Fused optimizer updates on raw buffers, in place and with no hidden state.
+
+Only the names in `__all__` are public.
+"""
+
+from . import jit
+from .cpu.pool import get_num_threads, set_num_threads
+from .declare import algorithm
+from .definition import Slot
+from .jit import adabound, adadelta, adagrad, adam, adamax, adamw, lion, nadam, radam, rmsprop, sgd
+from .stateless import grad_norm
+
+__all__ = [
+    "Slot",
+    "adabound",
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "algorithm",
+    "get_num_threads",
+    "grad_norm",
+    "jit",
+    "lion",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "set_num_threads",
+    "sgd",
+]

@@ -1,0 +1,55 @@
+"""Adadelta: Zeiler (2012)."""
+
+import math
+from typing import NamedTuple, Unpack
+
+from ..declare import Buffers, Common, Step, algorithm
+from ..definition import Options, Progress, Slot, State
+
+
+class Coefficients(NamedTuple):
+    rho: float
+    gain: float
+    lr: float
+    eps: float
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    return Coefficients(o.rho, 1 - o.rho, o.lr, o.eps)
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    square, past_deltas = state
+    square = c.rho * square + c.gain * grad * grad
+    delta = math.sqrt(past_deltas + c.eps) / math.sqrt(square + c.eps) * grad
+    return param - c.lr * delta, (square, c.rho * past_deltas + c.gain * delta * delta)
+
+
+def check(o: Options) -> None:
+    if o.rho > 1:
+        raise ValueError("rho must be at most 1")
+
+
+SLOTS = {"square_avg": Slot(squared=True), "acc_delta": Slot(squared=True)}
+
+
+@algorithm(coefficients, rule, slots=SLOTS, check=check)
+def adadelta(
+    param: Buffers,
+    grad: Buffers,
+    square_avg: Buffers,
+    acc_delta: Buffers,
+    *,
+    step: Step | None = None,
+    lr: float = 1.0,
+    rho: float = 0.9,
+    eps: float = 1e-6,
+    **common: Unpack[Common],
+) -> None:
+    """One step of Adadelta, in place.
+
+    s = rho * s + (1 - rho) * g**2
+    d = sqrt(u + eps) / sqrt(s + eps) * g
+    u = rho * u + (1 - rho) * d**2
+    p -= lr * d
+    """

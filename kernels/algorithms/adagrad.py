@@ -1,0 +1,51 @@
+"""Adagrad: Duchi, Hazan and Singer (2011)."""
+
+import math
+from typing import NamedTuple, Unpack
+
+from ..declare import Buffers, Common, Step, algorithm
+from ..definition import Options, Progress, Slot, State
+
+
+class Coefficients(NamedTuple):
+    rate: float
+    eps: float
+    eps_root: float
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    return Coefficients(o.lr / (1 + (progress.step - 1) * o.lr_decay), o.eps, o.eps_root)
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    total = state[0] + grad * grad
+    return param - c.rate * grad / (math.sqrt(total + c.eps_root) + c.eps), (total,)
+
+
+def needs_step(o: Options) -> bool:
+    return bool(o.lr_decay != 0)
+
+
+@algorithm(
+    coefficients,
+    rule,
+    slots={"sum": Slot(initial="initial_accumulator_value", squared=True)},
+    needs_step=needs_step,
+)
+def adagrad(
+    param: Buffers,
+    grad: Buffers,
+    sum: Buffers,
+    *,
+    step: Step | None = None,
+    lr: float = 1e-2,
+    lr_decay: float = 0.0,
+    eps: float = 1e-10,
+    eps_root: float = 0.0,
+    **common: Unpack[Common],
+) -> None:
+    """One step of Adagrad, in place.
+
+    sum += g**2
+    p -= lr / (1 + (step - 1) * lr_decay) * g / (sqrt(sum + eps_root) + eps)
+    """

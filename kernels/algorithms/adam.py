@@ -1,0 +1,85 @@
+"""Adam: Kingma and Ba (2015). AMSGrad: Reddi et al. (2018). AdamW: Loshchilov and Hutter (2019)."""
+
+import math
+from typing import Any, NamedTuple, Unpack
+
+from ..declare import Buffers, Common, Step, algorithm
+from ..definition import Options, Progress, Slot, State
+
+
+class Coefficients(NamedTuple):
+    beta1: float
+    gain1: float
+    beta2: float
+    gain2: float
+    rate: float
+    eps: float
+    eps_root: float
+
+
+def corrected(
+    lr: float, betas: tuple[float, float], eps: float, eps_root: float, step: float
+) -> Coefficients:
+    """Both bias corrections, moved out of the rule and into the rate and the epsilons."""
+    beta1, beta2 = betas
+    bias1, bias2 = 1 - beta1**step, 1 - beta2**step
+    root = math.sqrt(bias2)
+    return Coefficients(beta1, 1 - beta1, beta2, 1 - beta2, lr * root / bias1, eps * root, eps_root * bias2)
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    return corrected(o.lr, o.betas, o.eps, o.eps_root, progress.step)
+
+
+def moments(grad: float, state: State, c: Any) -> tuple[float, float]:
+    return c.beta1 * state[0] + c.gain1 * grad, c.beta2 * state[1] + c.gain2 * grad * grad
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    m, v = moments(grad, state, c)
+    peak = state[2] if state[2] > v else v  # Without AMSGrad the slot reads 0, which leaves v.
+    return param - c.rate * m / (math.sqrt(peak + c.eps_root) + c.eps), (m, v, peak)
+
+
+SLOTS = {"exp_avg_sq": Slot(squared=True), "max_exp_avg_sq": Slot(when="amsgrad", squared=True)}
+
+
+@algorithm(coefficients, rule, slots=SLOTS)
+def adam(
+    param: Buffers,
+    grad: Buffers,
+    exp_avg: Buffers,
+    exp_avg_sq: Buffers,
+    max_exp_avg_sq: Buffers = None,
+    *,
+    step: Step,
+    lr: float = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    **common: Unpack[Common],
+) -> None:
+    """One step of Adam, in place. Passing `max_exp_avg_sq` makes it AMSGrad, which uses v's maximum.
+
+    m = beta1 * m + (1 - beta1) * g
+    v = beta2 * v + (1 - beta2) * g**2
+    p -= lr * m / (1 - beta1**step) / (sqrt(v / (1 - beta2**step) + eps_root) + eps)
+    """
+
+
+@algorithm(coefficients, rule, slots=SLOTS, defaults={"weight_decay": 1e-2, "decoupled_weight_decay": True})
+def adamw(
+    param: Buffers,
+    grad: Buffers,
+    exp_avg: Buffers,
+    exp_avg_sq: Buffers,
+    max_exp_avg_sq: Buffers = None,
+    *,
+    step: Step,
+    lr: float = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    **common: Unpack[Common],
+) -> None:
+    """One step of AdamW, in place: `p *= 1 - lr * weight_decay` (0.01 by default), then `adam`."""

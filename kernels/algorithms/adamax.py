@@ -1,0 +1,47 @@
+"""Adamax: Kingma and Ba (2015), section 7."""
+
+from typing import NamedTuple, Unpack
+
+from ..declare import Buffers, Common, Step, algorithm
+from ..definition import Options, Progress, State
+
+
+class Coefficients(NamedTuple):
+    beta1: float
+    gain1: float
+    beta2: float
+    rate: float
+    eps: float
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    beta1, beta2 = o.betas
+    return Coefficients(beta1, 1 - beta1, beta2, o.lr / (1 - beta1**progress.step), o.eps)
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    m = c.beta1 * state[0] + c.gain1 * grad
+    faded, size = c.beta2 * state[1], abs(grad) + c.eps
+    peak = faded if faded > size else size
+    return param - c.rate * m / peak, (m, peak)
+
+
+@algorithm(coefficients, rule)
+def adamax(
+    param: Buffers,
+    grad: Buffers,
+    exp_avg: Buffers,
+    exp_inf: Buffers,
+    *,
+    step: Step,
+    lr: float = 2e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    **common: Unpack[Common],
+) -> None:
+    """One step of Adamax, in place.
+
+    m = beta1 * m + (1 - beta1) * g
+    u = max(beta2 * u, abs(g) + eps)
+    p -= lr / (1 - beta1**step) * m / u
+    """

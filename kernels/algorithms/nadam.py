@@ -1,0 +1,66 @@
+"""NAdam: Dozat (2016)."""
+
+import math
+from typing import NamedTuple, Unpack
+
+from ..declare import Buffers, Common, Step, algorithm
+from ..definition import Options, Progress, Slot, State
+from .adam import moments
+
+NEGLIGIBLE = 2.0**-54  # From here down, 1 - product is exactly 1.
+
+
+class Coefficients(NamedTuple):
+    beta1: float
+    gain1: float
+    beta2: float
+    gain2: float
+    grad_rate: float
+    moment_rate: float
+    eps: float
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    beta1, beta2 = o.betas
+    ratio = 0.96**o.momentum_decay
+    # The product of all momenta so far vanishes within about 60 terms, so it need not be kept as state.
+    product, fading, terms = 1.0, 1.0, 0.0
+    while terms < progress.step and product > NEGLIGIBLE:
+        fading *= ratio
+        product *= beta1 * (1 - 0.5 * fading)
+        terms += 1
+    fading = 0.96 ** (progress.step * o.momentum_decay)
+    mu, mu_next = beta1 * (1 - 0.5 * fading), beta1 * (1 - 0.5 * fading * ratio)
+    root = math.sqrt(1 - beta2**progress.step)
+    grad_rate, moment_rate = (
+        o.lr * root * (1 - mu) / (1 - product),
+        o.lr * root * mu_next / (1 - product * mu_next),
+    )
+    return Coefficients(beta1, 1 - beta1, beta2, 1 - beta2, grad_rate, moment_rate, o.eps * root)
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    m, v = moments(grad, state, c)
+    return param - (c.grad_rate * grad + c.moment_rate * m) / (math.sqrt(v) + c.eps), (m, v)
+
+
+@algorithm(coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)})
+def nadam(
+    param: Buffers,
+    grad: Buffers,
+    exp_avg: Buffers,
+    exp_avg_sq: Buffers,
+    *,
+    step: Step,
+    lr: float = 2e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    momentum_decay: float = 4e-3,
+    **common: Unpack[Common],
+) -> None:
+    """One step of NAdam, in place. With Adam's m and v, n = step, and P = mu(1) * ... * mu(n):
+
+    mu(i) = beta1 * (1 - 0.5 * 0.96**(i * momentum_decay))
+    d = (1 - mu(n)) / (1 - P) * g + mu(n + 1) / (1 - P * mu(n + 1)) * m
+    p -= lr * d / (sqrt(v / (1 - beta2**n)) + eps)
+    """

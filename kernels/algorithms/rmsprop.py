@@ -1,0 +1,74 @@
+"""RMSprop: Tieleman and Hinton (2012), centered as in Graves (2013)."""
+
+import math
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..declare import Buffers, Common, Step, algorithm
+from ..definition import Options, Progress, Slot, State
+
+ZERO: float = np.float32(0)  # type: ignore[assignment]  # A plain 0 would widen float32 arithmetic.
+
+
+class Coefficients(NamedTuple):
+    alpha: float
+    square_gain: float
+    mean_gain: float
+    momentum: float
+    lr: float
+    eps: float
+    eps_root: float
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    gain = 1 - o.alpha
+    return Coefficients(o.alpha, gain, gain if o.centered else 0.0, o.momentum, o.lr, o.eps, o.eps_root)
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    square, mean, velocity = state
+    square = c.alpha * square + c.square_gain * grad * grad
+    mean = c.alpha * mean + c.mean_gain * grad
+    variance = square - mean * mean
+    if variance < ZERO:  # By rounding, once the gradient is steady.
+        variance = ZERO
+    velocity = c.momentum * velocity + grad / (math.sqrt(variance + c.eps_root) + c.eps)
+    return param - c.lr * velocity, (square, mean, velocity)
+
+
+def check(o: Options) -> None:
+    if o.alpha > 1:
+        raise ValueError("alpha must be at most 1")
+
+
+SLOTS = {
+    "square_avg": Slot(initial="initial_square_avg", squared=True),
+    "grad_avg": Slot(when="centered"),
+    "momentum_buffer": Slot(when="momentum"),
+}
+
+
+@algorithm(coefficients, rule, slots=SLOTS, check=check)
+def rmsprop(
+    param: Buffers,
+    grad: Buffers,
+    square_avg: Buffers,
+    grad_avg: Buffers = None,
+    momentum_buffer: Buffers = None,
+    *,
+    step: Step | None = None,
+    lr: float = 1e-2,
+    alpha: float = 0.99,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    momentum: float = 0.0,
+    **common: Unpack[Common],
+) -> None:
+    """One step of RMSprop, in place. Passing `grad_avg` makes it centered.
+
+    s = alpha * s + (1 - alpha) * g**2
+    a = alpha * a + (1 - alpha) * g             (0 unless centered)
+    b = momentum * b + g / (sqrt(max(s - a**2, 0) + eps_root) + eps)
+    p -= lr * b
+    """

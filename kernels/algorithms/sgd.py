@@ -1,0 +1,61 @@
+"""Stochastic gradient descent, with momentum as in Sutskever et al. (2013)."""
+
+from typing import NamedTuple, Unpack
+
+from ..declare import Buffers, Common, Step, algorithm
+from ..definition import Options, Progress, Slot, State
+
+
+class Coefficients(NamedTuple):
+    momentum: float
+    gain: float  # of the gradient, into the velocity
+    velocity_rate: float
+    grad_rate: float
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    gain = 1 - o.dampening if o.momentum != 0 and progress.step > 1 else 1.0
+    if o.nesterov:
+        return Coefficients(o.momentum, gain, o.lr * o.momentum, o.lr)
+    return Coefficients(o.momentum, gain, o.lr, 0.0)
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    velocity = c.momentum * state[0] + c.gain * grad
+    change = c.velocity_rate * velocity
+    if c.grad_rate:  # Tested, since 0 times an infinite gradient is NaN.
+        change += c.grad_rate * grad
+    return param - change, (velocity,)
+
+
+def check(o: Options) -> None:
+    if o.dampening > 1:
+        raise ValueError("dampening must be at most 1")
+    if o.nesterov and (o.momentum == 0 or o.dampening != 0):
+        raise ValueError("nesterov needs momentum above 0, and no dampening")
+
+
+def needs_step(o: Options) -> bool:
+    return bool(o.momentum != 0 and o.dampening != 0)
+
+
+@algorithm(
+    coefficients, rule, slots={"momentum_buffer": Slot(when="momentum")}, check=check, needs_step=needs_step
+)
+def sgd(
+    param: Buffers,
+    grad: Buffers,
+    momentum_buffer: Buffers = None,
+    *,
+    step: Step | None = None,
+    lr: float = 1e-3,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    nesterov: bool = False,
+    **common: Unpack[Common],
+) -> None:
+    """One step of SGD, in place.
+
+    b = momentum * b + (1 - dampening) * g      (no dampening at step 1)
+    p -= lr * b,  or with nesterov  p -= lr * (g + momentum * b)
+    """

@@ -1,0 +1,36 @@
+"""The element types that kernels read and write, known by their NumPy names."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+FLOATS = ("float64", "float32", "float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
+RESIDUAL = "int16"
+ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, RESIDUAL: 2}
+
+
+def compute_type(param_dtype: str) -> str:
+    """The type that a parameter's arithmetic is done in."""
+    return "float64" if param_dtype == "float64" else "float32"
+
+
+def float_name(option: str, dtype: Any) -> str:
+    """The name of a float dtype that is given as a string, a NumPy type or a torch dtype."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in FLOATS and dtype is not None:
+        try:
+            name = np.dtype(dtype).name
+        except (TypeError, ValueError):
+            name = ""
+    if name not in FLOATS:
+        raise ValueError(f"{option} must be one of {', '.join(FLOATS)}, not {dtype!r}")
+    return name
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        # Registers the name. It takes most of a second, so only users of bfloat16 pay for it.
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)

@@ -1,0 +1,98 @@
+"""Snapshots of an algorithm's functions, with a digest of all that they can reach.
+
+Numba bakes globals into machine code, and its own cache notices neither a changed global nor an edited
+helper. What is compiled here is the snapshot, so the digest describes it exactly.
+"""
+
+import dis
+import hashlib
+import inspect
+import types
+import uuid
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .intrinsics import Compiled, jitable
+
+# Their versions are in every cache key, so a name is enough to describe what comes from them.
+_LIBRARIES = {"builtins", "math", "cmath", "operator", "_operator", "numpy", "numba"}
+_CONSTANTS = (bool, int, float, complex, str, bytes, type(None), type(...), np.generic, np.dtype)
+
+
+def _from_library(value: Any) -> bool:
+    module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    return isinstance(value, np.ufunc) or str(module).partition(".")[0] in _LIBRARIES
+
+
+def _global_names(code: types.CodeType) -> list[str]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    nested = [name for const in code.co_consts if inspect.iscode(const) for name in _global_names(const)]
+    return list(dict.fromkeys(own + nested))
+
+
+class Frozen:
+    """A plain function and its helpers, as they were when it was made."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.cacheable = True
+        self._copies: dict[Any, types.FunctionType] = {}
+        self._facts: list[Any] = []
+        self._function = self._freeze(function)
+        self.digest = hashlib.sha256(repr(self._facts).encode()).hexdigest()[:32]
+
+    @cached_property
+    def compilable(self) -> Compiled:
+        for copy in self._copies.values():
+            # Machine code from different processes meets in one linker, where equal names are merged.
+            copy.__qualname__ = f"{copy.__name__}_{self.digest}"
+            jitable(copy)
+        compilable: Compiled = self._function
+        return compilable
+
+    def _freeze(self, value: Any) -> Any:
+        """Note what `value` is, and return what compiled code should see in its place."""
+        value = getattr(value, "py_func", value)  # An @njit helper is compiled afresh, for either target.
+        if inspect.isfunction(value) and not _from_library(value):
+            return self._copy(value)
+        if inspect.iscode(value):
+            self._facts.append((value.co_code, value.co_names, value.co_varnames, value.co_argcount))
+            self._freeze(value.co_consts)
+        elif isinstance(value, tuple):
+            self._facts.append((getattr(value, "_fields", None), len(value)))
+            for item in value:
+                self._freeze(item)
+        elif isinstance(value, np.ndarray):
+            value = value.copy()
+            self._facts.append((value.dtype, value.shape, value.tobytes()))
+        elif isinstance(value, _CONSTANTS):
+            exact = value.tobytes() if isinstance(value, np.generic) else value
+            self._facts.append((type(value).__name__, exact))
+        elif isinstance(value, type) and hasattr(value, "_fields"):
+            self._facts.append((value.__name__, value._fields))
+            self._freeze(tuple(getattr(value, "_field_defaults", {}).values()))
+        elif hasattr(value, "__name__") and _from_library(value):
+            self._facts.append((getattr(value, "__module__", None), value.__name__))
+        else:  # Something that could change unseen, such as a module of the user's.
+            self.cacheable = False
+            self._facts.append(uuid.uuid4())
+        return value
+
+    def _copy(self, function: types.FunctionType) -> types.FunctionType:
+        if function in self._copies:
+            self._facts.append(list(self._copies).index(function))
+            return self._copies[function]
+        code, scope = function.__code__, {"__name__": __name__}
+        cells = [types.CellType() for _ in code.co_freevars]
+        copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, tuple(cells))
+        self._copies[function] = copy
+        self._freeze((code, function.__defaults__))
+        for name in _global_names(code):
+            if name in function.__globals__:
+                self._facts.append(name)
+                scope[name] = self._freeze(function.__globals__[name])
+        for new, old in zip(cells, function.__closure__ or (), strict=True):
+            new.cell_contents = self._freeze(old.cell_contents)
+        return copy

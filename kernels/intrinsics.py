@@ -1,0 +1,87 @@
+"""Raw addresses in compiled code, for both targets.
+
+Kernels take addresses and scalars only. An array argument would compile another version for each
+layout and write flag, and on CUDA would cost more to pass than a small step takes to run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+Builder = Any  # llvmlite.ir.IRBuilder
+Context = Any  # Numba's target context, for the CPU or for CUDA
+Value = Any  # an LLVM value, or a value inside compiled code
+Compiled = Callable[..., Any]  # callable only from compiled code
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32, F64 = ir.FloatType(), ir.DoubleType()
+CELL = 8  # bytes in a table's entry
+_GLOBAL_MEMORY = 1  # NVVM's address space
+
+
+def jitable(function: Function) -> Function:
+    """Let compiled code on either target call `function`, inlined. It stays a plain function too."""
+    return cast(Function, register_jitable(error_model="numpy", forceinline=True)(function))
+
+
+def emits(result: Any, *arguments: Any) -> Callable[[Callable[..., Value]], Compiled]:
+    """Make an intrinsic of one signature from `emit(context, builder, *values)`."""
+
+    def declare(emit: Callable[..., Value]) -> Compiled:
+        def lower(context: Context, builder: Builder, signature: Any, packed: Sequence[Value]) -> Value:
+            values = [builder.extract_value(packed[0], index) for index in range(len(arguments))]
+            value = emit(context, builder, *values)
+            return context.get_dummy_value() if value is None else value
+
+        def typer(typing_context: Any, *given: Any) -> Any:
+            return result(types.StarArgTuple.from_types(arguments)), lower
+
+        return cast(Compiled, intrinsic(typer))
+
+    return declare
+
+
+def emit_call(
+    context: Context, builder: Builder, function: Compiled, kinds: Sequence[Any], values: Sequence[Value]
+) -> tuple[Any, Value]:
+    """Call a jitable function from an intrinsic; returns the result's Numba type and its value."""
+    context.typing_context.refresh()  # The function may have been registered during this compilation.
+    callee = context.typing_context.resolve_value_type(function)
+    signature = callee.get_call_type(context.typing_context, tuple(kinds), {})
+    return signature.return_type, context.get_function(callee, signature)(builder, values)
+
+
+def on_gpu(builder: Builder) -> bool:
+    return bool(builder.module.triple.startswith("nvptx"))
+
+
+def pointer(builder: Builder, address: Value, element: Any) -> Value:
+    """A typed pointer. On CUDA it names global memory, without which loads stay narrow and generic."""
+    return builder.inttoptr(address, element.as_pointer(_GLOBAL_MEMORY if on_gpu(builder) else 0))
+
+
+def cell(builder: Builder, address: Value, index: int, element: Any) -> Value:
+    """A pointer to one entry of a table's row."""
+    return pointer(builder, builder.add(address, I64(index * CELL)), element)
+
+
+def _view_as(element: Any) -> Compiled:
+    @emits(types.CPointer(element), types.int64)
+    def view(context: Context, builder: Builder, address: Value) -> Value:
+        # Generic on CUDA too. Tables need no wide loads, and a cast from global memory can hang NVVM 13.0.
+        return builder.inttoptr(address, context.get_data_type(element).as_pointer())
+
+    return view
+
+
+int32s, int64s, float64s = _view_as(types.int32), _view_as(types.int64), _view_as(types.float64)
+
+
+@emits(types.int64, types.int64, types.int64)
+def quotient(context: Context, builder: Builder, dividend: Value, divisor: Value) -> Value:
+    """`//` for numbers that are not negative, without its branches for signs and zero."""
+    return builder.udiv(dividend, divisor)

@@ -1,0 +1,91 @@
+"""Checks of single options. Each returns a plain Python value, or raises an error that names the option."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+ROUNDINGS = ("nearest", "stochastic", "compensated")
+_MAX_COUNT = 2**53  # Counts travel as float64.
+
+
+def _real(name: str, value: Any) -> float:
+    if not isinstance(value, bool | np.bool_ | str | bytes | np.complexfloating) and np.ndim(value) == 0:
+        try:
+            return float(value)
+        except (TypeError, ValueError, OverflowError):
+            pass
+    raise TypeError(f"{name} must be a real number, not {value!r}")
+
+
+def finite(name: str, value: Any) -> float:
+    number = value if type(value) is float else _real(name, value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, not {value!r}")
+    return number
+
+
+def non_negative(name: str, value: Any) -> float:
+    number = value if type(value) is float else _real(name, value)
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, not {value!r}")
+    return number
+
+
+def positive(name: str, value: Any) -> float:
+    if (number := finite(name, value)) <= 0:
+        raise ValueError(f"{name} must be above 0, not {value!r}")
+    return number
+
+
+def bound(name: str, value: Any) -> float | None:
+    """A clipping threshold, which may be infinite or absent."""
+    if value is None:
+        return None
+    if not (number := _real(name, value)) > 0:
+        raise ValueError(f"{name} must be above 0, or None for no clipping, not {value!r}")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def integer(name: str, value: Any) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def count(name: str, value: Any, least: int = 0) -> int:
+    if not least <= (number := integer(name, value)) < _MAX_COUNT:
+        raise ValueError(f"{name} must be at least {least} and below 2**53, not {value!r}")
+    return number
+
+
+def rounding(value: Any) -> str:
+    if not isinstance(value, str) or value not in ROUNDINGS:
+        raise ValueError(f"rounding must be one of {', '.join(map(repr, ROUNDINGS))}, not {value!r}")
+    return value
+
+
+def like_default(name: str, value: Any, default: Any) -> Any:
+    """An algorithm's option, whose default tells its kind: a flag, a tuple of numbers or a number."""
+    if type(default) is bool:
+        return flag(name, value)
+    if type(default) is not tuple:
+        return non_negative(name, value)
+    if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(default):
+        raise TypeError(f"{name} must be {len(default)} numbers, such as {default}, not {value!r}")
+    numbers = tuple([non_negative(name, item) for item in value])
+    if name == "betas" and max(numbers) >= 1:
+        raise ValueError(f"betas must each be below 1, not {value!r}")
+    return numbers
