@@ -1,0 +1,33 @@
+"""Optimizers that keep the state for you, over trees of arrays.
+
+Only the names in `__all__` are public.
+"""
+
+from ..kernels.rows import Rows
+from . import compat, schedules
+from .classes import SGD, AdaBound, Adadelta, Adagrad, Adam, Adamax, AdamW, Lion, NAdam, RAdam, RMSprop
+from .optimizer import Optimizer, from_config, load
+from .settings import DynamicScale
+from .sharded import Sharded
+
+__all__ = [
+    "SGD",
+    "AdaBound",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "DynamicScale",
+    "Lion",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rows",
+    "Sharded",
+    "compat",
+    "from_config",
+    "load",
+    "schedules",
+]

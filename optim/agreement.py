@@ -1,0 +1,48 @@
+"""Making all ranks fail together. One that raised alone would leave the others waiting for good."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+_SHARED_KINDS = (ValueError, TypeError, OSError, MemoryError)
+
+
+def digest(facts: Sequence[str]) -> int:
+    return int.from_bytes(hashlib.blake2b("\n".join(facts).encode(errors="replace"), digest_size=7).digest())
+
+
+def gathered(comm: Any, values: Sequence[float], dtype: Any) -> list[list[Any]]:
+    """Each rank's values, in the order of the ranks."""
+    everyones = np.empty((comm.Get_size(), len(values)), dtype)
+    comm.Allgather(np.array(values, dtype), everyones)
+    rows: list[list[Any]] = everyones.tolist()
+    return rows
+
+
+@contextlib.contextmanager
+def together(comm: Any) -> Iterator[list[str]]:
+    """Raises on every rank if the body did on any, or if the facts that it listed differ between ranks."""
+    facts: list[str] = []
+    failure = None
+    try:
+        yield facts
+    except Exception as error:
+        failure = error
+    reports = gathered(comm, (failure is not None, digest(facts)), np.int64)
+    if any(failed for failed, _ in reports):
+        kind = next((kind for kind in _SHARED_KINDS if isinstance(failure, kind)), RuntimeError)
+        failures = comm.allgather(failure and (kind, str(failure)))
+        if failure:
+            raise failure
+        rank, (kind, message) = next((rank, found) for rank, found in enumerate(failures) if found)
+        raise kind(f"on rank {rank}: {message}")
+    for rank, report in enumerate(reports):
+        if report != reports[0]:
+            first, other = set(comm.bcast(facts, 0)), set(comm.bcast(facts, rank))
+            raise ValueError(
+                f"the ranks differ: only rank 0 has {sorted(first - other)[:3]}, "
+                f"and only rank {rank} has {sorted(other - first)[:3]}"
+            )

@@ -1,0 +1,108 @@
+"""dfdx 0.13: options are narrowed before use, Adam's count is global, and state has the parameter's dtype."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ... import kernels
+from ...kernels.algorithms import adam, rmsprop
+from ...kernels.definition import Options, Progress
+from .base import Foreign, Recipe
+
+
+def _narrowed(value: float, progress: Progress) -> float:
+    """1 - 0.999 differs in its fifth digit when 0.999 is a float32."""
+    return value if progress.in_float64 else np.float64(np.float32(value))
+
+
+def _adam_coefficients(o: Options, progress: Progress) -> adam.Coefficients:
+    betas = _narrowed(o.betas[0], progress), _narrowed(o.betas[1], progress)
+    return adam.corrected(o.lr, betas, o.eps, 0.0, progress.optimizer_step)
+
+
+def _rmsprop_coefficients(o: Options, progress: Progress) -> rmsprop.Coefficients:
+    alpha = _narrowed(o.alpha, progress)
+    return rmsprop.Coefficients(
+        alpha, 1 - alpha, 1 - alpha if o.centered else 0.0, o.momentum, o.lr, 0.0, o.eps
+    )
+
+
+@kernels.algorithm(_adam_coefficients, adam.rule, slots=adam.SLOTS)
+def dfdx_adam(
+    param: Any,
+    grad: Any,
+    exp_avg: Any,
+    exp_avg_sq: Any,
+    max_exp_avg_sq: Any,
+    *,
+    step: int,
+    lr: float,
+    eps: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+) -> None: ...
+
+
+@kernels.algorithm(_rmsprop_coefficients, rmsprop.rule, slots=rmsprop.SLOTS, check=rmsprop.check)
+def dfdx_rmsprop(
+    param: Any,
+    grad: Any,
+    square_avg: Any,
+    grad_avg: Any,
+    momentum_buffer: Any,
+    *,
+    step: int,
+    lr: float,
+    alpha: float,
+    eps: float,
+    momentum: float,
+) -> None: ...
+
+
+class Adam(Foreign, kernel=dfdx_adam, name="dfdx.Adam"): ...
+
+
+class RMSprop(Foreign, kernel=dfdx_rmsprop, name="dfdx.RMSprop"): ...
+
+
+class Sgd(Foreign, kernel=kernels.sgd, name="dfdx.Sgd"): ...
+
+
+def _variant(option: str, value: Any, kinds: tuple[str, str]) -> tuple[Any, bool]:
+    """One of dfdx's enums, written as {"L2": 0.1}: its number, and whether it is of the second kind."""
+    if value is None:
+        return 0.0, False
+    if not isinstance(value, Mapping) or len(value) != 1 or not value.keys() <= set(kinds):
+        raise ValueError(f'{option} must be None, {{"{kinds[0]}": x}} or {{"{kinds[1]}": x}}, not {value!r}')
+    return next(iter(value.values())), kinds[1] in value
+
+
+def _options(weight_decay: Any, **rest: Any) -> dict[str, Any]:
+    decay, decoupled = _variant("weight_decay", weight_decay, ("L2", "Decoupled"))
+    return {
+        "weight_decay": decay,
+        "decoupled_weight_decay": decoupled,
+        "state_dtype": "param",
+        "rounding": "nearest",
+        **rest,
+    }
+
+
+def _rmsprop_options(momentum: float | None, **rest: Any) -> dict[str, Any]:
+    return _options(momentum=momentum or 0.0, initial_square_avg=1.0, **rest)
+
+
+def _sgd_options(momentum: Any, **rest: Any) -> dict[str, Any]:
+    momentum, nesterov = _variant("momentum", momentum, ("Classic", "Nesterov"))
+    return _options(momentum=momentum, nesterov=nesterov and momentum != 0, **rest)
+
+
+RECIPES = {
+    "RMSprop": Recipe(
+        RMSprop,
+        {"lr": 0.01, "alpha": 0.9, "eps": 1e-8, "momentum": None, "centered": False, "weight_decay": None},
+        _rmsprop_options,
+    ),
+    "Adam": Recipe(Adam, {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": None}, _options),
+    "Sgd": Recipe(Sgd, {"lr": 0.01, "momentum": None, "weight_decay": None}, _sgd_options),
+}

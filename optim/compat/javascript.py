@@ -1,0 +1,72 @@
+"""tfjs's Adadelta, which divides by the old accumulator, and tensor-js's Adam, whose count is global."""
+
+import math
+from typing import Any
+
+from ... import kernels
+from ...kernels.algorithms import adadelta, adam
+from ...kernels.definition import Options, Progress, State
+from .base import Foreign, Recipe, adam_options
+
+
+def _tfjs_rule(param: float, grad: float, state: State, c: adadelta.Coefficients) -> tuple[float, State]:
+    square, past_deltas = state
+    delta = math.sqrt(past_deltas + c.eps) / math.sqrt(square + c.eps) * grad
+    return param - c.lr * delta, (
+        c.rho * square + c.gain * grad * grad,
+        c.rho * past_deltas + c.gain * delta * delta,
+    )
+
+
+def _tensor_js_coefficients(o: Options, progress: Progress) -> adam.Coefficients:
+    return adam.corrected(o.lr, o.betas, o.eps, o.eps_root, progress.optimizer_step)
+
+
+@kernels.algorithm(adadelta.coefficients, _tfjs_rule, check=adadelta.check)
+def tfjs_adadelta(
+    param: Any, grad: Any, square_avg: Any, acc_delta: Any, *, step: int, lr: float, rho: float, eps: float
+) -> None: ...
+
+
+@kernels.algorithm(_tensor_js_coefficients, adam.rule, slots=adam.SLOTS)
+def tensor_js_adam(
+    param: Any,
+    grad: Any,
+    exp_avg: Any,
+    exp_avg_sq: Any,
+    max_exp_avg_sq: Any,
+    *,
+    step: int,
+    lr: float,
+    eps: float,
+    eps_root: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+) -> None: ...
+
+
+class AdadeltaOptimizer(Foreign, kernel=tfjs_adadelta, name="tfjs.AdadeltaOptimizer"): ...
+
+
+class Adam(Foreign, kernel=tensor_js_adam, name="tensor-js.Adam"): ...
+
+
+def _tfjs_options(learningRate: Any, rho: float, epsilon: float) -> dict[str, Any]:
+    return {"lr": learningRate, "rho": rho, "eps": epsilon}
+
+
+def _tensor_js_options(backend: str, epsilon: float, **rest: Any) -> dict[str, Any]:
+    if backend not in ("webgl", "cpu"):
+        raise ValueError(f'backend must be "webgl" or "cpu", not {backend!r}')
+    eps, eps_root = (epsilon, 0.0) if backend == "webgl" else (0.0, epsilon)
+    return adam_options(eps=eps, eps_root=eps_root, **rest)
+
+
+_ADADELTA = Recipe(AdadeltaOptimizer, {"learningRate": 1e-3, "rho": 0.95, "epsilon": 1e-7}, _tfjs_options)
+TFJS = {"AdadeltaOptimizer": _ADADELTA, "Adadelta": _ADADELTA}  # The second is its name in a saved model.
+TENSOR_JS = {
+    "Adam": Recipe(
+        Adam,
+        {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-7, "backend": "webgl"},
+        _tensor_js_options,
+    )
+}

@@ -1,0 +1,147 @@
+"""Reads the state that other systems save."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...kernels import options
+from ..optimizer import Optimizer
+from .ruby_dnn import DUMPED_SLOTS
+from .systems import SYSTEMS
+
+
+class _Saved(NamedTuple):
+    entries: dict[Any, dict[str, Any]]  # by name, or by position if the keys are integers
+    steps: int | None = None
+    counts: Mapping[Any, int] = {}
+
+
+def _luma(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
+    entries: dict[Any, dict[str, Any]] = {}
+    for key, values in saved.get("tensors", saved).items():
+        position, _, slot = key.partition(".")
+        entries.setdefault(int(position), {})[slot] = values
+    return _Saved(entries)
+
+
+def _ruby_dnn(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
+    dumped = saved.get("hash", {}).get("class", "").rpartition("::")[2]
+    if dumped and not isinstance(opt, SYSTEMS["ruby-dnn"][dumped].cls):
+        raise ValueError(f"it is the state of {dumped}, not of {type(opt).__name__}")
+    slots = next(names for cls, names in DUMPED_SLOTS.items() if isinstance(opt, cls))
+    entries: dict[Any, dict[str, Any]] = {}
+    status = saved.get("status", saved)
+    for theirs, by_name in status.items():
+        for name, values in (by_name or {}).items() if theirs != "t" else ():
+            entries.setdefault(name, {})[slots[theirs]] = np.asarray(values, np.float32)
+    return _Saved(entries, status.get("t") or None)  # Its dumps say 0 however long the run was.
+
+
+def _tfjs(saved: Any, opt: Optimizer) -> _Saved:
+    if not isinstance(saved, Mapping):
+        saved = {
+            w["name"]: w["tensor"] if "tensor" in w else np.reshape(w["values"], w.get("shape", -1))
+            for w in saved
+        }
+    entries: dict[Any, dict[str, Any]] = {}
+    for key, values in saved.items():
+        if key != "iter":
+            name, _, theirs = key.rpartition("/")
+            slot = {"accum_grad": "square_avg", "accum_var": "acc_delta"}[theirs]
+            entries.setdefault(name, {})[slot] = np.asarray(values, np.float32)
+    return _Saved(entries, int(np.asarray(saved["iter"]).item()) if "iter" in saved else None)
+
+
+def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
+    entries: dict[Any, dict[str, Any]] = {}
+    counts = {}
+    for key, slots in saved["state"].items():
+        position = int(key) if str(key).isdigit() else key  # JSON turns the numbers into strings.
+        # mu_product follows from the count.
+        arrays = {
+            slot: value
+            for slot, value in slots.items()
+            if slot not in ("step", "mu_product") and value is not None
+        }
+        if "step" in slots:
+            counts[position] = int(slots["step"])
+        if ("mu_product" in slots) != (opt._algorithm.name == "nadam") and arrays:
+            raise ValueError(
+                f"the state of {key!r} is not for {type(opt).__name__}: only NAdam has a mu_product"
+            )
+        if arrays:
+            entries[position] = arrays
+    return _Saved(entries, max(counts.values(), default=None), counts)
+
+
+_READERS: dict[str, Callable[[Any, Optimizer], _Saved]] = {
+    "luma": _luma,
+    "ruby-dnn": _ruby_dnn,
+    "tfjs": _tfjs,
+    "torch": _torch,
+}
+
+
+def _path_of(key: Any, position: int, paths: Sequence[str] | Mapping[Any, str] | None) -> str:
+    if paths is None:
+        return str(key)
+    if isinstance(paths, Mapping):
+        return paths.get(key, paths.get(str(key), str(key)))
+    position = key if isinstance(key, int) else position
+    if position >= len(paths):
+        raise ValueError(f"it has an entry at position {position}, but paths names only {len(paths)}")
+    return paths[position]
+
+
+def load_state(
+    opt: Optimizer,
+    system: str,
+    saved: Any,
+    paths: Sequence[str] | Mapping[Any, str] | None = None,
+    steps: int | None = None,
+) -> None:
+    """Continue a run that another system began, from a copy of its state. Its options are not read.
+
+    saved: luma's or torch's state_dict, ruby-dnn's dump, or tfjs's named weights (a mapping or its list).
+    paths: our path for each entry, by position or as a mapping. By default positions become "0", "1", ...
+        and names stay as they are.
+    steps: the number of steps taken, which luma, ruby-dnn and torch's SGD do not save.
+    """
+    if system not in _READERS:
+        raise ValueError(f"no state can be loaded from {system!r}; only from {', '.join(_READERS)}")
+    # luma and torch store what our own classes store. The others' slots mean something else.
+    if system in ("ruby-dnn", "tfjs") and not isinstance(
+        opt, tuple(recipe.cls for recipe in SYSTEMS[system].values())
+    ):
+        raise ValueError(
+            f"the state of {system} needs an optimizer from like({system!r}, ...), not {type(opt).__name__}"
+        )
+    if isinstance(paths, str):
+        raise TypeError("paths must be a list of paths, not one string")
+    steps = None if steps is None else options.count("steps", steps)
+    try:
+        found = _READERS[system](saved, opt)
+        total = (found.steps or 0) if steps is None else steps
+        state, counts = {}, {}
+        for position, (key, slots) in enumerate(found.entries.items()):
+            if (path := _path_of(key, position, paths)) in state:
+                raise ValueError(f"paths names {path!r} twice")
+            state[path] = {
+                slot: np.array(v, np.float64) if isinstance(v, list | float) else v
+                for slot, v in slots.items()
+            }
+            counts[path] = found.counts.get(key, max(total, 1))  # State exists, so the first step is past.
+        fresh = {
+            "algorithm": opt._algorithm.name,
+            "good_steps": 0,
+            "skips_in_a_row": 0,
+            "loss_scale": opt.loss_scale,
+        }
+        opt.load_state_dict({**fresh, "steps": total, "counts": counts, "state": state})
+    except ValueError as error:
+        raise ValueError(f"cannot load the state of {system}: {error}") from None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"this is not the state that {system} saves for {type(opt).__name__} ({error!r})"
+        ) from None

@@ -1,0 +1,86 @@
+"""scikit-learn's MLP optimizers: the velocity holds the learning rate, and Adam's count is global."""
+
+from typing import Any
+
+from ... import kernels
+from ...kernels.algorithms import adam, sgd
+from ...kernels.definition import Options, Progress
+from .base import Foreign, Recipe, adam_options
+
+
+def _sgd_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
+    if o.nesterov:
+        return sgd.Coefficients(o.momentum, -o.lr, -o.momentum, o.lr)
+    return sgd.Coefficients(o.momentum, -o.lr, -1.0, 0.0)
+
+
+def _adam_coefficients(o: Options, progress: Progress) -> adam.Coefficients:
+    c = adam.corrected(o.lr, o.betas, 0.0, 0.0, progress.optimizer_step)
+    return adam.Coefficients(c.beta1, c.gain1, c.beta2, c.gain2, c.rate, o.eps, 0.0)
+
+
+@kernels.algorithm(_sgd_coefficients, sgd.rule, slots={"momentum_buffer": kernels.Slot(when="momentum")})
+def sklearn_sgd(
+    param: Any,
+    grad: Any,
+    momentum_buffer: Any,
+    *,
+    step: int,
+    lr: float,
+    momentum: float,
+    nesterov: bool = True,
+) -> None: ...
+
+
+@kernels.algorithm(_adam_coefficients, adam.rule, slots=adam.SLOTS)
+def sklearn_adam(
+    param: Any,
+    grad: Any,
+    exp_avg: Any,
+    exp_avg_sq: Any,
+    max_exp_avg_sq: Any,
+    *,
+    step: int,
+    lr: float,
+    eps: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+) -> None: ...
+
+
+class SGDOptimizer(Foreign, kernel=sklearn_sgd, name="sklearn.SGDOptimizer"): ...
+
+
+class AdamOptimizer(Foreign, kernel=sklearn_adam, name="sklearn.AdamOptimizer"): ...
+
+
+def _sgd_options(learning_rate_init: Any, lr_schedule: str, power_t: float, **rest: Any) -> dict[str, Any]:
+    if lr_schedule != "constant":
+        raise ValueError(
+            f"lr_schedule={lr_schedule!r} follows samples seen or the loss, which a step does not know; "
+            'use "constant", and set opt.lr at the end of each epoch'
+        )
+    return {"lr": learning_rate_init, **rest}
+
+
+def _adam_options(learning_rate_init: Any, beta_1: float, beta_2: float, epsilon: float) -> dict[str, Any]:
+    return adam_options(learning_rate_init, beta_1, beta_2, eps=epsilon)
+
+
+RECIPES = {
+    "SGDOptimizer": Recipe(
+        SGDOptimizer,
+        {
+            "learning_rate_init": 0.1,
+            "lr_schedule": "constant",
+            "momentum": 0.9,
+            "nesterov": True,
+            "power_t": 0.5,
+        },
+        _sgd_options,
+    ),
+    "AdamOptimizer": Recipe(
+        AdamOptimizer,
+        {"learning_rate_init": 1e-3, "beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-8},
+        _adam_options,
+    ),
+}

@@ -1,0 +1,54 @@
+"""Finds a system's optimizer by its own name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ... import kernels
+from .. import classes
+from ..optimizer import Optimizer
+from ..settings import COMMON_DEFAULTS, refuse_unknown
+from . import dfdx, javascript, ruby_dnn, sklearn
+from .base import Foreign, Recipe
+
+
+class LumaRMSProp(Foreign, kernel=kernels.rmsprop, name="luma.RMSProp"): ...
+
+
+# These choose among torch's implementations, and change no number.
+_TORCH_SWITCHES = dict.fromkeys(("foreach", "fused", "capturable", "differentiable"))
+
+
+def _torch_recipe(cls: type[Optimizer]) -> Recipe:
+    defaults = {name: cls._defaults[name] for name in cls._algorithm.defaults} | _TORCH_SWITCHES
+    return Recipe(cls, defaults, lambda **given: {k: v for k, v in given.items() if k not in _TORCH_SWITCHES})
+
+
+_IN_TORCH = ("SGD", "Adagrad", "RMSprop", "Adadelta", "Adam", "AdamW", "NAdam", "RAdam", "Adamax")
+SYSTEMS: dict[str, Mapping[str, Recipe]] = {
+    "dfdx": dfdx.RECIPES,
+    "luma": {"RMSProp": Recipe(LumaRMSProp, {"lr": 0.01, "alpha": 0.99, "eps": 1e-8, "weight_decay": 0.0})},
+    "ruby-dnn": ruby_dnn.RECIPES,
+    "tfjs": javascript.TFJS,
+    "tensor-js": javascript.TENSOR_JS,
+    "torch": {name: _torch_recipe(getattr(classes, name)) for name in _IN_TORCH},
+    "sklearn": sklearn.RECIPES,
+}
+
+
+def like(system: str, name: str, **config: Any) -> Optimizer:
+    """An ordinary optimizer that reproduces the class `name` of `system`, in its option names and defaults.
+
+    The keywords of every fusestep class, such as `groups`, work too, unless the system uses the same word.
+    """
+    if system not in SYSTEMS:
+        raise ValueError(f"unknown system {system!r}; the systems are {', '.join(SYSTEMS)}")
+    if name not in SYSTEMS[system]:
+        raise ValueError(f"{system} has no optimizer {name!r} here; it has {', '.join(SYSTEMS[system])}")
+    recipe = SYSTEMS[system][name]
+    if system == "ruby-dnn" and config.get("class") == f"DNN::Optimizers::{name}":  # As `to_hash` gives it.
+        del config["class"]
+    refuse_unknown(config, [*recipe.defaults, *COMMON_DEFAULTS], f"{system}'s {name}")
+    theirs = {option: config.pop(option, default) for option, default in recipe.defaults.items()}
+    optimizer = recipe.cls(**{**recipe.translate(**theirs), **config})
+    optimizer._warned_of.update(Foreign._never_warns_of)  # torch's are our own classes.
+    return optimizer

@@ -1,0 +1,203 @@
+"""An optimizer's options, checked, and what its groups make of them for each path."""
+
+import difflib
+import fnmatch
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypedDict
+
+from ..kernels import options as check
+from ..kernels.definition import REQUIRED, Algorithm, Options
+from ..kernels.dtypes import float_name
+
+Rate = float | Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class DynamicScale:
+    """A loss scale that starts at `initial`, is multiplied by `backoff` on a skipped step, and by `growth`
+    after `interval` good ones in a row. It stops moving at 2**-24 and at 2**64."""
+
+    initial: float = 2.0**16
+    growth: float = 2.0
+    backoff: float = 0.5
+    interval: int = 2000
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            {name: check.positive(name, getattr(self, name)) for name in ("initial", "growth", "backoff")}
+        )
+        vars(self).update(interval=check.count("interval", self.interval, 1))
+        if self.growth < 1 or self.backoff > 1:
+            raise ValueError(
+                f"growth must be at least 1 and backoff at most 1, not {self.growth} and {self.backoff}"
+            )
+
+
+class Common(TypedDict, total=False):
+    """The keywords of every class."""
+
+    weight_decay: float
+    decoupled_weight_decay: bool
+    maximize: bool
+    groups: Mapping[str, Mapping[str, Any]] | Sequence[tuple[str, Mapping[str, Any]]] | None
+    clip_norm: float | None
+    clip_value: float | None
+    loss_scale: float | str | DynamicScale | None
+    skip_nonfinite: bool
+    state_dtype: Any
+    rounding: str
+    seed: int
+
+
+COMMON_DEFAULTS: Common = {
+    "weight_decay": 0.0,
+    "decoupled_weight_decay": False,
+    "maximize": False,
+    "groups": None,
+    "clip_norm": None,
+    "clip_value": None,
+    "loss_scale": None,
+    "skip_nonfinite": False,
+    "state_dtype": None,
+    "rounding": "compensated",
+    "seed": 0,
+}
+_ALSO_IN_GROUPS = (
+    "weight_decay",
+    "decoupled_weight_decay",
+    "maximize",
+    "lr_scale",
+    "state_dtype",
+    "rounding",
+)
+
+
+class PathSettings(NamedTuple):
+    options: Options  # with a stand-in for lr, which is set at every step
+    own_lr: Rate | None
+    weight_decay: float
+    decoupled_weight_decay: bool
+    maximize: bool
+    lr_scale: float
+    state_dtype: str | None
+    rounding: str
+
+
+def rate(name: str, value: Any) -> Rate:
+    return value if callable(value) else check.non_negative(name, value)
+
+
+def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
+    if value is None or isinstance(value, DynamicScale):
+        return value
+    if not isinstance(value, str):
+        return check.positive(name, value)
+    if value != "dynamic":
+        raise ValueError(f'loss_scale must be a number, "dynamic" or a DynamicScale, not {value!r}')
+    return DynamicScale()
+
+
+def _state_dtype(name: str, value: Any) -> str | None:
+    return (
+        value if value is None or (isinstance(value, str) and value == "param") else float_name(name, value)
+    )
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "lr": rate,
+    "lr_scale": check.non_negative,
+    "weight_decay": check.non_negative,
+    "decoupled_weight_decay": check.flag,
+    "maximize": check.flag,
+    "clip_norm": check.bound,
+    "clip_value": check.bound,
+    "loss_scale": _loss_scale,
+    "skip_nonfinite": check.flag,
+    "state_dtype": _state_dtype,
+    "rounding": lambda name, value: check.rounding(value),
+    "seed": check.integer,
+}
+
+
+def refuse_unknown(given: Collection[str], known: Collection[str], owner: str) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, 1)
+            hint = f"did you mean {close[0]!r}?" if close else f"its options are {', '.join(known)}"
+            raise TypeError(f"{owner} has no option {name!r}; {hint}")
+
+
+class Settings:
+    def __init__(
+        self, owner: str, algorithm: Algorithm, defaults: Mapping[str, Any], given: Mapping[str, Any]
+    ):
+        self._algorithm = algorithm
+        refuse_unknown(given, defaults, owner)
+        merged = {**defaults, **given}
+        for name, value in merged.items():
+            if value is REQUIRED:
+                raise TypeError(f"{owner} needs the option {name}")
+        groups = merged.pop("groups")
+        self.values = self._checked(merged)
+        self.groups = self._checked_groups(groups)
+        self._by_matches: dict[tuple[int, ...], PathSettings] = {(): self._merge(())}
+        for index, (pattern, _) in enumerate(self.groups):
+            try:
+                self._merge((index,))
+            except ValueError as alone:  # Unless it is other groups that complete this one.
+                try:
+                    self._merge((*range(len(self.groups)), index))
+                except ValueError:
+                    raise ValueError(f"in group {pattern!r}: {alone}") from None
+
+    def for_path(self, path: str) -> PathSettings:
+        matches = tuple(
+            [k for k, (pattern, _) in enumerate(self.groups) if fnmatch.fnmatchcase(path, pattern)]
+        )
+        if matches not in self._by_matches:
+            try:
+                self._by_matches[matches] = self._merge(matches)
+            except ValueError as error:
+                raise ValueError(f"in the groups that match {path!r}: {error}") from None
+        return self._by_matches[matches]
+
+    def unmatched_patterns(self, paths: Collection[str]) -> list[str]:
+        return [p for p, _ in self.groups if not any(fnmatch.fnmatchcase(path, p) for path in paths)]
+
+    def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = self._algorithm.defaults
+        return {
+            name: _CHECKS[name](name, value)
+            if name in _CHECKS
+            else check.like_default(name, value, defaults[name])
+            for name, value in given.items()
+        }
+
+    def _checked_groups(self, groups: Any) -> list[tuple[str, dict[str, Any]]]:
+        pairs = list(groups.items()) if isinstance(groups, Mapping) else [] if groups is None else groups
+        if not isinstance(pairs, list | tuple) or not all(
+            isinstance(pair, list | tuple)
+            and len(pair) == 2
+            and isinstance(pair[0], str)
+            and isinstance(pair[1], Mapping)
+            for pair in pairs
+        ):
+            raise TypeError(
+                f'groups must map patterns to options, as in {{"*bias": {{"lr": 0}}}}, not {groups!r}'
+            )
+        checked = []
+        for pattern, given in pairs:
+            refuse_unknown(given, [*self._algorithm.defaults, *_ALSO_IN_GROUPS], f"group {pattern!r}")
+            try:
+                checked.append((pattern, self._checked(given)))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"in group {pattern!r}: {error}") from None
+        return checked
+
+    def _merge(self, matches: tuple[int, ...]) -> PathSettings:
+        merged: dict[str, Any] = {**self.values, "lr": None, "lr_scale": 1.0}
+        for index in matches:
+            merged.update(self.groups[index][1])
+        options = self._algorithm.options({**merged, "lr": 1.0})
+        return PathSettings(options, merged["lr"], *(merged[name] for name in _ALSO_IN_GROUPS))
