@@ -1,0 +1,65 @@
+import os
+
+import hypothesis
+import ml_dtypes  # noqa: F401 (lets NumPy find "bfloat16" by name)
+import numpy as np
+import pytest
+
+from fusestep import kernels
+from support import devices
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    phases=[hypothesis.Phase.generate],
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def driver():
+    """The stand-in driver, idle and with its counts at zero."""
+    driver = devices.emulated_driver()
+    driver.cuCtxSynchronize()
+    driver.faults.clear()
+    driver.calls.clear()
+    driver.launch_streams.clear()
+    driver.backwards = False
+    yield driver
+    driver.cuCtxSynchronize()
+    assert not driver.faults
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "emulated":
+        request.getfixturevalue("driver")
+        return devices.Gpu()
+    return devices.Cpu() if request.param == "cpu" else devices.real_gpu()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def set_threads():
+    before = kernels.get_num_threads()
+    yield kernels.set_num_threads
+    kernels.set_num_threads(before)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs every optional tool, so there a skip means that something broke."""
+    report = yield
+    if report.skipped and os.environ.get("FUSESTEP_NO_SKIPS"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"skipped, which FUSESTEP_NO_SKIPS forbids: {report.longrepr}",
+        )
+    return report

@@ -1,0 +1,1 @@
+"""What the tests share: the reference, the devices, and the emulated GPU."""

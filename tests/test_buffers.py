@@ -1,0 +1,112 @@
+"""Every kind of host buffer is updated in the caller's own memory."""
+
+import array
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+from fusestep import kernels, optim
+from fusestep.kernels import census
+
+
+class OnlyDlpack:
+    def __init__(self, inner):
+        self.__dlpack__, self.__dlpack_device__ = inner.__dlpack__, inner.__dlpack_device__
+
+
+class OldDlpack(OnlyDlpack):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.__dlpack__ = lambda stream=None: inner.__dlpack__()
+
+
+class Subclass(np.ndarray):
+    pass
+
+
+WRAPPERS = {
+    "memoryview": memoryview,
+    "ctypes": lambda values: (ctypes.c_float * 4).from_buffer(values),
+    "dlpack": OnlyDlpack,
+    "old-dlpack": OldDlpack,
+    "subclass": lambda values: values.view(Subclass),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_wrapped_memory(wrap):
+    param, opt = np.zeros(4, "f4"), optim.SGD(1)
+    for _ in range(2):
+        kernels.sgd(wrap(param), wrap(np.arange(4, dtype="f4")), lr=1)
+        opt.step(wrap(param), wrap(np.arange(4, dtype="f4")))
+    assert param.tolist() == [0, -4, -8, -12]
+
+
+def test_an_array_module_array_can_grow_between_steps():
+    param = array.array("d", [1])
+    kernels.sgd(param, array.array("f", [1]), lr=1)
+    param.extend([5] * 1000)  # Raises if an export is still held.
+    kernels.sgd(param, np.ones(1001), lr=1)
+    assert param[:2].tolist() == [-1, 4]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
+def test_untyped_bytes(dtype):
+    size = 6 * np.dtype(dtype).itemsize
+    with mmap.mmap(-1, size) as param:
+        velocity, grad = bytearray(size), np.ones((2, 3), dtype)
+        kernels.sgd(param, grad, velocity, lr=1, momentum=0.5, dtype=dtype)
+        kernels.sgd(param, grad.tobytes(), velocity, lr=1, momentum=0.5, dtype=dtype)
+        assert (np.frombuffer(param[:], dtype) == -2.5).all()
+        with pytest.raises(TypeError, match="dtype="):
+            kernels.sgd(param, grad)
+    with pytest.raises(ValueError, match="whole number"):
+        kernels.sgd(bytearray(7), bytearray(7), dtype=dtype)
+
+
+def test_bfloat16_as_integers():
+    param = np.full(3, 0x3F80, "u2")
+    kernels.sgd(param, np.ones(3, "f4"), lr=0.5, dtype="bfloat16")
+    assert (param == 0x3F00).all()
+
+
+def test_a_read_only_dlpack_producer_is_refused():
+    with pytest.raises(ValueError, match="read-only"):
+        kernels.sgd(OnlyDlpack(np.broadcast_to(np.ones(3), 3)), np.ones(3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_torch_parameters(dtype):
+    torch = pytest.importorskip("torch")
+    dtype = getattr(torch, dtype)
+    param, opt = torch.nn.Parameter(torch.zeros(2, 3, dtype=dtype)), optim.SGD(1)
+    for grad in (torch.arange(6.0).reshape(2, 3), torch.arange(6.0).reshape(3, 2).T) * 2:
+        before = param.detach().clone()
+        for _ in range(2):
+            opt.step({"w": param}, {"w": grad.to(dtype).clone()})
+        assert torch.equal(param, before - 2 * grad.to(dtype))
+    param.data = torch.ones(2, 3, dtype=dtype)  # The same object, in new memory.
+    opt.step({"w": param}, {"w": grad.to(dtype).clone()})
+    kernels.sgd(OnlyDlpack(param.detach()), torch.ones(2, 3), lr=1)
+    assert torch.equal(param, -grad.to(dtype))
+
+
+def test_torch_tensors_without_plain_memory_are_refused():
+    torch = pytest.importorskip("torch")
+    opt, param = optim.SGD(), torch.ones(3)
+    for grad in (torch.ones(3).to_sparse(), torch.ones(3, device="meta"), torch.ones(3)._neg_view()):
+        opt.step({"w": param}, {"w": torch.ones(3)})
+        with pytest.raises(TypeError, match="gradient 'w'"):
+            opt.step({"w": param}, {"w": grad})
+
+
+def test_the_portable_watcher_takes_over_where_structs_are_unknown(monkeypatch):
+    assert census.layouts_are_known()
+    monkeypatch.setattr("fusestep.kernels.watch.layouts_are_known", lambda: False)
+    monkeypatch.setattr(census, "_compiled", None)
+    opt, param = optim.SGD(1), np.zeros(3)
+    for grad in [np.full(3, value) for value in (1.0, 2.0, 4.0)]:
+        opt.step(param, grad)
+    assert (param == -7).all()

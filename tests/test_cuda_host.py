@@ -1,0 +1,221 @@
+"""The real host code over the stand-in driver: launches, waits, streams, devices, and planted faults."""
+
+import copy
+import ctypes
+import re
+import sys
+import types
+
+import numpy as np
+import pytest
+
+from fusestep import kernels, optim
+from fusestep.kernels import dlpack
+from support.devices import Gpu, GpuArray
+from support.processes import python
+
+gpu = Gpu()
+
+
+def tensors(count, value=1, size=5):
+    return [gpu.full(size, value) for _ in range(count)]
+
+
+@pytest.mark.parametrize(("options", "launches"), [({}, 2), ({"clip_norm": 1, "loss_scale": "dynamic"}, 4)])
+@pytest.mark.parametrize("count", [1, 1000])
+def test_launches_do_not_grow_and_the_host_never_waits(driver, count, options, launches):
+    params, grads, opt = tensors(count), tensors(count), optim.AdamW(**options)
+    driver.calls.clear()
+    opt.step(params, grads)
+    assert driver.waits == 0
+    driver.calls.clear()
+    result = opt.step(params, grads)
+    assert (driver.calls["cuLaunchKernel"], driver.calls["cuMemcpyHtoDAsync"], driver.waits) == (
+        launches,
+        0,
+        0,
+    )
+    assert result.applied and driver.waits == bool(options)
+    assert gpu.get(params[-1]) == pytest.approx(0.998, abs=1e-4)
+
+
+def test_queued_steps_each_see_their_own_addresses_and_rate(driver):
+    opt, param, grads = optim.SGD(clip_norm=1e9), gpu.full(4, 0), [gpu.full(4, 10**k) for k in range(4)]
+    driver.calls.clear()
+    results = []
+    for opt.lr, grad in zip((1, 2, 3, 4), grads, strict=True):
+        results.append(opt.step(param, grad))
+    assert driver.waits == 0 and (gpu.get(param) == -4321).all()
+    for _ in range(10):  # Reuses the memory that the first results came through.
+        opt.step(param, grads[0])
+    assert [result.grad_norm for result in results] == [2, 20, 200, 2000]
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize(
+    "given",
+    [
+        None,
+        0x30,
+        types.SimpleNamespace(cuda_stream=0x30),
+        types.SimpleNamespace(__cuda_stream__=lambda: (0, 0x30)),
+    ],
+)
+def test_a_step_is_ordered_between_its_producers_work(driver, given, backwards):
+    from cuda.bindings import driver as cu
+
+    driver.backwards = backwards
+    param, grad, late, seen = (
+        GpuArray(np.full(4, v, "f4"), stream=s) for v, s in ((0, 0x20), (0, 0x40), (7, 1), (0, 1))
+    )
+    with param.device.current():
+        cu.cuMemcpyDtoDAsync(grad.start, late.start, 16, 0x40)
+        optim.SGD(1, momentum=0.5).step(param, grad, stream=given)
+        cu.cuMemsetD8Async(grad.start, 0, 16, 0x40)
+        cu.cuMemcpyDtoDAsync(seen.start, param.start, 16, 0x20)
+    assert set(driver.launch_streams) == {0x20 if given is None else 0x30}
+    assert (gpu.get(seen) == -7).all()
+
+
+def test_graph_capture_is_refused(driver, monkeypatch):
+    monkeypatch.setattr(driver, "capturing", {0x50})
+    with pytest.raises(ValueError, match="graph"):
+        kernels.sgd(*tensors(2), stream=0x50)
+
+
+def test_one_tensor_must_be_on_one_device(driver):
+    on_second = GpuArray(np.ones(5, "f4"), ordinal=1)
+    for grad, where in ((np.ones(5, "f4"), "the CPU"), (on_second, "CUDA device 1")):
+        with pytest.raises(ValueError, match=f"gradient 'w' is on {where}.*CUDA device 0"):
+            optim.SGD().step({"w": gpu.full(5, 1)}, {"w": grad})
+    with pytest.raises(ValueError, match="aligned"):
+        kernels.sgd(gpu.full(2, 1), GpuArray(np.zeros(9, "u1")[1:].view("f4")))
+
+
+def test_tensors_on_several_devices_share_one_norm(driver):
+    def spread(values):
+        cpu, first, second = (np.array([value], "f4") for value in values)
+        return [cpu, GpuArray(first), GpuArray(second, ordinal=1)]
+
+    opt, params = optim.SGD(1, momentum=0.5, clip_norm=3.5), spread([0, 0, 0])
+    assert opt.step(params, spread([2, 3, 6])).grad_norm == 7
+    bad = spread([1, 1, np.nan])
+    assert not opt.step(params, bad, zero_grads=True).applied
+    assert [gpu.get(array)[0] for array in params + bad] == [-1, -1.5, -3, 0, 0, 0]
+    assert "device=1" in repr(opt.state["2"]["momentum_buffer"])
+
+
+def test_state_is_a_cuda_array_with_memory_of_its_own(driver):
+    opt, grad = optim.SGD(momentum=0.5), np.asfortranarray(np.arange(6, dtype="f4").reshape(2, 3))
+    opt.step(gpu.put(grad), gpu.put(grad))
+    state = opt.state["0"]["momentum_buffer"]
+    copied = copy.deepcopy(state)
+    kernels.sgd(types.SimpleNamespace(__cuda_array_interface__=state.__cuda_array_interface__), copied, lr=3)
+    assert (state.copy_to_host() == -2 * grad).all() and (copied.copy_to_host() == grad).all()
+
+
+class CudaDlpack:
+    """NumPy's capsule, pointed at GPU memory."""
+
+    def __init__(self, array):
+        self.array, self.streams = array, []
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, *, stream, max_version):
+        self.streams.append(stream)
+        capsule = np.empty(self.array.shape, self.array.dtype).__dlpack__(max_version=max_version)
+        ctypes.c_uint64.from_address(
+            dlpack._capsule_pointer(capsule, b"dltensor_versioned") + 32
+        ).value = self.array.start
+        return capsule
+
+
+def test_dlpack_producers(driver):
+    param, grad = map(CudaDlpack, tensors(2))
+    kernels.sgd(param, grad, lr=0.5)
+    assert (gpu.get(param.array) == 0.5).all() and param.streams == driver.launch_streams[:1] == [1]
+
+
+def test_torch_cuda_tensors_use_their_current_stream(driver, monkeypatch):
+    """With a stand-in for torch, since the CPU build makes no CUDA tensors."""
+
+    class Tensor:
+        is_cpu = is_nested = False
+        is_cuda, layout, dtype, shape = True, "torch.strided", "torch.bfloat16", (4,)
+
+        def __init__(self, value):
+            self.array = gpu.full(4, value, "bfloat16")
+
+    facts = {"is_neg": False, "get_device": 0, "element_size": 2, "stride": (1,)}
+    for name, value in facts.items():
+        setattr(Tensor, name, lambda self, value=value: value)
+    Tensor.data_ptr = lambda self: self.array.start
+    current = types.SimpleNamespace(cuda_stream=0)
+    cuda, version = (
+        types.SimpleNamespace(current_stream=lambda device: current),
+        types.SimpleNamespace(hip=None),
+    )
+    monkeypatch.setitem(
+        sys.modules, "torch", types.SimpleNamespace(Tensor=Tensor, cuda=cuda, version=version)
+    )
+    opt, param, grads = optim.SGD(1, momentum=0.5), Tensor(0), [Tensor(2), Tensor(3), Tensor(6)]
+    for current.cuda_stream, grad in zip((0x60, 0, 0x70), grads, strict=True):
+        opt.step(param, grad)
+    assert driver.launch_streams[::2] == [0x60, 1, 0x70] and (gpu.get(param.array) == -14).all()
+
+
+def test_reductions_do_not_depend_on_the_order_of_threads(driver, rng):
+    grad = gpu.put(rng.normal(size=30_000))
+    forwards = kernels.grad_norm(grad)
+    driver.backwards = True
+    assert kernels.grad_norm(grad) == forwards
+
+
+@pytest.mark.parametrize(
+    ("edit", "symptom"),
+    [
+        ((r"setp\.ge\.s64(?![\s\S]*setp\.ge\.s64)", "setp.gt.s64"), "out of bounds"),
+        ((r"(and\.b64\s+%rd\d+, %rd\d+), 15;", r"\1, 0;"), "misaligned"),
+        ((r"bar\.sync\s+0;", ""), "wrong"),
+    ],
+    ids=["tail-off-by-one", "no-alignment-test", "no-barrier"],
+)
+def test_planted_faults_are_caught(driver, monkeypatch, edit, symptom):
+    def outcome():
+        grads = [gpu.full(259, 1), gpu.put(np.ones(66, "f4")[1:])]
+        try:
+            kernels.sgd(grads, [gpu.full(259, 0), gpu.full(65, 0)])
+            return "right" if kernels.grad_norm(grads) == 18 else "wrong"
+        except RuntimeError:
+            return driver.faults.pop(0)
+        finally:
+            driver.faults.clear()
+
+    assert outcome() == "right"
+    monkeypatch.setattr(gpu.full(1, 0).device, "_functions", {})
+    monkeypatch.setattr("fusestep.kernels.stateless._plans._recent", {})
+    monkeypatch.setattr(driver, "tamper", lambda ptx: re.sub(*edit, ptx))
+    assert symptom in outcome()
+
+
+FOREIGN_ARRAY = """
+    import sys, types
+    sys.modules.update(dict.fromkeys(sys.argv[1:]))
+    interface = dict(shape=(1,), typestr="<f4", data=(4096, False), version=3)
+    array = types.SimpleNamespace(__cuda_array_interface__=interface)
+    try:
+        optim.SGD().step({"w": array}, {"w": array})
+    except ValueError as error:
+        print(error)
+"""
+
+
+def test_without_the_extra():
+    assert re.match("parameter 'w'.*`cuda` extra", python(FOREIGN_ARRAY, "cuda.bindings"))
+
+
+def test_without_a_driver():
+    pytest.importorskip("numba_cuda", reason="needs the `cuda-tools` extra")
+    assert re.match("parameter 'w'.*driver", python(FOREIGN_ARRAY, CUDA_VISIBLE_DEVICES=""))

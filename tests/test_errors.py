@@ -1,0 +1,240 @@
+"""Bad input is refused by name, before anything is written."""
+
+import numpy as np
+import pytest
+
+from fusestep import kernels, optim
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+BAD_PAIRS = {
+    "integer": (np.ones(3, "i4"), np.ones(3), "int32"),
+    "complex": (np.ones(3, "c8"), np.ones(3), "complex64"),
+    "read-only": (read_only(np.ones(3)), np.ones(3), "read-only"),
+    "self-overlapping": (np.lib.stride_tricks.as_strided(np.ones(1), (3,), (0,)), np.ones(3), "share memory"),
+    "shape": (np.ones(3), np.ones((3, 1)), "shape"),
+    "integer-gradient": (np.ones(3), np.ones(3, "i8"), "int64"),
+}
+
+
+@pytest.mark.parametrize("warm", [False, True], ids=["first-step", "later-step"])
+@pytest.mark.parametrize(("param", "grad", "cause"), BAD_PAIRS.values(), ids=BAD_PAIRS)
+def test_a_bad_tensor_stops_the_whole_step(device, param, grad, cause, warm):
+    opt, good, ones = optim.SGD(1, momentum=0.5), device.full(3, 1, "f8"), device.full(3, 1, "f8")
+    if warm:
+        opt.step({"a": good, "b": [device.full(3, 1, "f8")]}, {"a": ones, "b": [ones]})
+    with pytest.raises((TypeError, ValueError), match=f"'b/0'.*{cause}"):
+        opt.step({"a": good, "b": [device.put(param)]}, {"a": ones, "b": [device.put(grad)]})
+    with pytest.raises((TypeError, ValueError), match=rf"\[1\].*{cause}"):
+        kernels.sgd([good, device.put(param)], [ones, device.put(grad)])
+    assert (device.get(good) == 1 - warm).all() and opt.steps == warm and len(opt.state) == 2 * warm
+
+
+@pytest.mark.parametrize(
+    "param", [1.0, np.float32(1), "one", None, np.ma.ones(3), np.ones(3, object), b"abc"], ids=repr
+)
+def test_what_is_no_float_array_is_refused(param):
+    opt = optim.SGD()
+    opt.step({"w": np.ones(3)}, {"w": np.ones(3)})
+    with pytest.raises(TypeError, match="parameter 'w'"):
+        opt.step({"w": param}, {"w": np.ones(3)})
+
+
+@pytest.mark.parametrize(
+    ("grads", "message"),
+    [
+        ({"a": np.ones(1)}, "no entry for parameter 'b/0'"),
+        ({"a": np.ones(1), "b": [np.ones(1)], "c": np.ones(1)}, "'c'"),
+        ({"a": np.ones(1), "b": np.ones(1)}, "'b/0'"),
+        ({"a": [np.ones(1)], "b": [np.ones(1)]}, "'a'"),
+        (np.ones(1), "single array"),
+    ],
+)
+def test_trees_that_differ(grads, message):
+    opt, params = optim.SGD(1), {"a": np.ones(1), "b": [np.ones(1)]}
+    opt.step(params, {"a": np.ones(1), "b": [np.ones(1)]})
+    with pytest.raises(ValueError, match=message):
+        opt.step(params, grads)
+    assert params["a"] == 0
+
+
+def test_a_cycle_and_a_repeated_path():
+    cycle = [np.ones(1)]
+    cycle += [cycle, cycle]
+    with pytest.raises(ValueError, match="cycle"):
+        optim.SGD().step(cycle, cycle)
+    for tree in ({"a/b": np.ones(1), "a": {"b": np.ones(1)}}, {1: np.ones(1), "1": np.ones(1)}):
+        with pytest.raises(ValueError, match="same path"):
+            optim.SGD().step(tree, tree)
+
+
+OVERLAPS = {
+    "two-gradients": (lambda w: w, lambda w: w),
+    "transposed": (lambda w: w, lambda w: w.T),
+    "slices": (lambda w: w[:2], lambda w: w[1:3]),
+    "strided": (lambda w: w[:, ::2], lambda w: w[:, 2:]),
+}
+
+
+@pytest.mark.parametrize("selectors", OVERLAPS.values(), ids=OVERLAPS)
+def test_overlapping_parameters(device, selectors):
+    base, a, b = device.views(np.ones((4, 4)), *selectors)
+    with pytest.raises(ValueError, match="'a' and .*'b' share memory"):
+        optim.SGD().step({"a": a, "b": b}, {"a": device.full(a.shape, 1), "b": device.full(b.shape, 1)})
+    assert (device.get(base) == 1).all()
+
+
+@pytest.mark.parametrize("columns", [2, 40])
+def test_interleaved_views_are_fine_until_two_meet(device, columns):
+    base, *params = device.views(
+        np.zeros((5, columns)), *(lambda w, k=k: w[:, k] for k in [*range(columns), 1])
+    )
+    grads, opt = [device.full(5, k, "f8") for k in range(columns + 1)], optim.SGD(1)
+    for _ in range(2):
+        opt.step(params[:-1], grads[:-1])
+    with pytest.raises(ValueError, match=f"'1' and .*'{columns}' share memory"):
+        opt.step(params, grads)
+    assert (device.get(base) == -2 * np.arange(columns)).all()
+
+
+@pytest.mark.parametrize("moved", range(4), ids=["param", "grad", "exp_avg", "exp_avg_sq"])
+def test_an_overlap_that_appears_in_a_later_call(device, moved):
+    starts = [*range(0, 800, 10), 53]
+    _, *pieces, stray = device.views(np.ones(800), *(lambda w, k=k: w[k : k + 5] for k in starts))
+    shuffled = [pieces[k] for k in np.random.default_rng(0).permutation(80)]
+    kernels.adam(*(shuffled[k::4] for k in range(4)), step=1)
+    buffers = [pieces[k * 20 : k * 20 + 20] for k in range(4)]
+    kernels.adam(*buffers, step=1)
+    buffers[moved][19] = stray
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"param\[5\] and .*\[19\] share memory"):
+            kernels.adam(*buffers, step=1)
+
+
+def test_tied_weights(device):
+    param, grad, opt = device.full(3, 1), device.full(3, 1), optim.SGD(0.1, momentum=0.5)
+    opt.step({"w": param, "tied": param}, {"w": grad, "tied": grad})
+    assert device.get(param) == pytest.approx(0.9) and list(opt.state) == ["w"]
+    with pytest.raises(ValueError, match="'w' and .*'tied'"):
+        opt.step({"w": param, "tied": param}, {"w": grad, "tied": device.full(3, 1)})
+    opt.step({"tied": param, "w": param}, {"tied": grad, "w": None})
+    assert device.get(param) == pytest.approx(0.75) and list(opt.state) == ["w"]
+    kernels.sgd([param, param], [grad, grad], lr=0.25)
+    assert device.get(param) == pytest.approx(0.5)
+    with pytest.raises(ValueError, match="'w' and 'tied'.*groups"):
+        optim.SGD(groups={"tied": {"lr": 1}}).step({"w": param, "tied": param}, {"w": grad, "tied": grad})
+
+
+def test_bad_state(device):
+    opt, param, grad = optim.Adam(), device.full(3, 1), device.full(3, 1)
+    opt.step({"w": param}, {"w": grad})
+    for array, cause in (
+        (param, "share memory"),
+        (device.full(4, 0), "shape"),
+        (device.full(3, 0, "f8"), "dtype"),
+    ):
+        opt.state["w"]["exp_avg"] = array
+        with pytest.raises((TypeError, ValueError), match=f"'exp_avg' of 'w'.*{cause}"):
+            opt.step({"w": param}, {"w": grad})
+    del opt.state["w"]["exp_avg"]
+    with pytest.raises(ValueError, match="'w'.*exp_avg"):
+        opt.step({"w": param}, {"w": grad})
+    assert opt.steps == 1
+
+
+def test_zero_grads_refuses_shared_and_read_only_gradients(device):
+    params, grad = [device.full(3, 1), device.full(3, 1)], device.full(3, 1)
+    with pytest.raises(ValueError, match="gradient '0' and gradient '1' share memory"):
+        optim.SGD().step(params, [grad, grad], zero_grads=True)
+    with pytest.raises(ValueError, match="gradient '1' is read-only"):
+        optim.SGD().step(params, [grad, device.put(read_only(np.ones(3)))], zero_grads=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adam", {"lr": -1}),
+        ("Adam", {"lr": float("nan")}),
+        ("Adam", {"lr": "0.1"}),
+        ("Adam", {"betas": (0.9, 1)}),
+        ("Adam", {"betas": 0.9}),
+        ("Adam", {"eps": -1e-8}),
+        ("Adam", {"weight_decay": float("inf")}),
+        ("Adam", {"maximize": "no"}),
+        ("Adam", {"clip_value": 0}),
+        ("Adam", {"rounding": "up"}),
+        ("Adam", {"seed": 0.5}),
+        ("Adam", {"weight_decy": 0.1}),
+        ("SGD", {"nesterov": True}),
+        ("SGD", {"dampening": 2}),
+        ("RMSprop", {"alpha": 1.5}),
+        ("Adadelta", {"rho": 1.5}),
+    ],
+    ids=str,
+)
+def test_options_out_of_range(name, options):
+    (option,) = options
+    buffers = [np.ones(1) for _ in range({"SGD": 2, "RMSprop": 3}.get(name, 4))]
+    with pytest.raises((TypeError, ValueError), match=option):
+        getattr(optim, name)(**options)
+    with pytest.raises((TypeError, ValueError), match=option):
+        getattr(optim, name)(groups={"*": options})
+    with pytest.raises((TypeError, ValueError), match=option):
+        getattr(kernels, name.lower())(*buffers, step=1, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"clip_norm": -1},
+        {"loss_scale": "auto"},
+        {"loss_scale": 0},
+        {"state_dtype": "int8"},
+        {"groups": ["*"]},
+    ],
+    ids=str,
+)
+def test_class_options_out_of_range(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        optim.Adam(**options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda p, g, m, v: kernels.adam(p, g, m, v), "step"),
+        (lambda p, g, m, v: kernels.adam(p, g, m, v, step=None), "step"),
+        (lambda p, g, m, v: kernels.adam(p, g, m, v, step=0), "step"),
+        (lambda p, g, m, v: kernels.adam(p, g, m, v, step=1.5), "step"),
+        (lambda p, g, m, v: kernels.adam([p], [g], [m], [v], step=[1, 2]), "step has 2"),
+        (lambda p, g, m, v: kernels.adam(p, g, m, None, step=1), "exp_avg_sq"),
+        (lambda p, g, m, v: kernels.adabound(p, g, m, v, step=1), "base_lr"),
+        (lambda p, g, m, v: kernels.adagrad(p, g, m, lr_decay=0.1), "step"),
+        (lambda p, g, m, v: kernels.sgd(p, g, m, momentum=0.9, dampening=0.1), "step"),
+        (lambda p, g, m, v: kernels.sgd(p, g, rounding="stochastic"), "step"),
+        (lambda p, g, m, v: kernels.sgd(p, g, m, rounding="compensated", residual=v.view("i2")), "step"),
+        (lambda p, g, m, v: kernels.sgd(p, g, momentum=0.9), "momentum_buffer"),
+        (lambda p, g, m, v: kernels.sgd(p, g, rounding="compensated"), "residual"),
+        (lambda p, g, m, v: kernels.sgd(p, g, rounding="compensated", residual=m), "int16"),
+        (lambda p, g, m, v: kernels.sgd(p, g, residual=m.view("i2")), "compensated"),
+        (lambda p, g, m, v: kernels.sgd([p, m], [g]), "grad has 1"),
+        (lambda p, g, m, v: kernels.sgd([p], g), "lists"),
+        (lambda p, g, m, v: kernels.sgd(p, g, dtype="float64"), "untyped"),
+        (lambda p, g, m, v: kernels.sgd(p, g, stream=7), "GPU"),
+        (lambda p, g, m, v: kernels.set_num_threads(0), "threads"),
+    ],
+)
+def test_bad_calls_of_functions(call, message):
+    buffers = [np.ones(3, "f2") for _ in range(4)]
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(*buffers)
+    assert (np.array(buffers) == 1).all()
+
+
+def test_assigning_a_fixed_option_is_an_error():
+    with pytest.raises(AttributeError, match="weight_decay"):
+        optim.AdamW().weight_decay = 0.1

@@ -1,0 +1,70 @@
+"""The updates inside users' own compiled loops."""
+
+import numba
+import numpy as np
+import pytest
+
+from fusestep import kernels
+from fusestep.kernels import jit
+
+
+def every_update(p, g, a, b, c, t):
+    jit.sgd(p, g, lr=0.1)
+    jit.sgd(p, g, a, step=t, momentum=0.5, dampening=0.5, weight_decay=0.1, maximize=True)
+    jit.adagrad(p, g, b, lr=1, grad_scale=0.5, clip_value=0.25)
+    jit.rmsprop(p, g, b, grad_avg=a, momentum_buffer=c, momentum=0.5, eps=0.1)
+    jit.lion(p, g, c, weight_decay=1)
+    jit.adamw(p, g, a, b, c, step=t, betas=(0, 0.5))
+    jit.adadelta(p, g, b, c)
+    jit.adabound(p, g, a, b, step=t, base_lr=0.1)
+    jit.nadam(p, g, a, b, step=t)
+    jit.radam(p, g, a, b, step=t)
+    jit.adamax(p, g, a, c, step=t)
+    jit.adam(p, g, a, b, step=t, zero_grads=True)
+
+
+def test_every_update_gives_the_bits_it_gives_outside(rng):
+    start = rng.uniform(0.5, 1, (5, 3, 70)).astype("f4")
+    inside, outside = start.copy(), start.copy()
+    numba.njit(every_update)(*inside, 9)
+    every_update(*outside, 9)
+    np.testing.assert_array_equal(inside, outside)
+    assert not inside[1].any() and np.isfinite(inside).all()
+
+
+@numba.njit
+def step_rows(p, g, m, v, rows, step=2, lr=0.1):
+    for row in rows:
+        jit.adam(p[row], g[row], m[row], v[row], step=step, lr=lr)
+
+
+@pytest.mark.parametrize(("dtypes", "order"), [("ffff", "C"), ("dfdd", "C"), ("fdff", "F")])
+def test_rows_of_any_layout(rng, dtypes, order):
+    inside = [np.array(rng.uniform(size=(4, 37)), dtype, order=order) for dtype in dtypes]
+    outside = [array.copy() for array in inside]
+    step_rows(*inside, (1, 3))
+    kernels.adam(*(array[1::2] for array in outside), step=2, lr=0.1)
+    np.testing.assert_equal(inside, outside)
+
+
+def test_bad_input_is_refused_before_any_write():
+    p, g, m, v = np.ones((4, 2, 3), "f4")
+    with pytest.raises(ValueError, match="same shape"):
+        step_rows(p, np.ones((2, 4), "f4"), m, v, (0, 1))
+    with pytest.raises(ValueError, match="share memory"):
+        step_rows(p, g, m, m, (0, 1))
+    with pytest.raises(ValueError, match="step"):
+        step_rows(p, g, m, v, (0, 1), 0, 0.1)
+    with pytest.raises(ValueError, match="lr"):
+        step_rows(p, g, m, v, (0, 1), 1, np.nan)
+    with pytest.raises(ValueError, match="momentum_buffer"):
+        numba.njit(lambda p, g: jit.sgd(p, g, momentum=0.9))(p, g)
+    with pytest.raises(ValueError, match="nesterov"):
+        numba.njit(lambda p, g: jit.sgd(p, g, nesterov=True))(p, g)
+    with pytest.raises(TypeError, match="step"):
+        numba.njit(lambda p, g, m: jit.adagrad(p, g, m, lr_decay=0.1))(p, g, m)
+    with pytest.raises(numba.TypingError, match="needs step"):
+        numba.njit(lambda p, g, m, v: jit.adam(p, g, m, v))(p, g, m, v)
+    with pytest.raises(numba.TypingError, match="float32 or float64"):
+        step_rows(p.astype("i4"), g, m, v, (0, 1))
+    assert (p == 1).all()

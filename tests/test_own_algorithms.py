@@ -1,0 +1,74 @@
+"""Users' algorithms, through the mechanism of the built-in ones."""
+
+import inspect
+
+import numba
+import numpy as np
+import pytest
+
+from fusestep import kernels, optim
+from support.adabelief import AdaBelief, adabelief
+from support.reference import DTYPES, assert_rounded_once
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_class_in_every_dtype(device, rng, dtype):
+    start, grad = rng.normal(size=(2, 99)).astype(dtype)
+    param, opt = device.put(start), AdaBelief(0.1, clip_norm=1e3, rounding="nearest")
+    opt.step(param, device.put(grad))
+    compute = "f8" if dtype == "float64" else "f4"
+    g = grad.astype("f8")
+    variance = 0.001 * (0.9 * g) ** 2 + 1e-16
+    assert_rounded_once(
+        device.get(param), start.astype("f8") - 0.1 * g / (np.sqrt(variance / 0.001) + 1e-16), compute
+    )
+    assert_rounded_once(device.get(opt.state["0"]["exp_avg_var"]), variance, compute)
+
+
+def test_it_has_a_signature_a_config_and_works_in_njit():
+    assert inspect.signature(AdaBelief).parameters["betas"].default == (0.9, 0.999)
+    assert type(optim.from_config(AdaBelief().get_config())) is AdaBelief
+    inside, outside = np.ones((2, 4, 5))
+    numba.njit(lambda a: adabelief(a[0], a[1], a[2], a[3], step=1))(inside)
+    adabelief(*outside, step=1)
+    assert (inside == outside).all() and inside[0, 0] < 1
+
+
+def kernel_of(rule):
+    @kernels.algorithm(lambda o, progress: (o.lr,), rule)
+    def mine(param, grad, *, step=None, lr=1.0): ...
+
+    return mine
+
+
+def test_closures_and_helpers_do_not_share_a_kernel(device):
+    def with_gain(gain):
+        helper = numba.njit(lambda grad: gain * grad)
+        return kernel_of(lambda param, grad, state, c: (param - c[0] * helper(grad), state))
+
+    for gain in (2, 3):
+        param = device.full(3, 0)
+        with_gain(np.float32(gain))(param, device.full(3, 1))
+        assert (device.get(param) == -gain).all()
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        (lambda param, grad, state, c: (param - 0.5 * grad, state), "literal"),
+        (lambda param, grad, state, c: param - grad, r"must return \(param, state\)"),
+        (lambda param, grad, state, c: (param - grad.nonsense, state), "nonsense"),
+    ],
+)
+def test_a_rule_that_cannot_compile_gets_a_short_error(device, rule, cause):
+    param = device.full(3, 0)
+    with pytest.raises(TypeError, match=cause) as caught:
+        kernel_of(rule)(param, device.full(3, 1))
+    assert len(str(caught.value).splitlines()) <= 11 and not device.get(param).any()
+
+
+def test_a_users_class_does_not_displace_a_built_in_one():
+    class Adam(optim.Optimizer, kernel=adabelief): ...
+
+    assert type(optim.from_config(optim.Adam().get_config())) is optim.Adam
+    assert type(optim.from_config(Adam().get_config())) is Adam
