@@ -1,0 +1,192 @@
+"""The CPU benchmark. It times the public `opt.step(params, grads)`."""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import kernels, optim
+from ..kernels.cpu.pool import usable_cores
+from ..kernels.dtypes import numpy_dtype
+from . import cpu_report, footprint, peers, report, shapes
+from .peers import Contender, random_arrays
+from .roofline import roofline
+from .shapes import Shapes
+from .timing import Step, race
+
+Row = dict[str, Any]
+_LEAN = {"state_dtype": "param", "rounding": "nearest"}
+_OTHERS: dict[str, Callable[[], optim.Optimizer]] = {
+    "SGD": optim.SGD,
+    "SGD, Nesterov": partial(optim.SGD, momentum=0.9, nesterov=True),
+    "Adagrad": optim.Adagrad,
+    "RMSprop": optim.RMSprop,
+    "RMSprop, centered, momentum": partial(optim.RMSprop, centered=True, momentum=0.9),
+    "Adadelta": optim.Adadelta,
+    "Adam, AMSGrad": partial(optim.Adam, amsgrad=True),
+    **{name: getattr(optim, name) for name in ("AdaBound", "Lion", "NAdam", "RAdam", "Adamax")},
+}
+
+
+def _data(own: Shapes, dtype: str = "float32", grad_dtype: str | None = None) -> tuple[list[Any], list[Any]]:
+    return random_arrays(own, numpy_dtype(dtype), 0, 0.05), random_arrays(
+        own, numpy_dtype(grad_dtype or dtype), 1, 1.0
+    )
+
+
+def _with_roofline(opt: optim.Optimizer, params: list[Any], grads: list[Any]) -> dict[str, Step]:
+    opt.step(params, grads)
+    tensors = [(p, g, *slots.values()) for p, g, slots in zip(params, grads, opt.state.values(), strict=True)]
+    return {"fusestep": partial(opt.step, params, grads), "roofline": roofline(tensors)}
+
+
+def _against_peers(
+    rounds: int,
+    own: Shapes,
+    name: str = "AdamW",
+    dtype: str = "float32",
+    clip_norm: float | None = None,
+    with_optax: bool = True,
+) -> Row:
+    start, grads = _data(own, dtype)
+    params, opt = (
+        [array.copy() for array in start],
+        getattr(optim, name)(**peers.OPTIONS[name], **_LEAN, clip_norm=clip_norm),
+    )
+    opt._warned_of.add("float16")  # The peers keep their state in it too.
+    ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
+    right, wrong = peers.agreeing(ours, list(peers.on_cpu(name, start, grads, clip_norm, with_optax)), start)
+    return {
+        "times": race(_with_roofline(opt, params, grads) | {peer.name: peer.step for peer in right}, rounds),
+        "left_out": wrong,
+    }
+
+
+def _against_float32(
+    rounds: int,
+    own: Shapes,
+    dtype: str = "float32",
+    grad_dtype: str | None = None,
+    order: Any = "C",
+    **options: Any,
+) -> Row:
+    params, grads = _data(own, dtype, grad_dtype)
+    step = partial(optim.AdamW(**options).step, params, [np.asarray(grad, order=order) for grad in grads])
+    return {"times": race({"fusestep": step, "float32": partial(optim.AdamW().step, *_data(own))}, rounds)}
+
+
+def _against_roofline(rounds: int, own: Shapes, make: Callable[[], optim.Optimizer] = optim.AdamW) -> Row:
+    params, grads = _data(own)
+    return {
+        "times": race(_with_roofline(make(), params, grads), rounds),
+        "elements": sum(p.size for p in params),
+    }
+
+
+def _between_matmuls(rounds: int, width: int) -> Row:
+    """Where a thread pool that fought with BLAS's would show."""
+    threads, opt = kernels.get_num_threads(), optim.AdamW()
+    (inputs, *weights), (errors, *grads) = _data([(64, width), *[(width, width)] * 4])
+
+    def iteration(count: int) -> None:
+        kernels.set_num_threads(count)
+        for weight, grad in zip(weights, grads, strict=True):
+            np.matmul((inputs @ weight).T, errors, out=grad)
+        opt.step(weights, grads)
+        kernels.set_num_threads(threads)
+
+    return {
+        "times": race(
+            {"all threads": partial(iteration, threads), "one thread": partial(iteration, 1)}, 3 * rounds
+        )
+    }
+
+
+def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
+    rounds, blocks = (3, 1) if quick else (15, 6)
+    large = shapes.gpt2_blocks(blocks)
+    versus = partial(_against_peers, rounds, with_optax=not quick)  # Compiling for optax takes minutes.
+    yield "peers", "4 tiny tensors, 178 values", partial(versus, shapes.TINY)
+    yield "peers", "MLP 784-128-64-10", partial(versus, shapes.MLP)
+    yield "peers", "1,000 tensors of 256", partial(versus, shapes.MANY_SMALL)
+    yield "peers", "large", partial(versus, large)
+    yield "peers", "large, clip_norm", partial(versus, large, clip_norm=1.0)
+    yield "peers", "large, all bfloat16", partial(versus, large, dtype="bfloat16")
+    yield "peers", "large, all float16", partial(versus, large, dtype="float16")
+    yield "peers", "large, RMSprop with momentum", partial(versus, large, "RMSprop")
+    yield "peers", "large, Adadelta", partial(versus, large, "Adadelta")
+    variant = partial(_against_float32, rounds, large)
+    yield (
+        "formats",
+        "all bfloat16, stochastic",
+        partial(variant, "bfloat16", state_dtype="param", rounding="stochastic"),
+    )
+    yield "formats", "bfloat16 state, float32 params", partial(variant, state_dtype="bfloat16")
+    yield "formats", "bfloat16 params, defaults", partial(variant, "bfloat16")
+    yield "formats", "float16 params, defaults", partial(variant, "float16")
+    yield "formats", "float64 gradients", partial(variant, grad_dtype="float64")
+    yield "formats", "Fortran-order gradients", partial(variant, order="F")
+    for name, make in list(_OTHERS.items())[:2] if quick else _OTHERS.items():
+        yield "algorithms", name, partial(_against_roofline, rounds, large, make)
+    for millions in (1, 4) if quick else (1, 4, 16, 40, 100, 400):
+        yield (
+            "scaling",
+            f"{millions}M",
+            partial(_against_roofline, rounds, [(1000, 1000 * min(millions, 4))] * max(millions // 4, 1)),
+        )
+    for width in (256, 1024):
+        yield "blas", f"width {width}", partial(_between_matmuls, rounds, width)
+    yield "start-up", "import and first step", partial(footprint.start_up, 1 if quick else 5)
+    if sys.platform == "linux":
+        yield "memory", "large, clip_norm", partial(footprint.peak_memory, blocks)
+
+
+def _use_threads(count: int) -> None:
+    kernels.set_num_threads(count)
+    if hasattr(os, "sched_setaffinity"):  # The only limit that XLA's threads obey.
+        os.sched_setaffinity(0, sorted(usable_cores())[:count])
+    if peers.installed("threadpoolctl"):
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(count)
+    if peers.installed("torch"):
+        import torch
+
+        torch.set_num_threads(count)
+
+
+def _machine() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    packages = filter(peers.installed, ("numba", "numpy", "torch", "jax", "optax"))
+    return {
+        "cpu": model[1] if model else platform.processor() or platform.machine(),
+        "threads": kernels.get_num_threads(),
+        "python": platform.python_version(),
+        **{name: importlib.metadata.version(name) for name in packages},
+    }
+
+
+def main(arguments: argparse.Namespace) -> None:
+    if arguments.plot:
+        import matplotlib  # noqa: F401 (fails now, if it is going to)
+    chosen = [(f"{row[0]}: {row[1]}", row) for row in _rows(arguments.quick)]
+    if not (chosen := [item for item in chosen if arguments.only in item[0]]):
+        raise ValueError(f"no row's section or name contains {arguments.only!r}")
+    _use_threads(arguments.threads)
+    rows = [
+        {"section": section, "name": name, **measure()}
+        for section, name, measure in report.with_progress(chosen)
+    ]
+    results = {"machine": _machine(), "quick": arguments.quick, "rows": rows}
+    report.emit(results, cpu_report.text(results), arguments.json)
+    if arguments.plot:
+        cpu_report.plot(results, arguments.plot)

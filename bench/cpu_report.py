@@ -1,0 +1,106 @@
+"""The CPU benchmark's results as tables and as a plot."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .report import duration, table
+
+Row = dict[str, Any]
+
+
+def _ratio(row: Row, name: str, base: str) -> float:
+    return float(row["times"][name]["seconds"] / row["times"][base]["seconds"])
+
+
+def _time(row: Row, name: str) -> str:
+    timing = row["times"][name]
+    return f"{duration(timing['seconds'])} ±{timing['spread'] / 2:.0%}"
+
+
+def _times(row: Row) -> Row:
+    return {name: _time(row, name) for name in row["times"]}
+
+
+def _fastest(row: Row, prefix: str = "") -> str | None:
+    names = [
+        name for name in row["times"] if name not in ("fusestep", "roofline") and name.startswith(prefix)
+    ]
+    return min(names, key=lambda name: row["times"][name]["seconds"], default=None)
+
+
+def _peers(row: Row) -> Row:
+    best = _fastest(row)
+    cells = {"speed-up": f"{_ratio(row, best, 'fusestep'):.2f}x" if best else ""}
+    cells |= {name: _time(row, name) for name in ("fusestep", "roofline")}
+    for family in ("numpy", "torch", "optax"):
+        if name := _fastest(row, family):
+            cells[family] = _time(row, name) + name.removeprefix(family)
+    return cells | ({"other results": ", ".join(row["left_out"])} if row["left_out"] else {})
+
+
+def _roofline(row: Row) -> Row:
+    per_element = f"{row['times']['fusestep']['seconds'] / row['elements'] * 1e9:.2f} ns"
+    return {
+        "of roofline": f"{_ratio(row, 'roofline', 'fusestep'):.0%}",
+        "per element": per_element,
+        **_times(row),
+    }
+
+
+def _memory(row: Row) -> Row:
+    buffers, extra = row["buffer_bytes"], row["extra_bytes"]
+    return {
+        "buffers": f"{buffers / 1e6:.0f} MB",
+        "peak above them": f"{extra / 1e6:.2f} MB ({extra / buffers:.2%})",
+    }
+
+
+_SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
+    "peers": ("Beside the fastest peer (float32 AdamW unless stated)", _peers),
+    "formats": (
+        "Beside our float32 step (large, AdamW)",
+        lambda row: {"time ratio": f"{_ratio(row, 'fusestep', 'float32'):.2f}", **_times(row)},
+    ),
+    "algorithms": ("Other algorithms (large, float32)", _roofline),
+    "scaling": ("By number of parameters (float32 AdamW)", _roofline),
+    "blas": (
+        "Matrix products, then a step",
+        lambda row: {"time ratio": f"{_ratio(row, 'all threads', 'one thread'):.2f}", **_times(row)},
+    ),
+    "start-up": ("In a new process", _times),
+    "memory": ("Memory", _memory),
+}
+
+
+def text(results: dict[str, Any]) -> str:
+    parts = [", ".join(f"{name} {value}" for name, value in results["machine"].items())]
+    large = "1 GPT-2 block, 7M" if results["quick"] else "6 GPT-2 blocks, 42M"
+    parts.append(f'Medians, ± half the interquartile range. "Large" is {large} values.')
+    for section, (title, cells) in _SECTIONS.items():
+        if rows := [
+            {"work": row["name"], **cells(row)} for row in results["rows"] if row["section"] == section
+        ]:
+            parts += [f"### {title}", table(rows)]
+    return "\n\n".join(parts)
+
+
+def plot(results: dict[str, Any], file: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    bars, curve = figure.subplots(1, 2, width_ratios=(3, 2))
+    rows = [(row, best) for row in results["rows"] if row["section"] == "peers" and (best := _fastest(row))]
+    drawn = bars.barh([row["name"] for row, _ in rows], [_ratio(row, best, "fusestep") for row, best in rows])
+    bars.bar_label(drawn, [f"{_ratio(row, best, 'fusestep'):.2f}x {best}" for row, best in rows], padding=3)
+    bars.axvline(1, color="black", linewidth=1)
+    bars.margins(x=0.3)
+    bars.invert_yaxis()
+    bars.set(xlabel="fastest peer's time / ours")
+    if sizes := [row for row in results["rows"] if row["section"] == "scaling"]:
+        for name, style in (("fusestep", "o-"), ("roofline", "k--")):
+            times = [row["times"][name]["seconds"] / row["elements"] * 1e9 for row in sizes]
+            curve.semilogx([row["elements"] for row in sizes], times, style, label=name)
+        curve.legend()
+    curve.set(xlabel="parameters", ylabel="ns per element, float32 AdamW", ylim=(0, None))
+    figure.suptitle("{cpu}, {threads} threads".format(**results["machine"]))
+    figure.savefig(file, dpi=100)

@@ -1,0 +1,208 @@
+"""The same optimizers elsewhere, each at its best: in-place NumPy or CuPy, torch, and optax under jit."""
+
+import importlib.util
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .timing import Step
+
+Arrays = Sequence[NDArray[Any]]
+# Spelt out, since the peers' defaults differ. optax refuses a smaller eps in float16.
+OPTIONS: dict[str, dict[str, Any]] = {
+    "AdamW": {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-4, "weight_decay": 0.1},
+    "RMSprop": {"lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "momentum": 0.9},
+    "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6},
+}
+
+
+class Contender(NamedTuple):
+    name: str
+    step: Step
+    param: Callable[[int], NDArray[Any]]  # reads one parameter back
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _average(xp: Any, mean: Any, weight: float, value: Any, work: Any, squared: bool) -> None:
+    xp.multiply(value, 1 - weight, out=work)
+    if squared:
+        work *= value
+    mean *= weight
+    mean += work
+
+
+def _adamw(
+    xp: Any, p: Any, g: Any, m: Any, v: Any, work: Any, spare: Any, n: int, o: Mapping[str, Any]
+) -> None:
+    beta1, beta2 = o["betas"]
+    _average(xp, m, beta1, g, work, squared=False)
+    _average(xp, v, beta2, g, work, squared=True)
+    xp.sqrt(v, out=work)
+    work += o["eps"] * math.sqrt(1 - beta2**n)
+    xp.divide(m, work, out=work)
+    work *= o["lr"] * math.sqrt(1 - beta2**n) / (1 - beta1**n)
+    p *= 1 - o["lr"] * o["weight_decay"]
+    p -= work
+
+
+def _rmsprop(
+    xp: Any, p: Any, g: Any, s: Any, b: Any, work: Any, spare: Any, n: int, o: Mapping[str, Any]
+) -> None:
+    _average(xp, s, o["alpha"], g, work, squared=True)
+    xp.sqrt(s, out=work)
+    work += o["eps"]
+    b *= o["momentum"]
+    b += xp.divide(g, work, out=work)
+    p -= xp.multiply(b, o["lr"], out=work)
+
+
+def _adadelta(
+    xp: Any, p: Any, g: Any, s: Any, u: Any, work: Any, delta: Any, n: int, o: Mapping[str, Any]
+) -> None:
+    _average(xp, s, o["rho"], g, work, squared=True)
+    xp.add(u, o["eps"], out=delta)
+    delta /= xp.add(s, o["eps"], out=work)
+    xp.sqrt(delta, out=delta)
+    delta *= g
+    _average(xp, u, o["rho"], delta, work, squared=True)
+    p -= xp.multiply(delta, o["lr"], out=work)
+
+
+def in_place(xp: Any, name: str, start: Arrays, given: Arrays, clip_norm: float | None) -> Contender:
+    """`xp` is NumPy or CuPy. Nothing is allocated in a step."""
+    update: Callable[..., None] = {"AdamW": _adamw, "RMSprop": _rmsprop, "Adadelta": _adadelta}[name]
+    params, grads = [xp.array(array) for array in start], [xp.asarray(array) for array in given]
+    scratch = xp.empty((2, max(array.size for array in start)), start[0].dtype)
+    rest = [
+        (xp.zeros_like(p), xp.zeros_like(p), *(row[: p.size].reshape(p.shape) for row in scratch))
+        for p in params
+    ]
+    count = 0
+
+    def step() -> None:
+        nonlocal count
+        count += 1
+        factor = (
+            min(1.0, clip_norm / math.sqrt(sum(float(xp.vdot(g, g)) for g in grads))) if clip_norm else None
+        )
+        for p, g, own in zip(params, grads, rest, strict=True):
+            update(
+                xp, p, g if factor is None else xp.multiply(g, factor, out=own[3]), *own, count, OPTIONS[name]
+            )
+
+    return Contender(xp.__name__, step, lambda k: params[k] if xp is np else params[k].get())
+
+
+def torch_tensor(array: NDArray[Any], device: str) -> Any:
+    import torch
+
+    return torch.from_numpy(array.astype(np.float32)).to(device, getattr(torch, array.dtype.name))
+
+
+def torch_optimizers(
+    name: str, start: Arrays, given: Arrays, clip_norm: float | None, device: str = "cpu"
+) -> Iterator[Contender]:
+    import torch
+
+    def contender(kind: str, **switch: bool) -> Contender:
+        params = [torch_tensor(array, device) for array in start]
+        for param, grad in zip(params, given, strict=True):
+            param.grad = torch_tensor(grad, device)
+        opt = getattr(torch.optim, name)(params, **OPTIONS[name], **switch)
+
+        def clip_and_step() -> None:
+            torch.nn.utils.clip_grad_norm_(params, clip_norm, foreach=True)
+            opt.step()
+
+        return Contender(
+            f"torch {kind}",
+            clip_and_step if clip_norm else opt.step,
+            lambda k: params[k].float().cpu().numpy(),
+        )
+
+    if name == "AdamW":
+        yield contender("fused", fused=True)
+    yield contender("foreach", foreach=True)
+    if device == "cpu":
+        yield contender("plain", foreach=False)
+
+
+def optax_optimizer(name: str, start: Arrays, given: Arrays, clip_norm: float | None) -> Contender:
+    import jax
+    import optax
+
+    jax.config.update("jax_platforms", "cpu")
+    o = OPTIONS[name]
+    if name == "AdamW":
+        rule = optax.adamw(o["lr"], *o["betas"], o["eps"], weight_decay=o["weight_decay"])
+    elif name == "RMSprop":
+        rule = optax.rmsprop(o["lr"], o["alpha"], o["eps"], eps_in_sqrt=False, momentum=o["momentum"])
+    else:
+        rule = optax.adadelta(o["lr"], o["rho"], o["eps"])
+    if clip_norm:
+        rule = optax.chain(optax.clip_by_global_norm(clip_norm), rule)
+
+    def update(params: Any, state: Any, grads: Any) -> Any:
+        updates, state = rule.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    compiled = jax.jit(update, donate_argnums=(0, 1))
+    params, grads = [jax.numpy.array(array) for array in start], [jax.numpy.array(array) for array in given]
+    state = rule.init(params)
+
+    def step() -> None:
+        nonlocal params, state
+        params, state = compiled(params, state, grads)
+        params[-1].block_until_ready()  # One computation makes them all.
+
+    return Contender("optax", step, lambda k: np.array(params[k]))
+
+
+def on_cpu(
+    name: str, start: Arrays, given: Arrays, clip_norm: float | None, with_optax: bool
+) -> Iterator[Contender]:
+    if start[0].itemsize > 2:  # NumPy's 16-bit arithmetic is emulated, and no contender.
+        yield in_place(np, name, start, given, clip_norm)
+    if installed("torch"):
+        yield from torch_optimizers(name, start, given, clip_norm)
+    if with_optax and installed("optax"):
+        yield optax_optimizer(name, start, given, clip_norm)
+
+
+def agreeing(ours: Contender, peers: Sequence[Contender], start: Arrays) -> tuple[list[Contender], list[str]]:
+    """After two steps of each: the peers that moved the parameters as we did, and the names of the others."""
+    for contender in (ours, *peers, ours, *peers):
+        contender.step()
+    tolerance = 0.1 if start[0].itemsize == 2 else 1e-3  # Some peers round after every operation.
+
+    def agrees(peer: Contender) -> bool:
+        for index in {0, len(start) // 2, len(start) - 1}:
+            before, mine, theirs = (
+                np.asarray(a, np.float64) for a in (start[index], ours.param(index), peer.param(index))
+            )
+            if not np.linalg.norm(theirs - mine) < tolerance * np.linalg.norm(mine - before):
+                return False
+        return True
+
+    right = [peer for peer in peers if agrees(peer)]
+    if peers and not right:
+        raise ValueError("fusestep's result differs from that of every peer")
+    return right, [peer.name for peer in peers if peer not in right]
+
+
+def random_arrays(
+    shapes: Sequence[tuple[int, ...]], dtype: Any, seed: int, scale: float
+) -> list[NDArray[Any]]:
+    """Away from zero, so that no square underflows in float16 and every peer's result is meaningful."""
+    rng = np.random.default_rng(seed)
+    centered = (rng.random(shape, np.float32) - np.float32(0.5) for shape in shapes)
+    return [
+        (scale * (values + np.copysign(np.float32(0.5), values))).astype(dtype, copy=False)
+        for values in centered
+    ]

@@ -1,0 +1,31 @@
+"""The tensors of the models that the benchmarks step."""
+
+Shapes = list[tuple[int, ...]]
+
+TINY: Shapes = [(8, 16), (16,), (16, 2), (2,)]
+MLP: Shapes = [(784, 128), (128,), (128, 64), (64,), (64, 10), (10,)]
+MANY_SMALL: Shapes = [(256,)] * 1000
+
+
+def gpt2_blocks(count: int) -> Shapes:
+    layers = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
+    block: Shapes = [shape for weight in layers for shape in (weight, weight[1:])]
+    return (block + [(768,)] * 4) * count
+
+
+def gpt2() -> Shapes:
+    return [(50257, 768), (1024, 768), *gpt2_blocks(12), (768,), (768,)]
+
+
+def resnet50() -> Shapes:
+    convolutions, channels = [(64, 3, 7, 7)], 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        convolutions.append((4 * width, channels, 1, 1))
+        for _ in range(blocks):
+            convolutions += [(width, channels, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
+            channels = 4 * width
+    return [
+        *(shape for weight in convolutions for shape in (weight, weight[:1], weight[:1])),
+        (1000, 2048),
+        (1000,),
+    ]

@@ -1,0 +1,43 @@
+"""Times contenders in turns, so that a noisy moment hits them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Step = Callable[[], Any]
+Timing = dict[str, float]
+_SAMPLE_SECONDS = 0.02
+_SETTLE_SECONDS = 0.02  # Lets the last contender's threads stop spinning.
+
+
+def wall_clock(step: Step, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    return time.perf_counter() - start
+
+
+def summary(samples: list[float]) -> Timing:
+    """The median, and the interquartile range as a share of it."""
+    median = statistics.median(samples)
+    low, _, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else [median] * 3
+    return {"seconds": median, "spread": (high - low) / median}
+
+
+def race(
+    contenders: Mapping[str, Step], rounds: int, clock: Callable[[Step, int], float] = wall_clock
+) -> dict[str, Timing]:
+    repeats = {}
+    for name, step in contenders.items():
+        clock(step, 2)
+        repeats[name] = max(1, round(_SAMPLE_SECONDS / clock(step, 1)))
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    order = list(contenders)
+    for _ in range(rounds):
+        for name in order:
+            time.sleep(_SETTLE_SECONDS)
+            contenders[name]()  # Brings its data into the cache, and its threads out of sleep.
+            samples[name].append(clock(contenders[name], repeats[name]) / repeats[name])
+        order.reverse()
+    return {name: summary(own) for name, own in samples.items()}
