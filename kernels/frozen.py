@@ -27,9 +27,11 @@ def _from_library(value: Any) -> bool:
     return isinstance(value, np.ufunc) or str(module).partition(".")[0] in _LIBRARIES
 
 
-def _global_names(code: types.CodeType) -> list[str]:
-    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    nested = [name for const in code.co_consts if inspect.iscode(const) for name in _global_names(const)]
+def _names(code: types.CodeType, *operations: str) -> list[str]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname in operations]
+    nested = [
+        name for const in code.co_consts if inspect.iscode(const) for name in _names(const, *operations)
+    ]
     return list(dict.fromkeys(own + nested))
 
 
@@ -75,7 +77,7 @@ class Frozen:
             self._freeze(tuple(getattr(value, "_field_defaults", {}).values()))
         elif hasattr(value, "__name__") and _from_library(value):
             self._facts.append((getattr(value, "__module__", None), value.__name__))
-        else:  # Something that could change unseen, such as a module of the user's.
+        else:  # Something that could change unseen, such as an object of the user's.
             self.cacheable = False
             self._facts.append(uuid.uuid4())
         return value
@@ -89,10 +91,23 @@ class Frozen:
         copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, tuple(cells))
         self._copies[function] = copy
         self._freeze((code, function.__defaults__))
-        for name in _global_names(code):
+        attributes = _names(code, "LOAD_ATTR", "LOAD_METHOD")
+        for name in _names(code, "LOAD_GLOBAL"):
             if name in function.__globals__:
                 self._facts.append(name)
-                scope[name] = self._freeze(function.__globals__[name])
+                scope[name] = self._reach(function.__globals__[name], attributes)
         for new, old in zip(cells, function.__closure__ or (), strict=True):
-            new.cell_contents = self._freeze(old.cell_contents)
+            new.cell_contents = self._reach(old.cell_contents, attributes)
         return copy
+
+    def _reach(self, value: Any, attributes: list[str]) -> Any:
+        """Like `_freeze`, but of a user's module it keeps the `attributes` that the function may read."""
+        if not inspect.ismodule(value) or _from_library(value):
+            return self._freeze(value)
+        stand_in = types.ModuleType(value.__name__)
+        for name in attributes:
+            if name in vars(value):
+                self._facts.append((value.__name__, name))
+                rest = [other for other in attributes if other != name]  # Modules may import each other.
+                setattr(stand_in, name, self._reach(vars(value)[name], rest))
+        return stand_in
