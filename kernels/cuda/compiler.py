@@ -51,15 +51,19 @@ def compile_ptx(
     capability: Capability,
     *identity: object,
     cacheable: bool = True,
+    blocks: int = 4,
 ) -> str:
-    """The kernel `build()`, which `identity` and the library's own source must fully describe."""
+    """The kernel `build()`, which `identity` and the library's own source must fully describe.
+
+    `blocks` should fit on a multiprocessor together. Without that bound, ptxas spills to fit in one more.
+    """
     key = disk.key("ptx", identity, capability, toolchain())
     if cacheable and (saved := disk.load(key)):
         return saved.decode()
     from numba import cuda
 
     with global_compiler_lock, _aimed_at(capability):
-        ptx: str = cuda.compile_ptx(build(), arguments, cc=capability, launch_bounds=BLOCK)[0]
+        ptx: str = cuda.compile_ptx(build(), arguments, cc=capability, launch_bounds=(BLOCK, blocks))[0]
     if cacheable:
         disk.save(key, ptx.encode())
     return ptx

@@ -34,6 +34,7 @@ _INT = types.int64
 # (pieces, tensors, bytes in a tensor's row, records, addresses, arguments, ledger or 0)
 _SWEEP = (_INT,) * 7
 _WIDEST_ACCESS = 16  # bytes
+_VALUES_IN_80_REGISTERS = 24  # Three blocks leave a thread that many registers, and two leave it 128.
 
 # The gate's three sums in float32, since many GPUs are slow at float64. A thread adds few enough squares
 # for one of the three to stay in range.
@@ -72,13 +73,17 @@ def _alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
     return are_aligned
 
 
+def _lanes(dtypes: Sequence[str]) -> int:
+    return _WIDEST_ACCESS // max(ITEMSIZE[dtype] for dtype in dtypes)
+
+
 def _walker(dtypes: Sequence[str], strided: bool, visitor: Callable[[int], Compiled]) -> Compiled:
     """`walk(piece_row, tensor_row, records, address_list, carry)` over this thread's part of a piece.
 
     `visitor(lanes)` gives `visit(addresses, index, position, carry)`, which returns the next carry. The
     widest stream moves 128 bits a thread and the others less, so that every access is fully coalesced.
     """
-    lanes = _WIDEST_ACCESS // max(ITEMSIZE[dtype] for dtype in dtypes)
+    lanes = _lanes(dtypes)
     locate, are_aligned = _locator(len(dtypes)), _alignment_test(dtypes, lanes)
     visit_one, visit_many = visitor(1), visitor(lanes)
 
@@ -139,7 +144,11 @@ def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
         return update_pieces
 
     cacheable = variant.algorithm.rule.cacheable
-    return compile_ptx(build, _SWEEP, capability, "update", variant.identity, strided, cacheable=cacheable)
+    roomy = (
+        variant.param == "float64" or _lanes(variant.streams) * len(variant.streams) > _VALUES_IN_80_REGISTERS
+    )
+    identity = ("update", variant.identity, strided)
+    return compile_ptx(build, _SWEEP, capability, *identity, cacheable=cacheable, blocks=2 if roomy else 3)
 
 
 @cache
@@ -252,7 +261,7 @@ def _decide(partial_sums: int, count: int, ledger_row: int) -> None:
 @cache
 def decide_ptx(capability: Capability) -> str:
     """For one block."""
-    return compile_ptx(lambda: _decide, (_INT,) * 3, capability, "decide")
+    return compile_ptx(lambda: _decide, (_INT,) * 3, capability, "decide", blocks=1)
 
 
 @cache
@@ -273,4 +282,4 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
 
     arguments = (*[_INT] * 5, types.float64, types.float64)
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
-    return compile_ptx(build, arguments, capability, "fill", identity, cacheable=cacheable)
+    return compile_ptx(build, arguments, capability, "fill", identity, cacheable=cacheable, blocks=1)
