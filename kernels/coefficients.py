@@ -5,7 +5,6 @@ The same code fills it on the CPU and on the GPU.
 """
 
 import math
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +12,10 @@ from numba import typeof, types
 from numba.core.errors import TypingError
 
 from .definition import Algorithm, Options, Progress
-from .formats import scramble
 from .intrinsics import (
     CELL,
     F32,
     F64,
-    I32,
-    I64,
     Builder,
     Compiled,
     Context,
@@ -31,6 +27,7 @@ from .intrinsics import (
     int64s,
     jitable,
 )
+from .noise import key_of_step, noise_key
 
 # A row of options, in float64. The algorithm's own follow from LR on.
 WEIGHT_DECAY, DECOUPLED, MAXIMIZE, CLIP_VALUE, SEED, LR = range(6)
@@ -38,11 +35,6 @@ WEIGHT_DECAY, DECOUPLED, MAXIMIZE, CLIP_VALUE, SEED, LR = range(6)
 GROUP, STEP_OFFSET, IN_FLOAT64, COHORT_CELLS = range(4)
 # A row of constants. From SCALE on, each cell starts with a value of the compute type.
 SCALE_IN_FLOAT64, NOISE_KEY, SCALE, CLIP, L2, KEEP, FIRST_COEFFICIENT = range(7)
-
-
-def noise_key(name: object) -> int:
-    """32 bits that stand for a seed or a path, the same in every process."""
-    return zlib.crc32(str(name).encode(errors="backslashreplace"))
 
 
 def options_row(
@@ -89,12 +81,6 @@ def _store(builder: Builder, row: Value, first: int, values: Sequence[Value], in
                     builder.store(builder.fptrunc(value, kind), cell(builder, row, index, kind))
 
 
-@emits(types.int64, types.int64, types.int64)
-def _key_of_step(context: Context, builder: Builder, seed: Value, step: Value) -> Value:
-    mixed = builder.add(scramble(builder, builder.trunc(seed, I32)), builder.trunc(step, I32))
-    return builder.zext(scramble(builder, mixed), I64)
-
-
 def row_filler(algorithm: Algorithm) -> Compiled:
     """`fill(options, constants, progress, factor)`, where `factor` multiplies the gradient."""
     read_options, coefficients = options_reader(algorithm), algorithm.coefficients.compilable
@@ -116,7 +102,7 @@ def row_filler(algorithm: Algorithm) -> Compiled:
         l2 = 0.0 if row[DECOUPLED] else row[WEIGHT_DECAY]
         keep = 1 - row[LR] * row[WEIGHT_DECAY] if row[DECOUPLED] else 1.0
         float64s(constants)[SCALE_IN_FLOAT64] = scale
-        int64s(constants)[NOISE_KEY] = _key_of_step(int(row[SEED]), int(progress.step))
+        int64s(constants)[NOISE_KEY] = key_of_step(int(row[SEED]), int(progress.step))
         store(constants, (scale, row[CLIP_VALUE], l2, keep), read_options(options), progress)
 
     fill.__qualname__ = f"fill_{algorithm.coefficients.digest}_{noise_key(identity(algorithm))}"

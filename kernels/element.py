@@ -14,7 +14,7 @@ from numba.core.errors import TypingError
 from . import coefficients
 from .definition import Algorithm
 from .dtypes import HALVES, ITEMSIZE, RESIDUAL, compute_type
-from .formats import STORAGE, Formats, scramble
+from .formats import STORAGE, Formats
 from .intrinsics import (
     F64,
     I16,
@@ -30,9 +30,9 @@ from .intrinsics import (
     on_gpu,
     pointer,
 )
+from .noise import Noise, pair, single, spread
 
 PARAM, GRAD, FIRST_SLOT = range(3)  # The order of a tensor's streams. A residual comes last.
-_GOLDEN_RATIO = 0x9E3779B1
 
 
 class Variant(NamedTuple):
@@ -46,6 +46,7 @@ class Variant(NamedTuple):
     rounding: str = "nearest"
     clips: bool = False
     zero_grads: bool = False
+    l2: bool = False  # weight decay that is added to the gradient
 
     @property
     def compensated(self) -> bool:
@@ -63,7 +64,8 @@ class Variant(NamedTuple):
         present = tuple(name in self.slots for name in algorithm.slots)
         rounding = self.rounding if any(dtype in HALVES for dtype in (self.param, self.state)) else "nearest"
         names = getattr(sample, "_fields", len(sample))
-        return algorithm.rule.digest, names, self.streams, present, rounding, self.clips, self.zero_grads
+        switches = (self.clips, self.zero_grads, self.l2)
+        return algorithm.rule.digest, names, self.streams, present, rounding, switches
 
 
 class Streams:
@@ -138,59 +140,65 @@ class Update:
         self._count = coefficients.constant_cells(variant.algorithm) - coefficients.SCALE
         # float64 gradients are scaled before they are narrowed, so that huge ones can still be clipped.
         self._scale = types.float64 if variant.grad == "float64" else self._real
-        self._constants = types.Tuple((self._scale, types.int64, types.UniTuple(self._real, self._count)))
+        self.constants_type = types.Tuple((self._scale, types.int64, types.UniTuple(self._real, self._count)))
 
     def constants_reader(self) -> Compiled:
         """`read(row, key)`: a cohort's constants, with the tensor's own noise key mixed in."""
 
-        @emits(self._constants, types.int64, types.int64)
+        @emits(self.constants_type, types.int64, types.int64)
         def read(context: Context, b: Builder, row: Value, key: Value) -> Value:
             real = context.get_value_type(self._real)
             values = [b.load(cell(b, row, coefficients.SCALE + k, real)) for k in range(self._count)]
             wide = self._scale == types.float64
             scale = b.load(cell(b, row, coefficients.SCALE_IN_FLOAT64, F64)) if wide else values[0]
             key = b.add(key, b.load(cell(b, row, coefficients.NOISE_KEY, I64)))
-            packed = context.make_tuple(b, self._constants[2], values)
-            return context.make_tuple(b, self._constants, (scale, key, packed))
+            packed = context.make_tuple(b, self.constants_type[2], values)
+            return context.make_tuple(b, self.constants_type, (scale, key, packed))
 
         return read
 
+    def noise_number(self, b: Builder, constants: Value, position: Value) -> Value:
+        return b.add(b.trunc(b.extract_value(constants, 1), I32), b.trunc(position, I32))
+
     def updater(self, lanes: int) -> Compiled:
-        """`update(addresses, index, position, constants)` for `lanes` elements from `index` on.
+        """`update(addresses, index, position, constants)`, which returns the constants.
 
-        `position` numbers the first of them for the rounding noise. Returns the constants.
+        `position` is the first element's place in its tensor, and even if there are several lanes.
         """
-        variant, dtypes = self._variant, self._variant.streams
+        addresses = types.UniTuple(types.int64, len(self._variant.streams))
 
-        @emits(
-            self._constants,
-            types.UniTuple(types.int64, len(dtypes)),
-            types.int64,
-            types.int64,
-            self._constants,
-        )
+        @emits(self.constants_type, addresses, types.int64, types.int64, self.constants_type)
         def update(
-            context: Context, b: Builder, addresses: Value, index: Value, at: Value, fixed: Value
+            context: Context, b: Builder, where: Value, index: Value, position: Value, fixed: Value
         ) -> Value:
-            streams = Streams(b, dtypes, addresses, index, lanes)
-            loaded = [streams.load(stream) for stream in range(len(dtypes))]  # Every load before any store.
-            key = b.add(b.trunc(b.extract_value(fixed, 1), I32), b.trunc(at, I32))
-            results = [
-                self._element(context, b, stored, scramble(b, b.add(key, I32(lane))), fixed)
-                for lane, stored in enumerate(zip(*loaded, strict=True))
-            ]
-            for stream, values in enumerate(zip(*results, strict=True)):
-                if stream != GRAD or variant.zero_grads:
-                    streams.store(stream, values)
+            number = self.noise_number(b, fixed, position)
+            noises = single(b, number) if lanes == 1 else []
+            for lane in range(0, lanes - 1, 2):
+                noises += pair(b, b.add(spread(b, number), spread(b, I32(lane))))
+            self.emit(context, b, where, index, fixed, *noises)
             return fixed
 
         return update
 
+    def emit(
+        self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value, *noises: Noise
+    ) -> None:
+        """Update one element for each of `noises`, from `index` on."""
+        dtypes = self._variant.streams
+        streams = Streams(b, dtypes, addresses, index, len(noises))
+        loaded = [streams.load(stream) for stream in range(len(dtypes))]  # Every load before any store.
+        lanes = zip(zip(*loaded, strict=True), noises, strict=True)
+        results = [self._element(context, b, stored, noise, fixed) for stored, noise in lanes]
+        for stream, values in enumerate(zip(*results, strict=True)):
+            if stream != GRAD or self._variant.zero_grads:
+                streams.store(stream, values)
+
     def _element(
-        self, context: Context, b: Builder, stored: Sequence[Value], noise: Value, fixed: Value
+        self, context: Context, b: Builder, stored: Sequence[Value], noise: Noise, fixed: Value
     ) -> list[Value]:
         """What to store in each stream, given what was there."""
-        variant, formats = self._variant, Formats(context, b)
+        variant = self._variant
+        formats = Formats(context, b, only_bfloat16=set(variant.streams) == {"bfloat16"})
         real, scale = context.get_value_type(self._real), b.extract_value(fixed, 0)
         constants = [b.extract_value(fixed, [2, k]) for k in range(self._count)]
         _, clip, l2, keep, *own = constants
@@ -205,8 +213,8 @@ class Update:
             floor = b.fsub(real(0), clip)
             grad = b.select(b.fcmp_ordered(">", grad, clip), clip, grad)
             grad = b.select(b.fcmp_ordered("<", grad, floor), floor, grad)
-        # Selected, since 0 times an infinite parameter would make the gradient NaN.
-        grad = b.select(b.fcmp_ordered("==", l2, real(0)), grad, b.fadd(grad, b.fmul(l2, param)))
+        if variant.l2:
+            grad = b.fadd(grad, b.fmul(l2, param))
         state = dict.fromkeys(variant.algorithm.slots, real(0))
         for stream, name in enumerate(variant.slots, FIRST_SLOT):
             state[name] = formats.convert(formats.widen(stored[stream], variant.state), real)
@@ -216,16 +224,15 @@ class Update:
         if variant.compensated:
             weight, *residual = formats.split(param, variant.param)
         else:
-            weight = formats.narrow(param, variant.param, noise if variant.rounding == "stochastic" else None)
+            weight = formats.narrow(
+                param, variant.param, next(noise) if variant.rounding == "stochastic" else None
+            )
             residual = []
         slots = []
         for name in variant.slots:
-            noise = b.mul(
-                noise, I32(_GOLDEN_RATIO)
-            )  # Brings other bits to the top, for less than a new hash.
             value = formats.flush_subnormal(state[name], variant.state)
             slots.append(
-                formats.narrow(value, variant.state, None if variant.rounding == "nearest" else noise)
+                formats.narrow(value, variant.state, None if variant.rounding == "nearest" else next(noise))
             )
         return [weight, STORAGE[variant.grad](0), *slots, *residual]
 

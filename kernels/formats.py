@@ -23,13 +23,6 @@ def shaped_like(value: Value, element: Any) -> Any:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
-def scramble(b: Builder, word: Value) -> Value:
-    """A 32-bit hash (Wellons's lowbias32 constants): random bits with no generator to save or share."""
-    for shift, multiplier in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-        word = b.mul(b.xor(word, b.lshr(word, I32(shift))), I32(multiplier))
-    return b.xor(word, b.lshr(word, I32(16)))
-
-
 def _converts_float16(context: Context) -> bool:
     """Without the instructions, LLVM calls a helper that Numba does not link, and the process crashes."""
     triple, _, features = context.codegen().magic_tuple()
@@ -39,10 +32,12 @@ def _converts_float16(context: Context) -> bool:
 class Formats:
     """Emits conversions at a builder's position."""
 
-    def __init__(self, context: Context, builder: Builder) -> None:
+    def __init__(self, context: Context, builder: Builder, only_bfloat16: bool = False) -> None:
         self.b = builder
         self._gpu = on_gpu(builder)
         self._float16_in_hardware = self._gpu or _converts_float16(context)
+        # A CPU's NaN is the default one or an input's, so from bfloat16 inputs its low half is empty.
+        self._nans_are_safe = only_bfloat16 and not self._gpu
 
     def widen(self, stored: Value, dtype: str) -> Value:
         """The exact value of a scalar or vector: float32 for the 16-bit formats."""
@@ -64,7 +59,7 @@ class Formats:
         return self.b.fpext(value, kind) if kind == F64 else self.b.fptrunc(value, kind)
 
     def narrow(self, value: Value, dtype: str, noise: Value | None = None) -> Value:
-        """Round to nearest even or, to a 16-bit format, stochastically by the top bits of `noise`."""
+        """Round to nearest even or, to a 16-bit format, stochastically by 16 bits of `noise`."""
         if STORAGE[dtype] != I16:
             return self.convert(value, STORAGE[dtype])
         if value.type == F64:
@@ -75,15 +70,18 @@ class Formats:
         bits = b.bitcast(value, I32)
         if noise is None:
             return self._cut_bfloat16(value, b.add(b.and_(b.lshr(bits, I32(16)), I32(1)), I32(0x7FFF)))
-        return self._cut_bfloat16(value, b.lshr(noise, I32(16)))
+        return self._cut_bfloat16(value, noise)
 
     def flush_subnormal(self, value: Value, dtype: str) -> Value:
         """Decaying state would stick at a subnormal, which slows many CPUs. No float mode is changed."""
         if dtype == "float16":  # Its subnormals are normal in float32, and a third of its range.
             return value
         b = self.b
-        tiny = 2.0**-1022 if dtype == "float64" and value.type == F64 else 2.0**-126
-        small = b.fcmp_ordered("<", self._magnitude(value), value.type(tiny))
+        if dtype != "float64" and value.type == F64:
+            small = b.fcmp_ordered("<", self._magnitude(value), F64(2.0**-126))
+        else:
+            exponent = I64(0x7FF << 52) if value.type == F64 else I32(_EXPONENT)
+            small = b.icmp_unsigned("==", b.and_(b.bitcast(value, exponent.type), exponent), exponent.type(0))
         return b.select(small, value.type(0), value)
 
     def join(self, stored: Value, residual: Value, dtype: str) -> Value:
@@ -114,7 +112,6 @@ class Formats:
         weight = self.widen(stored, dtype)
         units = b.fmul(b.fsub(value, weight), self._reciprocal(self._float16_binade(weight), -26))
         units = b.select(b.fcmp_ordered("<", units, F32(32767)), units, F32(32767))  # NaN goes here too.
-        units = b.select(b.fcmp_ordered(">", units, F32(-32767)), units, F32(-32767))
         # Adding 1.5 * 2**23 leaves the nearest integer in the low bits.
         return stored, b.trunc(b.bitcast(b.fadd(units, F32(1.5 * 2**23)), I32), I16)
 
@@ -127,8 +124,9 @@ class Formats:
 
     def _cut_bfloat16(self, value: Value, increment: Value) -> Value:
         b = self.b
-        # An increment would carry some NaNs into infinity or zero.
-        bits = b.select(self._is_nan(value), I32(0x7FC00000), b.add(b.bitcast(value, I32), increment))
+        bits = b.add(b.bitcast(value, I32), increment)
+        if not self._nans_are_safe:  # The increment would carry some into infinity or zero.
+            bits = b.select(self._is_nan(value), I32(0x7FC00000), bits)
         return b.trunc(b.lshr(bits, I32(16)), I16)
 
     def _round_to_odd(self, double: Value) -> Value:
@@ -157,7 +155,7 @@ class Formats:
         b, binade = self.b, self._float16_binade(value)
         # In last places, with 13 bits of fraction: all that float32 has beyond float16.
         places = b.fptosi(b.fmul(self._magnitude(value), self._reciprocal(binade, -23)), I32)
-        whole = b.lshr(b.add(places, b.lshr(noise, I32(19))), I32(13))
+        whole = b.lshr(b.add(places, b.lshr(noise, I32(3))), I32(13))
         rounded = b.bitcast(b.fmul(b.sitofp(whole, F32), self._power_of_two(binade, -10)), I32)
         signed = b.bitcast(b.or_(rounded, b.and_(b.bitcast(value, I32), I32(_SIGN))), F32)
         return b.select(b.icmp_unsigned("<=", binade, I32(_HALF_TOP_BINADE)), signed, value)

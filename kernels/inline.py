@@ -17,6 +17,7 @@ from .definition import Algorithm, Options, Progress
 from .element import GRAD, Update, Variant
 from .frozen import Frozen
 from .intrinsics import F64, I64, Builder, Compiled, Context, Value, cell, emits, jitable
+from .noise import noise_key
 
 _OUTSIDE_ONLY = ("rounding", "seed", "residual", "dtype", "stream")
 _FINE, _SHAPES_DIFFER, _SHARED = range(3)
@@ -97,7 +98,7 @@ def _variant(algorithm: Algorithm, arrays: Mapping[str, Any], clips: bool, zeroe
     param, grad, *state = (str(kind.dtype) for kind in arrays.values())
     if len(set(state)) > 1:
         raise TypingError("one tensor's state must share a dtype")
-    return Variant(algorithm, param, grad, (state or [param])[0], tuple(arrays)[2:], clips=clips)
+    return Variant(algorithm, param, grad, (state or [param])[0], tuple(arrays)[2:], clips=clips, l2=True)
 
 
 def _views(context: Context, builder: Builder, kinds: Sequence[Any], arrays: Value) -> list[Any]:
@@ -207,5 +208,5 @@ def _runner(
                     keeping(locate(buffers, index), 0, 0, constants)
 
     facts = (variant.identity, coefficients.identity(algorithm), zeroes)
-    run.__qualname__ = f"run_{algorithm.rule.digest}_{coefficients.noise_key(facts)}"
+    run.__qualname__ = f"run_{algorithm.rule.digest}_{noise_key(facts)}"
     return jitable(run)

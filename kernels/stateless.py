@@ -9,11 +9,12 @@ import numpy as np
 
 from . import checks, options
 from .buffers import Buffer, describe
-from .coefficients import noise_key, options_row
+from .coefficients import options_row
 from .definition import Algorithm, Options
 from .dtypes import HALVES, RESIDUAL, compute_type, float_name
 from .element import Variant
 from .gate import root_and_unit
+from .noise import noise_key
 from .plan import Plan, Tensor
 from .watch import Section
 
@@ -99,27 +100,23 @@ class Caller:
         residual = ["residual"] if values["residual"] is not None else []
         if residual and rounding != "compensated":
             raise ValueError('residual is only used with rounding="compensated"')
-        row = options_row(
-            chosen,
-            options.non_negative("weight_decay", values["weight_decay"]),
-            options.flag("decoupled_weight_decay", values["decoupled_weight_decay"]),
-            options.flag("maximize", values["maximize"]),
-            clip_value,
-            options.integer("seed", values["seed"]),
-        )
+        decay = options.non_negative("weight_decay", values["weight_decay"])
+        decoupled = options.flag("decoupled_weight_decay", values["decoupled_weight_decay"])
+        maximize, seed = options.flag("maximize", values["maximize"]), options.integer("seed", values["seed"])
         factor = options.finite("grad_scale", values["grad_scale"])
         dtype = None if values["dtype"] is None else float_name("dtype", values["dtype"])
         zero_grads = options.flag("zero_grads", values["zero_grads"])
         arguments = _Arguments(("param", "grad", *slots, *residual), values)
         step, offsets = self._steps(values["step"], arguments.count, chosen, rounding)
-        template = Variant(algorithm, "", "", "", tuple(slots), rounding, clip_value is not None, zero_grads)
+        switches = (clip_value is not None, zero_grads, decay != 0 and not decoupled)
+        template = Variant(algorithm, "", "", "", tuple(slots), rounding, *switches)
 
         held: list[Buffer] = []
         key = (template, offsets, dtype, bool(residual), step is None, _hint(arguments.leaves))
         plan = _plans.take(key, arguments.leaves, held)
         if plan is None:
             plan, held = _plan(arguments, template, offsets, dtype, step is not None)
-        plan.options[0] = row
+        plan.options[0] = options_row(chosen, decay, decoupled, maximize, clip_value, seed)
         plan.update(step or 1, factor, held, values["stream"])
         _plans.keep(key, plan)
 

@@ -6,11 +6,12 @@ from typing import Any
 from ..kernels import checks
 from ..kernels.arrays import allocate_like, is_laid_out_like, on_host
 from ..kernels.buffers import Buffer, describe
-from ..kernels.coefficients import LR, noise_key, options_row
+from ..kernels.coefficients import LR, options_row
 from ..kernels.definition import Algorithm
 from ..kernels.dtypes import HALVES, RESIDUAL, compute_type
 from ..kernels.element import Variant
 from ..kernels.gate import STEPS, Gate
+from ..kernels.noise import noise_key
 from ..kernels.options import non_negative
 from ..kernels.plan import Plan, Tensor
 from ..kernels.rows import Rows, coalesce, describe_values
@@ -208,10 +209,11 @@ class Prepared:
         checks.check_slots(slots, param.layout)
         state_dtype = slots[0][0].dtype if slots else compute_type(param.layout.dtype)
         clips = self._settings.values["clip_value"] is not None
+        l2 = own.weight_decay != 0 and not own.decoupled_weight_decay
         dtypes = (param.layout.dtype, grad_dtype, state_dtype)
         return (
             tuple(leaves),
-            Variant(self._algorithm, *dtypes, names, own.rounding, clips, self.zero_grads),
+            Variant(self._algorithm, *dtypes, names, own.rounding, clips, self.zero_grads, l2),
             rows,
         )
 

@@ -16,12 +16,47 @@ from ..element import Update, Variant
 from ..formats import STORAGE, Formats, shaped_like
 from ..gate import MAGNIFY, SHRINK, three_sums
 from ..intrinsics import F64, I32, I64, Builder, Compiled, Context, Value, emits, float64s, int64s, pointer
+from ..noise import pair, single, spread
 from .native import Native, caller, compile_native
-from .primitives import prefer_wide_vectors, tuple_reader
+from .primitives import prefer_wide_vectors, tuple_reader, vector_loop
 
 LOOP = types.void(types.int64, types.int64, types.int64, types.int64)
 call_loop = caller(LOOP)
+_WIDTH = 16  # Left to itself, LLVM halves the vectors as soon as one buffer is float64.
 _NORM_LANES = 32  # Spelt out, so that the order of additions is the same on every CPU.
+
+
+def _updater(variant: Variant, update: Update) -> Compiled:
+    """`run(addresses, count, constants)`."""
+    # bfloat16 state is cheaper two to a word: masks take the place of shuffles, and one hash serves both.
+    paired = variant.slots and variant.state == "bfloat16" and not {"float64", "float16"} & {*variant.streams}
+
+    @emits(types.void, types.UniTuple(types.int64, len(variant.streams)), types.int64, update.constants_type)
+    def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
+        number = update.noise_number(b, constants, I64(0))
+
+        def update_singles(first: Value, length: Value, width: int) -> None:
+            with vector_loop(b, length, width) as turn:
+                index = b.add(first, turn)
+                update.emit(
+                    context, b, addresses, index, constants, *single(b, b.add(number, b.trunc(index, I32)))
+                )
+
+        if not paired:
+            update_singles(I64(0), count, _WIDTH)
+            return
+        head = b.zext(b.and_(number, I32(1)), I64)  # A pair starts on an even number. A run is never empty.
+        pairs = b.lshr(b.sub(count, head), I64(1))
+        update_singles(I64(0), head, 1)
+        counter = cgutils.alloca_once_value(b, spread(b, b.add(number, b.trunc(head, I32))))
+        with vector_loop(b, pairs, _WIDTH) as turn:
+            seed = b.load(counter)
+            b.store(b.add(seed, spread(b, I32(2))), counter)
+            update.emit(context, b, addresses, b.add(head, b.shl(turn, I64(1))), constants, *pair(b, seed))
+        done = b.add(head, b.shl(pairs, I64(1)))
+        update_singles(done, b.sub(count, done), 1)
+
+    return run
 
 
 @cache
@@ -31,13 +66,11 @@ def update_loop(variant: Variant) -> Native:
     def build() -> Any:
         update = Update(variant)
         read_addresses, read_constants = tuple_reader(len(variant.streams)), update.constants_reader()
-        update_one = update.updater(1)
+        run = _updater(variant, update)
 
         def update_run(streams: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()
-            addresses, constants = read_addresses(streams), read_constants(argument, key)
-            for index in range(count):
-                update_one(addresses, index, index, constants)
+            run(read_addresses(streams), count, read_constants(argument, key))
 
         return update_run
 

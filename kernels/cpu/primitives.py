@@ -1,5 +1,8 @@
 """What the CPU's threads and loops need and Numba lacks: atomics, locks, stack space and tuning."""
 
+import contextlib
+from collections.abc import Iterator
+
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -67,3 +70,23 @@ def prefer_wide_vectors(context: Context, builder: Builder) -> None:
     """On Intel CPUs with AVX-512, LLVM stops at 256 bits unless asked. Other targets ignore this."""
     # llvmlite's own `add` knows no attributes with values.
     set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+
+@contextlib.contextmanager
+def vector_loop(b: Builder, count: Value, width: int) -> Iterator[Value]:
+    """Yields the index of a loop that LLVM is asked to vectorise `width` turns at a time."""
+    with cgutils.for_range(b, count) as loop:
+        yield loop.index
+        last_block = b.block
+    hint = b.module.add_metadata(["llvm.loop.vectorize.width", I32(width)])
+    identity = ir.MDValue(b.module, [hint], name=str(len(b.module.metadata)))
+    identity.operands = (identity, hint)  # A loop's metadata has to refer to itself.
+    last_block.terminator.set_metadata("llvm.loop", identity)
+
+
+def prefetch(b: Builder, address: Value) -> None:
+    """Start reading a cache line. Unlike a load, this may name memory that is not there."""
+    kind = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I32, I32, I32])
+    for_reading, into_level_two, as_data = I32(0), I32(2), I32(1)
+    function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+    b.call(function, [pointer(b, address, I64), for_reading, into_level_two, as_data])

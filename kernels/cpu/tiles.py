@@ -28,10 +28,11 @@ from ..intrinsics import I32, I64, Builder, Context, Value, emits, int64s, jitab
 from ..tables import COUNT, FIRST_STREAM, KERNEL, NOISE_KEY, ROWS, START, STREAM_COUNT
 from .loop import call_loop
 from .native import Native, caller, compile_native
-from .primitives import stack_cells
+from .primitives import prefetch, stack_cells
 
 MAX_STREAMS = MAX_SLOTS + 3
 TILE = 1 << 16  # elements
+_AHEAD = 16
 _STRIP_COLUMNS = 1024  # Leaves 64 rows to a tile, so that a transposed buffer is read in whole cache lines.
 _PADDING = 16  # Keeps staged rows off the same cache sets.
 _STREAM_SCRATCH = 8 * TILE * 9 // 8 + 4096  # Padded rows have at least 128 elements, or are indexed.
@@ -78,6 +79,8 @@ def _transpose_block(context: Context, b: Builder, *arguments: Value) -> None:
         ir.VectorType(I32, _BLOCK)([start + lane // 2 + _BLOCK * (lane % 2) for lane in range(_BLOCK)])
         for start in (0, half)
     ]
+    for k in range(_AHEAD, _AHEAD + _BLOCK):  # No CPU foresees such short runs, so far apart.
+        prefetch(b, b.add(source, b.add(b.mul(source_pitch, I64(k)), I64(63))))
     for word in _for_each_itemsize(b, itemsize):
         line = ir.VectorType(word, _BLOCK)
         rows = [
