@@ -1,0 +1,64 @@
+"""The examples and the docs' code samples run, and show what they claim."""
+
+import re
+import sys
+
+import pytest
+
+from support.processes import ROOT, mpiexec, run
+
+EXAMPLES = ROOT / "examples"
+
+
+def accuracies(output):
+    return [float(percent) for percent in re.findall(r"test accuracy ([\d.]+)%", output)]
+
+
+def test_digits():
+    found = accuracies(run(sys.executable, EXAMPLES / "train_digits.py"))
+    assert len(found) == 4 and min(found) >= 95
+
+
+@pytest.mark.parametrize("framework", ["autograd", "sklearn", "torch"])
+def test_frameworks(framework):
+    pytest.importorskip(framework)
+    output = run(sys.executable, EXAMPLES / f"with_{framework}.py")
+    assert accuracies(output)[0] >= 95 and "after 0 steps" not in output
+
+
+def test_embeddings():
+    first, last = map(float, re.findall(r"\d\.\d+", run(sys.executable, EXAMPLES / "embeddings_njit.py")))
+    assert last < first / 10
+
+
+def test_mpi():
+    assert accuracies(mpiexec(2, EXAMPLES / "train_digits_mpi.py"))[0] >= 95
+
+
+def test_bfloat16_weights_learn_unless_rounded_to_nearest():
+    exact, *learning, nearest = map(
+        float, re.findall(r"loss ([\d.]+)", run(sys.executable, EXAMPLES / "precision.py"))
+    )
+    assert learning == pytest.approx([exact] * 3, rel=0.05) and nearest > 3 * exact
+
+
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_samples_of_a_page(tmp_path, page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    if "mpi4py" in code:
+        (tmp_path / "sample.py").write_text(code)
+        mpiexec(2, "sample.py", cwd=tmp_path)
+        return
+    if "to_gpu" in code:  # The page's one line that needs a GPU, replaced by the emulator.
+        from support.devices import emulated_driver
+
+        emulated_driver()
+        emulated = "from support import devices\ndevices.emulated_driver()\nto_gpu = devices.GpuArray"
+        code = re.sub(r"from cupy import .*", emulated, code)
+    (tmp_path / "sample.py").write_text(code)
+    run(sys.executable, "-W", "error::UserWarning", "sample.py", cwd=tmp_path)
