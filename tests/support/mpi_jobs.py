@@ -1,0 +1,184 @@
+"""What each rank runs for test_sharded.py: python -m mpi4py -m support.mpi_jobs JOB...."""
+
+import os
+import pickle
+import sys
+import types
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 (lets NumPy find "bfloat16" by name)
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+from fusestep import kernels, optim
+from fusestep.optim import shares
+
+from .reference import CASES
+
+comm = MPI.COMM_WORLD
+SHAPES = {"w": (37, 11), "cube": (3, 5, 7), "bias": (5,), "scalar": (), "empty": (0, 2), "late": (10,)}
+
+
+def tree(seed, dtype="f8", order="C"):
+    rng = np.random.default_rng(seed)
+    return {
+        path: np.array(rng.normal(size=shape), order=order).astype(dtype) for path, shape in SHAPES.items()
+    }
+
+
+def grads_of(rank, step):
+    grads = tree((rank, step), order="F" if rank else "C")
+    if step < 2:
+        grads["late"] = None
+    if step == 1 and rank:
+        grads["bias"] = None
+    if step == 3 and rank == 1:
+        grads["w"][-1, -1] = np.nan
+    return grads
+
+
+def mean_grads(step, ranks):
+    everyones = [grads_of(rank, step) for rank in range(ranks)]
+    present = {path: [own[path] for own in everyones if own[path] is not None] for path in SHAPES}
+    return {path: np.asarray(sum(found) / ranks) if found else None for path, found in present.items()}
+
+
+def featured(name, options):
+    features = {
+        "clip_norm": 2,
+        "loss_scale": optim.DynamicScale(4, interval=2),
+        "groups": {"late": {"lr_scale": 3}},
+    }
+    return getattr(optim, name)(**options | {"lr": optim.schedules.cosine(0.1, 9)}, **features)
+
+
+def assert_same_everywhere(params):
+    assert len(set(comm.allgather(b"".join(param.tobytes() for param in params.values())))) == 1
+
+
+def assert_close(params, expected):
+    for path, param in params.items():
+        np.testing.assert_allclose(param, expected[path], rtol=0, atol=1e-12)
+
+
+def matches_one_optimizer():
+    shares.BUCKET_BYTES = 1000  # Several buckets, with tensors across their edges.
+    for number, case in enumerate(CASES.values()):
+        single, sharded = featured(*case), optim.Sharded(featured(*case), comm)
+        expected, params = tree(0), tree(0, order="CF"[number % 2])
+        for step in range(7):
+            grads = grads_of(comm.rank, step)
+            result, wanted = (
+                sharded.step(params, grads, zero_grads=True),
+                single.step(expected, mean_grads(step, comm.size)),
+            )
+            assert result.applied == wanted.applied == (step != 3) and not grads["w"].any()
+            np.testing.assert_allclose(result.grad_norm, wanted.grad_norm, rtol=1e-14)
+            assert (sharded.steps, sharded.lr, sharded.loss_scale) == (
+                single.steps,
+                single.lr,
+                single.loss_scale,
+            )
+        assert_close(params, expected)
+        assert_same_everywhere(params)
+        for path, slots in sharded.state_dict()["state"].items():
+            assert_close(slots, single.state[path])
+
+
+def sixteen_bits():
+    for dtype, rounding in (("bfloat16", "stochastic"), ("float16", "compensated")):
+        params, expected = tree(0, dtype), tree(0, dtype)
+        sharded, single = optim.Sharded(optim.Adam(rounding=rounding), comm), optim.Adam(rounding=rounding)
+        for step in range(5):  # The mean is exact in float32, and the sum would overflow float16.
+            sharded.step(params, {path: np.full(shape, 3 * 2**14, dtype) for path, shape in SHAPES.items()})
+            single.step(expected, {path: np.full(shape, 3 * 2**14, "f4") for path, shape in SHAPES.items()})
+            assert sharded.steps == step + 1
+        assert_same_everywhere(params)
+        np.testing.assert_equal(params, expected)
+    param, grad = np.ones(7), np.ones(7)
+    optim.Sharded(optim.SGD(0.25), comm).bind({"a": param, "b": param}, {"a": grad, "b": grad})()
+    assert (param == 0.75).all()
+
+
+class Counting(MPI.Intracomm):
+    def Reduce_scatter(self, send, receive, counts):
+        self.calls.append((sum(counts) - counts[self.rank]) * send.itemsize)
+        return super().Reduce_scatter(send, receive, counts)
+
+    def Allgatherv(self, send, receive):
+        self.calls.append(receive[1][self.rank] * (self.size - 1))
+        return super().Allgatherv(send, receive)
+
+
+def traffic_and_memory():
+    """The formulas in docs/distributed.md."""
+    counting, ranks = Counting(comm), comm.size
+    sizes = [1_000_000] + [1] * 500 + [7] * 500
+    for dtype, state_bytes, traffic in (("float32", 8, 4 + 4), ("bfloat16", 10, 4 + 2)):
+        counting.calls, sharded = [], optim.Sharded(optim.AdamW(), counting)
+        sharded.step(*([np.ones(size, dtype) for size in sizes] for _ in range(2)))
+        held = sum(array.nbytes for slots in sharded.state.values() for array in slots.values())
+        assert abs(held - state_bytes * sum(sizes) / ranks) < state_bytes
+        assert len(counting.calls) == 2
+        assert sum(counting.calls) == pytest.approx(traffic * sum(sizes) * (ranks - 1) / ranks, abs=20)
+        if not comm.rank:
+            print(f"{ranks} ranks, {dtype}: sent {sum(counting.calls)}, state {held}")
+    assert kernels.get_num_threads() <= max(1, len(os.sched_getaffinity(0)) // ranks)
+
+
+def errors_reach_every_rank():
+    odd, inner = comm.rank == 1, optim.Adam()
+    sharded, params = optim.Sharded(inner, comm), {"w": np.ones(5)}
+    sharded.step(params, {"w": np.ones(5)})
+    before, good = params["w"].copy(), (params, {"w": np.ones(5)})
+    for bad, message in (
+        (({"v": np.ones(5)}, {"v": np.ones(5)}), "ranks differ"),
+        (({"w": np.ones(6)}, {"w": np.ones(6)}), "ranks differ"),
+        (({"w": np.ones(5, "f4")}, {"w": np.ones(5)}), "ranks differ"),
+        ((params, {"w": np.ones(4)}), "shape"),
+        ((params, {}), "no entry"),
+        (({"w": np.broadcast_to(np.ones(5), 5)}, {"w": None}), "read-only"),
+        ((params, params), "share memory"),
+        ((params, {"w": optim.Rows([0], [1.0])}), "Rows"),
+        ((params, {"w": types.SimpleNamespace(__cuda_array_interface__={})}), "CUDA"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            sharded.step(*(bad if odd else good))
+    with pytest.raises(ValueError, match="shape"):
+        sharded.step({"w": np.ones((5, 1))}, {"w": np.ones((5, 1))})
+    with pytest.raises(OSError, match="no-such-folder"):
+        sharded.save("no-such-folder/opt")
+    with pytest.raises(ValueError, match="lr="):
+        optim.Sharded(optim.Adam(1 + odd), comm)
+    with pytest.raises(TypeError, match="Sharded"):
+        inner.save("opt")
+    assert (params["w"] == before).all() and sharded.step(*good).applied and sharded.steps == 2
+
+
+def start_and_save():
+    sharded, params = optim.Sharded(featured(*CASES["amsgrad"]), comm), tree(0)
+    for step in range(5):
+        sharded.step(params, grads_of(comm.rank, step))
+    sharded.save("opt.safetensors")
+    if not comm.rank:
+        Path("params.pickle").write_bytes(pickle.dumps(params))
+
+
+def resume():
+    single, expected = featured(*CASES["amsgrad"]), tree(0)
+    sharded, params = (
+        optim.Sharded(optim.load("opt.safetensors"), comm),
+        pickle.loads(Path("params.pickle").read_bytes()),
+    )
+    for step in range(8):
+        single.step(expected, mean_grads(step, 3 if step < 5 else comm.size))
+        if step >= 5:
+            sharded.step(params, grads_of(comm.rank, step))
+    assert_close(params, expected)
+    assert sharded.state["w"]["exp_avg"].size <= 37 * 11 // comm.size + 1
+
+
+if __name__ == "__main__":
+    for job in sys.argv[1:]:
+        globals()[job]()

@@ -1,0 +1,101 @@
+"""What the loops compile to: vectors on the CPU, and wide loads without spills on three GPU generations."""
+
+import itertools
+import re
+
+import pytest
+from numba.core.registry import cpu_target
+
+from fusestep import kernels
+from fusestep.kernels.cpu import loop, native
+from fusestep.kernels.element import Variant
+from support.devices import require_cuda_compiler
+from support.reference import DTYPES
+
+FACTORS = {
+    "name": kernels.jit.__all__,
+    "param": DTYPES,
+    "grad": DTYPES,
+    "state": DTYPES,
+    "rounding": ("nearest", "stochastic", "compensated"),
+    "clips": (False, True),
+    "zero_grads": (False, True),
+    "arch": ("sm_75", "sm_80", "sm_90"),
+    "strided": (False, True),
+}
+
+
+def pairwise(factors):
+    """Few combinations that between them hold every pair of values."""
+    values = [[(factor, value) for value in own] for factor, own in enumerate(factors.values())]
+    missing = dict.fromkeys(
+        pair for one, other in itertools.combinations(values, 2) for pair in itertools.product(one, other)
+    )
+    while missing:
+        chosen = list(next(iter(missing)))
+        for own in values:
+            if own[0][0] not in dict(chosen):
+                chosen.append(
+                    max(own, key=lambda v: sum((v, c) in missing or (c, v) in missing for c in chosen))
+                )
+        for pair in itertools.combinations(sorted(chosen), 2):
+            missing.pop(pair, None)
+        yield dict(zip(factors, (value for _, value in sorted(chosen)), strict=True))
+
+
+every_pair = pytest.mark.parametrize(
+    "case", list(pairwise(FACTORS)), ids=lambda case: "-".join(map(str, case.values()))
+)
+
+
+def variant_of(case):
+    algorithm = getattr(kernels, case["name"])._algorithm
+    fields = {field: value for field, value in case.items() if field in Variant._fields}
+    return Variant(algorithm, slots=tuple(algorithm.slots), **fields)
+
+
+@every_pair
+def test_cpu_loops_are_vectorised_and_call_nothing(monkeypatch, case):
+    monkeypatch.setattr(native, "_loaded", {})  # Code from the cache has no IR to read.
+    monkeypatch.setattr(native.cache, "load", lambda name: None)
+    code = loop.update_loop.__wrapped__(variant_of(case)).library.get_llvm_str()
+    (body,) = re.findall(r"^define [^\n]*update_run.*?^}", code, re.S | re.M)
+    real = "double" if case["param"] == "float64" else "float"
+    assert re.search(rf"fmul <(vscale x )?\d+ x {real}>", body), (
+        cpu_target.target_context.codegen().magic_tuple()
+    )
+    assert not re.search(r"call [^@\n]*@(?!llvm\.|sqrtf?\()", body)  # These become instructions.
+    assert "float64" in case.values() or "double" not in body
+
+
+@every_pair
+def test_cuda_kernels_assemble_without_spills_or_stray_float64(case):
+    require_cuda_compiler()
+    from fusestep.bench.inspection import capability_of, examine
+    from fusestep.kernels.cuda.loop import update_ptx
+
+    variant = variant_of(case)
+    found = examine(update_ptx(variant, case["strided"], capability_of(case["arch"])), case["arch"])
+    assert found["spill_bytes"] == 0 and (found["wide_loads"] > 0) != case["strided"]
+    assert (found["f64_ops"] > 0) == ("float64" in variant.streams)
+
+
+@pytest.mark.parametrize("arch", FACTORS["arch"])
+def test_the_small_cuda_kernels_assemble(arch):
+    require_cuda_compiler()
+    from fusestep.bench.inspection import capability_of, examine
+    from fusestep.kernels.cuda import driver, loop
+
+    capability = capability_of(arch)
+    texts = [
+        loop.decide_ptx(capability),
+        *(loop.fill_ptx(getattr(kernels, n)._algorithm, capability) for n in FACTORS["name"]),
+    ]
+    texts += [
+        make(dtype, strided, capability)
+        for make in (loop.norm_ptx, loop.clear_ptx)
+        for dtype in DTYPES
+        for strided in (False, True)
+    ]
+    assert all(examine(ptx, arch)["spill_bytes"] == 0 for ptx in texts)
+    assert driver.assemble(texts[0], capability).startswith(b"\x7fELF")

@@ -1,0 +1,32 @@
+"""Real jobs under mpiexec. Their checks are in support/mpi_jobs.py."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fusestep import optim
+from fusestep.optim.shares import flat_copy
+from support.processes import mpiexec
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    "job", ["matches_one_optimizer", "sixteen_bits", "traffic_and_memory", "errors_reach_every_rank"]
+)
+def test_job(tmp_path, ranks, job):
+    mpiexec(ranks, "-m", "support.mpi_jobs", job, cwd=tmp_path)
+
+
+def test_a_checkpoint_from_three_ranks_resumes_on_two_and_without_mpi(tmp_path):
+    mpiexec(3, "-m", "support.mpi_jobs", "start_and_save", cwd=tmp_path)
+    mpiexec(2, "-m", "support.mpi_jobs", "resume", cwd=tmp_path)
+    opt = optim.load(tmp_path / "opt.safetensors")
+    assert opt.step({"w": np.ones((37, 11)), "late": None}, {"w": np.ones((37, 11))} | {"late": None}).applied
+    assert opt.steps == 5
+
+
+@given(st.integers(0, 60), st.integers(0, 60), st.permutations(range(3)))
+def test_a_range_of_elements_in_any_layout(start, stop, axes):
+    array, (start, stop) = np.arange(60).reshape(3, 4, 5).transpose(axes), sorted((start, stop))
+    np.testing.assert_array_equal(flat_copy(array, start, stop), array.ravel()[start:stop])
