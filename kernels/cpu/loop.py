@@ -22,8 +22,15 @@ from .primitives import prefer_wide_vectors, tuple_reader, vector_loop
 
 LOOP = types.void(types.int64, types.int64, types.int64, types.int64)
 call_loop = caller(LOOP)
-_WIDTH = 16  # Left to itself, LLVM halves the vectors as soon as one buffer is float64.
 _NORM_LANES = 32  # Spelt out, so that the order of additions is the same on every CPU.
+
+
+def _width(variant: Variant) -> int:
+    """Elements in a turn. Left to itself, LLVM halves the vectors as soon as one buffer is float64."""
+    if variant.param == "float64":
+        return 8
+    # Long chains of dependent instructions need more elements in flight to keep the core busy.
+    return 32 if variant.state == "bfloat16" or variant.compensated else 16
 
 
 def _updater(variant: Variant, update: Update) -> Compiled:
@@ -43,13 +50,13 @@ def _updater(variant: Variant, update: Update) -> Compiled:
                 )
 
         if not paired:
-            update_singles(I64(0), count, _WIDTH)
+            update_singles(I64(0), count, _width(variant))
             return
         head = b.zext(b.and_(number, I32(1)), I64)  # A pair starts on an even number. A run is never empty.
         pairs = b.lshr(b.sub(count, head), I64(1))
         update_singles(I64(0), head, 1)
         counter = cgutils.alloca_once_value(b, spread(b, b.add(number, b.trunc(head, I32))))
-        with vector_loop(b, pairs, _WIDTH) as turn:
+        with vector_loop(b, pairs, _width(variant)) as turn:
             seed = b.load(counter)
             b.store(b.add(seed, spread(b, I32(2))), counter)
             update.emit(context, b, addresses, b.add(head, b.shl(turn, I64(1))), constants, *pair(b, seed))

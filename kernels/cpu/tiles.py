@@ -32,11 +32,11 @@ from .primitives import prefetch, stack_cells
 
 MAX_STREAMS = MAX_SLOTS + 3
 TILE = 1 << 16  # elements
-_AHEAD = 16
-_STRIP_COLUMNS = 1024  # Leaves 64 rows to a tile, so that a transposed buffer is read in whole cache lines.
+# A transposed buffer is read in runs as long as a strip is high; the others, as long as it is wide.
+_STRIP_ROWS, _STRIP_COLUMNS = 64, 4096
 _PADDING = 16  # Keeps staged rows off the same cache sets.
-_STREAM_SCRATCH = 8 * TILE * 9 // 8 + 4096  # Padded rows have at least 128 elements, or are indexed.
-SCRATCH_BYTES = MAX_STREAMS * _STREAM_SCRATCH
+_STREAM_SCRATCH = 8 * _STRIP_ROWS * (_STRIP_COLUMNS + _PADDING) + 64  # A strip is the largest tile.
+SCRATCH_BYTES = MAX_STREAMS * _STREAM_SCRATCH  # Only the part that is used becomes resident.
 _BLOCK = 16
 _INT = types.int64
 
@@ -49,7 +49,7 @@ def tiling(geometry: Geometry) -> tuple[int, int, int]:
     width = geometry.shape[-1]
     columns = min(width, _STRIP_COLUMNS if geometry.transposes else TILE)
     padded = columns if geometry.whole_rows else max(columns, 8 * _PADDING)
-    rows = TILE // padded
+    rows = max(TILE // padded, _STRIP_ROWS if geometry.transposes else 1)
     return width, rows - rows % _BLOCK if rows > _BLOCK else rows, columns
 
 
@@ -79,7 +79,7 @@ def _transpose_block(context: Context, b: Builder, *arguments: Value) -> None:
         ir.VectorType(I32, _BLOCK)([start + lane // 2 + _BLOCK * (lane % 2) for lane in range(_BLOCK)])
         for start in (0, half)
     ]
-    for k in range(_AHEAD, _AHEAD + _BLOCK):  # No CPU foresees such short runs, so far apart.
+    for k in range(_BLOCK, 2 * _BLOCK):  # The next square: no CPU foresees such short runs, so far apart.
         prefetch(b, b.add(source, b.add(b.mul(source_pitch, I64(k)), I64(63))))
     for word in _for_each_itemsize(b, itemsize):
         line = ir.VectorType(word, _BLOCK)

@@ -17,7 +17,7 @@ LAYOUTS = {
     "reversed": lambda flat, shape: flat[::-1].reshape(shape),
     "strided": lambda flat, shape: flat[::2].reshape(shape),
 }
-SHAPES = [(1, 1), (1, 7), (3, 11), (16, 16), (17, 33), (1, 65537), (130, 1041)]
+SHAPES = [(1, 1), (1, 7), (3, 11), (16, 16), (17, 33), (1, 65537), (67, 4113)]
 
 
 def guarded(shape, dtype, layout, at_end):
