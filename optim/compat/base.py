@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ... import kernels
+from ...kernels.algorithms import adam
+from ...kernels.definition import Options, Progress
 from ..optimizer import Optimizer
 
 
@@ -18,6 +21,33 @@ class Recipe(NamedTuple):
     cls: type[Optimizer]
     defaults: Mapping[str, Any]  # in that system's own words
     translate: Callable[..., Mapping[str, Any]] = dict  # from those, as keywords, to our options
+
+
+def adam_kernel(name: str, coefficients: Callable[[Options, Progress], adam.Coefficients]) -> Any:
+    """Our Adam's rule and state, under another system's coefficients."""
+
+    def declaration(
+        param: Any,
+        grad: Any,
+        exp_avg: Any,
+        exp_avg_sq: Any,
+        max_exp_avg_sq: Any,
+        *,
+        step: int,
+        lr: float,
+        eps: float,
+        eps_root: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+    ) -> None: ...
+
+    declaration.__name__ = name  # Checkpoints tell algorithms apart by it.
+    return kernels.algorithm(coefficients, adam.rule, slots=adam.SLOTS)(declaration)
+
+
+def uncorrected_eps(o: Options, progress: Progress) -> adam.Coefficients:
+    """Adam by the optimizer's count, with the bias corrections in the rate alone."""
+    c = adam.corrected(o.lr, o.betas, 0.0, 0.0, progress.optimizer_step)
+    return adam.Coefficients(c.beta1, c.gain1, c.beta2, c.gain2, c.rate, o.eps, o.eps_root)
 
 
 def adam_options(lr: Any, beta1: float, beta2: float, **rest: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 from ... import kernels
 from ...kernels.algorithms import adam, rmsprop
 from ...kernels.definition import Options, Progress
-from .base import Foreign, Recipe
+from .base import Foreign, Recipe, adam_kernel
 
 
 def _narrowed(value: float, progress: Progress) -> float:
@@ -18,7 +18,7 @@ def _narrowed(value: float, progress: Progress) -> float:
 
 def _adam_coefficients(o: Options, progress: Progress) -> adam.Coefficients:
     betas = _narrowed(o.betas[0], progress), _narrowed(o.betas[1], progress)
-    return adam.corrected(o.lr, betas, o.eps, 0.0, progress.optimizer_step)
+    return adam.corrected(o.lr, betas, o.eps, o.eps_root, progress.optimizer_step)
 
 
 def _rmsprop_coefficients(o: Options, progress: Progress) -> rmsprop.Coefficients:
@@ -26,21 +26,6 @@ def _rmsprop_coefficients(o: Options, progress: Progress) -> rmsprop.Coefficient
     return rmsprop.Coefficients(
         alpha, 1 - alpha, 1 - alpha if o.centered else 0.0, o.momentum, o.lr, 0.0, o.eps
     )
-
-
-@kernels.algorithm(_adam_coefficients, adam.rule, slots=adam.SLOTS)
-def dfdx_adam(
-    param: Any,
-    grad: Any,
-    exp_avg: Any,
-    exp_avg_sq: Any,
-    max_exp_avg_sq: Any,
-    *,
-    step: int,
-    lr: float,
-    eps: float,
-    betas: tuple[float, float] = (0.9, 0.999),
-) -> None: ...
 
 
 @kernels.algorithm(_rmsprop_coefficients, rmsprop.rule, slots=rmsprop.SLOTS, check=rmsprop.check)
@@ -59,7 +44,7 @@ def dfdx_rmsprop(
 ) -> None: ...
 
 
-class Adam(Foreign, kernel=dfdx_adam, name="dfdx.Adam"): ...
+class Adam(Foreign, kernel=adam_kernel("dfdx_adam", _adam_coefficients), name="dfdx.Adam"): ...
 
 
 class RMSprop(Foreign, kernel=dfdx_rmsprop, name="dfdx.RMSprop"): ...

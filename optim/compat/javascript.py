@@ -6,7 +6,7 @@ from typing import Any
 from ... import kernels
 from ...kernels.algorithms import adadelta, adam
 from ...kernels.definition import Options, Progress, State
-from .base import Foreign, Recipe, adam_options
+from .base import Foreign, Recipe, adam_kernel, adam_options
 
 
 def _tfjs_rule(param: float, grad: float, state: State, c: adadelta.Coefficients) -> tuple[float, State]:
@@ -28,26 +28,10 @@ def tfjs_adadelta(
 ) -> None: ...
 
 
-@kernels.algorithm(_tensor_js_coefficients, adam.rule, slots=adam.SLOTS)
-def tensor_js_adam(
-    param: Any,
-    grad: Any,
-    exp_avg: Any,
-    exp_avg_sq: Any,
-    max_exp_avg_sq: Any,
-    *,
-    step: int,
-    lr: float,
-    eps: float,
-    eps_root: float,
-    betas: tuple[float, float] = (0.9, 0.999),
-) -> None: ...
-
-
 class AdadeltaOptimizer(Foreign, kernel=tfjs_adadelta, name="tfjs.AdadeltaOptimizer"): ...
 
 
-class Adam(Foreign, kernel=tensor_js_adam, name="tensor-js.Adam"): ...
+class Adam(Foreign, kernel=adam_kernel("tensor_js_adam", _tensor_js_coefficients), name="tensor-js.Adam"): ...
 
 
 def _tfjs_options(learningRate: Any, rho: float, epsilon: float) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 from ... import kernels
 from ...kernels.algorithms import adabound, adam, sgd
 from ...kernels.definition import Options, Progress
-from .base import Foreign, Recipe, adam_options
+from .base import Foreign, Recipe, adam_kernel, adam_options, uncorrected_eps
 
 
 def _sgd_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
@@ -14,11 +14,6 @@ def _sgd_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
 
 def _nesterov_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
     return sgd.Coefficients(o.momentum, -o.lr, -o.momentum * o.momentum, (1 + o.momentum) * o.lr)
-
-
-def _adam_coefficients(o: Options, progress: Progress) -> adam.Coefficients:
-    c = adam.corrected(o.lr, o.betas, 0.0, 0.0, progress.optimizer_step)
-    return adam.Coefficients(c.beta1, c.gain1, c.beta2, c.gain2, c.rate, 0.0, o.eps)
 
 
 def _adabound_coefficients(o: Options, progress: Progress) -> adabound.Coefficients:
@@ -40,21 +35,6 @@ def ruby_dnn_sgd(
 @kernels.algorithm(_nesterov_coefficients, sgd.rule)
 def ruby_dnn_nesterov(
     param: Any, grad: Any, momentum_buffer: Any, *, step: int, lr: float, momentum: float
-) -> None: ...
-
-
-@kernels.algorithm(_adam_coefficients, adam.rule, slots=adam.SLOTS)
-def ruby_dnn_adam(
-    param: Any,
-    grad: Any,
-    exp_avg: Any,
-    exp_avg_sq: Any,
-    max_exp_avg_sq: Any,
-    *,
-    step: int,
-    lr: float,
-    eps: float,
-    betas: tuple[float, float] = (0.9, 0.999),
 ) -> None: ...
 
 
@@ -97,7 +77,7 @@ class AdaDelta(_RubyDnn, kernel=kernels.adadelta, name="ruby-dnn.AdaDelta"): ...
 class RMSPropGraves(_RubyDnn, kernel=kernels.rmsprop, name="ruby-dnn.RMSPropGraves"): ...
 
 
-class Adam(_RubyDnn, kernel=ruby_dnn_adam, name="ruby-dnn.Adam"): ...
+class Adam(_RubyDnn, kernel=adam_kernel("ruby_dnn_adam", uncorrected_eps), name="ruby-dnn.Adam"): ...
 
 
 class AdaBound(_RubyDnn, kernel=ruby_dnn_adabound, name="ruby-dnn.AdaBound"): ...
@@ -122,7 +102,7 @@ RECIPES = {
     "RMSPropGraves": Recipe(
         RMSPropGraves, {"lr": 1e-4, "alpha": 0.95, "eps": 1e-4}, lambda **o: _eps_in_root(centered=True, **o)
     ),
-    "Adam": Recipe(Adam, _ADAM, _adam_options),
+    "Adam": Recipe(Adam, _ADAM, lambda **o: _adam_options(**_eps_in_root(**o))),
     "AdaBound": Recipe(AdaBound, _ADAM | {"final_lr": 0.1, "gamma": 1e-3}, _adam_options),
 }
 

@@ -3,20 +3,15 @@
 from typing import Any
 
 from ... import kernels
-from ...kernels.algorithms import adam, sgd
+from ...kernels.algorithms import sgd
 from ...kernels.definition import Options, Progress
-from .base import Foreign, Recipe, adam_options
+from .base import Foreign, Recipe, adam_kernel, adam_options, uncorrected_eps
 
 
 def _sgd_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
     if o.nesterov:
         return sgd.Coefficients(o.momentum, -o.lr, -o.momentum, o.lr)
     return sgd.Coefficients(o.momentum, -o.lr, -1.0, 0.0)
-
-
-def _adam_coefficients(o: Options, progress: Progress) -> adam.Coefficients:
-    c = adam.corrected(o.lr, o.betas, 0.0, 0.0, progress.optimizer_step)
-    return adam.Coefficients(c.beta1, c.gain1, c.beta2, c.gain2, c.rate, o.eps, 0.0)
 
 
 @kernels.algorithm(_sgd_coefficients, sgd.rule, slots={"momentum_buffer": kernels.Slot(when="momentum")})
@@ -32,25 +27,12 @@ def sklearn_sgd(
 ) -> None: ...
 
 
-@kernels.algorithm(_adam_coefficients, adam.rule, slots=adam.SLOTS)
-def sklearn_adam(
-    param: Any,
-    grad: Any,
-    exp_avg: Any,
-    exp_avg_sq: Any,
-    max_exp_avg_sq: Any,
-    *,
-    step: int,
-    lr: float,
-    eps: float,
-    betas: tuple[float, float] = (0.9, 0.999),
-) -> None: ...
-
-
 class SGDOptimizer(Foreign, kernel=sklearn_sgd, name="sklearn.SGDOptimizer"): ...
 
 
-class AdamOptimizer(Foreign, kernel=sklearn_adam, name="sklearn.AdamOptimizer"): ...
+class AdamOptimizer(
+    Foreign, kernel=adam_kernel("sklearn_adam", uncorrected_eps), name="sklearn.AdamOptimizer"
+): ...
 
 
 def _sgd_options(learning_rate_init: Any, lr_schedule: str, power_t: float, **rest: Any) -> dict[str, Any]:
