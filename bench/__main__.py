@@ -67,7 +67,7 @@ def main() -> None:
     except ImportError as error:
         extra = "cuda" if "cuda" in str(error) else "bench"
         sys.exit(f"{error}; install fusestep's `{extra}` extra")
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, MemoryError) as error:
         sys.exit(str(error))
 
 

@@ -110,7 +110,7 @@ def main(arguments: argparse.Namespace) -> None:
         driver = require_cuda("the benchmark's data")
     except ValueError as error:
         raise ValueError(f"no usable GPU: {error}") from None
-    works: dict[str, Shapes] = {"one large tensor": [(1 << (25 if arguments.quick else 28),)]}
+    works: dict[str, Shapes] = {"one large tensor": [(1 << (25 if arguments.quick else 26),)]}
     works |= {
         "GPT-2": shapes.gpt2(),
         "ResNet-50": shapes.resnet50(),

@@ -27,7 +27,6 @@ def raw_view(buffer: Buffer) -> NDArray[Any]:
         "version": 3,
         "data": data,
         "typestr": kind,
-        "descr": [("", kind)],  # Optional, but NumPy 2.1.0 crashes without it.
         "shape": layout.shape,
         "strides": layout.strides,
     }

@@ -32,15 +32,28 @@ class Buffer(NamedTuple):
     layout: Layout
     owner: Any  # keeps the memory where it is
     stream: int | None = None  # the CUDA stream that the producer works on
+    unordered: bool = False  # DLPack hides the producer's stream, so its later work may not wait for ours.
 
 
 def device_name(device: int) -> str:
     return "the CPU" if device == CPU else f"CUDA device {device}"
 
 
+def is_numpy(value: Any) -> bool:
+    """Numba's managed and mapped arrays are NumPy arrays too, but a GPU may be at work on them."""
+    return type(value) is np.ndarray or (
+        isinstance(value, np.ndarray) and not hasattr(value, "__cuda_array_interface__")
+    )
+
+
 def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def storage_bytes(tensor: Any) -> int:
+    size: int = tensor.untyped_storage().nbytes()
+    return size
 
 
 def torch_stream(device: int) -> int:
@@ -116,7 +129,7 @@ def _name(dtype: np.dtype[Any]) -> str:
 
 
 def _as_it_is(value: Any, label: str) -> Buffer:
-    if isinstance(value, np.ndarray):
+    if is_numpy(value):
         return _from_numpy(value, label)
     if is_torch(value):
         return _from_torch(value, label)
@@ -166,24 +179,33 @@ def _from_torch(tensor: Any, label: str) -> Buffer:
     layout = make_layout(
         str(tensor.dtype).removeprefix("torch."), itemsize, tuple(tensor.shape), strides, device
     )
-    return Buffer(tensor.data_ptr(), layout, tensor, None if device == CPU else torch_stream(device))
+    try:
+        address, room = tensor.data_ptr(), storage_bytes(tensor) - tensor.storage_offset() * itemsize
+    except RuntimeError:  # A wrapper, as inside torch.func.
+        address = room = 0
+    reach = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+    if address and 0 not in layout.shape and reach + itemsize > room:
+        raise ValueError(f"{label} reaches past the end of its storage, which has been shrunk or freed")
+    return Buffer(address, layout, tensor, None if device == CPU else torch_stream(device))
 
 
 def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> Buffer:
     driver = require_cuda(label)
     if interface.get("mask") is not None:
         raise TypeError(f"{label} is a masked array, whose mask would be ignored")
+    (address, read_only), shape = interface["data"], tuple(interface["shape"])
+    if interface.get("version", 0) < 3 and hasattr(value, "__dlpack__"):
+        # Before version 3 the interface says nothing of pending work. JAX has some.
+        buffer = _from_dlpack(value, label)
+        return buffer._replace(layout=buffer.layout._replace(writable=False)) if read_only else buffer
     dtype = np.dtype(interface["typestr"])
     # The interface has no name for bfloat16, and calls it two opaque bytes.
-    name = (
-        "bfloat16" if dtype.kind == "V" and "bfloat16" in str(getattr(value, "dtype", "")) else _name(dtype)
-    )
-    (address, read_only), shape, strides = (
-        interface["data"],
-        tuple(interface["shape"]),
-        interface.get("strides"),
-    )
+    is_bfloat16 = dtype.kind == "V" and "bfloat16" in str(getattr(value, "dtype", ""))
+    name = "bfloat16" if is_bfloat16 else _name(dtype)
     device = driver.device_of(address, label) if address and 0 not in shape else 0
+    strides = interface.get("strides")
+    if strides is None and isinstance(own := getattr(value, "strides", None), tuple) and 0 in own:
+        strides = own  # Numba's interface calls a broadcast array contiguous.
     strides = None if strides is None else tuple(strides)
     layout = make_layout(name, dtype.itemsize, shape, strides, device, not read_only, not dtype.isnative)
     return Buffer(address or 0, layout, value, interface.get("stream") or DEFAULT_STREAM)
@@ -201,7 +223,7 @@ def _from_dlpack(value: Any, label: str) -> Buffer:
         raise TypeError(f"{label} cannot be shared through DLPack: {error}") from None
     device = int(ordinal) if on_gpu else CPU
     layout = make_layout(found.dtype, found.itemsize, found.shape, found.strides, device, found.writable)
-    return Buffer(found.address, layout, found.capsule, DEFAULT_STREAM if on_gpu else None)
+    return Buffer(found.address, layout, found.capsule, DEFAULT_STREAM if on_gpu else None, on_gpu)
 
 
 @functools.cache

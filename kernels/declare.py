@@ -97,6 +97,8 @@ def algorithm(
             raise TypeError(
                 f"{name} may have up to {MAX_SLOTS} state arguments, and `slots` may name only those"
             )
+        for slot in all_slots.keys() & _COMMON_DEFAULTS.keys():
+            raise TypeError(f"{name} cannot call its state {slot!r}, which is a keyword of every kernel")
         own = {key: value for key, value in keywords.items() if key != "step" and key not in _COMMON_DEFAULTS}
         definition = Algorithm(name, own, all_slots, coefficients, rule, check)
         call = Caller(definition, signature, needs_step).call

@@ -67,11 +67,19 @@ class Algorithm:
     # Frozen at first use, by when any helper further down the user's file exists.
     @cached_property
     def coefficients(self) -> Frozen:
-        return Frozen(self._coefficients)
+        return self._frozen(self._coefficients)
 
     @cached_property
     def rule(self) -> Frozen:
-        return Frozen(self._rule)
+        return self._frozen(self._rule)
+
+    def _frozen(self, function: Callable[..., Any]) -> Frozen:
+        if (frozen := Frozen(function)).raises:
+            raise TypeError(
+                f"{self.name} has a raise or assert in {function.__name__} or a helper, which a kernel "
+                "cannot report; refuse options with `check=` instead"
+            )
+        return frozen
 
     @cached_property
     def sample_options(self) -> Options:
@@ -80,15 +88,22 @@ class Algorithm:
         def sample(default: Any) -> Any:
             if isinstance(default, tuple):
                 return tuple(map(np.float64, default))
-            return default if isinstance(default, bool) else np.float64(1 if default is REQUIRED else default)
+            if isinstance(default, bool):
+                return default
+            return np.float64(0.5 if default is REQUIRED else default)
 
         return self.options_type(*map(sample, self.defaults.values()))
 
     @cached_property
     def sample_coefficients(self) -> tuple[float, ...]:
         """Tells how many coefficients there are, and their names, without compiling anything."""
-        with np.errstate(all="ignore"):
-            sample = self._coefficients(self.sample_options, Progress(1.0, 1.0, True))
+        try:
+            with np.errstate(all="ignore"):
+                sample = self._coefficients(self.sample_options, Progress(1.0, 1.0, True))
+        except Exception as error:
+            raise TypeError(
+                f"the coefficients of {self.name} fail at step 1 with {self.sample_options}: {error!r}"
+            ) from error
         if not isinstance(sample, tuple) or not sample or any(np.ndim(value) for value in sample):
             raise TypeError(f"the coefficients of {self.name} must be a tuple of numbers, not {sample!r}")
         return sample

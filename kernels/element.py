@@ -53,6 +53,11 @@ class Variant(NamedTuple):
         return self.rounding == "compensated" and self.param in HALVES
 
     @property
+    def narrows_gradient(self) -> bool:
+        """Whether a finite gradient can become infinite on its way to the compute type."""
+        return self.grad == "float64" and self.param != "float64" and not self.clips
+
+    @property
     def streams(self) -> tuple[str, ...]:
         """The dtype of each buffer."""
         return (self.param, self.grad, *[self.state] * len(self.slots), *[RESIDUAL] * self.compensated)

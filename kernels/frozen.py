@@ -45,6 +45,10 @@ class Frozen:
         self._function = self._freeze(function)
         self.digest = hashlib.sha256(repr(self._facts).encode()).hexdigest()[:32]
 
+    @property
+    def raises(self) -> bool:
+        return any(_names(copy.__code__, "RAISE_VARARGS") for copy in self._copies.values())
+
     @cached_property
     def compilable(self) -> Compiled:
         for copy in self._copies.values():

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from .intrinsics import jitable
 
 STEPS, LOSS_SCALE, GOOD_STEPS, SKIPS_IN_A_ROW, APPLIED, NORM, FACTOR = range(7)
-CLIP_NORM, CLIP_EPS, GROWTH, BACKOFF, INTERVAL, LEDGER_CELLS = range(7, 13)
+CLIP_NORM, CLIP_EPS, GROWTH, BACKOFF, INTERVAL, LARGEST_NORM, LEDGER_CELLS = range(7, 14)
 
 # A sum of squares is kept three times: as it is, of the values times SHRINK, and of the values times
 # MAGNIFY. One of the three is in range for any finite float64, so a single read of them is enough.
@@ -53,7 +53,7 @@ def decide(ledger: Any, sums: Sums) -> None:
     if norm > ledger[CLIP_NORM]:
         factor = ledger[CLIP_NORM] / (root + ledger[CLIP_EPS] / factor / unit) / unit
     ledger[NORM], ledger[FACTOR] = norm, factor
-    if root < math.inf:
+    if root < math.inf and root * factor * unit <= ledger[LARGEST_NORM]:
         ledger[APPLIED], ledger[SKIPS_IN_A_ROW] = 1.0, 0.0
         ledger[GOOD_STEPS] += 1
         if ledger[GOOD_STEPS] >= ledger[INTERVAL]:

@@ -20,7 +20,7 @@ from .intrinsics import F64, I64, Builder, Compiled, Context, Value, cell, emits
 from .noise import noise_key
 
 _OUTSIDE_ONLY = ("rounding", "seed", "residual", "dtype", "stream")
-_FINE, _SHAPES_DIFFER, _SHARED = range(3)
+_FINE, _SHAPES_DIFFER, _SHARED, _BROADCAST = range(4)
 
 
 def register(
@@ -54,7 +54,9 @@ def register(
         if "clip_value" not in absent:
             checks.append("if not clip_value > 0: raise ValueError('clip_value must be above 0')")
         if "step" not in absent:
-            checks.append("if not step >= 1: raise ValueError('step must be at least 1')")
+            checks.append("if not step >= 1 or step % 1: raise ValueError('step must be an integer from 1')")
+        for name in (name for name, default in defaults.items() if isinstance(default, bool)):
+            checks.append(f"if {name} != 0 and {name} != 1: raise TypeError('{name} must be True or False')")
         for name, default in algorithm.defaults.items():
             if name not in parameters:
                 row.append(str(any(algorithm.slots[slot].when == name for slot in slots)))
@@ -108,17 +110,38 @@ def _views(context: Context, builder: Builder, kinds: Sequence[Any], arrays: Val
     ]
 
 
-def _inspector(kinds: Sequence[Any], flat: bool) -> Compiled:
-    """`inspect(arrays)`. Strided arrays may interleave, so only their first elements are compared."""
+def _span(b: Builder, kind: Any, view: Any) -> tuple[Value, Value, Value]:
+    """Where the bytes that are surely the array's start and end, and whether it repeats an element.
+
+    An array with gaps may interleave with another, so only its first byte counts.
+    """
+    start, length = b.ptrtoint(view.data, I64), b.mul(view.nitems, view.itemsize)
+    repeats = cgutils.false_bit
+    if kind.layout != "A":
+        return start, b.add(start, length), repeats
+    low, high, filled = start, b.add(start, view.itemsize), cgutils.is_true(b, length)
+    for axis in range(kind.ndim):
+        last, stride = b.sub(b.extract_value(view.shape, axis), I64(1)), b.extract_value(view.strides, axis)
+        reach, backwards = b.mul(last, stride), b.icmp_signed("<", stride, I64(0))
+        low = b.select(backwards, b.add(low, reach), low)
+        high = b.select(backwards, high, b.add(high, reach))
+        repeats = b.or_(repeats, b.and_(cgutils.is_true(b, last), cgutils.is_false(b, stride)))
+    dense, first_end = b.icmp_signed("==", b.sub(high, low), length), b.add(start, b.zext(filled, I64))
+    return b.select(dense, low, start), b.select(dense, high, first_end), b.and_(repeats, filled)
+
+
+def _inspector(kinds: Sequence[Any], zeroes: bool) -> Compiled:
+    """`inspect(arrays)`: what is wrong with them, if anything."""
 
     @emits(types.int64, types.Tuple(kinds))
     def inspect_arrays(context: Context, b: Builder, arrays: Value) -> Value:
         views, verdict = _views(context, b, kinds, arrays), I64(_FINE)
-        starts = [b.ptrtoint(view.data, I64) for view in views]
-        lengths = [b.mul(view.nitems, view.itemsize) for view in views]
-        if not flat:
-            lengths = [b.zext(cgutils.is_true(b, length), I64) for length in lengths]
-        ends = [b.add(start, length) for start, length in zip(starts, lengths, strict=True)]
+        starts, ends, repeats = zip(
+            *(_span(b, *pair) for pair in zip(kinds, views, strict=True)), strict=True
+        )
+        for stream, repeated in enumerate(repeats):
+            if stream != GRAD or zeroes:
+                verdict = b.select(repeated, I64(_BROADCAST), verdict)
         for one in range(len(views)):
             for other in range(one):
                 meet = b.and_(
@@ -161,7 +184,7 @@ def _runner(
 ) -> Compiled:
     variant, kinds = _variant(algorithm, arrays, clips, zeroes), tuple(arrays.values())
     flat = {kind.layout for kind in kinds} in ({"C"}, {"F"})
-    inspect_arrays, locate, origin = _inspector(kinds, flat), _locator(kinds), (0,) * kinds[0].ndim
+    inspect_arrays, locate, origin = _inspector(kinds, zeroes), _locator(kinds), (0,) * kinds[0].ndim
     check, lacks_step = (Frozen(function or _never).compilable for function in (algorithm.check, needs_step))
     fill, read_options = coefficients.row_filler(algorithm), coefficients.options_reader(algorithm)
     update = Update(variant)
@@ -184,6 +207,8 @@ def _runner(
             raise ValueError("param, grad and state must have the same shape")
         if verdict == _SHARED:
             raise ValueError("param, grad and state must not share memory")
+        if verdict == _BROADCAST:
+            raise ValueError("an array that the step writes has elements that share memory; pass a copy")
         options, constant_row = new_options(), new_constants()
         store_options(options, row)
         check(read_options(options))

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ _MAX_COUNT = 2**53  # Counts travel as float64.
 
 
 def _real(name: str, value: Any) -> float:
-    if not isinstance(value, bool | np.bool_ | str | bytes | np.complexfloating) and np.ndim(value) == 0:
+    lookalikes = (bool, np.bool_, str, bytes, np.complexfloating)
+    if not isinstance(value, lookalikes) and getattr(value, "ndim", 0) == 0:
         try:
             return float(value)
         except (TypeError, ValueError, OverflowError):
             pass
-    raise TypeError(f"{name} must be a real number, not {value!r}")
+    raise TypeError(f"{name} must be a real number, not {reprlib.repr(value)}")
 
 
 def finite(name: str, value: Any) -> float:

@@ -1,6 +1,7 @@
 """Checked tensors, arranged so that each device does a whole step in one launch."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -46,6 +47,7 @@ class Launch(Protocol):
 
 
 _UNMEASURED = StepResult()
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Plan:
@@ -57,18 +59,24 @@ class Plan:
         label: Callable[[int], str],
         groups: int = 1,
         gate: Gate | None = None,
-        untyped: bool = False,
+        untyped: str | None = None,
         also_written: Sequence[int] = (),
+        tied: Sequence[tuple[int, int]] = (),
     ) -> None:
-        """Refuses overlapping buffers and compiles the kernels. Writes to no buffer and keeps none alive."""
+        """Refuses overlapping buffers and compiles the kernels. Writes to no buffer and keeps none alive.
+
+        The plan lasts only while each pair of `tied` leaves stays one buffer.
+        """
         buffers = [buffer for section in sections for buffer in section.buffers]
         addresses = np.array([buffer.address if buffer else 0 for buffer in buffers], np.int64)
         layouts: list[Any] = [buffer and buffer.layout for buffer in buffers]
+        narrows = any(tensor.variant and tensor.variant.narrows_gradient for tensor in tensors)
+        self._largest_norm = _LARGEST_FLOAT32 if narrows else math.inf
         tensors, twins = _distinct(tensors, addresses.tolist(), layouts)
         self._zero_grads = any(tensor.variant and tensor.variant.zero_grads for tensor in tensors)
         written = {leaf: flag for t in tensors for leaf, flag in zip(t.leaves, _written(t), strict=True)}
         self._separation = Separation(
-            buffers, addresses, written | dict.fromkeys(also_written, True), twins, label
+            buffers, addresses, written | dict.fromkeys(also_written, True), [*twins, *tied], label
         )
         self._spent = False
         self._watchers, start = [], 0
@@ -113,14 +121,14 @@ class Plan:
     def update(self, step: float, factor: float, held: list[Buffer], stream: Any) -> StepResult:
         """An unconditional step."""
         if self._gpus or stream is not None:
-            self._choose_streams(held, stream)
+            self.choose_streams(held, stream)
         for launch in self._launches:
             launch.update(step, factor)
         self.gate.ledger[gates.STEPS] = step
         return _UNMEASURED
 
     def measure(self, held: list[Buffer], stream: Any) -> Sums:
-        self._choose_streams(held, stream)
+        self.choose_streams(held, stream)
         return gates.add_sums([launch.measure() for launch in self._launches])
 
     def guarded_update(
@@ -128,8 +136,9 @@ class Plan:
     ) -> StepResult:
         """Measure, decide, then step or skip. `combine` adds the sums of gradients held elsewhere."""
         gate, ledger = self.gate, self.gate.ledger
+        ledger[gates.LARGEST_NORM] = self._largest_norm
         if self._decides_on_device:
-            self._choose_streams(held, stream)
+            self.choose_streams(held, stream)
             gate.catch_up(wait=False)
             gate.in_flight.append(self._gpus[0].guarded_update(self._zero_grads))
             return StepResult(receipt=gate.in_flight[-1])
@@ -138,6 +147,7 @@ class Plan:
         if ledger[gates.APPLIED]:
             self.update(ledger[gates.STEPS] + 1, ledger[gates.FACTOR], held, stream)
         else:
+            self.choose_streams(held, stream)
             for launch in self._launches if self._zero_grads else ():
                 launch.clear()
             gate.warn_of_a_long_run()
@@ -147,7 +157,7 @@ class Plan:
     def _decides_on_device(self) -> bool:
         return len(self._gpus) == len(self._launches) == 1
 
-    def _choose_streams(self, held: list[Buffer], stream: Any) -> None:
+    def choose_streams(self, held: list[Buffer], stream: Any) -> None:
         if stream is not None and self._launches and len(self._gpus) != 1:
             raise ValueError(f"stream= needs arrays on exactly one GPU, but these are on {len(self._gpus)}")
         for launch in self._gpus:

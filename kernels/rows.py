@@ -37,7 +37,7 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
     values = rows.values
     if isinstance(values, list | tuple):
         try:
-            values = np.array(values, np.float64)
+            values = np.array(values).astype(np.float64, casting="same_kind")
         except (TypeError, ValueError) as error:
             raise TypeError(f"the values in {label} are not an array of numbers: {error}") from None
     buffer = describe(values, f"the array of values in {label}")
@@ -49,7 +49,12 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
 
 def coalesce(indices: Any, values: Buffer, label: str, table: Layout) -> tuple[Table, NDArray[Any]]:
     """The distinct rows in order, and the summed gradient of each."""
-    indices = np.asarray(indices)
+    if isinstance(indices, np.ma.MaskedArray):
+        raise TypeError(f"the indices in {label} are a masked array, whose mask would be ignored")
+    try:
+        indices = np.asarray(indices)
+    except ValueError as error:
+        raise TypeError(f"the indices in {label} are not an array of integers: {error}") from None
     if indices.size and indices.dtype.kind not in "iu":
         raise TypeError(f"the indices in {label} must be integers, not {indices.dtype}")
     height, *row_shape = table.shape

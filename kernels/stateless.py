@@ -143,7 +143,7 @@ class Caller:
             if always or (self._needs_step and self._needs_step(chosen)):
                 raise TypeError(f"{self._algorithm.name} needs step= (counted from 1) with these options")
             return None, ()
-        if type(step) is int or np.ndim(step) == 0:
+        if type(step) is int or not (isinstance(step, Sequence) or np.ndim(step)):
             return options.count("step", step, 1), ()
         steps = [options.count("step", one, 1) for one in step]
         if len(steps) != count:
@@ -189,7 +189,7 @@ def _plan(
         used = tuple(leaves[: len(variant.streams)])
         tensors.append(Tensor(used, variant, 0, offsets[index] if offsets else 0, noise_key(index)))
     sections = [Section(arguments.leaves, buffers)]
-    return Plan(template.algorithm, sections, tensors, arguments.label, untyped=dtype is not None), held
+    return Plan(template.algorithm, sections, tensors, arguments.label, untyped=dtype), held
 
 
 def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
@@ -211,7 +211,7 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
         held = [buffer for buffer in buffers if buffer]
         tensors = [Tensor((index,)) for index, buffer in enumerate(buffers) if buffer]
         sections = [Section(arguments.leaves, buffers)]
-        plan = Plan(None, sections, tensors, arguments.label, untyped=dtype is not None)
+        plan = Plan(None, sections, tensors, arguments.label, untyped=dtype)
     root, unit = root_and_unit(plan.measure(held, stream))
     _plans.keep(key, plan)
     return root * unit

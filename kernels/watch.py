@@ -9,10 +9,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .buffers import CPU, Buffer, describe, is_torch, torch_stream
+from .buffers import CPU, Buffer, describe, is_numpy, is_torch, storage_bytes, torch_stream
 from .census import CHANGED, MOVED, SAME, Census, layouts_are_known
+from .dtypes import RESIDUAL
 from .tables import Table
 
 
@@ -26,7 +25,8 @@ class Section(NamedTuple):
 class Watcher:
     """Describes each array afresh. This works for every kind of array; the subclasses are shortcuts."""
 
-    def __init__(self, section: Section, addresses: Table, untyped: bool) -> None:
+    def __init__(self, section: Section, addresses: Table, untyped: str | None) -> None:
+        """`untyped` is the dtype that the caller gave for memory that has none."""
         self._layouts = [buffer and buffer.layout for buffer in section.buffers]
         self._absent = [index for index, leaf in enumerate(section.leaves) if leaf is None]
         self._addresses, self._untyped = addresses, untyped
@@ -39,8 +39,9 @@ class Watcher:
         for index, (leaf, layout) in enumerate(zip(leaves, self._layouts, strict=True)):
             if layout is None:
                 continue
+            read_as = RESIDUAL if self._untyped and layout.dtype == RESIDUAL else self._untyped
             try:
-                buffer = describe(leaf, "", layout.dtype if self._untyped else None, layout.shape)
+                buffer = describe(leaf, "", read_as, layout.shape)
             except (TypeError, ValueError):
                 return CHANGED  # Planning again raises it under the right name.
             if buffer.layout != layout:
@@ -55,7 +56,7 @@ class Watcher:
 
 
 class _NumpyWatcher(Watcher):
-    def __init__(self, section: Section, addresses: Table, untyped: bool) -> None:
+    def __init__(self, section: Section, addresses: Table, untyped: str | None) -> None:
         super().__init__(section, addresses, untyped)
         self._compare = Census(section.leaves, [b is not None for b in section.buffers], addresses).compare
 
@@ -68,12 +69,12 @@ class _NumpyWatcher(Watcher):
 class _TorchWatcher(Watcher):
     """Reads one attribute of all the tensors at a time, which keeps the loops inside the interpreter's C."""
 
-    def __init__(self, section: Section, addresses: Table, untyped: bool) -> None:
+    def __init__(self, section: Section, addresses: Table, untyped: str | None) -> None:
         super().__init__(section, addresses, untyped)
         tensor = sys.modules["torch"].Tensor
         self._data_ptr = tensor.data_ptr
         attributes = map(operator.attrgetter, ("dtype", "shape"))
-        self._readers = (type, *attributes, tensor.stride, tensor.get_device, tensor.is_neg)
+        self._readers = (type, *attributes, tensor.stride, tensor.get_device, tensor.is_neg, storage_bytes)
         self._used = [index for index, buffer in enumerate(section.buffers) if buffer]
         self._facts = [[read(section.leaves[index]) for index in self._used] for read in self._readers]
         self._last: list[int] | None = addresses[self._used].tolist()
@@ -108,7 +109,7 @@ class _TorchWatcher(Watcher):
 class _OwnArrayWatcher(Watcher):
     """For state on a GPU, whose arrays cannot change their memory."""
 
-    def __init__(self, section: Section, addresses: Table, untyped: bool) -> None:
+    def __init__(self, section: Section, addresses: Table, untyped: str | None) -> None:
         super().__init__(section, addresses, untyped)
         self._buffers = list(map(_own_buffer, section.leaves))
 
@@ -122,10 +123,10 @@ class _OwnArrayWatcher(Watcher):
 _own_buffer = operator.attrgetter("_fusestep_buffer")
 
 
-def watcher_for(section: Section, addresses: Table, untyped: bool) -> Watcher:
+def watcher_for(section: Section, addresses: Table, untyped: str | None) -> Watcher:
     used: Sequence[Any] = [leaf for leaf, buffer in zip(*section, strict=True) if buffer]
     kind = Watcher
-    if all(isinstance(leaf, np.ndarray) for leaf in used):
+    if all(map(is_numpy, used)):
         kind = _NumpyWatcher if layouts_are_known() else Watcher
     elif all(map(is_torch, used)):
         kind = _TorchWatcher

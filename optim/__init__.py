@@ -6,7 +6,8 @@ Only the names in `__all__` are public.
 from ..kernels.rows import Rows
 from . import compat, schedules
 from .classes import SGD, AdaBound, Adadelta, Adagrad, Adam, Adamax, AdamW, Lion, NAdam, RAdam, RMSprop
-from .optimizer import Optimizer, from_config, load
+from .loading import from_config, load
+from .optimizer import Optimizer
 from .settings import DynamicScale
 from .sharded import Sharded
 

@@ -13,10 +13,10 @@ from ..kernels.declare import spell_out
 from ..kernels.definition import REQUIRED, Algorithm
 from ..kernels.gate import STEPS, Gate, StepResult, Sums
 from . import checkpoint, snapshot, tree
-from .config import build, config_of, register
+from .config import config_of, is_ours, register
 from .locks import step_lock
 from .planner import Prepared, rate_at
-from .settings import COMMON_DEFAULTS, DynamicScale, Rate, Settings, rate
+from .settings import COMMON_DEFAULTS, RESERVED, DynamicScale, Rate, Settings, rate
 from .state import State
 
 
@@ -43,6 +43,8 @@ class Optimizer:
             algorithm = getattr(kernel, "_algorithm", None)
             if not isinstance(algorithm, Algorithm):
                 raise TypeError(f"kernel must be a function made by kernels.algorithm, not {kernel!r}")
+            for option in RESERVED.intersection(algorithm.defaults):
+                raise TypeError(f"{algorithm.name} has an option {option!r}, as every class does; rename it")
             cls._algorithm, declared = algorithm, inspect.signature(kernel).parameters
             decay = {
                 option: declared[option].default for option in ("weight_decay", "decoupled_weight_decay")
@@ -50,7 +52,8 @@ class Optimizer:
             cls._defaults = {**cls._algorithm.defaults, **COMMON_DEFAULTS, **decay}
             _show_options(cls)
         if cls._defaults:
-            cls._name = register(cls, name or cls.__name__)
+            cls._name = name or cls.__name__
+            register(cls, cls._name)
 
     def __init__(self, lr: Rate = REQUIRED, **options: Any) -> None:  # type: ignore[assignment]
         if not self._defaults:
@@ -66,7 +69,10 @@ class Optimizer:
         self._start_from(State({}, {}), {})
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "lr" and name in self._defaults:  # It would have no effect, silently.
+        # These would have no effect, silently.
+        if name in ("learning_rate", "lr_scale") and is_ours(type(self)):
+            raise AttributeError(f"{type(self).__name__} has no {name}; set lr")
+        if name != "lr" and name in self._defaults:
             raise AttributeError(
                 f"{name} is fixed; make a new optimizer, and move the state with load_state_dict"
             )
@@ -82,7 +88,7 @@ class Optimizer:
             self._refuse_if_sharded("step")
         with self._lock:
             held: list[Any] = []  # Keeps every array alive while the kernel runs without the GIL.
-            return self._apply(self._prepare(params, grads, zero_grads, held), held, stream)
+            return self._apply(self._prepare(params, grads, zero_grads, held, stream), held, stream)
 
     def bind(
         self, params: Any, grads: Any, zero_grads: bool = False, *, stream: Any = None
@@ -91,7 +97,7 @@ class Optimizer:
         self._refuse_if_sharded("step")
         params, grads = tree.flatten(params, "params").rebuilt(), tree.flatten(grads, "grads").rebuilt()
         with self._lock:
-            self._prepare(params, grads, zero_grads, [])
+            self._prepare(params, grads, zero_grads, [], stream).plan.choose_streams([], stream)
         return partial(self.step, params, grads, zero_grads, stream=stream)
 
     def reset(self) -> None:
@@ -133,7 +139,7 @@ class Optimizer:
 
     def get_config(self) -> dict[str, Any]:
         """The class's name and the options, ready for JSON and for `optim.from_config`."""
-        return config_of(self._name, self._settings)
+        return config_of(type(self), self._name, self._settings)
 
     def state_dict(self) -> dict[str, Any]:
         """Copies on the host of the state, under "state", and the counts. Options are in `get_config`."""
@@ -167,13 +173,13 @@ class Optimizer:
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         options, state_dict, added_by_user = saved
         Optimizer.__init__(self, **options)
-        self._restore(state_dict, copy=False)
+        self._restore(state_dict, copy=True)  # Unpickled arrays may be read-only, or mapped to a file.
         vars(self).update(added_by_user)
 
     def _options(self) -> dict[str, Any]:
         return {**self._settings.values, "groups": self._settings.groups or None}
 
-    def _prepare(self, params: Any, grads: Any, zero_grads: bool, held: list[Any]) -> Prepared:
+    def _prepare(self, params: Any, grads: Any, zero_grads: bool, held: list[Any], stream: Any) -> Prepared:
         """A plan that points at these arrays, with this step's rates. Everything that can be refused is."""
         prepared = self._prepared
         if (
@@ -193,17 +199,20 @@ class Optimizer:
         else:
             prepared = None
         if prepared is None:
-            return self._prepare_afresh(params, grads, check.flag("zero_grads", zero_grads), held)
+            return self._prepare_afresh(params, grads, check.flag("zero_grads", zero_grads), held, stream)
         if (lr := self._settings.values["lr"]) is not prepared.written_lr:
             prepared.set_rates(lr, self.steps if callable(lr) or prepared.has_group_schedule else 0)
         return prepared
 
-    def _prepare_afresh(self, params: Any, grads: Any, zero_grads: bool, held: list[Any]) -> Prepared:
+    def _prepare_afresh(
+        self, params: Any, grads: Any, zero_grads: bool, held: list[Any], stream: Any
+    ) -> Prepared:
         self._settle()
         self._prepared = None
         parts = (self._algorithm, self._settings, self._state, self._gate)
         prepared = Prepared(*parts, params, grads, zero_grads, self._first_elements or {})
         prepared.set_rates(self._settings.values["lr"], self.steps)
+        prepared.plan.choose_streams([], stream)  # A bad stream is refused before any state is stored.
         for key, message in prepared.concerns().items():
             if key not in self._warned_of:
                 self._warned_of.add(key)
@@ -239,7 +248,7 @@ class Optimizer:
     def _snapshot(self, copy: bool) -> dict[str, Any]:
         with self._lock:
             self._settle()
-            return snapshot.take(self._algorithm, self._state, self._gate, copy)
+            return snapshot.take(self._algorithm, self._settings, self._state, self._gate, copy)
 
     def _restore(self, state_dict: Any, copy: bool) -> None:
         with self._lock:
@@ -298,20 +307,3 @@ def _show_options(cls: type[Optimizer]) -> None:
             name: signature.empty if value is REQUIRED else value for name, value in cls._defaults.items()
         }
         vars(cls.__init__)["__signature__"] = spell_out(signature, defaults)
-
-
-def from_config(config: Mapping[str, Any], *, lr: Rate | None = None, groups: Any = None) -> Optimizer:
-    """A new optimizer from `get_config()`. It holds no functions: `lr` and `groups` replace its own."""
-    optimizer: Optimizer = build(config, lr, groups)
-    return optimizer
-
-
-def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None) -> Optimizer:
-    """The optimizer that `save` wrote. If it had a rate function of your own, pass `lr` or `groups` again."""
-    try:
-        saved_config, state_dict = checkpoint.read(file)
-        optimizer = from_config(saved_config, lr=lr, groups=groups)
-        optimizer._restore(state_dict, copy=False)
-    except (TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"cannot load {file}: {error}") from None
-    return optimizer

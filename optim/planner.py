@@ -76,6 +76,8 @@ class Prepared:
         ]
         self._made: dict[str, dict[str, Any]] = {}
         self._coalesced: dict[tuple[int, int], tuple[Table, int]] = {}
+        self._tied: list[tuple[int, int]] = []
+        self._uncounted: list[str] = []
         self._row_values: dict[int, Buffer] = {}
         self.step_offsets: dict[str, int] = {}  # Each stepped path's count minus the optimizer's.
 
@@ -89,6 +91,10 @@ class Prepared:
             if own not in groups:
                 groups.append(own)
             count = state.counts.get(owner, 0) if owner in state.entries else 0
+            # State that is seeded before any step rightly starts at 1.
+            under_way = gate.ledger[STEPS] or owner in state.loaded
+            if under_way and state.entries.get(owner) and owner not in state.counts:
+                self._uncounted.append(owner)
             self.step_offsets[owner] = count - int(gate.ledger[STEPS])
             leaves, variant, rows = self._streams(index, position, owner, own)
             key = noise_key(owner) + first_elements.get(owner, 0)
@@ -103,6 +109,7 @@ class Prepared:
             len(groups),
             gate,
             also_written=list(self._row_values),
+            tied=self._tied,
         )
         clip_value, seed = settings.values["clip_value"], settings.values["seed"]
         for row, own in zip(self.plan.options, groups, strict=True):
@@ -132,6 +139,11 @@ class Prepared:
             found["float16"] = (
                 "state in float16 cannot hold the square of a gradient below about 2e-4, so steps may be "
                 'far too large; state_dtype="bfloat16" has the range in the same memory'
+            )
+        if uncounted := self._uncounted[:5]:
+            found[f"uncounted {uncounted}"] = (
+                f"the state of {uncounted} was assigned without a step count, so this is its first step; "
+                "load_state_dict carries the counts too"
             )
         fresh = [path for path in self.step_offsets if path not in self._state.entries]
         if fresh and (
@@ -180,6 +192,11 @@ class Prepared:
                 checks.check_param(buffer.layout, self._labels[index])
                 self._params.buffers[index] = buffer
         owners = owners_of_ties(described, self._settings, self._state)
+        positions = {path: index for index, path in enumerate(self._paths)} if owners else {}
+        for path, owner in owners.items():
+            if self._params.buffers[positions[path]]:  # The owner is watched even if it has no gradient.
+                self._params.buffers[positions[owner]] = described[owner]
+                self._tied.append((positions[owner], positions[path]))
         return [owners.get(path, path) for path in self._paths]
 
     def _streams(

@@ -19,10 +19,10 @@ def _half_cosine(start: float, end: float, fraction: float) -> float:
 
 
 def _one_cycle(n: int, lr: float, steps: int) -> float:
-    peak, first = max(0.3 * steps - 1, 0.0), lr / 25
+    peak, first = 0.3 * steps - 1, lr / 25
     if n < peak:
         return _half_cosine(first, lr, n / peak)
-    return _half_cosine(lr, first / 1e4, (n - peak) / (steps - 1 - peak) if steps > 1 else n)
+    return _half_cosine(lr, first / 1e4, (n - peak) / (steps - 1 - peak))
 
 
 # Each takes the steps since the warm-up, and `steps` less the warm-up.
@@ -48,7 +48,10 @@ class _Schedule:
             return float(arguments["lr"] * step / warmup)
         if "steps" in arguments:
             arguments["steps"] -= warmup
-        return _CURVES[self.curve](step - warmup, **arguments)
+        try:
+            return _CURVES[self.curve](step - warmup, **arguments)
+        except OverflowError:
+            raise ValueError(f"the lr of {self!r} overflows at step {step}") from None
 
     def __repr__(self) -> str:
         return f"{self.curve}({', '.join(f'{name}={value}' for name, value in self.arguments)})"

@@ -2,7 +2,7 @@
 
 import difflib
 import fnmatch
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
@@ -73,6 +73,9 @@ _ALSO_IN_GROUPS = (
 )
 
 
+RESERVED = frozenset((*COMMON_DEFAULTS, *_ALSO_IN_GROUPS))
+
+
 class PathSettings(NamedTuple):
     options: Options  # with a stand-in for lr, which is set at every step
     own_lr: Rate | None
@@ -85,6 +88,8 @@ class PathSettings(NamedTuple):
 
 
 def rate(name: str, value: Any) -> Rate:
+    if isinstance(value, list | dict | Iterator):
+        raise TypeError(f"{name} must be a number or a schedule; parameters are passed to `step`, not here")
     return value if callable(value) else check.non_negative(name, value)
 
 
@@ -126,6 +131,21 @@ def refuse_unknown(given: Collection[str], known: Collection[str], owner: str) -
             close = difflib.get_close_matches(str(name), known, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"its options are {', '.join(known)}"
             raise TypeError(f"{owner} has no option {name!r}; {hint}")
+
+
+def group_pairs(groups: Any) -> Sequence[tuple[str, Mapping[str, Any]]]:
+    pairs = list(groups.items()) if isinstance(groups, Mapping) else [] if groups is None else groups
+    if not isinstance(pairs, list | tuple) or not all(
+        isinstance(pair, list | tuple)
+        and len(pair) == 2
+        and isinstance(pair[0], str)
+        and isinstance(pair[1], Mapping)
+        for pair in pairs
+    ):
+        raise TypeError(
+            f'groups must map patterns to options, as in {{"*bias": {{"lr": 0}}}}, not {groups!r}'
+        )
+    return pairs
 
 
 class Settings:
@@ -175,19 +195,8 @@ class Settings:
         }
 
     def _checked_groups(self, groups: Any) -> list[tuple[str, dict[str, Any]]]:
-        pairs = list(groups.items()) if isinstance(groups, Mapping) else [] if groups is None else groups
-        if not isinstance(pairs, list | tuple) or not all(
-            isinstance(pair, list | tuple)
-            and len(pair) == 2
-            and isinstance(pair[0], str)
-            and isinstance(pair[1], Mapping)
-            for pair in pairs
-        ):
-            raise TypeError(
-                f'groups must map patterns to options, as in {{"*bias": {{"lr": 0}}}}, not {groups!r}'
-            )
         checked = []
-        for pattern, given in pairs:
+        for pattern, given in group_pairs(groups):
             refuse_unknown(given, [*self._algorithm.defaults, *_ALSO_IN_GROUPS], f"group {pattern!r}")
             try:
                 checked.append((pattern, self._checked(given)))

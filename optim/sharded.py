@@ -1,9 +1,10 @@
 """Data-parallel steps over MPI, with each rank keeping the state of its share of the elements."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from .. import kernels
 from ..kernels import checks, options
 from ..kernels.arrays import on_host
 from ..kernels.buffers import CPU, Buffer, describe
+from ..kernels.coefficients import LR
 from ..kernels.cpu.pool import usable_cores
 from ..kernels.gate import StepResult, Sums, add_sums
 from ..kernels.geometry import size_of
@@ -54,6 +56,18 @@ class Sharded:
     State that `opt` already has, as from `optim.load`, is split among the ranks.
     """
 
+    # An option that was assigned here would have no effect.
+    __slots__ = (
+        "__weakref__",
+        "_comm",
+        "_exchange",
+        "_first_elements",
+        "_maximum",
+        "_opt",
+        "_partition",
+        "_shapes",
+    )
+
     def __init__(self, opt: Optimizer, comm: Any) -> None:
         try:
             from mpi4py import MPI
@@ -94,13 +108,15 @@ class Sharded:
             }
             active = {path: local[path] for path in kind_of}
             held: list[Any] = []
-            with together(comm):
+            with self._undoing_new_state(), together(comm) as facts:
                 exchange = self._exchange_for(active, kind_of)
                 self._check_active(active, zero_grads)
                 wholes = {path: on_host(own.param) for path, own in active.items()}
                 shares = {path: _share(whole, *exchange.spans[path]) for path, whole in wholes.items()}
                 idle = dict.fromkeys(paths)  # Listed too, for the warnings about groups and loaded state.
-                prepared = opt._prepare(idle | shares, idle | exchange.grads, False, held)
+                prepared = opt._prepare(idle | shares, idle | exchange.grads, False, held, None)
+                # Few digits, since two machines' cosines may differ in the last.
+                facts += sorted(f"lr={rate:.6g}" for rate in prepared.plan.options[:, LR])
 
             own_grads = {path: on_host(own.grad) for path, own in active.items() if own.grad}
             for listed, buckets, memory in exchange.averages:
@@ -115,7 +131,8 @@ class Sharded:
     def bind(self, params: Any, grads: Any, zero_grads: bool = False) -> Callable[[], StepResult]:
         """A function that steps these buffers. Ranks must agree at every step, so each step checks them."""
         with together(self._comm):
-            self._inspect(params, grads, zero_grads)
+            _, local = self._inspect(params, grads, options.flag("zero_grads", zero_grads))
+            self._check_active({path: own for path, own in local.items() if own.grad}, zero_grads)
         return partial(
             self.step,
             tree.flatten(params, "params").rebuilt(),
@@ -188,6 +205,21 @@ class Sharded:
     def lr(self, value: Rate) -> None:
         self._opt.lr = value
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Sharded optimizer cannot be copied or pickled; use save or state_dict")
+
+    @contextlib.contextmanager
+    def _undoing_new_state(self) -> Iterator[None]:
+        """A rank may have made state by the time that it learns of another's refusal."""
+        entries = self._opt.state
+        known = len(entries)
+        try:
+            yield
+        except Exception:
+            for path in list(entries)[known:]:
+                del entries[path]
+            raise
+
     def _inspect(self, params: Any, grads: Any, zero_grads: bool) -> tuple[list[str], dict[str, _Local]]:
         """All paths, and this rank's distinct arrays in an order that every rank shares."""
         param_tree, grad_tree = tree.flatten(params, "params"), tree.flatten(grads, "grads")
@@ -259,6 +291,8 @@ class Sharded:
                 for path, slots in sorted(taken["state"].items())
                 for slot, array in sorted(slots.items())
             }
+            for path in sorted({path for path, _ in shares}.difference(self._shapes)):
+                raise ValueError(f"the state of {path!r} is a share of no parameter that has been stepped")
             bounds = {key: self._partition.bounds(key[0], math.prod(self._shapes[key[0]])) for key in shares}
             rank = self._comm.Get_rank()
             for (path, slot), own in bounds.items():

@@ -30,11 +30,11 @@ def _host_array(array: Any, path: str, slot: str, copy: bool) -> NDArray[Any]:
     return np.array(on_host(buffer), numpy_dtype(buffer.layout.dtype), order="C", copy=must_copy or None)
 
 
-def take(algorithm: Algorithm, state: State, gate: Gate, copy: bool) -> dict[str, Any]:
+def take(algorithm: Algorithm, settings: Settings, state: State, gate: Gate, copy: bool) -> dict[str, Any]:
     return {
         "algorithm": algorithm.name,
         **{name: int(gate.ledger[index]) for name, index in _COUNTERS.items()},
-        "loss_scale": gate.ledger[LOSS_SCALE],
+        "loss_scale": None if settings.values["loss_scale"] is None else gate.ledger[LOSS_SCALE],
         "counts": {path: state.counts.get(path, 0) for path in state.entries},
         "state": {
             path: {slot: _host_array(array, path, slot, copy) for slot, array in slots.items()}
@@ -60,7 +60,8 @@ def read(
         cells: dict[int, float] = {
             index: options.count(name, snapshot[name]) for name, index in _COUNTERS.items()
         }
-        cells[LOSS_SCALE] = options.positive("loss_scale", snapshot["loss_scale"])
+        if snapshot["loss_scale"] is not None:
+            cells[LOSS_SCALE] = options.positive("loss_scale", snapshot["loss_scale"])
         if unpaired := snapshot["counts"].keys() ^ snapshot["state"].keys():
             raise ValueError(f"only one of counts and state has {sorted(unpaired)[:5]}")
         counts = {

@@ -1,6 +1,7 @@
 """Nests of dicts, lists and tuples as leaves with paths."""
 
 import contextlib
+from collections.abc import Iterator, Mapping, MappingView
 from typing import Any, NamedTuple
 
 import optree
@@ -22,11 +23,31 @@ class Tree(NamedTuple):
         return self.structure.unflatten(self.leaves)
 
 
+def _register(kind: type) -> None:
+    """optree takes a container that it does not know, such as a subclass of dict, for a leaf."""
+
+    def split(node: Any) -> tuple[Any, ...]:
+        keys = tuple(node) if isinstance(node, Mapping) else None
+        return list(node) if keys is None else [node[key] for key in keys], keys, keys
+
+    def join(keys: Any, children: Any) -> Any:
+        return list(children) if keys is None else dict(zip(keys, children, strict=True))
+
+    with contextlib.suppress(ValueError):  # Another thread was first.
+        optree.register_pytree_node(kind, split, join, namespace=_NAMESPACE)
+
+
 def flatten(tree: Any, name: str) -> Tree:
+    if isinstance(tree, Iterator | MappingView):
+        raise TypeError(f"{name} is a {type(tree).__name__}; make it a list or a dict first")
     try:
         keys, leaves, structure = optree.tree_flatten_with_path(tree, none_is_leaf=True, namespace=_NAMESPACE)
     except RecursionError:
         raise ValueError(f"{name} contains itself (a cycle), or is nested too deeply") from None
+    if unknown := [kind for kind in set(map(type, leaves)) if issubclass(kind, Mapping | list | tuple)]:
+        for kind in unknown:
+            _register(kind)
+        return flatten(tree, name)
     if structure.num_nodes == 1 and leaves:
         return Tree(["0"], leaves, structure)
     paths = ["/".join(map(str, key)) for key in keys]

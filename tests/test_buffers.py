@@ -110,3 +110,23 @@ def test_the_portable_watcher_takes_over_where_structs_are_unknown(monkeypatch):
     for grad in [np.full(3, value) for value in (1.0, 2.0, 4.0)]:
         opt.step(param, grad)
     assert (param == -7).all()
+
+
+def test_untyped_memory_is_not_read_as_an_earlier_calls_dtype():
+    param, ones = np.zeros(3, "bfloat16"), np.ones(3, "bfloat16")
+    kernels.sgd(param.view("u2"), np.ones(3, "f2"), lr=1, dtype="bfloat16")
+    kernels.sgd(param.view("u2"), ones.view("u2"), lr=1, dtype="bfloat16")
+    assert (param == -2).all()
+
+
+@pytest.mark.parametrize("size", [0, 64])
+def test_a_torch_view_of_shrunk_storage_is_refused(size):
+    torch = pytest.importorskip("torch")
+    opt, view = optim.SGD(), torch.ones(100_000)[8:]
+    opt.step(view, torch.ones(len(view)))
+    view.untyped_storage().resize_(size)
+    try:
+        opt.step(view, torch.ones(len(view)))
+    except ValueError as error:  # Not pytest.raises, whose report of a failure would read the view.
+        refusal = str(error)
+    assert "storage" in refusal

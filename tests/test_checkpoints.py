@@ -239,3 +239,22 @@ def test_saving_keeps_a_link_and_the_files_mode(tmp_path):
     link.symlink_to(file)
     optim.Lion().save(link)
     assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o640 and type(optim.load(file)) is optim.Lion
+
+
+def test_state_from_an_unscaled_run_leaves_a_dynamic_scale_at_its_start():
+    opt = optim.Adam(loss_scale="dynamic")
+    opt.load_state_dict(optim.Adam().state_dict())
+    assert opt.loss_scale == 2**16
+
+
+def test_unpickled_state_is_not_the_pickles_memory():
+    opt, buffers = optim.SGD(momentum=0.5), []
+    opt.step(np.ones(2), np.ones(2))
+    twin = pickle.loads(pickle.dumps(opt, 5, buffer_callback=buffers.append), buffers=map(bytes, buffers))
+    twin.step(np.ones(2), np.ones(2))
+    assert buffers and (twin.state["0"]["momentum_buffer"] == 1.5).all()
+
+
+def test_a_config_may_have_its_groups_as_a_dict():
+    opt = optim.from_config({"class": "SGD", "options": {"groups": {"*": {"lr": 2}}}})
+    assert opt.get_config() == optim.SGD(groups={"*": {"lr": 2}}).get_config()

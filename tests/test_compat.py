@@ -167,6 +167,8 @@ def test_live_sklearn(device, rng, name, options):
         (lambda: like("sklearn", "SGDOptimizer", lr_schedule="adaptive"), "opt.lr"),
         (lambda: load_state(optim.Adam(), "dfdx", {}), "dfdx"),
         (lambda: load_state(optim.Adadelta(), "tfjs", {}), "like"),
+        (lambda: load_state(like("dfdx", "RMSprop"), "torch", {"state": {}}), "like"),
+        (lambda: load_state(optim.RMSprop(), "luma", {"0.square_avg": [1.0, None]}), "null"),
         (lambda: load_state(optim.Adam(), "torch", {}), "not the state"),
         (lambda: load_state(optim.Adam(), "luma", {"tensors": {"0.square_avg": [1.0]}}), "'0'"),
         (

@@ -5,6 +5,7 @@ import ctypes
 import re
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -81,6 +82,36 @@ def test_graph_capture_is_refused(driver, monkeypatch):
     monkeypatch.setattr(driver, "capturing", {0x50})
     with pytest.raises(ValueError, match="graph"):
         kernels.sgd(*tensors(2), stream=0x50)
+    with pytest.raises(ValueError, match="graph"):
+        kernels.sgd(gpu.full(5, 1), GpuArray(np.ones(5, "f4"), stream=0x50))
+
+
+def test_numbas_kinds_of_array(driver):
+    class Managed(np.ndarray): ...
+
+    on_gpu, managed = gpu.full(4, 0), np.zeros(4, "f4").view(Managed)
+    managed.__cuda_array_interface__ = on_gpu.__cuda_array_interface__
+    one = gpu.full(1, 1)
+    interface = one.__cuda_array_interface__ | {"shape": (4,), "strides": None}
+    kernels.sgd(managed, types.SimpleNamespace(__cuda_array_interface__=interface, strides=(0,)), lr=1)
+    assert (gpu.get(on_gpu) == -1).all()
+
+
+def test_state_takes_the_memory_that_a_pool_has_kept(driver, monkeypatch):
+    param, grad = tensors(2)
+    emptied = types.SimpleNamespace(free_all_blocks=lambda: setattr(driver, "full", False))
+    monkeypatch.setattr(driver, "full", True)
+    with pytest.raises(MemoryError):
+        optim.Adam().step(param, grad)
+    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(get_default_memory_pool=lambda: emptied))
+    assert optim.Adam().step(param, grad).applied
+
+
+def test_a_gpu_too_old_for_the_compilers_is_named(driver):
+    from fusestep.kernels.cuda import loop
+
+    with pytest.raises(ValueError, match=r"capability 3\.0"):
+        loop.decide_ptx((3, 0))
 
 
 def test_one_tensor_must_be_on_one_device(driver):
@@ -125,7 +156,9 @@ class CudaDlpack:
 
     def __dlpack__(self, *, stream, max_version):
         self.streams.append(stream)
-        capsule = np.empty(self.array.shape, self.array.dtype).__dlpack__(max_version=max_version)
+        backing = np.empty(self.array.shape, self.array.dtype)
+        self.exported = weakref.ref(backing)
+        capsule = backing.__dlpack__(max_version=max_version)
         ctypes.c_uint64.from_address(
             dlpack._capsule_pointer(capsule, b"dltensor_versioned") + 32
         ).value = self.array.start
@@ -138,6 +171,26 @@ def test_dlpack_producers(driver):
     assert (gpu.get(param.array) == 0.5).all() and param.streams == driver.launch_streams[:1] == [1]
 
 
+def test_a_dlpack_export_outlives_its_queued_step(driver):
+    param, grad = gpu.full(5, 1), CudaDlpack(gpu.full(5, 1))
+    kernels.sgd(param, grad)
+    kernels.sgd(param, grad.array)
+    assert grad.exported() is not None
+    driver.cuCtxSynchronize()
+    kernels.sgd(param, grad.array)
+    assert grad.exported() is None
+
+
+def test_dlpack_is_preferred_to_an_interface_that_names_no_stream(driver):
+    param, grad = gpu.full(5, 1), CudaDlpack(gpu.full(5, 1))
+    grad.__cuda_array_interface__ = grad.array.__cuda_array_interface__ | {"version": 2}
+    grad.__cuda_array_interface__["data"] = (grad.array.start, True)
+    kernels.sgd(param, grad, lr=0.5)
+    assert set(grad.streams) == {1} and (gpu.get(param) == 0.5).all()
+    with pytest.raises(ValueError, match="read-only"):
+        kernels.sgd(grad, param)
+
+
 def test_torch_cuda_tensors_use_their_current_stream(driver, monkeypatch):
     """With a stand-in for torch, since the CPU build makes no CUDA tensors."""
 
@@ -148,7 +201,8 @@ def test_torch_cuda_tensors_use_their_current_stream(driver, monkeypatch):
         def __init__(self, value):
             self.array = gpu.full(4, value, "bfloat16")
 
-    facts = {"is_neg": False, "get_device": 0, "element_size": 2, "stride": (1,)}
+    facts = {"is_neg": False, "get_device": 0, "element_size": 2, "stride": (1,), "storage_offset": 0}
+    facts["untyped_storage"] = types.SimpleNamespace(nbytes=lambda: 8)
     for name, value in facts.items():
         setattr(Tensor, name, lambda self, value=value: value)
     Tensor.data_ptr = lambda self: self.array.start

@@ -238,3 +238,36 @@ def test_bad_calls_of_functions(call, message):
 def test_assigning_a_fixed_option_is_an_error():
     with pytest.raises(AttributeError, match="weight_decay"):
         optim.AdamW().weight_decay = 0.1
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: optim.Adam([np.ones(2), np.ones(3)]), "passed to `step`"),
+        (lambda: optim.Adam(eps=[1, [2]]), "eps"),
+        (lambda: optim.SGD().step(iter([np.ones(2)]), [np.ones(2)]), "params is a list_iterator"),
+        (lambda: kernels.sgd([np.ones(2)] * 2, [np.ones(2)] * 2, step=[1, [2]]), "step"),
+        (lambda: optim.SGD().step(np.ones(2), optim.Rows([0, [1]], [1, 1])), "indices in gradient"),
+        (lambda: optim.SGD().step(np.ones(2), optim.Rows(np.ma.array([0], mask=True), [1])), "masked"),
+        (lambda: optim.SGD().step(np.ones(2), optim.Rows([0], [None])), "values in gradient"),
+        (lambda: optim.schedules.exponential(1, 10, 1)(400), "overflows"),
+        (lambda: optim.from_config({"class": "SGD", "options": {"groups": [1]}}), "groups"),
+    ],
+)
+def test_slips_get_their_own_words(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
+
+
+def test_assignments_that_would_have_no_effect_are_refused():
+    for opt, name in ((optim.Adam(), "learning_rate"), (optim.compat.like("ruby-dnn", "Adam"), "alpha")):
+        with pytest.raises(AttributeError, match=name):
+            setattr(opt, name, 0.5)
+
+
+def test_a_refused_stream_leaves_no_state():
+    opt = optim.Adam()
+    for call in (opt.step, opt.bind):
+        with pytest.raises(ValueError, match="stream="):
+            call(np.ones(2), np.ones(2), stream=1)
+    assert not opt.state

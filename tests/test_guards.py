@@ -112,3 +112,11 @@ def test_a_long_run_of_skips_warns_and_the_scale_stays_usable(device):
             step()
         assert opt.steps == 0
     assert len(caught) == 1 and opt.loss_scale == 2.0**-24
+
+
+def test_a_gradient_that_is_infinite_in_the_compute_type_skips(device):
+    grad = device.array([1e50, 1], "f8")
+    for dtype, options, applied in (("f4", {}, False), ("f4", {"clip_value": 1}, True), ("f8", {}, True)):
+        param = device.full(2, 0, dtype)
+        assert optim.Adam(skip_nonfinite=True, **options).step(param, grad).applied is applied
+        assert device.get(param) == pytest.approx([-1e-3 * applied] * 2)

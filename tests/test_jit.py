@@ -68,3 +68,24 @@ def test_bad_input_is_refused_before_any_write():
     with pytest.raises(numba.TypingError, match="float32 or float64"):
         step_rows(p.astype("i4"), g, m, v, (0, 1))
     assert (p == 1).all()
+
+
+def test_overlap_and_repeats_are_refused_in_any_layout():
+    sgd, memory = numba.njit(lambda p, g: jit.sgd(p, g, lr=1.0)), np.ones(8)
+    with pytest.raises(ValueError, match="must not share"):
+        sgd(memory[:6].reshape(2, 3), memory[2:].reshape(3, 2).T)
+    with pytest.raises(ValueError, match="must not share"):
+        sgd(memory[:4], memory[5:1:-1])
+    with pytest.raises(ValueError, match="elements that share"):
+        sgd(np.lib.stride_tricks.as_strided(memory, (4,), (0,)), np.ones(4))
+    assert (memory == 1).all()
+    sgd(memory[::2], memory[1::2])
+    sgd(memory[:4], np.broadcast_to(2.0, 4))
+    assert memory.tolist() == [-2, -1, -2, -1, 0, 1, 0, 1]
+
+
+def test_a_fractional_step_and_a_flag_that_is_no_flag_are_refused():
+    with pytest.raises(ValueError, match="step"):
+        step_rows(*np.ones((4, 2, 3), "f4"), (0, 1), 1.5, 0.1)
+    with pytest.raises(TypeError, match="maximize"):
+        numba.njit(lambda p, g: jit.sgd(p, g, maximize=0.5))(*np.ones((2, 3)))

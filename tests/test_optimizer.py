@@ -170,12 +170,13 @@ def test_schedules(schedule, values):
     assert {step: schedule(step) for step in values} == pytest.approx(values)
 
 
-def test_one_cycle_is_torchs():
+@pytest.mark.parametrize("steps", [1, 2, 3, 25])
+def test_one_cycle_is_torchs(steps):
     torch = pytest.importorskip("torch")
     sgd = torch.optim.SGD([torch.ones(1)], lr=1)
-    theirs = torch.optim.lr_scheduler.OneCycleLR(sgd, 0.1, total_steps=25, cycle_momentum=False)
-    for step in range(25):
-        assert schedules.one_cycle(0.1, 25)(step) == pytest.approx(theirs.get_last_lr()[0])
+    theirs = torch.optim.lr_scheduler.OneCycleLR(sgd, 0.1, total_steps=steps, cycle_momentum=False)
+    for step in range(steps):
+        assert schedules.one_cycle(0.1, steps)(step) == pytest.approx(theirs.get_last_lr()[0])
         sgd.step()
         theirs.step()
 
@@ -183,3 +184,31 @@ def test_one_cycle_is_torchs():
 def test_adabound_needs_base_lr_with_a_schedule():
     with pytest.raises(ValueError, match="base_lr"):
         optim.AdaBound(schedules.constant(0.1))
+
+
+def test_subclasses_of_containers_are_branches():
+    class Layers(list): ...
+
+    class Weights(dict): ...
+
+    opt, params = optim.SGD(1, momentum=0.5), Layers([Weights(w=np.zeros(1), b=np.zeros(1))])
+    opt.step(params, [{"b": np.ones(1), "w": np.full(1, 2.0)}])
+    for grads in (Weights(w=np.full(1, 2.0), b=np.ones(1)), Weights(b=np.ones(1), w=np.full(1, 2.0))):
+        opt.step(params, Layers([grads]))
+    assert list(opt.state) == ["0/w", "0/b"] and params == [{"w": -8.5, "b": -4.25}]
+
+
+def test_a_tie_ends_when_its_idle_owner_is_rebound(device):
+    opt, weight, grads = optim.SGD(momentum=0.5), device.full(2, 0), {"a": None, "b": device.full(2, 1)}
+    opt.step({"a": weight, "b": weight}, grads)
+    assert list(opt.state) == ["a"]
+    opt.step({"a": device.full(2, 0), "b": weight}, grads)
+    assert list(opt.state) == ["a", "b"]
+
+
+def test_state_that_arrives_without_a_count_warns():
+    opt, param = optim.Adam(), np.ones(2)
+    opt.step({"old": param}, {"old": np.ones(2)})
+    opt.state["new"] = opt.state.pop("old")
+    with pytest.warns(UserWarning, match="'new'.*step count"):
+        opt.step({"new": param}, {"new": np.ones(2)})

@@ -52,9 +52,16 @@ def test_closures_and_helpers_do_not_share_a_kernel(device):
         assert (device.get(param) == -gain).all()
 
 
+def positive(grad):
+    if grad < 0:
+        raise ValueError
+    return grad
+
+
 @pytest.mark.parametrize(
     ("rule", "cause"),
     [
+        (lambda param, grad, state, c: (param - positive(grad), state), "check="),
         (lambda param, grad, state, c: (param - 0.5 * grad, state), "literal"),
         (lambda param, grad, state, c: param - grad, r"must return \(param, state\)"),
         (lambda param, grad, state, c: (param - grad.nonsense, state), "nonsense"),
@@ -72,3 +79,46 @@ def test_a_users_class_does_not_displace_a_built_in_one():
 
     assert type(optim.from_config(optim.Adam().get_config())) is optim.Adam
     assert type(optim.from_config(Adam().get_config())) is Adam
+
+
+def test_classes_of_one_name_are_never_confused():
+    def define(module):
+        return type("Twin", (optim.SGD,), {"__module__": module})
+
+    first = define("first")
+    saved_while_alone, second = first().get_config(), define("second")
+    assert [type(optim.from_config(cls().get_config())) for cls in (first, second)] == [first, second]
+    with pytest.raises(ValueError, match="first and second"):
+        optim.from_config(saved_while_alone)
+
+
+def test_a_subclass_with_its_own_arguments_comes_back_as_it_was():
+    class Halved(optim.SGD):
+        def __init__(self, lr=1.0, **options):
+            super().__init__(lr / 2, **options)
+            self.note = "kept"
+
+    class ByWidth(optim.SGD):
+        def __init__(self, width):
+            super().__init__(1 / width, momentum=0.5)
+
+    for opt in (ByWidth(8), Halved(0.5)):
+        twin = optim.from_config(opt.get_config())
+        assert type(twin) is type(opt) and twin.get_config() == opt.get_config()
+    assert twin.note == "kept"
+
+
+def test_mistakes_in_a_declaration_are_named():
+    declare = kernels.algorithm(lambda o, progress: (o.weight_decay,), lambda p, g, state, c: (p, state))
+
+    def clashing_state(param, grad, residual, *, step, lr): ...
+    def clashing_option(param, grad, *, step=None, lr=1.0, clip_norm=1.0): ...
+
+    with pytest.raises(TypeError, match="'residual'"):
+        declare(clashing_state)
+    with pytest.raises(TypeError, match="'clip_norm'"):
+
+        class Clashing(optim.Optimizer, kernel=declare(clashing_option)): ...
+
+    with pytest.raises(TypeError, match="coefficients of clashing_option.*weight_decay"):
+        declare(clashing_option)(np.ones(1), np.ones(1))

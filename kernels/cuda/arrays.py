@@ -16,7 +16,8 @@ from . import driver
 class DeviceArray:
     """Dense memory on a GPU, zero at first. `cupy.asarray` and `torch.as_tensor` view it without a copy.
 
-    Every way of looking at it or changing it first waits for the GPU.
+    They cannot view bfloat16, for which the CUDA array interface has no name. Every way of looking at it
+    or changing it first waits for the GPU.
     """
 
     def __init__(self, device: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:

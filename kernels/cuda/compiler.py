@@ -60,6 +60,11 @@ def compile_ptx(
     key = disk.key("ptx", identity, capability, toolchain())
     if cacheable and (saved := disk.load(key)):
         return saved.decode()
+    if capability < min(toolchain()[-1]):
+        raise ValueError(
+            "the installed CUDA compilers do not support a GPU of compute capability {}.{}; "
+            "those of numba-cuda[cu12] go back to 5.0".format(*capability)
+        )
     from numba import cuda
 
     with global_compiler_lock, _aimed_at(capability):

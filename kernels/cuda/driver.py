@@ -10,6 +10,7 @@ import ctypes
 import functools
 import re
 import struct
+import sys
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -22,12 +23,17 @@ from ..tables import address_of
 from .compiler import BLOCK, toolchain
 
 _SMALLEST_BLOCK = 256  # bytes
+_API_VERSION = 12000
+_DEVICE_ORDINAL = int(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+_NO_GRAPHS = "a step cannot be captured in a CUDA graph: its replays would not be counted"
 
 
 def check(result: tuple[Any, ...]) -> Any:
     if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU is out of memory")
     if result[0]:
+        if "STREAM_CAPTURE" in result[0].name:
+            raise ValueError(_NO_GRAPHS)
         raise RuntimeError(f"the CUDA driver reports {result[0].name}")
     return result[1] if len(result) > 1 else None
 
@@ -41,15 +47,20 @@ def start() -> None:
     toolchain()
 
 
+@functools.cache
+def _pointer_attribute() -> Any:
+    """The driver's own function: through several releases of the bindings, every ordinal reads as 0."""
+    address = check(cu.cuGetProcAddress(b"cuPointerGetAttribute", _API_VERSION, 0))
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)(int(address))
+
+
 def device_of(address: int, label: str) -> int:
-    status, ordinal = cu.cuPointerGetAttribute(
-        cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
-    )
-    if status:
+    ordinal = ctypes.c_int()
+    if status := _pointer_attribute()(ctypes.byref(ordinal), _DEVICE_ORDINAL, address):
         raise ValueError(
-            f"{label} claims to be a CUDA array, but the driver does not know its address ({status.name})"
+            f"{label} claims to be a CUDA array, but the driver does not know its address (error {status})"
         )
-    return int(ordinal)
+    return ordinal.value
 
 
 def stream_handle(stream: Any) -> int:
@@ -77,6 +88,14 @@ def _new_event() -> Any:
 def _has_happened(event: Any) -> bool:
     status = cu.cuEventQuery(event)
     return status[0] != cu.CUresult.CUDA_ERROR_NOT_READY and check(status) is None
+
+
+def _empty_pools() -> None:
+    """torch and CuPy keep freed memory for themselves, often all that the GPU has."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    if cupy := sys.modules.get("cupy"):
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def _size_class(size: int) -> int:
@@ -132,6 +151,7 @@ class Device:
         self._functions: dict[str, Any] = {}
         self._spare_blocks: dict[int, list[int]] = collections.defaultdict(list)
         self._stagings: dict[int, collections.deque[_Staging]] = collections.defaultdict(collections.deque)
+        self._in_use: collections.deque[tuple[Any, Sequence[Any]]] = collections.deque()
         with self.current():
             self._finished, self._handover = _new_event(), _new_event()
 
@@ -144,17 +164,19 @@ class Device:
             check(cu.cuCtxPopCurrent())
 
     @contextlib.contextmanager
-    def queue(self, stream: int, producers: Collection[int] = ()) -> Iterator[None]:
+    def queue(self, stream: int, producers: Collection[int] = (), keep: Sequence[Any] = ()) -> Iterator[None]:
         """Work put on `stream` in here follows the producers' work so far, and precedes their later work.
 
         It also follows all our earlier work on this GPU, whatever the stream. That is what makes it safe
         to overwrite a table, or to reuse its memory, without waiting.
+
+        `keep` stays alive until a later call finds the work done.
         """
         with self._lock, self.current():
-            if check(cu.cuStreamIsCapturing(stream)):
-                raise ValueError(
-                    "a step cannot be captured in a CUDA graph: its replays would not be counted"
-                )
+            if any(check(cu.cuStreamIsCapturing(one)) for one in (stream, *producers)):
+                raise ValueError(_NO_GRAPHS)
+            while self._in_use and _has_happened(self._in_use[0][0]):
+                check(cu.cuEventDestroy(self._in_use.popleft()[0]))
             check(cu.cuStreamWaitEvent(stream, self._finished, 0))
             for producer in producers:
                 check(cu.cuEventRecord(self._handover, producer))
@@ -165,6 +187,9 @@ class Device:
                 check(cu.cuEventRecord(self._finished, stream))
                 for producer in producers:
                     check(cu.cuStreamWaitEvent(producer, self._finished, 0))
+                if keep:
+                    self._in_use.append((_new_event(), keep))
+                    check(cu.cuEventRecord(self._in_use[-1][0], stream))
 
     def function(self, ptx: str) -> Any:
         with self._lock:
@@ -179,7 +204,11 @@ class Device:
 
     def allocate(self, size: int) -> int:
         with self.current():
-            return int(check(cu.cuMemAlloc(size)))
+            try:
+                return int(check(cu.cuMemAlloc(size)))
+            except MemoryError:
+                _empty_pools()
+                return int(check(cu.cuMemAlloc(size)))
 
     def allocate_zeros(self, size: int) -> int:
         address = self.allocate(size)

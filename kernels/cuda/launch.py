@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -88,6 +89,7 @@ class CudaLaunch:
         self._ordinal, self._device = ordinal, driver.device(ordinal)
         self._gate, self._gradients = share.gate, share.gradients
         self._stream, self._producers = DEFAULT_STREAM, set[int]()
+        self._unordered: list[Any] = []
         device = self._device
         self._addresses = _Mirror(device, share.addresses)
         if share.algorithm:
@@ -101,14 +103,14 @@ class CudaLaunch:
 
     def choose_streams(self, held: list[Any], given: Any) -> None:
         """The stream that is given, or else the first array's. The others are joined to it by events."""
-        named = [
-            b.stream for b in held if type(b) is Buffer and b.stream and b.layout.device == self._ordinal
-        ]
+        own = [b for b in held if type(b) is Buffer and b.layout.device == self._ordinal]
+        named = [buffer.stream for buffer in own if buffer.stream]
         self._stream = (named or [DEFAULT_STREAM])[0] if given is None else driver.stream_handle(given)
         self._producers = set(named) - {self._stream}
+        self._unordered = [buffer.owner for buffer in own if buffer.unordered]
 
     def update(self, step: float, factor: float) -> None:
-        with self._device.queue(self._stream, self._producers):
+        with self._queue():
             self._addresses.send(self._stream)
             self._update(0, step, factor)
             self._gate.ledger[STEPS] = step
@@ -118,7 +120,7 @@ class CudaLaunch:
         device, stream, ledger = self._device, self._stream, self._ledger
         (norm, partial_sums), decide = self._norm, device.function(loop.decide_ptx(device.capability))
         clearing = self._clearing if zero_grads else None
-        with device.queue(stream, self._producers):
+        with self._queue():
             self._addresses.send(stream)
             if not self._gate.in_flight:  # Otherwise the device's ledger is ahead of the host's.
                 ledger.send(stream, even_if_unchanged=True)
@@ -131,7 +133,7 @@ class CudaLaunch:
 
     def measure(self) -> Sums:
         norm, partial_sums = self._norm
-        with self._device.queue(self._stream, self._producers):
+        with self._queue():
             self._addresses.send(self._stream)
             norm.run(self._stream, self._addresses.address, partial_sums.address, 0)
             receipt = self._device.fetch(partial_sums.address, norm.piece_count * SUMS, self._stream)
@@ -139,8 +141,13 @@ class CudaLaunch:
 
     def clear(self) -> None:
         clearing = self._clearing
-        with self._device.queue(self._stream, self._producers):
+        with self._queue():
             clearing.run(self._stream, self._addresses.address, 0, 0)
+
+    def _queue(self) -> AbstractContextManager[None]:
+        """Hands the arrays over to the device, since a plan keeps none alive."""
+        unordered, self._unordered = self._unordered, []
+        return self._device.queue(self._stream, self._producers, unordered)
 
     def _update(self, ledger: int, step: float, factor: float) -> None:
         stream = self._stream

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...kernels import options
 from ..optimizer import Optimizer
+from .base import Foreign
 from .ruby_dnn import DUMPED_SLOTS
 from .systems import SYSTEMS
 
@@ -15,6 +16,12 @@ class _Saved(NamedTuple):
     entries: dict[Any, dict[str, Any]]  # by name, or by position if the keys are integers
     steps: int | None = None
     counts: Mapping[Any, int] = {}
+
+
+def _floats(values: Any, dtype: str) -> Any:
+    if isinstance(values, list) and None in np.array(values, object):
+        raise ValueError("it has a null among its numbers")
+    return np.asarray(values, dtype)
 
 
 def _luma(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
@@ -34,7 +41,7 @@ def _ruby_dnn(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
     status = saved.get("status", saved)
     for theirs, by_name in status.items():
         for name, values in (by_name or {}).items() if theirs != "t" else ():
-            entries.setdefault(name, {})[slots[theirs]] = np.asarray(values, np.float32)
+            entries.setdefault(name, {})[slots[theirs]] = _floats(values, "float32")
     return _Saved(entries, status.get("t") or None)  # Its dumps say 0 however long the run was.
 
 
@@ -49,7 +56,7 @@ def _tfjs(saved: Any, opt: Optimizer) -> _Saved:
         if key != "iter":
             name, _, theirs = key.rpartition("/")
             slot = {"accum_grad": "square_avg", "accum_var": "acc_delta"}[theirs]
-            entries.setdefault(name, {})[slot] = np.asarray(values, np.float32)
+            entries.setdefault(name, {})[slot] = _floats(values, "float32")
     return _Saved(entries, int(np.asarray(saved["iter"]).item()) if "iter" in saved else None)
 
 
@@ -110,10 +117,11 @@ def load_state(
     """
     if system not in _READERS:
         raise ValueError(f"no state can be loaded from {system!r}; only from {', '.join(_READERS)}")
+    if not isinstance(opt, Optimizer):
+        raise TypeError(f"opt must be an optimizer, not a {type(opt).__name__}; load first, then shard")
     # luma and torch store what our own classes store. The others' slots mean something else.
-    if system in ("ruby-dnn", "tfjs") and not isinstance(
-        opt, tuple(recipe.cls for recipe in SYSTEMS[system].values())
-    ):
+    is_theirs = isinstance(opt, tuple(recipe.cls for recipe in SYSTEMS[system].values()))
+    if not is_theirs and (system in ("ruby-dnn", "tfjs") or isinstance(opt, Foreign)):
         raise ValueError(
             f"the state of {system} needs an optimizer from like({system!r}, ...), not {type(opt).__name__}"
         )
@@ -128,8 +136,7 @@ def load_state(
             if (path := _path_of(key, position, paths)) in state:
                 raise ValueError(f"paths names {path!r} twice")
             state[path] = {
-                slot: np.array(v, np.float64) if isinstance(v, list | float) else v
-                for slot, v in slots.items()
+                slot: _floats(v, "float64") if isinstance(v, list | float) else v for slot, v in slots.items()
             }
             counts[path] = found.counts.get(key, max(total, 1))  # State exists, so the first step is past.
         fresh = {

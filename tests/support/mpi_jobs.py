@@ -153,6 +153,17 @@ def errors_reach_every_rank():
         optim.Sharded(optim.Adam(1 + odd), comm)
     with pytest.raises(TypeError, match="Sharded"):
         inner.save("opt")
+    with pytest.raises(TypeError, match="pickled"):
+        pickle.dumps(sharded)
+    with pytest.raises(AttributeError):
+        sharded.weight_decay = 0.1
+    with pytest.raises(ValueError, match="read-only"):
+        sharded.bind({"w": np.broadcast_to(np.ones(5), 5)} if odd else params, good[1])
+    for schedule, message in ((lambda n: 1 + odd, "lr=2"), (lambda n: -odd, "schedule")):
+        scheduled = optim.Sharded(optim.Adam(schedule), comm)
+        with pytest.raises(ValueError, match=message):
+            scheduled.step(*good)
+        assert not scheduled.state
     assert (params["w"] == before).all() and sharded.step(*good).applied and sharded.steps == 2
 
 

@@ -16,16 +16,10 @@ import numpy as np
 
 from .ptx import DEVICE_OFFSET, Kernel, build_library
 
-INVALID_VALUE, INVALID_CONTEXT, NOT_READY, ILLEGAL_ADDRESS, NOT_SUPPORTED, UNKNOWN = (
-    1,
-    201,
-    600,
-    700,
-    801,
-    999,
-)
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, NOT_READY = 1, 2, 201, 600
+ILLEGAL_ADDRESS, NOT_SUPPORTED, UNKNOWN = 700, 801, 999
 QUEUE_DEPTH = 512
-NEEDS_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuPointer", "cuDriver")
+NEEDS_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuPointer", "cuDriver", "cuGetProc")
 SHIM = """
 void *(*resolve)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long flags, int *status) {
@@ -56,7 +50,7 @@ class Driver:
     def __init__(self):
         self.calls = collections.Counter()
         self.launch_streams, self.faults, self.capturing = [], [], set()
-        self.backwards = False
+        self.backwards = self.full = False
         self.tamper = lambda ptx: ptx
         self._allocations, self._ranges, self._pinned = {}, {}, []
         self._queues = collections.defaultdict(collections.deque)
@@ -138,6 +132,10 @@ class Driver:
     def cuInit(self, flags):
         pass
 
+    def cuGetProcAddress(self, name, out, version, flags, status):
+        put(out, self._resolve(ctypes.string_at(name)))
+        put(status, 0, ctypes.c_int)
+
     def cuDriverGetVersion(self, out):
         put(out, 13000, ctypes.c_int)
 
@@ -172,8 +170,8 @@ class Driver:
         return INVALID_VALUE
 
     def cuMemAlloc(self, out, size):
-        if not size:
-            return INVALID_VALUE
+        if self.full or not size:
+            return OUT_OF_MEMORY if size else INVALID_VALUE
         memory = np.full(size + 512, 0xFF, np.uint8)  # NaN, in any float that is read before it is written.
         address = -(-memory.ctypes.data // 256) * 256 + DEVICE_OFFSET
         self._allocations[address] = (size, self._contexts[-1], memory)
@@ -225,6 +223,9 @@ class Driver:
     def cuEventCreate(self, out, flags):
         self._events.append(None)
         put(out, len(self._events) - 1)
+
+    def cuEventDestroy(self, event):
+        self._events[event] = None
 
     def cuEventRecord(self, event, stream):
         self._events[event] = self._enqueue(stream, Marker)
