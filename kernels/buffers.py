@@ -51,9 +51,11 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def storage_bytes(tensor: Any) -> int:
-    size: int = tensor.untyped_storage().nbytes()
-    return size
+def storage_end(tensor: Any) -> int:
+    """torch lets a storage shrink under its views."""
+    storage = tensor.untyped_storage()
+    end: int = storage.data_ptr() + storage.nbytes()
+    return end
 
 
 def torch_stream(device: int) -> int:
@@ -180,11 +182,11 @@ def _from_torch(tensor: Any, label: str) -> Buffer:
         str(tensor.dtype).removeprefix("torch."), itemsize, tuple(tensor.shape), strides, device
     )
     try:
-        address, room = tensor.data_ptr(), storage_bytes(tensor) - tensor.storage_offset() * itemsize
+        address, end = tensor.data_ptr(), storage_end(tensor)
     except RuntimeError:  # A wrapper, as inside torch.func.
-        address = room = 0
-    reach = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
-    if address and 0 not in layout.shape and reach + itemsize > room:
+        address = end = 0
+    last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+    if address and 0 not in layout.shape and address + last + itemsize > end:
         raise ValueError(f"{label} reaches past the end of its storage, which has been shrunk or freed")
     return Buffer(address, layout, tensor, None if device == CPU else torch_stream(device))
 

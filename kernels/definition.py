@@ -90,20 +90,26 @@ class Algorithm:
                 return tuple(map(np.float64, default))
             if isinstance(default, bool):
                 return default
-            return np.float64(0.5 if default is REQUIRED else default)
+            return np.float64(1 if default is REQUIRED else default)
 
         return self.options_type(*map(sample, self.defaults.values()))
 
     @cached_property
     def sample_coefficients(self) -> tuple[float, ...]:
         """Tells how many coefficients there are, and their names, without compiling anything."""
-        try:
-            with np.errstate(all="ignore"):
-                sample = self._coefficients(self.sample_options, Progress(1.0, 1.0, True))
-        except Exception as error:
+        required = [name for name, default in self.defaults.items() if default is REQUIRED]
+        for guess in (1, 0.5, 2):  # An option without a default may be a fraction, or a count.
+            chosen = self.sample_options._replace(**dict.fromkeys(required, np.float64(guess)))
+            try:
+                with np.errstate(all="ignore"):
+                    sample = self._coefficients(chosen, Progress(1.0, 1.0, True))
+                break
+            except Exception as error:
+                failure = error
+        else:
             raise TypeError(
-                f"the coefficients of {self.name} fail at step 1 with {self.sample_options}: {error!r}"
-            ) from error
+                f"the coefficients of {self.name} fail at step 1 with {chosen}: {failure!r}"
+            ) from failure
         if not isinstance(sample, tuple) or not sample or any(np.ndim(value) for value in sample):
             raise TypeError(f"the coefficients of {self.name} must be a tuple of numbers, not {sample!r}")
         return sample

@@ -52,10 +52,9 @@ class Variant(NamedTuple):
     def compensated(self) -> bool:
         return self.rounding == "compensated" and self.param in HALVES
 
-    @property
-    def narrows_gradient(self) -> bool:
+    def can_overflow(self, scaled: bool) -> bool:
         """Whether a finite gradient can become infinite on its way to the compute type."""
-        return self.grad == "float64" and self.param != "float64" and not self.clips
+        return (scaled or self.grad == "float64") and self.param != "float64" and not self.clips
 
     @property
     def streams(self) -> tuple[str, ...]:

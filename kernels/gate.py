@@ -118,6 +118,11 @@ class Gate:
         self.address = self.ledger.buffer_info()[0]
         self.in_flight: collections.deque[Receipt] = collections.deque()
 
+    @property
+    def may_magnify(self) -> bool:
+        """Whether the loss scale is, or can fall, below 1."""
+        return min(self.ledger[LOSS_SCALE], self.ledger[BACKOFF]) < 1
+
     def catch_up(self, wait: bool = True) -> None:
         while self.in_flight and (wait or self.in_flight[0].done()):
             self.ledger[:] = array.array("d", self.in_flight[0].read())

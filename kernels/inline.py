@@ -126,6 +126,7 @@ def _span(b: Builder, kind: Any, view: Any) -> tuple[Value, Value, Value]:
         low = b.select(backwards, b.add(low, reach), low)
         high = b.select(backwards, high, b.add(high, reach))
         repeats = b.or_(repeats, b.and_(cgutils.is_true(b, last), cgutils.is_false(b, stride)))
+    repeats = b.or_(repeats, b.icmp_signed("<", b.sub(high, low), length))
     dense, first_end = b.icmp_signed("==", b.sub(high, low), length), b.add(start, b.zext(filled, I64))
     return b.select(dense, low, start), b.select(dense, high, first_end), b.and_(repeats, filled)
 

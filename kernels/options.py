@@ -12,7 +12,7 @@ _MAX_COUNT = 2**53  # Counts travel as float64.
 
 
 def _real(name: str, value: Any) -> float:
-    lookalikes = (bool, np.bool_, str, bytes, np.complexfloating)
+    lookalikes = (bool, np.bool_, str, bytes, bytearray, np.complexfloating)
     if not isinstance(value, lookalikes) and getattr(value, "ndim", 0) == 0:
         try:
             return float(value)

@@ -70,8 +70,10 @@ class Plan:
         buffers = [buffer for section in sections for buffer in section.buffers]
         addresses = np.array([buffer.address if buffer else 0 for buffer in buffers], np.int64)
         layouts: list[Any] = [buffer and buffer.layout for buffer in buffers]
-        narrows = any(tensor.variant and tensor.variant.narrows_gradient for tensor in tensors)
-        self._largest_norm = _LARGEST_FLOAT32 if narrows else math.inf
+        self.gate = gate or Gate()
+        scaled = self.gate.may_magnify
+        at_risk = any(tensor.variant and tensor.variant.can_overflow(scaled) for tensor in tensors)
+        self._largest_norm = _LARGEST_FLOAT32 if at_risk else math.inf
         tensors, twins = _distinct(tensors, addresses.tolist(), layouts)
         self._zero_grads = any(tensor.variant and tensor.variant.zero_grads for tensor in tensors)
         written = {leaf: flag for t in tensors for leaf, flag in zip(t.leaves, _written(t), strict=True)}
@@ -86,7 +88,6 @@ class Plan:
             )
             start += len(section.leaves)
 
-        self.gate = gate or Gate()
         self.options = np.zeros((groups, option_cells(algorithm) if algorithm else 0))
         self._tensors = tensors  # Tables point into their row indices.
         by_device: dict[int, list[Tensor]] = {}
@@ -147,9 +148,10 @@ class Plan:
         if ledger[gates.APPLIED]:
             self.update(ledger[gates.STEPS] + 1, ledger[gates.FACTOR], held, stream)
         else:
-            self.choose_streams(held, stream)
-            for launch in self._launches if self._zero_grads else ():
-                launch.clear()
+            if self._zero_grads:
+                self.choose_streams(held, stream)
+                for launch in self._launches:
+                    launch.clear()
             gate.warn_of_a_long_run()
         return StepResult(bool(ledger[gates.APPLIED]), ledger[gates.NORM])
 

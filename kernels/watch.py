@@ -9,9 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .buffers import CPU, Buffer, describe, is_numpy, is_torch, storage_bytes, torch_stream
+from .buffers import CPU, Buffer, describe, is_numpy, is_torch, storage_end, torch_stream
 from .census import CHANGED, MOVED, SAME, Census, layouts_are_known
 from .dtypes import RESIDUAL
+from .geometry import extent
 from .tables import Table
 
 
@@ -74,10 +75,11 @@ class _TorchWatcher(Watcher):
         tensor = sys.modules["torch"].Tensor
         self._data_ptr = tensor.data_ptr
         attributes = map(operator.attrgetter, ("dtype", "shape"))
-        self._readers = (type, *attributes, tensor.stride, tensor.get_device, tensor.is_neg, storage_bytes)
+        self._readers = (type, *attributes, tensor.stride, tensor.get_device, tensor.is_neg)
         self._used = [index for index, buffer in enumerate(section.buffers) if buffer]
         self._facts = [[read(section.leaves[index]) for index in self._used] for read in self._readers]
         self._last: list[int] | None = addresses[self._used].tolist()
+        self._lengths = [extent(b.layout)[1] for b in section.buffers if b]
         on_gpus = {b.layout.device: b for b in section.buffers if b and b.layout.device != CPU}
         self._layout_by_gpu = {device: buffer.layout for device, buffer in on_gpus.items()}
 
@@ -101,6 +103,11 @@ class _TorchWatcher(Watcher):
                 if list(map(read, tensors)) != facts:
                     return None
             found = list(map(self._data_ptr, tensors))
+            if found != self._last:  # Resizing a storage moves it.
+                before = self._last or [0] * len(found)
+                for tensor, address, last, length in zip(tensors, found, before, self._lengths, strict=True):
+                    if address != last and address + length > storage_end(tensor):
+                        return None
         except RuntimeError:  # A sparse tensor has neither strides nor an address.
             return None
         return found if found == self._last or all(found) else None

@@ -22,6 +22,14 @@ def gathered(comm: Any, values: Sequence[float], dtype: Any) -> list[list[Any]]:
     return rows
 
 
+def require_close(comm: Any, values: Sequence[float], label: str) -> None:
+    """Not equal, since two machines' cosines may differ in the last digit."""
+    rows = gathered(comm, values, np.float64) if values else []
+    for rank, row in enumerate(rows):
+        if row != rows[0] and not np.allclose(row, rows[0], rtol=1e-9, atol=1e-15 * max(rows[0])):
+            raise ValueError(f"the ranks differ: {label} are {rows[0]} on rank 0, and {row} on rank {rank}")
+
+
 @contextlib.contextmanager
 def together(comm: Any) -> Iterator[list[str]]:
     """Raises on every rank if the body did on any, or if the facts that it listed differ between ranks."""

@@ -1,6 +1,6 @@
 """New optimizers from a config or a checkpoint."""
 
-import contextlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,21 +13,22 @@ from .settings import Rate
 def from_config(config: Mapping[str, Any], *, lr: Rate | None = None, groups: Any = None) -> Optimizer:
     """A new optimizer from `get_config()`. It holds no functions: `lr` and `groups` replace its own."""
     cls, options = parse(config, lr, groups)
-    if is_ours(cls.__init__):
+    try:
         optimizer: Optimizer = cls(**options)
-        return optimizer
-    # A config holds what a user's `__init__` passed on, which need not be what it was given.
-    optimizer = _any_instance(cls, options)
-    Optimizer.__init__(optimizer, **options)
+    except TypeError as error:
+        if is_ours(cls.__init__):
+            raise
+        optimizer = cls.__new__(cls)
+        Optimizer.__init__(optimizer, **options)
+        warnings.warn(
+            f"{cls.__name__}.__init__ does not take the saved options ({error}), so it was bypassed; "
+            "set any attributes of your own again",
+            stacklevel=2,
+        )
+    else:
+        if not is_ours(cls.__init__):  # A config holds what it passed on, and it may change that again.
+            Optimizer.__init__(optimizer, **optimizer._options() | options)
     return optimizer
-
-
-def _any_instance(cls: type[Optimizer], options: Mapping[str, Any]) -> Optimizer:
-    """Through its own `__init__` if possible, for the attributes that it sets."""
-    for arguments in (options, {}):
-        with contextlib.suppress(TypeError, ValueError):
-            return cls(**arguments)
-    return cls.__new__(cls)
 
 
 def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None) -> Optimizer:

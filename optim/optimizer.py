@@ -32,6 +32,7 @@ class Optimizer:
     _defaults: ClassVar[dict[str, Any]] = {}
     _name: ClassVar[str]
     _clip_eps: ClassVar[float] = 0.0  # Added to the norm in the clip factor, as some other systems do.
+    _misnomers: ClassVar = frozenset(("learning_rate", "lr_scale"))  # What people may take for an attribute.
     _never_warns_of: ClassVar[tuple[str, ...]] = ()
     _prepared: Prepared | None
     _state: State
@@ -70,8 +71,8 @@ class Optimizer:
 
     def __setattr__(self, name: str, value: Any) -> None:
         # These would have no effect, silently.
-        if name in ("learning_rate", "lr_scale") and is_ours(type(self)):
-            raise AttributeError(f"{type(self).__name__} has no {name}; set lr")
+        if name in self._misnomers and name not in self._defaults and is_ours(type(self)):
+            raise AttributeError(f"setting {name} would have no effect; of the options, only lr can be set")
         if name != "lr" and name in self._defaults:
             raise AttributeError(
                 f"{name} is fixed; make a new optimizer, and move the state with load_state_dict"
@@ -97,7 +98,12 @@ class Optimizer:
         self._refuse_if_sharded("step")
         params, grads = tree.flatten(params, "params").rebuilt(), tree.flatten(grads, "grads").rebuilt()
         with self._lock:
-            self._prepare(params, grads, zero_grads, [], stream).plan.choose_streams([], stream)
+            prepared = self._prepare(params, grads, zero_grads, [], stream)
+            prepared.plan.choose_streams([], stream)
+        if not prepared.step_offsets:
+            warnings.warn(
+                "bind got no gradient, so its steps will change nothing; bind once they exist", stacklevel=2
+            )
         return partial(self.step, params, grads, zero_grads, stream=stream)
 
     def reset(self) -> None:

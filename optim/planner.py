@@ -92,7 +92,7 @@ class Prepared:
                 groups.append(own)
             count = state.counts.get(owner, 0) if owner in state.entries else 0
             # State that is seeded before any step rightly starts at 1.
-            under_way = gate.ledger[STEPS] or owner in state.loaded
+            under_way = gate.ledger[STEPS] or owner in state.changes.adopted
             if under_way and state.entries.get(owner) and owner not in state.counts:
                 self._uncounted.append(owner)
             self.step_offsets[owner] = count - int(gate.ledger[STEPS])

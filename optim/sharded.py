@@ -19,7 +19,7 @@ from ..kernels.geometry import size_of
 from ..kernels.overlap import Separation
 from ..kernels.rows import Rows
 from . import checkpoint, snapshot, tree
-from .agreement import gathered, together
+from .agreement import gathered, require_close, together
 from .optimizer import Optimizer
 from .planner import owners_of_ties
 from .settings import Rate
@@ -78,8 +78,7 @@ class Sharded:
         with together(comm) as facts:
             if not isinstance(opt, Optimizer) or opt._first_elements is not None:
                 raise TypeError(f"opt must be an optimizer that is not sharded yet, not {opt!r}")
-            config = opt.get_config()
-            facts += [config["class"], *(f"{name}={value}" for name, value in config["options"].items())]
+            facts += [opt._name, *(f"{name}={value}" for name, value in opt.get_config()["options"].items())]
         self._opt, self._comm, self._maximum = opt, comm, MPI.MAX
         self._partition = Partition(comm.Get_size())
         self._shapes: dict[str, tuple[int, ...]] = {}  # of the whole tensors that the state is a share of
@@ -108,15 +107,17 @@ class Sharded:
             }
             active = {path: local[path] for path in kind_of}
             held: list[Any] = []
-            with self._undoing_new_state(), together(comm) as facts:
-                exchange = self._exchange_for(active, kind_of)
-                self._check_active(active, zero_grads)
-                wholes = {path: on_host(own.param) for path, own in active.items()}
-                shares = {path: _share(whole, *exchange.spans[path]) for path, whole in wholes.items()}
-                idle = dict.fromkeys(paths)  # Listed too, for the warnings about groups and loaded state.
-                prepared = opt._prepare(idle | shares, idle | exchange.grads, False, held, None)
-                # Few digits, since two machines' cosines may differ in the last.
-                facts += sorted(f"lr={rate:.6g}" for rate in prepared.plan.options[:, LR])
+            with self._undoing_new_state():
+                with together(comm) as facts:
+                    exchange = self._exchange_for(active, kind_of)
+                    self._check_active(active, zero_grads)
+                    wholes = {path: on_host(own.param) for path, own in active.items()}
+                    shares = {path: _share(whole, *exchange.spans[path]) for path, whole in wholes.items()}
+                    idle = dict.fromkeys(sorted(paths))  # For the warnings about groups and loaded state.
+                    prepared = opt._prepare(idle | shares, idle | exchange.grads, False, held, None)
+                    rates = prepared.plan.options[:, LR].tolist() if prepared.written_lr is None else []
+                    facts.append(f"{len(rates)} scheduled rates")
+                require_close(comm, rates, "the schedules' rates")
 
             own_grads = {path: on_host(own.grad) for path, own in active.items() if own.grad}
             for listed, buckets, memory in exchange.averages:

@@ -5,7 +5,9 @@ from typing import Any
 
 
 class Changes:
-    seen = False
+    def __init__(self) -> None:
+        self.seen = False
+        self.adopted: set[str] = set()  # paths whose state came from another optimizer
 
 
 class _Watched(dict[str, Any]):
@@ -57,6 +59,8 @@ class _Entries(_Watched):
         if not isinstance(path, str) or not isinstance(slots, Mapping):
             raise TypeError(f"state[{path!r}] must be a dict of arrays, under a path that is a string")
         already_ours = isinstance(slots, _Watched) and slots._changes is self._changes
+        if isinstance(slots, _Watched) and not already_ours:
+            self._changes.adopted.add(path)
         super().__setitem__(path, slots if already_ours else _Watched(self._changes, slots))
 
 

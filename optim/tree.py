@@ -24,10 +24,13 @@ class Tree(NamedTuple):
 
 
 def _register(kind: type) -> None:
-    """optree takes a container that it does not know, such as a subclass of dict, for a leaf."""
+    """optree takes a subclass of dict, list or tuple for a leaf.
+
+    Other mappings stay leaves, and so are refused: some, such as an open .npz file, hand out copies.
+    """
 
     def split(node: Any) -> tuple[Any, ...]:
-        keys = tuple(node) if isinstance(node, Mapping) else None
+        keys = tuple(node) if isinstance(node, dict) else None
         return list(node) if keys is None else [node[key] for key in keys], keys, keys
 
     def join(keys: Any, children: Any) -> Any:
@@ -38,13 +41,13 @@ def _register(kind: type) -> None:
 
 
 def flatten(tree: Any, name: str) -> Tree:
-    if isinstance(tree, Iterator | MappingView):
+    if isinstance(tree, Iterator | MappingView | Mapping) and not isinstance(tree, dict):
         raise TypeError(f"{name} is a {type(tree).__name__}; make it a list or a dict first")
     try:
         keys, leaves, structure = optree.tree_flatten_with_path(tree, none_is_leaf=True, namespace=_NAMESPACE)
     except RecursionError:
         raise ValueError(f"{name} contains itself (a cycle), or is nested too deeply") from None
-    if unknown := [kind for kind in set(map(type, leaves)) if issubclass(kind, Mapping | list | tuple)]:
+    if unknown := [kind for kind in set(map(type, leaves)) if issubclass(kind, dict | list | tuple)]:
         for kind in unknown:
             _register(kind)
         return flatten(tree, name)

@@ -130,3 +130,12 @@ def test_a_torch_view_of_shrunk_storage_is_refused(size):
     except ValueError as error:  # Not pytest.raises, whose report of a failure would read the view.
         refusal = str(error)
     assert "storage" in refusal
+
+
+def test_a_view_past_its_storage_is_refused_after_a_sound_one_like_it():
+    torch = pytest.importorskip("torch")
+    view = torch.ones(16)[8:]
+    view.untyped_storage().resize_(32)
+    kernels.grad_norm(torch.ones(8))
+    with pytest.raises(ValueError, match="storage"):
+        kernels.grad_norm(view)

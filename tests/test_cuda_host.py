@@ -201,11 +201,16 @@ def test_torch_cuda_tensors_use_their_current_stream(driver, monkeypatch):
         def __init__(self, value):
             self.array = gpu.full(4, value, "bfloat16")
 
-    facts = {"is_neg": False, "get_device": 0, "element_size": 2, "stride": (1,), "storage_offset": 0}
-    facts["untyped_storage"] = types.SimpleNamespace(nbytes=lambda: 8)
+    facts = {
+        "is_neg": False,
+        "get_device": 0,
+        "element_size": 2,
+        "stride": (1,),
+    }
     for name, value in facts.items():
         setattr(Tensor, name, lambda self, value=value: value)
     Tensor.data_ptr = lambda self: self.array.start
+    Tensor.untyped_storage = lambda self: types.SimpleNamespace(data_ptr=self.data_ptr, nbytes=lambda: 8)
     current = types.SimpleNamespace(cuda_stream=0)
     cuda, version = (
         types.SimpleNamespace(current_stream=lambda device: current),

@@ -271,3 +271,11 @@ def test_a_refused_stream_leaves_no_state():
         with pytest.raises(ValueError, match="stream="):
             call(np.ones(2), np.ones(2), stream=1)
     assert not opt.state
+
+
+def test_a_mapping_that_hands_out_copies_is_refused(tmp_path):
+    np.savez(tmp_path / "weights.npz", w=np.ones(2))
+    with np.load(tmp_path / "weights.npz") as weights:
+        for params, grads in ((weights, {"w": np.ones(2)}), ([weights], [{"w": np.ones(2)}])):
+            with pytest.raises((TypeError, ValueError), match="params|parameter"):
+                optim.SGD().step(params, grads)

@@ -120,3 +120,4 @@ def test_a_gradient_that_is_infinite_in_the_compute_type_skips(device):
         param = device.full(2, 0, dtype)
         assert optim.Adam(skip_nonfinite=True, **options).step(param, grad).applied is applied
         assert device.get(param) == pytest.approx([-1e-3 * applied] * 2)
+    assert not optim.SGD(loss_scale=2**-10).step(device.full(1, 0), device.full(1, 1e37)).applied

@@ -78,6 +78,8 @@ def test_overlap_and_repeats_are_refused_in_any_layout():
         sgd(memory[:4], memory[5:1:-1])
     with pytest.raises(ValueError, match="elements that share"):
         sgd(np.lib.stride_tricks.as_strided(memory, (4,), (0,)), np.ones(4))
+    with pytest.raises(ValueError, match="elements that share"):
+        sgd(np.lib.stride_tricks.sliding_window_view(memory, 3, writeable=True), np.ones((6, 3)))
     assert (memory == 1).all()
     sgd(memory[::2], memory[1::2])
     sgd(memory[:4], np.broadcast_to(2.0, 4))

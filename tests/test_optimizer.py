@@ -212,3 +212,14 @@ def test_state_that_arrives_without_a_count_warns():
     opt.state["new"] = opt.state.pop("old")
     with pytest.warns(UserWarning, match="'new'.*step count"):
         opt.step({"new": param}, {"new": np.ones(2)})
+    heir, seeded = optim.Adam(), optim.Adagrad()
+    heir.state.update(opt.state)
+    with pytest.warns(UserWarning, match="step count"):
+        heir.step({"new": param}, {"new": np.ones(2)})
+    seeded.state = {"0": {"sum": np.ones(2)}}
+    assert seeded.step(param, np.ones(2)).applied
+
+
+def test_binding_before_there_are_gradients_warns():
+    with pytest.warns(UserWarning, match="no gradient"):
+        optim.SGD().bind({"w": np.ones(2)}, {"w": None})

@@ -1,6 +1,7 @@
 """Users' algorithms, through the mechanism of the built-in ones."""
 
 import inspect
+import math
 
 import numba
 import numpy as np
@@ -94,18 +95,37 @@ def test_classes_of_one_name_are_never_confused():
 
 def test_a_subclass_with_its_own_arguments_comes_back_as_it_was():
     class Halved(optim.SGD):
-        def __init__(self, lr=1.0, **options):
-            super().__init__(lr / 2, **options)
+        def __init__(self, lr=1.0, momentum=0.9, **options):
+            super().__init__(lr / 2, momentum=momentum, **options)
             self.note = "kept"
 
     class ByWidth(optim.SGD):
         def __init__(self, width):
             super().__init__(1 / width, momentum=0.5)
 
-    for opt in (ByWidth(8), Halved(0.5)):
-        twin = optim.from_config(opt.get_config())
-        assert type(twin) is type(opt) and twin.get_config() == opt.get_config()
-    assert twin.note == "kept"
+    twin = optim.from_config(Halved(0.5).get_config())
+    assert (type(twin), twin.lr, twin.note, twin.get_config()["options"]["momentum"]) == (
+        Halved,
+        0.25,
+        "kept",
+        0.9,
+    )
+    partial = optim.from_config({"class": "Halved", "options": {"lr": 0.25}})
+    assert partial.get_config() == twin.get_config()
+    with pytest.warns(UserWarning, match="bypassed"):
+        assert optim.from_config(ByWidth(8).get_config()).get_config() == ByWidth(8).get_config()
+
+
+@pytest.mark.parametrize(
+    ("coefficients", "value"),
+    [(lambda o, progress: (1 // int(o.knob - 1),), 2), (lambda o, progress: (-math.log2(1 - o.knob),), 0.5)],
+)
+def test_an_option_without_a_default_may_be_a_count_or_a_fraction(coefficients, value):
+    @kernels.algorithm(coefficients, lambda param, grad, state, c: (param - c[0] * grad, state))
+    def mine(param, grad, *, step=None, lr=1.0, knob): ...
+
+    mine(param := np.zeros(1), np.ones(1), knob=value)
+    assert param == -1
 
 
 def test_mistakes_in_a_declaration_are_named():

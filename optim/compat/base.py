@@ -14,12 +14,6 @@ class Foreign(Optimizer):
 
     _never_warns_of = ("float16",)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """In that system, assigning an option by its name there takes effect."""
-        if not (name.startswith("_") or name in self._defaults or hasattr(type(self), name)):
-            raise AttributeError(f"setting {name} would have no effect; of the options, only lr can be set")
-        super().__setattr__(name, value)
-
 
 class Recipe(NamedTuple):
     """How one class of another system maps to ours."""

@@ -33,6 +33,10 @@ SYSTEMS: dict[str, Mapping[str, Recipe]] = {
     "torch": {name: _torch_recipe(getattr(classes, name)) for name in _IN_TORCH},
     "sklearn": sklearn.RECIPES,
 }
+for _recipes in SYSTEMS.values():
+    for _recipe in _recipes.values():
+        if issubclass(_recipe.cls, Foreign):  # In their systems, these options can be assigned.
+            _recipe.cls._misnomers = _recipe.cls._misnomers.union(_recipe.defaults)
 
 
 def like(system: str, name: str, **config: Any) -> Optimizer:

@@ -159,11 +159,18 @@ def errors_reach_every_rank():
         sharded.weight_decay = 0.1
     with pytest.raises(ValueError, match="read-only"):
         sharded.bind({"w": np.broadcast_to(np.ones(5), 5)} if odd else params, good[1])
-    for schedule, message in ((lambda n: 1 + odd, "lr=2"), (lambda n: -odd, "schedule")):
+    for schedule, message in ((lambda n: 1 + odd, "rates"), (lambda n: -odd, "schedule")):
         scheduled = optim.Sharded(optim.Adam(schedule), comm)
         with pytest.raises(ValueError, match=message):
             scheduled.step(*good)
         assert not scheduled.state
+    swapped = {"a": {"lr": lambda n: 1 + odd}, "b": {"lr": lambda n: 2 - odd}}
+    with pytest.raises(ValueError, match="rates"):
+        optim.Sharded(optim.SGD(groups=swapped), comm).step(
+            *({k: np.ones(3) for k in "ab"} for _ in range(2))
+        )
+    nearly = optim.Sharded(optim.SGD(lambda n: 0.1 * 0.5**9 * (1 + odd * 2e-16)), comm)
+    assert nearly.step(np.ones(3), np.ones(3)).applied
     assert (params["w"] == before).all() and sharded.step(*good).applied and sharded.steps == 2
 
 
