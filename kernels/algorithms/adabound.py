@@ -41,9 +41,13 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     return param - rate * m, (m, v, peak)
 
 
-def check(o: Options) -> None:
+def check_gamma(o: Options) -> None:
     if o.gamma == 0:
         raise ValueError("gamma must be above 0")
+
+
+def check(o: Options) -> None:
+    check_gamma(o)
     if o.base_lr == 0:
         raise ValueError("base_lr must be above 0")
 

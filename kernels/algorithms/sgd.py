@@ -39,9 +39,10 @@ def needs_step(o: Options) -> bool:
     return bool(o.momentum != 0 and o.dampening != 0)
 
 
-@algorithm(
-    coefficients, rule, slots={"momentum_buffer": Slot(when="momentum")}, check=check, needs_step=needs_step
-)
+SLOTS = {"momentum_buffer": Slot(when="momentum")}
+
+
+@algorithm(coefficients, rule, slots=SLOTS, check=check, needs_step=needs_step)
 def sgd(
     param: Buffers,
     grad: Buffers,

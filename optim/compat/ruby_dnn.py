@@ -21,12 +21,7 @@ def _adabound_coefficients(o: Options, progress: Progress) -> adabound.Coefficie
     return adabound.bounded(o, o.lr * correction, o.final_lr * correction, progress.optimizer_step)
 
 
-def _check_gamma(o: Options) -> None:
-    if o.gamma == 0:
-        raise ValueError("gamma must be above 0")
-
-
-@kernels.algorithm(_sgd_coefficients, sgd.rule, slots={"momentum_buffer": kernels.Slot(when="momentum")})
+@kernels.algorithm(_sgd_coefficients, sgd.rule, slots=sgd.SLOTS)
 def ruby_dnn_sgd(
     param: Any, grad: Any, momentum_buffer: Any, *, step: int, lr: float, momentum: float
 ) -> None: ...
@@ -38,7 +33,7 @@ def ruby_dnn_nesterov(
 ) -> None: ...
 
 
-@kernels.algorithm(_adabound_coefficients, adabound.rule, slots=adam.SLOTS, check=_check_gamma)
+@kernels.algorithm(_adabound_coefficients, adabound.rule, slots=adam.SLOTS, check=adabound.check_gamma)
 def ruby_dnn_adabound(
     param: Any,
     grad: Any,

@@ -14,7 +14,7 @@ def _sgd_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
     return sgd.Coefficients(o.momentum, -o.lr, -1.0, 0.0)
 
 
-@kernels.algorithm(_sgd_coefficients, sgd.rule, slots={"momentum_buffer": kernels.Slot(when="momentum")})
+@kernels.algorithm(_sgd_coefficients, sgd.rule, slots=sgd.SLOTS)
 def sklearn_sgd(
     param: Any,
     grad: Any,
