@@ -2,7 +2,9 @@
 
 import functools
 import math
+import operator
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,11 +53,11 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def storage_end(tensor: Any) -> int:
-    """torch lets a storage shrink under its views."""
-    storage = tensor.untyped_storage()
-    end: int = storage.data_ptr() + storage.nbytes()
-    return end
+def storage_ends(tensors: list[Any]) -> Iterator[int]:
+    """torch lets a storage shrink under its views, and it may keep its address when it does."""
+    torch = sys.modules["torch"]
+    storages, kind = list(map(torch.Tensor.untyped_storage, tensors)), torch.UntypedStorage
+    return map(operator.add, map(kind.data_ptr, storages), map(kind.nbytes, storages))
 
 
 def torch_stream(device: int) -> int:
@@ -182,7 +184,7 @@ def _from_torch(tensor: Any, label: str) -> Buffer:
         str(tensor.dtype).removeprefix("torch."), itemsize, tuple(tensor.shape), strides, device
     )
     try:
-        address, end = tensor.data_ptr(), storage_end(tensor)
+        address, end = tensor.data_ptr(), next(storage_ends([tensor]))
     except RuntimeError:  # A wrapper, as inside torch.func.
         address = end = 0
     last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))

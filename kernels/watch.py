@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .buffers import CPU, Buffer, describe, is_numpy, is_torch, storage_end, torch_stream
+from .buffers import CPU, Buffer, describe, is_numpy, is_torch, storage_ends, torch_stream
 from .census import CHANGED, MOVED, SAME, Census, layouts_are_known
 from .dtypes import RESIDUAL
 from .geometry import extent
@@ -103,11 +103,8 @@ class _TorchWatcher(Watcher):
                 if list(map(read, tensors)) != facts:
                     return None
             found = list(map(self._data_ptr, tensors))
-            if found != self._last:  # Resizing a storage moves it.
-                before = self._last or [0] * len(found)
-                for tensor, address, last, length in zip(tensors, found, before, self._lengths, strict=True):
-                    if address != last and address + length > storage_end(tensor):
-                        return None
+            if any(map(operator.gt, map(operator.add, found, self._lengths), storage_ends(tensors))):
+                return None
         except RuntimeError:  # A sparse tensor has neither strides nor an address.
             return None
         return found if found == self._last or all(found) else None

@@ -132,6 +132,24 @@ def test_a_torch_view_of_shrunk_storage_is_refused(size):
     assert "storage" in refusal
 
 
+@pytest.mark.parametrize("shrunk", ["param", "grad"])
+def test_storage_that_shrinks_without_moving_is_refused(shrunk):
+    torch = pytest.importorskip("torch")
+    memory = np.ones(16, "f4")
+    opt, tensors = (
+        optim.SGD(),
+        {"param": torch.ones(16), "grad": torch.ones(16), shrunk: torch.from_numpy(memory)},
+    )
+    opt.step(*tensors.values())
+    before = tensors["param"].tolist()
+    # An allocator often gives a freed storage its old address back; this does so every time.
+    for smaller in (torch.empty(0), torch.from_numpy(memory[:8])):
+        tensors[shrunk].untyped_storage()._swap_data_ptr_(smaller.untyped_storage())
+    with pytest.raises(ValueError, match="storage"):
+        opt.step(*tensors.values())
+    assert (memory if shrunk == "param" else tensors["param"]).tolist() == before
+
+
 def test_a_view_past_its_storage_is_refused_after_a_sound_one_like_it():
     torch = pytest.importorskip("torch")
     view = torch.ones(16)[8:]

@@ -206,19 +206,19 @@ def test_torch_cuda_tensors_use_their_current_stream(driver, monkeypatch):
         "get_device": 0,
         "element_size": 2,
         "stride": (1,),
+        "nbytes": 8,
     }
     for name, value in facts.items():
         setattr(Tensor, name, lambda self, value=value: value)
     Tensor.data_ptr = lambda self: self.array.start
-    Tensor.untyped_storage = lambda self: types.SimpleNamespace(data_ptr=self.data_ptr, nbytes=lambda: 8)
+    Tensor.untyped_storage = lambda self: self
     current = types.SimpleNamespace(cuda_stream=0)
     cuda, version = (
         types.SimpleNamespace(current_stream=lambda device: current),
         types.SimpleNamespace(hip=None),
     )
-    monkeypatch.setitem(
-        sys.modules, "torch", types.SimpleNamespace(Tensor=Tensor, cuda=cuda, version=version)
-    )
+    torch = types.SimpleNamespace(Tensor=Tensor, UntypedStorage=Tensor, cuda=cuda, version=version)
+    monkeypatch.setitem(sys.modules, "torch", torch)
     opt, param, grads = optim.SGD(1, momentum=0.5), Tensor(0), [Tensor(2), Tensor(3), Tensor(6)]
     for current.cuda_stream, grad in zip((0x60, 0, 0x70), grads, strict=True):
         opt.step(param, grad)
