@@ -1,5 +1,6 @@
 """A gradient for some rows of a table."""
 
+import itertools
 import math
 from typing import Any
 
@@ -10,6 +11,8 @@ from . import checks
 from .arrays import on_host
 from .buffers import CPU, Buffer, Layout, describe
 from .tables import Table
+
+_MOST_AXES = 64  # NumPy's limit.
 
 
 class Rows:
@@ -27,6 +30,20 @@ class Rows:
         return f"Rows(indices={self.indices!r}, values={self.values!r})"
 
 
+def _refuse_masks(nest: Any, label: str) -> None:
+    """NumPy drops the masks of whatever it makes an array from, at any depth."""
+    level = [nest]
+    for _ in range(_MOST_AXES + 1):
+        kinds = set(map(type, level))
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+            raise TypeError(f"{label} hold a masked array, whose mask would be ignored")
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            return
+        lists = {id(part): part for part in level if isinstance(part, list | tuple)}
+        level = list(itertools.chain.from_iterable(lists.values()))
+    raise TypeError(f"{label} are nested too deeply for an array, or contain themselves")
+
+
 def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
     if table.device != CPU or any(
         hasattr(part, "__cuda_array_interface__") for part in (rows.indices, rows.values)
@@ -36,6 +53,7 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
         raise ValueError(f"{label} is Rows, but its parameter has no axes")
     values = rows.values
     if isinstance(values, list | tuple):
+        _refuse_masks(values, f"the values in {label}")
         try:
             values = np.array(values).astype(np.float64, casting="same_kind")
         except (TypeError, ValueError) as error:
@@ -49,8 +67,7 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
 
 def coalesce(indices: Any, values: Buffer, label: str, table: Layout) -> tuple[Table, NDArray[Any]]:
     """The distinct rows in order, and the summed gradient of each."""
-    if isinstance(indices, np.ma.MaskedArray):
-        raise TypeError(f"the indices in {label} are a masked array, whose mask would be ignored")
+    _refuse_masks(indices, f"the indices in {label}")
     try:
         indices = np.asarray(indices)
     except ValueError as error:

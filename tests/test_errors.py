@@ -249,6 +249,12 @@ def test_assigning_a_fixed_option_is_an_error():
         (lambda: kernels.sgd([np.ones(2)] * 2, [np.ones(2)] * 2, step=[1, [2]]), "step"),
         (lambda: optim.SGD().step(np.ones(2), optim.Rows([0, [1]], [1, 1])), "indices in gradient"),
         (lambda: optim.SGD().step(np.ones(2), optim.Rows(np.ma.array([0], mask=True), [1])), "masked"),
+        (lambda: optim.SGD().step(np.ones(2), optim.Rows([np.ma.array([0], mask=True)], [[1]])), "masked"),
+        (
+            lambda: optim.SGD().step(np.ones((2, 1)), optim.Rows([0], [np.ma.array([1.0], mask=True)])),
+            "masked",
+        ),
+        (lambda: optim.SGD().step(np.ones((2, 1)), optim.Rows([0], [(np.ma.masked,)])), "masked"),
         (lambda: optim.SGD().step(np.ones(2), optim.Rows([0], [None])), "values in gradient"),
         (lambda: optim.schedules.exponential(1, 10, 1)(400), "overflows"),
         (lambda: optim.from_config({"class": "SGD", "options": {"groups": [1]}}), "groups"),
@@ -257,6 +263,14 @@ def test_assigning_a_fixed_option_is_an_error():
 def test_slips_get_their_own_words(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def test_rows_that_contain_themselves_are_refused():
+    cyclic = []
+    cyclic += [cyclic, cyclic]
+    for rows in (optim.Rows(cyclic, [1]), optim.Rows([0], cyclic)):
+        with pytest.raises(TypeError, match="contain themselves"):
+            optim.SGD().step(np.ones(2), rows)
 
 
 def test_assignments_that_would_have_no_effect_are_refused():
