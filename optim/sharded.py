@@ -79,12 +79,13 @@ class Sharded:
             if not isinstance(opt, Optimizer) or opt._first_elements is not None:
                 raise TypeError(f"opt must be an optimizer that is not sharded yet, not {opt!r}")
             facts += [opt._name, *(f"{name}={value}" for name, value in opt.get_config()["options"].items())]
+            whole = opt._snapshot(copy=False)
         self._opt, self._comm, self._maximum = opt, comm, MPI.MAX
         self._partition = Partition(comm.Get_size())
         self._shapes: dict[str, tuple[int, ...]] = {}  # of the whole tensors that the state is a share of
         self._exchange: tuple[Any, Exchange] | None = None
         self._first_elements: dict[str, int] = {}
-        self.load_state_dict(opt._snapshot(copy=False))
+        self.load_state_dict(whole)
         opt._first_elements = self._first_elements
         _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
 

@@ -151,6 +151,10 @@ def errors_reach_every_rank():
         sharded.save("no-such-folder/opt")
     with pytest.raises(ValueError, match="lr="):
         optim.Sharded(optim.Adam(1 + odd), comm)
+    seeded = optim.Adagrad()
+    seeded.state = {"w": {"sum": np.ones(5, int if odd else float)}}
+    with pytest.raises(TypeError, match="int64"):
+        optim.Sharded(seeded, comm)
     with pytest.raises(TypeError, match="Sharded"):
         inner.save("opt")
     with pytest.raises(TypeError, match="pickled"):
