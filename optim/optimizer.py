@@ -254,6 +254,8 @@ class Optimizer:
     def _snapshot(self, copy: bool) -> dict[str, Any]:
         with self._lock:
             self._settle()
+            if warning := self._state.missing_counts(self._state.entries, self.steps):
+                warnings.warn(warning, stacklevel=3)
             return snapshot.take(self._algorithm, self._settings, self._state, self._gate, copy)
 
     def _restore(self, state_dict: Any, copy: bool) -> None:

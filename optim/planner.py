@@ -77,7 +77,6 @@ class Prepared:
         self._made: dict[str, dict[str, Any]] = {}
         self._coalesced: dict[tuple[int, int], tuple[Table, int]] = {}
         self._tied: list[tuple[int, int]] = []
-        self._uncounted: list[str] = []
         self._row_values: dict[int, Buffer] = {}
         self.step_offsets: dict[str, int] = {}  # Each stepped path's count minus the optimizer's.
 
@@ -91,14 +90,11 @@ class Prepared:
             if own not in groups:
                 groups.append(own)
             count = state.counts.get(owner, 0) if owner in state.entries else 0
-            # State that is seeded before any step rightly starts at 1.
-            under_way = gate.ledger[STEPS] or owner in state.changes.adopted
-            if under_way and state.entries.get(owner) and owner not in state.counts:
-                self._uncounted.append(owner)
             self.step_offsets[owner] = count - int(gate.ledger[STEPS])
             leaves, variant, rows = self._streams(index, position, owner, own)
             key = noise_key(owner) + first_elements.get(owner, 0)
             tensors.append(Tensor(leaves, variant, groups.index(own), self.step_offsets[owner], key, rows))
+        self._missing_counts = state.missing_counts(self.step_offsets, gate.ledger[STEPS])
 
         sections = (self._params, self._grads, self._rest)
         self.plan = Plan(
@@ -140,11 +136,8 @@ class Prepared:
                 "state in float16 cannot hold the square of a gradient below about 2e-4, so steps may be "
                 'far too large; state_dtype="bfloat16" has the range in the same memory'
             )
-        if uncounted := self._uncounted[:5]:
-            found[f"uncounted {uncounted}"] = (
-                f"the state of {uncounted} was assigned without a step count, so this is its first step; "
-                "load_state_dict carries the counts too"
-            )
+        if self._missing_counts:
+            found[self._missing_counts] = self._missing_counts
         fresh = [path for path in self.step_offsets if path not in self._state.entries]
         if fresh and (
             unclaimed := sorted(self._state.loaded.intersection(self._state.entries).difference(self._paths))

@@ -1,6 +1,6 @@
 """The state arrays by path, in dicts that notice when the user changes them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 
@@ -71,3 +71,19 @@ class State:
         self.entries = _Entries(self.changes, entries)
         self.counts = dict(counts)  # steps in which each path had a gradient
         self.loaded = set(entries)
+
+    def missing_counts(self, paths: Iterable[str], steps: float) -> str | None:
+        """A warning, if any of `paths` has state from the middle of a run, but not its count."""
+        uncounted = [
+            path
+            for path in paths
+            if path not in self.counts
+            and self.entries.get(path)
+            and (steps or path in self.changes.adopted)  # State seeded before any step rightly starts at 1.
+        ]
+        if not uncounted:
+            return None
+        return (
+            f"the state of {uncounted[:5]} was assigned without a step count, so it starts again at step 1; "
+            "load_state_dict carries the counts too"
+        )

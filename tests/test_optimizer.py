@@ -1,7 +1,9 @@
 """Trees, state, counts, groups and schedules."""
 
 import collections
+import copy
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -218,6 +220,24 @@ def test_state_that_arrives_without_a_count_warns():
         heir.step({"new": param}, {"new": np.ones(2)})
     seeded.state = {"0": {"sum": np.ones(2)}}
     assert seeded.step(param, np.ones(2)).applied
+
+
+@pytest.mark.parametrize("way", ["state_dict", "save", "deepcopy"])
+def test_state_that_leaves_without_a_count_warns(device, way, tmp_path):
+    opt, seeded = optim.Adam(), optim.Adagrad()
+    take = {
+        "state_dict": optim.Optimizer.state_dict,
+        "save": lambda opt: opt.save(tmp_path / "opt.safetensors"),
+        "deepcopy": copy.deepcopy,
+    }[way]
+    opt.step({"old": device.full(2, 1)}, {"old": device.full(2, 1)})
+    seeded.state = {"0": {"sum": device.full(2, 1)}}
+    with warnings.catch_warnings(action="error"):
+        take(opt)
+        take(seeded)
+    opt.state["new"] = opt.state.pop("old")
+    with pytest.warns(UserWarning, match="'new'.*step count"):
+        take(opt)
 
 
 def test_binding_before_there_are_gradients_warns():
