@@ -252,7 +252,7 @@ def test_planted_faults_are_caught(driver, monkeypatch, edit, symptom):
         finally:
             driver.faults.clear()
 
-    assert outcome() == "right"
+    assert (sound := outcome()) == "right", sound
     monkeypatch.setattr(gpu.full(1, 0).device, "_functions", {})
     monkeypatch.setattr("fusestep.kernels.stateless._plans._recent", {})
     monkeypatch.setattr(driver, "tamper", lambda ptx: re.sub(*edit, ptx))

@@ -234,6 +234,7 @@ def build_library(source, *flags):
 class Kernel:
     def __init__(self, ptx):
         source, self.argument_count = to_c(ptx)
+        self._name = re.search(r"\.entry\s+([\w$]+)", ptx)[1]
         self._launch = build_library(source, "-O0", "-fwrapv", "-ffp-contract=off").launch
         self._launch.argtypes = [ctypes.c_uint64] * 7
 
@@ -244,4 +245,5 @@ class Kernel:
         fault = self._launch(
             ctypes.addressof(arguments), blocks, threads, *memory, backwards, ctypes.addressof(where)
         )
-        return f"{FAULTS[fault]} at {where.value:#x}" if fault else None
+        call = f"{self._name}({', '.join(map(hex, arguments))})"
+        return f"{FAULTS[fault]} at {where.value:#x} in {call}" if fault else None

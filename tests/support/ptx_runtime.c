@@ -59,6 +59,7 @@ u64 launch(Register *given, u64 blocks, u64 threads, u64 *memory, u64 count, u64
     for (u64 turn = 0; turn < blocks && !fault; turn++) {
         block = backwards ? blocks - 1 - turn : turn;
         __builtin_memset(shared, 0xff, sizeof shared);
+        __builtin_memset(registers, 0xff, threads * sizeof *registers); /* No launch sees an earlier one's. */
         for (int barrier = 0, reached = 0; barrier != FINISHED && !fault; barrier = reached)
             for (u64 place = 0; place < threads && !fault; place++) {
                 u64 thread = backwards ? threads - 1 - place : place;
