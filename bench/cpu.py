@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from .. import kernels, optim
-from ..kernels.cpu.pool import usable_cores
-from ..kernels.dtypes import numpy_dtype
+from ..kernels.backends.cpu.pool import usable_cores
+from ..kernels.common.dtypes import numpy_dtype
 from . import cpu_report, footprint, peers, report, shapes
 from .peers import Contender, random_arrays
 from .roofline import roofline

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from .. import optim
-from ..kernels.arrays import allocate_like, on_host
-from ..kernels.buffers import DEFAULT_STREAM, describe, require_cuda
-from ..kernels.dtypes import numpy_dtype
+from ..kernels.backends.arrays import allocate_like, on_host
+from ..kernels.common.dtypes import numpy_dtype
+from ..kernels.interop.buffers import DEFAULT_STREAM, describe, require_cuda
 from . import peers, report, shapes
 from .peers import Arrays, Contender, random_arrays
 from .shapes import Shapes

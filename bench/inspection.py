@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import kernels
-from ..kernels.cuda.compiler import toolchain
-from ..kernels.dtypes import FLOATS
-from ..kernels.element import Variant
+from ..kernels.backends.cuda.compiler import toolchain
+from ..kernels.codegen.element import Variant
+from ..kernels.common.dtypes import FLOATS
 from . import report
 
 
@@ -59,7 +59,7 @@ def capability_of(arch: str) -> tuple[int, int]:
 def _row(name: str, dtype: str, arch: str) -> dict[str, Any]:
     """For the variant with the most state, with every buffer in `dtype`."""
     capability = capability_of(arch)
-    from ..kernels.cuda.loop import update_ptx
+    from ..kernels.backends.cuda.loop import update_ptx
 
     algorithm = getattr(kernels, name)._algorithm
     ptx = update_ptx(Variant(algorithm, dtype, dtype, dtype, tuple(algorithm.slots)), False, capability)

@@ -12,14 +12,14 @@ from llvmlite import ir
 from numba import njit, types
 from numpy.typing import NDArray
 
-from ..kernels.cpu.launch import Job
-from ..kernels.cpu.loop import LOOP
-from ..kernels.cpu.native import Native
-from ..kernels.cpu.primitives import prefer_wide_vectors, tuple_reader
-from ..kernels.dtypes import ITEMSIZE
-from ..kernels.element import GRAD, Streams
-from ..kernels.intrinsics import Builder, Context, Value, emits
-from ..kernels.tables import Work, address_of
+from ..kernels.backends.cpu.launch import Job
+from ..kernels.backends.cpu.loop import LOOP
+from ..kernels.backends.cpu.native import Native
+from ..kernels.backends.cpu.primitives import prefer_wide_vectors, tuple_reader
+from ..kernels.codegen.element import GRAD, Streams
+from ..kernels.codegen.intrinsics import Builder, Context, Value, emits
+from ..kernels.common.dtypes import ITEMSIZE
+from ..kernels.common.tables import Work, address_of
 from .timing import Step
 
 

@@ -3,13 +3,13 @@
 Only the names in `__all__` are public.
 """
 
-from ..kernels.rows import Rows
+from ..kernels.plan.rows import Rows
 from . import compat, schedules
 from .classes import SGD, AdaBound, Adadelta, Adagrad, Adam, Adamax, AdamW, Lion, NAdam, RAdam, RMSprop
+from .distributed.sharded import Sharded
 from .loading import from_config, load
 from .optimizer import Optimizer
 from .settings import DynamicScale
-from .sharded import Sharded
 
 __all__ = [
     "SGD",

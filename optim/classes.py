@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from .. import kernels
-from ..kernels.options import positive
+from ..kernels.api.options import positive
 from .optimizer import Optimizer
 from .settings import Common, Rate
 

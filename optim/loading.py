@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from . import checkpoint
-from .config import is_ours, parse
+from .checkpoint import file as checkpoint
+from .checkpoint.config import is_ours, parse
 from .optimizer import Optimizer
 from .settings import Rate
 

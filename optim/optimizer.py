@@ -7,13 +7,15 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
-from ..kernels import gate as ledger
-from ..kernels import options as check
-from ..kernels.declare import spell_out
-from ..kernels.definition import REQUIRED, Algorithm
-from ..kernels.gate import STEPS, Gate, StepResult, Sums
-from . import checkpoint, snapshot, tree
-from .config import config_of, is_ours, register
+from ..kernels.api import options as check
+from ..kernels.api.declare import spell_out
+from ..kernels.codegen import verdict as ledger
+from ..kernels.codegen.definition import REQUIRED, Algorithm
+from ..kernels.codegen.verdict import STEPS, Gate, StepResult, Sums
+from . import tree
+from .checkpoint import file as checkpoint
+from .checkpoint import state_dicts as snapshot
+from .checkpoint.config import config_of, is_ours, register
 from .locks import step_lock
 from .planner import Prepared, rate_at
 from .settings import COMMON_DEFAULTS, RESERVED, DynamicScale, Rate, Settings, rate

@@ -3,20 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..kernels import checks
-from ..kernels.arrays import allocate_like, is_laid_out_like, on_host
-from ..kernels.buffers import Buffer, describe
-from ..kernels.coefficients import LR, options_row
-from ..kernels.definition import Algorithm
-from ..kernels.dtypes import HALVES, RESIDUAL, compute_type
-from ..kernels.element import Variant
-from ..kernels.gate import STEPS, Gate
-from ..kernels.noise import noise_key
-from ..kernels.options import non_negative
-from ..kernels.plan import Plan, Tensor
-from ..kernels.rows import Rows, coalesce, describe_values
-from ..kernels.tables import Table
-from ..kernels.watch import Section
+from ..kernels.api.options import non_negative
+from ..kernels.backends.arrays import allocate_like, is_laid_out_like, on_host
+from ..kernels.codegen.coefficients import LR, options_row
+from ..kernels.codegen.definition import Algorithm
+from ..kernels.codegen.element import Variant
+from ..kernels.codegen.noise import noise_key
+from ..kernels.codegen.verdict import STEPS, Gate
+from ..kernels.common.dtypes import HALVES, RESIDUAL, compute_type
+from ..kernels.common.tables import Table
+from ..kernels.interop.buffers import Buffer, describe
+from ..kernels.plan import checks
+from ..kernels.plan.plan import Plan, Tensor
+from ..kernels.plan.rows import Rows, coalesce, describe_values
+from ..kernels.plan.watch import Section
 from . import tree
 from .settings import PathSettings, Rate, Settings
 from .state import State

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..kernels import options as _options
+from ..kernels.api import options as _options
 
 __all__ = ["constant", "cosine", "exponential", "linear", "one_cycle", "staircase"]
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
-from ..kernels import options as check
-from ..kernels.definition import REQUIRED, Algorithm, Options
-from ..kernels.dtypes import float_name
+from ..kernels.api import options as check
+from ..kernels.codegen.definition import REQUIRED, Algorithm, Options
+from ..kernels.common.dtypes import float_name
 
 Rate = float | Callable[[int], float]
 

@@ -74,7 +74,7 @@ def test_cuda_without_a_gpu_says_so_in_a_line():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_cuda_benchmark_on_the_emulator(driver, monkeypatch, dtype):
     from fusestep.bench import cuda
-    from fusestep.kernels.cuda import driver as host
+    from fusestep.kernels.backends.cuda import driver as host
 
     monkeypatch.setattr(peers, "installed", lambda module: False)
     copy, ours = cuda.measure(host, "small", shapes.TINY, dtype, rounds=2)

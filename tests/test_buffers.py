@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from fusestep.kernels import census
+from fusestep.kernels.interop import reader as census
 
 
 class OnlyDlpack:
@@ -104,7 +104,7 @@ def test_torch_tensors_without_plain_memory_are_refused():
 
 def test_the_portable_watcher_takes_over_where_structs_are_unknown(monkeypatch):
     assert census.layouts_are_known()
-    monkeypatch.setattr("fusestep.kernels.watch.layouts_are_known", lambda: False)
+    monkeypatch.setattr("fusestep.kernels.plan.watch.layouts_are_known", lambda: False)
     monkeypatch.setattr(census, "_compiled", None)
     opt, param = optim.SGD(1), np.zeros(3)
     for grad in [np.full(3, value) for value in (1.0, 2.0, 4.0)]:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from fusestep.kernels import dlpack
+from fusestep.kernels.interop import dlpack
 from support.devices import Gpu, GpuArray
 from support.processes import python
 
@@ -108,7 +108,7 @@ def test_state_takes_the_memory_that_a_pool_has_kept(driver, monkeypatch):
 
 
 def test_a_gpu_too_old_for_the_compilers_is_named(driver):
-    from fusestep.kernels.cuda import loop
+    from fusestep.kernels.backends.cuda import loop
 
     with pytest.raises(ValueError, match=r"capability 3\.0"):
         loop.decide_ptx((3, 0))
@@ -254,7 +254,7 @@ def test_planted_faults_are_caught(driver, monkeypatch, edit, symptom):
 
     assert (sound := outcome()) == "right", sound
     monkeypatch.setattr(gpu.full(1, 0).device, "_functions", {})
-    monkeypatch.setattr("fusestep.kernels.stateless._plans._recent", {})
+    monkeypatch.setattr("fusestep.kernels.api.calls._plans._recent", {})
     monkeypatch.setattr(driver, "tamper", lambda ptx: re.sub(*edit, ptx))
     assert symptom in outcome()
 

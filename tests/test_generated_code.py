@@ -7,8 +7,8 @@ import pytest
 from numba.core.registry import cpu_target
 
 from fusestep import kernels
-from fusestep.kernels.cpu import loop, native
-from fusestep.kernels.element import Variant
+from fusestep.kernels.backends.cpu import loop, native
+from fusestep.kernels.codegen.element import Variant
 from support.devices import require_cuda_compiler
 from support.reference import DTYPES
 
@@ -72,7 +72,7 @@ def test_cpu_loops_are_vectorised_and_call_nothing(monkeypatch, case):
 def test_cuda_kernels_assemble_without_spills_or_stray_float64(case):
     require_cuda_compiler()
     from fusestep.bench.inspection import capability_of, examine
-    from fusestep.kernels.cuda.loop import update_ptx
+    from fusestep.kernels.backends.cuda.loop import update_ptx
 
     variant = variant_of(case)
     found = examine(update_ptx(variant, case["strided"], capability_of(case["arch"])), case["arch"])
@@ -84,7 +84,7 @@ def test_cuda_kernels_assemble_without_spills_or_stray_float64(case):
 def test_the_small_cuda_kernels_assemble(arch):
     require_cuda_compiler()
     from fusestep.bench.inspection import capability_of, examine
-    from fusestep.kernels.cuda import driver, loop
+    from fusestep.kernels.backends.cuda import driver, loop
 
     capability = capability_of(arch)
     texts = [

@@ -101,7 +101,7 @@ def test_ctrl_c_leaves_whole_counted_steps():
 def test_importing_is_light():
     code = """
         import sys
-        from fusestep.kernels.cpu import native
+        from fusestep.kernels.backends.cpu import native
         assert not native._loaded
         optim.Adam().step(np.ones(3, "f2"), np.ones(3, "f2"))
         heavy = {"torch", "cupy", "cuda", "numba.cuda", "mpi4py", "ml_dtypes", "safetensors"}

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fusestep import optim
-from fusestep.optim.shares import flat_copy
+from fusestep.optim.distributed.shares import flat_copy
 from support.processes import mpiexec
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..declare import Buffers, Common, Step, algorithm
-from ..definition import Options, Progress, State
+from ..api.declare import Buffers, Common, Step, algorithm
+from ..codegen.definition import Options, Progress, State
 from .adam import SLOTS, corrected, moments
 
 

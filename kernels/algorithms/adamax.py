@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Unpack
 
-from ..declare import Buffers, Common, Step, algorithm
-from ..definition import Options, Progress, State
+from ..api.declare import Buffers, Common, Step, algorithm
+from ..codegen.definition import Options, Progress, State
 
 
 class Coefficients(NamedTuple):

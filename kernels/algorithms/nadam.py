@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..declare import Buffers, Common, Step, algorithm
-from ..definition import Options, Progress, Slot, State
+from ..api.declare import Buffers, Common, Step, algorithm
+from ..codegen.definition import Options, Progress, Slot, State
 from .adam import moments
 
 NEGLIGIBLE = 2.0**-54  # From here down, 1 - product is exactly 1.

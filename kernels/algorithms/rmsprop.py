@@ -5,8 +5,8 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..declare import Buffers, Common, Step, algorithm
-from ..definition import Options, Progress, Slot, State
+from ..api.declare import Buffers, Common, Step, algorithm
+from ..codegen.definition import Options, Progress, Slot, State
 
 ZERO: float = np.float32(0)  # type: ignore[assignment]  # A plain 0 would widen float32 arithmetic.
 

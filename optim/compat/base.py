@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ... import kernels
 from ...kernels.algorithms import adam
-from ...kernels.definition import Options, Progress
+from ...kernels.codegen.definition import Options, Progress
 from ..optimizer import Optimizer
 
 

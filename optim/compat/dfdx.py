@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import kernels
 from ...kernels.algorithms import adam, rmsprop
-from ...kernels.definition import Options, Progress
+from ...kernels.codegen.definition import Options, Progress
 from .base import Foreign, Recipe, adam_kernel
 
 

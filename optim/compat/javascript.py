@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import kernels
 from ...kernels.algorithms import adadelta, adam
-from ...kernels.definition import Options, Progress, State
+from ...kernels.codegen.definition import Options, Progress, State
 from .base import Foreign, Recipe, adam_kernel, adam_options
 
 

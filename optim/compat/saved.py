@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels import options
+from ...kernels.api import options
 from ..optimizer import Optimizer
 from .base import Foreign
 from .ruby_dnn import DUMPED_SLOTS

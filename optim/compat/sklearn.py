@@ -4,7 +4,7 @@ from typing import Any
 
 from ... import kernels
 from ...kernels.algorithms import sgd
-from ...kernels.definition import Options, Progress
+from ...kernels.codegen.definition import Options, Progress
 from .base import Foreign, Recipe, adam_kernel, adam_options, uncorrected_eps
 
 

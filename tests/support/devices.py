@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 
-from fusestep.kernels.buffers import require_cuda
+from fusestep.kernels.interop.buffers import require_cuda
 
 from .standin import Driver
 
@@ -26,7 +26,7 @@ class GpuArray:
     """A foreign CUDA array, in an allocation that ends where it does."""
 
     def __init__(self, array, ordinal=0, stream=None, inside=None):
-        from fusestep.kernels.cuda import driver
+        from fusestep.kernels.backends.cuda import driver
 
         self.shape, self.dtype, self.strides, self.stream = array.shape, array.dtype, array.strides, stream
         self.writable, self.device = array.flags.writeable, driver.device(ordinal)
@@ -104,7 +104,7 @@ class Gpu(Cpu):
 
 def require_cuda_compiler():
     pytest.importorskip("numba_cuda", reason="needs the `cuda-tools` extra")
-    from fusestep.kernels.cuda.compiler import toolchain
+    from fusestep.kernels.backends.cuda.compiler import toolchain
 
     try:
         toolchain()

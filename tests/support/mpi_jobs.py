@@ -12,7 +12,7 @@ import pytest
 from mpi4py import MPI
 
 from fusestep import kernels, optim
-from fusestep.optim import shares
+from fusestep.optim.distributed import shares
 
 from .reference import CASES
 

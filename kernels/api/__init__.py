@@ -1,0 +1,1 @@
+"""Kernel functions: declaring them, calling them, and their use inside `@njit`."""

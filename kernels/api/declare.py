@@ -1,0 +1,114 @@
+"""`algorithm`: the decorator that turns two small functions and a signature into a fused kernel."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict, cast
+
+from ..codegen.definition import MAX_SLOTS, REQUIRED, Algorithm, Options, Slot
+from ..codegen.intrinsics import Function
+from . import njit as inline
+from .calls import Caller
+
+Buffers = Any  # one buffer, or a list of them
+Step = int | Sequence[int]  # from 1; for all tensors, or for each
+
+
+class Common(TypedDict, total=False):
+    """The keywords of every kernel function."""
+
+    weight_decay: float
+    decoupled_weight_decay: bool
+    maximize: bool
+    grad_scale: float
+    clip_value: float | None
+    zero_grads: bool
+    rounding: str
+    seed: int
+    residual: Buffers
+    dtype: Any
+    stream: Any
+
+
+_COMMON_DEFAULTS: Common = {
+    "weight_decay": 0.0,
+    "decoupled_weight_decay": False,
+    "maximize": False,
+    "grad_scale": 1.0,
+    "clip_value": None,
+    "zero_grads": False,
+    "rounding": "nearest",
+    "seed": 0,
+    "residual": None,
+    "dtype": None,
+    "stream": None,
+}
+
+
+def spell_out(signature: inspect.Signature, defaults: Mapping[str, Any]) -> inspect.Signature:
+    """Replace `**common` by its keywords, so that `help()` shows them."""
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    extra = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        for name, default in defaults.items()
+        if name not in signature.parameters
+    ]
+    return signature.replace(parameters=own + extra)
+
+
+def algorithm(
+    coefficients: Callable[..., Any],
+    rule: Callable[..., Any],
+    *,
+    slots: Mapping[str, Slot] | None = None,
+    check: Callable[[Options], None] | None = None,
+    needs_step: Callable[[Options], bool] | None = None,
+    defaults: Common | None = None,
+) -> Callable[[Function], Function]:
+    """Make a kernel function, for every dtype and both devices, out of the signature it decorates.
+
+    The signature is `(param, grad, *state, *, step, lr, **options)`; the body is never run. Each option
+    is a flag, a number that is at least 0, or a tuple of such numbers (below 1 if it is named `betas`).
+
+    coefficients: `(options, progress)` to a tuple of numbers. Runs once a step, in float64.
+    rule: `(param, grad, state, coefficients)` to `(param, state)`, for one element.
+    slots: what is special about any of the state arguments.
+    check: raises ValueError for options that make no sense.
+    needs_step: if the signature has `step=None`, whether these options need a step all the same.
+    defaults: other defaults for the keywords that every kernel has.
+    """
+
+    def decorate(declaration: Function) -> Function:
+        name = declaration.__name__
+        signature = spell_out(inspect.signature(declaration), {**_COMMON_DEFAULTS, **(defaults or {})})
+        parameters = signature.parameters.values()
+        buffers = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        keywords = {
+            p.name: REQUIRED if p.default is p.empty else p.default
+            for p in parameters
+            if p.kind is p.KEYWORD_ONLY
+        }
+        if buffers[:2] != ["param", "grad"] or not {"step", "lr"} <= keywords.keys():
+            raise TypeError(
+                f"{name} must be declared as (param, grad, state..., *, step, lr=..., options...)"
+            )
+        all_slots = {slot: (slots or {}).get(slot, Slot()) for slot in buffers[2:]}
+        if len(all_slots) > MAX_SLOTS or not (slots or {}).keys() <= all_slots.keys():
+            raise TypeError(
+                f"{name} may have up to {MAX_SLOTS} state arguments, and `slots` may name only those"
+            )
+        for slot in all_slots.keys() & _COMMON_DEFAULTS.keys():
+            raise TypeError(f"{name} cannot call its state {slot!r}, which is a keyword of every kernel")
+        own = {key: value for key, value in keywords.items() if key != "step" and key not in _COMMON_DEFAULTS}
+        definition = Algorithm(name, own, all_slots, coefficients, rule, check)
+        call = Caller(definition, signature, needs_step).call
+
+        @functools.wraps(declaration)
+        def kernel(*args: Any, **kwargs: Any) -> None:
+            call(args, kwargs)
+
+        vars(kernel).update(__signature__=signature, _algorithm=definition)
+        inline.register(kernel, definition, signature, needs_step)
+        return cast(Function, kernel)
+
+    return decorate

@@ -1,0 +1,1 @@
+"""The devices that run a step. Each implements one protocol."""

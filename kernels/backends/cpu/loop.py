@@ -1,0 +1,162 @@
+"""The CPU's loops over one run of contiguous elements: update, sum of squares, and clear.
+
+All have one signature, `(addresses, count, argument, key)`, so the code that shares out pieces is compiled
+once and calls them by address.
+"""
+
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ...codegen.element import Update, Variant
+from ...codegen.formats import STORAGE, Formats, shaped_like
+from ...codegen.intrinsics import (
+    F64,
+    I32,
+    I64,
+    Builder,
+    Compiled,
+    Context,
+    Value,
+    emits,
+    float64s,
+    int64s,
+    pointer,
+)
+from ...codegen.noise import pair, single, spread
+from ...codegen.verdict import MAGNIFY, SHRINK, three_sums
+from ...common.dtypes import ITEMSIZE
+from .native import Native, caller, compile_native
+from .primitives import prefer_wide_vectors, tuple_reader, vector_loop
+
+LOOP = types.void(types.int64, types.int64, types.int64, types.int64)
+call_loop = caller(LOOP)
+_NORM_LANES = 32  # Spelt out, so that the order of additions is the same on every CPU.
+
+
+def _width(variant: Variant) -> int:
+    """Elements in a turn. Left to itself, LLVM halves the vectors as soon as one buffer is float64."""
+    if variant.param == "float64":
+        return 8
+    # Long chains of dependent instructions need more elements in flight to keep the core busy.
+    return 32 if variant.state == "bfloat16" or variant.compensated else 16
+
+
+def _updater(variant: Variant, update: Update) -> Compiled:
+    """`run(addresses, count, constants)`."""
+    # bfloat16 state is cheaper two to a word: masks take the place of shuffles, and one hash serves both.
+    paired = variant.slots and variant.state == "bfloat16" and not {"float64", "float16"} & {*variant.streams}
+
+    @emits(types.void, types.UniTuple(types.int64, len(variant.streams)), types.int64, update.constants_type)
+    def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
+        number = update.noise_number(b, constants, I64(0))
+
+        def update_singles(first: Value, length: Value, width: int) -> None:
+            with vector_loop(b, length, width) as turn:
+                index = b.add(first, turn)
+                update.emit(
+                    context, b, addresses, index, constants, *single(b, b.add(number, b.trunc(index, I32)))
+                )
+
+        if not paired:
+            update_singles(I64(0), count, _width(variant))
+            return
+        head = b.zext(b.and_(number, I32(1)), I64)  # A pair starts on an even number. A run is never empty.
+        pairs = b.lshr(b.sub(count, head), I64(1))
+        update_singles(I64(0), head, 1)
+        counter = cgutils.alloca_once_value(b, spread(b, b.add(number, b.trunc(head, I32))))
+        with vector_loop(b, pairs, _width(variant)) as turn:
+            seed = b.load(counter)
+            b.store(b.add(seed, spread(b, I32(2))), counter)
+            update.emit(context, b, addresses, b.add(head, b.shl(turn, I64(1))), constants, *pair(b, seed))
+        done = b.add(head, b.shl(pairs, I64(1)))
+        update_singles(done, b.sub(count, done), 1)
+
+    return run
+
+
+@cache
+def update_loop(variant: Variant) -> Native:
+    """`argument` is the address of the cohort's constants."""
+
+    def build() -> Any:
+        update = Update(variant)
+        read_addresses, read_constants = tuple_reader(len(variant.streams)), update.constants_reader()
+        run = _updater(variant, update)
+
+        def update_run(streams: int, count: int, argument: int, key: int) -> None:
+            prefer_wide_vectors()
+            run(read_addresses(streams), count, read_constants(argument, key))
+
+        return update_run
+
+    return compile_native(build, LOOP, "update", variant.identity, cacheable=variant.algorithm.rule.cacheable)
+
+
+def _squares_adder(dtype: str, lanes: int) -> Compiled:
+    """`add(address, groups)`: the three sums of squares of `groups` times `lanes` values."""
+    # Anything narrower than float64 squares safely in float64.
+    scales = (1.0, SHRINK, MAGNIFY) if dtype == "float64" else (1.0,)
+    stored = ir.VectorType(STORAGE[dtype], lanes)
+    result = types.UniTuple(types.float64, len(scales))
+
+    @emits(result, types.int64, types.int64)
+    def add(context: Context, b: Builder, address: Value, groups: Value) -> Value:
+        wide = ir.VectorType(F64, lanes)
+        totals = [cgutils.alloca_once_value(b, wide(0.0)) for _ in scales]
+        with cgutils.for_range(b, groups) as loop:
+            place = b.add(address, b.mul(loop.index, I64(lanes * ITEMSIZE[dtype])))
+            values = Formats(context, b).widen(b.load(pointer(b, place, stored), align=1), dtype)
+            values = b.fpext(values, shaped_like(values, F64))
+            for scale, total in zip(scales, totals, strict=True):
+                scaled = b.fmul(values, wide(scale))
+                b.store(b.fadd(b.load(total), b.fmul(scaled, scaled)), total)
+        sums = []
+        for total in totals:
+            parts = [b.extract_element(b.load(total), I32(lane)) for lane in range(lanes)]
+            while half := len(parts) // 2:
+                parts = [b.fadd(parts[lane], parts[half + lane]) for lane in range(half)]
+            sums.append(parts[0])
+        return context.make_tuple(b, result, sums)
+
+    return add
+
+
+@cache
+def norm_loop(dtype: str) -> Native:
+    """Adds to the three sums at `argument`."""
+
+    def build() -> Any:
+        add_groups, add_singles = _squares_adder(dtype, _NORM_LANES), _squares_adder(dtype, 1)
+        itemsize, all_three = ITEMSIZE[dtype], dtype == "float64"
+
+        def add_squares(streams: int, count: int, argument: int, key: int) -> None:
+            prefer_wide_vectors()
+            address, groups, totals = int64s(streams)[0], count // _NORM_LANES, float64s(argument)
+            body = add_groups(address, groups)
+            tail = add_singles(address + groups * _NORM_LANES * itemsize, count - groups * _NORM_LANES)
+            derived = three_sums(body[0] + tail[0])
+            for which in range(3):
+                totals[which] += body[which] + tail[which] if all_three else derived[which]
+
+        return add_squares
+
+    return compile_native(build, LOOP, "norm", dtype)
+
+
+@emits(types.void, types.int64, types.int64)
+def _zero_bytes(context: Context, builder: Builder, address: Value, count: Value) -> None:
+    cgutils.memset(builder, pointer(builder, address, ir.IntType(8)), count, 0)
+
+
+@cache
+def clear_loop(dtype: str) -> Native:
+    itemsize = ITEMSIZE[dtype]
+
+    def clear(streams: int, count: int, argument: int, key: int) -> None:
+        _zero_bytes(int64s(streams)[0], count * itemsize)
+
+    return compile_native(lambda: clear, LOOP, "clear", itemsize)

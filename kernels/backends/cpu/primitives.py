@@ -1,0 +1,92 @@
+"""What the CPU's threads and loops need and Numba lacks: atomics, locks, stack space and tuning."""
+
+import contextlib
+from collections.abc import Iterator
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ...codegen.intrinsics import I32, I64, Builder, Compiled, Context, Value, cell, emits, pointer
+
+_INT = types.int64
+
+
+def _atomic(operation: str) -> Compiled:
+    @emits(_INT, _INT, _INT)
+    def modify(context: Context, builder: Builder, address: Value, operand: Value) -> Value:
+        return builder.atomic_rmw(operation, pointer(builder, address, I64), operand, "seq_cst")
+
+    return modify
+
+
+fetch_add, exchange = _atomic("add"), _atomic("xchg")
+
+
+@emits(_INT, _INT)
+def atomic_load(context: Context, builder: Builder, address: Value) -> Value:
+    return builder.load_atomic(pointer(builder, address, I64), "seq_cst", 8)
+
+
+@emits(types.void, _INT, _INT)
+def acquire(context: Context, builder: Builder, lock: Value, microseconds: Value) -> None:
+    """CPython's own locks need no GIL and exist on every platform. A negative time waits for good."""
+    kind = ir.FunctionType(I32, [I64, I64, I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "PyThread_acquire_lock_timed")
+    builder.call(function, [lock, microseconds, I32(0)])
+
+
+@emits(types.void, _INT)
+def release(context: Context, builder: Builder, lock: Value) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [I64])
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, "PyThread_release_lock"), [lock])
+
+
+def stack_cells(count: int) -> Compiled:
+    """`allocate()`: the address of `count` cells that last until the calling function returns."""
+
+    @emits(_INT)
+    def allocate(context: Context, builder: Builder) -> Value:
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(I64, count)), I64)
+
+    return allocate
+
+
+def tuple_reader(count: int) -> Compiled:
+    """`read(address)`: that many cells as a tuple, which stays in registers."""
+    kind = types.UniTuple(_INT, count)
+
+    @emits(kind, _INT)
+    def read(context: Context, builder: Builder, address: Value) -> Value:
+        return context.make_tuple(
+            builder, kind, [builder.load(cell(builder, address, k, I64)) for k in range(count)]
+        )
+
+    return read
+
+
+@emits(types.void)
+def prefer_wide_vectors(context: Context, builder: Builder) -> None:
+    """On Intel CPUs with AVX-512, LLVM stops at 256 bits unless asked. Other targets ignore this."""
+    # llvmlite's own `add` knows no attributes with values.
+    set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+
+@contextlib.contextmanager
+def vector_loop(b: Builder, count: Value, width: int) -> Iterator[Value]:
+    """Yields the index of a loop that LLVM is asked to vectorise `width` turns at a time."""
+    with cgutils.for_range(b, count) as loop:
+        yield loop.index
+        last_block = b.block
+    hint = b.module.add_metadata(["llvm.loop.vectorize.width", I32(width)])
+    identity = ir.MDValue(b.module, [hint], name=str(len(b.module.metadata)))
+    identity.operands = (identity, hint)  # A loop's metadata has to refer to itself.
+    last_block.terminator.set_metadata("llvm.loop", identity)
+
+
+def prefetch(b: Builder, address: Value) -> None:
+    """Start reading a cache line. Unlike a load, this may name memory that is not there."""
+    kind = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I32, I32, I32])
+    for_reading, into_level_two, as_data = I32(0), I32(2), I32(1)
+    function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+    b.call(function, [pointer(b, address, I64), for_reading, into_level_two, as_data])

@@ -1,0 +1,315 @@
+"""One GPU through the driver API: its context, kernels, memory and the order of our work on it.
+
+Launching through numba-cuda's dispatcher would cost tens of microseconds, and synchronise with foreign
+arrays. Nothing here makes the host wait unless its docstring says so.
+"""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import re
+import struct
+import sys
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from ...common.tables import address_of
+from ...interop.buffers import DEFAULT_STREAM
+from .compiler import BLOCK, toolchain
+
+_SMALLEST_BLOCK = 256  # bytes
+_API_VERSION = 12000
+_DEVICE_ORDINAL = int(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+_NO_GRAPHS = "a step cannot be captured in a CUDA graph: its replays would not be counted"
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("the GPU is out of memory")
+    if result[0]:
+        if "STREAM_CAPTURE" in result[0].name:
+            raise ValueError(_NO_GRAPHS)
+        raise RuntimeError(f"the CUDA driver reports {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+def start() -> None:
+    try:
+        status = cu.cuInit(0)
+    except Exception as error:  # The bindings have several ways of saying that libcuda is missing.
+        raise RuntimeError(str(error).splitlines()[0]) from None
+    check(status)
+    toolchain()
+
+
+@functools.cache
+def _pointer_attribute() -> Any:
+    """The driver's own function: through several releases of the bindings, every ordinal reads as 0."""
+    address = check(cu.cuGetProcAddress(b"cuPointerGetAttribute", _API_VERSION, 0))
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)(int(address))
+
+
+def device_of(address: int, label: str) -> int:
+    ordinal = ctypes.c_int()
+    if status := _pointer_attribute()(ctypes.byref(ordinal), _DEVICE_ORDINAL, address):
+        raise ValueError(
+            f"{label} claims to be a CUDA array, but the driver does not know its address (error {status})"
+        )
+    return ordinal.value
+
+
+def stream_handle(stream: Any) -> int:
+    """From an integer, or a stream of torch, CuPy, Numba or cuda.core."""
+    handle = stream
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        handle = (protocol() if callable(protocol) else protocol)[1]
+    else:
+        handle = next(
+            (getattr(stream, name) for name in ("cuda_stream", "ptr", "handle") if hasattr(stream, name)),
+            stream,
+        )
+    if isinstance(handle, ctypes.c_void_p):
+        handle = handle.value or 0
+    if isinstance(handle, bool | float) or not hasattr(handle, "__int__") or int(handle) < 0:
+        raise TypeError(f"stream must be a CUDA stream or its integer handle, not {stream!r}")
+    return int(handle) or DEFAULT_STREAM
+
+
+def _new_event() -> Any:
+    return check(cu.cuEventCreate(int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+
+
+def _has_happened(event: Any) -> bool:
+    status = cu.cuEventQuery(event)
+    return status[0] != cu.CUresult.CUDA_ERROR_NOT_READY and check(status) is None
+
+
+def _empty_pools() -> None:
+    """torch and CuPy keep freed memory for themselves, often all that the GPU has."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    if cupy := sys.modules.get("cupy"):
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+def _size_class(size: int) -> int:
+    return 1 << (max(size, _SMALLEST_BLOCK) - 1).bit_length()
+
+
+class _Staging:
+    """Pinned host memory, without which a copy may make the host wait."""
+
+    def __init__(self, size: int) -> None:
+        self.address = int(check(cu.cuMemHostAlloc(size, 0)))
+        self.copied = _new_event()
+        self.receipt: Receipt | None = None
+
+
+class Receipt:
+    """Numbers on their way to the host."""
+
+    def __init__(self, device: "Device", staging: _Staging, count: int) -> None:
+        self._device, self._staging, self._count = device, staging, count
+        self._values: Sequence[float] | None = None
+        self._lock = threading.Lock()
+
+    def done(self) -> bool:
+        with self._device.current():
+            return self._values is not None or _has_happened(self._staging.copied)
+
+    def read(self) -> Sequence[float]:
+        """Waits if they have not arrived."""
+        with self._lock:
+            if self._values is None:
+                if not self.done():
+                    with self._device.current():
+                        check(cu.cuEventSynchronize(self._staging.copied))
+                self._values = (ctypes.c_double * self._count).from_address(self._staging.address)[:]
+            return self._values
+
+
+class Device:
+    def __init__(self, ordinal: int) -> None:
+        handle = check(cu.cuDeviceGet(ordinal))
+        self.name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
+        self.capability: Any = tuple(
+            check(
+                cu.cuDeviceGetAttribute(
+                    getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"), handle
+                )
+            )
+            for part in ("MAJOR", "MINOR")
+        )
+        self._context = check(cu.cuDevicePrimaryCtxRetain(handle))  # The one that torch, CuPy and Numba use.
+        self._lock = threading.RLock()
+        self._functions: dict[str, Any] = {}
+        self._spare_blocks: dict[int, list[int]] = collections.defaultdict(list)
+        self._stagings: dict[int, collections.deque[_Staging]] = collections.defaultdict(collections.deque)
+        self._in_use: collections.deque[tuple[Any, Sequence[Any]]] = collections.deque()
+        with self.current():
+            self._finished, self._handover = _new_event(), _new_event()
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        check(cu.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            check(cu.cuCtxPopCurrent())
+
+    @contextlib.contextmanager
+    def queue(self, stream: int, producers: Collection[int] = (), keep: Sequence[Any] = ()) -> Iterator[None]:
+        """Work put on `stream` in here follows the producers' work so far, and precedes their later work.
+
+        It also follows all our earlier work on this GPU, whatever the stream. That is what makes it safe
+        to overwrite a table, or to reuse its memory, without waiting.
+
+        `keep` stays alive until a later call finds the work done.
+        """
+        with self._lock, self.current():
+            if any(check(cu.cuStreamIsCapturing(one)) for one in (stream, *producers)):
+                raise ValueError(_NO_GRAPHS)
+            while self._in_use and _has_happened(self._in_use[0][0]):
+                check(cu.cuEventDestroy(self._in_use.popleft()[0]))
+            check(cu.cuStreamWaitEvent(stream, self._finished, 0))
+            for producer in producers:
+                check(cu.cuEventRecord(self._handover, producer))
+                check(cu.cuStreamWaitEvent(stream, self._handover, 0))
+            try:
+                yield
+            finally:
+                check(cu.cuEventRecord(self._finished, stream))
+                for producer in producers:
+                    check(cu.cuStreamWaitEvent(producer, self._finished, 0))
+                if keep:
+                    self._in_use.append((_new_event(), keep))
+                    check(cu.cuEventRecord(self._in_use[-1][0], stream))
+
+    def function(self, ptx: str) -> Any:
+        with self._lock:
+            if ptx not in self._functions:
+                with self.current():
+                    loaded = cu.cuModuleLoadData(ptx.encode() + b"\0")
+                    if loaded[0] == cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+                        loaded = cu.cuModuleLoadData(assemble(ptx, self.capability))
+                    (name,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
+                    self._functions[ptx] = check(cu.cuModuleGetFunction(check(loaded), name.encode()))
+            return self._functions[ptx]
+
+    def allocate(self, size: int) -> int:
+        with self.current():
+            try:
+                return int(check(cu.cuMemAlloc(size)))
+            except MemoryError:
+                _empty_pools()
+                return int(check(cu.cuMemAlloc(size)))
+
+    def allocate_zeros(self, size: int) -> int:
+        address = self.allocate(size)
+        with self.queue(DEFAULT_STREAM):
+            check(cu.cuMemsetD8Async(address, 0, size, DEFAULT_STREAM))
+        return address
+
+    def free(self, address: int) -> None:
+        """Waits for the GPU."""
+        with contextlib.suppress(RuntimeError), self.current():  # A dead context has freed it already.
+            check(cu.cuCtxSynchronize())
+            check(cu.cuMemFree(address))
+
+    def borrow(self, size: int) -> int:
+        """Memory for a table. It is reused and never freed, since freeing waits for the GPU."""
+        with self._lock:
+            spare = self._spare_blocks[_size_class(size)]
+            return spare.pop() if spare else self.allocate(_size_class(size))
+
+    def give_back(self, address: int, size: int) -> None:
+        self._spare_blocks[_size_class(size)].append(address)
+
+    def synchronize(self) -> None:
+        """Waits for the GPU."""
+        with self.current():
+            check(cu.cuCtxSynchronize())
+
+    def download(self, target: NDArray[Any], address: int) -> None:
+        """Waits for the GPU."""
+        if target.nbytes:
+            self.synchronize()
+            with self.current():
+                check(cu.cuMemcpyDtoH(address_of(target), address, target.nbytes))
+
+    def upload(self, address: int, source: NDArray[Any]) -> None:
+        """Waits for the GPU, before and after."""
+        if source.nbytes:
+            self.synchronize()
+            with self.current():
+                check(cu.cuMemcpyHtoD(address, address_of(source), source.nbytes))
+            self.synchronize()
+
+    # The rest is for use inside `queue`.
+
+    def send(self, address: int, content: bytes, stream: int) -> None:
+        staging = self._staging(len(content))
+        ctypes.memmove(staging.address, content, len(content))
+        check(cu.cuMemcpyHtoDAsync(address, staging.address, len(content), stream))
+        check(cu.cuEventRecord(staging.copied, stream))
+
+    def fetch(self, address: int, count: int, stream: int) -> Receipt:
+        """Start copying `count` float64 values to the host."""
+        staging = self._staging(8 * count)
+        check(cu.cuMemcpyDtoHAsync(staging.address, address, 8 * count, stream))
+        check(cu.cuEventRecord(staging.copied, stream))
+        staging.receipt = Receipt(self, staging, count)
+        return staging.receipt
+
+    def launch(self, function: Any, blocks: int, stream: int, *arguments: float) -> None:
+        values = ctypes.create_string_buffer(
+            struct.pack("".join("d" if type(a) is float else "q" for a in arguments), *arguments)
+        )
+        first = ctypes.addressof(values)
+        pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
+        check(
+            cu.cuLaunchKernel(function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, ctypes.addressof(pointers), 0)
+        )
+
+    def _staging(self, size: int) -> _Staging:
+        """The oldest of this size if its copy is over, or else a new one."""
+        ring = self._stagings[_size_class(size)]
+        if ring and _has_happened(ring[0].copied):
+            if ring[0].receipt:
+                ring[0].receipt.read()
+                ring[0].receipt = None
+            ring.rotate(-1)
+        else:
+            ring.append(_Staging(_size_class(size)))
+        return ring[-1]
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """Machine code, for a driver that is older than the toolkit and so cannot read its PTX."""
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    try:
+        source = ptx.encode() + b"\0"
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "fusestep")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        return bytes(cubin)
+    finally:
+        nvjitlink.destroy(linker)
+
+
+_opened = functools.cache(Device)
+_opening = threading.Lock()
+
+
+def device(ordinal: int) -> Device:
+    with _opening:  # Two of one GPU would not order their work.
+        return _opened(ordinal)

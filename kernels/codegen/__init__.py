@@ -1,0 +1,1 @@
+"""What becomes machine code on either device, and the disk cache that keeps it."""

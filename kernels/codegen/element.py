@@ -1,0 +1,265 @@
+"""What a step does to one element, for every algorithm and both devices.
+
+Load and widen, scale, clip, decay, apply the rule, round once and store. The loops only decide which
+elements a thread takes, and how many at a time.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core.errors import TypingError
+
+from ..common.dtypes import HALVES, ITEMSIZE, RESIDUAL, compute_type
+from . import coefficients
+from .definition import Algorithm
+from .formats import STORAGE, Formats
+from .intrinsics import (
+    F64,
+    I16,
+    I32,
+    I64,
+    Builder,
+    Compiled,
+    Context,
+    Value,
+    cell,
+    emit_call,
+    emits,
+    on_gpu,
+    pointer,
+)
+from .noise import Noise, pair, single, spread
+
+PARAM, GRAD, FIRST_SLOT = range(3)  # The order of a tensor's streams. A residual comes last.
+
+
+class Variant(NamedTuple):
+    """All that an update kernel is specialised on."""
+
+    algorithm: Algorithm
+    param: str
+    grad: str
+    state: str
+    slots: tuple[str, ...]
+    rounding: str = "nearest"
+    clips: bool = False
+    zero_grads: bool = False
+    l2: bool = False  # weight decay that is added to the gradient
+
+    @property
+    def compensated(self) -> bool:
+        return self.rounding == "compensated" and self.param in HALVES
+
+    def can_overflow(self, scaled: bool) -> bool:
+        """Whether a finite gradient can become infinite on its way to the compute type."""
+        return (scaled or self.grad == "float64") and self.param != "float64" and not self.clips
+
+    @property
+    def streams(self) -> tuple[str, ...]:
+        """The dtype of each buffer."""
+        return (self.param, self.grad, *[self.state] * len(self.slots), *[RESIDUAL] * self.compensated)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for variants that compile to the same code, in any process."""
+        algorithm, sample = self.algorithm, self.algorithm.sample_coefficients
+        present = tuple(name in self.slots for name in algorithm.slots)
+        rounding = self.rounding if any(dtype in HALVES for dtype in (self.param, self.state)) else "nearest"
+        names = getattr(sample, "_fields", len(sample))
+        switches = (self.clips, self.zero_grads, self.l2)
+        return algorithm.rule.digest, names, self.streams, present, rounding, switches
+
+
+class Streams:
+    """Emits loads and stores of `lanes` neighbouring elements in each of a tensor's buffers."""
+
+    def __init__(self, builder: Builder, dtypes: Sequence[str], addresses: Value, index: Value, lanes: int):
+        self._b, self._dtypes, self._lanes = builder, dtypes, lanes
+        self._addresses, self._index = addresses, index
+
+    def load(self, stream: int) -> list[Value]:
+        b, words = self._b, []
+        for place, alignment in self._places(stream):
+            loaded = self._mark(b.load(place, align=alignment), stream)
+            if isinstance(loaded.type, ir.VectorType):
+                words += [b.extract_element(loaded, I32(lane)) for lane in range(loaded.type.count)]
+            else:
+                words.append(loaded)
+        if len(words) == self._lanes:
+            return words
+        return [b.trunc(b.lshr(word, I32(shift)), I16) for word in words for shift in (0, 16)]
+
+    def store(self, stream: int, values: Sequence[Value]) -> None:
+        b = self._b
+        if self._word(stream) == I32:
+            pairs = zip(values[::2], values[1::2], strict=True)
+            values = [b.or_(b.zext(low, I32), b.shl(b.zext(high, I32), I32(16))) for low, high in pairs]
+        remaining = iter(values)
+        for place, alignment in self._places(stream):
+            kind = place.type.pointee
+            if isinstance(kind, ir.VectorType):
+                packed = kind(ir.Undefined)
+                for lane in range(kind.count):
+                    packed = b.insert_element(packed, next(remaining), I32(lane))
+            else:
+                packed = next(remaining)
+            self._mark(b.store(packed, place, align=alignment), stream)
+
+    def _word(self, stream: int) -> Any:
+        """16-bit lanes move in pairs: NVVM splits a load that is cast to a vector of them."""
+        stored = STORAGE[self._dtypes[stream]]
+        return I32 if stored == I16 and self._lanes > 1 else stored
+
+    def _places(self, stream: int) -> list[tuple[Value, int]]:
+        """A pointer and its alignment for each access: up to 16 aligned bytes on CUDA, a word on the CPU."""
+        b, dtype, word = self._b, self._dtypes[stream], self._word(stream)
+        word_bytes, total = 4 if word == I32 else ITEMSIZE[dtype], ITEMSIZE[dtype] * self._lanes
+        base = pointer(b, b.extract_value(self._addresses, stream), STORAGE[dtype])
+        first = b.gep(base, [self._index], inbounds=True)
+        size = min(total, 16) if on_gpu(b) else word_bytes
+        kind = word if size == word_bytes else ir.VectorType(word, size // word_bytes)
+        first = b.bitcast(first, kind.as_pointer(first.type.addrspace))
+        alignment = size if on_gpu(b) else 1
+        return [(b.gep(first, [I64(part)], inbounds=True), alignment) for part in range(total // size)]
+
+    def _mark(self, access: Value, stream: int) -> Value:
+        """Plans refuse overlapping buffers. Told so, LLVM vectorises without checks of its own."""
+        if not on_gpu(self._b):
+            module = self._b.module
+            domain = module.add_metadata(["streams"])
+            scopes = [module.add_metadata([f"stream {k}", domain]) for k in range(len(self._dtypes))]
+            access.set_metadata("alias.scope", module.add_metadata([scopes.pop(stream)]))
+            access.set_metadata("noalias", module.add_metadata(scopes))
+        return access
+
+
+class Update:
+    """The intrinsics that a loop over one variant calls."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._variant = variant
+        self._real = getattr(types, compute_type(variant.param))
+        self._count = coefficients.constant_cells(variant.algorithm) - coefficients.SCALE
+        # float64 gradients are scaled before they are narrowed, so that huge ones can still be clipped.
+        self._scale = types.float64 if variant.grad == "float64" else self._real
+        self.constants_type = types.Tuple((self._scale, types.int64, types.UniTuple(self._real, self._count)))
+
+    def constants_reader(self) -> Compiled:
+        """`read(row, key)`: a cohort's constants, with the tensor's own noise key mixed in."""
+
+        @emits(self.constants_type, types.int64, types.int64)
+        def read(context: Context, b: Builder, row: Value, key: Value) -> Value:
+            real = context.get_value_type(self._real)
+            values = [b.load(cell(b, row, coefficients.SCALE + k, real)) for k in range(self._count)]
+            wide = self._scale == types.float64
+            scale = b.load(cell(b, row, coefficients.SCALE_IN_FLOAT64, F64)) if wide else values[0]
+            key = b.add(key, b.load(cell(b, row, coefficients.NOISE_KEY, I64)))
+            packed = context.make_tuple(b, self.constants_type[2], values)
+            return context.make_tuple(b, self.constants_type, (scale, key, packed))
+
+        return read
+
+    def noise_number(self, b: Builder, constants: Value, position: Value) -> Value:
+        return b.add(b.trunc(b.extract_value(constants, 1), I32), b.trunc(position, I32))
+
+    def updater(self, lanes: int) -> Compiled:
+        """`update(addresses, index, position, constants)`, which returns the constants.
+
+        `position` is the first element's place in its tensor, and even if there are several lanes.
+        """
+        addresses = types.UniTuple(types.int64, len(self._variant.streams))
+
+        @emits(self.constants_type, addresses, types.int64, types.int64, self.constants_type)
+        def update(
+            context: Context, b: Builder, where: Value, index: Value, position: Value, fixed: Value
+        ) -> Value:
+            number = self.noise_number(b, fixed, position)
+            noises = single(b, number) if lanes == 1 else []
+            for lane in range(0, lanes - 1, 2):
+                noises += pair(b, b.add(spread(b, number), spread(b, I32(lane))))
+            self.emit(context, b, where, index, fixed, *noises)
+            return fixed
+
+        return update
+
+    def emit(
+        self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value, *noises: Noise
+    ) -> None:
+        """Update one element for each of `noises`, from `index` on."""
+        dtypes = self._variant.streams
+        streams = Streams(b, dtypes, addresses, index, len(noises))
+        loaded = [streams.load(stream) for stream in range(len(dtypes))]  # Every load before any store.
+        lanes = zip(zip(*loaded, strict=True), noises, strict=True)
+        results = [self._element(context, b, stored, noise, fixed) for stored, noise in lanes]
+        for stream, values in enumerate(zip(*results, strict=True)):
+            if stream != GRAD or self._variant.zero_grads:
+                streams.store(stream, values)
+
+    def _element(
+        self, context: Context, b: Builder, stored: Sequence[Value], noise: Noise, fixed: Value
+    ) -> list[Value]:
+        """What to store in each stream, given what was there."""
+        variant = self._variant
+        formats = Formats(context, b, only_bfloat16=set(variant.streams) == {"bfloat16"})
+        real, scale = context.get_value_type(self._real), b.extract_value(fixed, 0)
+        constants = [b.extract_value(fixed, [2, k]) for k in range(self._count)]
+        _, clip, l2, keep, *own = constants
+
+        if variant.compensated:
+            param = formats.join(stored[PARAM], stored[-1], variant.param)
+        else:
+            param = formats.widen(stored[PARAM], variant.param)
+        grad = formats.convert(formats.widen(stored[GRAD], variant.grad), scale.type)
+        grad = formats.convert(b.fmul(grad, scale), real)
+        if variant.clips:
+            floor = b.fsub(real(0), clip)
+            grad = b.select(b.fcmp_ordered(">", grad, clip), clip, grad)
+            grad = b.select(b.fcmp_ordered("<", grad, floor), floor, grad)
+        if variant.l2:
+            grad = b.fadd(grad, b.fmul(l2, param))
+        state = dict.fromkeys(variant.algorithm.slots, real(0))
+        for stream, name in enumerate(variant.slots, FIRST_SLOT):
+            state[name] = formats.convert(formats.widen(stored[stream], variant.state), real)
+
+        param, state = self._apply_rule(context, b, b.fmul(param, keep), grad, state, own)
+
+        if variant.compensated:
+            weight, *residual = formats.split(param, variant.param)
+        else:
+            weight = formats.narrow(
+                param, variant.param, next(noise) if variant.rounding == "stochastic" else None
+            )
+            residual = []
+        slots = []
+        for name in variant.slots:
+            value = formats.flush_subnormal(state[name], variant.state)
+            slots.append(
+                formats.narrow(value, variant.state, None if variant.rounding == "nearest" else next(noise))
+            )
+        return [weight, STORAGE[variant.grad](0), *slots, *residual]
+
+    def _apply_rule(
+        self,
+        context: Context,
+        b: Builder,
+        param: Value,
+        grad: Value,
+        state: dict[str, Value],
+        own: list[Value],
+    ) -> tuple[Value, dict[str, Value]]:
+        algorithm, real = self._variant.algorithm, self._real
+        state_type = types.BaseTuple.from_types([real] * len(state))
+        own_type = types.BaseTuple.from_types([real] * len(own), type(algorithm.sample_coefficients))
+        packed = (context.make_tuple(b, state_type, state.values()), context.make_tuple(b, own_type, own))
+        returned, result = emit_call(
+            context, b, algorithm.rule.compilable, (real, real, state_type, own_type), (param, grad, *packed)
+        )
+        if returned != types.Tuple((real, state_type)):
+            raise TypingError(
+                f"its rule must return (param, state) with {len(state)} state values, all {real}, "
+                f"not {returned}. A literal such as 1 or 0.5 widens float32: pass it in as a coefficient"
+            )
+        slots = {name: b.extract_value(result, [1, index]) for index, name in enumerate(state)}
+        return b.extract_value(result, 0), slots

@@ -1,0 +1,1 @@
+"""What several layers share: dtypes, layouts, and the records that compiled code reads."""

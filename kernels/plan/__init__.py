@@ -1,0 +1,1 @@
+"""From arrays to checked work, and the engine that runs its passes."""

@@ -1,0 +1,64 @@
+"""What one tensor's buffers must have in common before a kernel may touch them."""
+
+from collections.abc import Sequence
+
+from ..common.dtypes import FLOATS, RESIDUAL
+from ..interop.buffers import CPU, Layout, device_name, is_untyped
+from .geometry import overlaps_itself
+
+
+def check_float(layout: Layout, label: str) -> None:
+    if layout.dtype not in FLOATS:
+        cure = "; for untyped memory, pass dtype= to a kernel function" if is_untyped(layout) else ""
+        raise TypeError(f"{label} has dtype {layout.dtype}, but must be one of {', '.join(FLOATS)}{cure}")
+
+
+def check_writable(layout: Layout, label: str) -> None:
+    if not layout.writable:
+        raise ValueError(f"{label} is read-only, but this step writes to it; pass a writable array")
+    if overlaps_itself(layout):
+        raise ValueError(f"{label} has elements that share memory, as in a broadcast view; pass a copy")
+
+
+def check_param(layout: Layout, label: str) -> None:
+    check_float(layout, label)
+    check_writable(layout, label)
+
+
+def check_beside(layout: Layout, label: str, param: Layout) -> None:
+    if layout.shape != param.shape:
+        raise ValueError(f"{label} has shape {layout.shape}, but its parameter has shape {param.shape}")
+    # An empty CUDA array has no address that would tell which GPU it is on.
+    both_empty_on_gpus = 0 in param.shape and CPU not in (layout.device, param.device)
+    if layout.device != param.device and not both_empty_on_gpus:
+        raise ValueError(
+            f"{label} is on {device_name(layout.device)}, but its parameter is on "
+            f"{device_name(param.device)}; move them to one device"
+        )
+
+
+def check_gradient(layout: Layout, label: str, param: Layout, zero_grads: bool) -> None:
+    check_float(layout, label)
+    check_beside(layout, label, param)
+    if zero_grads:
+        check_writable(layout, f"with zero_grads, {label}")
+
+
+def check_slots(slots: Sequence[tuple[Layout, str]], param: Layout) -> None:
+    for layout, label in slots:
+        check_float(layout, label)
+        check_beside(layout, label, param)
+        check_writable(layout, label)
+        first, first_label = slots[0]
+        if layout.dtype != first.dtype:
+            raise TypeError(
+                f"{label} is {layout.dtype} and {first_label} is {first.dtype}; "
+                "one tensor's state must share a dtype"
+            )
+
+
+def check_residual(layout: Layout, label: str, param: Layout) -> None:
+    if layout.dtype != RESIDUAL:
+        raise TypeError(f"{label} has dtype {layout.dtype}, but must be {RESIDUAL}")
+    check_beside(layout, label, param)
+    check_writable(layout, label)

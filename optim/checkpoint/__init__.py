@@ -1,0 +1,1 @@
+"""Configs, state dicts and checkpoint files."""
