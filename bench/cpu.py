@@ -16,7 +16,8 @@ import numpy as np
 from .. import kernels, optim
 from ..kernels.backends.cpu.pool import usable_cores
 from ..kernels.common.dtypes import numpy_dtype
-from . import cpu_report, footprint, peers, report, shapes
+from ..optim.optimizer import stepper_of
+from . import cpu_report, footprint, loops, peers, report, shapes, sharded
 from .peers import Contender, random_arrays
 from .roofline import roofline
 from .shapes import Shapes
@@ -61,7 +62,7 @@ def _against_peers(
         [array.copy() for array in start],
         getattr(optim, name)(**peers.OPTIONS[name], **_LEAN, clip_norm=clip_norm),
     )
-    opt._warned_of.add("float16")  # The peers keep their state in it too.
+    stepper_of(opt).silenced.add("float16")  # The peers keep their state in it too.
     ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
     right, wrong = peers.agreeing(ours, list(peers.on_cpu(name, start, grads, clip_norm, with_optax)), start)
     return {
@@ -123,6 +124,17 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
     yield "peers", "large, all float16", partial(versus, large, dtype="float16")
     yield "peers", "large, RMSprop with momentum", partial(versus, large, "RMSprop")
     yield "peers", "large, Adadelta", partial(versus, large, "Adadelta")
+    for name, (make_loops, per_step) in loops.ROWS.items():
+        yield "loops", name, partial(loops.measure, make_loops, rounds, per_step)
+    if peers.installed("torch"):
+        yield (
+            "loops",
+            "AdamW, 1,000 torch tensors, new gradients",
+            partial(loops.measure, loops.torch_tensors, rounds),
+        )
+    if sharded.launcher():
+        yield "loops", "Sharded on 2 ranks, 1,000 tensors", partial(sharded.measure, rounds)
+    yield "first step", "a group for each tensor", partial(loops.first_steps, min(rounds, 5))
     variant = partial(_against_float32, rounds, large)
     yield (
         "formats",

@@ -38,6 +38,16 @@ def _peers(row: Row) -> Row:
     return cells | ({"other results": ", ".join(row["left_out"])} if row["left_out"] else {})
 
 
+def _loop(row: Row) -> Row:
+    (peer,) = row["times"].keys() - {"fusestep"}
+    times = _times(row)
+    return {
+        "speed-up": f"{_ratio(row, peer, 'fusestep'):.2f}x",
+        "fusestep": times["fusestep"],
+        "peer": f"{times[peer]} {peer}",
+    }
+
+
 def _roofline(row: Row) -> Row:
     per_element = f"{row['times']['fusestep']['seconds'] / row['elements'] * 1e9:.2f} ns"
     return {
@@ -57,6 +67,8 @@ def _memory(row: Row) -> Row:
 
 _SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
     "peers": ("Beside the fastest peer (float32 AdamW unless stated)", _peers),
+    "loops": ("Loops in which things change (float32 Adam unless stated)", _loop),
+    "first step": ("A first step, for each tensor, by their number", _times),
     "formats": (
         "Beside our float32 step (large, AdamW)",
         lambda row: {"time ratio": f"{_ratio(row, 'fusestep', 'float32'):.2f}", **_times(row)},

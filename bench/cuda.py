@@ -10,7 +10,9 @@ import numpy as np
 from .. import optim
 from ..kernels.backends.arrays import allocate_like, on_host
 from ..kernels.common.dtypes import numpy_dtype
-from ..kernels.interop.buffers import DEFAULT_STREAM, describe, require_cuda
+from ..kernels.common.layout import DEFAULT_STREAM
+from ..kernels.interop.buffers import describe
+from ..kernels.interop.cuda import require_cuda
 from . import peers, report, shapes
 from .peers import Arrays, Contender, random_arrays
 from .shapes import Shapes
@@ -27,10 +29,9 @@ def _on_gpu(arrays: Arrays) -> list[Any]:
     """As torch tensors if possible, since those are what most users will pass."""
     if _has_torch():
         return [peers.torch_tensor(array, "cuda") for array in arrays]
-    models = [describe(array, "an array") for array in arrays]
-    models = [model._replace(layout=model.layout._replace(device=0)) for model in models]
+    layouts = [describe(array, "an array").layout._replace(device=0) for array in arrays]
     return [
-        allocate_like(model, array.dtype.name, array, 0) for model, array in zip(models, arrays, strict=True)
+        allocate_like(layout, layout.dtype, array, 0) for layout, array in zip(layouts, arrays, strict=True)
     ]
 
 
@@ -107,7 +108,8 @@ def measure(driver: Any, work: str, own: Shapes, dtype: str, rounds: int) -> lis
 
 def main(arguments: argparse.Namespace) -> None:
     try:
-        driver = require_cuda("the benchmark's data")
+        require_cuda("the benchmark's data")
+        from ..kernels.backends.cuda import driver
     except ValueError as error:
         raise ValueError(f"no usable GPU: {error}") from None
     works: dict[str, Shapes] = {"one large tensor": [(1 << (25 if arguments.quick else 26),)]}

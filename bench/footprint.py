@@ -12,7 +12,7 @@ from .timing import summary
 
 _FIRST_STEP = """
 import numpy as np
-from .. import optim
+from fusestep import optim
 optim.AdamW().step(np.ones(1000, "f4"), np.ones(1000, "f4"))
 """
 _TORCH_FIRST_STEP = """
@@ -24,8 +24,8 @@ torch.optim.AdamW([param], fused=True).step()
 _PEAK_MEMORY = """
 import re, sys
 import numpy as np
-from .. import optim
-from . import shapes
+from fusestep import optim
+from fusestep.bench import shapes
 
 def resident(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import kernels
+from ..kernels.api.declare import algorithm_of
 from ..kernels.backends.cuda.compiler import toolchain
 from ..kernels.codegen.element import Variant
 from ..kernels.common.dtypes import FLOATS
@@ -61,7 +62,7 @@ def _row(name: str, dtype: str, arch: str) -> dict[str, Any]:
     capability = capability_of(arch)
     from ..kernels.backends.cuda.loop import update_ptx
 
-    algorithm = getattr(kernels, name)._algorithm
+    algorithm = algorithm_of(getattr(kernels, name))
     ptx = update_ptx(Variant(algorithm, dtype, dtype, dtype, tuple(algorithm.slots)), False, capability)
     return {"algorithm": name, "dtype": dtype, "arch": arch, **examine(ptx, arch)}
 

@@ -26,7 +26,7 @@ def summary(samples: list[float]) -> Timing:
 
 
 def race(
-    contenders: Mapping[str, Step], rounds: int, clock: Callable[[Step, int], float] = wall_clock
+    contenders: Mapping[str, Any], rounds: int, clock: Callable[[Any, int], float] = wall_clock
 ) -> dict[str, Timing]:
     repeats = {}
     for name, step in contenders.items():

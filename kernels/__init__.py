@@ -6,7 +6,7 @@ Only the names in `__all__` are public.
 from . import jit, pickled_names
 from .api.calls import grad_norm
 from .api.declare import algorithm
-from .backends.cpu.pool import get_num_threads, set_num_threads
+from .api.threads import get_num_threads, set_num_threads
 from .codegen.definition import Slot
 from .jit import adabound, adadelta, adagrad, adam, adamax, adamw, lion, nadam, radam, rmsprop, sgd
 

@@ -9,7 +9,7 @@ _HOMES = {
     "cuda.arrays": "backends.cuda.arrays",
     "cuda": "backends.cuda",
     "definition": "codegen.definition",
-    "gate": "codegen.verdict",
+    "gate": "common.counts",
     "rows": "plan.rows",
 }
 

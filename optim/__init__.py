@@ -3,7 +3,7 @@
 Only the names in `__all__` are public.
 """
 
-from ..kernels.plan.rows import Rows
+from ..kernels.interface import Rows
 from . import compat, schedules
 from .classes import SGD, AdaBound, Adadelta, Adagrad, Adam, Adamax, AdamW, Lion, NAdam, RAdam, RMSprop
 from .distributed.sharded import Sharded

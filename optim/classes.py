@@ -2,15 +2,14 @@
 
 from typing import Unpack
 
-from .. import kernels
-from ..kernels.api.options import positive
+from ..kernels.interface import functions, options
 from .optimizer import Optimizer
 from .settings import Common, Rate
 
 Betas = tuple[float, float]
 
 
-class SGD(Optimizer, kernel=kernels.sgd):
+class SGD(Optimizer, kernel=functions.sgd):
     """Gradient descent, with plain or Nesterov momentum."""
 
     def __init__(
@@ -25,7 +24,7 @@ class SGD(Optimizer, kernel=kernels.sgd):
         super().__init__(lr, momentum=momentum, dampening=dampening, nesterov=nesterov, **common)
 
 
-class Adagrad(Optimizer, kernel=kernels.adagrad):
+class Adagrad(Optimizer, kernel=functions.adagrad):
     """Divides by the root of the sum of all squared gradients so far."""
 
     def __init__(
@@ -48,7 +47,7 @@ class Adagrad(Optimizer, kernel=kernels.adagrad):
         )
 
 
-class RMSprop(Optimizer, kernel=kernels.rmsprop):
+class RMSprop(Optimizer, kernel=functions.rmsprop):
     """Divides by the root of a moving average of squared gradients, or if centered, of their variance."""
 
     def __init__(
@@ -75,7 +74,7 @@ class RMSprop(Optimizer, kernel=kernels.rmsprop):
         )
 
 
-class Adadelta(Optimizer, kernel=kernels.adadelta):
+class Adadelta(Optimizer, kernel=functions.adadelta):
     """Scales each gradient by the ratio of recent updates to recent gradients."""
 
     def __init__(
@@ -84,7 +83,7 @@ class Adadelta(Optimizer, kernel=kernels.adadelta):
         super().__init__(lr, rho=rho, eps=eps, **common)
 
 
-class Adam(Optimizer, kernel=kernels.adam):
+class Adam(Optimizer, kernel=functions.adam):
     """Adam, or AMSGrad."""
 
     def __init__(
@@ -100,7 +99,7 @@ class Adam(Optimizer, kernel=kernels.adam):
         super().__init__(lr, betas=betas, eps=eps, eps_root=eps_root, amsgrad=amsgrad, **common)
 
 
-class AdamW(Optimizer, kernel=kernels.adamw):
+class AdamW(Optimizer, kernel=functions.adamw):
     """Adam with decoupled weight decay, 0.01 by default."""
 
     def __init__(
@@ -116,7 +115,7 @@ class AdamW(Optimizer, kernel=kernels.adamw):
         super().__init__(lr, betas=betas, eps=eps, eps_root=eps_root, amsgrad=amsgrad, **common)
 
 
-class AdaBound(Optimizer, kernel=kernels.adabound):
+class AdaBound(Optimizer, kernel=functions.adabound):
     """Adam with rates clamped ever closer to `final_lr`. `base_lr` is `lr` unless given."""
 
     def __init__(
@@ -136,7 +135,7 @@ class AdaBound(Optimizer, kernel=kernels.adabound):
                 raise ValueError(
                     "with a schedule, AdaBound needs base_lr: the rate at which the bounds meet at final_lr"
                 )
-            base_lr = positive("lr, which is also base_lr,", lr)
+            base_lr = options.positive("lr, which is also base_lr,", lr)
         super().__init__(
             lr,
             betas=betas,
@@ -149,14 +148,14 @@ class AdaBound(Optimizer, kernel=kernels.adabound):
         )
 
 
-class Lion(Optimizer, kernel=kernels.lion):
+class Lion(Optimizer, kernel=functions.lion):
     """Steps by the sign of a blend of momentum and gradient. Weight decay is decoupled."""
 
     def __init__(self, lr: Rate = 1e-4, *, betas: Betas = (0.9, 0.99), **common: Unpack[Common]) -> None:
         super().__init__(lr, betas=betas, **common)
 
 
-class NAdam(Optimizer, kernel=kernels.nadam):
+class NAdam(Optimizer, kernel=functions.nadam):
     """Adam with Nesterov momentum."""
 
     def __init__(
@@ -171,7 +170,7 @@ class NAdam(Optimizer, kernel=kernels.nadam):
         super().__init__(lr, betas=betas, eps=eps, momentum_decay=momentum_decay, **common)
 
 
-class RAdam(Optimizer, kernel=kernels.radam):
+class RAdam(Optimizer, kernel=functions.radam):
     """Adam that waits until its second moment can be trusted."""
 
     def __init__(
@@ -180,7 +179,7 @@ class RAdam(Optimizer, kernel=kernels.radam):
         super().__init__(lr, betas=betas, eps=eps, **common)
 
 
-class Adamax(Optimizer, kernel=kernels.adamax):
+class Adamax(Optimizer, kernel=functions.adamax):
     """Adam with a decaying maximum in place of the second moment."""
 
     def __init__(

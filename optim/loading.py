@@ -6,7 +6,7 @@ from typing import Any
 
 from .checkpoint import file as checkpoint
 from .checkpoint.config import is_ours, parse
-from .optimizer import Optimizer
+from .optimizer import Optimizer, stepper_of
 from .settings import Rate
 
 
@@ -27,7 +27,7 @@ def from_config(config: Mapping[str, Any], *, lr: Rate | None = None, groups: An
         )
     else:
         if not is_ours(cls.__init__):  # A config holds what it passed on, and it may change that again.
-            Optimizer.__init__(optimizer, **optimizer._options() | options)
+            Optimizer.__init__(optimizer, **stepper_of(optimizer).settings.as_given() | options)
     return optimizer
 
 
@@ -36,7 +36,7 @@ def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None) -
     try:
         saved_config, state_dict = checkpoint.read(file)
         optimizer = from_config(saved_config, lr=lr, groups=groups)
-        optimizer._restore(state_dict, copy=False)
+        stepper_of(optimizer).load_state_dict(state_dict, copy=False)
     except (TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"cannot load {file}: {error}") from None
     return optimizer

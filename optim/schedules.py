@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..kernels.api import options as _options
+from ..kernels.interface import options as _options
 
 __all__ = ["constant", "cosine", "exponential", "linear", "one_cycle", "staircase"]
 
@@ -37,7 +37,7 @@ _CURVES: dict[str, Callable[..., float]] = {
 
 
 @dataclass(frozen=True, repr=False)
-class _Schedule:
+class Schedule:
     curve: str
     arguments: tuple[tuple[str, Any], ...]
 
@@ -57,7 +57,10 @@ class _Schedule:
         return f"{self.curve}({', '.join(f'{name}={value}' for name, value in self.arguments)})"
 
 
-def _schedule(curve: str, **given: Any) -> _Schedule:
+_Schedule = Schedule  # The name that pickles may have for it.
+
+
+def _schedule(curve: str, **given: Any) -> Schedule:
     least = {"steps": 1, "every": 1, "warmup": 0}
     checked = {
         name: _options.count(name, value, least[name])
@@ -69,7 +72,7 @@ def _schedule(curve: str, **given: Any) -> _Schedule:
         raise ValueError(
             f"warmup ({given['warmup']}) counts within steps ({given['steps']}), so cannot exceed it"
         )
-    return _Schedule(curve, tuple(checked.items()))
+    return Schedule(curve, tuple(checked.items()))
 
 
 def constant(lr: float, warmup: int = 0) -> Callable[[int], float]:

@@ -1,14 +1,13 @@
 """An optimizer's options, checked, and what its groups make of them for each path."""
 
 import difflib
-import fnmatch
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
-from ..kernels.api import options as check
-from ..kernels.codegen.definition import REQUIRED, Algorithm, Options
-from ..kernels.common.dtypes import float_name
+from ..kernels.interface import REQUIRED, Algorithm, Options, float_name
+from ..kernels.interface import options as check
+from .patterns import Patterns
 
 Rate = float | Callable[[int], float]
 
@@ -93,6 +92,14 @@ def rate(name: str, value: Any) -> Rate:
     return value if callable(value) else check.non_negative(name, value)
 
 
+def rate_at(lr: Rate, steps: int) -> float:
+    return (
+        check.non_negative(f"the lr that the schedule gave for step {steps}", lr(steps))
+        if callable(lr)
+        else lr
+    )
+
+
 def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
     if value is None or isinstance(value, DynamicScale):
         return value
@@ -161,29 +168,40 @@ class Settings:
         groups = merged.pop("groups")
         self.values = self._checked(merged)
         self.groups = self._checked_groups(groups)
-        self._by_matches: dict[tuple[int, ...], PathSettings] = {(): self._merge(())}
-        for index, (pattern, _) in enumerate(self.groups):
+        self._patterns = Patterns([pattern for pattern, _ in self.groups])
+        self._by_matches: dict[tuple[int, ...], PathSettings] = {(): self._merge()}
+        all_groups = {name: value for _, own in self.groups for name, value in own.items()}
+        for pattern, own in self.groups:
             try:
-                self._merge((index,))
+                self._merge(own)
             except ValueError as alone:  # Unless it is other groups that complete this one.
                 try:
-                    self._merge((*range(len(self.groups)), index))
+                    self._merge(all_groups, own)
                 except ValueError:
                     raise ValueError(f"in group {pattern!r}: {alone}") from None
 
+    @property
+    def is_guarded(self) -> bool:
+        """Whether a step measures the norm first, and may be skipped."""
+        return bool(self.values["skip_nonfinite"] or self.values["clip_norm"] or self.values["loss_scale"])
+
+    def as_given(self) -> dict[str, Any]:
+        """Keywords that make these settings again."""
+        return {**self.values, "groups": self.groups or None}
+
     def for_path(self, path: str) -> PathSettings:
-        matches = tuple(
-            [k for k, (pattern, _) in enumerate(self.groups) if fnmatch.fnmatchcase(path, pattern)]
-        )
+        """Paths that the same groups match get one object."""
+        matches = self._patterns.matches(path) if self.groups else ()
         if matches not in self._by_matches:
             try:
-                self._by_matches[matches] = self._merge(matches)
+                self._by_matches[matches] = self._merge(*(self.groups[number][1] for number in matches))
             except ValueError as error:
                 raise ValueError(f"in the groups that match {path!r}: {error}") from None
         return self._by_matches[matches]
 
     def unmatched_patterns(self, paths: Collection[str]) -> list[str]:
-        return [p for p, _ in self.groups if not any(fnmatch.fnmatchcase(path, p) for path in paths)]
+        matched = {number for path in paths if self.groups for number in self._patterns.matches(path)}
+        return [pattern for number, (pattern, _) in enumerate(self.groups) if number not in matched]
 
     def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = self._algorithm.defaults
@@ -204,9 +222,9 @@ class Settings:
                 raise type(error)(f"in group {pattern!r}: {error}") from None
         return checked
 
-    def _merge(self, matches: tuple[int, ...]) -> PathSettings:
+    def _merge(self, *groups: Mapping[str, Any]) -> PathSettings:
         merged: dict[str, Any] = {**self.values, "lr": None, "lr_scale": 1.0}
-        for index in matches:
-            merged.update(self.groups[index][1])
-        options = self._algorithm.options({**merged, "lr": 1.0})
+        for own in groups:
+            merged.update(own)
+        options = check.checked_options(self._algorithm, {**merged, "lr": 1.0})
         return PathSettings(options, merged["lr"], *(merged[name] for name in _ALSO_IN_GROUPS))

@@ -1,27 +1,47 @@
-"""The state arrays by path, in dicts that notice when the user changes them."""
+"""The state arrays by path, in dicts that notice when the user changes them, and each path's count."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from ..kernels.interface import Counts
 
 
 class Changes:
     def __init__(self) -> None:
-        self.seen = False
+        self.paths: set[str] = set()  # whose state the plan has yet to look at again
         self.adopted: set[str] = set()  # paths whose state came from another optimizer
 
 
 class _Watched(dict[str, Any]):
     """Looking at every entry in every step would take longer than updating a small tensor."""
 
-    __slots__ = ("_changes",)
+    __slots__ = ("changes",)
+    changes: Changes
 
-    def __init__(self, changes: Changes, content: Mapping[str, Any]) -> None:
-        self._changes = changes
-        self.update(content)
+    def note(self, key: str) -> None:
+        raise NotImplementedError
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._changes.seen = True
+        self.note(key)
         super().__setitem__(key, value)
+
+    def __delitem__(self, key: str) -> None:
+        self.note(key)
+        super().__delitem__(key)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        if key in self:
+            self.note(key)
+        return super().pop(key, *default)
+
+    def popitem(self) -> tuple[str, Any]:
+        if self:
+            self.note(next(reversed(self)))
+        return super().popitem()
+
+    def clear(self) -> None:
+        while self:
+            self.popitem()
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         for key, value in dict(*args, **kwargs).items():
@@ -40,50 +60,82 @@ class _Watched(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def _noting(remove: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: _Watched, *args: Any) -> Any:
-        self._changes.seen = True
-        return remove(self, *args)
+class _Slots(_Watched):
+    __slots__ = ("paths",)
+    paths: set[str]  # all that it has stood under
 
-    return method
-
-
-for _name in ("__delitem__", "pop", "popitem", "clear"):
-    setattr(_Watched, _name, _noting(getattr(dict, _name)))
+    def note(self, key: str) -> None:
+        self.changes.paths |= self.paths
 
 
 class _Entries(_Watched):
     __slots__ = ()
 
+    def note(self, key: str) -> None:
+        self.changes.paths.add(key)
+
     def __setitem__(self, path: str, slots: Any) -> None:
         if not isinstance(path, str) or not isinstance(slots, Mapping):
             raise TypeError(f"state[{path!r}] must be a dict of arrays, under a path that is a string")
-        already_ours = isinstance(slots, _Watched) and slots._changes is self._changes
-        if isinstance(slots, _Watched) and not already_ours:
-            self._changes.adopted.add(path)
-        super().__setitem__(path, slots if already_ours else _Watched(self._changes, slots))
+        if not isinstance(slots, _Slots) or slots.changes is not self.changes:
+            if isinstance(slots, _Slots):
+                self.changes.adopted.add(path)
+            slots = _Slots(slots)
+            slots.changes, slots.paths = self.changes, set()
+        slots.paths.add(path)
+        super().__setitem__(path, slots)
+
+
+class PathCounts(Counts):
+    def __init__(self, by_path: Mapping[str, int], **ledger: float) -> None:
+        super().__init__(**ledger)
+        self._counters: dict[str, int] = {}
+        self.known = set(by_path)  # the paths that have been stepped, or were loaded with a count
+        for path, count in by_path.items():
+            counter = self.counter(path)
+            self.of_tensors[counter] = count
+
+    def counter(self, path: str) -> int:
+        if path not in self._counters:
+            self.reserve(len(self._counters) + 1)
+            self._counters[path] = len(self._counters)
+        return self._counters[path]
+
+    def of(self, path: str) -> int:
+        self.catch_up()
+        return int(self.of_tensors[self._counters[path]]) if path in self.known else 0
+
+    def start_over(self, path: str) -> None:
+        if path in self.known:
+            self.catch_up()
+            self.of_tensors[self._counters[path]] = 0
 
 
 class State:
-    def __init__(self, entries: Mapping[str, Mapping[str, Any]], counts: Mapping[str, int]) -> None:
+    def __init__(self, entries: Mapping[str, Mapping[str, Any]], counts: PathCounts) -> None:
         """What is given counts as loaded: it may be moved to suit its parameter."""
-        self.changes = Changes()
-        self.entries = _Entries(self.changes, entries)
-        self.counts = dict(counts)  # steps in which each path had a gradient
+        self.changes, self.entries, self.counts = Changes(), _Entries(), counts
+        self.entries.changes = self.changes
+        self.entries.update(entries)
         self.loaded = set(entries)
 
-    def missing_counts(self, paths: Iterable[str], steps: float) -> str | None:
+    def missing_counts(self, paths: Iterable[str]) -> str | None:
         """A warning, if any of `paths` has state from the middle of a run, but not its count."""
-        uncounted = [
-            path
-            for path in paths
-            if path not in self.counts
-            and self.entries.get(path)
-            and (steps or path in self.changes.adopted)  # State seeded before any step rightly starts at 1.
-        ]
+        uncounted = [path for path in paths if path not in self.counts.known and self.entries.get(path)]
+        if uncounted:
+            self.counts.catch_up()
+            if not self.counts.ledger.steps:  # State seeded before any step rightly starts at 1.
+                uncounted = [path for path in uncounted if path in self.changes.adopted]
         if not uncounted:
             return None
         return (
             f"the state of {uncounted[:5]} was assigned without a step count, so it starts again at step 1; "
             "load_state_dict carries the counts too"
+        )
+
+
+def check_slot_names(path: str, found: Mapping[str, Any], expected: tuple[str, ...]) -> None:
+    if found.keys() - {"residual"} != set(expected):
+        raise ValueError(
+            f"the state of {path!r} has the slots {list(found)}, but these options need {list(expected)}"
         )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from fusestep.kernels.interop import reader as census
+from support.processes import python
 
 
 class OnlyDlpack:
@@ -102,14 +102,19 @@ def test_torch_tensors_without_plain_memory_are_refused():
             opt.step({"w": param}, {"w": grad})
 
 
-def test_the_portable_watcher_takes_over_where_structs_are_unknown(monkeypatch):
-    assert census.layouts_are_known()
-    monkeypatch.setattr("fusestep.kernels.plan.watch.layouts_are_known", lambda: False)
-    monkeypatch.setattr(census, "_compiled", None)
-    opt, param = optim.SGD(1), np.zeros(3)
-    for grad in [np.full(3, value) for value in (1.0, 2.0, 4.0)]:
-        opt.step(param, grad)
-    assert (param == -7).all()
+def test_python_describes_the_arrays_where_structs_are_unknown():
+    from fusestep.kernels.interop import structs
+
+    assert structs.numpy_is_as_expected()
+    code = """
+        from fusestep.kernels.interop import structs
+        structs.numpy_is_as_expected = lambda: False
+        opt, param = optim.SGD(1), np.zeros(3)
+        for grad in [np.full(3, value) for value in (1.0, 2.0, 4.0)]:
+            opt.step(param, grad)
+        print(*param, structs.NUMPY.is_known)
+    """
+    assert python(code).split() == ["-7.0"] * 3 + ["0"]
 
 
 def test_untyped_memory_is_not_read_as_an_earlier_calls_dtype():

@@ -31,6 +31,14 @@ def test_embeddings():
     assert last < first / 10
 
 
+def test_experts():
+    output = run(sys.executable, EXAMPLES / "train_experts.py")
+    untrained, ours, by_hand = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert (
+        ours == pytest.approx(by_hand, abs=0.01) and ours < 0.7 * untrained and output.count("us a step") == 2
+    )
+
+
 def test_mpi():
     assert accuracies(mpiexec(2, EXAMPLES / "train_digits_mpi.py"))[0] >= 95
 

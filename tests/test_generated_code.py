@@ -77,7 +77,7 @@ def test_cuda_kernels_assemble_without_spills_or_stray_float64(case):
     variant = variant_of(case)
     found = examine(update_ptx(variant, case["strided"], capability_of(case["arch"])), case["arch"])
     assert found["spill_bytes"] == 0 and (found["wide_loads"] > 0) != case["strided"]
-    assert (found["f64_ops"] > 0) == ("float64" in variant.streams)
+    assert (found["f64_ops"] > 0) == ("float64" in variant.dtypes)
 
 
 @pytest.mark.parametrize("arch", FACTORS["arch"])

@@ -12,7 +12,14 @@ from support.processes import mpiexec
 
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize(
-    "job", ["matches_one_optimizer", "sixteen_bits", "traffic_and_memory", "errors_reach_every_rank"]
+    "job",
+    [
+        "matches_one_optimizer",
+        "sixteen_bits",
+        "traffic_and_memory",
+        "errors_reach_every_rank",
+        "changing_loops",
+    ],
 )
 def test_job(tmp_path, ranks, job):
     mpiexec(ranks, "-m", "support.mpi_jobs", job, cwd=tmp_path)

@@ -1,196 +1,200 @@
-"""What a kernel function does with its arguments: check them, find or make a plan, and run it."""
+"""The Python side of a kernel function's call: its plan, and the arguments that are not plain."""
 
 import inspect
-import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ..codegen.coefficients import options_row
+from ..codegen import coefficients
 from ..codegen.definition import Algorithm, Options
-from ..codegen.element import Variant
 from ..codegen.noise import noise_key
+from ..codegen.routines import entry
 from ..codegen.verdict import root_and_unit
-from ..common.dtypes import HALVES, RESIDUAL, compute_type, float_name
-from ..interop.buffers import Buffer, describe
-from ..plan import checks
-from ..plan.plan import Plan, Tensor
-from ..plan.watch import Section
-from . import options
+from ..common.counts import Counts
+from ..common.dtypes import float_name
+from ..common.records import Table, address_of
+from ..common.tables import FIRST_SLOT
+from ..interop.reader import Held
+from ..plan.forms import Template
+from ..plan.plan import Plan
+from . import arguments, options
+from .arguments import FIRST_BUFFER, FIXED, FLAG, Call, Option
 
-_PLANS_KEPT = 256
-
-
-class _Plans(threading.local):
-    """Recent plans. They hold layouts but no arrays or values, so calls still depend on arguments alone."""
-
-    def __init__(self) -> None:
-        self._recent: dict[Hashable, Plan] = {}
-
-    def take(self, key: Hashable, leaves: list[Any], held: list[Buffer]) -> Plan | None:
-        """Taken out and later put back, which keeps the plans in order of last use."""
-        plan = self._recent.pop(key, None)
-        return plan if plan is not None and plan.refresh((leaves,), held) else None
-
-    def keep(self, key: Hashable, plan: Plan) -> None:
-        self._recent[key] = plan
-        if len(self._recent) > _PLANS_KEPT:
-            del self._recent[next(iter(self._recent))]
+_COMMON_CELLS = {
+    "weight_decay": coefficients.WEIGHT_DECAY,
+    "decoupled_weight_decay": coefficients.DECOUPLED,
+    "maximize": coefficients.MAXIMIZE,
+}
 
 
-_plans = _Plans()
+class _ListPlan(Plan):
+    """Knows its tensors by position. It holds no values between calls that a later one depends on."""
 
-
-def _hint(leaves: list[Any]) -> tuple[Any, ...]:
-    """Tells most calls apart cheaply. The plan itself checks the rest."""
-    first: Any = leaves[0] if leaves else None
-    return len(leaves), type(first), tuple(getattr(first, "shape", ())), getattr(first, "dtype", None)
-
-
-class _Arguments:
-    """The buffers of one call as a single list: all the parameters, then all the gradients, and so on."""
-
-    def __init__(self, names: Sequence[str], values: Mapping[str, Any]) -> None:
+    def __init__(self, algorithm: Algorithm | None, names: Sequence[str]) -> None:
+        super().__init__(algorithm, Counts(), guarded=False)
         self.names = names
-        first = values[names[0]]
-        self._listed = isinstance(first, list | tuple)
-        self.count = len(first) if self._listed else 1
-        self.leaves: list[Any] = []
-        for name in names:
-            value = values[name]
-            if isinstance(value, list | tuple) != self._listed:
-                raise TypeError(
-                    f"{name} and {names[0]} must both be single buffers, or both lists of buffers"
-                )
-            if self._listed and len(value) != self.count:
-                raise ValueError(f"{name} has {len(value)} buffers, but {names[0]} has {self.count}")
-            self.leaves += value if self._listed else (value,)
 
-    def label(self, leaf: int) -> str:
-        name, index = divmod(leaf, self.count)
-        return f"{self.names[name]}[{index}]" if self._listed else self.names[name]
+    def reserve(self, tensors: int) -> None:
+        known = len(self.tensors)
+        super().reserve(tensors)
+        for index in range(known, len(self.tensors)):
+            tensor = self.tensors[index]
+            tensor.ready, tensor.counter, tensor.noise_key = True, index, noise_key(index)
+        self.counts.reserve(len(self.tensors))
+        self.work.ledger = self.counts.address
+
+    def label(self, index: int, operand: int) -> str:
+        return f"{self.names[operand]}[{index}]" if self.frame.listed else self.names[operand]
 
 
 class Caller:
+    """One kernel function. `order` names the items of the tuple that `call` takes."""
+
     def __init__(
         self, algorithm: Algorithm, signature: inspect.Signature, needs_step: Callable[[Options], bool] | None
     ) -> None:
-        self._algorithm, self._signature, self._needs_step = algorithm, signature, needs_step
         parameters = signature.parameters
-        self._positional = ("param", "grad", *algorithm.slots)
-        self._names = frozenset(parameters)
-        self._required = frozenset(name for name, p in parameters.items() if p.default is p.empty)
-        self._defaults = {**algorithm.defaults, **{name: p.default for name, p in parameters.items()}}
-        # A variant such as AMSGrad has no keyword here: passing its buffer chooses it.
-        slots = algorithm.slots.items()
-        self._switches = [(s.when, name) for name, s in slots if s.when and s.when not in parameters]
+        self.algorithm, self.needs_step = algorithm, needs_step
+        self.always_needs_step = parameters["step"].default is inspect.Parameter.empty
+        self.buffers = ("param", "grad", *algorithm.slots, "residual")
+        own = {name: default for name, default in algorithm.defaults.items() if name in parameters}
+        self.defaults = {"weight_decay": 0.0, "decoupled_weight_decay": False, "maximize": False, **own}
+        self.order = (*FIXED, *self.buffers, *self.defaults)
+        self._idle: list[_CallPlan] = []  # A call takes one out, so threads never share one.
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        values = self._bind(args, kwargs)
-        algorithm = self._algorithm
-        chosen = algorithm.options(values)
-        slots = [name for name in algorithm.slots if values[name] is not None]
-        if len(slots) < len(algorithm.slots):
-            for name in set(algorithm.slots_for(chosen)).difference(slots):
-                raise ValueError(f"{algorithm.slots[name].when or algorithm.name} needs the buffer {name}")
-        rounding, clip_value = (
-            options.rounding(values["rounding"]),
-            options.bound("clip_value", values["clip_value"]),
+    def call(self, given: tuple[Any, ...]) -> None:
+        try:
+            plan = self._idle.pop()
+        except IndexError:
+            plan = _CallPlan(self)
+        held = Held()
+        if plan.run(plan.call_address, plan, held, given):
+            plan.engine.step(plan.engine.choose_streams(held, given[arguments.STREAM]), held)
+        if not plan.is_worn:
+            self._idle.append(plan)
+
+
+class _CallPlan(_ListPlan):
+    """`arguments.py` calls the methods from `take_option` on."""
+
+    def __init__(self, caller: Caller) -> None:
+        algorithm = caller.algorithm
+        self._caller, self._algorithm = caller, algorithm
+        self._cells, cell = dict(_COMMON_CELLS), coefficients.LR
+        for name, default in algorithm.defaults.items():
+            self._cells[name], cell = cell, cell + (len(default) if isinstance(default, tuple) else 1)
+        self._options = Table(Option)
+        self._call = Call(buffer_count=len(caller.buffers), option_count=len(caller.defaults), seed=math.nan)
+        self._call.options = self._options.reserve(len(caller.defaults))
+        for number, (name, default) in enumerate(caller.defaults.items()):
+            length = FLAG if isinstance(default, bool) else len(default) if isinstance(default, tuple) else 0
+            self._options[number] = Option(
+                self._cells[name], length, 1 if name == "betas" and length > 0 else math.inf
+            )
+        super().__init__(algorithm, caller.buffers)
+        self.add_group(coefficients.options_row(algorithm.sample_options, 0, False, False, None, 0))
+        self._row: Any = memoryview(self.options[0])  # Quicker than NumPy for single cells.
+        self._call.frame = address_of(self.frame)
+        self._readers = [
+            (self._cells[name], len(default) if isinstance(default, tuple) else 0, type(default) is bool)
+            for name, default in algorithm.defaults.items()
+        ]
+        self._template, self._approved = Template(), (None, None)
+        self._absent: list[str] = []
+        self.reserve(1)
+        self.call_address, self.run = int(address_of(self._call)), entry(arguments.run)
+
+    def reserve(self, tensors: int) -> None:
+        super().reserve(tensors)
+        self._call.capacity = len(self.tensors)
+
+    def take_option(self, number: int, value: Any) -> None:
+        name, default = list(self._caller.defaults.items())[number]
+        for cell, part in enumerate(
+            np.ravel(options.like_default(name, value, default)).tolist(), self._cells[name]
+        ):
+            self._row[cell] = float(part)
+
+    def take_gradient_options(self, given: tuple[Any, ...]) -> None:
+        self._row[coefficients.CLIP_VALUE] = (
+            options.bound("clip_value", given[arguments.CLIP_VALUE]) or math.inf
         )
-        residual = ["residual"] if values["residual"] is not None else []
-        if residual and rounding != "compensated":
+        self.counts.ledger.factor = options.finite("grad_scale", given[arguments.GRAD_SCALE])
+        self.work.zero_grads = options.flag("zero_grads", given[arguments.ZERO_GRADS])
+
+    def take_seed(self, seed: Any) -> None:
+        self._row[coefficients.SEED] = float(noise_key(options.integer("seed", seed)))
+
+    def take_template(self, given: tuple[Any, ...]) -> None:
+        caller, row, all_slots = self._caller, self._row, self._algorithm.slots
+        step, _, clip_value, _, rounding, _, dtype, _ = given[:FIRST_BUFFER]
+        buffers = zip(caller.buffers, given[FIRST_BUFFER:], strict=False)
+        self.names = [
+            name for place, (name, value) in enumerate(buffers) if value is not None or place < FIRST_SLOT
+        ]
+        slots = tuple([name for name in all_slots if name in self.names])
+        self._template = Template(
+            slots,
+            options.rounding(rounding),
+            clips=clip_value is not None,
+            l2=row[coefficients.WEIGHT_DECAY] != 0 and not row[coefficients.DECOUPLED],
+            untyped=None if dtype is None else float_name("dtype", dtype),
+            has_step=step is not None,
+        )
+        if "residual" in self.names and rounding != "compensated":
             raise ValueError('residual is only used with rounding="compensated"')
-        decay = options.non_negative("weight_decay", values["weight_decay"])
-        decoupled = options.flag("decoupled_weight_decay", values["decoupled_weight_decay"])
-        maximize, seed = options.flag("maximize", values["maximize"]), options.integer("seed", values["seed"])
-        factor = options.finite("grad_scale", values["grad_scale"])
-        dtype = None if values["dtype"] is None else float_name("dtype", values["dtype"])
-        zero_grads = options.flag("zero_grads", values["zero_grads"])
-        arguments = _Arguments(("param", "grad", *slots, *residual), values)
-        step, offsets = self._steps(values["step"], arguments.count, chosen, rounding)
-        switches = (clip_value is not None, zero_grads, decay != 0 and not decoupled)
-        template = Variant(algorithm, "", "", "", tuple(slots), rounding, *switches)
+        for name, slot in all_slots.items():
+            if (
+                slot.when and slot.when not in caller.defaults
+            ):  # A variant such as AMSGrad: its buffer chooses it.
+                row[self._cells[slot.when]] = float(name in slots)
+        self._absent = [name for name in all_slots if name not in slots]
+        self.check_options()
+        depends_on_options = any(all_slots[name].when in caller.defaults for name in self._absent)
+        self._call.has_checks = bool(
+            self._algorithm.check or depends_on_options or (step is None and caller.needs_step)
+        )
+        self._call.template, self._approved = self.template_number(self._template), (rounding, dtype)
+        self._call.rounding, self._call.dtype = id(rounding), id(dtype)
 
-        held: list[Buffer] = []
-        key = (template, offsets, dtype, bool(residual), step is None, _hint(arguments.leaves))
-        plan = _plans.take(key, arguments.leaves, held)
-        if plan is None:
-            plan, held = _plan(arguments, template, offsets, dtype, step is not None)
-        plan.options[0] = options_row(chosen, decay, decoupled, maximize, clip_value, seed)
-        plan.update(step or 1, factor, held, values["stream"])
-        _plans.keep(key, plan)
+    def check_options(self) -> None:
+        algorithm, caller, row = self._algorithm, self._caller, self._row.tolist()
+        chosen = algorithm.options_type._make(
+            [
+                tuple(row[cell : cell + length]) if length else row[cell] != 0 if is_flag else row[cell]
+                for cell, length, is_flag in self._readers
+            ]
+        )
+        if algorithm.check:
+            algorithm.check(chosen)
+        for name in self._absent:
+            if not (when := algorithm.slots[name].when) or getattr(chosen, when):
+                raise ValueError(f"{when or algorithm.name} needs the buffer {name}")
+        if not self._template.has_step and (
+            caller.always_needs_step
+            or self._template.rounding == "stochastic"
+            or (caller.needs_step and caller.needs_step(chosen))
+        ):
+            raise TypeError(f"{algorithm.name} needs step= (counted from 1) with these options")
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """`Signature.bind` takes longer than a small step, so it runs only to word the error."""
-        given = dict(zip(self._positional, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs) or not self._required <= given.keys() <= self._names:
-            try:
-                self._signature.bind_partial(*args, **kwargs)  # A misspelt name, before what it left missing.
-                self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise TypeError(f"{self._algorithm.name}() {error}") from None
-        values = self._defaults | given
-        for switch, slot in self._switches:
-            values[switch] = values[slot] is not None
-        return values
-
-    def _steps(
-        self, step: Any, count: int, chosen: Options, rounding: str
-    ) -> tuple[int | None, tuple[int, ...]]:
-        """The first tensor's step, and if there is one for each, how far each is from the first."""
-        if step is None:
-            always = "step" in self._required or rounding == "stochastic"
-            if always or (self._needs_step and self._needs_step(chosen)):
-                raise TypeError(f"{self._algorithm.name} needs step= (counted from 1) with these options")
-            return None, ()
-        if type(step) is int or not (isinstance(step, Sequence) or np.ndim(step)):
-            return options.count("step", step, 1), ()
-        steps = [options.count("step", one, 1) for one in step]
-        if len(steps) != count:
+    def take_steps(self, step: Any) -> None:
+        count = self.frame.leaf_count
+        if not (isinstance(step, Sequence) or np.ndim(step)):
+            steps = [options.count("step", step, 1)] * count
+        elif len(steps := [options.count("step", one, 1) for one in step]) != count:
             raise ValueError(f"step has {len(steps)} entries, but there are {count} parameters")
-        return (steps or [1])[0], tuple([one - steps[0] for one in steps])
+        self.counts.of_tensors[:count] = np.subtract(steps, 1)
+
+    def refuse_lists(self, given: tuple[Any, ...], place: int) -> NoReturn:
+        name, value, params = self._caller.buffers[place], given[FIRST_BUFFER + place], given[FIRST_BUFFER]
+        if isinstance(value, list | tuple) != isinstance(params, list | tuple):
+            raise TypeError(f"{name} and param must both be single buffers, or both lists of buffers")
+        raise ValueError(f"{name} has {len(value)} buffers, but param has {len(params)}")
 
 
-def _plan(
-    arguments: _Arguments, template: Variant, offsets: tuple[int, ...], dtype: str | None, has_step: bool
-) -> tuple[Plan, list[Buffer]]:
-    buffers: list[Buffer | None] = [None] * len(arguments.leaves)
-    held: list[Buffer] = []
-
-    def read(leaf: int, dtype: str | None, shape: tuple[int, ...] | None = None) -> tuple[Any, str]:
-        label = arguments.label(leaf)
-        buffers[leaf] = buffer = describe(arguments.leaves[leaf], label, dtype, shape)
-        held.append(buffer)
-        return buffer.layout, label
-
-    tensors = []
-    for index in range(arguments.count):
-        leaves = range(index, len(buffers), arguments.count)
-        # Untyped bytes have no shape of their own, and take that of any buffer that has one.
-        shapes = [tuple(getattr(arguments.leaves[leaf], "shape", ())) for leaf in leaves if dtype]
-        param, label = read(index, dtype, max(shapes, key=len, default=()) or None)
-        checks.check_param(param, label)
-        grad, grad_label = read(leaves[1], dtype, param.shape)
-        checks.check_gradient(grad, grad_label, param, template.zero_grads)
-        slots = [read(leaf, dtype, param.shape) for leaf in leaves[2 : 2 + len(template.slots)]]
-        checks.check_slots(slots, param)
-        state = slots[0][0].dtype if slots else compute_type(param.dtype)
-        if dtype and dtype not in (param.dtype, grad.dtype, state):
-            raise ValueError(f"dtype={dtype} is for untyped memory, but {label} is already {param.dtype}")
-        if template.rounding == "compensated" and state in HALVES and not has_step:
-            raise TypeError(f"{slots[0][1]} is rounded stochastically, which needs step= (counted from 1)")
-        variant = template._replace(param=param.dtype, grad=grad.dtype, state=state)
-        if variant.compensated:
-            if "residual" not in arguments.names or arguments.leaves[leaves[-1]] is None:
-                raise ValueError(
-                    f'rounding="compensated" needs residual=, int16 zeros in the shape of {label}'
-                )
-            checks.check_residual(*read(leaves[-1], dtype and RESIDUAL, param.shape), param)
-        used = tuple(leaves[: len(variant.streams)])
-        tensors.append(Tensor(used, variant, 0, offsets[index] if offsets else 0, noise_key(index)))
-    sections = [Section(arguments.leaves, buffers)]
-    return Plan(template.algorithm, sections, tensors, arguments.label, untyped=dtype), held
+_idle_norm_plans: list[_ListPlan] = []
 
 
 def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
@@ -198,21 +202,17 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
 
     No intermediate overflows, and the result is the same for any number of threads. On a GPU this waits.
     """
-    dtype = None if dtype is None else float_name("dtype", dtype)
-    arguments = _Arguments(("grads",), {"grads": grads})
-    held: list[Buffer] = []
-    key = ("norm", dtype, _hint(arguments.leaves))
-    plan = _plans.take(key, arguments.leaves, held)
-    if plan is None:
-        buffers: list[Buffer | None] = [None] * arguments.count
-        for index, leaf in enumerate(arguments.leaves):
-            if leaf is not None:
-                buffers[index] = buffer = describe(leaf, arguments.label(index), dtype)
-                checks.check_float(buffer.layout, arguments.label(index))
-        held = [buffer for buffer in buffers if buffer]
-        tensors = [Tensor((index,)) for index, buffer in enumerate(buffers) if buffer]
-        sections = [Section(arguments.leaves, buffers)]
-        plan = Plan(None, sections, tensors, arguments.label, untyped=dtype)
-    root, unit = root_and_unit(plan.measure(held, stream))
-    _plans.keep(key, plan)
+    template = Template(untyped=None if dtype is None else float_name("dtype", dtype))
+    try:
+        plan = _idle_norm_plans.pop()
+    except IndexError:
+        plan = _ListPlan(None, ("grads", "grads"))
+        plan.frame.reads_only = plan.frame.skips_none = True
+    plan.frame.listed = isinstance(grads, list | tuple)
+    held, grads = Held(), tuple(grads) if plan.frame.listed else (grads,)
+    plan.reserve(len(grads) or 1)
+    entry(arguments.take_gradients)(plan.address, plan, held, grads, plan.template_number(template))
+    root, unit = root_and_unit(plan.engine.measure(plan.engine.choose_streams(held, stream)))
+    if not plan.is_worn:
+        _idle_norm_plans.append(plan)
     return root * unit

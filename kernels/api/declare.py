@@ -5,9 +5,10 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict, cast
 
-from ..codegen.definition import MAX_SLOTS, REQUIRED, Algorithm, Options, Slot
+from ..codegen.definition import REQUIRED, Algorithm, Options, Slot
 from ..codegen.intrinsics import Function
-from . import njit as inline
+from ..common.tables import MAX_SLOTS
+from . import njit
 from .calls import Caller
 
 Buffers = Any  # one buffer, or a list of them
@@ -56,6 +57,31 @@ def spell_out(signature: inspect.Signature, defaults: Mapping[str, Any]) -> insp
     return signature.replace(parameters=own + extra)
 
 
+def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Callable[..., None]:
+    """A function that has this very signature, so that the interpreter itself binds the arguments."""
+    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    header = signature.replace(
+        parameters=[p.replace(default=p.empty) for p in parameters], return_annotation=signature.empty
+    )
+    scope, made = {"__call__": caller.call}, dict[str, Any]()
+    exec(
+        f"def {name if name.isidentifier() else 'kernel'}{header}: __call__(({', '.join(caller.order)}))",
+        scope,
+        made,
+    )
+    (function,) = made.values()
+    optional = [p for p in parameters if p.default is not p.empty]
+    function.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
+    function.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is p.KEYWORD_ONLY}
+    return cast(Callable[..., None], function)
+
+
+def algorithm_of(kernel: Any) -> Algorithm:
+    if not isinstance(found := getattr(kernel, "_algorithm", None), Algorithm):
+        raise TypeError(f"kernel must be a function made by kernels.algorithm, not {kernel!r}")
+    return found
+
+
 def algorithm(
     coefficients: Callable[..., Any],
     rule: Callable[..., Any],
@@ -101,14 +127,11 @@ def algorithm(
             raise TypeError(f"{name} cannot call its state {slot!r}, which is a keyword of every kernel")
         own = {key: value for key, value in keywords.items() if key != "step" and key not in _COMMON_DEFAULTS}
         definition = Algorithm(name, own, all_slots, coefficients, rule, check)
-        call = Caller(definition, signature, needs_step).call
-
-        @functools.wraps(declaration)
-        def kernel(*args: Any, **kwargs: Any) -> None:
-            call(args, kwargs)
-
+        kernel = functools.wraps(declaration)(
+            _forwarder(name, signature, Caller(definition, signature, needs_step))
+        )
         vars(kernel).update(__signature__=signature, _algorithm=definition)
-        inline.register(kernel, definition, signature, needs_step)
+        njit.register(kernel, definition, signature, needs_step)
         return cast(Function, kernel)
 
     return decorate

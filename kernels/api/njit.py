@@ -13,11 +13,12 @@ from numba.extending import overload
 
 from ..backends.cpu.primitives import stack_cells
 from ..codegen import coefficients
-from ..codegen.definition import Algorithm, Options, Progress
-from ..codegen.element import GRAD, Update, Variant
+from ..codegen.definition import Algorithm, Options
+from ..codegen.element import Update, Variant
 from ..codegen.intrinsics import F64, I64, Builder, Compiled, Context, Value, cell, emits, jitable
 from ..codegen.noise import noise_key
-from ..codegen.snapshot import Frozen
+from ..codegen.snapshot import Snapshot
+from ..common.tables import GRAD
 
 _OUTSIDE_ONLY = ("rounding", "seed", "residual", "dtype", "stream")
 _FINE, _SHAPES_DIFFER, _SHARED, _BROADCAST = range(4)
@@ -140,8 +141,8 @@ def _inspector(kinds: Sequence[Any], zeroes: bool) -> Compiled:
         starts, ends, repeats = zip(
             *(_span(b, *pair) for pair in zip(kinds, views, strict=True)), strict=True
         )
-        for stream, repeated in enumerate(repeats):
-            if stream != GRAD or zeroes:
+        for operand, repeated in enumerate(repeats):
+            if operand != GRAD or zeroes:
                 verdict = b.select(repeated, I64(_BROADCAST), verdict)
         for one in range(len(views)):
             for other in range(one):
@@ -186,8 +187,10 @@ def _runner(
     variant, kinds = _variant(algorithm, arrays, clips, zeroes), tuple(arrays.values())
     flat = {kind.layout for kind in kinds} in ({"C"}, {"F"})
     inspect_arrays, locate, origin = _inspector(kinds, zeroes), _locator(kinds), (0,) * kinds[0].ndim
-    check, lacks_step = (Frozen(function or _never).compilable for function in (algorithm.check, needs_step))
-    fill, read_options = coefficients.row_filler(algorithm), coefficients.options_reader(algorithm)
+    check, lacks_step = (
+        Snapshot(function or _never).compilable for function in (algorithm.check, needs_step)
+    )
+    fill, read_options = jitable(coefficients.row_filler(algorithm)), coefficients.options_reader(algorithm)
     update = Update(variant)
     read_constants, keeping = update.constants_reader(), update.updater(1)
     clearing = Update(variant._replace(zero_grads=True)).updater(1)
@@ -217,7 +220,7 @@ def _runner(
             if lacks_step(read_options(options)):
                 raise TypeError("these options need step= (counted from 1)")
             step = 1.0
-        fill(options, constant_row, Progress(step, step, in_float64), factor)
+        fill(options, constant_row, step, step, in_float64, factor)
         constants = read_constants(constant_row, 0)
         if flat:
             addresses = locate(buffers, origin)

@@ -3,9 +3,12 @@
 import math
 import operator
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from ..codegen.definition import Algorithm, Options
 
 ROUNDINGS = ("nearest", "stochastic", "compensated")
 _MAX_COUNT = 2**53  # Counts travel as float64.
@@ -91,3 +94,13 @@ def like_default(name: str, value: Any, default: Any) -> Any:
     if name == "betas" and max(numbers) >= 1:
         raise ValueError(f"betas must each be below 1, not {value!r}")
     return numbers
+
+
+def checked_options(algorithm: Algorithm, values: Mapping[str, Any]) -> Options:
+    """The algorithm's own, out of `values`."""
+    checked = algorithm.options_type._make(
+        [like_default(name, values[name], default) for name, default in algorithm.defaults.items()]
+    )
+    if algorithm.check:
+        algorithm.check(checked)
+    return checked

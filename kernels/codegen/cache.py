@@ -6,10 +6,12 @@ is unreadable, damaged or read-only, kernels are compiled in memory.
 
 import contextlib
 import hashlib
+import inspect
 import os
 import sys
 import uuid
 from pathlib import Path
+from types import ModuleType
 
 import llvmlite
 import numba
@@ -18,16 +20,21 @@ import numpy as np
 _CHECKSUM_BYTES = 32
 
 
-def _digest_of_library() -> str | None:
+def _read_sources() -> dict[Path, bytes]:
+    """All of `kernels`, since a file in any of its folders may go into a kernel."""
     try:
-        sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+        return {path: path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))}
     except OSError:
-        return None
-    return hashlib.sha256(b"".join(sources)).hexdigest() if sources else None
+        return {}
 
 
-# Read at import, so that it describes the code that is running and not a later upgrade on disk.
-_LIBRARY = _digest_of_library()
+# Read at import, so that they are the code that is running and not a later upgrade on disk.
+_SOURCES = _read_sources()
+_LIBRARY = hashlib.sha256(b"".join(_SOURCES.values())).hexdigest() if _SOURCES else None
+
+
+def source_of(module: ModuleType) -> bytes | str:
+    return _SOURCES.get(Path(str(module.__file__))) or inspect.getsource(module)
 
 
 def key(*facts: object) -> str:

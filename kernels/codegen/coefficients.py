@@ -1,11 +1,10 @@
 """The scalar work of a step: from a row of options to the row of constants that the loop reads.
 
-Tensors with the same options, step count and compute type form a cohort and share one row of constants.
 The same code fills it on the CPU and on the GPU.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numba import typeof, types
@@ -13,7 +12,6 @@ from numba.core.errors import TypingError
 
 from .definition import Algorithm, Options, Progress
 from .intrinsics import (
-    CELL,
     F32,
     F64,
     Builder,
@@ -25,14 +23,11 @@ from .intrinsics import (
     emits,
     float64s,
     int64s,
-    jitable,
 )
 from .noise import key_of_step, noise_key
 
 # A row of options, in float64. The algorithm's own follow from LR on.
 WEIGHT_DECAY, DECOUPLED, MAXIMIZE, CLIP_VALUE, SEED, LR = range(6)
-# A cohort. Its step count is the optimizer's plus STEP_OFFSET, so a step changes no table.
-GROUP, STEP_OFFSET, IN_FLOAT64, COHORT_CELLS = range(4)
 # A row of constants. From SCALE on, each cell starts with a value of the compute type.
 SCALE_IN_FLOAT64, NOISE_KEY, SCALE, CLIP, L2, KEEP, FIRST_COEFFICIENT = range(7)
 
@@ -81,8 +76,8 @@ def _store(builder: Builder, row: Value, first: int, values: Sequence[Value], in
                     builder.store(builder.fptrunc(value, kind), cell(builder, row, index, kind))
 
 
-def row_filler(algorithm: Algorithm) -> Compiled:
-    """`fill(options, constants, progress, factor)`, where `factor` multiplies the gradient."""
+def row_filler(algorithm: Algorithm) -> Callable[..., None]:
+    """A function to compile, whose `factor` multiplies the gradient."""
     read_options, coefficients = options_reader(algorithm), algorithm.coefficients.compilable
     kinds = (typeof(algorithm.sample_options), typeof(Progress(1.0, 1.0, True)))
 
@@ -96,42 +91,19 @@ def row_filler(algorithm: Algorithm) -> Compiled:
             values.append(context.cast(b, b.extract_value(result, index), kind, types.float64))
         _store(b, row, SCALE, values, b.extract_value(at, Progress._fields.index("in_float64")))
 
-    def fill(options: int, constants: int, progress: Progress, factor: float) -> None:
-        row = float64s(options)
+    def fill(
+        options: int, constants: int, step: float, optimizer_step: float, in_float64: int, factor: float
+    ) -> None:
+        row, progress = float64s(options), Progress(step, optimizer_step, in_float64 != 0)
         scale = -factor if row[MAXIMIZE] else factor
         l2 = 0.0 if row[DECOUPLED] else row[WEIGHT_DECAY]
         keep = 1 - row[LR] * row[WEIGHT_DECAY] if row[DECOUPLED] else 1.0
         float64s(constants)[SCALE_IN_FLOAT64] = scale
-        int64s(constants)[NOISE_KEY] = key_of_step(int(row[SEED]), int(progress.step))
+        int64s(constants)[NOISE_KEY] = key_of_step(row[SEED], step)
         store(constants, (scale, row[CLIP_VALUE], l2, keep), read_options(options), progress)
 
     fill.__qualname__ = f"fill_{algorithm.coefficients.digest}_{noise_key(identity(algorithm))}"
-    return jitable(fill)
-
-
-def cohort_filler(algorithm: Algorithm) -> Any:
-    """A function that fills the rows of every `stride`-th cohort from `first` on."""
-    fill = row_filler(algorithm)
-    option_bytes, constant_bytes = option_cells(algorithm) * CELL, constant_cells(algorithm) * CELL
-
-    def fill_cohorts(
-        options: int,
-        cohorts: int,
-        constants: int,
-        first: int,
-        count: int,
-        stride: int,
-        step: float,
-        factor: float,
-    ) -> None:
-        index = first
-        while index < count:
-            cohort = int64s(cohorts + index * COHORT_CELLS * CELL)
-            progress = Progress(step + cohort[STEP_OFFSET], step, cohort[IN_FLOAT64] != 0)
-            fill(options + cohort[GROUP] * option_bytes, constants + index * constant_bytes, progress, factor)
-            index += stride
-
-    return fill_cohorts
+    return fill
 
 
 def identity(algorithm: Algorithm) -> tuple[object, ...]:

@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
-from ..api import options
-from .snapshot import Frozen
+from .snapshot import Snapshot
 
 Options = Any  # a named tuple of one algorithm's options
 State = tuple[float, ...]
-MAX_SLOTS = 8
 REQUIRED = object()  # the default of an option that has none
 
 
@@ -64,22 +62,22 @@ class Algorithm:
         self.options_type: Any = collections.namedtuple("Options", list(self.defaults))  # type: ignore[misc]
         self._coefficients, self._rule = coefficients, rule
 
-    # Frozen at first use, by when any helper further down the user's file exists.
+    # Taken at first use, by when any helper further down the user's file exists.
     @cached_property
-    def coefficients(self) -> Frozen:
-        return self._frozen(self._coefficients)
+    def coefficients(self) -> Snapshot:
+        return self._snapshot(self._coefficients)
 
     @cached_property
-    def rule(self) -> Frozen:
-        return self._frozen(self._rule)
+    def rule(self) -> Snapshot:
+        return self._snapshot(self._rule)
 
-    def _frozen(self, function: Callable[..., Any]) -> Frozen:
-        if (frozen := Frozen(function)).raises:
+    def _snapshot(self, function: Callable[..., Any]) -> Snapshot:
+        if (snapshot := Snapshot(function)).raises:
             raise TypeError(
                 f"{self.name} has a raise or assert in {function.__name__} or a helper, which a kernel "
                 "cannot report; refuse options with `check=` instead"
             )
-        return frozen
+        return snapshot
 
     @cached_property
     def sample_options(self) -> Options:
@@ -113,15 +111,6 @@ class Algorithm:
         if not isinstance(sample, tuple) or not sample or any(np.ndim(value) for value in sample):
             raise TypeError(f"the coefficients of {self.name} must be a tuple of numbers, not {sample!r}")
         return sample
-
-    def options(self, values: Mapping[str, Any]) -> Options:
-        """This algorithm's options out of `values`, checked."""
-        checked = self.options_type._make(
-            [options.like_default(name, values[name], default) for name, default in self.defaults.items()]
-        )
-        if self.check:
-            self.check(checked)
-        return checked
 
     def slots_for(self, chosen: Options) -> tuple[str, ...]:
         return tuple(name for name, slot in self.slots.items() if not slot.when or getattr(chosen, slot.when))

@@ -12,6 +12,7 @@ from numba import types
 from numba.core.errors import TypingError
 
 from ..common.dtypes import HALVES, ITEMSIZE, RESIDUAL, compute_type
+from ..common.tables import ALWAYS, FIRST_SLOT, GRAD, IF_MAGNIFIED, NEVER, PARAM
 from . import coefficients
 from .definition import Algorithm
 from .formats import STORAGE, Formats
@@ -32,8 +33,6 @@ from .intrinsics import (
 )
 from .noise import Noise, pair, single, spread
 
-PARAM, GRAD, FIRST_SLOT = range(3)  # The order of a tensor's streams. A residual comes last.
-
 
 class Variant(NamedTuple):
     """All that an update kernel is specialised on."""
@@ -52,13 +51,16 @@ class Variant(NamedTuple):
     def compensated(self) -> bool:
         return self.rounding == "compensated" and self.param in HALVES
 
-    def can_overflow(self, scaled: bool) -> bool:
-        """Whether a finite gradient can become infinite on its way to the compute type."""
-        return (scaled or self.grad == "float64") and self.param != "float64" and not self.clips
+    @property
+    def overflows(self) -> int:
+        """When a finite gradient can become infinite on its way to the compute type."""
+        if self.param == "float64" or self.clips:
+            return NEVER
+        return ALWAYS if self.grad == "float64" else IF_MAGNIFIED
 
     @property
-    def streams(self) -> tuple[str, ...]:
-        """The dtype of each buffer."""
+    def dtypes(self) -> tuple[str, ...]:
+        """Of each operand."""
         return (self.param, self.grad, *[self.state] * len(self.slots), *[RESIDUAL] * self.compensated)
 
     @property
@@ -69,20 +71,20 @@ class Variant(NamedTuple):
         rounding = self.rounding if any(dtype in HALVES for dtype in (self.param, self.state)) else "nearest"
         names = getattr(sample, "_fields", len(sample))
         switches = (self.clips, self.zero_grads, self.l2)
-        return algorithm.rule.digest, names, self.streams, present, rounding, switches
+        return algorithm.rule.digest, names, self.dtypes, present, rounding, switches
 
 
-class Streams:
+class Operands:
     """Emits loads and stores of `lanes` neighbouring elements in each of a tensor's buffers."""
 
     def __init__(self, builder: Builder, dtypes: Sequence[str], addresses: Value, index: Value, lanes: int):
         self._b, self._dtypes, self._lanes = builder, dtypes, lanes
         self._addresses, self._index = addresses, index
 
-    def load(self, stream: int) -> list[Value]:
+    def load(self, operand: int) -> list[Value]:
         b, words = self._b, []
-        for place, alignment in self._places(stream):
-            loaded = self._mark(b.load(place, align=alignment), stream)
+        for place, alignment in self._places(operand):
+            loaded = self._mark(b.load(place, align=alignment), operand)
             if isinstance(loaded.type, ir.VectorType):
                 words += [b.extract_element(loaded, I32(lane)) for lane in range(loaded.type.count)]
             else:
@@ -91,13 +93,13 @@ class Streams:
             return words
         return [b.trunc(b.lshr(word, I32(shift)), I16) for word in words for shift in (0, 16)]
 
-    def store(self, stream: int, values: Sequence[Value]) -> None:
+    def store(self, operand: int, values: Sequence[Value]) -> None:
         b = self._b
-        if self._word(stream) == I32:
+        if self._word(operand) == I32:
             pairs = zip(values[::2], values[1::2], strict=True)
             values = [b.or_(b.zext(low, I32), b.shl(b.zext(high, I32), I32(16))) for low, high in pairs]
         remaining = iter(values)
-        for place, alignment in self._places(stream):
+        for place, alignment in self._places(operand):
             kind = place.type.pointee
             if isinstance(kind, ir.VectorType):
                 packed = kind(ir.Undefined)
@@ -105,18 +107,18 @@ class Streams:
                     packed = b.insert_element(packed, next(remaining), I32(lane))
             else:
                 packed = next(remaining)
-            self._mark(b.store(packed, place, align=alignment), stream)
+            self._mark(b.store(packed, place, align=alignment), operand)
 
-    def _word(self, stream: int) -> Any:
+    def _word(self, operand: int) -> Any:
         """16-bit lanes move in pairs: NVVM splits a load that is cast to a vector of them."""
-        stored = STORAGE[self._dtypes[stream]]
+        stored = STORAGE[self._dtypes[operand]]
         return I32 if stored == I16 and self._lanes > 1 else stored
 
-    def _places(self, stream: int) -> list[tuple[Value, int]]:
+    def _places(self, operand: int) -> list[tuple[Value, int]]:
         """A pointer and its alignment for each access: up to 16 aligned bytes on CUDA, a word on the CPU."""
-        b, dtype, word = self._b, self._dtypes[stream], self._word(stream)
+        b, dtype, word = self._b, self._dtypes[operand], self._word(operand)
         word_bytes, total = 4 if word == I32 else ITEMSIZE[dtype], ITEMSIZE[dtype] * self._lanes
-        base = pointer(b, b.extract_value(self._addresses, stream), STORAGE[dtype])
+        base = pointer(b, b.extract_value(self._addresses, operand), STORAGE[dtype])
         first = b.gep(base, [self._index], inbounds=True)
         size = min(total, 16) if on_gpu(b) else word_bytes
         kind = word if size == word_bytes else ir.VectorType(word, size // word_bytes)
@@ -124,13 +126,13 @@ class Streams:
         alignment = size if on_gpu(b) else 1
         return [(b.gep(first, [I64(part)], inbounds=True), alignment) for part in range(total // size)]
 
-    def _mark(self, access: Value, stream: int) -> Value:
+    def _mark(self, access: Value, operand: int) -> Value:
         """Plans refuse overlapping buffers. Told so, LLVM vectorises without checks of its own."""
         if not on_gpu(self._b):
             module = self._b.module
-            domain = module.add_metadata(["streams"])
-            scopes = [module.add_metadata([f"stream {k}", domain]) for k in range(len(self._dtypes))]
-            access.set_metadata("alias.scope", module.add_metadata([scopes.pop(stream)]))
+            domain = module.add_metadata(["operands"])
+            scopes = [module.add_metadata([f"operand {k}", domain]) for k in range(len(self._dtypes))]
+            access.set_metadata("alias.scope", module.add_metadata([scopes.pop(operand)]))
             access.set_metadata("noalias", module.add_metadata(scopes))
         return access
 
@@ -147,7 +149,7 @@ class Update:
         self.constants_type = types.Tuple((self._scale, types.int64, types.UniTuple(self._real, self._count)))
 
     def constants_reader(self) -> Compiled:
-        """`read(row, key)`: a cohort's constants, with the tensor's own noise key mixed in."""
+        """`read(row, key)`: a row of constants, with the tensor's own noise key mixed in."""
 
         @emits(self.constants_type, types.int64, types.int64)
         def read(context: Context, b: Builder, row: Value, key: Value) -> Value:
@@ -169,7 +171,7 @@ class Update:
 
         `position` is the first element's place in its tensor, and even if there are several lanes.
         """
-        addresses = types.UniTuple(types.int64, len(self._variant.streams))
+        addresses = types.UniTuple(types.int64, len(self._variant.dtypes))
 
         @emits(self.constants_type, addresses, types.int64, types.int64, self.constants_type)
         def update(
@@ -188,21 +190,21 @@ class Update:
         self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value, *noises: Noise
     ) -> None:
         """Update one element for each of `noises`, from `index` on."""
-        dtypes = self._variant.streams
-        streams = Streams(b, dtypes, addresses, index, len(noises))
-        loaded = [streams.load(stream) for stream in range(len(dtypes))]  # Every load before any store.
+        dtypes = self._variant.dtypes
+        operands = Operands(b, dtypes, addresses, index, len(noises))
+        loaded = [operands.load(operand) for operand in range(len(dtypes))]  # Every load before any store.
         lanes = zip(zip(*loaded, strict=True), noises, strict=True)
         results = [self._element(context, b, stored, noise, fixed) for stored, noise in lanes]
-        for stream, values in enumerate(zip(*results, strict=True)):
-            if stream != GRAD or self._variant.zero_grads:
-                streams.store(stream, values)
+        for operand, values in enumerate(zip(*results, strict=True)):
+            if operand != GRAD or self._variant.zero_grads:
+                operands.store(operand, values)
 
     def _element(
         self, context: Context, b: Builder, stored: Sequence[Value], noise: Noise, fixed: Value
     ) -> list[Value]:
-        """What to store in each stream, given what was there."""
+        """What to store in each operand, given what was there."""
         variant = self._variant
-        formats = Formats(context, b, only_bfloat16=set(variant.streams) == {"bfloat16"})
+        formats = Formats(context, b, only_bfloat16=set(variant.dtypes) == {"bfloat16"})
         real, scale = context.get_value_type(self._real), b.extract_value(fixed, 0)
         constants = [b.extract_value(fixed, [2, k]) for k in range(self._count)]
         _, clip, l2, keep, *own = constants
@@ -220,8 +222,8 @@ class Update:
         if variant.l2:
             grad = b.fadd(grad, b.fmul(l2, param))
         state = dict.fromkeys(variant.algorithm.slots, real(0))
-        for stream, name in enumerate(variant.slots, FIRST_SLOT):
-            state[name] = formats.convert(formats.widen(stored[stream], variant.state), real)
+        for operand, name in enumerate(variant.slots, FIRST_SLOT):
+            state[name] = formats.convert(formats.widen(stored[operand], variant.state), real)
 
         param, state = self._apply_rule(context, b, b.fmul(param, keep), grad, state, own)
 

@@ -4,12 +4,16 @@ Kernels take addresses and scalars only. An array argument would compile another
 layout and write flag, and on CUDA would cost more to pass than a small step takes to run.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.extending import intrinsic, register_jitable
+
+from ..common.records import CELL, Record, numpy_record
 
 Builder = Any  # llvmlite.ir.IRBuilder
 Context = Any  # Numba's target context, for the CPU or for CUDA
@@ -19,7 +23,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 F32, F64 = ir.FloatType(), ir.DoubleType()
-CELL = 8  # bytes in a table's entry
 _GLOBAL_MEMORY = 1  # NVVM's address space
 
 
@@ -78,7 +81,26 @@ def _view_as(element: Any) -> Compiled:
     return view
 
 
-int32s, int64s, float64s = _view_as(types.int32), _view_as(types.int64), _view_as(types.float64)
+int64s, float64s = _view_as(types.int64), _view_as(types.float64)
+
+
+def record_view(kind: type[Record]) -> Compiled:
+    """`view(address, index)`: that record of a table, whose fields of one cell can be used by name."""
+    fields: Any = numpy_record(kind).fields
+    simple = {name: field for name, field in fields.items() if not field[0].shape and not field[0].names}
+    layout = {
+        "names": [*simple],
+        "formats": [f[0] for f in simple.values()],
+        "offsets": [f[1] for f in simple.values()],
+    }
+    result = from_dtype(np.dtype({**layout, "itemsize": ctypes.sizeof(kind)}, align=True))  # type: ignore[call-overload]
+
+    @emits(result, types.int64, types.int64)
+    def view(context: Context, builder: Builder, address: Value, index: Value) -> Value:
+        place = builder.add(address, builder.mul(index, I64(ctypes.sizeof(kind))))
+        return builder.inttoptr(place, context.get_value_type(result))
+
+    return view
 
 
 @emits(types.int64, types.int64, types.int64)

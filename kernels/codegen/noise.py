@@ -46,7 +46,8 @@ def pair(b: Builder, spread_number: Value) -> list[Noise]:
     return [_draws(b, word, I32(0)), _draws(b, word, I32(1))]
 
 
-@emits(types.int64, types.int64, types.int64)
+@emits(types.int64, types.float64, types.float64)
 def key_of_step(context: Context, b: Builder, seed_key: Value, step: Value) -> Value:
+    seed_key, step = b.fptosi(seed_key, I64), b.fptosi(step, I64)
     word = b.add(_mix(b, b.trunc(seed_key, I32)), b.mul(b.trunc(step, I32), I32(_GOLDEN_RATIO)))
     return b.zext(b.and_(_mix(b, _mix(b, word)), I32(~1)), I64)

@@ -35,14 +35,14 @@ def _names(code: types.CodeType, *operations: str) -> list[str]:
     return list(dict.fromkeys(own + nested))
 
 
-class Frozen:
+class Snapshot:
     """A plain function and its helpers, as they were when it was made."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.cacheable = True
         self._copies: dict[Any, types.FunctionType] = {}
         self._facts: list[Any] = []
-        self._function = self._freeze(function)
+        self._function = self._capture(function)
         self.digest = hashlib.sha256(repr(self._facts).encode()).hexdigest()[:32]
 
     @property
@@ -58,18 +58,18 @@ class Frozen:
         compilable: Compiled = self._function
         return compilable
 
-    def _freeze(self, value: Any) -> Any:
+    def _capture(self, value: Any) -> Any:
         """Note what `value` is, and return what compiled code should see in its place."""
         value = getattr(value, "py_func", value)  # An @njit helper is compiled afresh, for either target.
         if inspect.isfunction(value) and not _from_library(value):
             return self._copy(value)
         if inspect.iscode(value):
             self._facts.append((value.co_code, value.co_names, value.co_varnames, value.co_argcount))
-            self._freeze(value.co_consts)
+            self._capture(value.co_consts)
         elif isinstance(value, tuple):
             self._facts.append((getattr(value, "_fields", None), len(value)))
             for item in value:
-                self._freeze(item)
+                self._capture(item)
         elif isinstance(value, np.ndarray):
             value = value.copy()
             self._facts.append((value.dtype, value.shape, value.tobytes()))
@@ -78,7 +78,7 @@ class Frozen:
             self._facts.append((type(value).__name__, exact))
         elif isinstance(value, type) and hasattr(value, "_fields"):
             self._facts.append((value.__name__, value._fields))
-            self._freeze(tuple(getattr(value, "_field_defaults", {}).values()))
+            self._capture(tuple(getattr(value, "_field_defaults", {}).values()))
         elif hasattr(value, "__name__") and _from_library(value):
             self._facts.append((getattr(value, "__module__", None), value.__name__))
         else:  # Something that could change unseen, such as an object of the user's.
@@ -94,7 +94,7 @@ class Frozen:
         cells = [types.CellType() for _ in code.co_freevars]
         copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, tuple(cells))
         self._copies[function] = copy
-        self._freeze((code, function.__defaults__))
+        self._capture((code, function.__defaults__))
         attributes = _names(code, "LOAD_ATTR", "LOAD_METHOD")
         for name in _names(code, "LOAD_GLOBAL"):
             if name in function.__globals__:
@@ -105,9 +105,9 @@ class Frozen:
         return copy
 
     def _reach(self, value: Any, attributes: list[str]) -> Any:
-        """Like `_freeze`, but of a user's module it keeps the `attributes` that the function may read."""
+        """Like `_capture`, but of a user's module it keeps the `attributes` that the function may read."""
         if not inspect.ismodule(value) or _from_library(value):
-            return self._freeze(value)
+            return self._capture(value)
         stand_in = types.ModuleType(value.__name__)
         for name in attributes:
             if name in vars(value):

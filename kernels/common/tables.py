@@ -1,93 +1,133 @@
-"""Many tensors as one table, cut into pieces. Both devices read these.
+"""The records through which a plan tells the back ends what to do. docs/architecture.md defines the terms."""
 
-A table holds no address of a buffer, only its position in the plan's list of addresses. So new buffers
-in the old layouts, such as fresh gradients, change that one list and nothing else.
-"""
+from typing import Annotated, NamedTuple
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from .records import Pointer, Record, record
 
-import numpy as np
-from numpy.typing import NDArray
+MAX_SLOTS = 8
+PARAM, GRAD, FIRST_SLOT = range(3)  # The order of a tensor's operands. A residual comes last.
+MAX_OPERANDS = FIRST_SLOT + MAX_SLOTS + 1
 
-from ..codegen.definition import Algorithm
-from ..codegen.verdict import Gate
-from ..plan.geometry import Geometry
-
-# A tensor's row ends with a leaf number and an item size for each of its streams.
-KERNEL, NOISE_KEY, RECORD, STREAM_COUNT, FIRST_STREAM = range(5)
-FLAT = -1  # in RECORD
-# A piece is ROWS runs of COUNT elements. CONSTANTS is a cohort's number.
-TENSOR, START, COUNT, ROWS, CONSTANTS, PIECE_CELLS = range(6)
-
-Table = NDArray[np.int64]
+UPDATE, MEASURE, CLEAR, PASSES = range(4)
+# When a finite gradient can become infinite on its way to the compute type.
+NEVER, IF_MAGNIFIED, ALWAYS = range(3)
+STAGED, SWAPPED, WRITTEN, INDEXED = 1, 2, 4, 8  # An operand's flags in a geometry.
+NDIM, WHOLE_ROWS, SHAPE = range(3)  # A geometry's cells. After the shape: each operand's flags and strides.
 
 
-class Work(NamedTuple):
-    """One pass over one tensor."""
+class Geometry(NamedTuple):
+    """How the operands of a tensor that is not flat line up."""
 
-    kernel: Hashable
-    size: int
-    streams: tuple[int, ...]  # a leaf number and an item size for each
-    geometry: Geometry | None
-    cohort: int = 0
-    noise_key: int = 0
-    row_index: int = 0  # the address of the rows to update, when they are not all
+    shape: tuple[int, ...]  # at least two axes
+    strides: tuple[tuple[int, ...], ...]
+    flags: tuple[int, ...]
+    whole_rows: bool  # a tile of several rows is one run of memory, in place or once staged
 
+    @property
+    def transposes(self) -> bool:
+        return any(abs(strides[-1]) > abs(strides[-2]) > 0 for strides in self.strides)
 
-class Share(NamedTuple):
-    """What one device has to do. Gradients are listed only when asked for: most steps need no norm."""
-
-    algorithm: Algorithm | None
-    updates: list[Work]
-    gradients: Callable[[bool], list[Work]]  # given whether they will be written
-    addresses: Table
-    options: NDArray[np.float64]
-    cohorts: Table
-    gate: Gate
+    def cells(self) -> list[int]:
+        cells = [len(self.shape), self.whole_rows, *self.shape]
+        for flags, strides in zip(self.flags, self.strides, strict=True):
+            cells += (flags, *strides)
+        return cells
 
 
-class Tables(NamedTuple):
-    tensors: Table
-    pieces: Table  # in the order of their tensors
-    records: Table
+@record
+class Route(Record):
+    """How a back end runs one pass over the tensors of one form."""
+
+    kernel: int
+    first_operand: int
+    operand_count: int
+    geometry: int  # where the back end keeps its cells; 0 for a flat tensor
+    width: int  # of a row
+    tile_rows: int
+    tile_columns: int
 
 
-def address_of(array: NDArray[Any]) -> int:
-    return int(array.__array_interface__["data"][0])
+@record
+class Operand(Record):
+    itemsize: int
+    written: int
+    # The bytes that it may touch, from its address. With no `high`, they follow from the job's size.
+    low: int
+    high: int
+    # If it has gaps, it keeps to the first `run` bytes of each `period`, counted from `low`.
+    period: int
+    run: int
 
 
-def tabulate(
-    works: Sequence[Work], kernel_cell: Callable[[Work], int], tiling: Callable[[Work], tuple[int, int, int]]
-) -> Tables:
-    """`tiling` gives the width of a tensor's rows, and the most rows and columns that a piece may have."""
-    width = max(len(work.streams) for work in works)
-    rows: list[int] = []
-    records: list[int] = []
-    shapes = []
-    for work in works:
-        record = FLAT if work.geometry is None else len(records)
-        if work.geometry is not None:
-            records += work.geometry.record(work.row_index)
-        rows += (kernel_cell(work), work.noise_key, record, len(work.streams) // 2, *work.streams)
-        rows += (0,) * (width - len(work.streams))
-        shapes.append((work.size, work.cohort, *tiling(work)))
-    tensors = np.array(rows, np.int64).reshape(len(works), -1)
-    return Tables(tensors, _cut(np.array(shapes, np.int64)), np.array(records or [0], np.int64))
+@record
+class Form(Record):
+    """A combination of operands that has been checked, and how to run each pass over it."""
+
+    key: int
+    device: int
+    size: int  # or -1 if it serves for every size
+    in_float64: int
+    overflows: int
+    operand_count: int
+    routes: Annotated[Pointer[Route], PASSES]
+    operands: Annotated[Pointer[Operand], MAX_OPERANDS]
 
 
-def _cut(shapes: Table) -> Table:
-    """Pieces depend on sizes alone, never on the number of threads, so neither do the results."""
-    size, _, width, tile_rows, tile_columns = shapes.T
-    across = -(-width // tile_columns)
-    counts = across * -(-(size // width) // tile_rows)
-    tensor = np.repeat(np.arange(len(shapes)), counts)
-    down, along = np.divmod(np.arange(len(tensor)) - (np.cumsum(counts) - counts)[tensor], across[tensor])
-    size, cohort, width, tile_rows, tile_columns = shapes[tensor].T
-    row, column = down * tile_rows, along * tile_columns
-    pieces = np.empty((len(tensor), PIECE_CELLS), np.int64)
-    pieces[:, TENSOR], pieces[:, CONSTANTS] = tensor, cohort
-    pieces[:, START] = row * width + column
-    pieces[:, COUNT] = np.minimum(tile_columns, width - column)
-    pieces[:, ROWS] = np.minimum(tile_rows, size // width - row)
-    return pieces
+@record
+class Job(Record):
+    """One tensor's part in one step."""
+
+    tensor: int
+    form: int
+    size: int  # elements to visit
+    group: int  # its row of options
+    counter: int  # its place among the counts
+    in_float64: int
+    noise_key: int
+    row_indices: int  # the address of the rows to update, when they are not all
+    addresses: Annotated[Pointer[int], MAX_OPERANDS]
+
+
+@record
+class Sums(Record):
+    """A sum of squares three times: as it is, of shrunken values and of magnified ones."""
+
+    plain: float
+    shrunk: float
+    magnified: float
+
+
+@record
+class Ledger(Record):
+    """An optimizer's progress, the last verdict, and the rules for the next. Each tensor's count follows."""
+
+    steps: float
+    loss_scale: float
+    good_steps: float
+    skips_in_a_row: float
+    applied: int  # No float, which keeps float64 out of the GPU kernels that read it.
+    norm: float
+    factor: float  # that gradients are multiplied by
+    clip_norm: float
+    clip_eps: float
+    growth: float
+    backoff: float
+    interval: float
+
+
+@record
+class Work(Record):
+    """One step."""
+
+    jobs: Pointer[Job]
+    job_count: int
+    forms: Pointer[Form]
+    version: int  # changes with the number of jobs, or with the form or size of any
+    devices: int  # bit `device + 1` for each one that has elements to visit
+    options: int
+    option_bytes: int  # in each group's row
+    group_count: int
+    ledger: Pointer[Ledger]
+    guarded: int  # whether the norm is measured first, and decides the step
+    zero_grads: int
+    overflows: int

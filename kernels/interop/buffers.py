@@ -2,43 +2,19 @@
 
 import functools
 import math
-import operator
 import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..common.dtypes import ITEMSIZE
+from ..common.layout import CPU, DEFAULT_STREAM, Buffer, Layout, extent, is_c_contiguous, make_layout
 from . import dlpack
+from .cuda import device_of, require_cuda
+from .located import OwnArray
 
-CPU = -1  # Any other device is a CUDA ordinal.
-DEFAULT_STREAM = dlpack.LEGACY_STREAM
 _BYTES = ("uint8", "int8", "bytes8", "void8")
 _WORDS = ("uint16", "int16", "void16")
-
-
-class Layout(NamedTuple):
-    """All that a plan depends on, apart from the address."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes, and 0 along any axis that has no second element
-    device: int
-    writable: bool
-    swapped: bool  # stored in the other byte order
-
-
-class Buffer(NamedTuple):
-    address: int
-    layout: Layout
-    owner: Any  # keeps the memory where it is
-    stream: int | None = None  # the CUDA stream that the producer works on
-    unordered: bool = False  # DLPack hides the producer's stream, so its later work may not wait for ours.
-
-
-def device_name(device: int) -> str:
-    return "the CPU" if device == CPU else f"CUDA device {device}"
 
 
 def is_numpy(value: Any) -> bool:
@@ -53,64 +29,24 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def storage_ends(tensors: list[Any]) -> Iterator[int]:
-    """torch lets a storage shrink under its views, and it may keep its address when it does."""
-    torch = sys.modules["torch"]
-    storages, kind = list(map(torch.Tensor.untyped_storage, tensors)), torch.UntypedStorage
-    return map(operator.add, map(kind.data_ptr, storages), map(kind.nbytes, storages))
-
-
 def torch_stream(device: int) -> int:
     return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream) or DEFAULT_STREAM
 
 
-def dense_strides(
-    shape: tuple[int, ...], itemsize: int, order: tuple[int, ...] | None = None
-) -> tuple[int, ...]:
-    """Strides without gaps, with the axes in `order` from outermost to innermost (C order by default)."""
-    strides, step = [0] * len(shape), itemsize
-    for axis in reversed(order or range(len(shape))):
-        strides[axis], step = step, step * shape[axis]
-    return tuple(strides)
-
-
-@functools.lru_cache(maxsize=4096)
-def make_layout(
-    dtype: str,
-    itemsize: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...] | None,
-    device: int = CPU,
-    writable: bool = True,
-    swapped: bool = False,
-) -> Layout:
-    strides = dense_strides(shape, itemsize) if strides is None else strides
-    meaningful = (
-        stride if size > 1 and 0 not in shape else 0 for size, stride in zip(shape, strides, strict=True)
-    )
-    return Layout(dtype, shape, tuple(meaningful), device, writable, swapped)
-
-
-def describe(
-    value: Any, label: str, dtype: str | None = None, shape: tuple[int, ...] | None = None
-) -> Buffer:
-    """Untyped memory is read as `dtype`, and takes `shape` if that holds as many elements."""
+def describe(value: Any, label: str) -> Buffer:
     buffer = _as_it_is(value, label)
-    layout = buffer.layout
-    if dtype is not None and layout.dtype in _BYTES:
-        layout = _typed(layout, label, dtype, shape)
-        buffer = buffer._replace(layout=layout)
-    elif dtype is not None and layout.dtype in _WORDS and ITEMSIZE[dtype] == 2:
-        layout = layout._replace(dtype=dtype)
-        buffer = buffer._replace(layout=layout)
-    if not buffer.address and 0 not in layout.shape:
+    if not buffer.address and 0 not in buffer.layout.shape:
         raise ValueError(f"{label} has no memory of its own; pass a plain, dense array")
-    if layout.device != CPU:
-        itemsize = ITEMSIZE.get(layout.dtype, 1)
-        if layout.swapped or math.gcd(buffer.address, *layout.strides) % itemsize:
-            raise ValueError(
-                f"{label} is byte-swapped or not aligned to its elements, which a GPU cannot read"
-            )
+    return buffer
+
+
+def read_as(buffer: Buffer, label: str, dtype: str, shape: tuple[int, ...] | None) -> Buffer:
+    """Untyped memory becomes `dtype`, and takes `shape` if that holds as many elements."""
+    layout = buffer.layout
+    if layout.dtype in _BYTES:
+        return buffer._replace(layout=_typed(layout, label, dtype, shape))
+    if layout.dtype in _WORDS and ITEMSIZE[dtype] == 2:
+        return buffer._replace(layout=layout._replace(dtype=dtype))
     return buffer
 
 
@@ -119,8 +55,8 @@ def is_untyped(layout: Layout) -> bool:
 
 
 def _typed(layout: Layout, label: str, dtype: str, shape: tuple[int, ...] | None) -> Layout:
-    size, spare = divmod(math.prod(layout.shape), ITEMSIZE[dtype])
-    if spare or layout.strides != make_layout("", 1, layout.shape, None).strides:
+    size, spare = divmod(layout.size, ITEMSIZE[dtype])
+    if spare or not is_c_contiguous(layout):
         raise ValueError(f"{label} must be contiguous bytes that hold a whole number of {dtype} values")
     if shape is None or math.prod(shape) != size:
         shape = (size,)
@@ -137,8 +73,8 @@ def _as_it_is(value: Any, label: str) -> Buffer:
         return _from_numpy(value, label)
     if is_torch(value):
         return _from_torch(value, label)
-    if isinstance(own := getattr(value, "_fusestep_buffer", None), Buffer):
-        return own._replace(owner=value)
+    if isinstance(value, OwnArray):
+        return value.buffer()
     if isinstance(value, np.generic | int | float | complex):
         raise TypeError(
             f"{label} is a scalar ({type(value).__name__}), not an array; use an array of shape (), "
@@ -184,17 +120,17 @@ def _from_torch(tensor: Any, label: str) -> Buffer:
         str(tensor.dtype).removeprefix("torch."), itemsize, tuple(tensor.shape), strides, device
     )
     try:
-        address, end = tensor.data_ptr(), next(storage_ends([tensor]))
+        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        end = storage.data_ptr() + storage.nbytes()  # It can shrink under its views, even without moving.
     except RuntimeError:  # A wrapper, as inside torch.func.
         address = end = 0
-    last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
-    if address and 0 not in layout.shape and address + last + itemsize > end:
+    if address and 0 not in layout.shape and address + extent(layout)[1] > end:
         raise ValueError(f"{label} reaches past the end of its storage, which has been shrunk or freed")
     return Buffer(address, layout, tensor, None if device == CPU else torch_stream(device))
 
 
 def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> Buffer:
-    driver = require_cuda(label)
+    require_cuda(label)
     if interface.get("mask") is not None:
         raise TypeError(f"{label} is a masked array, whose mask would be ignored")
     (address, read_only), shape = interface["data"], tuple(interface["shape"])
@@ -206,7 +142,7 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
     # The interface has no name for bfloat16, and calls it two opaque bytes.
     is_bfloat16 = dtype.kind == "V" and "bfloat16" in str(getattr(value, "dtype", ""))
     name = "bfloat16" if is_bfloat16 else _name(dtype)
-    device = driver.device_of(address, label) if address and 0 not in shape else 0
+    device = device_of(address, label) if address and 0 not in shape else 0
     strides = interface.get("strides")
     if strides is None and isinstance(own := getattr(value, "strides", None), tuple) and 0 in own:
         strides = own  # Numba's interface calls a broadcast array contiguous.
@@ -228,22 +164,3 @@ def _from_dlpack(value: Any, label: str) -> Buffer:
     device = int(ordinal) if on_gpu else CPU
     layout = make_layout(found.dtype, found.itemsize, found.shape, found.strides, device, found.writable)
     return Buffer(found.address, layout, found.capsule, DEFAULT_STREAM if on_gpu else None, on_gpu)
-
-
-@functools.cache
-def _driver() -> Any:
-    from ..backends.cuda import driver
-
-    driver.start()
-    return driver
-
-
-def require_cuda(label: str) -> Any:
-    try:
-        return _driver()
-    except ImportError as error:
-        raise ValueError(f"{label} is a CUDA array, which needs fusestep's `cuda` extra ({error})") from None
-    except RuntimeError as error:
-        raise ValueError(
-            f"{label} is a CUDA array, but no NVIDIA driver and GPU can be used: {error}"
-        ) from None

@@ -3,9 +3,10 @@
 import ctypes
 from typing import Any, NamedTuple
 
+from ..common.layout import DEFAULT_STREAM
+
 HOST_DEVICES = (1, 3)  # CPU, and pinned host memory
 CUDA_DEVICES = (2, 13)  # CUDA, and managed memory
-LEGACY_STREAM = 1
 _READ_ONLY, _COPIED = 1, 2
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
@@ -54,7 +55,7 @@ class Export(NamedTuple):
 
 def export(producer: Any, on_gpu: bool) -> Export:
     """On a GPU the producer orders its pending work before the default stream."""
-    stream = {"stream": LEGACY_STREAM} if on_gpu else {}
+    stream = {"stream": DEFAULT_STREAM} if on_gpu else {}
     try:
         capsule = producer.__dlpack__(max_version=(1, 0), **stream)
     except TypeError:  # Older than DLPack 1.0.

@@ -1,111 +1,270 @@
-"""Reads a list of NumPy arrays through their C structs, in compiled code.
+"""Reads any array from a routine. Every step reads every array, so no stale address is ever used.
 
-Asking each array for its address from Python takes a microsecond, several times longer than updating a
-small tensor. This is the only file that knows CPython's and NumPy's struct layouts. They are verified
-before use, and where they differ the portable watcher takes over.
+Asking an array for its address from Python takes longer than updating a small tensor. So the first array
+of a type goes through `describe`, and teaches the routines to read the rest directly where they can.
 """
 
-import ctypes
 import sys
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
-import numpy as np
-from numba import types
+from numpy import ndarray
 
-from ..backends.cpu.native import compile_native
-from ..codegen.intrinsics import CELL, int32s, int64s
-from ..common.tables import Table, address_of
+from ..codegen.cpython import (
+    Out,
+    Py_DecRef,
+    PyDict_GetItem,
+    PyLong_AsLongLong,
+    PyObject_CallOneArg,
+    PyObject_GetAttr,
+    PyObject_HasAttr,
+    is_true,
+    type_of,
+)
+from ..codegen.routines import call_address, inlined, routine
+from ..common.layout import Buffer, make_layout
+from ..common.records import CELL, Object, Pointer, Record, address_of, record
+from . import structs
+from .buffers import describe, is_numpy, is_torch, torch_stream
+from .located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnArray, packed
+from .structs import (
+    FOREIGN_ORDER,
+    NUMPY,
+    NUMPY_C_ORDER,
+    NUMPY_TYPES,
+    NUMPY_WRITABLE,
+    TORCH,
+    TORCH_TYPES,
+    NumpyArray,
+)
 
-SAME, MOVED, CHANGED = range(3)
-
-_HEADER = object.__basicsize__ // CELL
-_TYPE = _HEADER - 1
-_LENGTH, _ITEMS = _HEADER, _HEADER + 1  # PyListObject
-_DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 7)  # PyArrayObject_fields
-_WRITABLE = 0x400
-_ANYTHING, _NONE = 0, 1  # On the tape, in place of a type.
+_NO_ARRAY, _NUMPY_SUBCLASS, _TORCH, _OWN = range(1, 5)
+_READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, float, str), _NO_ARRAY)
+_MOST_TYPES = 1024  # It keeps them alive, and a program may make classes without end.
+_CUDA_INTERFACE, _LOCATED = map(sys.intern, ("__cuda_array_interface__", "located"))
+_PLAIN = NUMPY_C_ORDER | NUMPY_WRITABLE
+_LOW_HALF = 0xFFFFFFFF
 
 
-@cache
-def layouts_are_known() -> bool:
-    if sys.implementation.name != "cpython" or ctypes.sizeof(ctypes.c_void_p) != CELL:
+@record
+class Reading(Record):
+    """An array in a fixed size. Layouts are told apart by digests of 64 bits."""
+
+    address: int
+    kind: int  # 0 if it is no array that can be used
+    size: int
+    shape: int
+    strides: int  # 0 for typed elements in C order, without gaps and in this machine's byte order
+
+
+class Held(list[Any]):
+    """Keeps one step's arrays alive, and has what Python found out about those that it had to describe."""
+
+    @cached_property
+    def described(self) -> dict[int, Buffer]:
+        return {}
+
+    @cached_property
+    def on_streams(self) -> list[Buffer]:
+        """The buffers that name a stream, in the order that they were read."""
+        return []
+
+    @cached_property
+    def cleared(self) -> dict[int, Buffer]:
+        """By tensor: the values of Rows that are to be zeroed, of which the kernels see only sums."""
+        return {}
+
+    def describe(self, value: Any, label: str) -> Buffer:
+        """Once a step, since each DLPack export may be other memory."""
+        if id(value) not in self.described:
+            self.described[id(value)] = describe(value, label)
+        return self.described[id(value)]
+
+    def locate(self, value: Any, place: int, is_used: int) -> bool:
+        """Fill a `Located`, or return False. Whoever needs the array will raise, under the right name."""
+        try:
+            buffer = self.describe(value, "")
+        except (TypeError, ValueError):
+            return False
+        _learn(value, buffer)
+        if is_used and buffer.stream:
+            self.on_streams.append(buffer)
+        self.append(layout := packed(buffer.layout))
+        located = Located.from_address(place)
+        located.address, located.layout = buffer.address, address_of(layout)
+        return True
+
+    def join_torch_stream(self, device: int) -> None:
+        self.on_streams.append(Buffer(0, make_layout("", 1, (), None, device), None, torch_stream(device)))
+
+
+@record
+class Reader(Record):
+    held: Object
+    torch_devices: int  # a bit for each GPU whose current stream in torch has been noted
+
+
+def _learn(value: Any, buffer: Buffer) -> None:
+    kind, how = type(value), None
+    if is_numpy(value):
+        structs.learn_numpy_dtype(value.dtype.num, buffer.layout.dtype)
+        how = _NUMPY_SUBCLASS if kind is not ndarray and structs.numpy_is_as_expected() else None
+    elif isinstance(value, OwnArray):
+        how = _OWN
+    elif is_torch(value):
+        torch = sys.modules["torch"]
+        # Another subclass may answer for itself in Python.
+        is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
+        how = _TORCH if is_plain and structs.torch_is_as_expected(torch.Tensor) else None
+    if how and len(_READERS) < _MOST_TYPES:
+        _READERS[kind] = how
+
+
+@inlined
+def mix(digest: int, value: int) -> int:
+    digest = (digest ^ value) * 0x9E3779B97F4A7C15
+    return (digest ^ digest >> 32 & _LOW_HALF) * 0xD6E8FEB86659FD93
+
+
+@inlined
+def _summarise_shape(reading: Reading, ndim: int, shape: Pointer[int]) -> None:
+    size, digest = 1, (ndim + 1) * 0x2545F4914F6CDD1D
+    for axis in range(ndim):
+        size, digest = size * shape[axis], mix(digest, shape[axis])
+    reading.size, reading.shape, reading.strides = size, digest, 0
+
+
+@routine
+def _summarise(
+    reading: Reading, ndim: int, shape: Pointer[int], strides: Pointer[int], unit: int, itemsize: int
+) -> None:
+    """`strides` count in `unit` bytes."""
+    _summarise_shape(reading, ndim, shape)
+    irregular, dense, digest = itemsize == 1 or reading.kind & SWAPPED != 0, itemsize, reading.shape
+    while ndim:
+        ndim -= 1
+        if shape[ndim] != 1:
+            irregular |= strides[ndim] * unit != dense
+            dense, digest = dense * shape[ndim], mix(digest, strides[ndim] * unit)
+    if irregular and reading.size:
+        reading.strides = digest | 1
+
+
+@inlined
+def _read_numpy(array: NumpyArray, reading: Reading) -> bool:
+    dtype = array.dtype[0]
+    if not 0 <= dtype.number < NUMPY_TYPES or not NUMPY.by_number[dtype.number] or not array.data:
         return False
-    probe = np.zeros((6, 10), np.float32)[::2, 1::2]
-    holder = [probe, None]
-
-    def read(address: int, index: int, kind: Any = ctypes.c_int64) -> int:
-        return int(kind.from_address(address + index * CELL).value)
-
-    # Plain values come first, so that no pointer is followed unless the struct is as expected.
-    return (
-        np.ndarray.__basicsize__ > _FLAGS * CELL
-        and [read(id(probe), k) for k in (_TYPE, _DATA, _BASE, _DTYPE)]
-        == [id(np.ndarray), address_of(probe), id(probe.base), id(probe.dtype)]
-        and [read(id(probe), k, ctypes.c_int32) for k in (_NDIM, _FLAGS)] == [2, probe.flags.num]
-        and probe.flags.num & _WRITABLE != 0
-        and [read(read(id(probe), k), axis) for k in (_SHAPE, _STRIDES) for axis in (0, 1)] == [3, 5, 80, 8]
-        and read(id(holder), _LENGTH) == len(holder)
-        and read(read(id(holder), _ITEMS), 1) == id(None)
+    writable = WRITABLE if array.flags & NUMPY_WRITABLE else 0
+    reading.kind = (
+        NUMPY.by_number[dtype.number] | writable | (SWAPPED if dtype.byte_order == FOREIGN_ORDER else 0)
     )
+    reading.address = array.data
+    if array.flags & NUMPY_C_ORDER and dtype.itemsize > 1 and dtype.byte_order != FOREIGN_ORDER:
+        _summarise_shape(reading, array.ndim, array.shape)
+    else:
+        _summarise(reading, array.ndim, array.shape, array.strides, 1, dtype.itemsize)
+    return True
 
 
-def _compare(leaves: int, tape_address: int, address_list: int) -> int:
-    tape, addresses = int64s(tape_address), int64s(address_list)
-    if int64s(leaves)[_LENGTH] != tape[0]:
-        return CHANGED
-    items = int64s(int64s(leaves)[_ITEMS])
-    verdict, at = SAME, 2
-    for index in range(tape[0]):
-        leaf, expected = items[index], tape[at]
-        if expected <= _NONE:
-            if expected == _NONE and leaf != tape[1]:
-                return CHANGED
-            at += 1
-            continue
-        array, ndim, needs = int64s(leaf), tape[at + 2], tape[at + 3]
-        if array[_TYPE] != expected or array[_DTYPE] != tape[at + 1]:
-            return CHANGED
-        if int32s(leaf + _NDIM * CELL)[0] != ndim or int32s(leaf + _FLAGS * CELL)[0] & needs != needs:
-            return CHANGED
-        shape, strides = int64s(array[_SHAPE]), int64s(array[_STRIDES])
-        at += 4
-        for axis in range(ndim):
-            if shape[axis] != tape[at] or strides[axis] != tape[at + 1]:
-                return CHANGED
-            at += 2
-        if addresses[index] != array[_DATA]:
-            addresses[index] = array[_DATA]
-            verdict = MOVED
-    return verdict
+@inlined
+def _ask(getter: int, handle: int) -> int:
+    """Or -1."""
+    out = Out()
+    return -1 if call_address(getter, handle, out.number) & _LOW_HALF else out.number[0]
 
 
-@cache
-def _compiled() -> Callable[..., Any]:
-    signature = types.int64(types.int64, types.int64, types.int64)
-    return compile_native(lambda: _compare, signature, "census", _HEADER, entry="gil").call
+@inlined
+def _ask_int32(getter: int, handle: int) -> int:
+    out = Out()
+    return -1 if call_address(getter, handle, out.int32) & _LOW_HALF else out.int32[0]
 
 
-class Census:
-    """The types, dtypes, shapes and strides of a list of arrays, to compare later lists with."""
+@routine
+def _read_torch(tensor: Object, reading: Reading, reader: Reader, is_used: bool) -> bool:
+    handle = cast(int, tensor) + TORCH.handle_offset
+    dtype, place = _ask_int32(TORCH.get_dtype, handle), _ask_int32(TORCH.get_device_type, handle)
+    if not 0 <= dtype < TORCH_TYPES or not TORCH.codes[dtype] or (place != TORCH.cpu and place != TORCH.cuda):
+        return False
+    if _ask_int32(TORCH.get_layout, handle) != TORCH.strided:
+        return False
+    address, shape = _ask(TORCH.get_data_ptr, handle), _ask(TORCH.get_sizes, handle)
+    if address == 0 or address == -1 or shape == -1:
+        return False
+    negated = PyObject_CallOneArg(TORCH.is_neg, tensor)
+    Py_DecRef(negated)
+    sizes, strides = cast(Pointer[int], shape), cast(Pointer[int], _ask(TORCH.get_strides, handle))
+    ndim, last = _ask(TORCH.get_dim, handle), _ask(TORCH.get_storage_offset, handle)
+    for axis in range(ndim):
+        last += (sizes[axis] - 1) * strides[axis]
+    itemsize = TORCH.itemsizes[dtype]
+    if is_true(negated) or (last + 1) * itemsize > _ask(TORCH.get_storage_size, handle):
+        return False
+    device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
+    if is_used and device >= 0 and not reader.torch_devices >> device & 1:
+        reader.torch_devices |= 1 << device
+        reader.held.join_torch_stream(device)
+    reading.address, reading.kind = address, TORCH.codes[dtype] | WRITABLE | device + 1 << DEVICE_SHIFT
+    _summarise(reading, ndim, sizes, strides, itemsize, itemsize)
+    return True
 
-    def __init__(self, leaves: Sequence[Any], used: Sequence[bool], addresses: Table) -> None:
-        tape = [len(leaves), id(None)]
-        self._kept: dict[int, object] = {}  # While these live, no other object can have their ids.
-        for leaf, is_used in zip(leaves, used, strict=True):
-            if not is_used:
-                tape.append(_NONE if leaf is None else _ANYTHING)
-                continue
-            kind, dtype = type(leaf), leaf.dtype
-            self._kept[id(kind)], self._kept[id(dtype)] = kind, dtype
-            tape += (id(kind), id(dtype), leaf.ndim, leaf.flags.num & _WRITABLE)
-            for axis in zip(leaf.shape, leaf.strides, strict=True):
-                tape += axis
-        self._tables = (np.array(tape, np.int64), addresses)
-        self._tape, self._addresses = map(address_of, self._tables)
 
-    def compare(self, leaves: list[Any]) -> int:
-        """Also brings the addresses up to date."""
-        verdict: int = _compiled()(id(leaves), self._tape, self._addresses)
-        return verdict
+@routine
+def _read_located(located: Located, reading: Reading) -> None:
+    layout = located.layout[0]
+    reading.address, reading.kind = located.address, layout.kind
+    strides = cast(Pointer[int], layout.axes + layout.ndim * CELL)
+    _summarise(reading, layout.ndim, layout.axes, strides, 1, layout.itemsize)
+
+
+@inlined
+def read(value: Object, reading: Reading, reader: Reader, is_used: bool) -> None:
+    """May run Python. An array that is not used is only looked at, and the step does not join its stream."""
+    if (
+        type_of(value) is not ndarray
+        or not NUMPY.is_known
+        or not _read_numpy(cast(NumpyArray, value), reading)
+    ):
+        _read_other(value, reading, reader, is_used)
+
+
+@routine
+def _read_other(value: Object, reading: Reading, reader: Reader, is_used: bool) -> None:
+    known = PyDict_GetItem(_READERS, type_of(value))
+    how = PyLong_AsLongLong(known) if known else 0
+    if how == _TORCH and _read_torch(value, reading, reader, is_used):
+        return
+    on_host = how == _NUMPY_SUBCLASS and not PyObject_HasAttr(value, _CUDA_INTERFACE)
+    if on_host and _read_numpy(cast(NumpyArray, value), reading):
+        return
+    located = Located()
+    if how == _OWN:
+        place = PyObject_GetAttr(value, _LOCATED)
+        located = cast(Located, PyLong_AsLongLong(place))
+        Py_DecRef(place)
+    elif how == _NO_ARRAY or not reader.held.locate(value, located, is_used):
+        reading.address = reading.kind = reading.size = reading.shape = reading.strides = 0
+        return
+    _read_located(located, reading)
+
+
+@inlined
+def model_of(value: Object) -> NumpyArray:
+    """For `address_if_like`, or null."""
+    array = cast(NumpyArray, value)
+    is_plain = type_of(value) is ndarray and NUMPY.is_known and array.flags & _PLAIN == _PLAIN
+    return array if is_plain else cast(NumpyArray, 0)
+
+
+@inlined
+def address_if_like(value: Object, model: NumpyArray) -> int:
+    """The short way with the common case: a NumPy array that would read as the model does. Otherwise 0."""
+    array = cast(NumpyArray, value)
+    if not model or type_of(value) is not ndarray:
+        return 0
+    if array.dtype != model.dtype or array.flags & _PLAIN != _PLAIN or array.ndim != model.ndim:
+        return 0
+    for axis in range(array.ndim):
+        if array.shape[axis] != model.shape[axis]:
+            return 0
+    return array.data

@@ -1,10 +1,19 @@
 """What one tensor's buffers must have in common before a kernel may touch them."""
 
+import math
 from collections.abc import Sequence
 
 from ..common.dtypes import FLOATS, RESIDUAL
-from ..interop.buffers import CPU, Layout, device_name, is_untyped
-from .geometry import overlaps_itself
+from ..common.layout import CPU, Buffer, Layout, device_name, overlaps_itself
+from ..interop.buffers import is_untyped
+
+
+def check_readable(buffer: Buffer, label: str) -> None:
+    layout = buffer.layout
+    if layout.device != CPU and (
+        layout.swapped or math.gcd(buffer.address, *layout.strides) % layout.itemsize
+    ):
+        raise ValueError(f"{label} is byte-swapped or not aligned to its elements, which a GPU cannot read")
 
 
 def check_float(layout: Layout, label: str) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.arrays import on_host
-from ..common.tables import Table
-from ..interop.buffers import CPU, Buffer, Layout, describe
+from ..common.layout import CPU, Buffer, Layout
+from ..interop.buffers import describe
+from ..interop.views import typed_view
 from . import checks
 
 _MOST_AXES = 64  # NumPy's limit.
@@ -32,7 +32,7 @@ class Rows:
 
 def _refuse_masks(nest: Any, label: str) -> None:
     """NumPy drops the masks of whatever it makes an array from, at any depth."""
-    level = [nest]
+    level = [] if type(nest) is np.ndarray else [nest]
     for _ in range(_MOST_AXES + 1):
         kinds = set(map(type, level))
         if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
@@ -65,7 +65,9 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
     return buffer
 
 
-def coalesce(indices: Any, values: Buffer, label: str, table: Layout) -> tuple[Table, NDArray[Any]]:
+def coalesce(
+    indices: Any, values: Buffer, label: str, table: Layout
+) -> tuple[NDArray[np.int64], NDArray[Any]]:
     """The distinct rows in order, and the summed gradient of each."""
     _refuse_masks(indices, f"the indices in {label}")
     try:
@@ -82,20 +84,32 @@ def coalesce(indices: Any, values: Buffer, label: str, table: Layout) -> tuple[T
             f"the values in {label} have shape {values.layout.shape}, but indices of shape {indices.shape} "
             f"into a table of shape {table.shape} need {(*indices.shape, *row_shape)}"
         )
-    order = np.argsort(indices, axis=None, kind="stable")
-    ordered = indices.reshape(-1)[order]
-    for index in (*ordered[:1], *ordered[-1:]):
+    wide = np.float64 if "float64" in (values.layout.dtype, table.dtype) else np.float32
+    if not (count := indices.size):
+        return np.empty(0, np.int64), np.empty((0, *row_shape), wide)
+    for index in (indices.min(), indices.max()):
         if not 0 <= index < height:
             raise ValueError(f"the index {index} in {label} is out of range for a table of {height} rows")
-    is_first = np.ones(len(ordered), bool)
-    is_first[1:] = ordered[1:] != ordered[:-1]
-    wide = np.float64 if "float64" in (values.layout.dtype, table.dtype) else np.float32
-    flat = on_host(values).reshape(len(order), math.prod(row_shape))
-    summed = flat[order[is_first]].astype(wide, copy=False)
-    if not is_first.all():
-        # add.at is fast only on flat arrays, and reduceat is slow on many short runs.
-        places = (np.cumsum(is_first)[~is_first] - 1)[:, None] * flat.shape[1] + np.arange(flat.shape[1])
-        summed = np.ascontiguousarray(summed)
-        with np.errstate(all="ignore"):
-            np.add.at(summed.reshape(-1), places.reshape(-1), flat[order[~is_first]].astype(wide).reshape(-1))
-    return ordered[is_first].astype(np.int64), summed.reshape(len(summed), *row_shape)
+    indices = indices.reshape(-1).astype(np.int64, copy=False)
+    # Made distinct by their positions, they sort several times faster than a stable sort would take.
+    order = np.argsort(
+        indices * count + np.arange(count) if height * count < 2**63 else indices,
+        stable=height * count >= 2**63,
+    )
+    ordered = indices.take(order)
+    repeats = np.flatnonzero(ordered[1:] == ordered[:-1]) + 1
+    flat = (values.owner if type(values.owner) is np.ndarray else typed_view(values)).reshape(
+        count, math.prod(row_shape)
+    )
+    if not len(repeats):
+        return ordered, flat.take(order, 0).astype(wide, "C", copy=False)
+    is_first = np.ones(count, bool)
+    is_first[repeats] = False
+    summed = flat.take(order[is_first], 0).astype(wide, "C", copy=False)
+    # add.at is fast only on flat arrays, and reduceat is slow on many short runs.
+    places = (repeats - np.arange(1, len(repeats) + 1))[:, None] * flat.shape[1] + np.arange(flat.shape[1])
+    with np.errstate(all="ignore"):
+        np.add.at(
+            summed.reshape(-1), places.reshape(-1), flat.take(order[repeats], 0).astype(wide).reshape(-1)
+        )
+    return ordered[is_first], summed

@@ -37,7 +37,7 @@ def _find(name: str) -> Any:
 
 
 def _encode(value: Any) -> Any:
-    if isinstance(value, schedules._Schedule):
+    if isinstance(value, schedules.Schedule):
         return {"schedule": value.curve, **dict(value.arguments)}
     if isinstance(value, DynamicScale):
         return dataclasses.asdict(value)

@@ -9,22 +9,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...kernels.common.dtypes import numpy_dtype
+from ...kernels.interface import numpy_dtype
 
 FORMAT, VERSION = "fusestep", 1
 File = str | os.PathLike[str]
 
 
-def write(file: File, config: Mapping[str, Any], snapshot: Mapping[str, Any]) -> None:
+def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) -> None:
     """Whatever goes wrong, `file` is afterwards either as it was or complete."""
     import safetensors.numpy
 
     tensors = {
         f"state/{path}/{slot}": array
-        for path, slots in snapshot["state"].items()
+        for path, slots in state_dict["state"].items()
         for slot, array in slots.items()
     }
-    progress = {key: value for key, value in snapshot.items() if key != "state"}
+    progress = {key: value for key, value in state_dict.items() if key != "state"}
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -70,14 +70,14 @@ def read(file: File) -> tuple[Any, dict[str, Any]]:
                     f"it has format version {metadata['version']}, and this fusestep reads {VERSION}; "
                     "a newer file needs a newer fusestep"
                 )
-            snapshot = json.loads(metadata["progress"])
-            snapshot["state"] = {path: {} for path in snapshot["counts"]}
+            state_dict = json.loads(metadata["progress"])
+            state_dict["state"] = {path: {} for path in state_dict["counts"]}
             for name in opened.keys():  # noqa: SIM118 (not a dict)
                 if opened.get_slice(name).get_dtype() == "BF16":
                     numpy_dtype("bfloat16")  # safetensors finds the type by name, once it is registered.
                 path, _, slot = name.removeprefix("state/").rpartition("/")
-                snapshot["state"][path][slot] = opened.get_tensor(name)
-            return json.loads(metadata["config"]), snapshot
+                state_dict["state"][path][slot] = opened.get_tensor(name)
+            return json.loads(metadata["config"]), state_dict
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is cut short, damaged, or not a safetensors file ({error})") from None
     except (KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ... import kernels
-from ...kernels.algorithms import adam
-from ...kernels.codegen.definition import Options, Progress
+from ...kernels.interface import Options, Progress, adam, algorithm
 from ..optimizer import Optimizer
+
+ASKED_FOR = ("float16",)  # Whoever asks for another system's numbers has asked for its float16 state too.
 
 
 class Foreign(Optimizer):
-    """Whoever asks for another system's numbers has asked for its float16 state too."""
-
-    _never_warns_of = ("float16",)
+    _never_warns_of = ASKED_FOR
 
 
 class Recipe(NamedTuple):
@@ -41,7 +39,7 @@ def adam_kernel(name: str, coefficients: Callable[[Options, Progress], adam.Coef
     ) -> None: ...
 
     declaration.__name__ = name  # Checkpoints tell algorithms apart by it.
-    return kernels.algorithm(coefficients, adam.rule, slots=adam.SLOTS)(declaration)
+    return algorithm(coefficients, adam.rule, slots=adam.SLOTS)(declaration)
 
 
 def uncorrected_eps(o: Options, progress: Progress) -> adam.Coefficients:

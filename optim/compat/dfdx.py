@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import kernels
-from ...kernels.algorithms import adam, rmsprop
-from ...kernels.codegen.definition import Options, Progress
+from ...kernels.interface import Options, Progress, adam, algorithm, functions, rmsprop
 from .base import Foreign, Recipe, adam_kernel
 
 
@@ -28,7 +26,7 @@ def _rmsprop_coefficients(o: Options, progress: Progress) -> rmsprop.Coefficient
     )
 
 
-@kernels.algorithm(_rmsprop_coefficients, rmsprop.rule, slots=rmsprop.SLOTS, check=rmsprop.check)
+@algorithm(_rmsprop_coefficients, rmsprop.rule, slots=rmsprop.SLOTS, check=rmsprop.check)
 def dfdx_rmsprop(
     param: Any,
     grad: Any,
@@ -50,7 +48,7 @@ class Adam(Foreign, kernel=adam_kernel("dfdx_adam", _adam_coefficients), name="d
 class RMSprop(Foreign, kernel=dfdx_rmsprop, name="dfdx.RMSprop"): ...
 
 
-class Sgd(Foreign, kernel=kernels.sgd, name="dfdx.Sgd"): ...
+class Sgd(Foreign, kernel=functions.sgd, name="dfdx.Sgd"): ...
 
 
 def _variant(option: str, value: Any, kinds: tuple[str, str]) -> tuple[Any, bool]:

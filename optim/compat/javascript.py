@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-from ... import kernels
-from ...kernels.algorithms import adadelta, adam
-from ...kernels.codegen.definition import Options, Progress, State
+from ...kernels.interface import Options, Progress, State, adadelta, adam, algorithm
 from .base import Foreign, Recipe, adam_kernel, adam_options
 
 
@@ -22,7 +20,7 @@ def _tensor_js_coefficients(o: Options, progress: Progress) -> adam.Coefficients
     return adam.corrected(o.lr, o.betas, o.eps, o.eps_root, progress.optimizer_step)
 
 
-@kernels.algorithm(adadelta.coefficients, _tfjs_rule, check=adadelta.check)
+@algorithm(adadelta.coefficients, _tfjs_rule, check=adadelta.check)
 def tfjs_adadelta(
     param: Any, grad: Any, square_avg: Any, acc_delta: Any, *, step: int, lr: float, rho: float, eps: float
 ) -> None: ...

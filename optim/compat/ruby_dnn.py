@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from ... import kernels
-from ...kernels.algorithms import adabound, adam, sgd
-from ...kernels.codegen.definition import Options, Progress
+from ...kernels.interface import Options, Progress, adabound, adam, algorithm, functions, sgd
 from .base import Foreign, Recipe, adam_kernel, adam_options, uncorrected_eps
 
 
@@ -21,19 +19,19 @@ def _adabound_coefficients(o: Options, progress: Progress) -> adabound.Coefficie
     return adabound.bounded(o, o.lr * correction, o.final_lr * correction, progress.optimizer_step)
 
 
-@kernels.algorithm(_sgd_coefficients, sgd.rule, slots=sgd.SLOTS)
+@algorithm(_sgd_coefficients, sgd.rule, slots=sgd.SLOTS)
 def ruby_dnn_sgd(
     param: Any, grad: Any, momentum_buffer: Any, *, step: int, lr: float, momentum: float
 ) -> None: ...
 
 
-@kernels.algorithm(_nesterov_coefficients, sgd.rule)
+@algorithm(_nesterov_coefficients, sgd.rule)
 def ruby_dnn_nesterov(
     param: Any, grad: Any, momentum_buffer: Any, *, step: int, lr: float, momentum: float
 ) -> None: ...
 
 
-@kernels.algorithm(_adabound_coefficients, adabound.rule, slots=adam.SLOTS, check=adabound.check_gamma)
+@algorithm(_adabound_coefficients, adabound.rule, slots=adam.SLOTS, check=adabound.check_gamma)
 def ruby_dnn_adabound(
     param: Any,
     grad: Any,
@@ -60,16 +58,16 @@ class SGD(_RubyDnn, kernel=ruby_dnn_sgd, name="ruby-dnn.SGD"): ...
 class Nesterov(_RubyDnn, kernel=ruby_dnn_nesterov, name="ruby-dnn.Nesterov"): ...
 
 
-class AdaGrad(_RubyDnn, kernel=kernels.adagrad, name="ruby-dnn.AdaGrad"): ...
+class AdaGrad(_RubyDnn, kernel=functions.adagrad, name="ruby-dnn.AdaGrad"): ...
 
 
-class RMSProp(_RubyDnn, kernel=kernels.rmsprop, name="ruby-dnn.RMSProp"): ...
+class RMSProp(_RubyDnn, kernel=functions.rmsprop, name="ruby-dnn.RMSProp"): ...
 
 
-class AdaDelta(_RubyDnn, kernel=kernels.adadelta, name="ruby-dnn.AdaDelta"): ...
+class AdaDelta(_RubyDnn, kernel=functions.adadelta, name="ruby-dnn.AdaDelta"): ...
 
 
-class RMSPropGraves(_RubyDnn, kernel=kernels.rmsprop, name="ruby-dnn.RMSPropGraves"): ...
+class RMSPropGraves(_RubyDnn, kernel=functions.rmsprop, name="ruby-dnn.RMSPropGraves"): ...
 
 
 class Adam(_RubyDnn, kernel=adam_kernel("ruby_dnn_adam", uncorrected_eps), name="ruby-dnn.Adam"): ...

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.api import options
-from ..optimizer import Optimizer
+from ...kernels.interface import options
+from ..optimizer import Optimizer, stepper_of
 from .base import Foreign
 from .ruby_dnn import DUMPED_SLOTS
 from .systems import SYSTEMS
@@ -73,7 +73,7 @@ def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
         }
         if "step" in slots:
             counts[position] = int(slots["step"])
-        if ("mu_product" in slots) != (opt._algorithm.name == "nadam") and arrays:
+        if ("mu_product" in slots) != (stepper_of(opt).algorithm.name == "nadam") and arrays:
             raise ValueError(
                 f"the state of {key!r} is not for {type(opt).__name__}: only NAdam has a mu_product"
             )
@@ -140,7 +140,7 @@ def load_state(
             }
             counts[path] = found.counts.get(key, max(total, 1))  # State exists, so the first step is past.
         fresh = {
-            "algorithm": opt._algorithm.name,
+            "algorithm": stepper_of(opt).algorithm.name,
             "good_steps": 0,
             "skips_in_a_row": 0,
             "loss_scale": opt.loss_scale,

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from ... import kernels
-from ...kernels.algorithms import sgd
-from ...kernels.codegen.definition import Options, Progress
+from ...kernels.interface import Options, Progress, algorithm, sgd
 from .base import Foreign, Recipe, adam_kernel, adam_options, uncorrected_eps
 
 
@@ -14,7 +12,7 @@ def _sgd_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
     return sgd.Coefficients(o.momentum, -o.lr, -1.0, 0.0)
 
 
-@kernels.algorithm(_sgd_coefficients, sgd.rule, slots=sgd.SLOTS)
+@algorithm(_sgd_coefficients, sgd.rule, slots=sgd.SLOTS)
 def sklearn_sgd(
     param: Any,
     grad: Any,

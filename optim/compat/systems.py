@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ... import kernels
+from ...kernels.interface import functions
 from .. import classes
-from ..optimizer import Optimizer
+from ..optimizer import Optimizer, declaration_of, refuse_assigning, stepper_of
 from ..settings import COMMON_DEFAULTS, refuse_unknown
 from . import dfdx, javascript, ruby_dnn, sklearn
-from .base import Foreign, Recipe
+from .base import ASKED_FOR, Foreign, Recipe
 
 
-class LumaRMSProp(Foreign, kernel=kernels.rmsprop, name="luma.RMSProp"): ...
+class LumaRMSProp(Foreign, kernel=functions.rmsprop, name="luma.RMSProp"): ...
 
 
 # These choose among torch's implementations, and change no number.
@@ -19,7 +19,7 @@ _TORCH_SWITCHES = dict.fromkeys(("foreach", "fused", "capturable", "differentiab
 
 
 def _torch_recipe(cls: type[Optimizer]) -> Recipe:
-    defaults = {name: cls._defaults[name] for name in cls._algorithm.defaults} | _TORCH_SWITCHES
+    defaults = declaration_of(cls).algorithm.defaults | _TORCH_SWITCHES
     return Recipe(cls, defaults, lambda **given: {k: v for k, v in given.items() if k not in _TORCH_SWITCHES})
 
 
@@ -36,7 +36,7 @@ SYSTEMS: dict[str, Mapping[str, Recipe]] = {
 for _recipes in SYSTEMS.values():
     for _recipe in _recipes.values():
         if issubclass(_recipe.cls, Foreign):  # In their systems, these options can be assigned.
-            _recipe.cls._misnomers = _recipe.cls._misnomers.union(_recipe.defaults)
+            refuse_assigning(_recipe.cls, _recipe.defaults)
 
 
 def like(system: str, name: str, **config: Any) -> Optimizer:
@@ -54,5 +54,5 @@ def like(system: str, name: str, **config: Any) -> Optimizer:
     refuse_unknown(config, [*recipe.defaults, *COMMON_DEFAULTS], f"{system}'s {name}")
     theirs = {option: config.pop(option, default) for option, default in recipe.defaults.items()}
     optimizer = recipe.cls(**{**recipe.translate(**theirs), **config})
-    optimizer._warned_of.update(Foreign._never_warns_of)  # torch's are our own classes.
+    stepper_of(optimizer).silenced.update(ASKED_FOR)  # torch's are our own classes.
     return optimizer

@@ -2,12 +2,13 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 _SHARED_KINDS = (ValueError, TypeError, OSError, MemoryError)
+_NO_FLAGS = np.zeros(0, np.uint8)
 
 
 def digest(facts: Sequence[str]) -> int:
@@ -30,17 +31,37 @@ def require_close(comm: Any, values: Sequence[float], label: str) -> None:
             raise ValueError(f"the ranks differ: {label} are {rows[0]} on rank 0, and {row} on rank {rank}")
 
 
+class Facts(list[str]):
+    """What the ranks must agree on. A long list is compared by a number, and spelt out if that differs."""
+
+    def __init__(self) -> None:
+        self._spellers: dict[str, Callable[[], Iterable[str]]] = {}
+        self.flags = _NO_FLAGS  # These may differ, and afterwards hold each one's highest over the ranks.
+
+    def summarise(self, number: int, spell_out: Callable[[], Iterable[str]]) -> None:
+        self.append(str(number))
+        self._spellers[self[-1]] = spell_out
+
+    def in_full(self) -> list[str]:
+        return [
+            line for fact in self for line in (self._spellers[fact]() if fact in self._spellers else [fact])
+        ]
+
+
 @contextlib.contextmanager
-def together(comm: Any) -> Iterator[list[str]]:
+def together(comm: Any) -> Iterator[Facts]:
     """Raises on every rank if the body did on any, or if the facts that it listed differ between ranks."""
-    facts: list[str] = []
+    facts = Facts()
     failure = None
     try:
         yield facts
     except Exception as error:
         failure = error
-    reports = gathered(comm, (failure is not None, digest(facts)), np.int64)
-    if any(failed for failed, _ in reports):
+    flags = hashlib.blake2b(facts.flags.astype(np.uint8).tobytes(), digest_size=7).digest()
+    reports = gathered(comm, (failure is not None, digest(facts), int.from_bytes(flags)), np.int64)
+    if reports.count(reports[0]) == len(reports) and failure is None:
+        return
+    if any(failed for failed, *_ in reports):
         kind = next((kind for kind in _SHARED_KINDS if isinstance(failure, kind)), RuntimeError)
         failures = comm.allgather(failure and (kind, str(failure)))
         if failure:
@@ -48,9 +69,13 @@ def together(comm: Any) -> Iterator[list[str]]:
         rank, (kind, message) = next((rank, found) for rank, found in enumerate(failures) if found)
         raise kind(f"on rank {rank}: {message}")
     for rank, report in enumerate(reports):
-        if report != reports[0]:
-            first, other = set(comm.bcast(facts, 0)), set(comm.bcast(facts, rank))
+        if report[1] != reports[0][1]:
+            first, other = set(comm.bcast(facts.in_full(), 0)), set(comm.bcast(facts.in_full(), rank))
             raise ValueError(
                 f"the ranks differ: only rank 0 has {sorted(first - other)[:3]}, "
                 f"and only rank {rank} has {sorted(other - first)[:3]}"
             )
+    from mpi4py import MPI
+
+    comm.Allreduce(facts.flags, highest := np.empty_like(facts.flags), MPI.MAX)
+    facts.flags = highest

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 
-from fusestep.kernels.interop.buffers import require_cuda
+from fusestep.kernels.interop.cuda import require_cuda
 
 from .standin import Driver
 
@@ -28,6 +28,7 @@ class GpuArray:
     def __init__(self, array, ordinal=0, stream=None, inside=None):
         from fusestep.kernels.backends.cuda import driver
 
+        require_cuda("a test's array")
         self.shape, self.dtype, self.strides, self.stream = array.shape, array.dtype, array.strides, stream
         self.writable, self.device = array.flags.writeable, driver.device(ordinal)
         if inside:

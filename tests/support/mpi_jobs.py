@@ -12,8 +12,9 @@ import pytest
 from mpi4py import MPI
 
 from fusestep import kernels, optim
-from fusestep.optim.distributed import shares
+from fusestep.optim.distributed import buckets
 
+from .lessons import lessons
 from .reference import CASES
 
 comm = MPI.COMM_WORLD
@@ -63,7 +64,7 @@ def assert_close(params, expected):
 
 
 def matches_one_optimizer():
-    shares.BUCKET_BYTES = 1000  # Several buckets, with tensors across their edges.
+    buckets.BUCKET_BYTES = 1000  # Several buckets, with tensors across their edges.
     for number, case in enumerate(CASES.values()):
         single, sharded = featured(*case), optim.Sharded(featured(*case), comm)
         expected, params = tree(0), tree(0, order="CF"[number % 2])
@@ -176,6 +177,33 @@ def errors_reach_every_rank():
     nearly = optim.Sharded(optim.SGD(lambda n: 0.1 * 0.5**9 * (1 + odd * 2e-16)), comm)
     assert nearly.step(np.ones(3), np.ones(3)).applied
     assert (params["w"] == before).all() and sharded.step(*good).applied and sharded.steps == 2
+
+
+def changing_loops():
+    """Other None gradients on each rank, new arrays and a new order: right, and with nothing to plan."""
+    names, opt, single = [f"w{k}" for k in range(30)], optim.Sharded(optim.Adam(0.1), comm), optim.Adam(0.1)
+    params, expected = ({name: np.ones(k + 1) for k, name in enumerate(names)} for _ in range(2))
+
+    def step(number):
+        rngs = [np.random.default_rng((number, rank)) for rank in range(comm.size)]
+        chance = 0.3 if number else 1
+        everyones = [
+            {n: rng.normal(size=params[n].shape) for n in names if rng.random() < chance} for rng in rngs
+        ]
+        order = rngs[comm.rank].permutation(names).tolist()
+        params.update({name: params.pop(name).copy() for name in order})
+        opt.step(params, {name: everyones[comm.rank].get(name) for name in order})
+        return {name: [own[name] for own in everyones if name in own] for name in names}
+
+    history = [step(number) for number in range(40)]
+    with lessons() as learnt:
+        history += [step(number) for number in range(40, 50)]
+    for grads in history:
+        single.step(
+            expected, {name: sum(found) / comm.size if found else None for name, found in grads.items()}
+        )
+    assert_close(params, expected)
+    assert not learnt
 
 
 def start_and_save():

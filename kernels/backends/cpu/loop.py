@@ -1,7 +1,7 @@
 """The CPU's loops over one run of contiguous elements: update, sum of squares, and clear.
 
-All have one signature, `(addresses, count, argument, key)`, so the code that shares out pieces is compiled
-once and calls them by address.
+The scalar work between them is here too. The loops have one signature, `(addresses, count, argument, key)`,
+so the code that shares out pieces is compiled once and calls them by address.
 """
 
 from functools import cache
@@ -11,6 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from ...codegen import coefficients
+from ...codegen.definition import Algorithm
 from ...codegen.element import Update, Variant
 from ...codegen.formats import STORAGE, Formats, shaped_like
 from ...codegen.intrinsics import (
@@ -25,10 +27,12 @@ from ...codegen.intrinsics import (
     float64s,
     int64s,
     pointer,
+    record_view,
 )
 from ...codegen.noise import pair, single, spread
-from ...codegen.verdict import MAGNIFY, SHRINK, three_sums
+from ...codegen.verdict import MAGNIFY, SHRINK, decide, three_sums
 from ...common.dtypes import ITEMSIZE
+from ...common.tables import Ledger
 from .native import Native, caller, compile_native
 from .primitives import prefer_wide_vectors, tuple_reader, vector_loop
 
@@ -48,9 +52,9 @@ def _width(variant: Variant) -> int:
 def _updater(variant: Variant, update: Update) -> Compiled:
     """`run(addresses, count, constants)`."""
     # bfloat16 state is cheaper two to a word: masks take the place of shuffles, and one hash serves both.
-    paired = variant.slots and variant.state == "bfloat16" and not {"float64", "float16"} & {*variant.streams}
+    paired = variant.slots and variant.state == "bfloat16" and not {"float64", "float16"} & {*variant.dtypes}
 
-    @emits(types.void, types.UniTuple(types.int64, len(variant.streams)), types.int64, update.constants_type)
+    @emits(types.void, types.UniTuple(types.int64, len(variant.dtypes)), types.int64, update.constants_type)
     def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
         number = update.noise_number(b, constants, I64(0))
 
@@ -80,16 +84,16 @@ def _updater(variant: Variant, update: Update) -> Compiled:
 
 @cache
 def update_loop(variant: Variant) -> Native:
-    """`argument` is the address of the cohort's constants."""
+    """`argument` is the address of a row of constants."""
 
     def build() -> Any:
         update = Update(variant)
-        read_addresses, read_constants = tuple_reader(len(variant.streams)), update.constants_reader()
+        read_addresses, read_constants = tuple_reader(len(variant.dtypes)), update.constants_reader()
         run = _updater(variant, update)
 
-        def update_run(streams: int, count: int, argument: int, key: int) -> None:
+        def update_run(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()
-            run(read_addresses(streams), count, read_constants(argument, key))
+            run(read_addresses(operands), count, read_constants(argument, key))
 
         return update_run
 
@@ -133,9 +137,9 @@ def norm_loop(dtype: str) -> Native:
         add_groups, add_singles = _squares_adder(dtype, _NORM_LANES), _squares_adder(dtype, 1)
         itemsize, all_three = ITEMSIZE[dtype], dtype == "float64"
 
-        def add_squares(streams: int, count: int, argument: int, key: int) -> None:
+        def add_squares(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()
-            address, groups, totals = int64s(streams)[0], count // _NORM_LANES, float64s(argument)
+            address, groups, totals = int64s(operands)[0], count // _NORM_LANES, float64s(argument)
             body = add_groups(address, groups)
             tail = add_singles(address + groups * _NORM_LANES * itemsize, count - groups * _NORM_LANES)
             derived = three_sums(body[0] + tail[0])
@@ -156,7 +160,29 @@ def _zero_bytes(context: Context, builder: Builder, address: Value, count: Value
 def clear_loop(dtype: str) -> Native:
     itemsize = ITEMSIZE[dtype]
 
-    def clear(streams: int, count: int, argument: int, key: int) -> None:
-        _zero_bytes(int64s(streams)[0], count * itemsize)
+    def clear(operands: int, count: int, argument: int, key: int) -> None:
+        _zero_bytes(int64s(operands)[0], count * itemsize)
 
     return compile_native(lambda: clear, LOOP, "clear", itemsize)
+
+
+@cache
+def filler(algorithm: Algorithm) -> Native:
+    signature = types.void(types.int64, types.int64, types.float64, types.float64, types.int64, types.float64)
+    identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
+    return compile_native(
+        lambda: coefficients.row_filler(algorithm), signature, "fill", identity, cacheable=cacheable
+    )
+
+
+@cache
+def decider() -> Native:
+    def build() -> Any:
+        ledger_at = record_view(Ledger)
+
+        def decide_at(ledger: int, plain: float, shrunk: float, magnified: float, overflows: int) -> None:
+            decide(ledger_at(ledger, 0), (plain, shrunk, magnified), overflows)
+
+        return decide_at
+
+    return compile_native(build, types.void(types.int64, *[types.float64] * 3, types.int64), "decide")

@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from numba import njit, types
 from numba.core import serialize
@@ -18,11 +18,10 @@ _loaded: dict[str, "Native"] = {}
 
 
 class Native:
-    """Machine code: `address` for other compiled code, `call` for Python."""
+    """Machine code: `address` is for other compiled code to call."""
 
     def __init__(self, result: Any) -> None:
         self.library = result.library
-        self.call: Callable[..., Any] = result.entry_point
         self.address: int = result.library.get_pointer_to_function(result.fndesc.mangled_name)
         self._result = result
 
@@ -31,13 +30,12 @@ def compile_native(
     build: Callable[[], Any],
     signature: Any,
     *identity: object,
-    entry: Literal["gil", "nogil"] | None = None,
     cacheable: bool = True,
 ) -> Native:
     """Compile `build()`, which `identity` and the library's own source must fully describe.
 
-    `entry` says whether Python calls it, and whether it then holds the GIL. No fast-math flag is set, not
-    even contraction: results are the same bits on every CPU and at every place in a vector.
+    No fast-math flag is set, not even contraction: results are the same bits on every CPU and at every place
+    in a vector.
     """
     with global_compiler_lock:
         context = cpu_target.target_context
@@ -51,8 +49,8 @@ def compile_native(
         if result is None:
             function = build()
             function.__qualname__ = f"{function.__name__}_{key}"  # The linker merges equal names.
-            flags = {"no_cpython_wrapper": entry is None, "no_cfunc_wrapper": True, "_nrt": False}
-            dispatcher = njit(nogil=entry == "nogil", error_model="numpy", **flags)(function)
+            flags = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+            dispatcher = njit(error_model="numpy", **flags)(function)
             dispatcher.compile(signature)
             result = dispatcher.overloads[signature.args]
             if cacheable and not result.library.has_dynamic_globals:

@@ -1,45 +1,44 @@
-"""What the CPU's threads and loops need and Numba lacks: atomics, locks, stack space and tuning."""
+"""What the CPU's threads and loops need and Numba lacks: atomics, stack space and tuning."""
 
 import contextlib
 from collections.abc import Iterator
+from typing import Annotated
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from ...codegen.intrinsics import I32, I64, Builder, Compiled, Context, Value, cell, emits, pointer
+from ...codegen.routines import primitive
+from ...common.records import Pointer
 
 _INT = types.int64
 
 
-def _atomic(operation: str) -> Compiled:
-    @emits(_INT, _INT, _INT)
-    def modify(context: Context, builder: Builder, address: Value, operand: Value) -> Value:
-        return builder.atomic_rmw(operation, pointer(builder, address, I64), operand, "seq_cst")
-
-    return modify
+Atomic = Annotated[Pointer[int], 1]
 
 
-fetch_add, exchange = _atomic("add"), _atomic("xchg")
+@primitive
+def fetch_add(b: Builder, address: Value, operand: Value) -> Value:
+    return b.atomic_rmw("add", pointer(b, address, I64), operand, "seq_cst")
 
 
-@emits(_INT, _INT)
-def atomic_load(context: Context, builder: Builder, address: Value) -> Value:
-    return builder.load_atomic(pointer(builder, address, I64), "seq_cst", 8)
+@primitive
+def exchange(b: Builder, address: Value, operand: Value) -> Value:
+    return b.atomic_rmw("xchg", pointer(b, address, I64), operand, "seq_cst")
 
 
-@emits(types.void, _INT, _INT)
-def acquire(context: Context, builder: Builder, lock: Value, microseconds: Value) -> None:
-    """CPython's own locks need no GIL and exist on every platform. A negative time waits for good."""
-    kind = ir.FunctionType(I32, [I64, I64, I32])
-    function = cgutils.get_or_insert_function(builder.module, kind, "PyThread_acquire_lock_timed")
-    builder.call(function, [lock, microseconds, I32(0)])
+@primitive
+def atomic_load(b: Builder, address: Value) -> Value:
+    return b.load_atomic(pointer(b, address, I64), "seq_cst", 8)
 
 
-@emits(types.void, _INT)
-def release(context: Context, builder: Builder, lock: Value) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [I64])
-    builder.call(cgutils.get_or_insert_function(builder.module, kind, "PyThread_release_lock"), [lock])
+@primitive
+def call_numba(b: Builder, address: Value, *values: Value) -> Value:
+    """Numba's functions first take room for their result and for an exception, which these never have."""
+    room = b.ptrtoint(cgutils.alloca_once(b, I64), I64)
+    kind = ir.FunctionType(I32, [I64, I64, *(value.type for value in values)])
+    return b.zext(b.call(b.inttoptr(address, kind.as_pointer()), [room, room, *values]), I64)
 
 
 def stack_cells(count: int) -> Compiled:

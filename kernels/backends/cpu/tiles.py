@@ -11,11 +11,22 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...codegen.definition import MAX_SLOTS
-from ...codegen.intrinsics import I32, I64, Builder, Context, Value, emits, int64s, jitable, pointer
-from ...common.tables import COUNT, FIRST_STREAM, KERNEL, NOISE_KEY, ROWS, START, STREAM_COUNT
-from ...plan.geometry import (
+from ...codegen.intrinsics import (
+    I32,
+    I64,
+    Builder,
+    Context,
+    Value,
+    emits,
+    int64s,
+    jitable,
+    pointer,
+    record_view,
+)
+from ...codegen.strides import byte_offset, flags_cell
+from ...common.tables import (
     INDEXED,
+    MAX_OPERANDS,
     NDIM,
     SHAPE,
     STAGED,
@@ -23,26 +34,22 @@ from ...plan.geometry import (
     WHOLE_ROWS,
     WRITTEN,
     Geometry,
-    byte_offset,
-    flags_cell,
+    Job,
+    Route,
 )
 from .loop import call_loop
-from .native import Native, caller, compile_native
+from .native import Native, compile_native
 from .primitives import prefetch, stack_cells
 
-MAX_STREAMS = MAX_SLOTS + 3
 TILE = 1 << 16  # elements
 # A transposed buffer is read in runs as long as a strip is high; the others, as long as it is wide.
 _STRIP_ROWS, _STRIP_COLUMNS = 64, 4096
 _PADDING = 16  # Keeps staged rows off the same cache sets.
-_STREAM_SCRATCH = 8 * _STRIP_ROWS * (_STRIP_COLUMNS + _PADDING) + 64  # A strip is the largest tile.
-SCRATCH_BYTES = MAX_STREAMS * _STREAM_SCRATCH  # Only the part that is used becomes resident.
+_OPERAND_SCRATCH = 8 * _STRIP_ROWS * (_STRIP_COLUMNS + _PADDING) + 64  # A strip is the largest tile.
+SCRATCH_BYTES = MAX_OPERANDS * _OPERAND_SCRATCH  # Only the part that is used becomes resident.
 _BLOCK = 16
+_ROWS_AHEAD, _PREFETCHED = 6, 512  # for rows that are scattered over a table; in bytes
 _INT = types.int64
-
-RUN_TILE = types.void(*[_INT] * 6)
-call_run_tile = caller(RUN_TILE)
-_stream_cells = stack_cells(MAX_STREAMS)
 
 
 def tiling(geometry: Geometry) -> tuple[int, int, int]:
@@ -93,18 +100,26 @@ def _transpose_block(context: Context, b: Builder, *arguments: Value) -> None:
             b.store(row, pointer(b, b.add(target, b.mul(target_pitch, I64(k))), line), align=1)
 
 
+@emits(types.void, _INT, _INT)
+def _prefetch_row(context: Context, b: Builder, address: Value, size: Value) -> None:
+    """Its start. The CPU foresees the rest of a long one."""
+    size = b.select(b.icmp_signed("<", size, I64(_PREFETCHED)), size, I64(_PREFETCHED))
+    with cgutils.for_range_slice(b, I64(0), size, I64(64)) as (offset, _):
+        prefetch(b, b.add(address, offset))
+
+
 @jitable
 def _stage(
-    record: Any, stream: int, base: int, itemsize: int, piece: Any, scratch: int, pitch: int, back: bool
+    geometry: Any, operand: int, base: int, itemsize: int, tile: Any, scratch: int, pitch: int, back: bool
 ) -> None:
-    """Copy a tile of one buffer to scratch memory, or `back`."""
-    start, rows, columns = piece[START], piece[ROWS], piece[COUNT]
-    ndim, at = record[NDIM], flags_cell(record, stream)
-    width, step, flags = record[SHAPE + ndim - 1], record[at + ndim], record[at]
+    """Copy a tile of one operand to scratch memory, or `back`."""
+    start, rows, columns, row_indices = tile
+    ndim, at = geometry[NDIM], flags_cell(geometry, operand)
+    width, step, flags = geometry[SHAPE + ndim - 1], geometry[at + ndim], geometry[at]
     block_rows = block_columns = 0
-    if ndim == 2 and record[at + 1] == itemsize and not flags & (SWAPPED | INDEXED):
+    if ndim == 2 and geometry[at + 1] == itemsize and not flags & (SWAPPED | INDEXED):
         block_rows, block_columns = rows & -_BLOCK, columns & -_BLOCK
-        corner = base + byte_offset(record, stream, start)
+        corner = base + byte_offset(geometry, operand, start, row_indices)
         for column in range(0, block_columns, _BLOCK):
             for row in range(0, block_rows, _BLOCK):
                 source = corner + row * itemsize + column * step, step
@@ -115,7 +130,7 @@ def _stage(
     for row in range(rows):
         done = block_columns if row < block_rows else 0
         if done < columns:
-            source = base + byte_offset(record, stream, start + row * width + done), step
+            source = base + byte_offset(geometry, operand, start + row * width + done, row_indices), step
             target = scratch + row * pitch + done * itemsize, itemsize
             if back:
                 source, target = target, source
@@ -124,38 +139,48 @@ def _stage(
             )
 
 
-def _run_tile(
-    tensor_row: int, piece_row: int, record_row: int, address_list: int, argument: int, scratch: int
-) -> None:
-    tensor, piece, record = int64s(tensor_row), int64s(piece_row), int64s(record_row)
-    addresses, streams = int64s(address_list), _stream_cells()
-    width, whole = record[SHAPE + record[NDIM] - 1], record[WHOLE_ROWS]
-    pitch = piece[COUNT] if whole else piece[COUNT] + _PADDING
-    runs, length = (1, piece[ROWS] * piece[COUNT]) if whole else (piece[ROWS], piece[COUNT])
-    for phase in range(2):  # A loop, so that staging is compiled once and not twice.
-        wanted = STAGED | WRITTEN if phase else STAGED
-        for stream in range(tensor[STREAM_COUNT]):
-            if record[flags_cell(record, stream)] & wanted == wanted:
-                base, itemsize = (
-                    addresses[tensor[FIRST_STREAM + 2 * stream]],
-                    tensor[FIRST_STREAM + 2 * stream + 1],
-                )
-                own = scratch + stream * _STREAM_SCRATCH
-                _stage(record, stream, base, itemsize, piece, own, pitch * itemsize, phase == 1)
-        for run in range(0 if phase else runs):
-            position = piece[START] + run * width
-            for stream in range(tensor[STREAM_COUNT]):
-                base, itemsize = (
-                    addresses[tensor[FIRST_STREAM + 2 * stream]],
-                    tensor[FIRST_STREAM + 2 * stream + 1],
-                )
-                if record[flags_cell(record, stream)] & STAGED:
-                    int64s(streams)[stream] = scratch + stream * _STREAM_SCRATCH + run * pitch * itemsize
-                else:
-                    int64s(streams)[stream] = base + byte_offset(record, stream, position)
-            call_loop(tensor[KERNEL], streams, length, argument, tensor[NOISE_KEY] + position)
+def _build() -> Any:
+    job_at, route_at, new_cells = record_view(Job), record_view(Route), stack_cells(MAX_OPERANDS)
+
+    def run_tile(
+        job_row: int,
+        route_row: int,
+        bases: int,
+        itemsizes: int,
+        start: int,
+        rows: int,
+        columns: int,
+        argument: int,
+        scratch: int,
+    ) -> None:
+        job, route, addresses = job_at(job_row, 0), route_at(route_row, 0), new_cells()
+        geometry, tile = int64s(route.geometry), (start, rows, columns, job.row_indices)
+        pitch = columns if geometry[WHOLE_ROWS] else columns + _PADDING
+        runs, length = (1, rows * columns) if geometry[WHOLE_ROWS] else (rows, columns)
+        for phase in range(2):  # A loop, so that staging is compiled once and not twice.
+            wanted = STAGED | WRITTEN if phase else STAGED
+            for k in range(route.operand_count):
+                if geometry[flags_cell(geometry, k)] & wanted == wanted:
+                    itemsize, own = int64s(itemsizes)[k], scratch + k * _OPERAND_SCRATCH
+                    _stage(geometry, k, int64s(bases)[k], itemsize, tile, own, pitch * itemsize, phase == 1)
+            for run in range(0 if phase else runs):
+                position = start + run * route.width
+                for k in range(route.operand_count):
+                    if geometry[flags_cell(geometry, k)] & STAGED:
+                        place = scratch + k * _OPERAND_SCRATCH + run * pitch * int64s(itemsizes)[k]
+                    else:
+                        place = int64s(bases)[k] + byte_offset(geometry, k, position, job.row_indices)
+                    int64s(addresses)[k] = place
+                    if geometry[flags_cell(geometry, k)] & INDEXED and run + _ROWS_AHEAD < runs:
+                        ahead = byte_offset(
+                            geometry, k, position + _ROWS_AHEAD * route.width, job.row_indices
+                        )
+                        _prefetch_row(int64s(bases)[k] + ahead, length * int64s(itemsizes)[k])
+                call_loop(route.kernel, addresses, length, argument, job.noise_key + position)
+
+    return run_tile
 
 
 @cache
 def tile_runner() -> Native:
-    return compile_native(lambda: _run_tile, RUN_TILE, "tile")
+    return compile_native(_build, types.void(*[_INT] * 9), "tile")

@@ -18,67 +18,12 @@ from typing import Any
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from ...common.tables import address_of
-from ...interop.buffers import DEFAULT_STREAM
+from ...common.layout import DEFAULT_STREAM
+from ...common.records import address_of
+from ...interop.cuda import NO_GRAPHS, check
 from .compiler import BLOCK, toolchain
 
 _SMALLEST_BLOCK = 256  # bytes
-_API_VERSION = 12000
-_DEVICE_ORDINAL = int(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
-_NO_GRAPHS = "a step cannot be captured in a CUDA graph: its replays would not be counted"
-
-
-def check(result: tuple[Any, ...]) -> Any:
-    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryError("the GPU is out of memory")
-    if result[0]:
-        if "STREAM_CAPTURE" in result[0].name:
-            raise ValueError(_NO_GRAPHS)
-        raise RuntimeError(f"the CUDA driver reports {result[0].name}")
-    return result[1] if len(result) > 1 else None
-
-
-def start() -> None:
-    try:
-        status = cu.cuInit(0)
-    except Exception as error:  # The bindings have several ways of saying that libcuda is missing.
-        raise RuntimeError(str(error).splitlines()[0]) from None
-    check(status)
-    toolchain()
-
-
-@functools.cache
-def _pointer_attribute() -> Any:
-    """The driver's own function: through several releases of the bindings, every ordinal reads as 0."""
-    address = check(cu.cuGetProcAddress(b"cuPointerGetAttribute", _API_VERSION, 0))
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)(int(address))
-
-
-def device_of(address: int, label: str) -> int:
-    ordinal = ctypes.c_int()
-    if status := _pointer_attribute()(ctypes.byref(ordinal), _DEVICE_ORDINAL, address):
-        raise ValueError(
-            f"{label} claims to be a CUDA array, but the driver does not know its address (error {status})"
-        )
-    return ordinal.value
-
-
-def stream_handle(stream: Any) -> int:
-    """From an integer, or a stream of torch, CuPy, Numba or cuda.core."""
-    handle = stream
-    if hasattr(stream, "__cuda_stream__"):
-        protocol = stream.__cuda_stream__
-        handle = (protocol() if callable(protocol) else protocol)[1]
-    else:
-        handle = next(
-            (getattr(stream, name) for name in ("cuda_stream", "ptr", "handle") if hasattr(stream, name)),
-            stream,
-        )
-    if isinstance(handle, ctypes.c_void_p):
-        handle = handle.value or 0
-    if isinstance(handle, bool | float) or not hasattr(handle, "__int__") or int(handle) < 0:
-        raise TypeError(f"stream must be a CUDA stream or its integer handle, not {stream!r}")
-    return int(handle) or DEFAULT_STREAM
 
 
 def _new_event() -> Any:
@@ -98,7 +43,7 @@ def _empty_pools() -> None:
         cupy.get_default_memory_pool().free_all_blocks()
 
 
-def _size_class(size: int) -> int:
+def size_class(size: int) -> int:
     return 1 << (max(size, _SMALLEST_BLOCK) - 1).bit_length()
 
 
@@ -112,30 +57,31 @@ class _Staging:
 
 
 class Receipt:
-    """Numbers on their way to the host."""
+    """Bytes on their way to the host."""
 
-    def __init__(self, device: "Device", staging: _Staging, count: int) -> None:
-        self._device, self._staging, self._count = device, staging, count
-        self._values: Sequence[float] | None = None
+    def __init__(self, device: "Device", staging: _Staging, size: int) -> None:
+        self._device, self._staging, self._size = device, staging, size
+        self._content: bytes | None = None
         self._lock = threading.Lock()
 
     def done(self) -> bool:
         with self._device.current():
-            return self._values is not None or _has_happened(self._staging.copied)
+            return self._content is not None or _has_happened(self._staging.copied)
 
-    def read(self) -> Sequence[float]:
+    def read(self) -> bytes:
         """Waits if they have not arrived."""
         with self._lock:
-            if self._values is None:
+            if self._content is None:
                 if not self.done():
                     with self._device.current():
                         check(cu.cuEventSynchronize(self._staging.copied))
-                self._values = (ctypes.c_double * self._count).from_address(self._staging.address)[:]
-            return self._values
+                self._content = ctypes.string_at(self._staging.address, self._size)
+            return self._content
 
 
 class Device:
     def __init__(self, ordinal: int) -> None:
+        toolchain()
         handle = check(cu.cuDeviceGet(ordinal))
         self.name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
         self.capability: Any = tuple(
@@ -174,7 +120,7 @@ class Device:
         """
         with self._lock, self.current():
             if any(check(cu.cuStreamIsCapturing(one)) for one in (stream, *producers)):
-                raise ValueError(_NO_GRAPHS)
+                raise ValueError(NO_GRAPHS)
             while self._in_use and _has_happened(self._in_use[0][0]):
                 check(cu.cuEventDestroy(self._in_use.popleft()[0]))
             check(cu.cuStreamWaitEvent(stream, self._finished, 0))
@@ -191,7 +137,7 @@ class Device:
                     self._in_use.append((_new_event(), keep))
                     check(cu.cuEventRecord(self._in_use[-1][0], stream))
 
-    def function(self, ptx: str) -> Any:
+    def function(self, ptx: str) -> int:
         with self._lock:
             if ptx not in self._functions:
                 with self.current():
@@ -200,7 +146,7 @@ class Device:
                         loaded = cu.cuModuleLoadData(assemble(ptx, self.capability))
                     (name,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
                     self._functions[ptx] = check(cu.cuModuleGetFunction(check(loaded), name.encode()))
-            return self._functions[ptx]
+            return int(self._functions[ptx])
 
     def allocate(self, size: int) -> int:
         with self.current():
@@ -225,11 +171,11 @@ class Device:
     def borrow(self, size: int) -> int:
         """Memory for a table. It is reused and never freed, since freeing waits for the GPU."""
         with self._lock:
-            spare = self._spare_blocks[_size_class(size)]
-            return spare.pop() if spare else self.allocate(_size_class(size))
+            spare = self._spare_blocks[size_class(size)]
+            return spare.pop() if spare else self.allocate(size_class(size))
 
     def give_back(self, address: int, size: int) -> None:
-        self._spare_blocks[_size_class(size)].append(address)
+        self._spare_blocks[size_class(size)].append(address)
 
     def synchronize(self) -> None:
         """Waits for the GPU."""
@@ -259,15 +205,15 @@ class Device:
         check(cu.cuMemcpyHtoDAsync(address, staging.address, len(content), stream))
         check(cu.cuEventRecord(staging.copied, stream))
 
-    def fetch(self, address: int, count: int, stream: int) -> Receipt:
-        """Start copying `count` float64 values to the host."""
-        staging = self._staging(8 * count)
-        check(cu.cuMemcpyDtoHAsync(staging.address, address, 8 * count, stream))
+    def fetch(self, address: int, size: int, stream: int) -> Receipt:
+        """Start copying `size` bytes to the host."""
+        staging = self._staging(size)
+        check(cu.cuMemcpyDtoHAsync(staging.address, address, size, stream))
         check(cu.cuEventRecord(staging.copied, stream))
-        staging.receipt = Receipt(self, staging, count)
+        staging.receipt = Receipt(self, staging, size)
         return staging.receipt
 
-    def launch(self, function: Any, blocks: int, stream: int, *arguments: float) -> None:
+    def launch(self, function: int, blocks: int, stream: int, *arguments: float) -> None:
         values = ctypes.create_string_buffer(
             struct.pack("".join("d" if type(a) is float else "q" for a in arguments), *arguments)
         )
@@ -279,14 +225,14 @@ class Device:
 
     def _staging(self, size: int) -> _Staging:
         """The oldest of this size if its copy is over, or else a new one."""
-        ring = self._stagings[_size_class(size)]
+        ring = self._stagings[size_class(size)]
         if ring and _has_happened(ring[0].copied):
             if ring[0].receipt:
                 ring[0].receipt.read()
                 ring[0].receipt = None
             ring.rotate(-1)
         else:
-            ring.append(_Staging(_size_class(size)))
+            ring.append(_Staging(size_class(size)))
         return ring[-1]
 
 

@@ -1,5 +1,6 @@
 """The GPU's kernels. Each block takes one piece of one tensor, so one launch covers any number of them."""
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -8,13 +9,11 @@ from typing import Any
 import numpy as np
 from numba import cuda, types
 
-from ...codegen import coefficients
-from ...codegen import verdict as gate
+from ...codegen import coefficients, verdict
 from ...codegen.definition import Algorithm
-from ...codegen.element import Streams, Update, Variant
+from ...codegen.element import Operands, Update, Variant
 from ...codegen.formats import STORAGE, Formats
 from ...codegen.intrinsics import (
-    CELL,
     I64,
     Builder,
     Compiled,
@@ -25,39 +24,42 @@ from ...codegen.intrinsics import (
     float64s,
     int64s,
     jitable,
+    record_view,
 )
-from ...codegen.verdict import SUMS
-from ...common import tables
+from ...codegen.strides import byte_offset
+from ...codegen.verdict import SUMS, Squares
 from ...common.dtypes import ITEMSIZE, compute_type
-from ...plan.geometry import byte_offset
+from ...common.records import CELL
+from ...common.tables import GRAD, Job, Ledger
+from .batches import CHUNK, Stint
 from .compiler import BLOCK, Capability, compile_ptx
 
 _INT = types.int64
-# (pieces, tensors, bytes in a tensor's row, records, addresses, arguments, ledger or 0)
-_SWEEP = (_INT,) * 7
+_PASS = (_INT,) * 5  # stints, how many, jobs, rows of constants or of sums, and the ledger or 0
+_JOB_BYTES, _LEDGER_BYTES, _ADDRESSES = ctypes.sizeof(Job), ctypes.sizeof(Ledger), Job.addresses.offset  # type: ignore[attr-defined]
+_stint_at, _job_at, _ledger_at = map(record_view, (Stint, Job, Ledger))
 _WIDEST_ACCESS = 16  # bytes
 _VALUES_IN_80_REGISTERS = 24  # Three blocks leave a thread that many registers, and two leave it 128.
 
-# The gate's three sums in float32, since many GPUs are slow at float64. A thread adds few enough squares
+# The verdict's three sums in float32, since many GPUs are slow at float64. A thread adds few enough squares
 # for one of the three to stay in range.
 _SHRINK32, _MAGNIFY32, _LEAST_ACCURATE32 = 2.0**-70, 2.0**95, 2.0**-80
 
 
 @jitable
-def _stream_address(stream: int, tensor_row: int, address_list: int, record: int, position: int) -> int:
-    address: int = int64s(address_list)[int64s(tensor_row)[tables.FIRST_STREAM + 2 * stream]]
-    return address + byte_offset(int64s(record), stream, position) if record else address
+def _operand_address(operand: int, addresses: int, geometry: int, position: int) -> int:
+    address: int = int64s(addresses)[operand]
+    return address + byte_offset(int64s(geometry), operand, position, 0) if geometry else address
 
 
 def _locator(count: int) -> Compiled:
-    """`locate(tensor_row, address_list, record, position)`: that element in each stream, or with no record,
-    each stream's start."""
+    """`locate(addresses, geometry, position)`: that element of each operand; with no geometry, its start."""
     result = types.UniTuple(_INT, count)
 
-    @emits(result, *[_INT] * 4)
+    @emits(result, *[_INT] * 3)
     def locate(context: Context, b: Builder, *where: Value) -> Value:
         found = [
-            emit_call(context, b, _stream_address, [_INT] * 5, [I64(k), *where])[1] for k in range(count)
+            emit_call(context, b, _operand_address, [_INT] * 4, [I64(k), *where])[1] for k in range(count)
         ]
         return context.make_tuple(b, result, found)
 
@@ -68,8 +70,10 @@ def _alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
     @emits(types.boolean, types.UniTuple(_INT, len(dtypes)))
     def are_aligned(context: Context, b: Builder, addresses: Value) -> Value:
         stray = I64(0)
-        for stream, dtype in enumerate(dtypes):
-            stray = b.or_(stray, b.and_(b.extract_value(addresses, stream), I64(ITEMSIZE[dtype] * lanes - 1)))
+        for operand, dtype in enumerate(dtypes):
+            stray = b.or_(
+                stray, b.and_(b.extract_value(addresses, operand), I64(ITEMSIZE[dtype] * lanes - 1))
+            )
         return b.icmp_unsigned("==", stray, I64(0))
 
     return are_aligned
@@ -79,19 +83,21 @@ def _lanes(dtypes: Sequence[str]) -> int:
     return _WIDEST_ACCESS // max(ITEMSIZE[dtype] for dtype in dtypes)
 
 
-def _walker(dtypes: Sequence[str], strided: bool, visitor: Callable[[int], Compiled]) -> Compiled:
-    """`walk(piece_row, tensor_row, records, address_list, carry)` over this thread's part of a piece.
+def _walker(
+    dtypes: Sequence[str], first_operand: int, strided: bool, visitor: Callable[[int], Compiled]
+) -> Compiled:
+    """`walk(stint, jobs, carry)` over this thread's part of this block's piece.
 
     `visitor(lanes)` gives `visit(addresses, index, position, carry)`, which returns the next carry. The
-    widest stream moves 128 bits a thread and the others less, so that every access is fully coalesced.
+    widest operand moves 128 bits a thread and the others less, so that every access is fully coalesced.
     """
-    lanes = _lanes(dtypes)
+    lanes, offset = _lanes(dtypes), _ADDRESSES + first_operand * CELL
     locate, are_aligned = _locator(len(dtypes)), _alignment_test(dtypes, lanes)
     visit_one, visit_many = visitor(1), visitor(lanes)
 
-    def walk_flat(piece_row: int, tensor_row: int, records: int, address_list: int, carry: Any) -> Any:
-        start, count = int64s(piece_row)[tables.START], int64s(piece_row)[tables.COUNT]
-        addresses, thread = locate(tensor_row, address_list, 0, 0), np.int64(cuda.threadIdx.x)
+    def walk_flat(stint: Any, jobs: int, carry: Any) -> Any:
+        start, count = _own_piece(stint, jobs)
+        addresses, thread = locate(jobs + stint.job * _JOB_BYTES + offset, 0, 0), np.int64(cuda.threadIdx.x)
         tail = start + (count & -lanes) if are_aligned(addresses) else start
         index = start + thread * lanes
         while index < tail:
@@ -103,12 +109,11 @@ def _walker(dtypes: Sequence[str], strided: bool, visitor: Callable[[int], Compi
             index += BLOCK
         return carry
 
-    def walk_strided(piece_row: int, tensor_row: int, records: int, address_list: int, carry: Any) -> Any:
-        start, count = int64s(piece_row)[tables.START], int64s(piece_row)[tables.COUNT]
-        record = records + int64s(tensor_row)[tables.RECORD] * CELL
-        position = start + np.int64(cuda.threadIdx.x)
+    def walk_strided(stint: Any, jobs: int, carry: Any) -> Any:
+        start, count = _own_piece(stint, jobs)
+        addresses, position = jobs + stint.job * _JOB_BYTES + offset, start + np.int64(cuda.threadIdx.x)
         while position < start + count:
-            carry = visit_one(locate(tensor_row, address_list, record, position), 0, position, carry)
+            carry = visit_one(locate(addresses, stint.geometry, position), 0, position, carry)
             position += BLOCK
         return carry
 
@@ -116,41 +121,50 @@ def _walker(dtypes: Sequence[str], strided: bool, visitor: Callable[[int], Compi
 
 
 @jitable
-def _own_rows(pieces: int, tensors: int, tensor_bytes: int) -> tuple[Value, Value]:
-    piece_row = pieces + np.int64(cuda.blockIdx.x) * tables.PIECE_CELLS * CELL
-    return piece_row, tensors + int64s(piece_row)[tables.TENSOR] * tensor_bytes
+def _own_stint(stints: int, count: int) -> Any:
+    """The last that starts at or before this block."""
+    first = 0
+    while count - first > 1:
+        middle = (first + count) >> 1
+        if _stint_at(stints, middle).first_block <= cuda.blockIdx.x:
+            first = middle
+        else:
+            count = middle
+    return _stint_at(stints, first)
+
+
+@jitable
+def _own_piece(stint: Any, jobs: int) -> tuple[int, int]:
+    """Its first element, and how many it has."""
+    start = (cuda.blockIdx.x - stint.first_block) * CHUNK
+    left = _job_at(jobs, stint.job).size - start
+    return start, left if left < CHUNK else CHUNK
 
 
 @cache
 def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
     def build() -> Any:
         update = Update(variant)
-        read_constants, walk = update.constants_reader(), _walker(variant.streams, strided, update.updater)
+        read_constants, walk = update.constants_reader(), _walker(variant.dtypes, 0, strided, update.updater)
         row_bytes = coefficients.constant_cells(variant.algorithm) * CELL
 
-        def update_pieces(
-            pieces: int, tensors: int, tensor_bytes: int, records: int, addresses: int, rows: int, ledger: int
-        ) -> None:
-            if ledger and not int64s(ledger)[gate.APPLIED]:  # As bits, which keeps float64 out of the kernel.
-                return
-            piece_row, tensor_row = _own_rows(pieces, tensors, tensor_bytes)
-            row = rows + int64s(piece_row)[tables.CONSTANTS] * row_bytes
-            walk(
-                piece_row,
-                tensor_row,
-                records,
-                addresses,
-                read_constants(row, int64s(tensor_row)[tables.NOISE_KEY]),
-            )
+        def update_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
+            if not ledger or _ledger_at(ledger, 0).applied:
+                stint = _own_stint(stints, count)
+                walk(
+                    stint,
+                    jobs,
+                    read_constants(rows + stint.job * row_bytes, _job_at(jobs, stint.job).noise_key),
+                )
 
         return update_pieces
 
     cacheable = variant.algorithm.rule.cacheable
     roomy = (
-        variant.param == "float64" or _lanes(variant.streams) * len(variant.streams) > _VALUES_IN_80_REGISTERS
+        variant.param == "float64" or _lanes(variant.dtypes) * len(variant.dtypes) > _VALUES_IN_80_REGISTERS
     )
     identity = ("update", variant.identity, strided)
-    return compile_ptx(build, _SWEEP, capability, *identity, cacheable=cacheable, blocks=2 if roomy else 3)
+    return compile_ptx(build, _PASS, capability, *identity, cacheable=cacheable, blocks=2 if roomy else 3)
 
 
 @cache
@@ -162,28 +176,25 @@ def clear_ptx(dtype: str, strided: bool, capability: Capability) -> str:
         def clear(
             context: Context, b: Builder, addresses: Value, index: Value, position: Value, carry: Value
         ) -> Value:
-            Streams(b, (dtype,), addresses, index, lanes).store(0, [STORAGE[dtype](0)] * lanes)
+            Operands(b, (dtype,), addresses, index, lanes).store(0, [STORAGE[dtype](0)] * lanes)
             return carry
 
         return clear
 
     def build() -> Any:
-        walk = _walker((dtype,), strided, clearer)
+        walk = _walker((dtype,), GRAD, strided, clearer)
 
-        def clear_pieces(
-            pieces: int, tensors: int, tensor_bytes: int, records: int, addresses: int, rows: int, ledger: int
-        ) -> None:
-            if not ledger or not int64s(ledger)[gate.APPLIED]:
-                piece_row, tensor_row = _own_rows(pieces, tensors, tensor_bytes)
-                walk(piece_row, tensor_row, records, addresses, 0)
+        def clear_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
+            if not ledger or not _ledger_at(ledger, 0).applied:
+                walk(_own_stint(stints, count), jobs, 0)
 
         return clear_pieces
 
-    return compile_ptx(build, _SWEEP, capability, "clear", dtype, strided)
+    return compile_ptx(build, _PASS, capability, "clear", dtype, strided)
 
 
 @jitable
-def _block_total(sums: gate.Sums) -> gate.Sums:
+def _block_total(sums: Squares) -> Squares:
     """Added along a fixed tree, with no atomics, so the bits never vary. Only thread 0's result counts."""
     shared, thread = cuda.shared.array((SUMS, BLOCK), np.float64), cuda.threadIdx.x
     shared[0, thread], shared[1, thread], shared[2, thread] = sums
@@ -198,20 +209,20 @@ def _block_total(sums: gate.Sums) -> gate.Sums:
 
 
 @jitable
-def _widened(sums: gate.Sums) -> gate.Sums:
+def _widened(sums: Squares) -> Squares:
     plain, shrunk, magnified = np.float64(sums[0]), np.float64(sums[1]), np.float64(sums[2])
     if plain < _LEAST_ACCURATE32:
         plain = magnified * _MAGNIFY32**-2
     elif not plain < math.inf:
         plain = shrunk * _SHRINK32**-2
-    return gate.three_sums(plain)
+    return verdict.three_sums(plain)
 
 
 @cache
 def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
-    """Writes each piece's three sums to the row that the piece names."""
+    """Writes each piece's three sums to a row of its own."""
     narrow, real = dtype != "float64", getattr(types, compute_type(dtype))
-    scales = (1.0, _SHRINK32, _MAGNIFY32) if narrow else (1.0, gate.SHRINK, gate.MAGNIFY)
+    scales = (1.0, _SHRINK32, _MAGNIFY32) if narrow else (1.0, verdict.SHRINK, verdict.MAGNIFY)
     triple = types.UniTuple(real, SUMS)
 
     def adder(lanes: int) -> Compiled:
@@ -220,7 +231,7 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
             context: Context, b: Builder, addresses: Value, index: Value, position: Value, sums: Value
         ) -> Value:
             totals = [b.extract_value(sums, which) for which in range(SUMS)]
-            for stored in Streams(b, (dtype,), addresses, index, lanes).load(0):
+            for stored in Operands(b, (dtype,), addresses, index, lanes).load(0):
                 value = Formats(context, b).widen(stored, dtype)
                 scaled = [b.fmul(value, value.type(scale)) for scale in scales]
                 totals = [b.fadd(total, b.fmul(x, x)) for total, x in zip(totals, scaled, strict=True)]
@@ -229,24 +240,22 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
         return add
 
     def build() -> Any:
-        walk, zero = _walker((dtype,), strided, adder), np.dtype(compute_type(dtype)).type(0)
+        walk, zero = _walker((dtype,), GRAD, strided, adder), np.dtype(compute_type(dtype)).type(0)
 
-        def measure_pieces(
-            pieces: int, tensors: int, tensor_bytes: int, records: int, addresses: int, rows: int, ledger: int
-        ) -> None:
-            piece_row, tensor_row = _own_rows(pieces, tensors, tensor_bytes)
-            own = walk(piece_row, tensor_row, records, addresses, (zero, zero, zero))
+        def measure_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
+            stint = _own_stint(stints, count)
+            own = walk(stint, jobs, (zero, zero, zero))
             total = _block_total(_widened(own) if narrow else own)
             if cuda.threadIdx.x == 0:
-                row = float64s(rows + int64s(piece_row)[tables.CONSTANTS] * SUMS * CELL)
+                row = float64s(rows + (stint.first_piece + cuda.blockIdx.x - stint.first_block) * SUMS * CELL)
                 row[0], row[1], row[2] = total
 
         return measure_pieces
 
-    return compile_ptx(build, _SWEEP, capability, "norm", dtype, strided)
+    return compile_ptx(build, _PASS, capability, "norm", dtype, strided)
 
 
-def _decide(partial_sums: int, count: int, ledger_row: int) -> None:
+def _decide(partial_sums: int, count: int, ledger_row: int, overflows: int) -> None:
     plain = shrunk = magnified = 0.0
     index = np.int64(cuda.threadIdx.x)
     while index < count:
@@ -255,33 +264,60 @@ def _decide(partial_sums: int, count: int, ledger_row: int) -> None:
         index += BLOCK
     total = _block_total((plain, shrunk, magnified))
     if cuda.threadIdx.x == 0:
-        ledger = float64s(ledger_row)
-        gate.decide(ledger, total)
-        ledger[gate.STEPS] += ledger[gate.APPLIED]
+        ledger = _ledger_at(ledger_row, 0)
+        verdict.decide(ledger, total, overflows)
+        ledger.steps += ledger.applied
 
 
 @cache
 def decide_ptx(capability: Capability) -> str:
     """For one block."""
-    return compile_ptx(lambda: _decide, (_INT,) * 3, capability, "decide", blocks=1)
+    return compile_ptx(lambda: _decide, (_INT,) * 4, capability, "decide", blocks=1)
 
 
 @cache
 def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
-    """For one block. The step and the factor come from the ledger, if there is one."""
+    """A thread for each job, which fills its row of constants and, if `counting`, moves its count.
+
+    Once the step is `decided` on the device, the verdict, the step and the factor come from the ledger.
+    """
 
     def build() -> Any:
-        fill_cohorts = jitable(coefficients.cohort_filler(algorithm))
+        fill_row = jitable(coefficients.row_filler(algorithm))
+        option_bytes = coefficients.option_cells(algorithm) * CELL
+        row_bytes = coefficients.constant_cells(algorithm) * CELL
 
         def fill(
-            options: int, cohorts: int, rows: int, count: int, ledger: int, step: float, factor: float
+            jobs: int,
+            job_count: int,
+            options: int,
+            rows: int,
+            ledger_row: int,
+            decided: int,
+            counting: int,
+            step: float,
+            factor: float,
         ) -> None:
-            if ledger:
-                step, factor = float64s(ledger)[gate.STEPS], float64s(ledger)[gate.FACTOR]
-            fill_cohorts(options, cohorts, rows, np.int64(cuda.threadIdx.x), count, BLOCK, step, factor)
+            number, ledger = np.int64(cuda.blockIdx.x) * BLOCK + cuda.threadIdx.x, _ledger_at(ledger_row, 0)
+            if number >= job_count or (decided and not ledger.applied):
+                return
+            if decided:
+                step, factor = ledger.steps, ledger.factor
+            job, counts = _job_at(jobs, number), float64s(ledger_row + _LEDGER_BYTES)
+            count = counts[job.counter] + 1
+            fill_row(
+                options + job.group * option_bytes,
+                rows + number * row_bytes,
+                count,
+                step,
+                job.in_float64,
+                factor,
+            )
+            if counting:
+                counts[job.counter] = count
 
         return fill
 
-    arguments = (*[_INT] * 5, types.float64, types.float64)
+    arguments = (*[_INT] * 7, types.float64, types.float64)
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
     return compile_ptx(build, arguments, capability, "fill", identity, cacheable=cacheable, blocks=1)

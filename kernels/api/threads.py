@@ -1,0 +1,16 @@
+"""How many threads a step on the CPU may use."""
+
+from ..backends.cpu.pool import BOARD, MAX_THREADS
+from . import options
+
+
+def set_num_threads(n: int) -> None:
+    """Use at most `n` threads, the caller's included, for CPU steps. Results do not depend on `n`."""
+    if not 1 <= (count := options.integer("the number of threads", n)) <= MAX_THREADS:
+        raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
+    BOARD.most_threads = count
+
+
+def get_num_threads() -> int:
+    """The most threads that a CPU step uses: at first, the number of cores this process may run on."""
+    return BOARD.most_threads

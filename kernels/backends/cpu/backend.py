@@ -1,0 +1,79 @@
+"""The CPU as a back end."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...codegen import coefficients
+from ...codegen.definition import Algorithm
+from ...codegen.element import Variant
+from ...codegen.routines import entry
+from ...codegen.verdict import Squares
+from ...common.counts import Counts
+from ...common.dtypes import numpy_dtype
+from ...common.layout import Buffer, Layout
+from ...common.records import CELL, address_of
+from ...common.tables import MEASURE, Geometry, Route, Work
+from ...interop.views import typed_view
+from ..protocol import CompiledStep
+from . import loop, tiles
+from .passes import WHOLE_STEP, Machinery, run_or_locate
+
+_LINE, _PAGE = 64, 4096
+_STAGGERED_FROM = 1 << 18  # bytes
+
+
+class CpuBackend:
+    def __init__(self, device: int, algorithm: Algorithm | None) -> None:
+        self._memory, self._geometries = bytearray(), list[NDArray[np.int64]]()
+        self._machinery = Machinery(memory=id(self._memory))
+        self._address, self._run = address_of(self._machinery), entry(run_or_locate)
+        self.compiled_step: CompiledStep | None = CompiledStep(self._run(0, 0, 0), self._address)
+
+    @staticmethod
+    def allocate(layout: Layout, number: int) -> NDArray[Any]:
+        size = layout.size * layout.itemsize
+        # Large allocations all start at one offset in a page, so their elements would compete for cache sets.
+        period = _PAGE if size >= _STAGGERED_FROM else _LINE
+        memory = np.zeros(size + period, np.uint8)
+        start = ((number + 1) * 13 * _LINE - address_of(memory)) % period
+        return np.ndarray(
+            layout.shape, numpy_dtype(layout.dtype), memory, start, layout.strides if size else None
+        )
+
+    @staticmethod
+    def on_host(buffer: Buffer) -> NDArray[Any]:
+        return typed_view(buffer)
+
+    def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
+        if isinstance(subject, Variant):
+            route = Route(kernel=loop.update_loop(subject).address)
+            self._machinery.fill = loop.filler(subject.algorithm).address
+            self._machinery.constant_bytes = coefficients.constant_cells(subject.algorithm) * CELL
+        else:
+            route = Route(kernel=(loop.norm_loop if kind == MEASURE else loop.clear_loop)(subject).address)
+        if geometry is not None:
+            self._machinery.run_tile = tiles.tile_runner().address
+            self._geometries.append(np.array(geometry.cells(), np.int64))
+            route.geometry = address_of(self._geometries[-1])
+            route.width, route.tile_rows, route.tile_columns = tiles.tiling(geometry)
+        return route
+
+    def choose_stream(self, producers: Sequence[Buffer], given: Any) -> bool:
+        return False
+
+    def step(self, work: Work, counts: Counts) -> None:
+        if not self._machinery.decide and work.guarded:
+            self._machinery.decide = loop.decider().address
+        self._run(self._address, ctypes.addressof(work), WHOLE_STEP)
+
+    def measure(self, work: Work) -> Squares:
+        self._run(self._address, ctypes.addressof(work), MEASURE)
+        total = self._machinery.total
+        return total.plain, total.shrunk, total.magnified
+
+    def run(self, kind: int, work: Work, counts: Counts) -> None:
+        self._run(self._address, ctypes.addressof(work), kind)

@@ -1,0 +1,274 @@
+"""A step on the CPU: every pass over every tensor, whatever its dtypes, in one compiled call.
+
+A pass cuts its jobs into pieces by their sizes alone, so no result depends on the number of threads. Pieces
+stand in a line, by cost, and a task is the pieces that start in one stretch of it.
+"""
+
+from ctypes import sizeof
+from typing import Annotated, cast
+
+from ...codegen.cpython import (
+    PyErr_NoMemory,
+    PyEval_RestoreThread,
+    PyEval_SaveThread,
+    PyMem_RawFree,
+    PyMem_RawMalloc,
+    room,
+)
+from ...codegen.routines import address_of_routine, inlined, routine
+from ...common.layout import CPU
+from ...common.records import CELL, Object, Pointer, Record, record
+from ...common.tables import CLEAR, MAX_OPERANDS, MEASURE, UPDATE, Job, Ledger, Sums, Work
+from .pool import hire, share_out
+from .primitives import Atomic, call_numba, exchange, fetch_add
+from .tiles import SCRATCH_BYTES, TILE
+
+WHOLE_STEP = -1  # in place of one pass
+_ELEMENTS_PER_THREAD = 1 << 17  # With less, waking a worker costs about what it saves.
+_TENSOR_OVERHEAD = 64  # Starting on a tensor takes about as long as this many elements.
+_WORTH_THE_GIL = 1 << 13  # Fewer elements are done sooner than another thread could take it.
+_TASKS_PER_THREAD = 16  # Enough for the threads to finish together.
+_RECENT_GROUPS = 16
+
+
+@record
+class _Line(Record):
+    """What the stints were last worked out for, and their totals."""
+
+    cut: int
+    version: int
+    total_cost: int
+    piece_count: int
+
+
+@record
+class Machinery(Record):
+    """What one plan needs on the CPU: the addresses of Numba's functions, and memory."""
+
+    fill: int
+    decide: int
+    run_tile: int  # 0 while every tensor is flat
+    constant_bytes: int
+    memory: Object  # a bytearray
+    line: _Line
+    total: Sums
+
+
+@record
+class _Stint(Record):
+    """A job's place in a pass."""
+
+    first_cost: int
+    piece_cost: int
+    piece_count: int
+    first_piece: int
+    constants: int
+
+
+@record
+class _Sweep(Record):
+    next_task: Atomic
+    padding: Annotated[Pointer[int], 7]  # Every thread writes the cell above, and reads the rest.
+    work: Pointer[Work]
+    kind: int
+    stints: Pointer[_Stint]
+    sums: Pointer[Sums]
+    task_cost: int
+    line: Pointer[_Line]
+    run_tile: int
+    scratch: int
+    helpers: int
+
+
+@record
+class _Cells(Record):
+    at: Annotated[Pointer[int], max(MAX_OPERANDS, _RECENT_GROUPS)]
+
+
+@record
+class _Spare(Record):
+    scratch: Atomic
+
+
+_SPARE = _Spare()
+
+
+@routine
+def _line_up(sweep: _Sweep, kind: int) -> None:
+    work, line, cost, pieces = sweep.work[0], sweep.line[0], 0, 0
+    sweep.kind = kind
+    # Flat tensors are cut alike for the measure and the update.
+    cut = 1 + (UPDATE if kind == MEASURE and not sweep.run_tile else kind)
+    if line.cut == cut and line.version == work.version:
+        return
+    for number in range(work.job_count):
+        job, stint = work.jobs[number], sweep.stints[number]
+        form = work.forms[job.form]
+        route, count, each = form.routes[kind], 0, TILE
+        if form.device == CPU and job.size and route.kernel:
+            count = (job.size + TILE - 1) // TILE
+            if route.geometry:
+                across = (route.width + route.tile_columns - 1) // route.tile_columns
+                count = across * ((job.size // route.width + route.tile_rows - 1) // route.tile_rows)
+                each = job.size // count
+        stint.first_cost, stint.piece_cost, stint.piece_count, stint.first_piece = cost, each, count, pieces
+        if count:
+            cost, pieces = cost + job.size + _TENSOR_OVERHEAD, pieces + count
+    line.cut, line.version, line.total_cost, line.piece_count = cut, work.version, cost, pieces
+
+
+@inlined
+def _run_piece(sweep: _Sweep, job: Job, stint: _Stint, piece: int, scratch: int) -> None:
+    form = sweep.work[0].forms[job.form]
+    route, argument = form.routes[sweep.kind], stint.constants if sweep.kind == UPDATE else 0
+    if sweep.kind == MEASURE:  # Sums of its own for every piece.
+        sums = sweep.sums[stint.first_piece + piece]
+        sums.plain = sums.shrunk = sums.magnified = 0.0
+        argument = cast(int, sums)
+    if not route.geometry and not piece:
+        first = job.addresses + route.first_operand * CELL
+        call_numba(route.kernel, first, min(TILE, job.size), argument, job.noise_key)
+        return
+    addresses, itemsizes, start = _Cells(), _Cells(), 0 if route.geometry else piece * TILE
+    for k in range(route.operand_count):
+        itemsizes.at[k] = form.operands[route.first_operand + k].itemsize
+        addresses.at[k] = job.addresses[route.first_operand + k] + start * itemsizes.at[k]
+    if not route.geometry:
+        call_numba(route.kernel, addresses, min(TILE, job.size - start), argument, job.noise_key + start)
+        return
+    across = (route.width + route.tile_columns - 1) // route.tile_columns
+    row, column = piece // across * route.tile_rows, piece % across * route.tile_columns
+    rows = min(route.tile_rows, job.size // route.width - row)
+    columns = min(route.tile_columns, route.width - column)
+    start = row * route.width + column
+    call_numba(sweep.run_tile, job, route, addresses, itemsizes, start, rows, columns, argument, scratch)
+
+
+@routine
+def _drain(sweep: _Sweep, scratch: int) -> None:
+    work = sweep.work[0]
+    while True:
+        low = fetch_add(sweep.next_task, 1) * sweep.task_cost
+        if low >= sweep.line[0].total_cost:
+            return
+        high, number, after = low + sweep.task_cost, 0, work.job_count
+        while low and after - number > 1:  # The last job that starts before this task.
+            middle = number + after >> 1
+            if sweep.stints[middle].first_cost < low:
+                number = middle
+            else:
+                after = middle
+        while number < work.job_count and sweep.stints[number].first_cost < high:
+            stint, piece = sweep.stints[number], 0
+            if stint.first_cost < low:
+                piece = (low - stint.first_cost + stint.piece_cost - 1) // stint.piece_cost
+            while piece < stint.piece_count and stint.first_cost + piece * stint.piece_cost < high:
+                _run_piece(sweep, work.jobs[number], stint, piece, scratch)
+                piece += 1
+            number += 1
+
+
+@routine
+def _sweep(sweep: _Sweep, kind: int) -> None:
+    _line_up(sweep, kind)
+    sweep.next_task[0], sweep.task_cost = 0, sweep.line[0].total_cost
+    if sweep.helpers > 0:
+        sweep.task_cost = min(sweep.task_cost // (sweep.helpers + 1) // _TASKS_PER_THREAD + 1, TILE)
+    share_out(address_of_routine(_drain), cast(int, sweep), sweep.scratch, sweep.helpers)
+
+
+@routine
+def _measure(sweep: _Sweep, total: Sums) -> None:
+    _sweep(sweep, MEASURE)
+    total.plain = total.shrunk = total.magnified = 0.0
+    for piece in range(sweep.line[0].piece_count):
+        total.plain += sweep.sums[piece].plain
+        total.shrunk += sweep.sums[piece].shrunk
+        total.magnified += sweep.sums[piece].magnified
+
+
+@routine
+def _fill_constants(machinery: Machinery, sweep: _Sweep, rows: int) -> None:
+    """Most tensors have the count of the last one in their group, and share its row."""
+    work, recent = sweep.work[0], _Cells()
+    ledger, counts = work.ledger[0], cast(Pointer[float], work.ledger + sizeof(Ledger))
+    for place in range(_RECENT_GROUPS):
+        recent.at[place] = -1
+    for number in range(work.job_count):
+        job = work.jobs[number]
+        count, last = counts[job.counter], recent.at[job.group & _RECENT_GROUPS - 1]
+        other = work.jobs[max(last, 0)]
+        alike = other.group == job.group and other.in_float64 == job.in_float64
+        if last >= 0 and alike and counts[other.counter] == count:
+            row = sweep.stints[last].constants
+        elif job.size:
+            options = work.options + job.group * work.option_bytes
+            call_numba(
+                machinery.fill, options, rows, count + 1, ledger.steps + 1, job.in_float64, ledger.factor
+            )
+            row, rows = rows, rows + machinery.constant_bytes
+            recent.at[job.group & _RECENT_GROUPS - 1] = number
+        else:
+            continue
+        if sweep.stints[number].constants != row:  # A write would take it out of a worker's cache.
+            sweep.stints[number].constants = row
+
+
+@routine
+def _run_passes(machinery: Machinery, sweep: _Sweep, kind: int, rows: int) -> None:
+    work = sweep.work[0]
+    ledger, counts = work.ledger[0], cast(Pointer[float], work.ledger + sizeof(Ledger))
+    is_whole, total = kind == WHOLE_STEP, machinery.total
+    if kind == MEASURE or (is_whole and work.guarded):
+        _measure(sweep, total)
+    if is_whole:
+        kind = UPDATE
+        if work.guarded:
+            call_numba(machinery.decide, ledger, total.plain, total.shrunk, total.magnified, work.overflows)
+            kind = UPDATE if ledger.applied else CLEAR if work.zero_grads else MEASURE
+    if kind == UPDATE:
+        _fill_constants(machinery, sweep, rows)
+    if kind != MEASURE:
+        _sweep(sweep, kind)
+    if is_whole and kind == UPDATE:
+        ledger.steps += 1
+        for number in range(work.job_count):
+            counts[work.jobs[number].counter] += 1
+
+
+@routine
+def run(machinery: Machinery, work: Work, kind: int) -> int:
+    """One pass or the whole step. All that can fail or be interrupted comes before the first write."""
+    sweep, stint_bytes = _Sweep(), work.job_count * sizeof(_Stint)
+    sweep.work, sweep.run_tile, sweep.scratch = cast(Pointer[Work], work), machinery.run_tile, 0
+    sweep.line = cast(Pointer[_Line], machinery.line)
+    sweep.stints = cast(Pointer[_Stint], room(machinery.memory, stint_bytes))
+    _line_up(sweep, kind if kind != WHOLE_STEP else MEASURE if work.guarded else UPDATE)
+    sum_bytes = sweep.line[0].piece_count * sizeof(Sums)
+    memory = room(machinery.memory, stint_bytes + sum_bytes + work.job_count * machinery.constant_bytes)
+    sweep.stints, sweep.sums = cast(Pointer[_Stint], memory), cast(Pointer[Sums], memory + stint_bytes)
+    sweep.helpers = hire(sweep.line[0].total_cost // _ELEMENTS_PER_THREAD)
+    if machinery.run_tile:
+        sweep.scratch = exchange(_SPARE.scratch, 0)
+        if not sweep.scratch:
+            sweep.scratch = PyMem_RawMalloc(SCRATCH_BYTES)
+        if not sweep.scratch:
+            PyErr_NoMemory()
+    thread = PyEval_SaveThread() if sweep.line[0].total_cost >= _WORTH_THE_GIL else 0
+    _run_passes(machinery, sweep, kind, memory + stint_bytes + sum_bytes)
+    if thread:
+        PyEval_RestoreThread(thread)
+    if sweep.scratch:
+        PyMem_RawFree(exchange(_SPARE.scratch, sweep.scratch))
+    return 0
+
+
+@routine
+def _step(machinery: Machinery, work: Work) -> int:
+    return run(machinery, work, WHOLE_STEP)
+
+
+@routine
+def run_or_locate(machinery: Machinery, work: Work, kind: int) -> int:
+    """`run`. Given no work, the address of the whole step, so that both come from one compilation."""
+    return run(machinery, work, kind) if work else address_of_routine(_step)

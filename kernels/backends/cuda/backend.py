@@ -1,0 +1,197 @@
+"""One GPU as a back end: a step's tables mirrored there, and one launch for each kind of kernel."""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...codegen import coefficients
+from ...codegen.definition import Algorithm
+from ...codegen.element import Variant
+from ...codegen.routines import entry
+from ...codegen.verdict import SUMS, Squares, add_sums
+from ...common.counts import Counts, Receipt
+from ...common.layout import DEFAULT_STREAM, Buffer, Layout
+from ...common.records import CELL, Table, numpy_record
+from ...common.tables import CLEAR, MEASURE, UPDATE, Geometry, Job, Route, Work
+from ...interop.cuda import stream_handle
+from ..protocol import CompiledStep
+from . import driver, loop
+from .arrays import DeviceArray, download
+from .batches import Batch, Stint, arrange
+from .compiler import BLOCK
+
+
+class _Memory:
+    """Device memory that lasts as long as this object. It loses its content when it grows."""
+
+    def __init__(self, device: driver.Device) -> None:
+        self._device, self._size, self.address = device, 0, 0
+        self._give_back: Any = None
+        self.content = b""  # what the device will have, once the queued work is done
+
+    def reserve(self, size: int) -> int:
+        if size > self._size:
+            size = driver.size_class(size)
+            outgrown, self.address, self._size = self._give_back, self._device.borrow(size), size
+            self._give_back = weakref.finalize(self, self._device.give_back, self.address, size)
+            self._give_back.atexit, self.content = False, b""
+            if outgrown:
+                outgrown()
+        return self.address
+
+    def send(self, content: bytes, stream: int) -> None:
+        if content != self.content:
+            self._device.send(self.reserve(len(content)), content, stream)
+            self.content = content
+
+
+class _Launch(NamedTuple):
+    kernel: int
+    blocks: int
+    stints: int  # their offset in the step's table
+    stint_count: int
+
+
+class CudaBackend:
+    compiled_step: CompiledStep | None = None
+
+    def __init__(self, device: int, algorithm: Algorithm | None) -> None:
+        self._ordinal, self._device = device, driver.device(device)
+        self._stream, self._producers = DEFAULT_STREAM, set[int]()
+        self._unordered: list[Any] = []
+        self._table, self._options, self._counts, self._constants, self._sums = (
+            _Memory(self._device) for _ in range(5)
+        )
+        self._geometries: dict[Geometry, _Memory] = {}
+        self._unsent: list[tuple[_Memory, bytes]] = []
+        self._stints, self._batches = Table(Stint), Table(Batch)
+        self._arranged: tuple[bytes, tuple[int, ...], bytes, dict[int, list[_Launch]]] = (b"", (), b"", {})
+        self._fill = self._constant_bytes = 0
+
+    @staticmethod
+    def allocate(layout: Layout, number: int) -> DeviceArray:
+        return DeviceArray(layout.device, layout.dtype, layout.shape, layout.strides)
+
+    @staticmethod
+    def on_host(buffer: Buffer) -> NDArray[Any]:
+        return download(buffer)
+
+    def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
+        device = self._device
+        make: Any = {UPDATE: loop.update_ptx, MEASURE: loop.norm_ptx, CLEAR: loop.clear_ptx}[kind]
+        route = Route(kernel=device.function(make(subject, geometry is not None, device.capability)))
+        if isinstance(subject, Variant):
+            self._fill = device.function(loop.fill_ptx(subject.algorithm, device.capability))
+            self._constant_bytes = coefficients.constant_cells(subject.algorithm) * CELL
+        if geometry is not None:
+            if geometry not in self._geometries:
+                self._geometries[geometry] = _Memory(device)
+                self._unsent.append(
+                    (self._geometries[geometry], np.array(geometry.cells(), np.int64).tobytes())
+                )
+            route.geometry = self._geometries[geometry].reserve(len(geometry.cells()) * CELL)
+        return route
+
+    def choose_stream(self, producers: Sequence[Buffer], given: Any) -> bool:
+        """The stream that is given, or else the first array's. The others are joined to it by events."""
+        own = [buffer for buffer in producers if buffer.layout.device == self._ordinal]
+        named = [buffer.stream for buffer in own if buffer.stream]
+        self._stream = (named or [DEFAULT_STREAM])[0] if given is None else stream_handle(given)
+        self._producers = set(named) - {self._stream}
+        self._unordered = [buffer.owner for buffer in own if buffer.unordered]
+        return True
+
+    def step(self, work: Work, counts: Counts) -> Receipt | None:
+        if work.guarded:
+            return self._guarded_step(work, counts)
+        with self._queue(work, UPDATE) as launches:
+            self._counts.send(counts.cells.tobytes(), self._stream)
+            self._update(work, launches, counts, decided=False, counting=True)
+            counts.advance(np.frombuffer(self._arranged[0], numpy_record(Job))["counter"])
+            self._counts.content = counts.cells.tobytes()
+        return None
+
+    def measure(self, work: Work) -> Squares:
+        with self._queue(work, MEASURE) as launches:
+            pieces = self._measure(launches)
+            receipt = self._device.fetch(self._sums.address, pieces * SUMS * CELL, self._stream)
+        return add_sums(np.frombuffer(receipt.read()).reshape(-1, SUMS).tolist())
+
+    def run(self, kind: int, work: Work, counts: Counts) -> None:
+        with self._queue(work, kind) as launches:
+            if kind == UPDATE:
+                self._counts.send(counts.cells.tobytes(), self._stream)
+                self._update(work, launches, counts, decided=False, counting=False)
+            else:
+                self._launch(launches[kind], 0, 0)
+
+    def _guarded_step(self, work: Work, counts: Counts) -> Receipt:
+        """Measure, decide and update, all queued without the host learning the verdict."""
+        device, stream, ledger = self._device, self._stream, self._counts
+        decide = device.function(loop.decide_ptx(device.capability))
+        with self._queue(work, MEASURE, UPDATE, *[CLEAR] * work.zero_grads) as launches:
+            if not counts.in_flight:  # Otherwise the device's are ahead of the host's.
+                ledger.send(counts.cells.tobytes(), stream)
+            ledger.content = b""
+            pieces = self._measure(launches)
+            device.launch(decide, 1, stream, self._sums.address, pieces, ledger.address, work.overflows)
+            self._update(work, launches, counts, decided=True, counting=True)
+            self._launch(launches.get(CLEAR, ()), 0, ledger.address)
+            return device.fetch(ledger.address, counts.cells.nbytes, stream)
+
+    @contextlib.contextmanager
+    def _queue(self, work: Work, *kinds: int) -> Iterator[dict[int, list[_Launch]]]:
+        """Yields each pass's launches, with their table on its way. The device keeps the exports alive."""
+        jobs = ctypes.string_at(work.jobs, work.job_count * ctypes.sizeof(Job))
+        if (jobs, kinds) != self._arranged[:2]:
+            self._arranged = (jobs, kinds, *self._arrange(work, jobs, kinds))
+        unordered, self._unordered = self._unordered, []
+        with self._device.queue(self._stream, self._producers, unordered):
+            while self._unsent:
+                memory, cells = self._unsent[-1]
+                memory.send(cells, self._stream)
+                self._unsent.pop()
+            self._table.send(self._arranged[2], self._stream)
+            yield self._arranged[3]
+
+    def _arrange(
+        self, work: Work, jobs: bytes, kinds: Sequence[int]
+    ) -> tuple[bytes, dict[int, list[_Launch]]]:
+        """One table, of the jobs and then each pass's stints."""
+        table, launches, size = jobs, {}, ctypes.sizeof(Stint)
+        stints, batches = self._stints.reserve(work.job_count), self._batches.reserve(work.job_count)
+        for kind in kinds:
+            count = entry(arrange)(ctypes.addressof(work), kind, self._ordinal, stints, batches)
+            launches[kind] = [
+                _Launch(batch.kernel, batch.blocks, len(table) + batch.first_stint * size, batch.stint_count)
+                for batch in map(self._batches.__getitem__, range(count))
+            ]
+            table += ctypes.string_at(stints, size * sum(launch.stint_count for launch in launches[kind]))
+        return table, launches
+
+    def _launch(self, launches: Sequence[_Launch], rows: int, ledger: int) -> None:
+        table = self._table.address
+        for kernel, blocks, stints, count in launches:
+            self._device.launch(kernel, blocks, self._stream, table + stints, count, table, rows, ledger)
+
+    def _measure(self, launches: dict[int, list[_Launch]]) -> int:
+        pieces = sum(launch.blocks for launch in launches[MEASURE])
+        self._launch(launches[MEASURE], self._sums.reserve(pieces * SUMS * CELL), 0)
+        return pieces
+
+    def _update(
+        self, work: Work, launches: dict[int, list[_Launch]], counts: Counts, decided: bool, counting: bool
+    ) -> None:
+        """`decided`: the verdict is on the device."""
+        stream, jobs, ledger = self._stream, work.job_count, self._counts.address
+        self._options.send(ctypes.string_at(work.options, work.group_count * work.option_bytes), stream)
+        rows = self._constants.reserve(jobs * self._constant_bytes)
+        tables = (self._table.address, jobs, self._options.address, rows, ledger)
+        progress = (decided, counting, counts.ledger.steps + 1, counts.ledger.factor)
+        self._device.launch(self._fill, -(-jobs // BLOCK), stream, *tables, *progress)
+        self._launch(launches[UPDATE], rows, ledger if decided else 0)

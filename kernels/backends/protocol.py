@@ -1,0 +1,53 @@
+"""What a device must do."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from ..codegen.definition import Algorithm
+from ..codegen.element import Variant
+from ..codegen.verdict import Squares
+from ..common.counts import Counts, Receipt
+from ..common.layout import Buffer, Layout
+from ..common.tables import Geometry, Route, Work
+
+
+class CompiledStep(NamedTuple):
+    """`Backend.step` for a routine to call, as `code(state, work)`."""
+
+    code: int
+    state: int
+
+
+class Backend(Protocol):
+    """One device's part of one plan."""
+
+    compiled_step: CompiledStep | None
+
+    def __init__(self, device: int, algorithm: Algorithm | None) -> None: ...
+
+    @staticmethod
+    def allocate(layout: Layout, number: int) -> Any:
+        """An array of zeros, which is the `number`-th of one tensor's state."""
+
+    @staticmethod
+    def on_host(buffer: Buffer) -> NDArray[Any]:
+        """A view if the host can read it, and else a copy, once the device has finished its work."""
+
+    def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
+        """Compile a pass: the update of a variant, or another over gradients of a dtype."""
+
+    def choose_stream(self, producers: Sequence[Buffer], given: Any) -> bool:
+        """Where the next calls are queued. False if this device has no streams."""
+
+    def step(self, work: Work, counts: Counts) -> Receipt | None:
+        """Every pass, and the counts, of a step that is all on this device. A receipt if the host must wait
+        to learn the verdict."""
+
+    def measure(self, work: Work) -> Squares:
+        """Of the gradients on this device. Waits for it."""
+
+    def run(self, kind: int, work: Work, counts: Counts) -> None:
+        """The update or the clearing of the jobs on this device, for a step that is decided and counted
+        elsewhere."""

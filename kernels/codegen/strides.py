@@ -1,0 +1,29 @@
+"""Finding an element of a tensor that is not flat, from the cells of its geometry."""
+
+from typing import Any
+
+from ..common.tables import INDEXED, NDIM, SHAPE
+from .intrinsics import int64s, jitable, quotient
+
+
+@jitable
+def flags_cell(geometry: Any, operand: int) -> int:
+    """Where an operand's flags are. Its strides follow them."""
+    ndim: int = geometry[NDIM]
+    return SHAPE + ndim + operand * (ndim + 1)
+
+
+@jitable
+def byte_offset(geometry: Any, operand: int, position: int, row_indices: int) -> int:
+    """From an operand's address to the element that is visited at `position`."""
+    flags = flags_cell(geometry, operand)
+    offset, axis = 0, geometry[NDIM] - 1
+    while axis > 0:
+        size = geometry[SHAPE + axis]
+        outer = quotient(position, size)
+        offset += (position - outer * size) * geometry[flags + 1 + axis]
+        position, axis = outer, axis - 1
+    if row_indices and geometry[flags] & INDEXED:
+        position = int64s(row_indices)[position]
+    total: int = offset + position * geometry[flags + 1]
+    return total

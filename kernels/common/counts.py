@@ -1,0 +1,96 @@
+"""An optimizer's ledger and each tensor's count, as one block of memory that the step itself writes."""
+
+import collections
+import ctypes
+import math
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .records import CELL, address_of
+from .tables import Ledger
+from .warning import warn_user
+
+_LEDGER_CELLS = ctypes.sizeof(Ledger) // CELL
+_LONG_RUN = 25  # A dynamic scale may skip 16 steps on its way down from 2**16.
+
+
+class Receipt(Protocol):
+    """A copy of the counts that is on its way back from a device."""
+
+    def done(self) -> bool: ...
+    def read(self) -> bytes: ...
+
+
+class StepResult:
+    """What a step did. On a GPU, reading either field waits for that step."""
+
+    __slots__ = ("_applied", "_grad_norm", "_receipt")
+
+    def __init__(self, applied: bool = True, grad_norm: float | None = None, receipt: Receipt | None = None):
+        self._applied, self._grad_norm, self._receipt = applied, grad_norm, receipt
+
+    @property
+    def applied(self) -> bool:
+        """False if the step was skipped because a gradient was NaN or infinite."""
+        return bool(Ledger.from_buffer_copy(self._receipt.read()).applied) if self._receipt else self._applied
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The global L2 norm after unscaling and before clipping, or None if it was not measured."""
+        return Ledger.from_buffer_copy(self._receipt.read()).norm if self._receipt else self._grad_norm
+
+    def __repr__(self) -> str:
+        return f"StepResult(applied={self.applied}, grad_norm={self.grad_norm})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepResult, (self.applied, self.grad_norm)
+
+
+class Counts:
+    """While `in_flight` has receipts, `sender`'s device is ahead of this copy."""
+
+    def __init__(self, **ledger: float) -> None:
+        self.in_flight: collections.deque[Receipt] = collections.deque()
+        self.sender: object = None
+        defaults = {
+            "loss_scale": 1,
+            "factor": 1,
+            "growth": 1,
+            "backoff": 1,
+            "clip_norm": math.inf,
+            "interval": math.inf,
+        }
+        self._move_to(np.frombuffer(bytearray(Ledger(**defaults | ledger))))
+
+    @property
+    def of_tensors(self) -> NDArray[np.float64]:
+        """By counter: the steps in which each tensor has had a gradient."""
+        return self.cells[_LEDGER_CELLS:]
+
+    def reserve(self, counters: int) -> None:
+        if counters > len(self.cells) - _LEDGER_CELLS:
+            self.catch_up()
+            self._move_to(np.concatenate((self.cells, np.zeros(counters))))
+
+    def advance(self, counters: NDArray[np.int64]) -> None:
+        self.of_tensors[counters] += 1
+        self.ledger.steps += 1
+
+    def catch_up(self, wait: bool = True) -> None:
+        while self.in_flight and (wait or self.in_flight[0].done()):
+            self.cells[:] = np.frombuffer(self.in_flight[0].read())
+            self.in_flight.popleft()
+            self.warn_of_a_long_run()
+
+    def warn_of_a_long_run(self) -> None:
+        if self.ledger.skips_in_a_row == _LONG_RUN:
+            warn_user(
+                f"the last {_LONG_RUN} steps were all skipped because a gradient was NaN or infinite; "
+                "the model is not learning",
+                RuntimeWarning,
+            )
+
+    def _move_to(self, cells: NDArray[np.float64]) -> None:
+        self.cells, self.ledger, self.address = cells, Ledger.from_buffer(cells.data), address_of(cells)

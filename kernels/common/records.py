@@ -1,0 +1,100 @@
+"""C structs with named fields, which Python and compiled code both read.
+
+A field's annotation gives its storage: `int` and `float` take 8 bytes, another record is laid out in place,
+and `Annotated[Pointer[T], n]` is an array of `n` in place. Pointers and objects are plain addresses, which
+keep nothing alive.
+"""
+
+import ctypes
+import functools
+import inspect
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar, get_args, get_origin
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+R = TypeVar("R", bound=ctypes.Structure)
+
+Record = ctypes.Structure
+Object = Any  # a PyObject*; Python stores it as `id(value)`
+Int32 = Annotated[int, ctypes.c_int32]
+UInt16 = Annotated[int, ctypes.c_uint16]
+UInt8 = Annotated[int, ctypes.c_uint8]
+CELL = 8  # bytes in an int, a float or an address
+
+
+class Pointer(int, Generic[T]):
+    """The address of an array, which only compiled code can index."""
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, index: int) -> T: ...
+        def __setitem__(self, index: int, value: T) -> None: ...
+
+
+def is_record(annotation: Any) -> bool:
+    return inspect.isclass(annotation) and issubclass(annotation, Record)
+
+
+def storage(annotation: Any) -> Any:
+    """The ctypes type of a field."""
+    if get_origin(annotation) is Annotated:
+        kind, detail = get_args(annotation)
+        return storage(get_args(kind)[0]) * detail if isinstance(detail, int) else detail
+    if is_record(annotation):
+        return annotation
+    return ctypes.c_double if annotation is float else ctypes.c_int64
+
+
+def record(cls: type[R]) -> type[R]:
+    cls._fields_ = [(name, storage(kind)) for name, kind in inspect.get_annotations(cls).items()]
+    return cls
+
+
+def address_of(memory: Any) -> Pointer[Any]:
+    """Of a NumPy array's first element, a record or a ctypes array."""
+    if isinstance(memory, np.ndarray):
+        return Pointer(memory.ctypes.data)
+    return Pointer(ctypes.addressof(memory))
+
+
+def object_at(address: int) -> Any:
+    """The object in an `Object` field, which must still be alive."""
+    return ctypes.py_object.from_buffer(ctypes.c_int64(address)).value
+
+
+class Table(Generic[R]):
+    """Records in a row, zero at first. Growing moves them."""
+
+    def __init__(self, kind: type[R]) -> None:
+        self._kind = kind
+        self._rows = (kind * 0)()
+
+    def __getitem__(self, index: int) -> R:
+        row: R = self._rows[index]
+        return row
+
+    def __setitem__(self, index: int, row: R) -> None:
+        self._rows[index] = row
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def reserve(self, count: int) -> Pointer[R]:
+        """Make room for at least `count`, and return where they are now."""
+        if count > len(self._rows):
+            rows = (self._kind * (1 << (count - 1).bit_length()))()
+            ctypes.memmove(rows, self._rows, ctypes.sizeof(self._rows))
+            self._rows = rows
+        return address_of(self._rows)
+
+    def columns(self) -> NDArray[Any]:
+        """A structured view, valid until the table grows."""
+        return np.frombuffer(memoryview(self._rows), numpy_record(self._kind))
+
+
+@functools.cache
+def numpy_record(kind: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(kind)  # Takes tens of microseconds.
+    return dtype

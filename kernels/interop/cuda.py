@@ -1,0 +1,76 @@
+"""What it takes to read a CUDA array or stream: a driver, and the GPU that an address is on."""
+
+import ctypes
+import functools
+from typing import Any
+
+from ..common.layout import DEFAULT_STREAM
+
+NO_GRAPHS = "a step cannot be captured in a CUDA graph: its replays would not be counted"
+_API_VERSION = 12000
+_DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value that a call of the driver returned after its status."""
+    if result[0]:
+        if result[0].name == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise MemoryError("the GPU is out of memory")
+        if "STREAM_CAPTURE" in result[0].name:
+            raise ValueError(NO_GRAPHS)
+        raise RuntimeError(f"the CUDA driver reports {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+@functools.cache
+def _started() -> Any:
+    from cuda.bindings import driver
+
+    try:
+        status = driver.cuInit(0)
+    except Exception as error:  # The bindings have several ways of saying that libcuda is missing.
+        raise RuntimeError(str(error).splitlines()[0]) from None
+    check(status)
+    return driver
+
+
+def require_cuda(label: str) -> None:
+    try:
+        _started()
+    except ImportError as error:
+        raise ValueError(f"{label} is a CUDA array, which needs fusestep's `cuda` extra ({error})") from None
+    except RuntimeError as error:
+        raise ValueError(
+            f"{label} is a CUDA array, but no NVIDIA driver and GPU can be used: {error}"
+        ) from None
+
+
+@functools.cache
+def _pointer_attribute() -> Any:
+    """The driver's own function: through several releases of the bindings, every ordinal reads as 0."""
+    address = check(_started().cuGetProcAddress(b"cuPointerGetAttribute", _API_VERSION, 0))
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)(int(address))
+
+
+def device_of(address: int, label: str) -> int:
+    ordinal = ctypes.c_int()
+    if status := _pointer_attribute()(ctypes.byref(ordinal), _DEVICE_ORDINAL, address):
+        raise ValueError(
+            f"{label} claims to be a CUDA array, but the driver does not know its address (error {status})"
+        )
+    return ordinal.value
+
+
+def stream_handle(stream: Any) -> int:
+    """From an integer, or a stream of torch, CuPy, Numba or cuda.core."""
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        handle = (protocol() if callable(protocol) else protocol)[1]
+    else:
+        names = ("cuda_stream", "ptr", "handle")
+        handle = next((getattr(stream, name) for name in names if hasattr(stream, name)), stream)
+    if isinstance(handle, ctypes.c_void_p):
+        handle = handle.value or 0
+    if isinstance(handle, bool | float) or not hasattr(handle, "__int__") or int(handle) < 0:
+        raise TypeError(f"stream must be a CUDA stream or its integer handle, not {stream!r}")
+    return int(handle) or DEFAULT_STREAM

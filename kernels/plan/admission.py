@@ -1,0 +1,237 @@
+"""From a step's leaves to its jobs: ties, a form for each tensor, and no shared memory.
+
+This runs in every step, and nothing in it depends on which tensors the last one had. It calls the plan, in
+Python, only for a tensor or a combination of layouts that the plan has not met.
+"""
+
+from ctypes import sizeof
+from typing import cast
+
+from numpy import ndarray
+
+from ..codegen.cpython import PyType_IsSubtype, room, type_of
+from ..codegen.routines import inlined, routine
+from ..common.layout import CPU
+from ..common.records import CELL, Object, Pointer, Record, record
+from ..common.tables import FIRST_SLOT, GRAD, PARAM, Form, Job, Ledger
+from ..interop.reader import Reading, address_if_like, mix, model_of, read
+from .frame import Frame, Tensor
+from .rows import Rows
+from .spans import check_overlap
+
+AGAIN = -1  # The plan's answer when it has changed the tensor's operands, in place of a form.
+_READS, _WRITES = 1, 2  # What has moved since the last check for overlap.
+_SOME_ROWS = 0x524F5753
+
+
+@record
+class Key(Record):
+    """All about a tensor's operands that decides its form, while they are being read."""
+
+    digest: int
+    any_size: int  # Operands in C order and of one shape have one form, whatever the shape is.
+    size: int
+    lacks_address: int
+
+
+@routine
+def begin(frame: Frame, plan: Object, held: Object) -> None:
+    frame.plan, frame.reader.held, frame.reader.torch_devices = plan, held, 0
+    frame.serial += 1
+    frame.leaf_count = frame.grad_count = 0
+
+
+@inlined
+def _is_same_array(one: Reading, other: Reading) -> bool:
+    alike = one.kind == other.kind and one.shape == other.shape and one.strides == other.strides
+    return alike and one.address == other.address and one.size != 0
+
+
+@routine
+def read_params(frame: Frame) -> None:
+    for leaf in range(frame.leaf_count):
+        tensor = frame.tensors[frame.leaves[leaf]]
+        address, tensor.owner = tensor.reading.address, frame.leaves[leaf]
+        read(tensor.param, tensor.reading, frame.reader, tensor.grad is not None)
+        frame.may_tie |= tensor.reading.address != address
+    if (
+        (frame.may_tie or frame.leaf_count > frame.distinct_count)
+        and frame.leaf_count > 1
+        and not frame.reads_only
+    ):
+        _find_ties(frame)
+
+
+@routine
+def _find_ties(frame: Frame) -> None:
+    """A tied weight's owner is its first path that has state, or else its first."""
+    size, tied = 2, False
+    while size < 2 * frame.leaf_count:
+        size *= 2
+    by_address = cast(Pointer[int], room(frame.tie_memory, size * CELL))
+    for place in range(size):
+        by_address[place] = -1
+    frame.may_tie, frame.distinct_count = False, frame.leaf_count
+    for leaf in range(frame.leaf_count):
+        index = frame.leaves[leaf]
+        tensor = frame.tensors[index]
+        tensor.first_of_tie = index
+        if not tensor.reading.address:
+            continue
+        place = mix(0, tensor.reading.address) >> 32 & size - 1
+        while by_address[place] >= 0:
+            other = frame.tensors[by_address[place]].reading
+            frame.may_tie |= other.address == tensor.reading.address
+            if _is_same_array(other, tensor.reading):
+                break
+            place = place + 1 & size - 1
+        if by_address[place] < 0:
+            by_address[place] = index
+            continue
+        tied, tensor.first_of_tie = True, by_address[place]
+        first = frame.tensors[tensor.first_of_tie]
+        if frame.shares_state and not frame.plan.has_state(first.owner) and frame.plan.has_state(index):
+            first.owner = index
+    for leaf in range(frame.leaf_count if tied else 0):
+        index = frame.leaves[leaf]
+        tensor = frame.tensors[index]
+        tensor.owner = frame.tensors[tensor.first_of_tie].owner
+        if frame.shares_state and tensor.owner != index and tensor.agreed_owner != tensor.owner + 1:
+            frame.plan.check_tie(tensor.owner, index)
+            tensor.agreed_owner = tensor.owner + 1
+
+
+@inlined
+def _place(frame: Frame, job: Job, operand: int, address: int) -> None:
+    """Jobs are written only where they differ from the last step's, which keeps them in a worker's cache."""
+    if job.addresses[operand] != address:
+        job.addresses[operand] = address
+        frame.moved |= _READS if operand == GRAD and not frame.work.zero_grads else _WRITES
+
+
+@routine
+def _read_operand(frame: Frame, tensor: Tensor, operand: int, value: Object, job: Job, key: Key) -> None:
+    """One that may differ from its parameter."""
+    param, reading, is_rows = tensor.reading, Reading(), operand == GRAD and tensor.row_indices
+    read(tensor.row_sums if is_rows else value, reading, frame.reader, True)
+    _place(frame, job, operand, reading.address)
+    key.lacks_address |= not reading.address
+    if is_rows:
+        key.digest, key.size, key.any_size = (
+            mix(mix(key.digest, _SOME_ROWS), reading.kind),
+            reading.size,
+            False,
+        )
+    elif reading.kind and (
+        reading.strides or param.strides or reading.shape != param.shape or reading.size != param.size
+    ):
+        key.digest = mix(mix(mix(mix(key.digest, operand), reading.kind), reading.shape), reading.strides)
+        key.any_size = False
+    elif reading.kind != param.kind:
+        key.digest = mix(mix(key.digest, -operand), reading.kind)
+
+
+@inlined
+def _fit(frame: Frame, index: int, tensor: Tensor, keeper: Tensor, job: Job, key: Key) -> int:
+    """Read the operands. Returns their form, or AGAIN."""
+    param, model = tensor.reading, model_of(tensor.param)
+    key.digest = mix(
+        mix(-1, keeper.template << 8 | keeper.state_count << 1 | frame.work.zero_grads), param.kind
+    )
+    key.any_size, key.size = param.size != 0 and not param.strides and not frame.exact, param.size
+    key.lacks_address = not param.address
+    _place(frame, job, PARAM, param.address)
+    address = param.address if frame.reads_only else address_if_like(tensor.grad, model)
+    if address or frame.reads_only:
+        _place(frame, job, GRAD, address)
+    else:
+        _read_operand(frame, tensor, GRAD, tensor.grad, job, key)
+    for slot in range(keeper.state_count):
+        address = address_if_like(keeper.state[slot], model)
+        if address:
+            _place(frame, job, FIRST_SLOT + slot, address)
+        else:
+            _read_operand(frame, tensor, FIRST_SLOT + slot, keeper.state[slot], job, key)
+    digest = key.digest if key.any_size else mix(mix(key.digest, param.shape), param.strides)
+    if not tensor.form or frame.work.forms[tensor.form - 1].key != digest:
+        tensor.form = frame.plan.form_for(frame.reader.held, index, digest, key.any_size) + 1
+    return tensor.form - 1
+
+
+@inlined
+def _make_job(frame: Frame, index: int, tensor: Tensor, job: Job) -> Form:
+    keeper, key, number = frame.tensors[tensor.owner] if frame.shares_state else tensor, Key(), AGAIN
+    if not keeper.ready:
+        frame.plan.adopt(frame.reader.held, index)
+    tensor.row_indices, kind = 0, type_of(tensor.grad)
+    if kind is not ndarray and frame.shares_state and PyType_IsSubtype(kind, Rows):
+        frame.plan.sum_rows(frame.reader.held, index)
+        frame.moved |= _WRITES if frame.work.zero_grads else _READS
+    while number == AGAIN:
+        number = _fit(frame, index, tensor, keeper, job, key)
+    form = frame.work.forms[number]
+    size = form.size if form.size >= 0 else key.size
+    if job.form != number or job.size != size:
+        frame.moved |= _READS if job.form == number and tensor.row_indices else _WRITES
+        job.form, job.size = number, size
+        frame.work.version += 1
+    alike = job.tensor == index and job.group == keeper.group and job.counter == keeper.counter
+    if (
+        not alike
+        or job.noise_key != keeper.noise_key
+        or job.row_indices != tensor.row_indices
+        or job.in_float64 != form.in_float64
+    ):
+        job.tensor, job.group, job.counter, job.in_float64 = (
+            index,
+            keeper.group,
+            keeper.counter,
+            form.in_float64,
+        )
+        job.noise_key, job.row_indices = keeper.noise_key, tensor.row_indices
+    for operand in range(form.operand_count if size and (key.lacks_address or form.device != CPU) else 0):
+        address = job.addresses[operand]
+        if not address or (form.device != CPU and address & form.operands[operand].itemsize - 1):
+            frame.plan.refuse_address(frame.reader.held, index, operand)
+    return form
+
+
+@routine
+def _repeats(frame: Frame, job: Job, earlier: Job) -> bool:
+    counts = cast(Pointer[float], frame.work.ledger + sizeof(Ledger))
+    same = job.form == earlier.form and job.size == earlier.size
+    for operand in range(frame.work.forms[job.form].operand_count):
+        same &= job.addresses[operand] == earlier.addresses[operand]
+    return same and (frame.shares_state != 0 or counts[job.counter] == counts[earlier.counter])
+
+
+@routine
+def make_jobs(frame: Frame) -> None:
+    """One for each leaf that has a gradient, but for a tied weight that repeats another's exactly."""
+    work, count, devices, overflows = frame.work, 0, 0, 0
+    frame.moved = 0
+    for leaf in range(frame.leaf_count):
+        index = frame.leaves[leaf]
+        tensor = frame.tensors[index]
+        if tensor.grad is None and frame.skips_none:
+            continue
+        owner = frame.tensors[tensor.owner]
+        is_second = owner.job_serial == frame.serial
+        if (
+            is_second
+            and frame.shares_state
+            and tensor.grad is frame.tensors[work.jobs[owner.job].tensor].grad
+        ):
+            continue
+        job = work.jobs[count]
+        form = _make_job(frame, index, tensor, job)
+        if is_second and _repeats(frame, job, work.jobs[owner.job]):
+            continue
+        owner.job_serial, owner.job = frame.serial, count
+        devices |= (job.size != 0) << form.device + 1
+        overflows, count = max(overflows, form.overflows), count + 1
+    if count != work.job_count:
+        frame.moved, work.version = _WRITES, work.version + 1
+    work.job_count, work.devices, work.overflows = count, devices, overflows
+    if frame.moved and not frame.reads_only:
+        check_overlap(frame, frame.moved & _WRITES != 0)

@@ -1,0 +1,103 @@
+"""The one builder: checks a combination of operands, and has a back end compile each pass over it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..backends.protocol import Backend
+from ..codegen.definition import Algorithm
+from ..codegen.element import Variant
+from ..common.dtypes import HALVES, compute_type
+from ..common.layout import Buffer, Layout, extent, make_layout
+from ..common.tables import FIRST_SLOT, GRAD, MEASURE, PARAM, UPDATE, Form, Operand
+from . import checks
+from .geometry import gaps, line_up
+
+
+class Template(NamedTuple):
+    """What a tensor's options settle about its kernel, before its arrays are known."""
+
+    slots: tuple[str, ...] = ()
+    rounding: str = "nearest"
+    clips: bool = False
+    l2: bool = False
+    untyped: str | None = None  # the dtype to read memory as, if it has none
+    has_step: bool = True
+
+
+class Named(NamedTuple):
+    buffer: Buffer
+    label: str
+
+
+def is_compensated(template: Template, param: Layout) -> bool:
+    return template.rounding == "compensated" and param.dtype in HALVES
+
+
+def checked_variant(
+    algorithm: Algorithm | None,
+    template: Template,
+    operands: Sequence[Named],
+    zero_grads: bool,
+    some_rows: bool,
+) -> Variant | None:
+    """Refuses all that is wrong with the layouts of operands that are to be stepped."""
+    layouts = [(buffer.layout, label) for buffer, label in operands]
+    (param, label), slots = layouts[PARAM], layouts[FIRST_SLOT : FIRST_SLOT + len(template.slots)]
+    checks.check_param(param, label)
+    if not some_rows and len(layouts) > GRAD:
+        checks.check_gradient(*layouts[GRAD], param, zero_grads)
+    if algorithm is None:
+        return None
+    checks.check_slots(slots, param)
+    dtypes = (param.dtype, layouts[GRAD][0].dtype, slots[0][0].dtype if slots else compute_type(param.dtype))
+    if template.untyped and template.untyped not in dtypes:
+        raise ValueError(
+            f"dtype={template.untyped} is for untyped memory, but {label} is already {param.dtype}"
+        )
+    if template.rounding == "compensated" and dtypes[-1] in HALVES and not template.has_step:
+        raise TypeError(f"{slots[0][1]} is rounded stochastically, which needs step= (counted from 1)")
+    if is_compensated(template, param):
+        if len(layouts) == FIRST_SLOT + len(slots):
+            raise ValueError(f'rounding="compensated" needs residual=, int16 zeros in the shape of {label}')
+        checks.check_residual(*layouts[-1], param)
+    return Variant(
+        algorithm, *dtypes, template.slots, template.rounding, template.clips, zero_grads, template.l2
+    )
+
+
+def build(
+    layouts: Sequence[Layout],
+    written: Sequence[bool],
+    variant: Variant | None,
+    passes: Sequence[int],
+    backend_for: Callable[[int], Backend],
+    any_size: bool,
+    some_rows: bool,
+) -> Form:
+    """`any_size`: all are in C order, so the form serves for other shapes too."""
+    param, layouts = layouts[PARAM], list(layouts)
+    form = Form(
+        device=param.device, size=-1 if any_size or some_rows else param.size, operand_count=len(layouts)
+    )
+    if variant:
+        form.in_float64, form.overflows = variant.param == "float64", variant.overflows
+    for place, layout in enumerate(layouts):
+        follows_size = any_size or (some_rows and place == GRAD)
+        span = () if follows_size else (*extent(layout), *gaps(layout))
+        form.operands[place] = Operand(layout.itemsize, written[place], *span)
+    if some_rows:  # Any number of them above 1 gives the same geometry.
+        layouts[GRAD] = make_layout(layouts[GRAD].dtype, layouts[GRAD].itemsize, (2, *param.shape[1:]))
+    for kind in passes if param.size else ():
+        backend = backend_for(param.device)
+        if kind == UPDATE and variant:
+            with variant.algorithm.explaining_errors():
+                geometry = line_up(tuple(layouts), tuple(written), GRAD if some_rows else None)
+                route = backend.route(kind, variant, geometry)
+            route.first_operand, route.operand_count = PARAM, len(layouts)
+        else:  # In the gradient's own memory order, so that a transposed one is flat too.
+            route = backend.route(
+                kind, layouts[GRAD].dtype, line_up((layouts[GRAD],), (kind != MEASURE,), None)
+            )
+            route.first_operand, route.operand_count = GRAD, 1
+        form.routes[kind] = route
+    return form

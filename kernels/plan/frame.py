@@ -1,0 +1,81 @@
+"""The records that a plan's routines work on."""
+
+from typing import Annotated
+
+from ..common.records import Int32, Object, Pointer, Record, UInt8, record
+from ..common.tables import MAX_SLOTS, Work
+from ..interop.reader import Reader, Reading
+
+
+@record
+class Tensor(Record):
+    """A path of a tree, or a position in a list. What every step uses is packed at the start."""
+
+    # This step's arrays. A serial number says whether a field is of this step, or left over.
+    param_serial: int
+    grad_serial: int
+    param: Object
+    grad: Object
+    next_item: Int32  # the sibling that followed it last, or 0
+    parent: Int32
+    key: Object  # that a dict has had for it
+    position: Int32  # that a sequence has had for it, plus 1
+    owner: Int32  # the tensor that it is tied to, or itself
+    reading: Reading  # of the parameter
+    job_serial: int
+    job: Int32
+    form: Int32  # the last that it had, plus 1
+    row_indices: int  # of a gradient for some rows
+
+    # Python sets these when it adopts the tensor.
+    ready: UInt8
+    state_count: UInt8
+    template: Int32
+    group: Int32
+    counter: Int32
+    noise_key: int
+    state: Annotated[Pointer[Object], MAX_SLOTS + 1]
+
+    first_item: Int32  # the child that came first last time, or 0
+    children: Object  # a dict from keys to tensors, or null
+    first_of_tie: Int32
+    agreed_owner: Int32  # the last whose options were compared with its own, plus 1
+    # With row indices: the summed gradient, and the bytes that zero_grads will clear.
+    row_sums: Object
+    cleared_low: int
+    cleared_high: int
+
+
+@record
+class Frame(Record):
+    """All that changes from step to step. Routines fill it, and call `plan` for what is new to them."""
+
+    work: Work
+    plan: Object
+    reader: Reader
+    serial: int
+    tensors: Pointer[Tensor]
+    leaves: Pointer[int]  # this step's tensors, in order, with or without a gradient
+    leaf_count: int
+    grad_count: int
+    listed: int  # whether a kernel function was given lists
+    containers: Object  # a dict: how each type that has been met is walked
+
+    shares_state: int  # whether tied tensors use their owner's state, or bring their own
+    skips_none: int  # whether a gradient of None leaves its tensor out, or is an error
+    reads_only: int
+    exact: int  # whether tensors in C order get a form for each shape
+
+    # False while the leaves are those of the last step, at the same addresses, and no two had one address.
+    may_tie: int
+    distinct_count: int
+    tie_memory: Object  # a bytearray
+    moved: int
+    span_memory: Object  # a bytearray
+    spans: int  # those that the last step wrote, in order
+    span_count: int
+
+    # The back end's compiled step, if it has one and the step is all on `step_devices`.
+    step_code: int
+    step_state: int
+    step_devices: int

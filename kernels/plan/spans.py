@@ -1,0 +1,128 @@
+"""The quick half of the check that no operand that is written shares a byte with another.
+
+It compares the stretches of memory that operands span. Those that it cannot tell apart go to the plan, for
+the exact check in `overlap.py`.
+"""
+
+from ctypes import sizeof
+from typing import cast
+
+from ..codegen.cpython import room
+from ..codegen.routines import routine
+from ..common.records import Pointer, Record, record
+from ..common.tables import GRAD, MAX_OPERANDS, Job
+from .frame import Frame
+
+_SOLID = -1
+
+
+@record
+class _Span(Record):
+    low: int
+    high: int
+    operand: int  # its form times MAX_OPERANDS, plus its place there; or _SOLID
+    reach: int  # once they are sorted: the highest `high` so far
+
+
+@routine
+def _span_of(frame: Frame, job: Job, place: int, span: _Span) -> None:
+    operand, address = frame.work.forms[job.form].operands[place], job.addresses[place]
+    span.low = address + operand.low
+    span.high = address + (operand.high if operand.high else job.size * operand.itemsize)
+    span.operand = job.form * MAX_OPERANDS + place if operand.period else _SOLID
+
+
+@routine
+def _interleave(frame: Frame, one: _Span, other: _Span) -> bool:
+    """Whether each keeps to the other's gaps, as two blocks of columns of one matrix do."""
+    if one.operand == _SOLID or other.operand == _SOLID:
+        return False
+    first = frame.work.forms[one.operand // MAX_OPERANDS].operands[one.operand % MAX_OPERANDS]
+    second = frame.work.forms[other.operand // MAX_OPERANDS].operands[other.operand % MAX_OPERANDS]
+    period, rest, shift = first.period, second.period, other.low - one.low
+    while rest != period and rest:
+        period, rest = rest, period % rest
+    if not 0 <= shift < period:
+        shift = (shift % period + period) % period
+    return first.run <= shift and shift + second.run <= period
+
+
+@routine
+def _merge_sort(source: Pointer[_Span], target: Pointer[_Span], count: int) -> Pointer[_Span]:
+    """Returns whichever of the two ends up sorted."""
+    width = 1
+    while width < count:
+        out = 0
+        while out < count:
+            left, middle = out, min(out + width, count)
+            right, end = middle, min(middle + width, count)
+            while out < end:
+                # As arithmetic, since no CPU can foresee these branches.
+                is_lower = source[min(right, end - 1)].low < source[left].low
+                takes_right = (left >= middle) | (right < end) & is_lower
+                span, copy = source[left + (right - left) * takes_right], target[out]
+                copy.low, copy.high, copy.operand = span.low, span.high, span.operand
+                left, right, out = left + 1 - takes_right, right + takes_right, out + 1
+        source, target, width = target, source, width * 2
+    return source
+
+
+@routine
+def _writes_may_meet(frame: Frame) -> bool:
+    work, count = frame.work, 0
+    most = 1
+    for number in range(work.job_count):
+        most += work.forms[work.jobs[number].form].operand_count + 1
+    spans = cast(Pointer[_Span], room(frame.span_memory, 2 * most * sizeof(_Span)))
+    for number in range(work.job_count):
+        job = work.jobs[number]
+        form, tensor = work.forms[job.form], frame.tensors[job.tensor]
+        for place in range(form.operand_count):
+            # A table counts as written even in a step that names none of its rows.
+            if form.operands[place].written and (job.size or form.operands[place].high):
+                _span_of(frame, job, place, spans[count])
+                count += 1
+        if job.row_indices and tensor.cleared_high:
+            spans[count].low, spans[count].high, spans[count].operand = (
+                tensor.cleared_low,
+                tensor.cleared_high,
+                _SOLID,
+            )
+            count += 1
+    ordered, reach = _merge_sort(spans, cast(Pointer[_Span], spans + most * sizeof(_Span)), count), 0
+    frame.spans, frame.span_count = ordered, count
+    for number in range(count):
+        reach = ordered[number].reach = max(reach, ordered[number].high)
+    for number in range(count):
+        later = number + 1
+        while later < count and ordered[later].low < ordered[number].high:
+            if not _interleave(frame, ordered[number], ordered[later]):
+                return True
+            later += 1
+    return False
+
+
+@routine
+def _reads_may_meet(frame: Frame) -> bool:
+    work, spans, count, read = frame.work, cast(Pointer[_Span], frame.spans), frame.span_count, _Span()
+    for number in range(work.job_count if count else 0):
+        job = work.jobs[number]
+        form = work.forms[job.form]
+        if not job.size or form.operand_count <= GRAD or form.operands[GRAD].written:
+            continue
+        _span_of(frame, job, GRAD, read)
+        first, length = 0, count  # Find the first written span that reaches past this one's start.
+        while length > 1:
+            half = length >> 1
+            first, length = first + half * (spans[first + half - 1].reach <= read.low), length - half
+        while first < count and spans[first].low < read.high:
+            if spans[first].high > read.low and not _interleave(frame, spans[first], read):
+                return True
+            first += 1
+    return False
+
+
+@routine
+def check_overlap(frame: Frame, writes_moved: bool) -> None:
+    if (writes_moved and _writes_may_meet(frame)) or _reads_may_meet(frame):
+        frame.plan.check_overlap(frame.reader.held)

@@ -1,0 +1,112 @@
+"""A plan that checks two trees as a step would and says where their arrays are, but updates nothing.
+
+It lists the tensors by path, so that processes with the same paths agree on the order.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..codegen.routines import entry, routine
+from ..common.counts import Counts
+from ..common.layout import Layout
+from ..common.records import Object, Pointer, Record, address_of, object_at, record
+from ..common.tables import GRAD, PARAM
+from ..interop.reader import Held
+from .admission import make_jobs
+from .forms import Template
+from .frame import Frame
+from .plan import ZEROS
+from .trees import TreePlan
+
+Array = NDArray[Any]
+
+
+@record
+class _Lists(Record):
+    path_count: int
+    by_path: Pointer[int]
+    leaves: Pointer[int]
+    owners: Pointer[int]
+    present: Pointer[int]  # whether the leaf owns a weight that has a gradient
+    job_owners: Pointer[int]
+    job_forms: Pointer[int]
+    params: Pointer[int]
+    grads: Pointer[int]
+
+
+@routine
+def _list_leaves(frame: Frame, lists: _Lists) -> None:
+    for leaf in range(frame.leaf_count):  # A serial number that no job has marks the owners.
+        tensor = frame.tensors[frame.leaves[leaf]]
+        if tensor.grad is not None:
+            frame.tensors[tensor.owner].job_serial = -frame.serial
+    count = 0
+    for place in range(lists.path_count):
+        tensor = frame.tensors[lists.by_path[place]]
+        if tensor.param_serial == frame.serial:
+            lists.leaves[count], lists.owners[count] = lists.by_path[place], tensor.owner
+            lists.present[count], count = tensor.job_serial == -frame.serial, count + 1
+
+
+@routine
+def _list_jobs(frame: Frame, lists: _Lists, plan: Object, held: Object, wanted: Pointer[int]) -> None:
+    for leaf in range(frame.leaf_count):
+        if wanted[leaf] and not lists.present[leaf]:
+            frame.tensors[lists.leaves[leaf]].grad = ZEROS
+    frame.plan, frame.reader.held, count = plan, held, 0
+    make_jobs(frame)
+    for leaf in range(frame.leaf_count):
+        tensor = frame.tensors[lists.leaves[leaf]]
+        if tensor.job_serial == frame.serial:
+            job = frame.work.jobs[tensor.job]
+            lists.job_owners[count], lists.job_forms[count] = lists.leaves[leaf], job.form
+            lists.params[count], lists.grads[count], count = (
+                job.addresses[PARAM],
+                job.addresses[GRAD],
+                count + 1,
+            )
+
+
+class Survey(TreePlan):
+    """The arrays that it returns last until its next step."""
+
+    def __init__(self) -> None:
+        super().__init__(None, Counts(), guarded=False)
+        self.frame.exact = True
+        self.template_number(Template())
+        self._lists = _Lists()
+
+    def adopt(self, held: Held, index: int) -> None:
+        self.tensors[self.tensors[index].owner].ready = True
+
+    def list_leaves(self, held: Held, params: Any, grads: Any, zero_grads: bool) -> tuple[Array, Array]:
+        """Two rows, of the leaves and of their owners; and whether each owns a weight that has a gradient."""
+        self.fill(held, params, grads, zero_grads, with_jobs=False)
+        if self._lists.path_count != len(self.paths):
+            self._cells = np.zeros((len(_Lists.__annotations__) - 1, len(self.paths)), np.int64)
+            self._cells[0] = np.argsort(np.array(self.paths, object))
+            self._lists = _Lists(len(self.paths), *map(address_of, self._cells))
+        entry(_list_leaves)(self.address, address_of(self._lists))
+        return self._cells[1:3, : self.frame.leaf_count], self._cells[3, : self.frame.leaf_count]
+
+    def list_jobs(self, held: Held, wanted: NDArray[np.int64]) -> tuple[Array, Array]:
+        """Two rows, of the owners and their forms; and two of the parameters' and the gradients' addresses.
+
+        A leaf that is `wanted` gets a job even if it has no gradient.
+        """
+        entry(_list_jobs)(self.address, address_of(self._lists), self, held, address_of(wanted))
+        return self._cells[4:6, : self.work.job_count], self._cells[6:, : self.work.job_count]
+
+    def layouts(self, form: int) -> tuple[Layout, Layout | None]:
+        """Of the parameter and the gradient."""
+        layouts = self.form_layouts[form]
+        return layouts[PARAM], layouts[GRAD] if len(layouts) > GRAD else None
+
+    def leaf(self, index: int, operand: int) -> Any:
+        return object_at(self.tensors[index].grad if operand == GRAD else self.tensors[index].param)
+
+    def stepped_as(self, owner: int) -> int:
+        """The leaf whose arrays an owner's job has."""
+        return self.jobs[self.tensors[owner].job].tensor

@@ -1,0 +1,168 @@
+"""Finds each leaf of a step's two trees in the plan, by its path, and pairs parameters with gradients.
+
+Paths form a trie, so any subset of them, in any order and any containers, costs a lookup for each leaf.
+"""
+
+from typing import cast
+
+from numpy import ndarray
+
+from ..codegen.cpython import (
+    Out,
+    PyDict_Copy,
+    PyDict_GetItem,
+    PyDict_Next,
+    PyList_Append,
+    PyLong_AsLongLong,
+    PyObject_Size,
+    PyObject_Str,
+    PySequence_Tuple,
+    hold,
+    items_of,
+    type_of,
+)
+from ..codegen.routines import inlined, routine
+from ..common.records import Object
+from .admission import begin, make_jobs, read_params
+from .frame import Frame
+
+LEAF, NO_ROOT, SEQUENCE, DICT, OTHER_BRANCH = range(
+    5
+)  # What a type is. NO_ROOT is a leaf only inside a tree.
+PARAMS, GRADS = range(2)
+ROOT = 0
+_DEEPEST = 1000
+
+
+@inlined
+def _role_of(frame: Frame, value: Object) -> int:
+    kind = type_of(value)
+    if kind is ndarray or value is None:
+        return LEAF
+    known = PyDict_GetItem(frame.containers, kind)
+    return PyLong_AsLongLong(known) if known else cast(int, frame.plan.classify(value))
+
+
+@inlined
+def _take_leaf(frame: Frame, side: int, index: int, value: Object) -> None:
+    tensor = frame.tensors[index]
+    if (tensor.param_serial if side == PARAMS else tensor.grad_serial) == frame.serial:
+        frame.plan.refuse_repeated_path(side, index)
+    if side == PARAMS:
+        tensor.param_serial, tensor.param = frame.serial, value
+        frame.may_tie |= frame.leaves[frame.leaf_count] != index
+        frame.leaves[frame.leaf_count] = index
+        frame.leaf_count += 1
+    else:
+        tensor.grad_serial, tensor.grad = frame.serial, value
+        frame.grad_count += value is not None
+
+
+@inlined
+def _child(frame: Frame, parent: int, previous: int, key: Object) -> int:
+    """Most dicts have the keys of the last step's, in the same order."""
+    guess = frame.tensors[previous].next_item if previous else frame.tensors[parent].first_item
+    if frame.tensors[guess].key is key and frame.tensors[guess].parent == parent:
+        return guess
+    return _look_up(frame, parent, previous, key)
+
+
+@routine
+def _look_up(frame: Frame, parent: int, previous: int, key: Object) -> int:
+    """A path's parts are strings, so the keys 1 and "1" are one, and 1 and 1.0 are two."""
+    if type_of(key) is not str:
+        key = hold(frame.reader.held, PyObject_Str(key))
+    children = frame.tensors[parent].children
+    known = PyDict_GetItem(children, key) if children else children
+    index = PyLong_AsLongLong(known) if known else cast(int, frame.plan.child(parent, key))
+    return _follows(frame, parent, previous, index)
+
+
+@routine
+def _follows(frame: Frame, parent: int, previous: int, index: int) -> int:
+    if previous:
+        frame.tensors[previous].next_item = index
+    else:
+        frame.tensors[parent].first_item = index
+    return index
+
+
+@inlined
+def _item(frame: Frame, parent: int, previous: int, position: int) -> int:
+    guess = frame.tensors[previous].next_item if previous else frame.tensors[parent].first_item
+    if frame.tensors[guess].position == position + 1 and frame.tensors[guess].parent == parent:
+        return guess
+    return _follows(frame, parent, previous, frame.plan.item(parent, position))
+
+
+@routine
+def _walk(frame: Frame, side: int, parent: int, branch: Object, role: int, depth: int) -> None:
+    """Over a copy, which keeps the leaves alive and which no other thread can change."""
+    if depth > _DEEPEST:
+        frame.plan.refuse_cycle(side)
+    held, out, index = frame.reader.held, Out(), 0
+    if role == OTHER_BRANCH:
+        branch = cast(Object, frame.plan.as_dict(held, branch))
+    else:
+        branch = hold(held, PyDict_Copy(branch) if role == DICT else PySequence_Tuple(branch))
+    out.number[0], length = 0, PyObject_Size(branch)
+    for position in range(length):
+        if role == SEQUENCE:
+            value, index = items_of(branch)[position], _item(frame, parent, index, position)
+        else:
+            PyDict_Next(branch, out.number, out.key, out.value)
+            value, index = out.value[0], _child(frame, parent, index, out.key[0])
+        inner = _role_of(frame, value)
+        if inner <= NO_ROOT:
+            _take_leaf(frame, side, index, value)
+        else:
+            _walk(frame, side, index, value, inner, depth + 1)
+
+
+@routine
+def _walk_root(frame: Frame, side: int, tree: Object) -> bool:
+    """Whether it is a lone leaf, whose path is "0"."""
+    role = _role_of(frame, tree)
+    PyList_Append(frame.reader.held, tree)
+    if role == NO_ROOT:
+        frame.plan.refuse_root(side, tree)
+    elif role == LEAF:
+        _take_leaf(frame, side, ROOT if side == GRADS and tree is None else _item(frame, ROOT, 0, 0), tree)
+    else:
+        _walk(frame, side, ROOT, tree, role, 0)
+    return role == LEAF
+
+
+@routine
+def _pair(frame: Frame) -> None:
+    """A None may stand for a whole branch."""
+    claimed = 0
+    for leaf in range(frame.leaf_count):
+        tensor = frame.tensors[frame.leaves[leaf]]
+        if tensor.grad_serial == frame.serial:
+            claimed += tensor.grad is not None
+            continue
+        above = tensor.parent
+        while above != ROOT and frame.tensors[above].grad_serial != frame.serial:
+            above = frame.tensors[above].parent
+        branch = frame.tensors[above]
+        if (branch.grad_serial != frame.serial or branch.grad is not None) and tensor.param is not None:
+            frame.plan.refuse_missing_gradient(frame.leaves[leaf])
+        tensor.grad = None
+    if claimed != frame.grad_count:
+        frame.plan.refuse_stray_gradient()
+
+
+@routine
+def fill(
+    frame: Frame, plan: Object, held: Object, params: Object, grads: Object, zero_grads: int, with_jobs: int
+) -> None:
+    begin(frame, plan, held)
+    frame.work.zero_grads = zero_grads
+    params_are_lone = _walk_root(frame, PARAMS, params)
+    if _walk_root(frame, GRADS, grads) != params_are_lone and grads is not None:
+        frame.plan.refuse_lone_array(PARAMS if params_are_lone else GRADS)
+    _pair(frame)
+    read_params(frame)
+    if with_jobs:
+        make_jobs(frame)

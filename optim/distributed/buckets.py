@@ -1,0 +1,104 @@
+"""Moves many tensors between the ranks through a few bounded MPI buckets."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...kernels.interface import RANGE, copy_ranges, numpy_dtype
+from .shares import Array, beside
+
+BUCKET_BYTES = 32 << 20
+
+
+class Wholes(NamedTuple):
+    """Where some tensors are. Compiled code copies those in C order, and NumPy the `irregular` ones."""
+
+    addresses: Array  # SKIP for the irregular, and ZEROS for a gradient that this rank lacks
+    irregular: Mapping[int, Array]
+
+
+class Memory:
+    """Arrays that are kept from step to step, since fresh pages cost more than the copy into them."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[tuple[str, str], Array] = {}
+
+    def take(self, purpose: str, dtype: str, size: int) -> Array:
+        if len(self._arrays.get((purpose, dtype), ())) <= size:
+            self._arrays[purpose, dtype] = np.empty(size + 1, numpy_dtype(dtype))
+        return self._arrays[purpose, dtype][:size]
+
+
+class Buckets:
+    """Tensors of one dtype, as a series of buckets that each hold a window of every rank's elements."""
+
+    def __init__(self, comm: Any, bounds: Array, dtype: str, memory: Memory) -> None:
+        """Rank r owns a tensor's elements from `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
+        self._comm, self._rank, self._ranks = comm, comm.Get_rank(), comm.Get_size()
+        itemsize = numpy_dtype(dtype).itemsize
+        self._window = max(BUCKET_BYTES // itemsize // self._ranks, 1)
+        self.ranges = np.zeros((self._ranks, len(bounds)), RANGE)
+        self.ranges["start"], self.ranges["stop"], self.ranges["itemsize"] = (
+            bounds.T[:-1],
+            bounds.T[1:],
+            itemsize,
+        )
+        sizes = bounds.T[1:] - bounds.T[:-1]
+        self._offsets = np.cumsum(sizes, axis=1) - sizes  # of each tensor, among each rank's elements
+        self._totals: list[int] = sizes.sum(axis=1).tolist()
+        self.own_offsets, self.own_total = self._offsets[self._rank], self._totals[self._rank]
+        self._memory = memory.take("bucket", dtype, sum(min(total, self._window) for total in self._totals))
+        self._buckets = list(self._cut())
+
+    def average(self, wholes: Wholes, shares: Array) -> None:
+        """Fill `shares` with this rank's elements of the mean. Each is divided first, so no sum overflows."""
+        for skipped, counts, runs in self._buckets:
+            for rank, run in enumerate(runs):
+                copy_ranges(wholes.addresses, self.ranges[rank], skipped, run, True, self._ranks)
+                for box, part in self._boxes(wholes, rank, skipped, run):
+                    with np.errstate(all="ignore"):  # A gradient that is not finite is for the step to judge.
+                        np.divide(box, self._ranks, out=part, dtype=part.dtype)
+            own = shares[skipped : skipped + counts[self._rank]]
+            self._comm.Reduce_scatter(self._memory[: sum(counts)], own, counts)
+
+    def gather(self, share_addresses: Array, wholes: Wholes | None, is_in_place: bool = False) -> None:
+        """Write every rank's shares into `wholes`. A rank that passes None only gives.
+
+        `is_in_place`: this rank's shares are parts of the wholes, unless those are irregular.
+        """
+        from mpi4py import MPI
+
+        own, itemsize = self.ranges[self._rank], self._memory.itemsize
+        origins = share_addresses - own["start"] * itemsize
+        for skipped, counts, runs in self._buckets:
+            copy_ranges(origins, own, skipped, runs[self._rank], True)
+            in_bytes = [count * itemsize for count in counts]  # MPI has no 16-bit floats.
+            self._comm.Allgatherv(MPI.IN_PLACE, [self._memory.view(np.uint8), in_bytes, MPI.BYTE])
+            if wholes is None:
+                continue
+            for rank, run in enumerate(runs):
+                if rank != self._rank or not is_in_place:
+                    copy_ranges(wholes.addresses, self.ranges[rank], skipped, run, False)
+                for box, part in self._boxes(wholes, rank, skipped, run):
+                    box[...] = part
+
+    def _cut(self) -> Iterator[tuple[int, list[int], list[Array]]]:
+        """How many of each rank's elements came before, how many it has in this one, and their memory."""
+        for skipped in range(0, max(self._totals), self._window):
+            counts = [min(max(total - skipped, 0), self._window) for total in self._totals]
+            ends = list(itertools.accumulate(counts))
+            yield (
+                skipped,
+                counts,
+                [self._memory[end - count : end] for count, end in zip(counts, ends, strict=True)],
+            )
+
+    def _boxes(self, wholes: Wholes, rank: int, skipped: int, run: Array) -> Iterator[tuple[Array, Array]]:
+        for tensor, whole in wholes.irregular.items():
+            start, stop = self.ranges[rank, tensor][["start", "stop"]].tolist()
+            place = int(self._offsets[rank, tensor]) - skipped
+            low, high = max(place, 0), min(place + stop - start, len(run))
+            if low < high:
+                yield from beside(whole, start + low - place, run[low:high])

@@ -1,0 +1,258 @@
+"""One rank's view of the whole trees, and the shares of them that its optimizer steps.
+
+Python looks at a tensor when it is new, or is not in C order. All else is done on arrays of them.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from ...kernels.interface import (
+    CPU,
+    FLOATS,
+    GRAD,
+    ITEMSIZE,
+    PARAM,
+    SKIP,
+    ZEROS,
+    Held,
+    Layout,
+    Survey,
+    address_of,
+    divider,
+    flat_view,
+    is_c_contiguous,
+    on_host,
+)
+from ..planner import check_tie
+from ..stepper import Stepper
+from .agreement import Facts, digest
+from .buckets import Buckets, Memory, Wholes
+from .shares import Array, Bounds, flat_copy
+
+_REDUCED = ("float32", "float64")  # A gradient's dtype on its way between ranks.
+_ITEMSIZES = np.array([ITEMSIZE[dtype] for dtype in FLOATS])
+_FORM = np.dtype(
+    [
+        ("digest", np.uint64),  # of the parameter's dtype and shape
+        ("dtype", np.int64),
+        ("is_wide", np.int8),
+        ("grad_dtype", np.int64),  # -1 without a gradient
+        ("is_regular", bool, 2),
+    ]
+)
+
+
+class _Active(NamedTuple):
+    """The weights that any rank has a gradient for, by path."""
+
+    content: bytes | None  # that all the rest follows from
+    owners: Array = np.zeros(0, np.int64)
+    form_numbers: Array = owners
+    forms: Array = np.zeros(0, _FORM)
+    digest: int = 0
+    is_wide: Array = owners
+    without_gradient: Array = owners
+    irregular: Sequence[list[int]] = ()  # parameters, and gradients, that are not in C order
+
+
+class _Class(NamedTuple):
+    """The active tensors of one dtype."""
+
+    dtype: str
+    jobs: Array
+    buckets: Buckets
+
+
+class Exchange(Survey):
+    _met_as: Array
+    _viewed_at: Array
+
+    def __init__(self, comm: Any, stepper: Stepper, bounds_for: Callable[[str, Layout], Bounds]) -> None:
+        super().__init__()
+        self._comm, self._stepper, self._bounds_for, self._memory = comm, stepper, bounds_for, Memory()
+        self._form_facts = np.zeros(0, _FORM)
+        self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
+        # By tensor: the digest of the form that it was split in, each rank's share, and a view of this one's.
+        self._met_as, self._bounds = np.zeros(0, np.uint64), np.zeros((0, comm.Get_size() + 1), np.int64)
+        self._views, self._viewed_at = np.zeros(0, object), np.zeros(0, np.int64)
+        self._active, self._arranged_for = _Active(None), tuple[bytes | None, ...]()
+
+    def has_state(self, index: int) -> bool:
+        return self.paths[index] in self._stepper.state.entries
+
+    def check_tie(self, owner: int, index: int) -> None:
+        check_tie(self._stepper.settings, self.paths[owner], self.paths[index])
+
+    def sum_rows(self, held: Held, index: int) -> NoReturn:
+        raise TypeError(
+            f"{self.label(index, GRAD)} is Rows, which Sharded does not take; pass a dense gradient"
+        )
+
+    def adopt(self, held: Held, index: int) -> None:
+        for operand in (PARAM, GRAD):
+            if hasattr(self.leaf(index, operand), "__cuda_array_interface__"):
+                self._refuse_cuda(index, operand)
+        super().adopt(held, index)
+
+    def read_trees(self, held: Held, params: Any, grads: Any, zero_grads: bool, facts: Facts) -> None:
+        """The flags say whether each leaf owns a weight that has a gradient."""
+        (leaves, owners), facts.flags = self.list_leaves(held, params, grads, zero_grads)
+        if len(self._names) != len(self.paths):
+            self._meet_paths()
+        self._sorted_leaves, names = leaves, self._names
+        facts.summarise(
+            int(self._path_digests[leaves] @ self._path_digests[owners]),
+            lambda: (
+                a if a == b else f"{a} tied to {b}" for a, b in zip(names[leaves], names[owners], strict=True)
+            ),
+        )
+
+    def read_tensors(self, held: Held, anywhere: Array, facts: Facts) -> None:
+        """Checks all that any rank has a gradient for. The flags say whether each needs float64."""
+        jobs, self._addresses = self.list_jobs(held, anywhere)
+        if (content := jobs.tobytes()) != self._active.content:
+            self._active = self._describe(jobs[0].copy(), jobs[1].copy(), content)
+        owners, numbers = self._active.owners, self._active.form_numbers
+        facts.summarise(
+            self._active.digest,
+            lambda: (
+                f"{self.paths[a]}: {_outline(self.layouts(b)[0])}"
+                for a, b in zip(owners, numbers, strict=True)
+            ),
+        )
+        facts.flags = self._active.is_wide
+
+    def shares(self, held: Held, is_wide: Array) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The trees for this rank's optimizer: its share of each parameter, and room for that of the mean."""
+        arrangement = (self._active.content, self._sorted_leaves.tobytes(), is_wide.tobytes())
+        if is_new := arrangement != self._arranged_for:
+            self._arrange(is_wide)
+            self._arranged_for = arrangement
+        owners = self._active.owners
+        self._share_addresses = addresses = self._addresses[PARAM] + self._start_bytes
+        for job, whole in self._irregular(held, PARAM).items():
+            held.append(flat_copy(whole, self._starts[job], self._starts[job] + self._sizes[job]))
+            addresses[job] = address_of(held[-1])
+        # A view keeps nothing alive, and is used only in a step that has found its parameter there.
+        moved = (self._viewed_at[owners] != addresses).nonzero()[0]
+        if is_new or len(moved):
+            columns = (owners, addresses, self._sizes, self._active.forms["dtype"])
+            for owner, address, size, dtype in zip(
+                *(column[moved].tolist() for column in columns), strict=True
+            ):
+                self._views[owner], self._viewed_at[owner] = flat_view(address, size, FLOATS[dtype]), address
+            # Idle paths are listed too, for the warnings about groups and loaded state.
+            self._params = dict.fromkeys(self._grads)
+            self._params.update(zip(self._names[owners].tolist(), self._views[owners].tolist(), strict=True))
+        return self._params, self._grads
+
+    def average_gradients(self, held: Held) -> None:
+        self._addresses[GRAD, self._active.without_gradient] = ZEROS
+        for (_, jobs, buckets), shares in zip(self._averages, self._grad_shares, strict=True):
+            buckets.average(self._wholes(held, GRAD, jobs), shares)
+
+    def gather_params(self, held: Held) -> None:
+        for _, jobs, buckets in self._gathers:
+            buckets.gather(self._share_addresses[jobs], self._wholes(held, PARAM, jobs), is_in_place=True)
+
+    def _wholes(self, held: Held, operand: int, jobs: Array) -> Wholes:
+        addresses, arrays = self._addresses[operand][jobs], {}
+        for job, array in self._irregular(held, operand).items():
+            if (place := int(jobs.searchsorted(job))) < len(jobs) and jobs[place] == job:
+                addresses[place], arrays[place] = SKIP, array
+        return Wholes(addresses, arrays)
+
+    def _irregular(self, held: Held, operand: int) -> dict[int, Array]:
+        return {
+            job: on_host(held.describe(self.leaf(self.stepped_as(self._active.owners[job]), operand), ""))
+            for job in self._active.irregular[operand]
+        }
+
+    def _describe(self, owners: Array, numbers: Array, content: bytes) -> _Active:
+        for form in range(len(self._form_facts), len(self.form_layouts)):
+            self._meet_form(form, int(owners[np.argmax(numbers == form)]))
+        forms = self._form_facts.take(numbers)
+        return _Active(
+            content,
+            owners,
+            numbers,
+            forms,
+            digest=int(self._path_digests[owners] @ forms["digest"]),
+            is_wide=forms["is_wide"].copy(),
+            without_gradient=np.flatnonzero(forms["grad_dtype"] < 0),
+            irregular=[np.flatnonzero(~column).tolist() for column in forms["is_regular"].T],
+        )
+
+    def _arrange(self, is_wide: Array) -> None:
+        _, owners, numbers, forms, *_ = self._active
+        for job in np.flatnonzero(self._met_as[owners] != forms["digest"]).tolist():
+            owner, param = owners[job], self.layouts(numbers[job])[0]
+            self._bounds[owner], self._viewed_at[owner] = self._bounds_for(self.paths[owner], param), -1
+        self._met_as[owners] = forms["digest"]
+        self._starts, stops = (self._bounds[owners, self._comm.Get_rank() + k] for k in (0, 1))
+        self._sizes, self._grads = (
+            stops - self._starts,
+            dict.fromkeys(self._names[self._sorted_leaves].tolist()),
+        )
+        self._start_bytes = self._starts * _ITEMSIZES[forms["dtype"]]
+        self._gathers, self._averages = (
+            self._classes(forms["dtype"], FLOATS),
+            self._classes(is_wide, _REDUCED),
+        )
+        self._grad_shares = [
+            self._memory.take("shares", dtype, buckets.own_total) for dtype, _, buckets in self._averages
+        ]
+        for (dtype, jobs, buckets), shares in zip(self._averages, self._grad_shares, strict=True):
+            edges = pairwise([*buckets.own_offsets.tolist(), len(shares)])
+            self._grads.update(
+                zip(self._names[owners[jobs]].tolist(), [shares[a:b] for a, b in edges], strict=True)
+            )
+            sources = forms["grad_dtype"][jobs]
+            used = np.bincount(sources + 1, minlength=len(FLOATS) + 1)[1:]
+            dividers = np.array(
+                [count and divider(source, dtype) for source, count in zip(FLOATS, used, strict=True)]
+            )
+            buckets.ranges["divider"], buckets.ranges["itemsize"] = dividers[sources], _ITEMSIZES[sources]
+
+    def _classes(self, numbers: Array, dtypes: tuple[str, ...]) -> list[_Class]:
+        members = {
+            dtypes[number]: np.flatnonzero(numbers == number)
+            for number in np.flatnonzero(np.bincount(numbers))
+        }
+        return [
+            _Class(
+                dtype, jobs, Buckets(self._comm, self._bounds[self._active.owners[jobs]], dtype, self._memory)
+            )
+            for dtype, jobs in members.items()
+        ]
+
+    def _meet_paths(self) -> None:
+        new = [digest([path]) * 2 + 1 for path in self.paths[len(self._names) :]]
+        self._path_digests = np.append(self._path_digests, np.array(new, np.uint64))
+        self._names = np.array(self.paths, object)
+        self._met_as, self._viewed_at, self._views, self._bounds = (
+            np.concatenate((column, np.zeros((len(new), *column.shape[1:]), column.dtype)))
+            for column in (self._met_as, self._viewed_at, self._views, self._bounds)
+        )
+
+    def _meet_form(self, form: int, tensor: int) -> None:
+        param, grad = self.layouts(form)
+        if param.device != CPU:
+            self._refuse_cuda(tensor, PARAM)
+        is_wide = "float64" in (param.dtype, grad and grad.dtype)
+        regular = [
+            layout is None or (is_c_contiguous(layout) and not layout.swapped) for layout in (param, grad)
+        ]
+        grad_dtype = FLOATS.index(grad.dtype) if grad else -1
+        facts = (digest([_outline(param)]) * 2 + 1, FLOATS.index(param.dtype), is_wide, grad_dtype, regular)
+        self._form_facts = np.append(self._form_facts, np.array(facts, _FORM))
+
+    def _refuse_cuda(self, index: int, operand: int) -> NoReturn:
+        raise TypeError(f"{self.label(index, operand)} is a CUDA array, and Sharded works on the CPU only")
+
+
+def _outline(layout: Layout) -> str:
+    return f"{layout.dtype}{layout.shape}"

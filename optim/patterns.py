@@ -1,0 +1,40 @@
+"""Which of many `fnmatch` patterns match a path, without trying each."""
+
+import collections
+import fnmatch
+import re
+from collections.abc import Sequence
+
+
+def _fragments(pattern: str) -> set[str]:
+    """Text that every match contains."""
+    return set(re.split(r"[*?]|\[.*\]", pattern, flags=re.S)) - {""} or {""}
+
+
+class Patterns:
+    """Each is filed under its rarest fragment, so a path meets only those whose fragment it contains."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = patterns
+        self._literal: dict[str, list[int]] = collections.defaultdict(list)
+        self._by_fragment: dict[str, list[int]] = collections.defaultdict(list)
+        uses = collections.Counter(fragment for pattern in patterns for fragment in _fragments(pattern))
+        for number, pattern in enumerate(patterns):
+            if re.search(r"[*?[]", pattern):
+                self._by_fragment[min(_fragments(pattern), key=lambda f: (uses[f], -len(f), f))].append(
+                    number
+                )
+            else:
+                self._literal[pattern].append(number)
+        self._lengths = set(map(len, self._by_fragment))
+
+    def matches(self, path: str) -> tuple[int, ...]:
+        """Their numbers, in order."""
+        parts = {
+            path[start : start + length]
+            for length in self._lengths
+            for start in range(len(path) - length + 1)
+        }
+        candidates = [number for part in parts for number in self._by_fragment.get(part, ())]
+        found = [number for number in candidates if fnmatch.fnmatchcase(path, self._patterns[number])]
+        return tuple(sorted(found + self._literal.get(path, [])))

@@ -1,0 +1,64 @@
+"""What import-linter cannot see: private names, and the reach of the cache's key."""
+
+import ast
+import shutil
+
+import pytest
+
+from support.processes import ROOT
+
+SOURCES = sorted(path for folder in ("kernels", "optim", "bench") for path in (ROOT / folder).rglob("*.py"))
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def private_names(tree):
+    """Those that it defines, and those that it takes from an import or from an object other than itself."""
+    defined, used = set(), set()
+    for node in ast.walk(tree):
+        match node:
+            case (
+                ast.FunctionDef(name)
+                | ast.ClassDef(name)
+                | ast.Name(name, ast.Store())
+                | ast.keyword(str(name))
+            ):
+                defined.add(name)
+            case ast.Attribute(ast.Name("self" | "cls"), name, ast.Store()):
+                defined.add(name)
+            case ast.Attribute(_, name) | ast.alias(name):
+                used.add(name)
+    return set(filter(is_private, defined)), set(filter(is_private, used))
+
+
+def trespasses(sources):
+    names = {path: private_names(ast.parse(text)) for path, text in sources.items()}
+    ours = set().union(*(defined for defined, _ in names.values()))
+    return {path: found for path, (defined, used) in names.items() if (found := (used & ours) - defined)}
+
+
+def test_no_module_uses_anothers_private_names():
+    assert not trespasses({path: path.read_text() for path in SOURCES})
+    planted = {"a": "class A:\n def f(self): self._x = 1\n_y = 2", "b": "from a import _y\nA()._x"}
+    assert trespasses(planted) == {"b": {"_x", "_y"}}
+
+
+FOLDERS = sorted({path.parent.relative_to(ROOT) for path in SOURCES if path.is_relative_to(ROOT / "kernels")})
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=str)
+def test_an_edit_in_any_folder_changes_the_cache_key(tmp_path, folder):
+    shutil.copytree(ROOT / "kernels", tmp_path / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
+    source = (tmp_path / "kernels/codegen/cache.py").read_text()
+
+    def key():
+        scope = {"__file__": str(tmp_path / "kernels/codegen/cache.py")}
+        exec(source, scope)
+        return scope["key"]("a kernel")
+
+    before, edited = key(), max((tmp_path / folder).glob("*.py"))
+    assert key() == before
+    edited.write_text(edited.read_text() + "\n# An edit.\n")
+    assert key() != before
