@@ -18,9 +18,8 @@ STEPS, BATCH, LR = 2000, 32, 3e-3
 
 def load():
     """Contexts and next words for training, the same held out, and the number of distinct words."""
-    words = re.findall(
-        r"[a-z]+|[.,]", " ".join(dict.fromkeys("\n".join(topics.values()).lower().split("\n")))
-    )
+    lines = dict.fromkeys("\n".join(topics.values()).lower().splitlines())  # Topics repeat each other.
+    words = re.findall(r"[a-z]+|[.,]", " ".join(lines))
     numbers = {word: number for number, (word, _) in enumerate(collections.Counter(words).most_common())}
     windows = np.lib.stride_tricks.sliding_window_view([numbers[word] for word in words], CONTEXT + 1)
     windows = np.random.default_rng(0).permutation(windows[windows[:, -1] < PREDICTED])

@@ -6,7 +6,7 @@ from .api import options
 from .api.declare import algorithm, algorithm_of, spell_out
 from .api.threads import get_num_threads, set_num_threads
 from .backends.arrays import allocate_like, is_laid_out_like, on_host
-from .backends.cpu.copies import RANGE, SKIP, ZEROS, copy_ranges, divider
+from .backends.cpu.copies import RANGE, SKIP, ZEROS, converter, copy_ranges
 from .backends.cpu.pool import usable_cores
 from .backends.protocol import Backend
 from .codegen.coefficients import LR, options_row
@@ -65,9 +65,9 @@ __all__ = [
     "allocate_like",
     "check_float",
     "compute_type",
+    "converter",
     "copy_ranges",
     "describe",
-    "divider",
     "flat_view",
     "float_name",
     "functions",

@@ -1,4 +1,4 @@
-"""Whatever changes from step to step, a plan that has lived through it acts as a new one, and learns nothing."""
+"""Whatever changes from step to step, a plan that has lived through it acts as a new one."""
 
 import collections
 import copy

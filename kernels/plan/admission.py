@@ -38,7 +38,7 @@ class Key(Record):
 def begin(frame: Frame, plan: Object, held: Object) -> None:
     frame.plan, frame.reader.held, frame.reader.torch_devices = plan, held, 0
     frame.serial += 1
-    frame.leaf_count = frame.grad_count = 0
+    frame.leaf_count = 0
 
 
 @inlined

@@ -57,7 +57,9 @@ class Frame(Record):
     tensors: Pointer[Tensor]
     leaves: Pointer[int]  # this step's tensors, in order, with or without a gradient
     leaf_count: int
-    grad_count: int
+    grad_count: int  # that are not None
+    paired_count: int  # leaves that have one of those
+    idle_count: int  # leaves that have a None of their own
     listed: int  # whether a kernel function was given lists
     containers: Object  # a dict: how each type that has been met is walked
 

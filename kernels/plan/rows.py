@@ -2,17 +2,24 @@
 
 import itertools
 import math
-from typing import Any
+from ctypes import sizeof
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common.layout import CPU, Buffer, Layout
+from ..backends.cpu.copies import convert_run, converter
+from ..codegen.routines import entry, routine
+from ..common.dtypes import numpy_dtype
+from ..common.layout import CPU, Buffer, Layout, is_c_contiguous
+from ..common.records import CELL, Pointer, address_of
 from ..interop.buffers import describe
 from ..interop.views import typed_view
 from . import checks
+from .spans import Span, sort_spans
 
 _MOST_AXES = 64  # NumPy's limit.
+_SPAN_CELLS = sizeof(Span) // CELL
 
 
 class Rows:
@@ -68,7 +75,7 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
 def coalesce(
     indices: Any, values: Buffer, label: str, table: Layout
 ) -> tuple[NDArray[np.int64], NDArray[Any]]:
-    """The distinct rows in order, and the summed gradient of each."""
+    """An array that starts with the distinct rows, in order, and the summed gradient of each."""
     _refuse_masks(indices, f"the indices in {label}")
     try:
         indices = np.asarray(indices)
@@ -84,32 +91,58 @@ def coalesce(
             f"the values in {label} have shape {values.layout.shape}, but indices of shape {indices.shape} "
             f"into a table of shape {table.shape} need {(*indices.shape, *row_shape)}"
         )
-    wide = np.float64 if "float64" in (values.layout.dtype, table.dtype) else np.float32
-    if not (count := indices.size):
-        return np.empty(0, np.int64), np.empty((0, *row_shape), wide)
-    for index in (indices.min(), indices.max()):
-        if not 0 <= index < height:
-            raise ValueError(f"the index {index} in {label} is out of range for a table of {height} rows")
-    indices = indices.reshape(-1).astype(np.int64, copy=False)
-    # Made distinct by their positions, they sort several times faster than a stable sort would take.
-    order = np.argsort(
-        indices * count + np.arange(count) if height * count < 2**63 else indices,
-        stable=height * count >= 2**63,
+    count, width = indices.size, math.prod(row_shape)
+    dtype, wide = (
+        values.layout.dtype,
+        "float64" if "float64" in (values.layout.dtype, table.dtype) else "float32",
     )
-    ordered = indices.take(order)
-    repeats = np.flatnonzero(ordered[1:] == ordered[:-1]) + 1
-    flat = (values.owner if type(values.owner) is np.ndarray else typed_view(values)).reshape(
-        count, math.prod(row_shape)
+    if values.layout.swapped or not is_c_contiguous(values.layout):
+        values = describe(np.array(typed_view(values), numpy_dtype(dtype), order="C"), label)
+    cells, sums = np.empty(count * (1 + 2 * _SPAN_CELLS), np.int64), np.empty((count, *row_shape), wide)
+    cells[:count] = indices.reshape(-1)
+    source = (
+        values.address,
+        width * values.layout.itemsize,
+        converter(dtype, wide),
+        converter(dtype, wide, adds=True),
     )
-    if not len(repeats):
-        return ordered, flat.take(order, 0).astype(wide, "C", copy=False)
-    is_first = np.ones(count, bool)
-    is_first[repeats] = False
-    summed = flat.take(order[is_first], 0).astype(wide, "C", copy=False)
-    # add.at is fast only on flat arrays, and reduceat is slow on many short runs.
-    places = (repeats - np.arange(1, len(repeats) + 1))[:, None] * flat.shape[1] + np.arange(flat.shape[1])
-    with np.errstate(all="ignore"):
-        np.add.at(
-            summed.reshape(-1), places.reshape(-1), flat.take(order[repeats], 0).astype(wide).reshape(-1)
+    distinct = entry(_sum_rows)(
+        address_of(cells), count, height, width, *source, address_of(sums), width * sums.itemsize
+    )
+    if distinct < 0:
+        index = indices.min() if indices.min() < 0 else indices.max()
+        raise ValueError(f"the index {index} in {label} is out of range for a table of {height} rows")
+    return cells, sums[:distinct]
+
+
+@routine
+def _sum_rows(
+    indices: Pointer[int],
+    count: int,
+    height: int,
+    width: int,
+    values: int,
+    value_bytes: int,
+    copy: int,
+    add: int,
+    sums: int,
+    sum_bytes: int,
+) -> int:
+    """Leaves the distinct indices in place of all, and returns how many; or -1. Room to sort follows them."""
+    spans, distinct = cast(Pointer[Span], indices + count * CELL), 0
+    for position in range(count):
+        if not 0 <= indices[position] < height:
+            return -1
+        spans[position].low, spans[position].high = indices[position], position
+    spans = sort_spans(spans, cast(Pointer[Span], spans + count * sizeof(Span)), count)
+    for number in range(count):
+        is_first = not number or spans[number].low != spans[number - 1].low
+        distinct += is_first
+        indices[distinct - 1] = spans[number].low
+        convert_run(
+            copy if is_first else add,
+            values + spans[number].high * value_bytes,
+            sums + (distinct - 1) * sum_bytes,
+            width,
         )
-    return ordered[is_first], summed
+    return distinct

@@ -17,7 +17,7 @@ _SOLID = -1
 
 
 @record
-class _Span(Record):
+class Span(Record):
     low: int
     high: int
     operand: int  # its form times MAX_OPERANDS, plus its place there; or _SOLID
@@ -25,7 +25,7 @@ class _Span(Record):
 
 
 @routine
-def _span_of(frame: Frame, job: Job, place: int, span: _Span) -> None:
+def _span_of(frame: Frame, job: Job, place: int, span: Span) -> None:
     operand, address = frame.work.forms[job.form].operands[place], job.addresses[place]
     span.low = address + operand.low
     span.high = address + (operand.high if operand.high else job.size * operand.itemsize)
@@ -33,7 +33,7 @@ def _span_of(frame: Frame, job: Job, place: int, span: _Span) -> None:
 
 
 @routine
-def _interleave(frame: Frame, one: _Span, other: _Span) -> bool:
+def _interleave(frame: Frame, one: Span, other: Span) -> bool:
     """Whether each keeps to the other's gaps, as two blocks of columns of one matrix do."""
     if one.operand == _SOLID or other.operand == _SOLID:
         return False
@@ -48,8 +48,8 @@ def _interleave(frame: Frame, one: _Span, other: _Span) -> bool:
 
 
 @routine
-def _merge_sort(source: Pointer[_Span], target: Pointer[_Span], count: int) -> Pointer[_Span]:
-    """Returns whichever of the two ends up sorted."""
+def sort_spans(source: Pointer[Span], target: Pointer[Span], count: int) -> Pointer[Span]:
+    """By `low`, and stably. Returns whichever of the two ends up sorted."""
     width = 1
     while width < count:
         out = 0
@@ -73,7 +73,7 @@ def _writes_may_meet(frame: Frame) -> bool:
     most = 1
     for number in range(work.job_count):
         most += work.forms[work.jobs[number].form].operand_count + 1
-    spans = cast(Pointer[_Span], room(frame.span_memory, 2 * most * sizeof(_Span)))
+    spans = cast(Pointer[Span], room(frame.span_memory, 2 * most * sizeof(Span)))
     for number in range(work.job_count):
         job = work.jobs[number]
         form, tensor = work.forms[job.form], frame.tensors[job.tensor]
@@ -89,7 +89,7 @@ def _writes_may_meet(frame: Frame) -> bool:
                 _SOLID,
             )
             count += 1
-    ordered, reach = _merge_sort(spans, cast(Pointer[_Span], spans + most * sizeof(_Span)), count), 0
+    ordered, reach = sort_spans(spans, cast(Pointer[Span], spans + most * sizeof(Span)), count), 0
     frame.spans, frame.span_count = ordered, count
     for number in range(count):
         reach = ordered[number].reach = max(reach, ordered[number].high)
@@ -104,7 +104,7 @@ def _writes_may_meet(frame: Frame) -> bool:
 
 @routine
 def _reads_may_meet(frame: Frame) -> bool:
-    work, spans, count, read = frame.work, cast(Pointer[_Span], frame.spans), frame.span_count, _Span()
+    work, spans, count, read = frame.work, cast(Pointer[Span], frame.spans), frame.span_count, Span()
     for number in range(work.job_count if count else 0):
         job = work.jobs[number]
         form = work.forms[job.form]

@@ -9,8 +9,8 @@ import optree
 from ..codegen.definition import Algorithm
 from ..codegen.routines import entry
 from ..common.counts import Counts
-from ..common.layout import extent
-from ..common.records import address_of, object_at
+from ..common.layout import Layout, extent
+from ..common.records import CELL, address_of, object_at
 from ..common.tables import FIRST_SLOT, GRAD
 from ..interop.reader import Held
 from . import checks, rows, walk
@@ -53,6 +53,7 @@ class TreePlan(Plan):
         super().__init__(algorithm, counts, guarded)
         self.paths, self.index_of = [""], dict[str, int]()
         self._state_arrays: dict[int, Sequence[Any]] = {}
+        self._tables: dict[int, tuple[bytes, Layout]] = {}  # that Rows have come for
         self._tries: list[dict[str, int]] = []
         self._containers: dict[type, int] = {}
         self.frame.containers, self.frame.shares_state, self.frame.skips_none = (
@@ -102,7 +103,11 @@ class TreePlan(Plan):
 
     def sum_rows(self, held: Held, index: int) -> None:
         tensor, label = self.tensors[index], self.label(index, GRAD)
-        given, table = object_at(tensor.grad), self.param_of(held, index).layout
+        if self._tables.get(index, (b"",))[0] != (
+            outline := bytes(tensor.reading)[CELL:]
+        ):  # All but the address.
+            self._tables[index] = outline, self.param_of(held, index).layout
+        given, table = object_at(tensor.grad), self._tables[index][1]
         values = rows.describe_values(given, label, table)
         tensor.cleared_high = 0
         if self.work.zero_grads:

@@ -56,6 +56,8 @@ def _take_leaf(frame: Frame, side: int, index: int, value: Object) -> None:
     else:
         tensor.grad_serial, tensor.grad = frame.serial, value
         frame.grad_count += value is not None
+        frame.paired_count += value is not None and tensor.param_serial == frame.serial
+        frame.idle_count += value is None and tensor.param_serial == frame.serial
 
 
 @inlined
@@ -136,11 +138,9 @@ def _walk_root(frame: Frame, side: int, tree: Object) -> bool:
 @routine
 def _pair(frame: Frame) -> None:
     """A None may stand for a whole branch."""
-    claimed = 0
-    for leaf in range(frame.leaf_count):
+    for leaf in range(frame.leaf_count if frame.paired_count + frame.idle_count < frame.leaf_count else 0):
         tensor = frame.tensors[frame.leaves[leaf]]
         if tensor.grad_serial == frame.serial:
-            claimed += tensor.grad is not None
             continue
         above = tensor.parent
         while above != ROOT and frame.tensors[above].grad_serial != frame.serial:
@@ -149,7 +149,7 @@ def _pair(frame: Frame) -> None:
         if (branch.grad_serial != frame.serial or branch.grad is not None) and tensor.param is not None:
             frame.plan.refuse_missing_gradient(frame.leaves[leaf])
         tensor.grad = None
-    if claimed != frame.grad_count:
+    if frame.paired_count != frame.grad_count:
         frame.plan.refuse_stray_gradient()
 
 
@@ -159,6 +159,7 @@ def fill(
 ) -> None:
     begin(frame, plan, held)
     frame.work.zero_grads = zero_grads
+    frame.grad_count = frame.paired_count = frame.idle_count = 0
     params_are_lone = _walk_root(frame, PARAMS, params)
     if _walk_root(frame, GRADS, grads) != params_are_lone and grads is not None:
         frame.plan.refuse_lone_array(PARAMS if params_are_lone else GRADS)

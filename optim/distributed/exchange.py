@@ -21,7 +21,7 @@ from ...kernels.interface import (
     Layout,
     Survey,
     address_of,
-    divider,
+    converter,
     flat_view,
     is_c_contiguous,
     on_host,
@@ -213,7 +213,7 @@ class Exchange(Survey):
             sources = forms["grad_dtype"][jobs]
             used = np.bincount(sources + 1, minlength=len(FLOATS) + 1)[1:]
             dividers = np.array(
-                [count and divider(source, dtype) for source, count in zip(FLOATS, used, strict=True)]
+                [count and converter(source, dtype) for source, count in zip(FLOATS, used, strict=True)]
             )
             buckets.ranges["divider"], buckets.ranges["itemsize"] = dividers[sources], _ITEMSIZES[sources]
 

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from ...codegen.formats import STORAGE, Formats
 from ...codegen.intrinsics import I64, Builder, Context, Value, emits, pointer
 from ...codegen.routines import entry, primitive, routine
-from ...common.dtypes import ITEMSIZE
 from ...common.records import Pointer, Record, address_of, numpy_record, record
 from .native import compile_native
 from .primitives import call_numba
@@ -44,24 +43,30 @@ def _zero_bytes(b: Builder, target: Value, count: Value) -> Value:
 
 
 @cache
-def divider(source: str, target: str) -> int:
-    """The loop that writes `source` values as `target` ones, each divided by a number."""
+def converter(source: str, target: str, adds: bool = False) -> int:
+    """The loop `(origin, run, count, divisor)` that writes `source` values as `target` ones, each divided.
+
+    One that `adds` puts them on top of what is there, and does not divide.
+    """
 
     @emits(types.void, types.int64, types.int64, types.int64, types.float64)
     def emit(context: Context, b: Builder, origin: Value, run: Value, count: Value, divisor: Value) -> None:
         formats, real = Formats(context, b), STORAGE[target]
         with cgutils.for_range(b, count) as loop:
             stored = b.load(b.gep(pointer(b, origin, STORAGE[source]), [loop.index]), align=1)
-            value = b.fdiv(
-                formats.convert(formats.widen(stored, source), real), formats.convert(divisor, real)
+            value, place = (
+                formats.convert(formats.widen(stored, source), real),
+                b.gep(pointer(b, run, real), [loop.index]),
             )
-            b.store(value, b.gep(pointer(b, run, real), [loop.index]), align=ITEMSIZE[target])
+            b.store(
+                b.fadd(b.load(place), value) if adds else b.fdiv(value, formats.convert(divisor, real)), place
+            )
 
-    def divide(origin: int, run: int, count: int, divisor: float) -> None:
+    def convert(origin: int, run: int, count: int, divisor: float) -> None:
         emit(origin, run, count, divisor)
 
     signature = types.void(*[types.int64] * 3, types.float64)
-    return compile_native(lambda: divide, signature, "divide", source, target).address
+    return compile_native(lambda: convert, signature, "convert", source, target, adds).address
 
 
 @routine
@@ -111,3 +116,8 @@ def copy_ranges(
         divisor,
         inwards,
     )
+
+
+@routine
+def convert_run(loop: int, origin: int, run: int, count: int) -> None:
+    call_numba(loop, origin, run, count, 1.0)

@@ -27,6 +27,7 @@ WHOLE_STEP = -1  # in place of one pass
 _ELEMENTS_PER_THREAD = 1 << 17  # With less, waking a worker costs about what it saves.
 _TENSOR_OVERHEAD = 64  # Starting on a tensor takes about as long as this many elements.
 _WORTH_THE_GIL = 1 << 13  # Fewer elements are done sooner than another thread could take it.
+_MOST_LANES = 64
 _TASKS_PER_THREAD = 16  # Enough for the threads to finish together.
 _RECENT_GROUPS = 16
 
@@ -66,9 +67,18 @@ class _Stint(Record):
 
 
 @record
-class _Sweep(Record):
+class _Lane(Record):
+    """A stretch of tasks that is one thread's first, so that it meets the same data in every step."""
+
     next_task: Atomic
-    padding: Annotated[Pointer[int], 7]  # Every thread writes the cell above, and reads the rest.
+    padding: Annotated[Pointer[int], 7]  # to a cache line
+
+
+@record
+class _Sweep(Record):
+    lanes: Annotated[Pointer[_Lane], _MOST_LANES]
+    lane_count: int
+    lane_tasks: int
     work: Pointer[Work]
     kind: int
     stints: Pointer[_Stint]
@@ -145,12 +155,15 @@ def _run_piece(sweep: _Sweep, job: Job, stint: _Stint, piece: int, scratch: int)
 
 
 @routine
-def _drain(sweep: _Sweep, scratch: int) -> None:
-    work = sweep.work[0]
-    while True:
-        low = fetch_add(sweep.next_task, 1) * sweep.task_cost
-        if low >= sweep.line[0].total_cost:
-            return
+def _drain(sweep: _Sweep, scratch: int, thread: int) -> None:
+    work, lanes_done = sweep.work[0], 0
+    while lanes_done < sweep.lane_count:
+        lane = (thread + lanes_done) % sweep.lane_count
+        task = fetch_add(sweep.lanes[lane].next_task, 1)
+        if task >= sweep.lane_tasks:
+            lanes_done += 1
+            continue
+        low = (lane * sweep.lane_tasks + task) * sweep.task_cost
         high, number, after = low + sweep.task_cost, 0, work.job_count
         while low and after - number > 1:  # The last job that starts before this task.
             middle = number + after >> 1
@@ -171,9 +184,13 @@ def _drain(sweep: _Sweep, scratch: int) -> None:
 @routine
 def _sweep(sweep: _Sweep, kind: int) -> None:
     _line_up(sweep, kind)
-    sweep.next_task[0], sweep.task_cost = 0, sweep.line[0].total_cost
+    sweep.lane_count, sweep.lane_tasks = min(max(sweep.helpers, 0) + 1, _MOST_LANES), 1
+    lane_cost = sweep.line[0].total_cost // sweep.lane_count + 1
     if sweep.helpers > 0:
-        sweep.task_cost = min(sweep.task_cost // (sweep.helpers + 1) // _TASKS_PER_THREAD + 1, TILE)
+        sweep.lane_tasks = max(lane_cost // TILE, _TASKS_PER_THREAD)
+    sweep.task_cost = lane_cost // sweep.lane_tasks + 1
+    for lane in range(sweep.lane_count):
+        sweep.lanes[lane].next_task[0] = 0
     share_out(address_of_routine(_drain), cast(int, sweep), sweep.scratch, sweep.helpers)
 
 

@@ -40,7 +40,7 @@ class _Board(Record):
 
     taken: Atomic
     sweep: Atomic
-    drain: int  # `drain(sweep, scratch)` does tasks until none is left
+    drain: int  # `drain(sweep, scratch, thread)` does tasks until none is left
     inside: Atomic
     never_free: int  # a lock to nap on
     most_threads: int
@@ -74,7 +74,7 @@ def _serve(number: int) -> None:
         fetch_add(BOARD.inside, 1)  # Before looking, so that the caller cannot leave unnoticed.
         sweep = atomic_load(BOARD.sweep)
         if sweep:
-            call_address(BOARD.drain, sweep, scratch)
+            call_address(BOARD.drain, sweep, scratch, number + 1)
         exchange(own.asleep, 1)
         fetch_add(BOARD.inside, -1)
         PyThread_acquire_lock_timed(own.lock, -1, 0)
@@ -107,7 +107,7 @@ def share_out(drain: int, sweep: int, scratch: int, helpers: int) -> None:
         for number in range(helpers):
             if exchange(BOARD.workers[number].asleep, 0):
                 PyThread_release_lock(BOARD.workers[number].lock)
-    call_address(drain, sweep, scratch)
+    call_address(drain, sweep, scratch, 0)
     if shared:
         exchange(BOARD.sweep, 0)
         spins = 0
