@@ -2,6 +2,7 @@
 
 from . import jit as functions
 from .algorithms import adabound, adadelta, adam, rmsprop, sgd
+from .algorithms.epsilon import beside_root
 from .api import options
 from .api.declare import algorithm, algorithm_of, spell_out
 from .api.threads import get_num_threads, set_num_threads
@@ -11,7 +12,7 @@ from .backends.cpu.pool import usable_cores
 from .backends.protocol import Backend
 from .codegen.coefficients import LR, options_row
 from .codegen.definition import REQUIRED, Algorithm, Options, Progress, State
-from .codegen.noise import noise_key
+from .codegen.noise import tensor_key
 from .codegen.verdict import Squares, add_sums
 from .common.counts import Counts, StepResult
 from .common.dtypes import FLOATS, ITEMSIZE, RESIDUAL, compute_type, float_name, numpy_dtype
@@ -63,6 +64,7 @@ __all__ = [
     "algorithm",
     "algorithm_of",
     "allocate_like",
+    "beside_root",
     "check_float",
     "compute_type",
     "converter",
@@ -76,7 +78,6 @@ __all__ = [
     "is_c_contiguous",
     "is_compensated",
     "is_laid_out_like",
-    "noise_key",
     "numpy_dtype",
     "on_host",
     "options",
@@ -85,6 +86,7 @@ __all__ = [
     "set_num_threads",
     "sgd",
     "spell_out",
+    "tensor_key",
     "usable_cores",
     "warn_user",
 ]

@@ -16,9 +16,9 @@ from ..kernels.interface import (
     describe,
     is_compensated,
     is_laid_out_like,
-    noise_key,
     on_host,
     options_row,
+    tensor_key,
 )
 from .settings import PathSettings, Rate, Settings, rate_at
 from .state import State, check_slot_names
@@ -121,7 +121,7 @@ class Planner(TreePlan):
         group, template = self._groups.get(id(own)) or self._add_group(own)
         names = (*template.slots, *["residual"] * is_compensated(template, param))
         self.adopted[path] = slots = self._slots(path, param, own, template)
-        counter, key = self.state.counts.counter(path), noise_key(path) + self._first_elements.get(path, 0)
+        counter, key = self.state.counts.counter(path), tensor_key(path, self._first_elements.get(path, 0))
         self.set_state(
             owner, self.template_number(template), group, counter, key, [slots[name] for name in names]
         )

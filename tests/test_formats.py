@@ -85,7 +85,8 @@ def test_float64_is_rounded_once_into_16_bit_state(device):
     state = device.full(values.shape, 0, "float16")
     kernels.sgd(device.full(values.shape, 0, "f8"), device.put(values), state, momentum=0.5)
     with np.errstate(all="ignore"):
-        assert_same_values(device.get(state), values.astype("float16"))
+        in_range = np.where(np.isfinite(values), values.clip(-65504, 65504), values)
+        assert_same_values(device.get(state), in_range.astype("float16"))
 
 
 @halves

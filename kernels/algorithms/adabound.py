@@ -6,6 +6,7 @@ from typing import NamedTuple, Unpack
 from ..api.declare import Buffers, Common, Step, algorithm
 from ..codegen.definition import Options, Progress, State
 from .adam import SLOTS, corrected, moments
+from .epsilon import beside_root
 
 
 class Coefficients(NamedTuple):
@@ -19,15 +20,17 @@ class Coefficients(NamedTuple):
     highest: float
 
 
-def bounded(o: Options, rate: float, final_rate: float, step: float) -> Coefficients:
+def bounded(o: Options, rate: float, final_rate: float, step: float, progress: Progress) -> Coefficients:
     beta1, beta2 = o.betas
     lowest, highest = final_rate * (1 - 1 / (o.gamma * step + 1)), final_rate * (1 + 1 / (o.gamma * step))
-    return Coefficients(beta1, 1 - beta1, beta2, 1 - beta2, rate, o.eps, lowest, highest)
+    return Coefficients(
+        beta1, 1 - beta1, beta2, 1 - beta2, rate, beside_root(o.eps, progress), lowest, highest
+    )
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    rate = corrected(o.lr, o.betas, 0.0, 0.0, progress.step).rate
-    return bounded(o, rate, o.final_lr * o.lr / o.base_lr, progress.step)
+    rate = corrected(o.lr, o.betas, 0.0, 0.0, progress.step, progress).rate
+    return bounded(o, rate, o.final_lr * o.lr / o.base_lr, progress.step, progress)
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
 from ..codegen.definition import Options, Progress, Slot, State
+from .epsilon import under_root
 
 
 class Coefficients(NamedTuple):
@@ -15,7 +16,7 @@ class Coefficients(NamedTuple):
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    return Coefficients(o.rho, 1 - o.rho, o.lr, o.eps)
+    return Coefficients(o.rho, 1 - o.rho, o.lr, under_root(o.eps, progress))
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:

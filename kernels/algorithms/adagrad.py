@@ -5,6 +5,7 @@ from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
 from ..codegen.definition import Options, Progress, Slot, State
+from .epsilon import beside_root
 
 
 class Coefficients(NamedTuple):
@@ -14,7 +15,9 @@ class Coefficients(NamedTuple):
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    return Coefficients(o.lr / (1 + (progress.step - 1) * o.lr_decay), o.eps, o.eps_root)
+    return Coefficients(
+        o.lr / (1 + (progress.step - 1) * o.lr_decay), beside_root(o.eps, progress), o.eps_root
+    )
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:

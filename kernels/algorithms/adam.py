@@ -4,7 +4,8 @@ import math
 from typing import Any, NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Options, Progress, Slot, State
+from ..codegen.definition import Maximum, Options, Progress, Slot, State
+from .epsilon import beside_root
 
 
 class Coefficients(NamedTuple):
@@ -18,17 +19,18 @@ class Coefficients(NamedTuple):
 
 
 def corrected(
-    lr: float, betas: tuple[float, float], eps: float, eps_root: float, step: float
+    lr: float, betas: tuple[float, float], eps: float, eps_root: float, step: float, progress: Progress
 ) -> Coefficients:
     """Both bias corrections, moved out of the rule and into the rate and the epsilons."""
     beta1, beta2 = betas
     bias1, bias2 = 1 - beta1**step, 1 - beta2**step
     root = math.sqrt(bias2)
-    return Coefficients(beta1, 1 - beta1, beta2, 1 - beta2, lr * root / bias1, eps * root, eps_root * bias2)
+    eps = beside_root(eps * root, progress)
+    return Coefficients(beta1, 1 - beta1, beta2, 1 - beta2, lr * root / bias1, eps, eps_root * bias2)
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    return corrected(o.lr, o.betas, o.eps, o.eps_root, progress.step)
+    return corrected(o.lr, o.betas, o.eps, o.eps_root, progress.step, progress)
 
 
 def moments(grad: float, state: State, c: Any) -> tuple[float, float]:
@@ -37,11 +39,11 @@ def moments(grad: float, state: State, c: Any) -> tuple[float, float]:
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
     m, v = moments(grad, state, c)
-    peak = state[2] if state[2] > v else v  # Without AMSGrad the slot reads 0, which leaves v.
+    peak = state[2] if state[2] > v else v  # Without AMSGrad, always v.
     return param - c.rate * m / (math.sqrt(peak + c.eps_root) + c.eps), (m, v, peak)
 
 
-SLOTS = {"exp_avg_sq": Slot(squared=True), "max_exp_avg_sq": Slot(when="amsgrad", squared=True)}
+SLOTS = {"exp_avg_sq": Slot(squared=True), "max_exp_avg_sq": Maximum(when="amsgrad", squared=True)}
 
 
 @algorithm(coefficients, rule, slots=SLOTS)

@@ -4,6 +4,7 @@ from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
 from ..codegen.definition import Options, Progress, State
+from .epsilon import beside_root
 
 
 class Coefficients(NamedTuple):
@@ -16,7 +17,9 @@ class Coefficients(NamedTuple):
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
     beta1, beta2 = o.betas
-    return Coefficients(beta1, 1 - beta1, beta2, o.lr / (1 - beta1**progress.step), o.eps)
+    return Coefficients(
+        beta1, 1 - beta1, beta2, o.lr / (1 - beta1**progress.step), beside_root(o.eps, progress)
+    )
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:

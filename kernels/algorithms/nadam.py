@@ -6,6 +6,7 @@ from typing import NamedTuple, Unpack
 from ..api.declare import Buffers, Common, Step, algorithm
 from ..codegen.definition import Options, Progress, Slot, State
 from .adam import moments
+from .epsilon import beside_root
 
 NEGLIGIBLE = 2.0**-54  # From here down, 1 - product is exactly 1.
 
@@ -36,7 +37,9 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
         o.lr * root * (1 - mu) / (1 - product),
         o.lr * root * mu_next / (1 - product * mu_next),
     )
-    return Coefficients(beta1, 1 - beta1, beta2, 1 - beta2, grad_rate, moment_rate, o.eps * root)
+    return Coefficients(
+        beta1, 1 - beta1, beta2, 1 - beta2, grad_rate, moment_rate, beside_root(o.eps * root, progress)
+    )
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Unpack
 from ..api.declare import Buffers, Common, Step, algorithm
 from ..codegen.definition import Options, Progress, Slot, State
 from .adam import moments
+from .epsilon import beside_root
 
 
 class Coefficients(NamedTuple):
@@ -26,7 +27,9 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
     length = limit - 2 * progress.step * beta2**progress.step / bias2
     if length > 5:
         rate *= math.sqrt(bias2 * (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length))
-    return Coefficients(beta1, 1 - beta1, beta2, 1 - beta2, rate, o.eps, 1.0 if length > 5 else 0.0)
+    return Coefficients(
+        beta1, 1 - beta1, beta2, 1 - beta2, rate, beside_root(o.eps, progress), 1.0 if length > 5 else 0.0
+    )
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:

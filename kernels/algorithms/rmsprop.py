@@ -7,6 +7,7 @@ import numpy as np
 
 from ..api.declare import Buffers, Common, Step, algorithm
 from ..codegen.definition import Options, Progress, Slot, State
+from .epsilon import beside_root
 
 ZERO: float = np.float32(0)  # type: ignore[assignment]  # A plain 0 would widen float32 arithmetic.
 
@@ -19,18 +20,33 @@ class Coefficients(NamedTuple):
     lr: float
     eps: float
     eps_root: float
+    largest: float
+
+
+def largest(progress: Progress) -> float:
+    return 1e308 if progress.in_float64 else 3e38
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
     gain = 1 - o.alpha
-    return Coefficients(o.alpha, gain, gain if o.centered else 0.0, o.momentum, o.lr, o.eps, o.eps_root)
+    return Coefficients(
+        o.alpha,
+        gain,
+        gain if o.centered else 0.0,
+        o.momentum,
+        o.lr,
+        beside_root(o.eps, progress),
+        o.eps_root,
+        largest(progress),
+    )
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
     square, mean, velocity = state
     square = c.alpha * square + c.square_gain * grad * grad
     mean = c.alpha * mean + c.mean_gain * grad
-    variance = square - mean * mean
+    spread = mean * mean
+    variance = square - (c.largest if spread > c.largest else spread)  # Infinity less infinity would be NaN.
     if variance < ZERO:  # By rounding, once the gradient is steady.
         variance = ZERO
     velocity = c.momentum * velocity + grad / (math.sqrt(variance + c.eps_root) + c.eps)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..codegen import coefficients
 from ..codegen.definition import Algorithm, Options
-from ..codegen.noise import noise_key
+from ..codegen.noise import noise_key, tensor_key
 from ..codegen.routines import entry
 from ..codegen.verdict import root_and_unit
 from ..common.counts import Counts
@@ -41,7 +41,7 @@ class _ListPlan(Plan):
         super().reserve(tensors)
         for index in range(known, len(self.tensors)):
             tensor = self.tensors[index]
-            tensor.ready, tensor.counter, tensor.noise_key = True, index, noise_key(index)
+            tensor.ready, tensor.counter, tensor.noise_key = True, index, tensor_key(index)
         self.counts.reserve(len(self.tensors))
         self.work.ledger = self.counts.address
 

@@ -192,8 +192,8 @@ def _runner(
     )
     fill, read_options = jitable(coefficients.row_filler(algorithm)), coefficients.options_reader(algorithm)
     update = Update(variant)
-    read_constants, keeping = update.constants_reader(), update.updater(1)
-    clearing = Update(variant._replace(zero_grads=True)).updater(1)
+    read_constants, keeping = update.constants_reader(), update.run_updater()
+    clearing = Update(variant._replace(zero_grads=True)).run_updater()
     option_count, in_float64 = coefficients.option_cells(algorithm), variant.param == "float64"
     new_options, new_constants = (
         stack_cells(option_count),
@@ -223,18 +223,16 @@ def _runner(
         fill(options, constant_row, step, step, in_float64, factor)
         constants = read_constants(constant_row, 0)
         if flat:
-            addresses = locate(buffers, origin)
-            for position in range(buffers[GRAD].size):
-                if zeroes and zero_grads:
-                    clearing(addresses, position, 0, constants)
-                else:
-                    keeping(addresses, position, 0, constants)
+            if zeroes and zero_grads:
+                clearing(locate(buffers, origin), buffers[GRAD].size, constants)
+            else:
+                keeping(locate(buffers, origin), buffers[GRAD].size, constants)
         else:
             for index in np.ndindex(buffers[GRAD].shape):
                 if zeroes and zero_grads:
-                    clearing(locate(buffers, index), 0, 0, constants)
+                    clearing(locate(buffers, index), 1, constants)
                 else:
-                    keeping(locate(buffers, index), 0, 0, constants)
+                    keeping(locate(buffers, index), 1, constants)
 
     facts = (variant.identity, coefficients.identity(algorithm), zeroes)
     run.__qualname__ = f"run_{algorithm.rule.digest}_{noise_key(facts)}"

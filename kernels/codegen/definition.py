@@ -32,12 +32,16 @@ class Slot:
     when: the option that must be true or non-zero for the slot to exist. Without the slot, the rule
         reads 0 and what it returns for the slot is dropped, so no memory moves.
     initial: the name of a class option that holds the starting value, which is otherwise 0.
-    squared: the slot holds squared gradients, whose range float16 lacks.
+    squared: the slot holds squared gradients, whose range float16 lacks. It is never negative.
     """
 
     when: str | None = None
     initial: str | None = None
     squared: bool = False
+
+
+class Maximum(Slot):
+    """An optional running maximum. Absent, it reads NaN, so that comparing with it compiles to nothing."""
 
 
 class Algorithm:

@@ -4,18 +4,22 @@ Load and widen, scale, clip, decay, apply the rule, round once and store. The lo
 elements a thread takes, and how many at a time.
 """
 
+import functools
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.errors import TypingError
 
 from ..common.dtypes import HALVES, ITEMSIZE, RESIDUAL, compute_type
 from ..common.tables import ALWAYS, FIRST_SLOT, GRAD, IF_MAGNIFIED, NEVER, PARAM
 from . import coefficients
-from .definition import Algorithm
-from .formats import STORAGE, Formats
+from .definition import Algorithm, Maximum
+from .formats import LARGEST, STORAGE, Formats, top_binade
 from .intrinsics import (
     F64,
     I16,
@@ -28,10 +32,13 @@ from .intrinsics import (
     cell,
     emit_call,
     emits,
+    higher,
     on_gpu,
     pointer,
+    raise_to,
+    scalar_loop,
 )
-from .noise import Noise, pair, single, spread
+from .noise import Noise, block_hash, pair, place_in_block, single, spread
 
 
 class Variant(NamedTuple):
@@ -52,6 +59,16 @@ class Variant(NamedTuple):
         return self.rounding == "compensated" and self.param in HALVES
 
     @property
+    def draws_noise(self) -> bool:
+        in_state = self.rounding != "nearest" and bool(self.slots) and self.state in HALVES
+        return in_state or (self.rounding == "stochastic" and self.param in HALVES)
+
+    @property
+    def squared(self) -> tuple[str, ...]:
+        """The slots that hold squares of the gradient."""
+        return tuple(name for name in self.slots if self.algorithm.slots[name].squared)
+
+    @property
     def overflows(self) -> int:
         """When a finite gradient can become infinite on its way to the compute type."""
         if self.param == "float64" or self.clips:
@@ -67,7 +84,10 @@ class Variant(NamedTuple):
     def identity(self) -> tuple[object, ...]:
         """Equal for variants that compile to the same code, in any process."""
         algorithm, sample = self.algorithm, self.algorithm.sample_coefficients
-        present = tuple(name in self.slots for name in algorithm.slots)
+        present = tuple(
+            (name in self.slots, slot.squared, isinstance(slot, Maximum))
+            for name, slot in algorithm.slots.items()
+        )
         rounding = self.rounding if any(dtype in HALVES for dtype in (self.param, self.state)) else "nearest"
         names = getattr(sample, "_fields", len(sample))
         switches = (self.clips, self.zero_grads, self.l2)
@@ -146,6 +166,7 @@ class Update:
         self._count = coefficients.constant_cells(variant.algorithm) - coefficients.SCALE
         # float64 gradients are scaled before they are narrowed, so that huge ones can still be clipped.
         self._scale = types.float64 if variant.grad == "float64" else self._real
+        self.no_peak = (I64 if self._real == types.float64 else I32)(0)
         self.constants_type = types.Tuple((self._scale, types.int64, types.UniTuple(self._real, self._count)))
 
     def constants_reader(self) -> Compiled:
@@ -164,12 +185,12 @@ class Update:
         return read
 
     def noise_number(self, b: Builder, constants: Value, position: Value) -> Value:
-        return b.add(b.trunc(b.extract_value(constants, 1), I32), b.trunc(position, I32))
+        return b.add(b.extract_value(constants, 1), position)
 
     def updater(self, lanes: int) -> Compiled:
         """`update(addresses, index, position, constants)`, which returns the constants.
 
-        `position` is the first element's place in its tensor, and even if there are several lanes.
+        `position` is the first element's place in its tensor, and a multiple of the lanes.
         """
         addresses = types.UniTuple(types.int64, len(self._variant.dtypes))
 
@@ -178,31 +199,80 @@ class Update:
             context: Context, b: Builder, where: Value, index: Value, position: Value, fixed: Value
         ) -> Value:
             number = self.noise_number(b, fixed, position)
-            noises = single(b, number) if lanes == 1 else []
+            block, place = block_hash(b, number), place_in_block(b, number)
+            noises = single(b, block, place) if lanes == 1 else []
             for lane in range(0, lanes - 1, 2):
-                noises += pair(b, b.add(spread(b, number), spread(b, I32(lane))))
-            self.emit(context, b, where, index, fixed, *noises)
+                noises += pair(b, block, b.add(spread(b, place), spread(b, I32(lane))))
+            self.mend(
+                context, b, where, index, I64(lanes), self.emit(context, b, where, index, fixed, *noises)
+            )
             return fixed
+
+        return update
+
+    def run_updater(self) -> Compiled:
+        """`update(addresses, count, constants)` for a run of elements that draw no noise."""
+        addresses = types.UniTuple(types.int64, len(self._variant.dtypes))
+
+        @emits(types.void, addresses, types.int64, self.constants_type)
+        def update(context: Context, b: Builder, where: Value, count: Value, fixed: Value) -> None:
+            peak = cgutils.alloca_once_value(b, self.no_peak)
+            with cgutils.for_range(b, count) as loop:
+                raise_to(b, peak, self.emit(context, b, where, loop.index, fixed, *single(b, I32(0), I32(0))))
+            self.mend(context, b, where, I64(0), count, b.load(peak))
 
         return update
 
     def emit(
         self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value, *noises: Noise
-    ) -> None:
-        """Update one element for each of `noises`, from `index` on."""
+    ) -> Value:
+        """Update one element for each of `noises`, from `index` on. Returns the state's greatest size."""
         dtypes = self._variant.dtypes
         operands = Operands(b, dtypes, addresses, index, len(noises))
         loaded = [operands.load(operand) for operand in range(len(dtypes))]  # Every load before any store.
         lanes = zip(zip(*loaded, strict=True), noises, strict=True)
-        results = [self._element(context, b, stored, noise, fixed) for stored, noise in lanes]
+        results, peaks = zip(*(self._element(context, b, *lane, fixed) for lane in lanes), strict=True)
         for operand, values in enumerate(zip(*results, strict=True)):
             if operand != GRAD or self._variant.zero_grads:
                 operands.store(operand, values)
+        return functools.reduce(partial(higher, b), peaks)
+
+    def may_have_overflowed(self, b: Builder, peak: Value) -> Value:
+        return b.icmp_signed(">=", peak, peak.type(top_binade(self._variant.state, peak.type.width)))
+
+    def mend(
+        self, context: Context, b: Builder, addresses: Value, first: Value, count: Value, peak: Value
+    ) -> None:
+        """Replace any infinity that a finite gradient left in the state by the largest number.
+
+        The loops only note the greatest size, which costs a sixth of what limiting each value would.
+        """
+        variant, formats = self._variant, Formats(context, b)
+        if not variant.slots:
+            return
+        with b.if_then(self.may_have_overflowed(b, peak), likely=False), scalar_loop(b, count) as turn:
+            operands = Operands(b, variant.dtypes, addresses, b.add(first, turn), 1)
+            grad, *state = (
+                formats.widen(operands.load(place)[0], variant.dtypes[place])
+                for place in range(GRAD, FIRST_SLOT + len(variant.slots))
+            )
+            with b.if_then(b.fcmp_ordered("==", b.fsub(grad, grad), grad.type(0))):
+                largest = min(LARGEST[variant.state], LARGEST[str(self._real)])
+                squares = [
+                    value for name, value in zip(variant.slots, state, strict=True) if name in variant.squared
+                ]
+                cut = [b.fcmp_ordered(">", value, value.type(largest)) for value in squares]
+                is_cut = functools.reduce(b.or_, cut, ir.IntType(1)(0))
+                for place, (name, value) in enumerate(zip(variant.slots, state, strict=True), FIRST_SLOT):
+                    # Beside a square that has been cut short, a moment that has not would give a huge step.
+                    lower = largest if name in variant.squared else 2.0 ** (math.frexp(largest)[1] // 2)
+                    limit = b.select(is_cut, value.type(lower), value.type(largest))
+                    operands.store(place, [formats.narrow(formats.limit(value, limit), variant.state)])
 
     def _element(
         self, context: Context, b: Builder, stored: Sequence[Value], noise: Noise, fixed: Value
-    ) -> list[Value]:
-        """What to store in each operand, given what was there."""
+    ) -> tuple[list[Value], Value]:
+        """What to store in each operand, given what was there; and the greatest size in the state."""
         variant = self._variant
         formats = Formats(context, b, only_bfloat16=set(variant.dtypes) == {"bfloat16"})
         real, scale = context.get_value_type(self._real), b.extract_value(fixed, 0)
@@ -221,26 +291,38 @@ class Update:
             grad = b.select(b.fcmp_ordered("<", grad, floor), floor, grad)
         if variant.l2:
             grad = b.fadd(grad, b.fmul(l2, param))
-        state = dict.fromkeys(variant.algorithm.slots, real(0))
+        param = b.fmul(param, keep)
+        state = {
+            name: real(math.nan if isinstance(slot, Maximum) else 0)
+            for name, slot in variant.algorithm.slots.items()
+        }
         for operand, name in enumerate(variant.slots, FIRST_SLOT):
             state[name] = formats.convert(formats.widen(stored[operand], variant.state), real)
 
-        param, state = self._apply_rule(context, b, b.fmul(param, keep), grad, state, own)
+        param, state = self._apply_rule(context, b, param, grad, state, own)
 
         if variant.compensated:
             weight, *residual = formats.split(param, variant.param)
         else:
-            weight = formats.narrow(
-                param, variant.param, next(noise) if variant.rounding == "stochastic" else None
-            )
+            draw = next(noise) if variant.rounding == "stochastic" else None
+            weight = formats.narrow(param, variant.param, draw, may_be_past_range=True)
             residual = []
+        sizes = {name: formats.size(state[name], name in variant.squared) for name in variant.slots}
+        is_small = {name: formats.is_subnormal(sizes[name], variant.state) for name in variant.slots}
+        # A square is flushed only with what it divides: the other slots, or else the gradient.
+        others = [is_small[name] for name in variant.slots if name not in variant.squared]
+        is_idle = functools.reduce(b.and_, others) if others else b.fcmp_ordered("==", grad, real(0))
         slots = []
         for name in variant.slots:
-            value = formats.flush_subnormal(state[name], variant.state)
+            vanishes = b.and_(is_small[name], is_idle) if name in variant.squared else is_small[name]
+            value = b.select(vanishes, real(0), state[name])
             slots.append(
                 formats.narrow(value, variant.state, None if variant.rounding == "nearest" else next(noise))
             )
-        return [weight, STORAGE[variant.grad](0), *slots, *residual]
+        # With one range for all, a square overflows before the moments of the same gradient do.
+        watched = variant.slots if variant.state == "float16" else variant.squared or variant.slots
+        peak = functools.reduce(partial(higher, b), [sizes[name] for name in watched], self.no_peak)
+        return [weight, STORAGE[variant.grad](0), *slots, *residual], peak
 
     def _apply_rule(
         self,

@@ -4,6 +4,8 @@ Numba has no 16-bit floats on the CPU, so they travel as 16-bit integers. Nothin
 is what lets the loops vectorise.
 """
 
+import math
+import sys
 from typing import Any
 
 from llvmlite import ir
@@ -11,16 +13,29 @@ from llvmlite import ir
 from .intrinsics import F32, F64, I16, I32, I64, Builder, Context, Value, on_gpu
 
 STORAGE = {"float64": F64, "float32": F32, "float16": I16, "bfloat16": I16, "int16": I16}
+LARGEST = {
+    "float64": sys.float_info.max,
+    "float32": (2 - 2**-23) * 2.0**127,
+    "float16": 65504.0,
+    "bfloat16": (2 - 2**-7) * 2.0**127,
+}
 
 _SIGN, _MAGNITUDE, _EXPONENT = 0x80000000, 0x7FFFFFFF, 0x7F800000
 # Bit patterns of float32 that mark out float16's range.
-_HALF_MIN_NORMAL, _HALF_TOP_BINADE, _HALF_OVERFLOW = 113 << 23, 142 << 23, 0x477FF000
+_HALF_MIN_NORMAL, _HALF_OVERFLOW = 113 << 23, 0x477FF000
+_LARGEST_BFLOAT16 = 0x7F7F0000
 _HALF_REBIAS = 112 << 23
 
 
 def shaped_like(value: Value, element: Any) -> Any:
     """`element`, or a vector of it when `value` is a vector."""
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
+
+
+def top_binade(dtype: str, width: int) -> int:
+    """The size, of a float of `width` bits, from which a value may round to infinity in `dtype`."""
+    power = math.frexp(min(LARGEST[dtype], LARGEST[f"float{width}"]))[1] - 1
+    return power + 1023 << 52 if width == 64 else power + 127 << 23
 
 
 def _converts_float16(context: Context) -> bool:
@@ -58,8 +73,13 @@ class Formats:
             return value
         return self.b.fpext(value, kind) if kind == F64 else self.b.fptrunc(value, kind)
 
-    def narrow(self, value: Value, dtype: str, noise: Value | None = None) -> Value:
-        """Round to nearest even or, to a 16-bit format, stochastically by 16 bits of `noise`."""
+    def narrow(
+        self, value: Value, dtype: str, noise: Value | None = None, may_be_past_range: bool = False
+    ) -> Value:
+        """Round to nearest even or, to a 16-bit format, stochastically by 16 bits of `noise`.
+
+        With `may_be_past_range`, chance never takes a value to infinity.
+        """
         if STORAGE[dtype] != I16:
             return self.convert(value, STORAGE[dtype])
         if value.type == F64:
@@ -70,19 +90,29 @@ class Formats:
         bits = b.bitcast(value, I32)
         if noise is None:
             return self._cut_bfloat16(value, b.add(b.and_(b.lshr(bits, I32(16)), I32(1)), I32(0x7FFF)))
+        if may_be_past_range:
+            magnitude = b.and_(bits, I32(_MAGNITUDE))
+            noise = b.select(b.icmp_signed("<", magnitude, I32(_LARGEST_BFLOAT16)), noise, I32(0))
         return self._cut_bfloat16(value, noise)
 
-    def flush_subnormal(self, value: Value, dtype: str) -> Value:
-        """Decaying state would stick at a subnormal, which slows many CPUs. No float mode is changed."""
+    def size(self, value: Value, is_square: bool = False) -> Value:
+        """An integer that grows with the magnitude."""
+        return self.b.bitcast(
+            value if is_square else self._magnitude(value), I64 if value.type == F64 else I32
+        )
+
+    def is_subnormal(self, size: Value, dtype: str) -> Value:
+        """Or 0, once stored. Decaying state would stick at a subnormal, which slows many CPUs."""
         if dtype == "float16":  # Its subnormals are normal in float32, and a third of its range.
-            return value
-        b = self.b
-        if dtype != "float64" and value.type == F64:
-            small = b.fcmp_ordered("<", self._magnitude(value), F64(2.0**-126))
-        else:
-            exponent = I64(0x7FF << 52) if value.type == F64 else I32(_EXPONENT)
-            small = b.icmp_unsigned("==", b.and_(b.bitcast(value, exponent.type), exponent), exponent.type(0))
-        return b.select(small, value.type(0), value)
+            return ir.IntType(1)(0)
+        real = F32 if size.type == I32 else F64
+        return self.b.fcmp_ordered("<", self.b.bitcast(size, real), real(2.0 ** (-1022 if (dtype, real) == ("float64", F64) else -126)))
+
+    def limit(self, value: Value, largest: Value) -> Value:
+        """NaN stays."""
+        b, least = self.b, self.b.fsub(largest.type(0), largest)
+        value = b.select(b.fcmp_ordered(">", value, largest), largest, value)
+        return b.select(b.fcmp_ordered("<", value, least), least, value)
 
     def join(self, stored: Value, residual: Value, dtype: str) -> Value:
         """A 16-bit weight plus what rounding took from it.
@@ -151,14 +181,14 @@ class Formats:
         return self.b.bitcast(self.b.sub(I32((254 - shift << 23) - 2**32), binade), F32)
 
     def _onto_float16_grid(self, value: Value, noise: Value) -> Value:
-        """One of the two float16 neighbours, chosen so that the mean is `value`."""
+        """One of the two float16 neighbours, chosen so that the mean is `value`; or itself, past the last."""
         b, binade = self.b, self._float16_binade(value)
         # In last places, with 13 bits of fraction: all that float32 has beyond float16.
         places = b.fptosi(b.fmul(self._magnitude(value), self._reciprocal(binade, -23)), I32)
         whole = b.lshr(b.add(places, b.lshr(noise, I32(3))), I32(13))
         rounded = b.bitcast(b.fmul(b.sitofp(whole, F32), self._power_of_two(binade, -10)), I32)
         signed = b.bitcast(b.or_(rounded, b.and_(b.bitcast(value, I32), I32(_SIGN))), F32)
-        return b.select(b.icmp_unsigned("<=", binade, I32(_HALF_TOP_BINADE)), signed, value)
+        return b.select(b.fcmp_ordered("<", self._magnitude(value), F32(LARGEST["float16"])), signed, value)
 
     def _narrow_float16(self, value: Value) -> Value:
         b = self.b

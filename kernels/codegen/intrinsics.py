@@ -4,13 +4,15 @@ Kernels take addresses and scalars only. An array argument would compile another
 layout and write flag, and on CUDA would cost more to pass than a small step takes to run.
 """
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
+from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from ..common.records import CELL, Record, numpy_record
@@ -107,3 +109,33 @@ def record_view(kind: type[Record]) -> Compiled:
 def quotient(context: Context, builder: Builder, dividend: Value, divisor: Value) -> Value:
     """`//` for numbers that are not negative, without its branches for signs and zero."""
     return builder.udiv(dividend, divisor)
+
+
+def higher(b: Builder, one: Value, other: Value) -> Value:
+    return b.select(b.icmp_signed(">", one, other), one, other)
+
+
+def raise_to(b: Builder, variable: Value, value: Value) -> None:
+    b.store(higher(b, b.load(variable), value), variable)
+
+
+@contextlib.contextmanager
+def hinted_loop(b: Builder, count: Value, *hints: Sequence[Any]) -> Iterator[Value]:
+    """Yields the index of a loop that has LLVM's `llvm.loop.*` hints."""
+    with cgutils.for_range(b, count) as loop:
+        yield loop.index
+        last_block = b.block
+    nodes = [b.module.add_metadata([f"llvm.loop.{name}", *values]) for name, *values in hints]
+    identity = ir.MDValue(b.module, nodes, name=str(len(b.module.metadata)))
+    identity.operands = (identity, *nodes)  # A loop's metadata has to refer to itself.
+    last_block.terminator.set_metadata("llvm.loop", identity)
+
+
+def scalar_loop(b: Builder, count: Value) -> contextlib.AbstractContextManager[Value]:
+    """For what seldom runs, and should take little time to compile."""
+    return hinted_loop(
+        b,
+        count,
+        ["unroll.disable"],
+        *([] if on_gpu(b) else [["vectorize.width", I32(1)], ["interleave.count", I32(1)]]),
+    )

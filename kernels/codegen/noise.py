@@ -1,9 +1,12 @@
-"""Random bits for stochastic rounding, from the seed, the path, the step and the element's number.
+"""Random bits for stochastic rounding, from the seed, the path, the step and the element's place.
 
-There is no generator to save or to share between threads. Keys are even, because two neighbouring
-elements share one word.
+There is no generator to save or to share between threads. An element's number has the keys of its tensor
+and of the step in its high half, and its place in the low. A strong hash of each block of elements gives
+every store an offset and a multiplier. Two neighbours share the word `offset + multiplier * u`, where `u`
+is a cheap scramble of their place in the block.
 """
 
+import itertools
 import zlib
 from collections.abc import Iterator
 
@@ -11,43 +14,60 @@ from numba import types
 
 from .intrinsics import I32, I64, Builder, Context, Value, emits
 
+BLOCK = 1024  # elements
 _GOLDEN_RATIO = 0x9E3779B1
 Noise = Iterator[Value]  # 16 bits for each of an element's stores
 
 
 def noise_key(name: object) -> int:
     """Stands for a seed or a path, and is the same in every process."""
-    return zlib.crc32(str(name).encode(errors="backslashreplace")) & ~1
+    return zlib.crc32(str(name).encode(errors="backslashreplace")) >> 1
 
 
-def spread(b: Builder, number: Value) -> Value:
-    """The first half of the hash of an element's number. For consecutive pairs it is a running sum."""
-    return b.mul(b.lshr(number, I32(1)), I32(_GOLDEN_RATIO))
+def tensor_key(name: object, first_element: int = 0) -> int:
+    """The number of a tensor's first element."""
+    return (noise_key(name) << 32) + first_element
 
 
 def _mix(b: Builder, word: Value) -> Value:
     word = b.mul(b.xor(word, b.lshr(word, I32(16))), I32(0x7FEB352D))
-    return b.xor(word, b.lshr(word, I32(15)))
+    word = b.mul(b.xor(word, b.lshr(word, I32(15))), I32(0x846CA68B))
+    return b.xor(word, b.lshr(word, I32(16)))
 
 
-def _draws(b: Builder, word: Value, is_odd: Value) -> Noise:
-    while True:
-        yield b.and_(b.lshr(word, b.shl(is_odd, I32(4))), I32(0xFFFF))
-        word = b.mul(word, I32(_GOLDEN_RATIO))  # Mixes for less than a new hash.
+def block_hash(b: Builder, number: Value) -> Value:
+    block = b.udiv(b.trunc(number, I32), I32(BLOCK))
+    return _mix(b, b.add(_mix(b, b.trunc(b.lshr(number, I64(32)), I32)), b.mul(block, I32(_GOLDEN_RATIO))))
 
 
-def single(b: Builder, number: Value) -> list[Noise]:
-    return [_draws(b, _mix(b, spread(b, number)), b.and_(number, I32(1)))]
+def place_in_block(b: Builder, number: Value) -> Value:
+    return b.and_(b.trunc(number, I32), I32(BLOCK - 1))
 
 
-def pair(b: Builder, spread_number: Value) -> list[Noise]:
-    """What `single` gives for an even number and the next."""
-    word = _mix(b, spread_number)
-    return [_draws(b, word, I32(0)), _draws(b, word, I32(1))]
+def spread(b: Builder, place: Value) -> Value:
+    """The first half of the scramble. For consecutive pairs it is a running sum."""
+    return b.mul(b.lshr(place, I32(1)), I32(_GOLDEN_RATIO))
+
+
+def _draws(b: Builder, block: Value, spread_place: Value, is_odd: Value) -> Noise:
+    scrambled = b.xor(spread_place, b.lshr(spread_place, I32(15)))
+    for store in itertools.count(1):
+        offset = _mix(b, b.add(block, I32(store * _GOLDEN_RATIO % 2**32)))
+        multiplier = b.or_(b.mul(b.xor(offset, b.lshr(offset, I32(13))), I32(_GOLDEN_RATIO)), I32(1))
+        yield b.and_(b.lshr(b.add(offset, b.mul(multiplier, scrambled)), b.shl(is_odd, I32(4))), I32(0xFFFF))
+
+
+def single(b: Builder, block: Value, place: Value) -> list[Noise]:
+    return [_draws(b, block, spread(b, place), b.and_(place, I32(1)))]
+
+
+def pair(b: Builder, block: Value, spread_place: Value) -> list[Noise]:
+    """What `single` gives for an even place and the next."""
+    return [_draws(b, block, spread_place, I32(is_odd)) for is_odd in (0, 1)]
 
 
 @emits(types.int64, types.float64, types.float64)
 def key_of_step(context: Context, b: Builder, seed_key: Value, step: Value) -> Value:
-    seed_key, step = b.fptosi(seed_key, I64), b.fptosi(step, I64)
-    word = b.add(_mix(b, b.trunc(seed_key, I32)), b.mul(b.trunc(step, I32), I32(_GOLDEN_RATIO)))
-    return b.zext(b.and_(_mix(b, _mix(b, word)), I32(~1)), I64)
+    seed_key, step = (b.trunc(b.fptosi(value, I64), I32) for value in (seed_key, step))
+    word = _mix(b, b.add(_mix(b, seed_key), b.mul(step, I32(_GOLDEN_RATIO))))
+    return b.shl(b.zext(word, I64), I64(32))

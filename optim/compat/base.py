@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ...kernels.interface import Options, Progress, adam, algorithm
+from ...kernels.interface import Options, Progress, adam, algorithm, beside_root
 from ..optimizer import Optimizer
 
 ASKED_FOR = ("float16",)  # Whoever asks for another system's numbers has asked for its float16 state too.
@@ -44,8 +44,10 @@ def adam_kernel(name: str, coefficients: Callable[[Options, Progress], adam.Coef
 
 def uncorrected_eps(o: Options, progress: Progress) -> adam.Coefficients:
     """Adam by the optimizer's count, with the bias corrections in the rate alone."""
-    c = adam.corrected(o.lr, o.betas, 0.0, 0.0, progress.optimizer_step)
-    return adam.Coefficients(c.beta1, c.gain1, c.beta2, c.gain2, c.rate, o.eps, o.eps_root)
+    c = adam.corrected(o.lr, o.betas, 0.0, 0.0, progress.optimizer_step, progress)
+    return adam.Coefficients(
+        c.beta1, c.gain1, c.beta2, c.gain2, c.rate, beside_root(o.eps, progress), o.eps_root
+    )
 
 
 def adam_options(lr: Any, beta1: float, beta2: float, **rest: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.interface import Options, Progress, adam, algorithm, functions, rmsprop
+from ...kernels.interface import Options, Progress, adam, algorithm, beside_root, functions, rmsprop
 from .base import Foreign, Recipe, adam_kernel
 
 
@@ -16,13 +16,20 @@ def _narrowed(value: float, progress: Progress) -> float:
 
 def _adam_coefficients(o: Options, progress: Progress) -> adam.Coefficients:
     betas = _narrowed(o.betas[0], progress), _narrowed(o.betas[1], progress)
-    return adam.corrected(o.lr, betas, o.eps, o.eps_root, progress.optimizer_step)
+    return adam.corrected(o.lr, betas, o.eps, o.eps_root, progress.optimizer_step, progress)
 
 
 def _rmsprop_coefficients(o: Options, progress: Progress) -> rmsprop.Coefficients:
     alpha = _narrowed(o.alpha, progress)
     return rmsprop.Coefficients(
-        alpha, 1 - alpha, 1 - alpha if o.centered else 0.0, o.momentum, o.lr, 0.0, o.eps
+        alpha,
+        1 - alpha,
+        1 - alpha if o.centered else 0.0,
+        o.momentum,
+        o.lr,
+        beside_root(0.0, progress),
+        o.eps,
+        rmsprop.largest(progress),
     )
 
 

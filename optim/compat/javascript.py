@@ -17,7 +17,7 @@ def _tfjs_rule(param: float, grad: float, state: State, c: adadelta.Coefficients
 
 
 def _tensor_js_coefficients(o: Options, progress: Progress) -> adam.Coefficients:
-    return adam.corrected(o.lr, o.betas, o.eps, o.eps_root, progress.optimizer_step)
+    return adam.corrected(o.lr, o.betas, o.eps, o.eps_root, progress.optimizer_step, progress)
 
 
 @algorithm(adadelta.coefficients, _tfjs_rule, check=adadelta.check)

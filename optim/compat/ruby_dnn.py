@@ -15,8 +15,8 @@ def _nesterov_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
 
 
 def _adabound_coefficients(o: Options, progress: Progress) -> adabound.Coefficients:
-    correction = adam.corrected(1.0, o.betas, 0.0, 0.0, progress.optimizer_step).rate
-    return adabound.bounded(o, o.lr * correction, o.final_lr * correction, progress.optimizer_step)
+    correction = adam.corrected(1.0, o.betas, 0.0, 0.0, progress.optimizer_step, progress).rate
+    return adabound.bounded(o, o.lr * correction, o.final_lr * correction, progress.optimizer_step, progress)
 
 
 @algorithm(_sgd_coefficients, sgd.rule, slots=sgd.SLOTS)

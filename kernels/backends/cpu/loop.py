@@ -25,11 +25,13 @@ from ...codegen.intrinsics import (
     Value,
     emits,
     float64s,
+    higher,
     int64s,
     pointer,
+    raise_to,
     record_view,
 )
-from ...codegen.noise import pair, single, spread
+from ...codegen.noise import BLOCK, block_hash, pair, place_in_block, single, spread
 from ...codegen.verdict import MAGNIFY, SHRINK, decide, three_sums
 from ...common.dtypes import ITEMSIZE
 from ...common.tables import Ledger
@@ -54,30 +56,52 @@ def _updater(variant: Variant, update: Update) -> Compiled:
     # bfloat16 state is cheaper two to a word: masks take the place of shuffles, and one hash serves both.
     paired = variant.slots and variant.state == "bfloat16" and not {"float64", "float16"} & {*variant.dtypes}
 
-    @emits(types.void, types.UniTuple(types.int64, len(variant.dtypes)), types.int64, update.constants_type)
-    def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
-        number = update.noise_number(b, constants, I64(0))
+    def update_stretch(
+        context: Context,
+        b: Builder,
+        addresses: Value,
+        first: Value,
+        count: Value,
+        constants: Value,
+        peak: Value,
+    ) -> None:
+        """Of elements that are in one block of noise, or draw none."""
+        number = update.noise_number(b, constants, first)
+        block, place = block_hash(b, number), place_in_block(b, number)
 
-        def update_singles(first: Value, length: Value, width: int) -> None:
+        def update_singles(skipped: Value, length: Value, width: int) -> None:
             with vector_loop(b, length, width) as turn:
-                index = b.add(first, turn)
-                update.emit(
-                    context, b, addresses, index, constants, *single(b, b.add(number, b.trunc(index, I32)))
-                )
+                ahead = b.add(skipped, turn)
+                noise = single(b, block, b.add(place, b.trunc(ahead, I32)))
+                raise_to(b, peak, update.emit(context, b, addresses, b.add(first, ahead), constants, *noise))
 
         if not paired:
             update_singles(I64(0), count, _width(variant))
             return
-        head = b.zext(b.and_(number, I32(1)), I64)  # A pair starts on an even number. A run is never empty.
+        head = b.zext(b.and_(place, I32(1)), I64)  # A pair starts on an even place. A stretch is never empty.
         pairs = b.lshr(b.sub(count, head), I64(1))
         update_singles(I64(0), head, 1)
-        counter = cgutils.alloca_once_value(b, spread(b, b.add(number, b.trunc(head, I32))))
+        counter = cgutils.alloca_once_value(b, spread(b, b.add(place, b.trunc(head, I32))))
         with vector_loop(b, pairs, _width(variant)) as turn:
             seed = b.load(counter)
             b.store(b.add(seed, spread(b, I32(2))), counter)
-            update.emit(context, b, addresses, b.add(head, b.shl(turn, I64(1))), constants, *pair(b, seed))
+            index = b.add(b.add(first, head), b.shl(turn, I64(1)))
+            raise_to(b, peak, update.emit(context, b, addresses, index, constants, *pair(b, block, seed)))
         done = b.add(head, b.shl(pairs, I64(1)))
         update_singles(done, b.sub(count, done), 1)
+
+    @emits(types.void, types.UniTuple(types.int64, len(variant.dtypes)), types.int64, update.constants_type)
+    def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
+        peak = cgutils.alloca_once_value(b, update.no_peak)
+        if variant.draws_noise:
+            lead = b.zext(place_in_block(b, update.noise_number(b, constants, I64(0))), I64)
+            with cgutils.for_range_slice(b, b.neg(lead), count, I64(BLOCK)) as (start, _):
+                first, end = higher(b, start, I64(0)), b.add(start, I64(BLOCK))
+                end = b.select(b.icmp_signed("<", end, count), end, count)
+                update_stretch(context, b, addresses, first, b.sub(end, first), constants, peak)
+        else:
+            update_stretch(context, b, addresses, I64(0), count, constants, peak)
+        update.mend(context, b, addresses, I64(0), count, b.load(peak))
 
     return run
 

@@ -20,7 +20,7 @@ from ...common.layout import CPU
 from ...common.records import CELL, Object, Pointer, Record, record
 from ...common.tables import CLEAR, MAX_OPERANDS, MEASURE, UPDATE, Job, Ledger, Sums, Work
 from .pool import hire, share_out
-from .primitives import Atomic, call_numba, exchange, fetch_add
+from .primitives import DEFAULT_FLOAT_MODE, Atomic, call_numba, exchange, fetch_add, swap_float_mode
 from .tiles import SCRATCH_BYTES, TILE
 
 WHOLE_STEP = -1  # in place of one pass
@@ -272,7 +272,9 @@ def run(machinery: Machinery, work: Work, kind: int) -> int:
         if not sweep.scratch:
             PyErr_NoMemory()
     thread = PyEval_SaveThread() if sweep.line[0].total_cost >= _WORTH_THE_GIL else 0
+    callers_mode = swap_float_mode(DEFAULT_FLOAT_MODE)
     _run_passes(machinery, sweep, kind, memory + stint_bytes + sum_bytes)
+    swap_float_mode(callers_mode)
     if thread:
         PyEval_RestoreThread(thread)
     if sweep.scratch:

@@ -20,7 +20,7 @@ from ...codegen.cpython import (
 )
 from ...codegen.routines import call_address, entry, lasting, routine
 from ...common.records import Pointer, Record, record
-from .primitives import Atomic, atomic_load, exchange, fetch_add
+from .primitives import DEFAULT_FLOAT_MODE, Atomic, atomic_load, exchange, fetch_add, swap_float_mode
 from .tiles import SCRATCH_BYTES
 
 MAX_THREADS = 1024
@@ -69,6 +69,7 @@ def _serve(number: int) -> None:
     if not scratch:
         return  # Never asleep, and so never woken: the others do its part.
     own.lock = _held_lock()
+    swap_float_mode(DEFAULT_FLOAT_MODE)  # Not that of whichever thread started this one.
     PyEval_SaveThread()
     while True:
         fetch_add(BOARD.inside, 1)  # Before looking, so that the caller cannot leave unnoticed.

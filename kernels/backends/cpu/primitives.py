@@ -1,14 +1,25 @@
 """What the CPU's threads and loops need and Numba lacks: atomics, stack space and tuning."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Annotated
+import platform
+from typing import Annotated, Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...codegen.intrinsics import I32, I64, Builder, Compiled, Context, Value, cell, emits, pointer
+from ...codegen.intrinsics import (
+    I32,
+    I64,
+    Builder,
+    Compiled,
+    Context,
+    Value,
+    cell,
+    emits,
+    hinted_loop,
+    pointer,
+)
 from ...codegen.routines import primitive
 from ...common.records import Pointer
 
@@ -71,16 +82,9 @@ def prefer_wide_vectors(context: Context, builder: Builder) -> None:
     set.add(builder.function.attributes, '"prefer-vector-width"="512"')
 
 
-@contextlib.contextmanager
-def vector_loop(b: Builder, count: Value, width: int) -> Iterator[Value]:
+def vector_loop(b: Builder, count: Value, width: int) -> contextlib.AbstractContextManager[Value]:
     """Yields the index of a loop that LLVM is asked to vectorise `width` turns at a time."""
-    with cgutils.for_range(b, count) as loop:
-        yield loop.index
-        last_block = b.block
-    hint = b.module.add_metadata(["llvm.loop.vectorize.width", I32(width)])
-    identity = ir.MDValue(b.module, [hint], name=str(len(b.module.metadata)))
-    identity.operands = (identity, hint)  # A loop's metadata has to refer to itself.
-    last_block.terminator.set_metadata("llvm.loop", identity)
+    return hinted_loop(b, count, ["vectorize.width", I32(width)], ["interleave.count", I32(1)])
 
 
 def prefetch(b: Builder, address: Value) -> None:
@@ -89,3 +93,32 @@ def prefetch(b: Builder, address: Value) -> None:
     for_reading, into_level_two, as_data = I32(0), I32(2), I32(1)
     function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
     b.call(function, [pointer(b, address, I64), for_reading, into_level_two, as_data])
+
+
+_ARCHITECTURE = platform.machine().lower()
+DEFAULT_FLOAT_MODE = 0x1F80 if _ARCHITECTURE in ("x86_64", "amd64") else 0
+
+
+@primitive
+def swap_float_mode(b: Builder, mode: Value) -> Value:
+    """Sets this thread's rounding and flushing of subnormals, and returns what they were."""
+
+    def call(name: str, result: Any, *arguments: Value) -> Value:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}"), arguments)
+
+    if DEFAULT_FLOAT_MODE:
+        place = cgutils.alloca_once(b, I32)
+        call("x86.sse.stmxcsr", ir.VoidType(), place)
+        before = b.zext(b.load(place), I64)
+        with b.if_then(
+            b.icmp_unsigned(">", b.xor(before, mode), I64(0x3F)), likely=False
+        ):  # Not for its flags.
+            b.store(b.trunc(mode, I32), place)
+            call("x86.sse.ldmxcsr", ir.VoidType(), place)
+        return before
+    if _ARCHITECTURE in ("aarch64", "arm64"):
+        before = call("aarch64.get.fpcr", I64)
+        call("aarch64.set.fpcr", ir.VoidType(), mode)
+        return before
+    return mode

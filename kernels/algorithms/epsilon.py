@@ -1,0 +1,16 @@
+"""The least that a divisor's epsilon may be.
+
+Below it, a gradient whose square underflows would be divided by next to nothing, and 0 by 0.
+"""
+
+from ..codegen.definition import Progress
+
+
+def beside_root(eps: float, progress: Progress) -> float:
+    least = 2.0**-535 if progress.in_float64 else 2.0**-72  # Just above the root of the least subnormal.
+    return eps if eps > least else least
+
+
+def under_root(eps: float, progress: Progress) -> float:
+    least = 2.0**-1022 if progress.in_float64 else 2.0**-126
+    return eps if eps > least else least
