@@ -18,16 +18,19 @@ from .common.counts import Counts, StepResult
 from .common.dtypes import FLOATS, ITEMSIZE, RESIDUAL, compute_type, float_name, numpy_dtype
 from .common.layout import CPU, Buffer, Layout, is_c_contiguous
 from .common.records import address_of
+from .common.signals import signals_deferred
 from .common.tables import GRAD, PARAM
 from .common.warning import warn_user
 from .interop.buffers import describe
 from .interop.reader import Held
 from .interop.views import flat_view
 from .plan.checks import check_float
+from .plan.containers import in_new_containers
 from .plan.forms import Template, is_compensated
 from .plan.rows import Rows
 from .plan.survey import Survey
-from .plan.trees import TreePlan, in_new_containers
+from .plan.suspicions import MESSAGES as SUSPICIONS
+from .plan.trees import TreePlan
 
 __all__ = [
     "CPU",
@@ -40,6 +43,7 @@ __all__ = [
     "REQUIRED",
     "RESIDUAL",
     "SKIP",
+    "SUSPICIONS",
     "ZEROS",
     "Algorithm",
     "Backend",
@@ -85,6 +89,7 @@ __all__ = [
     "rmsprop",
     "set_num_threads",
     "sgd",
+    "signals_deferred",
     "spell_out",
     "tensor_key",
     "usable_cores",

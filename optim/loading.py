@@ -34,9 +34,11 @@ def from_config(config: Mapping[str, Any], *, lr: Rate | None = None, groups: An
 def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None) -> Optimizer:
     """The optimizer that `save` wrote. If it had a rate function of your own, pass `lr` or `groups` again."""
     try:
-        saved_config, state_dict = checkpoint.read(file)
-        optimizer = from_config(saved_config, lr=lr, groups=groups)
-        stepper_of(optimizer).load_state_dict(state_dict, copy=False)
+        config, state_dict, is_intact = checkpoint.read(file)
+        optimizer = from_config(config, lr=lr, groups=groups)
+        stepper_of(optimizer).load_state_dict(state_dict, copy=False, has_the_options=True)
+        if not is_intact:  # Last, since the other errors say more about what is wrong.
+            raise ValueError("it is damaged, or has been edited: its checksum does not match")
     except (TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"cannot load {file}: {error}") from None
     return optimizer

@@ -17,8 +17,9 @@ from ..kernels.interface import (
 )
 from .checkpoint import file as checkpoint
 from .checkpoint.config import config_of, is_ours, register
-from .checkpoint.state_dicts import Saved
-from .settings import COMMON_DEFAULTS, RESERVED, Rate, Settings, rate, rate_at
+from .checkpoint.state_dicts import Saved, on_the_host
+from .misnomers import meant_option
+from .settings import COMMON_DEFAULTS, RESERVED, Live, Rate, Settings, rate_at
 from .stepper import Stepper
 
 
@@ -68,11 +69,20 @@ class Optimizer:
         # These would have no effect, silently.
         defaults = self._declaration.defaults if self._declaration else {}
         if name in self._misnomers and name not in defaults and is_ours(type(self)):
-            raise AttributeError(f"setting {name} would have no effect; of the options, only lr can be set")
+            meant = meant_option(name, defaults)
+            hint = (
+                f"this optimizer's option is called {meant}"
+                if meant
+                else "of the options, only lr can be set"
+            )
+            raise AttributeError(f"setting {name} would have no effect; {hint}")
         if name != "lr" and name in defaults:
             raise AttributeError(
                 f"{name} is fixed; make a new optimizer, and move the state with load_state_dict"
             )
+        is_new = is_ours(type(self)) and not hasattr(type(self), name) and name not in vars(self)
+        if is_new and (meant := meant_option(name, defaults)):
+            warn_user(f"setting {name} has no effect on the steps; this optimizer's option is called {meant}")
         super().__setattr__(name, value)
 
     def step(self, params: Any, grads: Any, zero_grads: bool = False, *, stream: Any = None) -> StepResult:
@@ -95,6 +105,7 @@ class Optimizer:
             if not plan.work.job_count:
                 warn_user("bind got no gradient, so its steps will change nothing; bind once they exist")
             plan.commit()
+            plan.note_gradients()
             self._stepper.keep(plan)
         return partial(
             self.step, in_new_containers(params), in_new_containers(grads), zero_grads, stream=stream
@@ -112,8 +123,7 @@ class Optimizer:
 
     @lr.setter
     def lr(self, value: Rate) -> None:
-        with self._stepper.lock:
-            self._stepper.settings.values["lr"] = rate("lr", value)
+        self._stepper.settings.assign("lr", value)
 
     @property
     def steps(self) -> int:
@@ -123,7 +133,8 @@ class Optimizer:
     @property
     def loss_scale(self) -> float:
         """What to multiply the next loss by: 1 without loss scaling."""
-        return self._stepper.read_ledger("loss_scale")
+        scale = self._stepper.settings.values["loss_scale"]
+        return float(scale(0)) if isinstance(scale, Live) else self._stepper.read_ledger("loss_scale")
 
     @property
     def state(self) -> dict[str, dict[str, Any]]:
@@ -141,7 +152,8 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """Copies on the host of the state, under "state", and the counts. Options are in `get_config`."""
         self._refuse_if_sharded("state_dict")
-        return self._stepper.state_dict(copy=True)
+        with self._stepper.lock:
+            return on_the_host(self._stepper.live_state_dict(), copy=True)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a copy of `state_dict`. On an error the optimizer stays as it was."""
@@ -152,7 +164,7 @@ class Optimizer:
         """Write the options, counts and state to one safetensors file, which `optim.load` reads."""
         self._refuse_if_sharded("save")
         with self._stepper.lock:
-            checkpoint.write(file, self.get_config(), self._stepper.state_dict(copy=False))
+            checkpoint.write(file, self.get_config(), self._stepper.live_state_dict())
 
     def __repr__(self) -> str:
         changed = {
@@ -170,9 +182,8 @@ class Optimizer:
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         options, state_dict, added_by_user = saved
         Optimizer.__init__(self, **options)
-        self._stepper.load_state_dict(
-            state_dict, copy=True
-        )  # Unpickled arrays may be read-only, or mapped to a file.
+        # Unpickled arrays may be read-only, or mapped to a file.
+        self._stepper.load_state_dict(state_dict, copy=True, has_the_options=True)
         vars(self).update(added_by_user)
 
     def _refuse_if_sharded(self, action: str) -> None:

@@ -11,6 +11,13 @@ def _fragments(pattern: str) -> set[str]:
     return set(re.split(r"[*?]|\[.*\]", pattern, flags=re.S)) - {""} or {""}
 
 
+def _fits(path: str, pattern: str) -> bool:
+    """Brackets may also be meant as they stand, as in "h[0].*"."""
+    if fnmatch.fnmatchcase(path, pattern):
+        return True
+    return "[" in path and fnmatch.fnmatchcase(path, pattern.replace("[", "[[]"))
+
+
 class Patterns:
     """Each is filed under its rarest fragment, so a path meets only those whose fragment it contains."""
 
@@ -20,12 +27,11 @@ class Patterns:
         self._by_fragment: dict[str, list[int]] = collections.defaultdict(list)
         uses = collections.Counter(fragment for pattern in patterns for fragment in _fragments(pattern))
         for number, pattern in enumerate(patterns):
+            self._literal[pattern].append(number)
             if re.search(r"[*?[]", pattern):
                 self._by_fragment[min(_fragments(pattern), key=lambda f: (uses[f], -len(f), f))].append(
                     number
                 )
-            else:
-                self._literal[pattern].append(number)
         self._lengths = set(map(len, self._by_fragment))
 
     def matches(self, path: str) -> tuple[int, ...]:
@@ -36,5 +42,5 @@ class Patterns:
             for start in range(len(path) - length + 1)
         }
         candidates = [number for part in parts for number in self._by_fragment.get(part, ())]
-        found = [number for number in candidates if fnmatch.fnmatchcase(path, self._patterns[number])]
-        return tuple(sorted(found + self._literal.get(path, [])))
+        found = [number for number in candidates if _fits(path, self._patterns[number])]
+        return tuple(sorted({*found, *self._literal.get(path, ())}))

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..kernels.interface import (
     LR,
     RESIDUAL,
     Algorithm,
     Held,
     Layout,
+    Options,
     Template,
     TreePlan,
     allocate_like,
@@ -17,11 +20,12 @@ from ..kernels.interface import (
     is_compensated,
     is_laid_out_like,
     on_host,
+    options,
     options_row,
     tensor_key,
 )
-from .settings import PathSettings, Rate, Settings, rate_at
-from .state import State, check_slot_names
+from .settings import Live, PathSettings, Rate, Settings, rate_at, value_at, varies
+from .state import State, check_slot_names, lasting_slots
 
 _SPARE_PATHS = 4096
 
@@ -29,6 +33,20 @@ _SPARE_PATHS = 4096
 def check_tie(settings: Settings, owner: str, path: str) -> None:
     if settings.for_path(path) != settings.for_path(owner):
         raise ValueError(f"{owner!r} and {path!r} are one tied weight, but their groups disagree")
+
+
+def _row(chosen: Options, given: Mapping[str, Any]) -> list[float]:
+    common = ("weight_decay", "decoupled_weight_decay", "maximize", "clip_value", "seed")
+    return options_row(chosen, *(given[name] for name in common))
+
+
+def _moved_to_suit(array: Any, label: str, param: Layout, number: int) -> Any:
+    """Loaded state on its parameter's device and in its memory order, unless it is mapped to a file."""
+    buffer = describe(array, label)
+    is_mapped = isinstance(array, np.memmap) and buffer.layout.device == param.device
+    if is_mapped or buffer.layout.shape != param.shape or is_laid_out_like(buffer.layout, param):
+        return array
+    return allocate_like(param, buffer.layout.dtype, on_host(buffer), number)
 
 
 class Planner(TreePlan):
@@ -47,8 +65,9 @@ class Planner(TreePlan):
         )
         self.adopted: dict[str, Mapping[str, Any]] = {}  # in this step, with their state
         self._groups: dict[int, tuple[int, Template]] = {}  # by the id of their PathSettings
-        self._rates: list[tuple[Rate | None, float]] = []
-        self._has_group_schedule, self._deleted = False, 0
+        self._group_settings: list[PathSettings] = []
+        self._varying_guards = [name for name in ("clip_norm", "loss_scale") if varies(settings.values[name])]
+        self._has_varying, self._has_schedule, self._deleted = bool(self._varying_guards), False, 0
         self.written_lr: Rate | None = None
 
     def note_changes(self) -> None:
@@ -58,19 +77,35 @@ class Planner(TreePlan):
             self._deleted += path not in self.state.entries
         self.is_worn |= self._deleted > _SPARE_PATHS + len(self.state.entries)
 
-    def set_rates(self, lr: Rate) -> None:
-        is_scheduled = callable(lr) or self._has_group_schedule
-        if is_scheduled:
-            self.counts.catch_up()
-        steps = int(self.counts.ledger.steps)
+    def write_options(self, lr: Rate) -> None:
+        """Those that may differ from the last step's."""
+        settings, counts = self._settings, self.counts
+        if self._has_schedule or not isinstance(lr, float | Live):
+            counts.catch_up()
+        steps = int(counts.ledger.steps)
         base = rate_at(lr, steps)
-        for group, (own, scale) in enumerate(self._rates):
-            self.options[group, LR] = (base if own is None else rate_at(own, steps)) * scale
-        self.written_lr = None if is_scheduled else lr
+        for group, own in enumerate(self._group_settings):
+            given = own.given
+            if own.varying:
+                given = given | {name: settings.now(name, given[name], steps) for name in own.varying}
+                self.options[group] = _row(
+                    options.checked_options(self._algorithm, given | {"lr": 1.0}), given
+                )
+            self.options[group, LR] = (base if given["lr"] is None else rate_at(given["lr"], steps)) * given[
+                "lr_scale"
+            ]
+        if self._varying_guards:
+            counts.catch_up()
+            for name in self._varying_guards:
+                setattr(counts.ledger, name, settings.now(name, settings.values[name], steps))
+        self.written_lr = None if callable(lr) or self._has_varying else lr
 
-    def rates(self) -> list[float]:
-        rates: list[float] = self.options[: len(self._rates), LR].tolist()
-        return rates
+    def varying_cells(self) -> list[float]:
+        """What processes that step together should agree on."""
+        cells: list[float] = self.options[: self.work.group_count, LR].tolist()
+        for group, own in enumerate(self._group_settings):
+            cells += np.minimum(self.options[group], 1e300).tolist() if own.varying else ()
+        return cells
 
     def concerns(self) -> dict[str, str]:
         """What may well be a mistake, by a key that lets the optimizer say each thing once."""
@@ -121,22 +156,25 @@ class Planner(TreePlan):
         group, template = self._groups.get(id(own)) or self._add_group(own)
         names = (*template.slots, *["residual"] * is_compensated(template, param))
         self.adopted[path] = slots = self._slots(path, param, own, template)
+        self.meet(index, has_state=bool(names) and owner == index and not self._first_elements)
         counter, key = self.state.counts.counter(path), tensor_key(path, self._first_elements.get(path, 0))
         self.set_state(
             owner, self.template_number(template), group, counter, key, [slots[name] for name in names]
         )
 
     def _add_group(self, own: PathSettings) -> tuple[int, Template]:
-        clip_value, seed = self._settings.values["clip_value"], self._settings.values["seed"]
-        decay, decoupled = own.weight_decay, own.decoupled_weight_decay
-        group = self.add_group(options_row(own.options, decay, decoupled, own.maximize, clip_value, seed))
-        slots = self._algorithm.slots_for(own.options)
+        given = own.given
+        group = self.add_group(
+            _row(own.options, given | {name: value_at(given[name], 0) for name in own.varying})
+        )
+        l2 = given["weight_decay"] != 0 and not given["decoupled_weight_decay"]
         self._groups[id(own)] = (
             group,
-            Template(slots, own.rounding, clip_value is not None, decay != 0 and not decoupled),
+            Template(own.slots, given["rounding"], given["clip_value"] is not None, l2),
         )
-        self._rates.append((own.own_lr, own.lr_scale))
-        self._has_group_schedule |= callable(own.own_lr)
+        self._group_settings.append(own)
+        self._has_varying |= callable(given["lr"]) or bool(own.varying)
+        self._has_schedule |= callable(given["lr"]) and not isinstance(given["lr"], Live)
         self.written_lr = None
         return self._groups[id(own)]
 
@@ -145,7 +183,9 @@ class Planner(TreePlan):
         new: dict[str, Any] = {}
         if found is None:
             dtype = (
-                param.dtype if own.state_dtype == "param" else own.state_dtype or compute_type(param.dtype)
+                param.dtype
+                if own.given["state_dtype"] == "param"
+                else own.given["state_dtype"] or compute_type(param.dtype)
             )
             for number, name in enumerate(template.slots):
                 initial = self._algorithm.slots[name].initial
@@ -153,11 +193,11 @@ class Planner(TreePlan):
                     param, dtype, getattr(own.options, initial) if initial else 0.0, number
                 )
         else:
-            check_slot_names(path, found, template.slots)
-            for number, (name, array) in enumerate(found.items() if path in self.state.loaded else ()):
-                buffer = describe(array, f"the state {name!r} of {path!r}")
-                if buffer.layout.shape == param.shape and not is_laid_out_like(buffer.layout, param):
-                    new[name] = allocate_like(param, buffer.layout.dtype, on_host(buffer), number)
+            check_slot_names(path, found, template.slots, lasting_slots(self._algorithm))
+            for number, name in enumerate(list(found) if path in self.state.loaded else ()):
+                # At once, so that two copies of all the state never exist. Only its place changes.
+                found[name] = _moved_to_suit(found[name], f"the state {name!r} of {path!r}", param, number)
+                self.state.changes.paths.discard(path)
         if is_compensated(template, param) and "residual" not in (found or ()):
             new["residual"] = allocate_like(param, RESIDUAL, 0.0, len(template.slots))
         return found if found is not None and not new else {**(found or {}), **new}

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
+
 from ..kernels.interface import REQUIRED, Algorithm, Options, float_name
 from ..kernels.interface import options as check
 from .patterns import Patterns
@@ -75,29 +77,71 @@ _ALSO_IN_GROUPS = (
 RESERVED = frozenset((*COMMON_DEFAULTS, *_ALSO_IN_GROUPS))
 
 
+class Live:
+    """An array of one number, which its owner may change between steps. It is saved as the number."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __call__(self, step: int) -> Any:
+        return self.array.item()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Live) and other.array is self.array
+
+    def __repr__(self) -> str:
+        return repr(self.array)
+
+
+def varies(value: Any) -> bool:
+    return callable(value) or (type(value) is tuple and any(map(callable, value)))
+
+
+def value_at(value: Any, steps: int) -> Any:
+    """An option for the step after `steps` applied ones, unchecked."""
+    if type(value) is tuple:
+        return tuple([part(steps) if callable(part) else part for part in value])
+    return value(steps) if callable(value) else value
+
+
 class PathSettings(NamedTuple):
-    options: Options  # with a stand-in for lr, which is set at every step
-    own_lr: Rate | None
-    weight_decay: float
-    decoupled_weight_decay: bool
-    maximize: bool
-    lr_scale: float
-    state_dtype: str | None
-    rounding: str
+    given: dict[str, Any]  # All the options. Its lr is None unless a group has one.
+    options: Options  # the algorithm's, as they stand, with a stand-in for lr
+    slots: tuple[str, ...]
+    varying: tuple[str, ...]  # the options other than lr that have to be read at each step
 
 
-def rate(name: str, value: Any) -> Rate:
+def rate_at(lr: Rate, steps: int) -> float:
+    if not callable(lr):
+        return lr
+    return check.non_negative(
+        "lr" if isinstance(lr, Live) else f"the lr that the schedule gave for step {steps}", lr(steps)
+    )
+
+
+def _rate(name: str, value: Any) -> Rate:
     if isinstance(value, list | dict | Iterator):
         raise TypeError(f"{name} must be a number or a schedule; parameters are passed to `step`, not here")
     return value if callable(value) else check.non_negative(name, value)
 
 
-def rate_at(lr: Rate, steps: int) -> float:
-    return (
-        check.non_negative(f"the lr that the schedule gave for step {steps}", lr(steps))
-        if callable(lr)
-        else lr
-    )
+def _kept_live(given: Any, checked: Any) -> Any:
+    """`checked`, but with any array that a number came from in that number's place."""
+    if type(checked) is tuple:
+        return tuple(
+            [
+                _kept_live(given[k : k + 1] if hasattr(given, "ndim") else given[k], part)
+                for k, part in enumerate(checked)
+            ]
+        )
+    is_mutable = type(checked) is float and check.is_array_of_one(given) and not isinstance(given, np.generic)
+    return Live(given) if is_mutable else checked
+
+
+def _unwrapped(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_unwrapped, value))
+    return value.array if isinstance(value, Live) else value
 
 
 def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
@@ -105,19 +149,19 @@ def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
         return value
     if not isinstance(value, str):
         return check.positive(name, value)
-    if value != "dynamic":
+    if value.lower() != "dynamic":
         raise ValueError(f'loss_scale must be a number, "dynamic" or a DynamicScale, not {value!r}')
     return DynamicScale()
 
 
 def _state_dtype(name: str, value: Any) -> str | None:
-    return (
-        value if value is None or (isinstance(value, str) and value == "param") else float_name(name, value)
-    )
+    if value is None:
+        return None
+    return "param" if isinstance(value, str) and value.lower() == "param" else float_name(name, value)
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "lr": rate,
+    "lr": _rate,
     "lr_scale": check.non_negative,
     "weight_decay": check.non_negative,
     "decoupled_weight_decay": check.flag,
@@ -142,8 +186,8 @@ def refuse_unknown(given: Collection[str], known: Collection[str], owner: str) -
 
 def group_pairs(groups: Any) -> Sequence[tuple[str, Mapping[str, Any]]]:
     pairs = list(groups.items()) if isinstance(groups, Mapping) else [] if groups is None else groups
-    if not isinstance(pairs, list | tuple) or not all(
-        isinstance(pair, list | tuple)
+    if not check.is_sequence(pairs) or not all(
+        check.is_sequence(pair)
         and len(pair) == 2
         and isinstance(pair[0], str)
         and isinstance(pair[1], Mapping)
@@ -168,6 +212,7 @@ class Settings:
         groups = merged.pop("groups")
         self.values = self._checked(merged)
         self.groups = self._checked_groups(groups)
+        self.assigned: set[str] = set()  # since the optimizer was made
         self._patterns = Patterns([pattern for pattern, _ in self.groups])
         self._by_matches: dict[tuple[int, ...], PathSettings] = {(): self._merge()}
         all_groups = {name: value for _, own in self.groups for name, value in own.items()}
@@ -203,14 +248,23 @@ class Settings:
         matched = {number for path in paths if self.groups for number in self._patterns.matches(path)}
         return [pattern for number, (pattern, _) in enumerate(self.groups) if number not in matched]
 
+    def assign(self, name: str, value: Any) -> None:
+        self.values[name] = self.checked(name, value)
+        self.assigned.add(name)
+
+    def checked(self, name: str, value: Any) -> Any:
+        value, defaults = _unwrapped(value), self._algorithm.defaults
+        plain = (
+            _CHECKS[name](name, value) if name in _CHECKS else check.like_default(name, value, defaults[name])
+        )
+        return _kept_live(value, plain)
+
+    def now(self, name: str, value: Any, steps: int) -> Any:
+        """Checked."""
+        return self.checked(name, value_at(value, steps)) if varies(value) else value
+
     def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = self._algorithm.defaults
-        return {
-            name: _CHECKS[name](name, value)
-            if name in _CHECKS
-            else check.like_default(name, value, defaults[name])
-            for name, value in given.items()
-        }
+        return {name: self.checked(name, value) for name, value in given.items()}
 
     def _checked_groups(self, groups: Any) -> list[tuple[str, dict[str, Any]]]:
         checked = []
@@ -226,5 +280,15 @@ class Settings:
         merged: dict[str, Any] = {**self.values, "lr": None, "lr_scale": 1.0}
         for own in groups:
             merged.update(own)
-        options = check.checked_options(self._algorithm, {**merged, "lr": 1.0})
-        return PathSettings(options, merged["lr"], *(merged[name] for name in _ALSO_IN_GROUPS))
+        algorithm, varying = (
+            self._algorithm,
+            tuple(n for n, value in merged.items() if n != "lr" and varies(value)),
+        )
+        current = {name: value_at(merged[name], 0) for name in varying}
+        options = check.checked_options(algorithm, {**merged, **current, "lr": 1.0})
+        slots = [
+            name
+            for name, slot in algorithm.slots.items()
+            if slot.when in varying or name in algorithm.slots_for(options)
+        ]
+        return PathSettings(merged, options, tuple(slots), varying)

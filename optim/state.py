@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..kernels.interface import Counts
+from ..kernels.interface import Algorithm, Counts
 
 
 class Changes:
@@ -134,8 +134,16 @@ class State:
         )
 
 
-def check_slot_names(path: str, found: Mapping[str, Any], expected: tuple[str, ...]) -> None:
-    if found.keys() - {"residual"} != set(expected):
+def lasting_slots(algorithm: Algorithm) -> dict[str, str]:
+    """Those that may outlast the number that called for them, as when momentum falls to 0; and its name."""
+    optional = {name: slot.when for name, slot in algorithm.slots.items() if slot.when}
+    return {name: when for name, when in optional.items() if type(algorithm.defaults[when]) is not bool}
+
+
+def check_slot_names(
+    path: str, found: Mapping[str, Any], expected: tuple[str, ...], lasting: Iterable[str]
+) -> None:
+    if not set(expected) <= found.keys() <= {*expected, *lasting, "residual"}:
         raise ValueError(
             f"the state of {path!r} has the slots {list(found)}, but these options need {list(expected)}"
         )

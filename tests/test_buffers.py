@@ -93,10 +93,11 @@ def test_torch_parameters(dtype):
     assert torch.equal(param, -grad.to(dtype))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_torch_tensors_without_plain_memory_are_refused():
     torch = pytest.importorskip("torch")
     opt, param = optim.SGD(), torch.ones(3)
-    for grad in (torch.ones(3).to_sparse(), torch.ones(3, device="meta"), torch.ones(3)._neg_view()):
+    for grad in (torch.ones(3, 1).to_sparse_csr(), torch.ones(3, device="meta"), torch.ones(3)._neg_view()):
         opt.step({"w": param}, {"w": torch.ones(3)})
         with pytest.raises(TypeError, match="gradient 'w'"):
             opt.step({"w": param}, {"w": grad})

@@ -173,7 +173,7 @@ DAMAGE = {
         "damaged",
     ),
     "foreign": (lambda content: safetensors.numpy.save({"w": np.ones(1)}), "not a fusestep"),
-    "newer": (with_metadata(version="2"), "newer"),
+    "newer": (with_metadata(version="3"), "newer"),
     "no-counts": (with_metadata(progress="{}"), "damaged"),
     "bad-json": (with_metadata(config="{"), ""),
     "unknown-class": (with_metadata(config='{"class": "Mine", "options": {}}'), "Mine"),

@@ -155,77 +155,82 @@ def test_zero_grads_refuses_shared_and_read_only_gradients(device):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "options", "cause"),
     [
-        ("Adam", {"lr": -1}),
-        ("Adam", {"lr": float("nan")}),
-        ("Adam", {"lr": "0.1"}),
-        ("Adam", {"betas": (0.9, 1)}),
-        ("Adam", {"betas": 0.9}),
-        ("Adam", {"eps": -1e-8}),
-        ("Adam", {"weight_decay": float("inf")}),
-        ("Adam", {"maximize": "no"}),
-        ("Adam", {"clip_value": 0}),
-        ("Adam", {"rounding": "up"}),
-        ("Adam", {"seed": 0.5}),
-        ("Adam", {"weight_decy": 0.1}),
-        ("SGD", {"nesterov": True}),
-        ("SGD", {"dampening": 2}),
-        ("RMSprop", {"alpha": 1.5}),
-        ("Adadelta", {"rho": 1.5}),
+        ("Adam", {"lr": -1}, "lr must be finite and at least 0"),
+        ("Adam", {"lr": float("nan")}, "lr must be finite"),
+        ("Adam", {"lr": "0.1"}, "lr must be a real number"),
+        ("Adam", {"betas": (0.9, 1)}, "betas must each be below 1"),
+        ("Adam", {"lr": np.ones(2)}, "lr must be a real number"),
+        ("Adam", {"betas": 0.9}, "betas must be 2 numbers"),
+        ("Adam", {"eps": -1e-8}, "eps must be finite and at least 0"),
+        ("Adam", {"weight_decay": float("inf")}, "weight_decay must be finite"),
+        ("Adam", {"maximize": "no"}, "maximize must be True or False"),
+        ("Adam", {"clip_value": 0}, "clip_value must be above 0"),
+        ("Adam", {"rounding": "up"}, "rounding must be one of"),
+        ("Adam", {"seed": 0.5}, "seed must be an integer"),
+        ("Adam", {"weight_decy": 0.1}, "(no option|unexpected keyword argument) 'weight_decy'"),
+        ("SGD", {"nesterov": True}, "nesterov needs momentum"),
+        ("SGD", {"dampening": 2}, "dampening must be at most 1"),
+        ("RMSprop", {"alpha": 1.5}, "alpha must be at most 1"),
+        ("Adadelta", {"rho": 1.5}, "rho must be at most 1"),
     ],
     ids=str,
 )
-def test_options_out_of_range(name, options):
+def test_options_out_of_range(name, options, cause):
     (option,) = options
     buffers = [np.ones(1) for _ in range({"SGD": 2, "RMSprop": 3}.get(name, 4))]
-    with pytest.raises((TypeError, ValueError), match=option):
+    with pytest.raises((TypeError, ValueError), match=cause):
         getattr(optim, name)(**options)
-    with pytest.raises((TypeError, ValueError), match=option):
+    in_a_group = f"has no option '{option}'" if option in ("clip_value", "seed") else cause
+    with pytest.raises((TypeError, ValueError), match=rf"group '\*'.*{in_a_group}"):
         getattr(optim, name)(groups={"*": options})
-    with pytest.raises((TypeError, ValueError), match=option):
+    with pytest.raises((TypeError, ValueError), match=cause):
         getattr(kernels, name.lower())(*buffers, step=1, **options)
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "cause"),
     [
-        {"clip_norm": -1},
-        {"loss_scale": "auto"},
-        {"loss_scale": 0},
-        {"state_dtype": "int8"},
-        {"groups": ["*"]},
+        ({"clip_norm": -1}, "clip_norm must be above 0"),
+        ({"loss_scale": "auto"}, "loss_scale must be a number, .dynamic."),
+        ({"loss_scale": 0}, "loss_scale must be above 0"),
+        ({"state_dtype": "int8"}, "state_dtype must be one of"),
+        ({"groups": ["*"]}, "groups must map patterns to options"),
     ],
     ids=str,
 )
-def test_class_options_out_of_range(options):
-    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+def test_class_options_out_of_range(options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
         optim.Adam(**options)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda p, g, m, v: kernels.adam(p, g, m, v), "step"),
-        (lambda p, g, m, v: kernels.adam(p, g, m, v, step=None), "step"),
-        (lambda p, g, m, v: kernels.adam(p, g, m, v, step=0), "step"),
-        (lambda p, g, m, v: kernels.adam(p, g, m, v, step=1.5), "step"),
+        (lambda p, g, m, v: kernels.adam(p, g, m, v), "missing.*'step'"),
+        (lambda p, g, m, v: kernels.adam(p, g, m, v, step=None), "needs step="),
+        (lambda p, g, m, v: kernels.adam(p, g, m, v, step=0), "step must be at least 1"),
+        (lambda p, g, m, v: kernels.adam(p, g, m, v, step=1.5), "step must be an integer"),
         (lambda p, g, m, v: kernels.adam([p], [g], [m], [v], step=[1, 2]), "step has 2"),
-        (lambda p, g, m, v: kernels.adam(p, g, m, None, step=1), "exp_avg_sq"),
-        (lambda p, g, m, v: kernels.adabound(p, g, m, v, step=1), "base_lr"),
-        (lambda p, g, m, v: kernels.adagrad(p, g, m, lr_decay=0.1), "step"),
-        (lambda p, g, m, v: kernels.sgd(p, g, m, momentum=0.9, dampening=0.1), "step"),
-        (lambda p, g, m, v: kernels.sgd(p, g, rounding="stochastic"), "step"),
-        (lambda p, g, m, v: kernels.sgd(p, g, m, rounding="compensated", residual=v.view("i2")), "step"),
-        (lambda p, g, m, v: kernels.sgd(p, g, momentum=0.9), "momentum_buffer"),
-        (lambda p, g, m, v: kernels.sgd(p, g, rounding="compensated"), "residual"),
-        (lambda p, g, m, v: kernels.sgd(p, g, rounding="compensated", residual=m), "int16"),
-        (lambda p, g, m, v: kernels.sgd(p, g, residual=m.view("i2")), "compensated"),
+        (lambda p, g, m, v: kernels.adam(p, g, m, None, step=1), "needs the buffer exp_avg_sq"),
+        (lambda p, g, m, v: kernels.adabound(p, g, m, v, step=1), "missing.*'base_lr'"),
+        (lambda p, g, m, v: kernels.adagrad(p, g, m, lr_decay=0.1), "needs step="),
+        (lambda p, g, m, v: kernels.sgd(p, g, m, momentum=0.9, dampening=0.1), "needs step="),
+        (lambda p, g, m, v: kernels.sgd(p, g, rounding="stochastic"), "needs step="),
+        (
+            lambda p, g, m, v: kernels.sgd(p, g, m, rounding="compensated", residual=v.view("i2")),
+            "stochastically",
+        ),
+        (lambda p, g, m, v: kernels.sgd(p, g, momentum=0.9), "momentum needs the buffer"),
+        (lambda p, g, m, v: kernels.sgd(p, g, rounding="compensated"), "needs residual="),
+        (lambda p, g, m, v: kernels.sgd(p, g, rounding="compensated", residual=m), "must be int16"),
+        (lambda p, g, m, v: kernels.sgd(p, g, residual=m.view("i2")), "only used with"),
         (lambda p, g, m, v: kernels.sgd([p, m], [g]), "grad has 1"),
         (lambda p, g, m, v: kernels.sgd([p], g), "lists"),
         (lambda p, g, m, v: kernels.sgd(p, g, dtype="float64"), "untyped"),
         (lambda p, g, m, v: kernels.sgd(p, g, stream=7), "GPU"),
-        (lambda p, g, m, v: kernels.set_num_threads(0), "threads"),
+        (lambda p, g, m, v: kernels.set_num_threads(0), "threads must be from 1"),
     ],
 )
 def test_bad_calls_of_functions(call, message):
@@ -244,9 +249,9 @@ def test_assigning_a_fixed_option_is_an_error():
     ("mistake", "message"),
     [
         (lambda: optim.Adam([np.ones(2), np.ones(3)]), "passed to `step`"),
-        (lambda: optim.Adam(eps=[1, [2]]), "eps"),
+        (lambda: optim.Adam(eps=[1, [2]]), "eps must be a real"),
         (lambda: optim.SGD().step(iter([np.ones(2)]), [np.ones(2)]), "params is a list_iterator"),
-        (lambda: kernels.sgd([np.ones(2)] * 2, [np.ones(2)] * 2, step=[1, [2]]), "step"),
+        (lambda: kernels.sgd([np.ones(2)] * 2, [np.ones(2)] * 2, step=[1, [2]]), "step must be an integer"),
         (lambda: optim.SGD().step(np.ones(2), optim.Rows([0, [1]], [1, 1])), "indices in gradient"),
         (lambda: optim.SGD().step(np.ones(2), optim.Rows(np.ma.array([0], mask=True), [1])), "masked"),
         (lambda: optim.SGD().step(np.ones(2), optim.Rows([np.ma.array([0], mask=True)], [[1]])), "masked"),
@@ -257,7 +262,7 @@ def test_assigning_a_fixed_option_is_an_error():
         (lambda: optim.SGD().step(np.ones((2, 1)), optim.Rows([0], [(np.ma.masked,)])), "masked"),
         (lambda: optim.SGD().step(np.ones(2), optim.Rows([0], [None])), "values in gradient"),
         (lambda: optim.schedules.exponential(1, 10, 1)(400), "overflows"),
-        (lambda: optim.from_config({"class": "SGD", "options": {"groups": [1]}}), "groups"),
+        (lambda: optim.from_config({"class": "SGD", "options": {"groups": [1]}}), "groups must map"),
     ],
 )
 def test_slips_get_their_own_words(mistake, message):

@@ -20,6 +20,7 @@ FACTORS = {
     "rounding": ("nearest", "stochastic", "compensated"),
     "clips": (False, True),
     "zero_grads": (False, True),
+    "l2": (False, True),
     "arch": ("sm_75", "sm_80", "sm_90"),
     "strided": (False, True),
 }

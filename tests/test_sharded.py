@@ -19,6 +19,7 @@ from support.processes import mpiexec
         "traffic_and_memory",
         "errors_reach_every_rank",
         "changing_loops",
+        "resumes_to_the_same_bits",
     ],
 )
 def test_job(tmp_path, ranks, job):

@@ -12,6 +12,7 @@ from numpy import float32, ndarray
 from ..codegen import coefficients
 from ..codegen.cpython import (
     Out,
+    PyDict_GetItem,
     PyFloat_AsDouble,
     PyLong_AsLongLongAndOverflow,
     PyObject_Size,
@@ -86,16 +87,11 @@ def _whole_number(value: Object) -> float:
 
 
 @routine
-def _is_sequence(value: Object) -> bool:
-    kind = type_of(value)
-    if kind is ndarray:
+def _lists_buffers(frame: Frame, value: Object) -> bool:
+    if type_of(value) is ndarray:
         return False
-    return (
-        kind is list
-        or kind is tuple
-        or PyType_IsSubtype(kind, list) != 0
-        or PyType_IsSubtype(kind, tuple) != 0
-    )
+    known = PyDict_GetItem(frame.containers, type_of(value))
+    return is_true(known) if known else cast(bool, frame.plan.lists_buffers(value))
 
 
 @routine
@@ -153,7 +149,7 @@ def _take_settings(call: Call, arguments: Object) -> None:
 @routine
 def _take_buffers(call: Call, arguments: Object) -> None:
     frame, params = call.frame[0], items_of(arguments)[FIRST_BUFFER]
-    listed = frame.listed = _is_sequence(params)
+    listed = frame.listed = _lists_buffers(frame, params)
     count, operand = PyObject_Size(params) if listed else 1, 0
     if count > call.capacity:
         frame.plan.reserve(count)
@@ -161,7 +157,7 @@ def _take_buffers(call: Call, arguments: Object) -> None:
         given = items_of(arguments)[FIRST_BUFFER + place]
         if given is None and place >= FIRST_SLOT:
             continue
-        is_list = _is_sequence(given)
+        is_list = _lists_buffers(frame, given)
         if is_list:  # A copy, which keeps the items alive and which no other thread can change.
             given = hold(frame.reader.held, PySequence_Tuple(given))
         if is_list != listed or (listed and PyObject_Size(given) != count):
@@ -182,7 +178,10 @@ def _take_buffers(call: Call, arguments: Object) -> None:
 @routine
 def _take_steps(frame: Frame, step: Object) -> None:
     """Counts stand one short of the step that is taken. The optimizer's is the first tensor's."""
-    counts, listed = cast(Pointer[float], frame.work.ledger + sizeof(Ledger)), _is_sequence(step)
+    counts, listed = (
+        cast(Pointer[float], frame.work.ledger + sizeof(Ledger)),
+        type_of(step) is list or type_of(step) is tuple,
+    )
     if listed:
         step = hold(frame.reader.held, PySequence_Tuple(step))
     plain = not listed or PyObject_Size(step) == frame.leaf_count

@@ -17,6 +17,7 @@ from ..common.dtypes import float_name
 from ..common.records import Table, address_of
 from ..common.tables import FIRST_SLOT
 from ..interop.reader import Held
+from ..plan.containers import lists_buffers
 from ..plan.forms import Template
 from ..plan.plan import Plan
 from . import arguments, options
@@ -103,6 +104,8 @@ class _CallPlan(_ListPlan):
         ]
         self._template, self._approved = Template(), (None, None)
         self._absent: list[str] = []
+        self.listing: dict[type, bool] = {}
+        self.frame.containers = id(self.listing)
         self.reserve(1)
         self.call_address, self.run = int(address_of(self._call)), entry(arguments.run)
 
@@ -143,7 +146,7 @@ class _CallPlan(_ListPlan):
             untyped=None if dtype is None else float_name("dtype", dtype),
             has_step=step is not None,
         )
-        if "residual" in self.names and rounding != "compensated":
+        if "residual" in self.names and self._template.rounding != "compensated":
             raise ValueError('residual is only used with rounding="compensated"')
         for name, slot in all_slots.items():
             if (
@@ -187,9 +190,12 @@ class _CallPlan(_ListPlan):
             raise ValueError(f"step has {len(steps)} entries, but there are {count} parameters")
         self.counts.of_tensors[:count] = np.subtract(steps, 1)
 
+    def lists_buffers(self, value: Any) -> bool:
+        return self.listing.setdefault(type(value), lists_buffers(value))
+
     def refuse_lists(self, given: tuple[Any, ...], place: int) -> NoReturn:
         name, value, params = self._caller.buffers[place], given[FIRST_BUFFER + place], given[FIRST_BUFFER]
-        if isinstance(value, list | tuple) != isinstance(params, list | tuple):
+        if lists_buffers(value) != lists_buffers(params):
             raise TypeError(f"{name} and param must both be single buffers, or both lists of buffers")
         raise ValueError(f"{name} has {len(value)} buffers, but param has {len(params)}")
 
@@ -208,7 +214,7 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
     except IndexError:
         plan = _ListPlan(None, ("grads", "grads"))
         plan.frame.reads_only = plan.frame.skips_none = True
-    plan.frame.listed = isinstance(grads, list | tuple)
+    plan.frame.listed = lists_buffers(grads)
     held, grads = Held(), tuple(grads) if plan.frame.listed else (grads,)
     plan.reserve(len(grads) or 1)
     entry(arguments.take_gradients)(plan.address, plan, held, grads, plan.template_number(template))

@@ -19,6 +19,7 @@ from ..codegen.intrinsics import F64, I64, Builder, Compiled, Context, Value, ce
 from ..codegen.noise import noise_key
 from ..codegen.snapshot import Snapshot
 from ..common.tables import GRAD
+from .prange import aloud
 
 _OUTSIDE_ONLY = ("rounding", "seed", "residual", "dtype", "stream")
 _FINE, _SHAPES_DIFFER, _SHARED, _BROADCAST = range(4)
@@ -84,7 +85,10 @@ def register(
         numbers = ", ".join(f"np.float64({item})" for item in row)
         step = "0.0" if "step" in absent else "np.float64(step)"
         call = f"run(({', '.join(arrays)}), ({numbers}), {step}, np.float64(grad_scale), zero_grads)"
-        return define("\n    ".join([*checks, call]), run=run, math=math, np=np)
+        passed = ", ".join(name for name in parameters if name not in absent)
+        scope: dict[str, Any] = {"run": run, "math": math, "np": np, "__name__": __name__}
+        exec("\n    ".join([f"def checked_step({passed}):", *checks, call]), scope)
+        return define(f"step_aloud({passed})", step_aloud=aloud(scope["checked_step"], algorithm.name))
 
     typer = define("return implement(locals())", implement=implement)
     overload(kernel, jit_options={"forceinline": True, "_nrt": False, "error_model": "numpy"})(typer)

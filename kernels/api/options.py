@@ -1,9 +1,10 @@
 """Checks of single options. Each returns a plain Python value, or raises an error that names the option."""
 
+import contextlib
 import math
 import operator
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,29 @@ _MAX_COUNT = 2**53  # Counts travel as float64.
 
 def _real(name: str, value: Any) -> float:
     lookalikes = (bool, np.bool_, str, bytes, bytearray, np.complexfloating)
-    if not isinstance(value, lookalikes) and getattr(value, "ndim", 0) == 0:
-        try:
-            return float(value)
-        except (TypeError, ValueError, OverflowError):
-            pass
+    try:
+        number = value.item() if is_array_of_one(value) else value
+        if not isinstance(number, lookalikes) and getattr(number, "ndim", 0) == 0:
+            return float(number)
+    except (TypeError, ValueError, OverflowError):
+        pass
     raise TypeError(f"{name} must be a real number, not {reprlib.repr(value)}")
+
+
+def is_array_of_one(value: Any) -> bool:
+    shape = getattr(value, "shape", None)
+    return isinstance(shape, tuple) and math.prod(shape) == 1 and hasattr(value, "item")
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, str | bytes | bytearray):
+        return False
+    return isinstance(value, Sequence) or (getattr(value, "ndim", 0) == 1 and hasattr(value, "__len__"))
+
+
+def word(value: Any) -> Any:
+    """In lower case, if it is one."""
+    return value.lower() if isinstance(value, str) else value
 
 
 def finite(name: str, value: Any) -> float:
@@ -66,7 +84,9 @@ def integer(name: str, value: Any) -> int:
         try:
             return operator.index(value)
         except TypeError:
-            pass
+            with contextlib.suppress(TypeError):
+                if (number := _real(name, value)).is_integer():
+                    return int(number)
     raise TypeError(f"{name} must be an integer, not {value!r}")
 
 
@@ -77,9 +97,9 @@ def count(name: str, value: Any, least: int = 0) -> int:
 
 
 def rounding(value: Any) -> str:
-    if not isinstance(value, str) or value not in ROUNDINGS:
+    if not isinstance(value, str) or value.lower() not in ROUNDINGS:
         raise ValueError(f"rounding must be one of {', '.join(map(repr, ROUNDINGS))}, not {value!r}")
-    return value
+    return value.lower()
 
 
 def like_default(name: str, value: Any, default: Any) -> Any:
@@ -88,7 +108,7 @@ def like_default(name: str, value: Any, default: Any) -> Any:
         return flag(name, value)
     if type(default) is not tuple:
         return non_negative(name, value)
-    if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(default):
+    if not is_sequence(value) or len(value) != len(default):
         raise TypeError(f"{name} must be {len(default)} numbers, such as {default}, not {value!r}")
     numbers = tuple([non_negative(name, item) for item in value])
     if name == "betas" and max(numbers) >= 1:

@@ -5,10 +5,13 @@ is unreadable, damaged or read-only, kernels are compiled in memory.
 """
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import os
+import re
 import sys
+import time
 import uuid
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +21,8 @@ import numba
 import numpy as np
 
 _CHECKSUM_BYTES = 32
+_DAY, _UNUSED_DAYS = 86_400, 30
+_OWN_NAME = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32})?")  # an entry, or a draft of one
 
 
 def _read_sources() -> dict[Path, bytes]:
@@ -53,11 +58,23 @@ def _folder() -> Path:
 
 def load(name: str) -> bytes | None:
     try:
-        content = (_folder() / name).read_bytes()
+        content = (file := _folder() / name).read_bytes()
+        with contextlib.suppress(OSError):
+            if file.stat().st_mtime < time.time() - _DAY:
+                file.touch()  # Many file systems do not record reads.
     except (OSError, RuntimeError):  # RuntimeError: there is no home folder.
         return None
     checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
     return payload if checksum == hashlib.sha256(name.encode() + payload).digest() else None
+
+
+@functools.cache
+def _drop_unused(folder: Path) -> None:
+    """Once in a process that adds to the folder. Files that are not ours stay."""
+    for file in folder.iterdir():
+        with contextlib.suppress(OSError):
+            if _OWN_NAME.fullmatch(file.name) and file.stat().st_mtime < time.time() - _UNUSED_DAYS * _DAY:
+                file.unlink()
 
 
 def save(name: str, payload: bytes) -> None:
@@ -66,6 +83,7 @@ def save(name: str, payload: bytes) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         folder = _folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _drop_unused(folder)
         draft = folder / f"{name}.{uuid.uuid4().hex}"
         try:
             draft.write_bytes(hashlib.sha256(name.encode() + payload).digest() + payload)

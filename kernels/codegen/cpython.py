@@ -33,6 +33,20 @@ def is_true(value: Object) -> bool:
 
 
 @routine
+def boolean(value: bool) -> Object:
+    found = PyBool_FromLong(value)
+    Py_DecRef(found)
+    return found
+
+
+@routine
+def attribute_is(value: Object, name: Object, expected: Object) -> bool:
+    found = PyObject_GetAttr(value, name)
+    Py_DecRef(found)
+    return found is expected
+
+
+@routine
 def room(memory: Object, size: int) -> int:
     """The address of a bytearray, once it has at least `size` bytes."""
     if PyByteArray_Size(memory) < size:
@@ -55,6 +69,8 @@ def hold(held: Object, new: Object) -> Object:
 
 
 @c_function()
+def PyBool_FromLong(value: int) -> Object: ...
+@c_function()
 def Py_DecRef(value: Object) -> None: ...
 @c_function()
 def PyType_IsSubtype(kind: Object, base: Object) -> Int32: ...
@@ -70,6 +86,8 @@ def PyObject_GetAttr(value: Object, name: Object) -> Object: ...
 def PyObject_HasAttr(value: Object, name: Object) -> Int32: ...
 @c_function(failure=0)
 def PyObject_CallOneArg(function: Object, argument: Object) -> Object: ...
+@c_function(failure=0)
+def PyLong_FromLongLong(number: int) -> Object: ...
 @c_function()
 def PyLong_AsLongLong(value: Object) -> int: ...
 @c_function()

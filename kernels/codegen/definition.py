@@ -4,12 +4,12 @@ import collections
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
+from ..common.lazy import lazy
 from .snapshot import Snapshot
 
 Options = Any  # a named tuple of one algorithm's options
@@ -67,11 +67,11 @@ class Algorithm:
         self._coefficients, self._rule = coefficients, rule
 
     # Taken at first use, by when any helper further down the user's file exists.
-    @cached_property
+    @lazy
     def coefficients(self) -> Snapshot:
         return self._snapshot(self._coefficients)
 
-    @cached_property
+    @lazy
     def rule(self) -> Snapshot:
         return self._snapshot(self._rule)
 
@@ -83,7 +83,7 @@ class Algorithm:
             )
         return snapshot
 
-    @cached_property
+    @lazy
     def sample_options(self) -> Options:
         """Options of the right kinds, in NumPy scalars so that arithmetic on them cannot raise."""
 
@@ -96,7 +96,7 @@ class Algorithm:
 
         return self.options_type(*map(sample, self.defaults.values()))
 
-    @cached_property
+    @lazy
     def sample_coefficients(self) -> tuple[float, ...]:
         """Tells how many coefficients there are, and their names, without compiling anything."""
         required = [name for name, default in self.defaults.items() if default is REQUIRED]

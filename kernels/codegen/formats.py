@@ -106,7 +106,11 @@ class Formats:
         if dtype == "float16":  # Its subnormals are normal in float32, and a third of its range.
             return ir.IntType(1)(0)
         real = F32 if size.type == I32 else F64
-        return self.b.fcmp_ordered("<", self.b.bitcast(size, real), real(2.0 ** (-1022 if (dtype, real) == ("float64", F64) else -126)))
+        return self.b.fcmp_ordered(
+            "<",
+            self.b.bitcast(size, real),
+            real(2.0 ** (-1022 if (dtype, real) == ("float64", F64) else -126)),
+        )
 
     def limit(self, value: Value, largest: Value) -> Value:
         """NaN stays."""

@@ -21,10 +21,10 @@ from typing import Any, cast
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core.compiler_lock import global_compiler_lock
 
 from ..common.records import Record
 from . import cache
+from .compiling import compiling
 from .intrinsics import Builder, Function, Value
 
 _METH_FASTCALL = 0x80
@@ -137,7 +137,7 @@ def _compile(function: Callable[..., Any], name: str) -> bytes:
 def entry(function: Callable[..., int | None]) -> Callable[..., int]:
     """A routine for Python to call, by position and with the addresses of any records. It has the GIL."""
     name = f"{function.__module__}.{function.__name__}.entry"
-    with global_compiler_lock:
+    with compiling():
         key = cache.key("routine", name, llvm.get_process_triple())
         if (payload := cache.load(key)) is None:
             cache.save(key, payload := _compile(function, name))

@@ -10,11 +10,11 @@ import inspect
 import types
 import uuid
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ..common.lazy import lazy
 from .intrinsics import Compiled, jitable
 
 # Their versions are in every cache key, so a name is enough to describe what comes from them.
@@ -49,7 +49,7 @@ class Snapshot:
     def raises(self) -> bool:
         return any(_names(copy.__code__, "RAISE_VARARGS") for copy in self._copies.values())
 
-    @cached_property
+    @lazy
     def compilable(self) -> Compiled:
         for copy in self._copies.values():
             # Machine code from different processes meets in one linker, where equal names are merged.

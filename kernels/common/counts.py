@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .records import CELL, address_of
+from .signals import signals_deferred
 from .tables import Ledger
 from .warning import warn_user
 
@@ -79,10 +80,19 @@ class Counts:
         self.ledger.steps += 1
 
     def catch_up(self, wait: bool = True) -> None:
-        while self.in_flight and (wait or self.in_flight[0].done()):
-            self.cells[:] = np.frombuffer(self.in_flight[0].read())
-            self.in_flight.popleft()
-            self.warn_of_a_long_run()
+        if self.in_flight:
+            with signals_deferred():  # A handler that caught up in between would be set back.
+                while self.in_flight and (wait or self.in_flight[0].done()):
+                    self.cells[:] = np.frombuffer(self.in_flight[0].read())
+                    self.in_flight.popleft()
+                    self.warn_of_a_long_run()
+
+    def newest_ledger(self) -> Ledger:
+        """Changes nothing, so it needs no lock."""
+        try:
+            return Ledger.from_buffer_copy(self.in_flight[-1].read()) if self.in_flight else self.ledger
+        except IndexError:  # Another thread has just caught up.
+            return self.ledger
 
     def warn_of_a_long_run(self) -> None:
         if self.ledger.skips_in_a_row == _LONG_RUN:

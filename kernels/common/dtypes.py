@@ -18,7 +18,7 @@ def compute_type(param_dtype: str) -> str:
 
 def float_name(option: str, dtype: Any) -> str:
     """The name of a float dtype that is given as a string, a NumPy type or a torch dtype."""
-    name = str(dtype).removeprefix("torch.")
+    name = str(dtype).lower().removeprefix("torch.")
     if name not in FLOATS and dtype is not None:
         try:
             name = np.dtype(dtype).name

@@ -11,6 +11,7 @@ from ..common.dtypes import ITEMSIZE
 from ..common.layout import CPU, DEFAULT_STREAM, Buffer, Layout, extent, is_c_contiguous, make_layout
 from . import dlpack
 from .cuda import device_of, require_cuda
+from .foreign import is_immutable
 from .located import OwnArray
 
 _BYTES = ("uint8", "int8", "bytes8", "void8")
@@ -29,6 +30,10 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_sparse(value: Any) -> bool:
+    return is_torch(value) and getattr(value, "is_sparse", False)
+
+
 def torch_stream(device: int) -> int:
     return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream) or DEFAULT_STREAM
 
@@ -38,6 +43,20 @@ def describe(value: Any, label: str) -> Buffer:
     if not buffer.address and 0 not in buffer.layout.shape:
         raise ValueError(f"{label} has no memory of its own; pass a plain, dense array")
     return buffer
+
+
+def is_real_scalar(value: Any) -> bool:
+    return isinstance(value, float | np.floating) or (
+        isinstance(value, np.generic) and value.dtype.name == "bfloat16"
+    )
+
+
+def refuse_scalar(value: Any, label: str) -> None:
+    if isinstance(value, np.generic | int | float | complex):
+        raise TypeError(
+            f"{label} is a scalar ({type(value).__name__}), not an array; use an array of shape (), "
+            "such as np.array(1.0)"
+        )
 
 
 def read_as(buffer: Buffer, label: str, dtype: str, shape: tuple[int, ...] | None) -> Buffer:
@@ -75,11 +94,7 @@ def _as_it_is(value: Any, label: str) -> Buffer:
         return _from_torch(value, label)
     if isinstance(value, OwnArray):
         return value.buffer()
-    if isinstance(value, np.generic | int | float | complex):
-        raise TypeError(
-            f"{label} is a scalar ({type(value).__name__}), not an array; use an array of shape (), "
-            "such as np.array(1.0)"
-        )
+    refuse_scalar(value, label)
     if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
         return _from_cuda_interface(value, interface, label)
     try:
@@ -162,5 +177,6 @@ def _from_dlpack(value: Any, label: str) -> Buffer:
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{label} cannot be shared through DLPack: {error}") from None
     device = int(ordinal) if on_gpu else CPU
-    layout = make_layout(found.dtype, found.itemsize, found.shape, found.strides, device, found.writable)
+    writable = not is_immutable(value, found.address, on_gpu) if found.writable is None else found.writable
+    layout = make_layout(found.dtype, found.itemsize, found.shape, found.strides, device, writable)
     return Buffer(found.address, layout, found.capsule, DEFAULT_STREAM if on_gpu else None, on_gpu)

@@ -49,7 +49,7 @@ class Export(NamedTuple):
     itemsize: int
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # in bytes; None for C order
-    writable: bool
+    writable: bool | None  # None if the capsule is too old to say
     capsule: Any  # Left unconsumed, it keeps the memory alive and releases it when it is collected.
 
 
@@ -74,5 +74,6 @@ def export(producer: Any, on_gpu: bool) -> Export:
     strides = (
         tuple(tensor.strides[axis] * itemsize for axis in range(tensor.ndim)) if tensor.strides else None
     )
-    writable = not flags & (_READ_ONLY | _COPIED)  # Writing to a copy would update nothing.
+    # Writing to a copy would update nothing.
+    writable = None if name == b"dltensor" else not flags & (_READ_ONLY | _COPIED)
     return Export((tensor.data or 0) + tensor.byte_offset, dtype, itemsize, shape, strides, writable, capsule)

@@ -5,16 +5,18 @@ of a type goes through `describe`, and teaches the routines to read the rest dir
 """
 
 import sys
-from functools import cached_property
 from typing import Any, cast
 
+import numpy as np
 from numpy import ndarray
 
 from ..codegen.cpython import (
     Out,
     Py_DecRef,
     PyDict_GetItem,
+    PyList_Append,
     PyLong_AsLongLong,
+    PyLong_FromLongLong,
     PyObject_CallOneArg,
     PyObject_GetAttr,
     PyObject_HasAttr,
@@ -22,10 +24,12 @@ from ..codegen.cpython import (
     type_of,
 )
 from ..codegen.routines import call_address, inlined, routine
-from ..common.layout import Buffer, make_layout
+from ..common.layout import CPU, Buffer, make_layout
+from ..common.lazy import lazy
 from ..common.records import CELL, Object, Pointer, Record, address_of, record
 from . import structs
-from .buffers import describe, is_numpy, is_torch, torch_stream
+from .buffers import describe, is_numpy, is_real_scalar, is_torch, refuse_scalar, torch_stream
+from .foreign import WRITABLE_IN_TORCH, bump_versions, torch_allows_writing
 from .located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnArray, packed
 from .structs import (
     FOREIGN_ORDER,
@@ -38,8 +42,11 @@ from .structs import (
     NumpyArray,
 )
 
+LOOK, READ, WRITE = range(
+    3
+)  # What a step does with an array. It joins the stream of none that it only looks at.
 _NO_ARRAY, _NUMPY_SUBCLASS, _TORCH, _OWN = range(1, 5)
-_READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, float, str), _NO_ARRAY)
+_READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, str), _NO_ARRAY)
 _MOST_TYPES = 1024  # It keeps them alive, and a program may make classes without end.
 _CUDA_INTERFACE, _LOCATED = map(sys.intern, ("__cuda_array_interface__", "located"))
 _PLAIN = NUMPY_C_ORDER | NUMPY_WRITABLE
@@ -60,39 +67,62 @@ class Reading(Record):
 class Held(list[Any]):
     """Keeps one step's arrays alive, and has what Python found out about those that it had to describe."""
 
-    @cached_property
+    @lazy
     def described(self) -> dict[int, Buffer]:
         return {}
 
-    @cached_property
+    @lazy
     def on_streams(self) -> list[Buffer]:
         """The buffers that name a stream, in the order that they were read."""
         return []
 
-    @cached_property
+    @lazy
+    def torch_written(self) -> list[Any]:
+        return []
+
+    @lazy
     def cleared(self) -> dict[int, Buffer]:
         """By tensor: the values of Rows that are to be zeroed, of which the kernels see only sums."""
         return {}
 
-    def describe(self, value: Any, label: str) -> Buffer:
+    def describe(self, value: Any, label: str, use: int = READ) -> Buffer:
         """Once a step, since each DLPack export may be other memory."""
-        if id(value) not in self.described:
-            self.described[id(value)] = describe(value, label)
-        return self.described[id(value)]
+        if use == WRITE:
+            refuse_scalar(value, label)
+        if (buffer := self.described.get(id(value))) is None:
+            # NumPy's arithmetic on an array without axes gives a scalar.
+            buffer = self.described[id(value)] = describe(
+                np.array(value) if is_real_scalar(value) else value, label
+            )
+        is_lent = use == WRITE and buffer.layout.writable and buffer.layout.device == CPU and is_torch(value)
+        if is_lent and not torch_allows_writing(value, buffer):
+            buffer = self.described[id(value)] = buffer._replace(
+                layout=buffer.layout._replace(writable=False)
+            )
+        return buffer
 
-    def locate(self, value: Any, place: int, is_used: int) -> bool:
+    def locate(self, value: Any, place: int, use: int) -> bool:
         """Fill a `Located`, or return False. Whoever needs the array will raise, under the right name."""
         try:
-            buffer = self.describe(value, "")
+            buffer = self.describe(value, "", use)
         except (TypeError, ValueError):
             return False
         _learn(value, buffer)
-        if is_used and buffer.stream:
+        if use != LOOK and buffer.stream:
             self.on_streams.append(buffer)
+        if use == WRITE and is_torch(value):
+            self.torch_written.append(value)
         self.append(layout := packed(buffer.layout))
         located = Located.from_address(place)
         located.address, located.layout = buffer.address, address_of(layout)
         return True
+
+    def list_for_torch(self) -> int:
+        return id(self.torch_written)
+
+    def before_writing(self) -> None:
+        if vars(self).get("torch_written"):
+            bump_versions(self.torch_written)
 
     def join_torch_stream(self, device: int) -> None:
         self.on_streams.append(Buffer(0, make_layout("", 1, (), None, device), None, torch_stream(device)))
@@ -101,6 +131,8 @@ class Held(list[Any]):
 @record
 class Reader(Record):
     held: Object
+    torch_written: Object  # `held`'s list, or null
+    has_run_python: int
     torch_devices: int  # a bit for each GPU whose current stream in torch has been noted
 
 
@@ -181,7 +213,20 @@ def _ask_int32(getter: int, handle: int) -> int:
 
 
 @routine
-def _read_torch(tensor: Object, reading: Reading, reader: Reader, is_used: bool) -> bool:
+def _is_known_writable(tensor: Object, address: int) -> bool:
+    key = PyLong_FromLongLong(address)
+    known = PyDict_GetItem(WRITABLE_IN_TORCH, key)
+    Py_DecRef(key)
+    if known:
+        return True
+    storage = PyObject_CallOneArg(TORCH.untyped_storage, tensor)
+    is_torchs_own = cast(bool, storage.resizable())
+    Py_DecRef(storage)
+    return is_torchs_own
+
+
+@routine
+def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> bool:
     handle = cast(int, tensor) + TORCH.handle_offset
     dtype, place = _ask_int32(TORCH.get_dtype, handle), _ask_int32(TORCH.get_device_type, handle)
     if not 0 <= dtype < TORCH_TYPES or not TORCH.codes[dtype] or (place != TORCH.cpu and place != TORCH.cuda):
@@ -201,9 +246,15 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, is_used: bool)
     if is_true(negated) or (last + 1) * itemsize > _ask(TORCH.get_storage_size, handle):
         return False
     device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
-    if is_used and device >= 0 and not reader.torch_devices >> device & 1:
+    if use != LOOK and device >= 0 and not reader.torch_devices >> device & 1:
         reader.torch_devices |= 1 << device
         reader.held.join_torch_stream(device)
+    if use == WRITE:
+        if device < 0 and not _is_known_writable(tensor, address):
+            return False
+        if not reader.torch_written:
+            reader.torch_written = reader.held.list_for_torch()
+        PyList_Append(reader.torch_written, tensor)
     reading.address, reading.kind = address, TORCH.codes[dtype] | WRITABLE | device + 1 << DEVICE_SHIFT
     _summarise(reading, ndim, sizes, strides, itemsize, itemsize)
     return True
@@ -218,31 +269,31 @@ def _read_located(located: Located, reading: Reading) -> None:
 
 
 @inlined
-def read(value: Object, reading: Reading, reader: Reader, is_used: bool) -> None:
-    """May run Python. An array that is not used is only looked at, and the step does not join its stream."""
+def read(value: Object, reading: Reading, reader: Reader, use: int) -> None:
+    """May run Python."""
     if (
         type_of(value) is not ndarray
         or not NUMPY.is_known
         or not _read_numpy(cast(NumpyArray, value), reading)
     ):
-        _read_other(value, reading, reader, is_used)
+        _read_other(value, reading, reader, use)
 
 
 @routine
-def _read_other(value: Object, reading: Reading, reader: Reader, is_used: bool) -> None:
+def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> None:
     known = PyDict_GetItem(_READERS, type_of(value))
     how = PyLong_AsLongLong(known) if known else 0
-    if how == _TORCH and _read_torch(value, reading, reader, is_used):
+    if how == _TORCH and _read_torch(value, reading, reader, use):
         return
     on_host = how == _NUMPY_SUBCLASS and not PyObject_HasAttr(value, _CUDA_INTERFACE)
     if on_host and _read_numpy(cast(NumpyArray, value), reading):
         return
-    located = Located()
+    located, reader.has_run_python = Located(), reader.has_run_python or how != _OWN
     if how == _OWN:
         place = PyObject_GetAttr(value, _LOCATED)
         located = cast(Located, PyLong_AsLongLong(place))
         Py_DecRef(place)
-    elif how == _NO_ARRAY or not reader.held.locate(value, located, is_used):
+    elif how == _NO_ARRAY or not reader.held.locate(value, located, use):
         reading.address = reading.kind = reading.size = reading.shape = reading.strides = 0
         return
     _read_located(located, reading)

@@ -62,6 +62,7 @@ class TorchApi(Record):
 
     handle_offset: int  # in the Python object
     is_neg: Object
+    untyped_storage: Object
     strided: int
     cpu: int
     cuda: int
@@ -139,7 +140,7 @@ def torch_is_as_expected(tensor_type: type) -> bool:
 
     for name, function in getters.items():
         setattr(TORCH, name, ctypes.cast(function, ctypes.c_void_p).value)
-    TORCH.is_neg = id(torch.Tensor.is_neg)
+    TORCH.is_neg, TORCH.untyped_storage = id(torch.Tensor.is_neg), id(torch.Tensor.untyped_storage)
     return (
         type(sample) is torch.Tensor  # Not so while a mode makes fake tensors.
         and [get(f"get_{name}") for name in ("data_ptr", "dim", "storage_offset", "storage_size")]

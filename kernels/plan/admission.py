@@ -4,23 +4,25 @@ This runs in every step, and nothing in it depends on which tensors the last one
 Python, only for a tensor or a combination of layouts that the plan has not met.
 """
 
+import sys
 from ctypes import sizeof
 from typing import cast
 
 from numpy import ndarray
 
-from ..codegen.cpython import PyType_IsSubtype, room, type_of
+from ..codegen.cpython import PyType_IsSubtype, attribute_is, boolean, room, type_of
 from ..codegen.routines import inlined, routine
 from ..common.layout import CPU
 from ..common.records import CELL, Object, Pointer, Record, record
 from ..common.tables import FIRST_SLOT, GRAD, PARAM, Form, Job, Ledger
-from ..interop.reader import Reading, address_if_like, mix, model_of, read
+from ..interop.reader import LOOK, READ, WRITE, Reading, address_if_like, mix, model_of, read
 from .frame import Frame, Tensor
 from .rows import Rows
 from .spans import check_overlap
 
 AGAIN = -1  # The plan's answer when it has changed the tensor's operands, in place of a form.
 _READS, _WRITES = 1, 2  # What has moved since the last check for overlap.
+_GRAD, _REQUIRES_GRAD = map(sys.intern, ("grad", "requires_grad"))
 _SOME_ROWS = 0x524F5753
 
 
@@ -38,7 +40,7 @@ class Key(Record):
 def begin(frame: Frame, plan: Object, held: Object) -> None:
     frame.plan, frame.reader.held, frame.reader.torch_devices = plan, held, 0
     frame.serial += 1
-    frame.leaf_count = 0
+    frame.leaf_count = frame.reader.torch_written = frame.reader.has_run_python = 0
 
 
 @inlined
@@ -52,8 +54,17 @@ def read_params(frame: Frame) -> None:
     for leaf in range(frame.leaf_count):
         tensor = frame.tensors[frame.leaves[leaf]]
         address, tensor.owner = tensor.reading.address, frame.leaves[leaf]
-        read(tensor.param, tensor.reading, frame.reader, tensor.grad is not None)
-        frame.may_tie |= tensor.reading.address != address
+        is_idle = tensor.grad is None and not frame.exact  # A survey's may yet get one.
+        read(
+            tensor.param,
+            tensor.reading,
+            frame.reader,
+            LOOK if is_idle else READ if frame.reads_only else WRITE,
+        )
+        if tensor.reading.address != address:
+            frame.may_tie = True
+            if tensor.is_followed and tensor.grad is not None:
+                frame.plan.param_moved(frame.leaves[leaf])
     if (
         (frame.may_tie or frame.leaf_count > frame.distinct_count)
         and frame.leaf_count > 1
@@ -113,7 +124,12 @@ def _place(frame: Frame, job: Job, operand: int, address: int) -> None:
 def _read_operand(frame: Frame, tensor: Tensor, operand: int, value: Object, job: Job, key: Key) -> None:
     """One that may differ from its parameter."""
     param, reading, is_rows = tensor.reading, Reading(), operand == GRAD and tensor.row_indices
-    read(tensor.row_sums if is_rows else value, reading, frame.reader, True)
+    read(
+        tensor.row_sums if is_rows else value,
+        reading,
+        frame.reader,
+        WRITE if operand != GRAD or frame.work.zero_grads else READ,
+    )
     _place(frame, job, operand, reading.address)
     key.lacks_address |= not reading.address
     if is_rows:
@@ -158,6 +174,16 @@ def _fit(frame: Frame, index: int, tensor: Tensor, keeper: Tensor, job: Job, key
     return tensor.form - 1
 
 
+@routine
+def _ask_autograd(frame: Frame, index: int, tensor: Tensor) -> None:
+    if type_of(tensor.param) is not tensor.learner_type:  # Rebound to one that may lack these attributes.
+        tensor.may_freeze = tensor.own_gradient = 0
+    if tensor.may_freeze and attribute_is(tensor.param, _REQUIRES_GRAD, boolean(False)):
+        frame.plan.is_frozen(index)
+    if tensor.grad is tensor.own_gradient and not attribute_is(tensor.param, _GRAD, tensor.grad):
+        frame.plan.gradient_differs(index)
+
+
 @inlined
 def _make_job(frame: Frame, index: int, tensor: Tensor, job: Job) -> Form:
     keeper, key, number = frame.tensors[tensor.owner] if frame.shares_state else tensor, Key(), AGAIN
@@ -166,10 +192,13 @@ def _make_job(frame: Frame, index: int, tensor: Tensor, job: Job) -> Form:
     tensor.row_indices, kind = 0, type_of(tensor.grad)
     if kind is not ndarray and frame.shares_state and PyType_IsSubtype(kind, Rows):
         frame.plan.sum_rows(frame.reader.held, index)
-        frame.moved |= _WRITES if frame.work.zero_grads else _READS
     while number == AGAIN:
         number = _fit(frame, index, tensor, keeper, job, key)
+    if tensor.may_freeze or tensor.grad is tensor.own_gradient:
+        _ask_autograd(frame, index, tensor)
     form = frame.work.forms[number]
+    if tensor.row_indices:
+        frame.moved |= _WRITES if frame.work.zero_grads else _READS
     size = form.size if form.size >= 0 else key.size
     if job.form != number or job.size != size:
         frame.moved |= _READS if job.form == number and tensor.row_indices else _WRITES

@@ -9,8 +9,9 @@ from ..backends.protocol import Backend
 from ..codegen.definition import Algorithm
 from ..codegen.routines import call_address, routine
 from ..codegen.verdict import Squares, add_sums, decide
-from ..common.counts import Counts, StepResult
+from ..common.counts import Counts, Receipt, StepResult
 from ..common.records import Table
+from ..common.signals import signals_deferred
 from ..common.tables import CLEAR, UPDATE, Job
 from ..interop.reader import Held
 from .frame import Frame
@@ -24,6 +25,8 @@ def run_at_once(frame: Frame) -> int:
     """The whole step without a return to Python, if its back end can do that. Otherwise NOT_RUN."""
     if not frame.step_code or frame.work.devices != frame.step_devices:
         return NOT_RUN
+    if frame.reader.torch_written or frame.reader.has_run_python:
+        frame.reader.held.before_writing()
     return call_address(frame.step_code, frame.step_state, frame.work)
 
 
@@ -70,23 +73,45 @@ class Engine:
     ) -> StepResult:
         """`combine` adds the sums of gradients that are held elsewhere."""
         work, counts = self._work, self._counts
-        guarded, alone = work.guarded, len(backends) == 1
-        if counts.in_flight:
-            counts.catch_up(wait=not alone or counts.sender is not backends[0])
-        work.ledger = counts.address
-        if not alone or (guarded and combine):
-            self._step_in_parts(backends, combine)
-        elif receipt := backends[0].step(work, counts):
-            counts.sender = backends[0]
-            counts.in_flight.append(receipt)
-            return StepResult(receipt=receipt)
-        if work.zero_grads:
-            for values in held.cleared.values():
-                on_host(values)[...] = 0
+        guarded, in_parts = work.guarded, len(backends) != 1 or bool(work.guarded and combine)
+        if (
+            in_parts
+            or counts.in_flight
+            or not backends[0].compiled_step
+            or (work.zero_grads and held.cleared)
+        ):
+            with signals_deferred():
+                if receipt := self._step_in_several_calls(backends, held, combine, in_parts):
+                    return StepResult(receipt=receipt)
+        else:
+            work.ledger = counts.address
+            if vars(held):
+                held.before_writing()
+            backends[0].step(work, counts)
         if not guarded:
             return _UNMEASURED
         counts.warn_of_a_long_run()
         return StepResult(bool(counts.ledger.applied), counts.ledger.norm)
+
+    def _step_in_several_calls(
+        self,
+        backends: list[Backend],
+        held: Held,
+        combine: Callable[[Squares], Squares] | None,
+        in_parts: bool,
+    ) -> Receipt | None:
+        self._counts.catch_up(wait=in_parts or self._counts.sender is not backends[0])
+        self._work.ledger = self._counts.address
+        held.before_writing()
+        if in_parts:
+            self._step_in_parts(backends, combine)
+        elif receipt := backends[0].step(self._work, self._counts):
+            self._counts.sender = backends[0]
+            self._counts.in_flight.append(receipt)
+            return receipt
+        for values in held.cleared.values():
+            on_host(values)[...] = 0
+        return None
 
     def _step_in_parts(self, backends: list[Backend], combine: Callable[[Squares], Squares] | None) -> None:
         work, counts = self._work, self._counts

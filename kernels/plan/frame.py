@@ -30,14 +30,18 @@ class Tensor(Record):
     # Python sets these when it adopts the tensor.
     ready: UInt8
     state_count: UInt8
+    is_followed: UInt8  # whether the plan wants to hear when the parameter moves
+    may_freeze: UInt8
     template: Int32
     group: Int32
     counter: Int32
     noise_key: int
+    own_gradient: Object  # what was passed when it was found to be the parameter's .grad
     state: Annotated[Pointer[Object], MAX_SLOTS + 1]
 
     first_item: Int32  # the child that came first last time, or 0
     children: Object  # a dict from keys to tensors, or null
+    learner_type: Object
     first_of_tie: Int32
     agreed_owner: Int32  # the last whose options were compared with its own, plus 1
     # With row indices: the summed gradient, and the bytes that zero_grads will clear.

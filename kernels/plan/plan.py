@@ -19,7 +19,7 @@ from ..common.layout import Buffer, Layout
 from ..common.records import CELL, Table, address_of, object_at
 from ..common.tables import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, UPDATE, Form, Job
 from ..interop.buffers import read_as
-from ..interop.reader import Held
+from ..interop.reader import READ, WRITE, Held
 from . import checks, forms
 from .admission import AGAIN
 from .engine import Engine
@@ -84,7 +84,7 @@ class Plan:
 
     def param_of(self, held: Held, index: int) -> Buffer:
         label = self.label(index, PARAM)
-        param = held.describe(object_at(self.tensors[index].param), label)
+        param = held.describe(object_at(self.tensors[index].param), label, WRITE)
         checks.check_param(param.layout, label)
         return param
 
@@ -138,7 +138,8 @@ class Plan:
                 break
             if value is ZEROS and not self.algorithm:
                 break
-            buffer = held.describe(value, label := self.label(index, place))
+            is_read = self.frame.reads_only or (place == GRAD and not self.work.zero_grads)
+            buffer = held.describe(value, label := self.label(index, place), READ if is_read else WRITE)
             if template.untyped:
                 buffer = read_as(buffer, label, RESIDUAL if is_residual else template.untyped, shape)
                 shape = buffer.layout.shape if place == PARAM else shape

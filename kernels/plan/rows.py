@@ -51,6 +51,17 @@ def _refuse_masks(nest: Any, label: str) -> None:
     raise TypeError(f"{label} are nested too deeply for an array, or contain themselves")
 
 
+def from_sparse(grad: Any, label: str, table: Layout) -> Rows:
+    """torch's COO tensor, as an embedding with `sparse=True` gives it."""
+    if tuple(grad.shape) != table.shape:
+        raise ValueError(f"{label} has shape {tuple(grad.shape)}, but its parameter has shape {table.shape}")
+    if grad.sparse_dim() != 1:
+        raise TypeError(
+            f"{label} is sparse in {grad.sparse_dim()} axes, not in its rows alone; pass .to_dense()"
+        )
+    return Rows(grad._indices()[0], grad._values())
+
+
 def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
     if table.device != CPU or any(
         hasattr(part, "__cuda_array_interface__") for part in (rows.indices, rows.values)

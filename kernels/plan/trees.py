@@ -1,10 +1,9 @@
 """A plan for trees of arrays, which knows its tensors by path. `walk.py` calls most of these methods."""
 
-from collections.abc import Iterator, Mapping, MappingView, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-import optree
 
 from ..codegen.definition import Algorithm
 from ..codegen.routines import entry
@@ -12,40 +11,15 @@ from ..common.counts import Counts
 from ..common.layout import Layout, extent
 from ..common.records import CELL, address_of, object_at
 from ..common.tables import FIRST_SLOT, GRAD
+from ..interop.buffers import is_sparse
 from ..interop.reader import Held
 from . import checks, rows, walk
+from .admission import AGAIN
+from .containers import children_of, role_of
 from .plan import Plan
+from .suspicions import Suspicions
 
 _SIDES = {walk.PARAMS: "params", walk.GRADS: "grads"}
-
-
-def _role(value: Any) -> int:
-    """Mappings other than dicts are leaves, and so refused: some, such as an .npz file, hand out copies."""
-    kind = type(value)
-    if kind is dict:
-        return walk.DICT
-    if kind in (list, tuple) or optree.is_namedtuple(value):
-        return walk.SEQUENCE
-    if isinstance(value, dict | list | tuple) or not optree.tree_is_leaf(value, none_is_leaf=True):
-        return walk.OTHER_BRANCH
-    return walk.NO_ROOT if isinstance(value, Iterator | MappingView | Mapping) else walk.LEAF
-
-
-def _children(branch: Any) -> dict[Any, Any]:
-    """By key, in the user's order, so that a tied weight's first path is the one that was written first."""
-    registration = optree.register_pytree_node.get(type(branch))
-    if registration is not None and registration.kind == optree.PyTreeKind.CUSTOM:
-        children, _, keys, *_ = optree.tree_flatten_one_level(branch, none_is_leaf=True)
-        return dict(zip(keys, children, strict=True))
-    return {key: branch[key] for key in branch} if isinstance(branch, dict) else dict(enumerate(branch))
-
-
-def in_new_containers(tree: Any) -> Any:
-    """The same leaves under the same paths. The tree must have been walked, which finds any cycle."""
-    if (role := _role(tree)) in (walk.LEAF, walk.NO_ROOT):
-        return tree
-    children = {key: in_new_containers(child) for key, child in _children(tree).items()}
-    return list(children.values()) if role == walk.SEQUENCE else children
 
 
 class TreePlan(Plan):
@@ -54,6 +28,7 @@ class TreePlan(Plan):
         self.paths, self.index_of = [""], dict[str, int]()
         self._state_arrays: dict[int, Sequence[Any]] = {}
         self._tables: dict[int, tuple[bytes, Layout]] = {}  # that Rows have come for
+        self.suspicions = Suspicions()
         self._tries: list[dict[str, int]] = []
         self._containers: dict[type, int] = {}
         self.frame.containers, self.frame.shares_state, self.frame.skips_none = (
@@ -108,6 +83,7 @@ class TreePlan(Plan):
         ):  # All but the address.
             self._tables[index] = outline, self.param_of(held, index).layout
         given, table = object_at(tensor.grad), self._tables[index][1]
+        given = given if isinstance(given, rows.Rows) else rows.from_sparse(given, label, table)
         values = rows.describe_values(given, label, table)
         tensor.cleared_high = 0
         if self.work.zero_grads:
@@ -121,11 +97,35 @@ class TreePlan(Plan):
         held += (indices, sums)
         tensor.row_indices, tensor.row_sums = address_of(indices), id(sums)
 
-    def classify(self, value: Any) -> int:
-        return self._containers.setdefault(type(value), _role(value))
+    def meet(self, index: int, has_state: bool) -> None:
+        """Start looking out for mistakes with a tensor that is being adopted."""
+        self.suspicions.meet(self.paths[index], self.tensors[index], has_state)
 
-    def as_dict(self, held: Held, branch: Any) -> int:
-        held.append(_children(branch))
+    def note_gradients(self) -> None:
+        """This step's gradients will be passed again."""
+        for index in self.leaves().tolist():
+            self.suspicions.note_gradient(self.paths[index], self.tensors[index])
+
+    def param_moved(self, index: int) -> None:
+        self.suspicions.param_moved(self.paths[index], self.tensors[index])
+
+    def gradient_differs(self, index: int) -> None:
+        self.suspicions.gradient_differs(self.paths[index], self.tensors[index])
+
+    def is_frozen(self, index: int) -> None:
+        self.suspicions.is_frozen(self.paths[index], self.tensors[index])
+
+    def form_for(self, held: Held, index: int, key: int, any_size: int) -> int:
+        if not self.tensors[index].row_indices and is_sparse(object_at(self.tensors[index].grad)):
+            self.sum_rows(held, index)
+            return AGAIN
+        return super().form_for(held, index, key, any_size)
+
+    def classify(self, value: Any) -> int:
+        return self._containers.setdefault(type(value), role_of(value))
+
+    def as_dict(self, held: Held, branch: Any, side: int) -> int:
+        held.append(children_of(branch, side == walk.PARAMS))
         return id(held[-1])
 
     def child(self, parent: int, key: str) -> int:

@@ -104,7 +104,7 @@ def _walk(frame: Frame, side: int, parent: int, branch: Object, role: int, depth
         frame.plan.refuse_cycle(side)
     held, out, index = frame.reader.held, Out(), 0
     if role == OTHER_BRANCH:
-        branch = cast(Object, frame.plan.as_dict(held, branch))
+        branch = cast(Object, frame.plan.as_dict(held, branch, side))
     else:
         branch = hold(held, PyDict_Copy(branch) if role == DICT else PySequence_Tuple(branch))
     out.number[0], length = 0, PyObject_Size(branch)

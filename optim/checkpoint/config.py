@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import schedules
-from ..settings import DynamicScale, Settings, group_pairs
+from ..settings import DynamicScale, Live, Settings, group_pairs
 
 _classes: dict[str, dict[str, Any]] = {}  # by name, then by module
 
@@ -39,12 +39,14 @@ def _find(name: str) -> Any:
 def _encode(value: Any) -> Any:
     if isinstance(value, schedules.Schedule):
         return {"schedule": value.curve, **dict(value.arguments)}
+    if isinstance(value, Live):
+        return _encode(value(0))
     if isinstance(value, DynamicScale):
         return dataclasses.asdict(value)
     if callable(value):
         return {"function": getattr(value, "__qualname__", type(value).__name__)}
     if isinstance(value, tuple):
-        return list(value)
+        return [*map(_encode, value)]
     return "inf" if value == math.inf else value
 
 
@@ -61,6 +63,14 @@ def _decode(name: str, value: Any, keyword: str) -> Any:
     if (curve := arguments.pop("schedule", None)) not in schedules.__all__:
         raise ValueError(f"{name} is {value!r}, which is no schedule that this version knows")
     return getattr(schedules, curve)(**arguments)
+
+
+def assigned_options(settings: Settings) -> dict[str, Any]:
+    return {name: _encode(settings.values[name]) for name in sorted(settings.assigned)}
+
+
+def encoded_option(settings: Settings, name: str) -> Any:
+    return _encode(settings.values.get(name))
 
 
 def config_of(cls: type, name: str, settings: Settings) -> dict[str, Any]:

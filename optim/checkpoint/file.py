@@ -1,84 +1,140 @@
-"""A config and a state dict as one safetensors file. docs/checkpoints.md describes the format."""
+"""A config and a state dict as one safetensors file. docs/checkpoints.md describes the format.
 
+The library checks a file's header. Tensors are read and written here, because it would hold all of them in
+memory at once, and ends in a panic when there is too little.
+"""
+
+import errno
+import hashlib
 import json
+import math
 import os
-import stat
-import sys
-import uuid
+import struct
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...kernels.interface import numpy_dtype
+import numpy as np
 
-FORMAT, VERSION = "fusestep", 1
-File = str | os.PathLike[str]
+from ...kernels.interface import describe, numpy_dtype
+from .drafts import File, replacing
+from .state_dicts import host_array
+
+FORMAT, VERSION = "fusestep", 2
+_FEATURES: frozenset[str] = frozenset()  # that a file may require, and this version knows
+_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int16": "I16"}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_LENGTH = struct.Struct("<Q")
+
+__all__ = ["Contents", "File", "read", "write"]
+
+
+class Contents(NamedTuple):
+    config: Any
+    state_dict: dict[str, Any]
+    is_intact: bool
+
+
+def _fingerprint(array: np.ndarray[Any, Any]) -> list[Any]:
+    return [_CODES[array.dtype.name], array.shape, hashlib.sha256(_bytes_of(array)).hexdigest()]
+
+
+def _bytes_of(array: np.ndarray[Any, Any]) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _checksum(metadata: Mapping[str, str], fingerprints: Mapping[str, Any]) -> str:
+    covered = {key: value for key, value in metadata.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps([covered, fingerprints], sort_keys=True).encode()).hexdigest()
 
 
 def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) -> None:
-    """Whatever goes wrong, `file` is afterwards either as it was or complete."""
-    import safetensors.numpy
-
-    tensors = {
-        f"state/{path}/{slot}": array
+    """The state's arrays may be of any kind. At most one is copied at a time."""
+    arrays = {
+        f"state/{path}/{slot}": (array, describe(array, "").layout)
         for path, slots in state_dict["state"].items()
         for slot, array in slots.items()
     }
     progress = {key: value for key, value in state_dict.items() if key != "state"}
-    metadata = {
-        "format": FORMAT,
-        "version": str(VERSION),
-        "config": json.dumps(config),
-        "progress": json.dumps(progress),
-    }
-    target = Path(file).resolve()  # Through a link, which is to stay one.
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.touch(exist_ok=False)
-        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
-        safetensors.numpy.save_file(tensors, draft, metadata)
-        with draft.open("r+b") as written:
-            os.fsync(written.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {file}: {error}") from None
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), os.fspath(file)) from None
-    finally:
-        draft.unlink(missing_ok=True)
-    if sys.platform != "win32":  # The rename lasts only once its folder is synced too.
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    metadata = {"format": FORMAT, "version": str(VERSION), "requires": "[]", "checksum": "0" * 64}
+    metadata |= {"config": json.dumps(config), "progress": json.dumps(progress)}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    order, end = sorted(arrays, key=lambda name: -arrays[name][1].itemsize), 0  # which aligns them all
+    for name in order:
+        layout = arrays[name][1]
+        start, end = end, end + layout.size * layout.itemsize
+        header[name] = {"dtype": _CODES[layout.dtype], "shape": layout.shape, "data_offsets": [start, end]}
+
+    def encoded_header() -> bytes:
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return _LENGTH.pack(len(text)) + text
+
+    with replacing(file) as draft:
+        draft.write(encoded_header())
+        fingerprints = {}
+        for name in order:
+            on_host = host_array(arrays[name][0], copy=False)
+            fingerprints[name] = _fingerprint(on_host)
+            draft.write(_bytes_of(on_host))
+            del on_host  # Before the next is made.
+        metadata["checksum"] = _checksum(metadata, fingerprints)
+        draft.seek(0)
+        draft.write(encoded_header())
 
 
-def read(file: File) -> tuple[Any, dict[str, Any]]:
-    """The config and the state dict. The caller adds the file's name to a ValueError."""
+def _header(file: File) -> tuple[dict[str, str], list[tuple[str, str, list[int]]]]:
+    """The metadata, and each tensor's name, dtype and shape, in the file's order."""
     import safetensors
 
-    Path(file).open("rb").close()  # For Python's own error if it is missing or a folder.
     try:
         with safetensors.safe_open(os.fspath(file), "np") as opened:
-            metadata = opened.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise ValueError("it is a safetensors file, but not a fusestep checkpoint")
-            if metadata["version"] != str(VERSION):
-                raise ValueError(
-                    f"it has format version {metadata['version']}, and this fusestep reads {VERSION}; "
-                    "a newer file needs a newer fusestep"
-                )
-            state_dict = json.loads(metadata["progress"])
-            state_dict["state"] = {path: {} for path in state_dict["counts"]}
-            for name in opened.keys():  # noqa: SIM118 (not a dict)
-                if opened.get_slice(name).get_dtype() == "BF16":
-                    numpy_dtype("bfloat16")  # safetensors finds the type by name, once it is registered.
-                path, _, slot = name.removeprefix("state/").rpartition("/")
-                state_dict["state"][path][slot] = opened.get_tensor(name)
-            return json.loads(metadata["config"]), state_dict
+            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            return opened.metadata() or {}, [
+                (name, s.get_dtype(), s.get_shape()) for name, s in slices.items()
+            ]
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is cut short, damaged, or not a safetensors file ({error})") from None
-    except (KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"its description is damaged ({error!r})") from None
+    except OSError as error:
+        if error.errno == errno.ENOMEM or f"os error {errno.ENOMEM}" in str(error):
+            raise MemoryError(f"there is too little memory to open {file}") from None
+        raise
+
+
+def _check_version(metadata: Mapping[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise ValueError("it is a safetensors file, but not a fusestep checkpoint")
+    if metadata["version"] not in map(str, range(1, VERSION + 1)):
+        raise ValueError(
+            f"it has format version {metadata['version']}, and this fusestep reads up to {VERSION}; "
+            "a newer file needs a newer fusestep"
+        )
+    if unknown := set(json.loads(metadata.get("requires", "[]"))) - _FEATURES:
+        raise ValueError(f"it holds {', '.join(sorted(unknown))}, which needs a newer fusestep")
+
+
+def read(file: File) -> Contents:
+    """The caller adds the file's name to a ValueError."""
+    if os.path.exists(file) and not os.path.isfile(file) and not os.path.isdir(file):
+        raise OSError(errno.EINVAL, "not a regular file", os.fspath(file))  # Opening a FIFO would wait.
+    with Path(file).open("rb") as stream:
+        metadata, tensors = _header(file)
+        try:
+            _check_version(metadata)
+            state_dict, fingerprints = json.loads(metadata["progress"]), {}
+            state_dict["state"] = {path: {} for path in state_dict["counts"]}
+            stream.seek(_LENGTH.size + _LENGTH.unpack(stream.read(_LENGTH.size))[0])
+            has_checksum = metadata["version"] != "1" or "checksum" in metadata
+            for name, code, shape in tensors:
+                array = np.empty(math.prod(shape), numpy_dtype(_DTYPES[code])).reshape(shape)
+                if stream.readinto(_bytes_of(array)) != array.nbytes:
+                    raise ValueError("it is cut short")
+                path, _, slot = name.removeprefix("state/").rpartition("/")
+                state_dict["state"][path][slot], fingerprints[name] = (
+                    array,
+                    has_checksum and _fingerprint(array),
+                )
+            is_intact = not has_checksum or metadata["checksum"] == _checksum(metadata, fingerprints)
+            return Contents(json.loads(metadata["config"]), state_dict, is_intact)
+        except (KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"its description is damaged ({error!r})") from None

@@ -17,7 +17,8 @@ from ...kernels.interface import (
     options,
 )
 from ..settings import Settings
-from ..state import State, check_slot_names
+from ..state import State, check_slot_names, lasting_slots
+from .config import assigned_options
 
 _COUNTERS = ("steps", "good_steps", "skips_in_a_row")
 _KEYS = ("algorithm", *_COUNTERS, "loss_scale", "counts", "state")
@@ -29,35 +30,54 @@ class Saved(NamedTuple):
     entries: dict[str, dict[str, Any]]
     counts: dict[str, int]
     ledger: dict[str, float]
+    assigned: Mapping[str, Any] = {}  # the options that were set during the run, as a config has them
 
 
-def _host_array(array: Any, path: str, slot: str, copy: bool) -> NDArray[Any]:
-    """In C order and this machine's byte order, which is all that a safetensors file can hold."""
+def _checked(array: Any, path: str, slot: str) -> Any:
     label = f"the state {slot!r} of {path!r}"
-    buffer = describe(array, label)
-    if (slot, buffer.layout.dtype) != ("residual", RESIDUAL):
-        check_float(buffer.layout, label)
+    if (slot, (layout := describe(array, label).layout).dtype) != ("residual", RESIDUAL):
+        check_float(layout, label)
+    return array
+
+
+def host_array(array: Any, copy: bool) -> NDArray[Any]:
+    """In C order and this machine's byte order, which is all that a safetensors file can hold."""
+    buffer = describe(array, "")
     must_copy = copy and buffer.layout.device == CPU
     return np.array(on_host(buffer), numpy_dtype(buffer.layout.dtype), order="C", copy=must_copy or None)
 
 
-def take(algorithm: Algorithm, settings: Settings, state: State, copy: bool) -> dict[str, Any]:
+def on_the_host(state_dict: dict[str, Any], copy: bool) -> dict[str, Any]:
+    entries = state_dict["state"].items()
+    return state_dict | {
+        "state": {path: {slot: host_array(a, copy) for slot, a in slots.items()} for path, slots in entries}
+    }
+
+
+def take(algorithm: Algorithm, settings: Settings, state: State) -> dict[str, Any]:
+    """With the live arrays."""
     state.counts.catch_up()
     ledger = state.counts.ledger
     return {
         "algorithm": algorithm.name,
         **{name: int(getattr(ledger, name)) for name in _COUNTERS},
         "loss_scale": None if settings.values["loss_scale"] is None else ledger.loss_scale,
+        **({"assigned": assigned} if (assigned := assigned_options(settings)) else {}),
         "counts": {path: state.counts.of(path) for path in state.entries},
         "state": {
-            path: {slot: _host_array(array, path, slot, copy) for slot, array in slots.items()}
+            path: {slot: _checked(array, path, slot) for slot, array in slots.items()}
             for path, slots in state.entries.items()
         },
     }
 
 
 def read(
-    given: Any, algorithm: Algorithm, settings: Settings, present: Mapping[str, Mapping[str, Any]], copy: bool
+    given: Any,
+    algorithm: Algorithm,
+    settings: Settings,
+    present: Mapping[str, Mapping[str, Any]],
+    copy: bool,
+    has_the_options: bool = False,
 ) -> Saved:
     """Shapes must be those of any state that is `present`."""
     if not isinstance(given, Mapping) or not all(key in given for key in _KEYS):
@@ -76,12 +96,18 @@ def read(
         counts = {
             path: options.count(f"the count of {path!r}", count) for path, count in given["counts"].items()
         }
-        entries = {}
+        entries, assigned = {}, dict(given.get("assigned", {}))
+        lasting = [
+            name for name, when in lasting_slots(algorithm).items() if has_the_options or when in assigned
+        ]
         for path, slots in given["state"].items():
-            check_slot_names(path, slots, algorithm.slots_for(settings.for_path(path).options))
-            entries[path] = {slot: _host_array(array, path, slot, copy) for slot, array in slots.items()}
+            check_slot_names(path, slots, settings.for_path(path).slots, lasting)
+            entries[path] = {
+                slot: host_array(_checked(array, path, slot), copy) for slot, array in slots.items()
+            }
             _check_entry(path, entries[path], present.get(path, {}))
-        return Saved(entries, counts, ledger)
+            entries[path] = _in_one_dtype(entries[path])
+        return Saved(entries, counts, ledger, assigned)
     except (TypeError, AttributeError) as error:
         raise ValueError(f"the state dict is malformed: {error}") from None
 
@@ -90,6 +116,16 @@ def _check_entry(path: str, slots: Mapping[str, NDArray[Any]], present: Mapping[
     shapes = {tuple(np.shape(array)) for array in (*slots.values(), *present.values())}
     if len(shapes) > 1:
         raise ValueError(f"the state of {path!r}, loaded and present, has different shapes: {sorted(shapes)}")
+    if "residual" in slots and slots["residual"].dtype != RESIDUAL:
+        raise ValueError(f"the residual of {path!r} must be {RESIDUAL}")
+
+
+def _in_one_dtype(slots: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """The narrowest that holds them all."""
     dtypes = {array.dtype.name for slot, array in slots.items() if slot != "residual"}
-    if len(dtypes) > 1 or ("residual" in slots and slots["residual"].dtype != RESIDUAL):
-        raise ValueError(f"the state of {path!r} must share one dtype, apart from a residual in {RESIDUAL}")
+    if len(dtypes) < 2:
+        return slots
+    wide = "float64" if "float64" in dtypes else "float32"
+    return {
+        slot: array if slot == "residual" else array.astype(wide, copy=False) for slot, array in slots.items()
+    }

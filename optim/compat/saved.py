@@ -16,6 +16,7 @@ class _Saved(NamedTuple):
     entries: dict[Any, dict[str, Any]]  # by name, or by position if the keys are integers
     steps: int | None = None
     counts: Mapping[Any, int] = {}
+    names: Mapping[Any, str] = {}  # that were saved for the positions
 
 
 def _floats(values: Any, dtype: str) -> Any:
@@ -79,7 +80,13 @@ def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
             )
         if arrays:
             entries[position] = arrays
-    return _Saved(entries, max(counts.values(), default=None), counts)
+    groups = saved.get("param_groups", ())
+    names = {
+        int(k): name
+        for group in groups
+        for k, name in zip(group["params"], group.get("param_names", ()), strict=False)
+    }
+    return _Saved(entries, max(counts.values(), default=None), counts, names)
 
 
 _READERS: dict[str, Callable[[Any, Optimizer], _Saved]] = {
@@ -101,6 +108,25 @@ def _path_of(key: Any, position: int, paths: Sequence[str] | Mapping[Any, str] |
     return paths[position]
 
 
+def _paths_by_name(
+    names: Mapping[Any, str], paths: Sequence[str] | Mapping[Any, str] | None
+) -> dict[Any, str]:
+    """The saved names say whose state is whose. `paths` may rename them, but not give one to another."""
+    if isinstance(paths, Mapping):
+        chosen = {
+            key: paths.get(name, paths.get(key, paths.get(str(key), name))) for key, name in names.items()
+        }
+    else:
+        chosen = {key: name if paths is None else _path_of(key, key, paths) for key, name in names.items()}
+    owners = {name.replace(".", "/"): name for name in names.values()}
+    for key, path in chosen.items():
+        if (owner := owners.get(path.replace(".", "/"), names[key])) != names[key]:
+            raise ValueError(
+                f"paths gives the state of {names[key]!r} to {owner!r}, against the saved param_names"
+            )
+    return chosen
+
+
 def load_state(
     opt: Optimizer,
     system: str,
@@ -111,8 +137,8 @@ def load_state(
     """Continue a run that another system began, from a copy of its state. Its options are not read.
 
     saved: luma's or torch's state_dict, ruby-dnn's dump, or tfjs's named weights (a mapping or its list).
-    paths: our path for each entry, by position or as a mapping. By default positions become "0", "1", ...
-        and names stay as they are.
+    paths: our path for each entry, by position or as a mapping. By default names stay as they are,
+        torch's `param_names` too, and bare positions become "0", "1", ...
     steps: the number of steps taken, which luma, ruby-dnn and torch's SGD do not save.
     """
     if system not in _READERS:
@@ -132,6 +158,8 @@ def load_state(
         found = _READERS[system](saved, opt)
         total = (found.steps or 0) if steps is None else steps
         state, counts = {}, {}
+        if found.names:
+            paths = _paths_by_name(found.names, paths)
         for position, (key, slots) in enumerate(found.entries.items()):
             if (path := _path_of(key, position, paths)) in state:
                 raise ValueError(f"paths names {path!r} twice")

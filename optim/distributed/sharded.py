@@ -12,12 +12,15 @@ from ...kernels.interface import (
     Layout,
     Squares,
     StepResult,
+    Template,
     add_sums,
     address_of,
     get_num_threads,
     in_new_containers,
+    is_compensated,
     options,
     set_num_threads,
+    signals_deferred,
     usable_cores,
 )
 from ..checkpoint import file as checkpoint
@@ -36,9 +39,13 @@ class _Shares:
 
     def __init__(self, stepper: Stepper, comm: Any) -> None:
         self._stepper, self._rank = stepper, comm.Get_rank()
-        self.partition = Partition(comm.Get_size())
+        self._ranks = comm.Get_size()
+        self.partition = Partition(self._ranks)
         self.shapes: dict[str, tuple[int, ...]] = {}  # of the whole tensors that the state is a share of
         self.first_elements: dict[str, int] = {}
+
+    def start_over(self) -> None:
+        self.partition = Partition(self._ranks)
 
     def check_shape(self, path: str, shape: tuple[int, ...]) -> None:
         if self._stepper.state.entries.get(path) and self.shapes.get(path, shape) != shape:
@@ -46,7 +53,9 @@ class _Shares:
 
     def bounds_for(self, path: str, param: Layout) -> Bounds:
         self.check_shape(path, param.shape)
-        bounds = self.partition.bounds(path, param.size)
+        own = self._stepper.settings.for_path(path)
+        has_state = own.slots or is_compensated(Template(rounding=own.given["rounding"]), param)
+        bounds = self.partition.bounds(path, param.size, takes_its_turn=bool(has_state))
         if self.first_elements.get(path, bounds[self._rank]) != bounds[self._rank]:
             self._stepper.state.changes.paths.add(path)  # Its noise starts elsewhere.
         self.shapes[path], self.first_elements[path] = param.shape, bounds[self._rank]
@@ -74,11 +83,11 @@ class Sharded:
                 raise TypeError(f"opt must be an optimizer that is not sharded yet, not {opt!r}")
             config = opt.get_config()
             facts += [config["class"], *(f"{name}={value}" for name, value in config["options"].items())]
-            whole = stepper_of(opt).state_dict(copy=False)
+            whole = stepper_of(opt).live_state_dict()
         self._opt, self._stepper, self._comm = opt, stepper_of(opt), comm
         self._shares = _Shares(self._stepper, comm)
         self._exchange: Exchange | None = None
-        self.load_state_dict(whole)
+        self._split(whole, has_the_options=True)
         self._stepper.first_elements = self._shares.first_elements
         _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
 
@@ -88,18 +97,20 @@ class Sharded:
         with stepper.lock:
             exchange, is_wide = self._agree_on_trees(held, params, grads, zero_grads)
             with together(comm) as facts:
+                stepper.warn_of_suspicions(exchange)
                 plan, backends = stepper.prepare(held, *exchange.shares(held, is_wide), False, None)
-                rates = plan.rates() if plan.written_lr is None else []
+                rates = plan.varying_cells() if plan.written_lr is None else []
                 facts.append(f"{len(rates)} scheduled rates")
             require_close(comm, rates, "the schedules' rates")
             plan.commit()
 
-            exchange.average_gradients(held)
-            result = plan.engine.step(backends, held, self._add_over_ranks)
-            if result.applied:
-                exchange.gather_params(held)
-            if zero_grads:
-                exchange.engine.clear(exchange.engine.choose_streams(held, None))
+            with signals_deferred():
+                exchange.average_gradients(held)
+                result = plan.engine.step(backends, held, self._add_over_ranks)
+                if result.applied:
+                    exchange.gather_params(held)
+                if zero_grads:
+                    exchange.engine.clear(exchange.engine.choose_streams(held, None))
             stepper.keep(plan)
             self._exchange = None if exchange.is_worn else exchange
             return result
@@ -111,6 +122,7 @@ class Sharded:
             exchange, is_wide = self._agree_on_trees(held, params, grads, zero_grads)
             with together(self._comm):
                 exchange.shares(held, is_wide)
+            exchange.note_gradients()
             self._exchange = exchange
         return partial(self.step, in_new_containers(params), in_new_containers(grads), zero_grads)
 
@@ -128,13 +140,19 @@ class Sharded:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Every rank passes the whole state, and keeps a copy of its share."""
+        self._split(state_dict, has_the_options=False)
+
+    def _split(self, state_dict: Mapping[str, Any], has_the_options: bool) -> None:
         stepper, shares, rank = self._stepper, self._shares, self._comm.Get_rank()
         with stepper.lock:
             with together(self._comm) as facts:
-                saved = state_dicts.read(state_dict, stepper.algorithm, stepper.settings, {}, copy=False)
+                saved = state_dicts.read(
+                    state_dict, stepper.algorithm, stepper.settings, {}, False, has_the_options
+                )
                 shapes = {
                     path: array.shape for path, slots in saved.entries.items() for array in slots.values()
                 }
+                stepper.warn_of_lost_options(saved)
                 for path, shape in shapes.items():
                     shares.check_shape(path, shape)
                 facts += [
@@ -142,7 +160,9 @@ class Sharded:
                     *sorted(f"{path}: {shape}" for path, shape in shapes.items()),
                     *_inventory(saved.entries, saved.counts),
                 ]
-            for path in sorted(shapes):
+            # In the order in which the run met them, and so split as they were there.
+            shares.start_over()
+            for path in self._comm.bcast(list(shapes)):
                 start, stop = shares.partition.bounds(path, math.prod(shapes[path]))[rank : rank + 2]
                 saved.entries[path] = {
                     slot: flat_copy(array, start, stop) for slot, array in saved.entries[path].items()
@@ -154,7 +174,10 @@ class Sharded:
         return self._opt.get_config()
 
     def reset(self) -> None:
-        self._opt.reset()
+        with self._stepper.lock:
+            self._opt.reset()
+            self._shares.start_over()
+            self._exchange = None
 
     @property
     def state(self) -> dict[str, dict[str, Any]]:
@@ -199,7 +222,7 @@ class Sharded:
 
     def _gather_state(self, keep: bool) -> dict[str, Any]:
         with together(self._comm) as facts:
-            taken = self._stepper.state_dict(copy=False)
+            taken = state_dicts.on_the_host(self._stepper.live_state_dict(), copy=False)
             facts += _inventory(taken["state"], taken["counts"])
             shares = {
                 (path, slot): array

@@ -1,6 +1,7 @@
 """Which elements each rank owns, and reaching them in an array of any layout."""
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,13 +19,17 @@ class Partition:
         self._ranks, self._next = ranks, 0
         self._bounds: dict[tuple[str, int], Bounds] = {}
 
-    def bounds(self, path: str, size: int) -> Bounds:
-        """All ranks must ask for new tensors in the same order."""
+    def bounds(self, path: str, size: int, takes_its_turn: bool = True) -> Bounds:
+        """All ranks must ask for new tensors in the same order.
+
+        A checkpoint has that order only for tensors with state, so the others go by their path instead.
+        """
         if (path, size) not in self._bounds:
             each, left_over = divmod(size, self._ranks)
-            sizes = [each + ((rank - self._next) % self._ranks < left_over) for rank in range(self._ranks)]
+            first = self._next if takes_its_turn else zlib.crc32(path.encode(errors="replace"))
+            sizes = [each + ((rank - first) % self._ranks < left_over) for rank in range(self._ranks)]
             self._bounds[path, size] = [0, *np.cumsum(sizes).tolist()]
-            self._next = (self._next + left_over) % self._ranks
+            self._next = (self._next + left_over * takes_its_turn) % self._ranks
         return self._bounds[path, size]
 
 

@@ -206,6 +206,24 @@ def changing_loops():
     assert not learnt
 
 
+def resumes_to_the_same_bits():
+    def run(make, stop):
+        opt, params = (
+            optim.Sharded(make(clip_norm=1), comm),
+            {f"w{k:02}": np.zeros(10_000) for k in range(20)},
+        )
+        for step in range(5):
+            if step == stop:
+                opt.save("opt.safetensors")
+                opt = optim.Sharded(optim.load("opt.safetensors"), comm)
+            rng = np.random.default_rng((step, comm.rank))
+            opt.step(params, {p: rng.normal(size=10_000) if step or p != "w00" else None for p in params})
+        return b"".join(param.tobytes() for param in params.values())
+
+    for make in (optim.Adam, optim.SGD):
+        assert run(make, None) == run(make, 2)
+
+
 def start_and_save():
     sharded, params = optim.Sharded(featured(*CASES["amsgrad"]), comm), tree(0)
     for step in range(5):

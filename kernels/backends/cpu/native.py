@@ -8,10 +8,10 @@ from typing import Any
 from numba import njit, types
 from numba.core import serialize
 from numba.core.compiler import CompileResult
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from ...codegen import cache
+from ...codegen.compiling import compiling
 from ...codegen.intrinsics import Builder, Compiled, Context, Value, emits
 
 _loaded: dict[str, "Native"] = {}
@@ -37,7 +37,7 @@ def compile_native(
     No fast-math flag is set, not even contraction: results are the same bits on every CPU and at every place
     in a vector.
     """
-    with global_compiler_lock:
+    with compiling():
         context = cpu_target.target_context
         key = cache.key(identity, context.codegen().magic_tuple())
         if key in _loaded:

@@ -2,15 +2,16 @@
 
 import contextlib
 import importlib.metadata
+import os
 from collections.abc import Callable, Iterator
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numba.core.compiler_lock import global_compiler_lock
 
 from ...codegen import cache as disk
+from ...codegen.compiling import compiling
 
 BLOCK = 256  # threads
 Capability = tuple[int, int]
@@ -19,6 +20,8 @@ Capability = tuple[int, int]
 @cache
 def toolchain() -> tuple[Any, ...]:
     """The compilers' versions. Raises ImportError or ValueError if they cannot be used."""
+    if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0":
+        raise ValueError("Numba's CUDA simulator cannot run these kernels; unset NUMBA_ENABLE_CUDASIM")
     version = importlib.metadata.version("numba-cuda")  # Without it, `numba.cuda` is a deprecated target.
     vars(np).setdefault("row_stack", np.vstack)  # Gone from NumPy 2.5, and needed by numba-cuda 0.30.
     from numba.cuda.cudadrv import nvrtc, nvvm
@@ -67,7 +70,7 @@ def compile_ptx(
         )
     from numba import cuda
 
-    with global_compiler_lock, _aimed_at(capability):
+    with compiling(), _aimed_at(capability):
         ptx: str = cuda.compile_ptx(build(), arguments, cc=capability, launch_bounds=(BLOCK, blocks))[0]
     if cacheable:
         disk.save(key, ptx.encode())

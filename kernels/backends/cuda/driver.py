@@ -62,7 +62,7 @@ class Receipt:
     def __init__(self, device: "Device", staging: _Staging, size: int) -> None:
         self._device, self._staging, self._size = device, staging, size
         self._content: bytes | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may read it too.
 
     def done(self) -> bool:
         with self._device.current():

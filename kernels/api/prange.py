@@ -1,0 +1,70 @@
+"""Numba drops an exception that is raised on one of `prange`'s threads. This turns it into a warning."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ..codegen.intrinsics import I32, I64, Builder, Compiled, Context, Value
+
+
+def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> None:
+    python = context.get_python_api(b)
+
+    def call(name: str, result: Any, *arguments: Value, fixed: int | None = None) -> Value:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments[:fixed]], fixed is not None)
+        return b.call(cgutils.get_or_insert_function(b.module, kind, name), arguments)
+
+    with b.if_then(cgutils.is_null(b, call("PyGILState_GetThisThreadState", python.pyobj))):
+        gil = python.gil_ensure()
+        context.call_conv.raise_error(b, python, status)
+        parts = [cgutils.alloca_once_value(b, python.pyobj(None)) for _ in range(3)]
+        call("PyErr_Fetch", ir.VoidType(), *parts)
+        text, category = (
+            context.insert_const_string(b.module, message),
+            python.get_c_object("PyExc_RuntimeWarning"),
+        )
+        failed = call(
+            "PyErr_WarnFormat",
+            I32,
+            category,
+            I64(1),
+            text,
+            b.load(parts[1]),
+            fixed=3,
+        )
+        with b.if_then(
+            cgutils.is_true(b, failed)
+        ):  # The user has made warnings errors, which are lost here too.
+            call("PyErr_WriteUnraisable", ir.VoidType(), python.pyobj(None))
+        for part in parts:
+            python.decref(b.load(part))
+        python.gil_release(gil)
+
+
+def aloud(function: Callable[..., None], name: str) -> Compiled:
+    """`function` for compiled code to call."""
+    message = f"{name}() left its arrays as they were, inside prange, where Numba drops errors: %S"
+    dispatcher = njit(function, error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
+
+    def typer(typing_context: Any, *given: Any) -> Any:
+        kinds = tuple(map(types.unliteral, given))
+        dispatcher.compile(kinds)
+        compiled = dispatcher.overloads[kinds]
+
+        def lower(context: Context, b: Builder, own: Any, packed: Sequence[Value]) -> Value:
+            values = [b.extract_value(packed[0], index) for index in range(len(kinds))]
+            context.add_linking_libs([compiled.library])
+            status, _ = context.call_internal_no_propagate(b, compiled.fndesc, compiled.signature, values)
+            with cgutils.if_unlikely(b, status.is_error):
+                _warn_if_lost(context, b, status, message)
+                context.call_conv.return_status_propagate(b, status)
+            return context.get_dummy_value()
+
+        return types.void(types.StarArgTuple.from_types(kinds)), lower
+
+    made: Compiled = intrinsic(typer)
+    return made

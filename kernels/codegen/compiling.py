@@ -1,0 +1,29 @@
+"""What every compilation, and every load from the cache, happens inside."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from numba.core import config
+from numba.core.compiler_lock import global_compiler_lock
+
+from ..common.signals import signals_deferred
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """LLVM calls back into Python, where an exception from a signal handler would be lost, and crash it."""
+    if config.DISABLE_JIT:
+        raise RuntimeError(
+            "fusestep's kernels exist only compiled, so it cannot run with NUMBA_DISABLE_JIT set"
+        )
+    with global_compiler_lock, signals_deferred():
+        yield
+
+
+if hasattr(os, "register_at_fork"):  # A fork waits for any other thread's compilation to end.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )

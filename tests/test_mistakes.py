@@ -1,0 +1,215 @@
+"""Whose state and whose memory: slips that would otherwise go unnoticed, or crash."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from fusestep import kernels, optim
+from fusestep.kernels.interop import dlpack
+from support.processes import python
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("count", [2, 30])
+def test_arrays_that_take_turns_under_one_path_warn_once(device, count):
+    opt, arrays = optim.SGD(1, momentum=0.5), [device.full(2, 0) for _ in range(count)]
+    with pytest.warns(UserWarning, match=r"\['0'\].*share one state.*step them together") as caught:
+        for array in arrays * 4:
+            opt.step(array, device.full(2, 1))
+    assert len(caught) == 1 and caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_views_that_are_made_afresh_warn_too(kind, request):
+    opt, rows = optim.Adam(), np.zeros((2, 3), "f4")
+    rows = rows if kind == "numpy" else request.getfixturevalue("torch").zeros(2, 3)
+    with pytest.warns(UserWarning, match="'w'.*share one state"):
+        for row in (0, 1, 0):
+            opt.step({"w": rows[row]}, {"w": np.ones(3)})
+
+
+def test_new_arrays_and_shared_paths_without_state_are_silent(device, torch):
+    opt, plain, pair, kept = optim.Adam(), optim.SGD(), [device.full(2, 0), device.full(2, 0)], []
+    param, for_torch = torch.nn.Parameter(torch.zeros(2)), optim.Adam()
+    for step in range(30):
+        kept.append(device.full(2, 0))
+        opt.step([device.full(2, 0), kept[-1]], [device.full(2, 1)] * 2)
+        plain.step(pair[step % 2], device.full(2, 1))
+        param.data = param.data.clone()
+        for_torch.step(param, torch.ones(2))
+    assert opt.steps == plain.steps == for_torch.steps == 30
+
+
+@pytest.mark.parametrize(
+    "given", [lambda g: g, lambda g: g.detach(), lambda g: g.numpy()], ids=["itself", "detached", "numpy"]
+)
+@pytest.mark.parametrize("way", ["bind", "late bind", "step"])
+def test_a_gradient_that_is_no_longer_the_parameters_warns(torch, given, way):
+    param, opt = torch.nn.Parameter(torch.ones(1)), optim.SGD(0.1)
+    if way == "late bind":
+        opt.step({"w": param}, {"w": torch.zeros(1)})
+    (param * param).sum().backward()
+    trees = {"w": param}, {"w": given(param.grad)}
+    step = (lambda: opt.step(*trees)) if way == "step" else opt.bind(*trees)
+    for _ in range(2):
+        step()
+        param.grad.zero_()
+        (param * param).sum().backward()
+    param.grad = None
+    (param * param).sum().backward()
+    with pytest.warns(UserWarning, match="'w'.*not any more.*current .grad") as caught:
+        step(), step()
+    assert len(caught) == 1
+
+
+def test_a_frozen_layer_that_is_stepped_with_its_gradient_warns(torch):
+    model, opt = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)), optim.AdamW()
+    params = dict(model.named_parameters())
+
+    def step():
+        model(torch.ones(2)).backward()
+        opt.step(params, {name: param.grad for name, param in params.items()}, zero_grads=True)
+
+    step()
+    model[0].requires_grad_(False)
+    with pytest.warns(UserWarning, match=r"'0.weight', '0.bias'.*requires_grad=False.*None") as caught:
+        step(), step()
+    assert len(caught) == 1
+
+
+def test_plain_tensors_and_gradients_of_ones_own_are_silent(torch):
+    plain, frozen, opt = torch.ones(2), torch.nn.Parameter(torch.ones(2), requires_grad=False), optim.SGD(1)
+    for _ in range(3):
+        plain.grad = torch.ones(2)
+        opt.step([plain, frozen], [plain.grad, torch.ones(2)])
+    assert plain.tolist() == frozen.tolist() == [-2, -2]
+
+
+@pytest.mark.parametrize("way", ["class", "function", "subclass", "cleared gradient"])
+def test_autograd_hears_of_every_write(torch, way):
+    class Mine(torch.Tensor): ...
+
+    opt, param, other = optim.SGD(0.1), torch.nn.Parameter(torch.ones(2)), torch.ones(2)
+    steps = {
+        "class": lambda: opt.step(param, np.ones(2)),
+        "function": lambda: kernels.sgd(param, np.ones(2)),
+        "subclass": lambda: opt.step(other.as_subclass(Mine), np.ones(2)),
+        "cleared gradient": lambda: opt.step(np.ones(2), other, zero_grads=True),
+    }
+    for _ in range(2):
+        loss = (param * param * other).sum()
+        steps[way]()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_autograd_is_not_troubled_by_what_is_only_read(torch):
+    param, other = torch.nn.Parameter(torch.ones(2)), torch.ones(2)
+    loss = (param * param * other).sum()
+    optim.SGD().step([param, np.ones(2)], [None, other])
+    optim.SGD().bind(param, other)
+    loss.backward()
+    assert param.grad.tolist() == [2, 2]
+
+
+class Immutable:
+    """As JAX's bfloat16 arrays are: with no buffer, and a capsule too old to say that it is read-only."""
+
+    def __init__(self):
+        self.values = np.ones(4, "bfloat16")
+
+    def __dlpack_device__(self):
+        return 1, 0
+
+    def __dlpack__(self, stream=None):
+        capsule = self.values.view("u2").__dlpack__()
+        ctypes.c_uint8.from_address(dlpack._capsule_pointer(capsule, b"dltensor") + 20).value = 4  # bfloat
+        return capsule
+
+    def __array__(self, dtype=None, copy=None):
+        return np.broadcast_to(self.values, 4)
+
+
+@pytest.mark.parametrize("module", ["jaxlib._jax", __name__])
+def test_an_immutable_array_is_only_a_gradient(module):
+    array = type("Array", (Immutable,), {"__module__": module})()
+    for step in (optim.SGD(0.5).step, kernels.sgd):
+        with pytest.raises(ValueError, match="param.* is read-only"):
+            step(array, np.ones(4))
+    optim.SGD(0.5).step(param := np.ones(4), array)
+    assert (param == 0.5).all() and (array.values == 1).all()
+
+
+def test_torch_over_a_read_only_file_is_refused_and_does_not_crash(torch, tmp_path):
+    code = """
+        import pytest, torch, warnings
+        warnings.simplefilter("ignore")
+        np.save("w.npy", np.ones(5000, "f4"))
+        opt = optim.SGD(1, momentum=1)
+        mapped = lambda mode: torch.from_numpy(np.load("w.npy", mmap_mode=mode))
+        for _ in range(3):
+            opt.step(mapped("r+"), mapped("r") * 0)
+            opt.step(torch.ones(5000), mapped("r"))
+            for step in (opt.step, kernels.sgd):
+                with pytest.raises(ValueError, match="param.* is read-only"):
+                    step(mapped("r"), torch.ones(5000))
+                with pytest.raises(ValueError, match="grad.* is read-only"):
+                    step(torch.ones(5000), mapped("r"), zero_grads=True)
+        with pytest.raises(ValueError, match="momentum_buffer is read-only"):
+            kernels.sgd(torch.ones(5000), torch.ones(5000), mapped("r"), momentum=0.5)
+        print(opt.steps)
+    """
+    assert python(code, cwd=tmp_path).strip() == "6"
+
+
+def test_rows_for_an_empty_view_write_nothing():
+    table, rows = np.zeros((5, 3)), optim.Rows([3], np.ones((1, 3)))
+    with pytest.raises(ValueError, match="index 3 in gradient '1' is out of range"):
+        optim.SGD(1).step([table, table[:0]], [rows, rows])
+    assert not table.any()
+
+
+def test_a_tie_has_one_owner_whatever_came_before(device):
+    def run(reload):
+        opt, x, y = optim.SGD(1, momentum=0.5), device.full(1, 0), device.full(1, 0)
+        for params, first in (
+            ({"a": x, "b": y}, device.full(1, -1)),
+            ({"a": x, "b": y}, None),
+            ({"a": y, "b": y}, None),
+        ):
+            if reload:
+                opt.load_state_dict(opt.state_dict())
+            opt.step(params, {"a": first, "b": device.full(1, 1)})
+        return device.get(y)
+
+    assert run(reload=False) == run(reload=True) == -3
+
+
+@pytest.mark.parametrize(
+    ("opt", "name", "ours"),
+    [
+        (optim.Adam(), "beta1", "betas"),
+        (optim.Adam(), "beta_2", "betas"),
+        (optim.Adam(), "epsilon", "eps"),
+        (optim.AdamW(), "weightDecay", "weight_decay"),
+        (optim.SGD(), "learningRate", "lr"),
+        (optim.SGD(), "clipnorm", "clip_norm"),
+        (optim.RMSprop(), "rho", "alpha"),
+        (optim.Lion(), "param_groups", "groups"),
+    ],
+)
+def test_another_librarys_name_for_an_option_warns(opt, name, ours):
+    with pytest.warns(UserWarning, match=f"{name} has no effect.*called {ours}"):
+        setattr(opt, name, 0.5)
+    opt.epoch = 3  # A note of the user's own.
+
+
+def test_numba_without_its_compiler_is_named():
+    code = "optim.SGD().step(np.ones(1), np.ones(1))"
+    assert "RuntimeError: fusestep's" in (output := python(code, status=1, NUMBA_DISABLE_JIT=1))
+    assert "NUMBA_DISABLE_JIT" in output.splitlines()[-1]
