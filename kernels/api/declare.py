@@ -76,6 +76,11 @@ def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Calla
     return cast(Callable[..., None], function)
 
 
+def needs_step_of(kernel: Any) -> Callable[[Options], bool] | None:
+    found: Callable[[Options], bool] | None = kernel._needs_step
+    return found
+
+
 def algorithm_of(kernel: Any) -> Algorithm:
     if not isinstance(found := getattr(kernel, "_algorithm", None), Algorithm):
         raise TypeError(f"kernel must be a function made by kernels.algorithm, not {kernel!r}")
@@ -130,7 +135,7 @@ def algorithm(
         kernel = functools.wraps(declaration)(
             _forwarder(name, signature, Caller(definition, signature, needs_step))
         )
-        vars(kernel).update(__signature__=signature, _algorithm=definition)
+        vars(kernel).update(__signature__=signature, _algorithm=definition, _needs_step=needs_step)
         njit.register(kernel, definition, signature, needs_step)
         return cast(Function, kernel)
 

@@ -210,6 +210,11 @@ class Update:
 
         return update
 
+    def by_value(self, context: Context, b: Builder, values: Sequence[Value], fixed: Value) -> list[Value]:
+        """One element's new weight and state, from its weight, gradient and state. None may be 16-bit."""
+        (weight, _, *state), _ = self._element(context, b, values, iter(()), fixed)
+        return [weight, *self._mended(Formats(context, b), values[GRAD], state)]
+
     def run_updater(self) -> Compiled:
         """`update(addresses, count, constants)` for a run of elements that draw no noise."""
         addresses = types.UniTuple(types.int64, len(self._variant.dtypes))
@@ -245,7 +250,7 @@ class Update:
     ) -> None:
         """Replace any infinity that a finite gradient left in the state by the largest number.
 
-        The loops only note the greatest size, which costs a sixth of what limiting each value would.
+        The loops only note the greatest size, which is far cheaper than limiting each value.
         """
         variant, formats = self._variant, Formats(context, b)
         if not variant.slots:
@@ -256,18 +261,24 @@ class Update:
                 formats.widen(operands.load(place)[0], variant.dtypes[place])
                 for place in range(GRAD, FIRST_SLOT + len(variant.slots))
             )
-            with b.if_then(b.fcmp_ordered("==", b.fsub(grad, grad), grad.type(0))):
-                largest = min(LARGEST[variant.state], LARGEST[str(self._real)])
-                squares = [
-                    value for name, value in zip(variant.slots, state, strict=True) if name in variant.squared
-                ]
-                cut = [b.fcmp_ordered(">", value, value.type(largest)) for value in squares]
-                is_cut = functools.reduce(b.or_, cut, ir.IntType(1)(0))
-                for place, (name, value) in enumerate(zip(variant.slots, state, strict=True), FIRST_SLOT):
-                    # Beside a square that has been cut short, a moment that has not would give a huge step.
-                    lower = largest if name in variant.squared else 2.0 ** (math.frexp(largest)[1] // 2)
-                    limit = b.select(is_cut, value.type(lower), value.type(largest))
-                    operands.store(place, [formats.narrow(formats.limit(value, limit), variant.state)])
+            for place, value in enumerate(self._mended(formats, grad, state), FIRST_SLOT):
+                operands.store(place, [formats.narrow(value, variant.state)])
+
+    def _mended(self, formats: Formats, grad: Value, state: Sequence[Value]) -> list[Value]:
+        variant, b = self._variant, formats.b
+        largest, slots = (
+            min(LARGEST[variant.state], LARGEST[str(self._real)]),
+            dict(zip(variant.slots, state, strict=True)),
+        )
+        is_finite = b.fcmp_ordered("==", b.fsub(grad, grad), grad.type(0))
+        cut = [b.fcmp_ordered(">", slots[name], slots[name].type(largest)) for name in variant.squared]
+        is_cut, mended = functools.reduce(b.or_, cut, ir.IntType(1)(0)), []
+        for name, value in slots.items():
+            # Beside a square that has been cut short, a moment that has not would give a huge step.
+            lower = largest if name in variant.squared else 2.0 ** (math.frexp(largest)[1] // 2)
+            limit = b.select(is_cut, value.type(lower), value.type(largest))
+            mended.append(b.select(is_finite, formats.limit(value, limit), value))
+        return mended
 
     def _element(
         self, context: Context, b: Builder, stored: Sequence[Value], noise: Noise, fixed: Value

@@ -42,7 +42,9 @@ class Function:
 
     def read(self, operand, kind):
         kind = c_type(kind)
-        if known := {"%tid.x": "thread", "%ctaid.x": "block", **self.shared}.get(operand):
+        if known := {"%tid.x": "thread", "%ctaid.x": "block", "%ntid.x": "block_size", **self.shared}.get(
+            operand
+        ):
             return f"({kind}){known}"
         if re.fullmatch(r"0[fd][0-9A-F]+", operand):
             return f"(Register){{.u64 = 0x{operand[2:]}ULL}}.{kind}"

@@ -17,7 +17,7 @@ typedef union {
 enum { FINE, MISALIGNED, OUT_OF_BOUNDS, DIVERGENT_BARRIER, FINISHED = -1 };
 #define MAX_THREADS 1024
 
-static u64 block, *ranges, range_count, fault, fault_address;
+static u64 block, block_size, *ranges, range_count, fault, fault_address;
 static u8 shared[SHARED_BYTES + 16], sink[16];
 static Register *arguments, registers[MAX_THREADS][REGISTERS];
 static int resume(Register *r, u64 thread, int barrier);
@@ -55,7 +55,7 @@ static u32 permute_bytes(u32 low, u32 high, u32 selectors) {
 
 /* Each thread runs alone from barrier to barrier, so a missing barrier shows in one order or the other. */
 u64 launch(Register *given, u64 blocks, u64 threads, u64 *memory, u64 count, u64 backwards, u64 *where) {
-    arguments = given, ranges = memory, range_count = count, fault = FINE;
+    block_size = threads, arguments = given, ranges = memory, range_count = count, fault = FINE;
     for (u64 turn = 0; turn < blocks && !fault; turn++) {
         block = backwards ? blocks - 1 - turn : turn;
         __builtin_memset(shared, 0xff, sizeof shared);

@@ -4,9 +4,11 @@ The scalar work between them is here too. The loops have one signature, `(addres
 so the code that shares out pieces is compiled once and calls them by address.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -32,11 +34,13 @@ from ...codegen.intrinsics import (
     record_view,
 )
 from ...codegen.noise import BLOCK, block_hash, pair, place_in_block, single, spread
+from ...codegen.routines import entry, routine
 from ...codegen.verdict import MAGNIFY, SHRINK, decide, three_sums
 from ...common.dtypes import ITEMSIZE
+from ...common.records import CELL, address_of
 from ...common.tables import Ledger
 from .native import Native, caller, compile_native
-from .primitives import prefer_wide_vectors, tuple_reader, vector_loop
+from .primitives import call_numba, prefer_wide_vectors, tuple_reader, vector_loop
 
 LOOP = types.void(types.int64, types.int64, types.int64, types.int64)
 call_loop = caller(LOOP)
@@ -210,3 +214,20 @@ def decider() -> Native:
         return decide_at
 
     return compile_native(build, types.void(types.int64, *[types.float64] * 3, types.int64), "decide")
+
+
+@routine
+def _fill_row(fill: int, options: int, constants: int, step: float, in_float64: int, factor: float) -> None:
+    call_numba(fill, options, constants, step, step, in_float64, factor)
+
+
+def constants_for(
+    algorithm: Algorithm, row: Sequence[float], step: int, dtype: str, factor: float
+) -> tuple[Any, ...]:
+    """What a loop would read, as NumPy scalars."""
+    with algorithm.explaining_errors():
+        fill = filler(algorithm).address
+    cells = np.array([*row, *[0.0] * coefficients.constant_cells(algorithm)], np.float64)
+    start = address_of(cells)
+    entry(_fill_row)(fill, start, start + len(row) * CELL, float(step), dtype == "float64", factor)
+    return tuple(cells[len(row) + coefficients.SCALE :].view(dtype)[:: CELL // ITEMSIZE[dtype]])

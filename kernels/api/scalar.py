@@ -1,0 +1,118 @@
+"""`scalar`: an algorithm's rule as a function of one element, for users' own kernels."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from numba import types
+from numba.core.errors import TypingError
+from numba.extending import intrinsic
+
+from ..backends.cpu.loop import constants_for
+from ..codegen import coefficients as rows
+from ..codegen.definition import Algorithm
+from ..codegen.element import Update, Variant
+from ..codegen.intrinsics import Builder, Compiled, Context, Value
+from ..common.dtypes import HALVES, float_name
+from . import options
+from .declare import algorithm_of, needs_step_of
+
+_OF_BUFFERS = ("zero_grads", "rounding", "seed", "residual", "dtype", "stream")
+
+
+def scalar(
+    kernel: Callable[..., None], dtype: Any = "float32", *, slots: Iterable[str] = ()
+) -> tuple[Callable[..., tuple[Any, ...]], Compiled]:
+    """`coefficients, update` for a kernel function, to fuse its rule into a kernel of your own.
+
+    `coefficients(step=..., lr=..., ...)` takes the kernel function's options, runs on the host, and returns a
+    tuple of scalars. `update(param, grad, state, coefficients)` returns one element's new `(param, state)`,
+    inside `@cuda.jit` or `@njit`. The state is a tuple in the order of the kernel function's arguments.
+
+    dtype: of the arithmetic and the results, float32 or float64.
+    slots: the optional state arguments to include, such as "max_exp_avg_sq".
+    """
+    algorithm, dtype = algorithm_of(kernel), float_name("dtype", dtype)
+    if dtype in HALVES:
+        raise ValueError(
+            f"dtype is that of the arithmetic, so not {dtype}; pass float32, and round as you store"
+        )
+    chosen = {slots} if isinstance(slots, str) else set(slots)
+    for name in chosen.difference(algorithm.slots):
+        raise ValueError(f"{algorithm.name} has no slot {name!r}; its slots are {', '.join(algorithm.slots)}")
+    present = tuple(name for name, slot in algorithm.slots.items() if not slot.when or name in chosen)
+    variant = Variant(algorithm, dtype, dtype, dtype, present, clips=True, l2=True)
+    return _coefficients(kernel, algorithm, variant), _update(variant)
+
+
+def _coefficients(
+    kernel: Callable[..., None], algorithm: Algorithm, variant: Variant
+) -> Callable[..., tuple[Any, ...]]:
+    declared, needs_step = inspect.signature(kernel).parameters, needs_step_of(kernel)
+    signature = inspect.Signature(
+        [p for p in declared.values() if p.kind is p.KEYWORD_ONLY and p.name not in _OF_BUFFERS]
+    )
+    defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
+    switches = {
+        s.when: name in variant.slots
+        for name, s in algorithm.slots.items()
+        if s.when and s.when not in declared
+    }
+
+    def coefficients(**keywords: Any) -> tuple[Any, ...]:
+        if (given := defaults | keywords).keys() != signature.parameters.keys():
+            signature.bind_partial(**keywords)  # A misspelt name, before what it left missing.
+            signature.bind(**keywords)
+        chosen = options.checked_options(algorithm, algorithm.defaults | switches | given)
+        for name in set(algorithm.slots_for(chosen)).difference(variant.slots):
+            raise ValueError(f"{algorithm.slots[name].when} needs its state: pass slots=[{name!r}] to scalar")
+        if given["step"] is None and ("step" not in defaults or (needs_step and needs_step(chosen))):
+            raise TypeError(f"{algorithm.name} needs step= (counted from 1) with these options")
+        row = rows.options_row(
+            chosen,
+            options.non_negative("weight_decay", given["weight_decay"]),
+            options.flag("decoupled_weight_decay", given["decoupled_weight_decay"]),
+            options.flag("maximize", given["maximize"]),
+            options.bound("clip_value", given["clip_value"]),
+            0,
+        )
+        step = 1 if given["step"] is None else options.count("step", given["step"], 1)
+        return constants_for(
+            algorithm, row, step, variant.param, options.finite("grad_scale", given["grad_scale"])
+        )
+
+    vars(coefficients).update(__signature__=signature)
+    return coefficients
+
+
+def _update(variant: Variant) -> Compiled:
+    real, count = getattr(types, variant.param), len(variant.slots)
+    state_type = types.BaseTuple.from_types([real] * count)
+    result = types.BaseTuple.from_types((real, state_type))
+
+    def update(typing_context: Any, param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        emitter = Update(variant)
+        expected = emitter.constants_type[2]
+        if not isinstance(state, types.BaseTuple) or len(state) != count:
+            raise TypingError(f"the state must be a tuple of {count} values, {variant.slots}, not {state}")
+        if coefficients != expected:
+            raise TypingError(
+                f"the last argument must come from this update's own `coefficients`, not be {coefficients}"
+            )
+
+        def lower(context: Context, b: Builder, signature: Any, given: Sequence[Value]) -> Value:
+            values = [*given[:2], *(b.extract_value(given[2], k) for k in range(count))]
+            values = [
+                context.cast(b, v, kind, real) for v, kind in zip(values, (param, grad, *state), strict=True)
+            ]
+            parts = (b.extract_value(given[3], 0), context.get_constant(types.int64, 0), given[3])
+            with variant.algorithm.explaining_errors():
+                weight, *slots = emitter.by_value(
+                    context, b, values, context.make_tuple(b, emitter.constants_type, parts)
+                )
+            return context.make_tuple(b, result, (weight, context.make_tuple(b, state_type, slots)))
+
+        return result(param, grad, state, coefficients), lower
+
+    made: Compiled = intrinsic(update)
+    return made
