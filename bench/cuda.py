@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import optim
+from ..kernels.backends import open_backend
 from ..kernels.backends.arrays import allocate_like, on_host
 from ..kernels.common.dtypes import numpy_dtype
 from ..kernels.common.layout import DEFAULT_STREAM
@@ -29,9 +30,11 @@ def _on_gpu(arrays: Arrays) -> list[Any]:
     """As torch tensors if possible, since those are what most users will pass."""
     if _has_torch():
         return [peers.torch_tensor(array, "cuda") for array in arrays]
+    backend = open_backend(0, None)
     layouts = [describe(array, "an array").layout._replace(device=0) for array in arrays]
     return [
-        allocate_like(layout, layout.dtype, array, 0) for layout, array in zip(layouts, arrays, strict=True)
+        allocate_like(backend, layout, layout.dtype, array, 0)
+        for layout, array in zip(layouts, arrays, strict=True)
     ]
 
 

@@ -6,7 +6,7 @@ from .algorithms.epsilon import beside_root
 from .api import options
 from .api.declare import algorithm, algorithm_of, spell_out
 from .api.threads import get_num_threads, set_num_threads
-from .backends.arrays import allocate_like, is_laid_out_like, on_host
+from .backends.arrays import is_laid_out_like, on_host
 from .backends.cpu.copies import RANGE, SKIP, ZEROS, converter, copy_ranges
 from .backends.cpu.pool import usable_cores
 from .backends.protocol import Backend
@@ -67,7 +67,6 @@ __all__ = [
     "address_of",
     "algorithm",
     "algorithm_of",
-    "allocate_like",
     "beside_root",
     "check_float",
     "compute_type",

@@ -14,7 +14,6 @@ from ..kernels.interface import (
     Options,
     Template,
     TreePlan,
-    allocate_like,
     compute_type,
     describe,
     is_compensated,
@@ -38,15 +37,6 @@ def check_tie(settings: Settings, owner: str, path: str) -> None:
 def _row(chosen: Options, given: Mapping[str, Any]) -> list[float]:
     common = ("weight_decay", "decoupled_weight_decay", "maximize", "clip_value", "seed")
     return options_row(chosen, *(given[name] for name in common))
-
-
-def _moved_to_suit(array: Any, label: str, param: Layout, number: int) -> Any:
-    """Loaded state on its parameter's device and in its memory order, unless it is mapped to a file."""
-    buffer = describe(array, label)
-    is_mapped = isinstance(array, np.memmap) and buffer.layout.device == param.device
-    if is_mapped or buffer.layout.shape != param.shape or is_laid_out_like(buffer.layout, param):
-        return array
-    return allocate_like(param, buffer.layout.dtype, on_host(buffer), number)
 
 
 class Planner(TreePlan):
@@ -189,15 +179,25 @@ class Planner(TreePlan):
             )
             for number, name in enumerate(template.slots):
                 initial = self._algorithm.slots[name].initial
-                new[name] = allocate_like(
+                new[name] = self.allocate_like(
                     param, dtype, getattr(own.options, initial) if initial else 0.0, number
                 )
         else:
             check_slot_names(path, found, template.slots, lasting_slots(self._algorithm))
             for number, name in enumerate(list(found) if path in self.state.loaded else ()):
                 # At once, so that two copies of all the state never exist. Only its place changes.
-                found[name] = _moved_to_suit(found[name], f"the state {name!r} of {path!r}", param, number)
+                found[name] = self._moved_to_suit(
+                    found[name], f"the state {name!r} of {path!r}", param, number
+                )
                 self.state.changes.paths.discard(path)
         if is_compensated(template, param) and "residual" not in (found or ()):
-            new["residual"] = allocate_like(param, RESIDUAL, 0.0, len(template.slots))
+            new["residual"] = self.allocate_like(param, RESIDUAL, 0.0, len(template.slots))
         return found if found is not None and not new else {**(found or {}), **new}
+
+    def _moved_to_suit(self, array: Any, label: str, param: Layout, number: int) -> Any:
+        """Loaded state on its parameter's device and in its memory order, unless it maps a file."""
+        buffer = describe(array, label)
+        is_mapped = isinstance(array, np.memmap) and buffer.layout.device == param.device
+        if is_mapped or buffer.layout.shape != param.shape or is_laid_out_like(buffer.layout, param):
+            return array
+        return self.allocate_like(param, buffer.layout.dtype, on_host(buffer), number)

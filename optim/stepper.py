@@ -26,6 +26,7 @@ class Stepper:
         self.algorithm, self.settings, self.lock = algorithm, settings, step_lock()
         self.silenced = set(silenced)  # the concerns that it never warns of
         self.first_elements: dict[str, int] | None = None  # Set while Sharded owns it.
+        self.own_gradients: dict[str, Any] = {}  # that were their parameters' .grad, as weak references
         self._clip_eps = clip_eps
         self._plan: Planner | None = None
         self.start_from(Saved({}, {}, {}))
@@ -56,6 +57,7 @@ class Stepper:
                 self.state,
                 {} if self.first_elements is None else self.first_elements,
             )
+            plan.suspicions.gradients = self.own_gradients
         elif self.state.changes.paths:
             plan.note_changes()
         plan.fill(held, params, grads, zero_grads is not False and options.flag("zero_grads", zero_grads))

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gc
 import re
 import sys
 import types
@@ -26,6 +27,7 @@ def tensors(count, value=1, size=5):
 @pytest.mark.parametrize("count", [1, 1000])
 def test_launches_do_not_grow_and_the_host_never_waits(driver, count, options, launches):
     params, grads, opt = tensors(count), tensors(count), optim.AdamW(**options)
+    gc.collect()  # Freeing an earlier test's arrays would count as waiting.
     driver.calls.clear()
     opt.step(params, grads)
     assert driver.waits == 0
@@ -105,6 +107,38 @@ def test_state_takes_the_memory_that_a_pool_has_kept(driver, monkeypatch):
         optim.Adam().step(param, grad)
     monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(get_default_memory_pool=lambda: emptied))
     assert optim.Adam().step(param, grad).applied
+
+
+def test_state_comes_from_a_few_slabs_which_go_with_it(driver):
+    params, grads, opt = tensors(1000, size=256), tensors(1000, size=256), optim.Adam()
+    gc.collect()
+    driver.calls.clear()
+    opt.step(params, grads)
+    assert driver.calls["cuMemsetD8Async"] < 10 and driver.calls["cuMemAlloc"] < 15
+    kept = opt.state["999"]["exp_avg"]
+    opt.reset()
+    assert driver.calls["cuMemFree"] == driver.calls["cuMemsetD8Async"] - 1
+    assert kept.copy_to_host() == pytest.approx(0.1) and (gpu.get(params[0]) == gpu.get(params[-1])).all()
+
+
+def test_cupys_stream_is_that_of_the_arrays_own_device(driver, monkeypatch):
+    cuda = types.SimpleNamespace(get_current_stream=lambda device: types.SimpleNamespace(ptr=0x80 + device))
+    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(ndarray=GpuArray, cuda=cuda))
+    kernels.sgd(*(GpuArray(np.ones(2, "f4"), ordinal=1, stream=0x80) for _ in range(2)))
+    assert set(driver.launch_streams) == {0x81}
+
+
+def test_torchs_generic_stream(driver, monkeypatch):
+    torch = pytest.importorskip("torch")
+    with pytest.raises(TypeError, match="not one of cpu"):
+        kernels.sgd(*tensors(2), stream=torch.Stream(device="cpu"))
+    generic = torch.Stream(stream_id=3, device_index=0, device_type=1)
+    # The CPU build cannot look the number up.
+    monkeypatch.setattr(
+        torch.cuda, "Stream", lambda **own: types.SimpleNamespace(cuda_stream=0x90 + own["stream_id"])
+    )
+    kernels.sgd(*tensors(2), stream=generic)
+    assert set(driver.launch_streams) == {0x93}
 
 
 def test_a_gpu_too_old_for_the_compilers_is_named(driver):

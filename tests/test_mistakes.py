@@ -48,7 +48,7 @@ def test_new_arrays_and_shared_paths_without_state_are_silent(device, torch):
 @pytest.mark.parametrize(
     "given", [lambda g: g, lambda g: g.detach(), lambda g: g.numpy()], ids=["itself", "detached", "numpy"]
 )
-@pytest.mark.parametrize("way", ["bind", "late bind", "step"])
+@pytest.mark.parametrize("way", ["bind", "late bind", "bind and load", "step"])
 def test_a_gradient_that_is_no_longer_the_parameters_warns(torch, given, way):
     param, opt = torch.nn.Parameter(torch.ones(1)), optim.SGD(0.1)
     if way == "late bind":
@@ -60,6 +60,8 @@ def test_a_gradient_that_is_no_longer_the_parameters_warns(torch, given, way):
         step()
         param.grad.zero_()
         (param * param).sum().backward()
+    if way == "bind and load":
+        opt.load_state_dict(opt.state_dict())
     param.grad = None
     (param * param).sum().backward()
     with pytest.warns(UserWarning, match="'w'.*not any more.*current .grad") as caught:

@@ -56,7 +56,5 @@ def test_other_public_objects_unpickle(folder):
 
 
 def test_state_on_a_gpu_unpickles(folder, driver):
-    assert unpickled(folder, "others", "state on a GPU")["0"]["momentum_buffer"].copy_to_host().tolist() == [
-        3,
-        3,
-    ]
+    state = unpickled(folder, "others", "state on a GPU")
+    assert state["0"]["momentum_buffer"].copy_to_host().tolist() == [3, 3]

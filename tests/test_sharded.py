@@ -19,11 +19,17 @@ from support.processes import mpiexec
         "traffic_and_memory",
         "errors_reach_every_rank",
         "changing_loops",
+        "a_rank_without_gradients_at_first",
         "resumes_to_the_same_bits",
     ],
 )
 def test_job(tmp_path, ranks, job):
     mpiexec(ranks, "-m", "support.mpi_jobs", job, cwd=tmp_path)
+
+
+def test_with_torch(tmp_path):
+    pytest.importorskip("torch")
+    mpiexec(2, "-m", "support.mpi_jobs", "autograd_hears_only_of_what_is_written", cwd=tmp_path)
 
 
 def test_a_checkpoint_from_three_ranks_resumes_on_two_and_without_mpi(tmp_path):

@@ -90,8 +90,10 @@ def test_a_signal_at_every_point_of_a_step(device, on_sigterm, kind, interrupts)
 
 def test_ctrl_c_while_a_kernel_loads():
     code = """
-        import os, signal, sys
+        import signal, sys
         from fusestep.kernels.backends.cpu import loop, native
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
 
         def interrupt_at(point):
             def trace(frame, event, argument):

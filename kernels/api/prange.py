@@ -23,6 +23,7 @@ def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> No
         context.call_conv.raise_error(b, python, status)
         parts = [cgutils.alloca_once_value(b, python.pyobj(None)) for _ in range(3)]
         call("PyErr_Fetch", ir.VoidType(), *parts)
+        call("PyErr_NormalizeException", ir.VoidType(), *parts)
         text, category = (
             context.insert_const_string(b.module, message),
             python.get_c_object("PyExc_RuntimeWarning"),

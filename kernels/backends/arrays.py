@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ..common.dtypes import ITEMSIZE
 from ..common.layout import Buffer, Layout, dense_strides, make_layout, memory_order
 from . import backend_type
+from .protocol import Backend
 
 
 def on_host(buffer: Buffer) -> NDArray[Any]:
@@ -19,11 +20,13 @@ def is_laid_out_like(layout: Layout, model: Layout) -> bool:
     return layout.device == model.device and memory_order(layout) == memory_order(model)
 
 
-def allocate_like(model: Layout, dtype: str, content: float | NDArray[Any], number: int) -> Any:
+def allocate_like(
+    backend: Backend, model: Layout, dtype: str, content: float | NDArray[Any], number: int
+) -> Any:
     """The `number`-th array of state for a parameter: on its device, dense, and in its memory order."""
     strides = dense_strides(model.shape, ITEMSIZE[dtype], memory_order(model))
     layout = make_layout(dtype, ITEMSIZE[dtype], model.shape, strides, model.device)
-    array = backend_type(model.device).allocate(layout, number)
+    array = backend.allocate(layout, number)
     if isinstance(content, np.ndarray) or content != 0:
         array[...] = content
     return array

@@ -27,8 +27,7 @@ class Backend(Protocol):
 
     def __init__(self, device: int, algorithm: Algorithm | None) -> None: ...
 
-    @staticmethod
-    def allocate(layout: Layout, number: int) -> Any:
+    def allocate(self, layout: Layout, number: int) -> Any:
         """An array of zeros, which is the `number`-th of one tensor's state."""
 
     @staticmethod

@@ -8,10 +8,10 @@ T = TypeVar("T")
 
 class lazy(Generic[T]):
     def __init__(self, make: Callable[[Any], T]) -> None:
-        self._make, self.__doc__ = make, make.__doc__
+        self._compute, self.__doc__ = make, make.__doc__
 
     def __get__(self, owner: Any, kind: type | None = None) -> T:
         if owner is None:
             return self  # type: ignore[return-value]
-        value: T = vars(owner).setdefault(self._make.__name__, self._make(owner))
+        value: T = vars(owner).setdefault(self._compute.__name__, self._compute(owner))
         return value

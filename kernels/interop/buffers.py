@@ -163,7 +163,10 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
         strides = own  # Numba's interface calls a broadcast array contiguous.
     strides = None if strides is None else tuple(strides)
     layout = make_layout(name, dtype.itemsize, shape, strides, device, not read_only, not dtype.isnative)
-    return Buffer(address or 0, layout, value, interface.get("stream") or DEFAULT_STREAM)
+    stream, cupy = interface.get("stream"), sys.modules.get("cupy")
+    if isinstance(value, getattr(cupy, "ndarray", ())):  # It names the current device's stream, not its own.
+        stream = sys.modules["cupy"].cuda.get_current_stream(device).ptr
+    return Buffer(address or 0, layout, value, stream or DEFAULT_STREAM)
 
 
 def _from_dlpack(value: Any, label: str) -> Buffer:

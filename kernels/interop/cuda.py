@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from typing import Any
 
 from ..common.layout import DEFAULT_STREAM
@@ -61,12 +62,26 @@ def device_of(address: int, label: str) -> int:
     return ordinal.value
 
 
+def _as_torch_cuda_stream(stream: Any) -> Any:
+    """`torch.Stream` serves every kind of device, and names a stream by a number of torch's own."""
+    if stream.device.type != "cuda":
+        raise TypeError(f"stream must be a CUDA stream, not one of {stream.device}")
+    identity = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+    return sys.modules["torch"].cuda.Stream(**identity)
+
+
 def stream_handle(stream: Any) -> int:
     """From an integer, or a stream of torch, CuPy, Numba or cuda.core."""
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
         handle = (protocol() if callable(protocol) else protocol)[1]
     else:
+        if (
+            type(stream).__name__ == "Stream"
+            and hasattr(stream, "stream_id")
+            and not hasattr(stream, "cuda_stream")
+        ):
+            stream = _as_torch_cuda_stream(stream)
         names = ("cuda_stream", "ptr", "handle")
         handle = next((getattr(stream, name) for name in names if hasattr(stream, name)), stream)
     if isinstance(handle, ctypes.c_void_p):

@@ -14,7 +14,7 @@ from ..codegen.cpython import PyType_IsSubtype, attribute_is, boolean, room, typ
 from ..codegen.routines import inlined, routine
 from ..common.layout import CPU
 from ..common.records import CELL, Object, Pointer, Record, record
-from ..common.tables import FIRST_SLOT, GRAD, PARAM, Form, Job, Ledger
+from ..common.tables import FIRST_SLOT, GRAD, PARAM, Job, Ledger
 from ..interop.reader import LOOK, READ, WRITE, Reading, address_if_like, mix, model_of, read
 from .frame import Frame, Tensor
 from .rows import Rows
@@ -54,7 +54,7 @@ def read_params(frame: Frame) -> None:
     for leaf in range(frame.leaf_count):
         tensor = frame.tensors[frame.leaves[leaf]]
         address, tensor.owner = tensor.reading.address, frame.leaves[leaf]
-        is_idle = tensor.grad is None and not frame.exact  # A survey's may yet get one.
+        is_idle = tensor.grad is None
         read(
             tensor.param,
             tensor.reading,
@@ -138,9 +138,9 @@ def _read_operand(frame: Frame, tensor: Tensor, operand: int, value: Object, job
             reading.size,
             False,
         )
-    elif reading.kind and (
-        reading.strides or param.strides or reading.shape != param.shape or reading.size != param.size
-    ):
+    elif not reading.kind:  # Only a plan can say whether the step can do without it.
+        key.digest = mix(mix(key.digest, -operand), type_of(value))
+    elif reading.strides or param.strides or reading.shape != param.shape or reading.size != param.size:
         key.digest = mix(mix(mix(mix(key.digest, operand), reading.kind), reading.shape), reading.strides)
         key.any_size = False
     elif reading.kind != param.kind:
@@ -148,12 +148,35 @@ def _read_operand(frame: Frame, tensor: Tensor, operand: int, value: Object, job
 
 
 @inlined
+def _plain_key(frame: Frame, keeper: Tensor, param: Reading) -> int:
+    """Of the form in which every operand is in C order, and has the parameter's dtype."""
+    return mix(mix(-1, keeper.template << 8 | keeper.state_count << 1 | frame.work.zero_grads), param.kind)
+
+
+@inlined
+def _is_as_before(frame: Frame, tensor: Tensor, job: Job) -> bool:
+    """The commonest case, at half the cost: plain NumPy arrays, of which at most the gradient has moved."""
+    model = model_of(tensor.param)
+    if not model or not tensor.ready or tensor.form != job.form + 1 or job.size != tensor.reading.size:
+        return False
+    if job.addresses[PARAM] != tensor.reading.address or frame.work.forms[job.form].key != _plain_key(
+        frame, tensor, tensor.reading
+    ):
+        return False
+    for slot in range(tensor.state_count):
+        if address_if_like(tensor.state[slot], model) != job.addresses[FIRST_SLOT + slot]:
+            return False
+    address = address_if_like(tensor.grad, model)
+    if address:
+        _place(frame, job, GRAD, address)
+    return address != 0
+
+
+@inlined
 def _fit(frame: Frame, index: int, tensor: Tensor, keeper: Tensor, job: Job, key: Key) -> int:
     """Read the operands. Returns their form, or AGAIN."""
     param, model = tensor.reading, model_of(tensor.param)
-    key.digest = mix(
-        mix(-1, keeper.template << 8 | keeper.state_count << 1 | frame.work.zero_grads), param.kind
-    )
+    key.digest = _plain_key(frame, keeper, param)
     key.any_size, key.size = param.size != 0 and not param.strides and not frame.exact, param.size
     key.lacks_address = not param.address
     _place(frame, job, PARAM, param.address)
@@ -184,8 +207,8 @@ def _ask_autograd(frame: Frame, index: int, tensor: Tensor) -> None:
         frame.plan.gradient_differs(index)
 
 
-@inlined
-def _make_job(frame: Frame, index: int, tensor: Tensor, job: Job) -> Form:
+@routine
+def _make_job(frame: Frame, index: int, tensor: Tensor, job: Job) -> None:
     keeper, key, number = frame.tensors[tensor.owner] if frame.shares_state else tensor, Key(), AGAIN
     if not keeper.ready:
         frame.plan.adopt(frame.reader.held, index)
@@ -222,7 +245,6 @@ def _make_job(frame: Frame, index: int, tensor: Tensor, job: Job) -> Form:
         address = job.addresses[operand]
         if not address or (form.device != CPU and address & form.operands[operand].itemsize - 1):
             frame.plan.refuse_address(frame.reader.held, index, operand)
-    return form
 
 
 @routine
@@ -253,7 +275,10 @@ def make_jobs(frame: Frame) -> None:
         ):
             continue
         job = work.jobs[count]
-        form = _make_job(frame, index, tensor, job)
+        is_own = job.tensor == index == tensor.owner and not tensor.row_indices
+        if not is_own or not _is_as_before(frame, tensor, job):
+            _make_job(frame, index, tensor, job)
+        form = work.forms[job.form]
         if is_second and _repeats(frame, job, work.jobs[owner.job]):
             continue
         owner.job_serial, owner.job = frame.serial, count

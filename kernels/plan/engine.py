@@ -40,6 +40,7 @@ class Engine:
     def backend_for(self, device: int) -> Backend:
         if device not in self._backends:
             self._backends[device] = backend = open_backend(device, self._algorithm)
+            self._by_devices.clear()
             if backend.compiled_step:
                 self._frame.step_code, self._frame.step_state = backend.compiled_step
                 self._frame.step_devices = 1 << device + 1

@@ -5,11 +5,12 @@ its frame afresh in every step, and call the methods here for whatever is new to
 """
 
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..backends.arrays import allocate_like
 from ..codegen.coefficients import option_cells
 from ..codegen.definition import Algorithm
 from ..codegen.element import Variant
@@ -70,6 +71,9 @@ class Plan:
             self.work.options = address_of(self.options)
         self.options[group], self.work.group_count = row, group + 1
         return group
+
+    def allocate_like(self, param: Layout, dtype: str, content: float | NDArray[Any], number: int) -> Any:
+        return allocate_like(self.engine.backend_for(param.device), param, dtype, content, number)
 
     def label(self, index: int, operand: int) -> str:
         raise NotImplementedError

@@ -13,7 +13,7 @@ from ..common.counts import Counts
 from ..common.layout import Layout
 from ..common.records import Object, Pointer, Record, address_of, object_at, record
 from ..common.tables import GRAD, PARAM
-from ..interop.reader import Held
+from ..interop.reader import WRITE, Held, read
 from .admission import make_jobs
 from .forms import Template
 from .frame import Frame
@@ -52,10 +52,12 @@ def _list_leaves(frame: Frame, lists: _Lists) -> None:
 
 @routine
 def _list_jobs(frame: Frame, lists: _Lists, plan: Object, held: Object, wanted: Pointer[int]) -> None:
+    frame.plan, frame.reader.held, count = plan, held, 0
     for leaf in range(frame.leaf_count):
         if wanted[leaf] and not lists.present[leaf]:
-            frame.tensors[lists.leaves[leaf]].grad = ZEROS
-    frame.plan, frame.reader.held, count = plan, held, 0
+            tensor = frame.tensors[lists.leaves[leaf]]
+            tensor.grad = ZEROS
+            read(tensor.param, tensor.reading, frame.reader, WRITE)
     make_jobs(frame)
     for leaf in range(frame.leaf_count):
         tensor = frame.tensors[lists.leaves[leaf]]

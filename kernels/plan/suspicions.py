@@ -66,7 +66,7 @@ class Suspicions:
         self.found: dict[str, list[str]] = {}  # paths, by the key of their message
         self._histories: dict[str, _History] = {}
         self._learners: dict[str, weakref.ref[Any]] = {}
-        self._gradients: dict[str, weakref.ref[Any]] = {}
+        self.gradients: dict[str, weakref.ref[Any]] = {}  # Whoever outlasts a plan may hand these on.
 
     def meet(self, path: str, tensor: Tensor, has_state: bool) -> None:
         param = object_at(tensor.param)
@@ -81,8 +81,9 @@ class Suspicions:
         param, grad = object_at(tensor.param), object_at(tensor.grad)
         if tensor.learner_type != id(type(param)):
             tensor.learner_type, tensor.may_freeze = id(type(param)), tensor.may_freeze and is_torch(param)
-        if is_torch(param) and type(grad).__weakrefoffset__ and _is_own_gradient(param, grad):
-            self._gradients[path], tensor.own_gradient = weakref.ref(grad), id(grad)
+        was_own = path in self.gradients and self.gradients[path]() is grad
+        if is_torch(param) and type(grad).__weakrefoffset__ and (was_own or _is_own_gradient(param, grad)):
+            self.gradients[path], tensor.own_gradient = weakref.ref(grad), id(grad)
 
     def param_moved(self, path: str, tensor: Tensor) -> None:
         history, tensor.is_followed = self._histories[path], False
@@ -95,7 +96,7 @@ class Suspicions:
 
     def gradient_differs(self, path: str, tensor: Tensor) -> None:
         grad = object_at(tensor.grad)
-        if self._gradients[path]() is not grad:  # Another object, where that one was.
+        if self.gradients[path]() is not grad:  # Another object, where that one was.
             tensor.own_gradient = 0
         elif not _is_own_gradient(object_at(tensor.param), grad):
             tensor.own_gradient = 0

@@ -54,7 +54,7 @@ class TreePlan(Plan):
         tensor.template, tensor.group, tensor.counter, tensor.noise_key = template, group, counter, noise_key
         self._state_arrays[index] = arrays
         tensor.state[: len(arrays)] = [*map(id, arrays)]
-        tensor.state_count, tensor.ready = len(arrays), True
+        tensor.state_count, tensor.ready, tensor.form = len(arrays), True, 0
 
     def forget_state(self, path: str) -> None:
         """The tensor will be adopted again."""

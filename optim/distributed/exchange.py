@@ -73,6 +73,7 @@ class Exchange(Survey):
     def __init__(self, comm: Any, stepper: Stepper, bounds_for: Callable[[str, Layout], Bounds]) -> None:
         super().__init__()
         self._comm, self._stepper, self._bounds_for, self._memory = comm, stepper, bounds_for, Memory()
+        self.suspicions.gradients = stepper.own_gradients
         self._form_facts = np.zeros(0, _FORM)
         self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
         # By tensor: the digest of the form that it was split in, each rank's share, and a view of this one's.

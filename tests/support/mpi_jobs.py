@@ -224,6 +224,30 @@ def resumes_to_the_same_bits():
         assert run(make, None) == run(make, 2)
 
 
+def a_rank_without_gradients_at_first():
+    param, grad, opt = np.zeros(4), np.zeros(4), optim.Sharded(optim.SGD(comm.size), comm)
+    opt.step([param], [None if comm.rank == 1 else grad], zero_grads=True)
+    for _ in range(2):
+        grad += 1
+        opt.step([param], [grad], zero_grads=True)
+    assert param == pytest.approx(-2 * comm.size) and not grad.any()
+    for bad in ("x", np.ma.ones(4)):
+        opt.step([param], [None if comm.rank == 1 else grad])
+        with pytest.raises(TypeError, match="gradient '0'"):
+            opt.step([param], [bad if comm.rank == 1 else grad])
+
+
+def autograd_hears_only_of_what_is_written():
+    import torch
+
+    params, opt = [torch.nn.Parameter(torch.ones(4)) for _ in range(2)], optim.Sharded(optim.SGD(), comm)
+    stepped, idle = ((param * param).sum() for param in params)
+    opt.step(params, [None if comm.rank else torch.ones(4), None])
+    idle.backward()
+    with pytest.raises(RuntimeError, match="inplace"):
+        stepped.backward()
+
+
 def start_and_save():
     sharded, params = optim.Sharded(featured(*CASES["amsgrad"]), comm), tree(0)
     for step in range(5):

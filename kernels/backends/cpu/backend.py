@@ -33,8 +33,7 @@ class CpuBackend:
         self._address, self._run = address_of(self._machinery), entry(run_or_locate)
         self.compiled_step: CompiledStep | None = CompiledStep(self._run(0, 0, 0), self._address)
 
-    @staticmethod
-    def allocate(layout: Layout, number: int) -> NDArray[Any]:
+    def allocate(self, layout: Layout, number: int) -> NDArray[Any]:
         size = layout.size * layout.itemsize
         # Large allocations all start at one offset in a page, so their elements would compete for cache sets.
         period = _PAGE if size >= _STAGGERED_FROM else _LINE

@@ -211,24 +211,27 @@ def _fill_constants(machinery: Machinery, sweep: _Sweep, rows: int) -> None:
     ledger, counts = work.ledger[0], cast(Pointer[float], work.ledger + sizeof(Ledger))
     for place in range(_RECENT_GROUPS):
         recent.at[place] = -1
+    jobs, stints, row, group, in_float64, count = work.jobs, sweep.stints, 0, -1, 0, 0.0
     for number in range(work.job_count):
-        job = work.jobs[number]
-        count, last = counts[job.counter], recent.at[job.group & _RECENT_GROUPS - 1]
-        other = work.jobs[max(last, 0)]
-        alike = other.group == job.group and other.in_float64 == job.in_float64
-        if last >= 0 and alike and counts[other.counter] == count:
-            row = sweep.stints[last].constants
-        elif job.size:
-            options = work.options + job.group * work.option_bytes
-            call_numba(
-                machinery.fill, options, rows, count + 1, ledger.steps + 1, job.in_float64, ledger.factor
-            )
-            row, rows = rows, rows + machinery.constant_bytes
-            recent.at[job.group & _RECENT_GROUPS - 1] = number
-        else:
+        job = jobs[number]
+        if not job.size:
             continue
-        if sweep.stints[number].constants != row:  # A write would take it out of a worker's cache.
-            sweep.stints[number].constants = row
+        if job.group != group or job.in_float64 != in_float64 or counts[job.counter] != count:
+            group, in_float64, count = job.group, job.in_float64, counts[job.counter]
+            last = recent.at[group & _RECENT_GROUPS - 1]
+            other = jobs[max(last, 0)]
+            alike = other.group == group and other.in_float64 == in_float64
+            if last >= 0 and alike and counts[other.counter] == count:
+                row = stints[last].constants
+            else:
+                row, rows = rows, rows + machinery.constant_bytes
+                options = work.options + group * work.option_bytes
+                call_numba(
+                    machinery.fill, options, row, count + 1, ledger.steps + 1, in_float64, ledger.factor
+                )
+                recent.at[group & _RECENT_GROUPS - 1] = number
+        if stints[number].constants != row:  # A write would take it out of a worker's cache.
+            stints[number].constants = row
 
 
 @routine

@@ -1,6 +1,7 @@
 """The arrays that hold an optimizer's state on a GPU."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,39 @@ from ...interop.located import OwnArray
 from ...interop.views import typed_view
 from . import driver
 
+_ALIGNMENT, _SMALLEST_SLAB, _LARGEST_SLAB = 256, 1 << 16, 1 << 26  # bytes
+
 
 def download(buffer: Buffer) -> NDArray[Any]:
     low, high = extent(buffer.layout)
     memory = np.empty(high - low, np.uint8)
     driver.device(buffer.layout.device).download(memory, buffer.address + low)
     return typed_view(Buffer(address_of(memory) - low, buffer.layout._replace(writable=True), memory))
+
+
+class _Slab:
+    """One allocation of zeros, which lasts until the last array in it goes."""
+
+    def __init__(self, device: driver.Device, size: int) -> None:
+        self.address, self.size, self.used = device.allocate_zeros(size), size, 0
+        weakref.finalize(self, device.free, self.address).atexit = False
+
+
+class Slabs:
+    """Room for one optimizer's state on one GPU. Allocating is slow, and each free waits for the GPU."""
+
+    def __init__(self) -> None:
+        self._open: Callable[[], _Slab | None] = lambda: None
+
+    def take(self, device: driver.Device, size: int) -> tuple[_Slab, int]:
+        size, slab = -(-size // _ALIGNMENT) * _ALIGNMENT, self._open()
+        if size > _LARGEST_SLAB // 4:
+            slab = _Slab(device, size)
+        elif slab is None or slab.used + size > slab.size:
+            grown = min(2 * slab.size, _LARGEST_SLAB) if slab else _SMALLEST_SLAB
+            self._open = weakref.ref(slab := _Slab(device, max(grown, size)))
+        slab.used += size
+        return slab, slab.address + slab.used - size
 
 
 class DeviceArray(OwnArray):
@@ -29,14 +57,20 @@ class DeviceArray(OwnArray):
     or changing it first waits for the GPU.
     """
 
-    def __init__(self, device: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        device: int,
+        dtype: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        slabs: Slabs | None = None,
+    ) -> None:
         require_cuda("the state")
         layout = make_layout(dtype, ITEMSIZE[dtype], shape, strides, device)
         self._device, address = driver.device(device), 0
         self._strides = dense_strides(shape, layout.itemsize, memory_order(layout))
         if layout.size:
-            address = self._device.allocate_zeros(layout.size * layout.itemsize)
-            weakref.finalize(self, self._device.free, address).atexit = False
+            self._slab, address = (slabs or Slabs()).take(self._device, layout.size * layout.itemsize)
         super().__init__(address, layout, DEFAULT_STREAM)
 
     @property

@@ -21,7 +21,7 @@ from ...common.tables import CLEAR, MEASURE, UPDATE, Geometry, Job, Route, Work
 from ...interop.cuda import stream_handle
 from ..protocol import CompiledStep
 from . import driver, loop
-from .arrays import DeviceArray, download
+from .arrays import DeviceArray, Slabs, download
 from .batches import Batch, Stint, arrange
 from .compiler import BLOCK
 
@@ -72,10 +72,10 @@ class CudaBackend:
         self._stints, self._batches = Table(Stint), Table(Batch)
         self._arranged: tuple[bytes, tuple[int, ...], bytes, dict[int, list[_Launch]]] = (b"", (), b"", {})
         self._fill = self._constant_bytes = 0
+        self._slabs = Slabs()
 
-    @staticmethod
-    def allocate(layout: Layout, number: int) -> DeviceArray:
-        return DeviceArray(layout.device, layout.dtype, layout.shape, layout.strides)
+    def allocate(self, layout: Layout, number: int) -> DeviceArray:
+        return DeviceArray(layout.device, layout.dtype, layout.shape, layout.strides, self._slabs)
 
     @staticmethod
     def on_host(buffer: Buffer) -> NDArray[Any]:
