@@ -19,6 +19,7 @@ from support.processes import mpiexec
         "traffic_and_memory",
         "errors_reach_every_rank",
         "changing_loops",
+        "a_steady_run_still_notices_one_ranks_change",
         "a_rank_without_gradients_at_first",
         "resumes_to_the_same_bits",
     ],

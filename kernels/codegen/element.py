@@ -202,7 +202,7 @@ class Update:
             block, place = block_hash(b, number), place_in_block(b, number)
             noises = single(b, block, place) if lanes == 1 else []
             for lane in range(0, lanes - 1, 2):
-                noises += pair(b, block, b.add(spread(b, place), spread(b, I32(lane))))
+                noises += pair(b, block, b.add(b.add(block, spread(b, place)), spread(b, I32(lane))))
             self.mend(
                 context, b, where, index, I64(lanes), self.emit(context, b, where, index, fixed, *noises)
             )

@@ -23,7 +23,7 @@ LARGEST = {
 _SIGN, _MAGNITUDE, _EXPONENT = 0x80000000, 0x7FFFFFFF, 0x7F800000
 # Bit patterns of float32 that mark out float16's range.
 _HALF_MIN_NORMAL, _HALF_OVERFLOW = 113 << 23, 0x477FF000
-_LARGEST_BFLOAT16 = 0x7F7F0000
+_LARGEST_FLOAT32 = 0x7F7FFFFF
 _HALF_REBIAS = 112 << 23
 
 
@@ -90,10 +90,7 @@ class Formats:
         bits = b.bitcast(value, I32)
         if noise is None:
             return self._cut_bfloat16(value, b.add(b.and_(b.lshr(bits, I32(16)), I32(1)), I32(0x7FFF)))
-        if may_be_past_range:
-            magnitude = b.and_(bits, I32(_MAGNITUDE))
-            noise = b.select(b.icmp_signed("<", magnitude, I32(_LARGEST_BFLOAT16)), noise, I32(0))
-        return self._cut_bfloat16(value, noise)
+        return self._cut_bfloat16(value, noise, stays_finite=may_be_past_range)
 
     def size(self, value: Value, is_square: bool = False) -> Value:
         """An integer that grows with the magnitude."""
@@ -156,9 +153,12 @@ class Formats:
         b, word = self.b, I64 if value.type == F64 else I32
         return b.bitcast(b.and_(b.bitcast(value, word), word(2 ** (word.width - 1) - 1)), value.type)
 
-    def _cut_bfloat16(self, value: Value, increment: Value) -> Value:
+    def _cut_bfloat16(self, value: Value, increment: Value, stays_finite: bool = False) -> Value:
         b = self.b
         bits = b.add(b.bitcast(value, I32), increment)
+        if stays_finite:  # With the low bit of its exponent set, a value is far from the top or not finite.
+            highest = b.or_(b.bitcast(value, I32), I32(_LARGEST_FLOAT32))
+            bits = b.select(b.icmp_unsigned("<", bits, highest), bits, highest)
         if not self._nans_are_safe:  # The increment would carry some into infinity or zero.
             bits = b.select(self._is_nan(value), I32(0x7FC00000), bits)
         return b.trunc(b.lshr(bits, I32(16)), I16)

@@ -2,8 +2,8 @@
 
 There is no generator to save or to share between threads. An element's number has the keys of its tensor
 and of the step in its high half, and its place in the low. A strong hash of each block of elements gives
-every store an offset and a multiplier. Two neighbours share the word `offset + multiplier * u`, where `u`
-is a cheap scramble of their place in the block.
+every store an odd multiplier. Two neighbours share the word `multiplier * u`, where `u` is a cheap scramble
+of that hash and their place in the block.
 """
 
 import itertools
@@ -49,21 +49,20 @@ def spread(b: Builder, place: Value) -> Value:
     return b.mul(b.lshr(place, I32(1)), I32(_GOLDEN_RATIO))
 
 
-def _draws(b: Builder, block: Value, spread_place: Value, is_odd: Value) -> Noise:
-    scrambled = b.xor(spread_place, b.lshr(spread_place, I32(15)))
+def _draws(b: Builder, block: Value, seed: Value, is_odd: Value) -> Noise:
+    scrambled = b.xor(seed, b.lshr(seed, I32(15)))
     for store in itertools.count(1):
-        offset = _mix(b, b.add(block, I32(store * _GOLDEN_RATIO % 2**32)))
-        multiplier = b.or_(b.mul(b.xor(offset, b.lshr(offset, I32(13))), I32(_GOLDEN_RATIO)), I32(1))
-        yield b.and_(b.lshr(b.add(offset, b.mul(multiplier, scrambled)), b.shl(is_odd, I32(4))), I32(0xFFFF))
+        multiplier = b.or_(_mix(b, b.add(block, I32(store * _GOLDEN_RATIO % 2**32))), I32(1))
+        yield b.and_(b.lshr(b.mul(multiplier, scrambled), b.shl(is_odd, I32(4))), I32(0xFFFF))
 
 
 def single(b: Builder, block: Value, place: Value) -> list[Noise]:
-    return [_draws(b, block, spread(b, place), b.and_(place, I32(1)))]
+    return [_draws(b, block, b.add(block, spread(b, place)), b.and_(place, I32(1)))]
 
 
-def pair(b: Builder, block: Value, spread_place: Value) -> list[Noise]:
-    """What `single` gives for an even place and the next."""
-    return [_draws(b, block, spread_place, I32(is_odd)) for is_odd in (0, 1)]
+def pair(b: Builder, block: Value, seed: Value) -> list[Noise]:
+    """What `single` gives for an even place and the next. `seed` is `block` plus the place's spread."""
+    return [_draws(b, block, seed, I32(is_odd)) for is_odd in (0, 1)]
 
 
 @emits(types.int64, types.float64, types.float64)

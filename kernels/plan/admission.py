@@ -154,14 +154,20 @@ def _plain_key(frame: Frame, keeper: Tensor, param: Reading) -> int:
 
 
 @inlined
+def _with_layout(key: int, param: Reading) -> int:
+    return mix(mix(key, param.shape), param.strides)
+
+
+@inlined
 def _is_as_before(frame: Frame, tensor: Tensor, job: Job) -> bool:
     """The commonest case, at half the cost: plain NumPy arrays, of which at most the gradient has moved."""
     model = model_of(tensor.param)
     if not model or not tensor.ready or tensor.form != job.form + 1 or job.size != tensor.reading.size:
         return False
-    if job.addresses[PARAM] != tensor.reading.address or frame.work.forms[job.form].key != _plain_key(
-        frame, tensor, tensor.reading
-    ):
+    key = _plain_key(frame, tensor, tensor.reading)
+    if frame.exact:
+        key = _with_layout(key, tensor.reading)
+    if job.addresses[PARAM] != tensor.reading.address or frame.work.forms[job.form].key != key:
         return False
     for slot in range(tensor.state_count):
         if address_if_like(tensor.state[slot], model) != job.addresses[FIRST_SLOT + slot]:
@@ -191,7 +197,7 @@ def _fit(frame: Frame, index: int, tensor: Tensor, keeper: Tensor, job: Job, key
             _place(frame, job, FIRST_SLOT + slot, address)
         else:
             _read_operand(frame, tensor, FIRST_SLOT + slot, keeper.state[slot], job, key)
-    digest = key.digest if key.any_size else mix(mix(key.digest, param.shape), param.strides)
+    digest = key.digest if key.any_size else _with_layout(key.digest, param)
     if not tensor.form or frame.work.forms[tensor.form - 1].key != digest:
         tensor.form = frame.plan.form_for(frame.reader.held, index, digest, key.any_size) + 1
     return tensor.form - 1

@@ -90,7 +90,8 @@ class Survey(TreePlan):
             self._cells = np.zeros((len(_Lists.__annotations__) - 1, len(self.paths)), np.int64)
             self._cells[0] = np.argsort(np.array(self.paths, object))
             self._lists = _Lists(len(self.paths), *map(address_of, self._cells))
-        entry(_list_leaves)(self.address, address_of(self._lists))
+            self._lists_address = address_of(self._lists)
+        entry(_list_leaves)(self.address, self._lists_address)
         return self._cells[1:3, : self.frame.leaf_count], self._cells[3, : self.frame.leaf_count]
 
     def list_jobs(self, held: Held, wanted: NDArray[np.int64]) -> tuple[Array, Array]:
@@ -98,7 +99,7 @@ class Survey(TreePlan):
 
         A leaf that is `wanted` gets a job even if it has no gradient.
         """
-        entry(_list_jobs)(self.address, address_of(self._lists), self, held, address_of(wanted))
+        entry(_list_jobs)(self.address, self._lists_address, self, held, address_of(wanted))
         return self._cells[4:6, : self.work.job_count], self._cells[6:, : self.work.job_count]
 
     def layouts(self, form: int) -> tuple[Layout, Layout | None]:

@@ -2,12 +2,14 @@
 
 import contextlib
 import hashlib
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 _SHARED_KINDS = (ValueError, TypeError, OSError, MemoryError)
+_REPORT = struct.Struct("<?q7s")  # whether a rank failed, and digests of its facts and its flags
 _NO_FLAGS = np.zeros(0, np.uint8)
 
 
@@ -36,6 +38,7 @@ class Facts(list[str]):
 
     def __init__(self) -> None:
         self._spellers: dict[str, Callable[[], Iterable[str]]] = {}
+        self.shared_report: bytes | None = None  # afterwards, unless the flags differed
         self.flags = _NO_FLAGS  # These may differ, and afterwards hold each one's highest over the ranks.
 
     def summarise(self, number: int, spell_out: Callable[[], Iterable[str]]) -> None:
@@ -48,6 +51,13 @@ class Facts(list[str]):
         ]
 
 
+def holds_everywhere(comm: Any, facts: Facts | None) -> bool:
+    """Whether every rank has facts, and the same ones. Nothing is raised."""
+    report = _REPORT.pack(facts is None, digest(facts or ()), b"")
+    comm.Allgather(report, everyones := bytearray(_REPORT.size * comm.Get_size()))
+    return facts is not None and everyones == report * comm.Get_size()
+
+
 @contextlib.contextmanager
 def together(comm: Any) -> Iterator[Facts]:
     """Raises on every rank if the body did on any, or if the facts that it listed differ between ranks."""
@@ -58,9 +68,12 @@ def together(comm: Any) -> Iterator[Facts]:
     except Exception as error:
         failure = error
     flags = hashlib.blake2b(facts.flags.astype(np.uint8).tobytes(), digest_size=7).digest()
-    reports = gathered(comm, (failure is not None, digest(facts), int.from_bytes(flags)), np.int64)
-    if reports.count(reports[0]) == len(reports) and failure is None:
+    report = _REPORT.pack(failure is not None, digest(facts), flags)
+    comm.Allgather(report, everyones := bytearray(_REPORT.size * comm.Get_size()))  # Bytes go quickest.
+    if failure is None and everyones == report * comm.Get_size():
+        facts.shared_report = report
         return
+    reports = list(_REPORT.iter_unpack(everyones))
     if any(failed for failed, *_ in reports):
         kind = next((kind for kind in _SHARED_KINDS if isinstance(failure, kind)), RuntimeError)
         failures = comm.allgather(failure and (kind, str(failure)))
@@ -68,8 +81,8 @@ def together(comm: Any) -> Iterator[Facts]:
             raise failure
         rank, (kind, message) = next((rank, found) for rank, found in enumerate(failures) if found)
         raise kind(f"on rank {rank}: {message}")
-    for rank, report in enumerate(reports):
-        if report[1] != reports[0][1]:
+    for rank, theirs in enumerate(reports):
+        if theirs[1] != reports[0][1]:
             first, other = set(comm.bcast(facts.in_full(), 0)), set(comm.bcast(facts.in_full(), rank))
             raise ValueError(
                 f"the ranks differ: only rank 0 has {sorted(first - other)[:3]}, "

@@ -61,7 +61,7 @@ class Buckets:
                     with np.errstate(all="ignore"):  # A gradient that is not finite is for the step to judge.
                         np.divide(box, self._ranks, out=part, dtype=part.dtype)
             own = shares[skipped : skipped + counts[self._rank]]
-            self._comm.Reduce_scatter(self._memory[: sum(counts)], own, counts)
+            self._comm.Reduce_scatter(self._memory[: sum(counts)].data, own.data, counts)
 
     def gather(self, share_addresses: Array, wholes: Wholes | None, is_in_place: bool = False) -> None:
         """Write every rank's shares into `wholes`. A rank that passes None only gives.
@@ -75,7 +75,7 @@ class Buckets:
         for skipped, counts, runs in self._buckets:
             copy_ranges(origins, own, skipped, runs[self._rank], True)
             in_bytes = [count * itemsize for count in counts]  # MPI has no 16-bit floats.
-            self._comm.Allgatherv(MPI.IN_PLACE, [self._memory.view(np.uint8), in_bytes, MPI.BYTE])
+            self._comm.Allgatherv(MPI.IN_PLACE, [self._memory.view(np.uint8).data, in_bytes, MPI.BYTE])
             if wholes is None:
                 continue
             for rank, run in enumerate(runs):

@@ -129,7 +129,7 @@ class Exchange(Survey):
 
     def shares(self, held: Held, is_wide: Array) -> tuple[dict[str, Any], dict[str, Any]]:
         """The trees for this rank's optimizer: its share of each parameter, and room for that of the mean."""
-        arrangement = (self._active.content, self._sorted_leaves.tobytes(), is_wide.tobytes())
+        arrangement = self._arrangement(is_wide)
         if is_new := arrangement != self._arranged_for:
             self._arrange(is_wide)
             self._arranged_for = arrangement
@@ -150,6 +150,12 @@ class Exchange(Survey):
             self._params = dict.fromkeys(self._grads)
             self._params.update(zip(self._names[owners].tolist(), self._views[owners].tolist(), strict=True))
         return self._params, self._grads
+
+    def is_arranged_for(self, is_wide: Array) -> bool:
+        return self._arrangement(is_wide) == self._arranged_for
+
+    def _arrangement(self, is_wide: Array) -> tuple[bytes | None, ...]:
+        return self._active.content, self._sorted_leaves.tobytes(), is_wide.tobytes()
 
     def average_gradients(self, held: Held) -> None:
         self._addresses[GRAD, self._active.without_gradient] = ZEROS

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ...kernels.interface import (
+    Backend,
     Held,
     Layout,
     Squares,
@@ -26,9 +27,10 @@ from ...kernels.interface import (
 from ..checkpoint import file as checkpoint
 from ..checkpoint import state_dicts
 from ..optimizer import Optimizer, stepper_of
+from ..planner import Planner
 from ..settings import Rate
 from ..stepper import Stepper
-from .agreement import gathered, require_close, together
+from .agreement import Facts, gathered, holds_everywhere, require_close, together
 from .buckets import Buckets, Memory, Wholes
 from .exchange import Exchange
 from .shares import Array, Bounds, Partition, flat_copy
@@ -62,6 +64,12 @@ class _Shares:
         return bounds
 
 
+class _Ready(NamedTuple):
+    exchange: Exchange
+    plan: Planner
+    backends: list[Backend]
+
+
 class Sharded:
     """`opt` across the ranks of an mpi4py communicator. Every rank makes every call, this one too.
 
@@ -69,7 +77,17 @@ class Sharded:
     """
 
     # An option that was assigned here would have no effect.
-    __slots__ = ("__weakref__", "_comm", "_exchange", "_opt", "_shares", "_stepper")
+    __slots__ = (
+        "__weakref__",
+        "_comm",
+        "_exchange",
+        "_failure",
+        "_is_steady",
+        "_last_tensors",
+        "_opt",
+        "_shares",
+        "_stepper",
+    )
 
     def __init__(self, opt: Optimizer, comm: Any) -> None:
         try:
@@ -87,6 +105,9 @@ class Sharded:
         self._opt, self._stepper, self._comm = opt, stepper_of(opt), comm
         self._shares = _Shares(self._stepper, comm)
         self._exchange: Exchange | None = None
+        self._failure: Exception | None = None
+        self._last_tensors: bytes | None = None
+        self._is_steady = False  # Set only from what all ranks have seen, so it is the same on all.
         self._split(whole, has_the_options=True)
         self._stepper.first_elements = self._shares.first_elements
         _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
@@ -95,13 +116,12 @@ class Sharded:
         """Step on the mean of the ranks' gradients. All ranks end with the same bits in what was updated."""
         stepper, comm, held = self._stepper, self._comm, Held()
         with stepper.lock:
-            exchange, is_wide = self._agree_on_trees(held, params, grads, zero_grads)
-            with together(comm) as facts:
-                stepper.warn_of_suspicions(exchange)
-                plan, backends = stepper.prepare(held, *exchange.shares(held, is_wide), False, None)
-                rates = plan.varying_cells() if plan.written_lr is None else []
-                facts.append(f"{len(rates)} scheduled rates")
-            require_close(comm, rates, "the schedules' rates")
+            ready = self._is_steady and self._prepare_as_last_time(held, params, grads, zero_grads)
+            held = held if ready else Held()
+            exchange, plan, backends = ready or self._prepare(held, params, grads, zero_grads)
+            require_close(
+                comm, plan.varying_cells() if plan.written_lr is None else [], "the schedules' rates"
+            )
             plan.commit()
 
             with signals_deferred():
@@ -203,18 +223,58 @@ class Sharded:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Sharded optimizer cannot be copied or pickled; use save or state_dict")
 
+    def _prepare(self, held: Held, params: Any, grads: Any, zero_grads: bool) -> _Ready:
+        exchange, is_wide = self._agree_on_trees(held, params, grads, zero_grads)
+        with together(self._comm) as facts:
+            return self._prepare_shares(held, exchange, is_wide, facts)
+
+    def _prepare_as_last_time(self, held: Held, params: Any, grads: Any, zero_grads: bool) -> _Ready | None:
+        """The ranks meet once, not three times, if each finds the tensors and gradients of the last step."""
+        exchange, self._exchange, facts, ready = self._exchange, None, Facts(), None
+        try:
+            if exchange is not None:
+                self._read_trees(exchange, held, params, grads, zero_grads, facts)
+                exchange.read_tensors(held, facts.flags, facts)
+                if exchange.is_arranged_for(facts.flags):
+                    ready = self._prepare_shares(held, exchange, facts.flags, facts)
+        except Exception as error:
+            self._failure = error  # For the long way to raise on every rank.
+        else:
+            self._exchange = exchange
+        self._is_steady = holds_everywhere(self._comm, facts if ready else None)
+        if self._is_steady:
+            self._exchange = None
+        elif ready and not ready.plan.adopted:
+            self._stepper.keep(ready.plan)
+        return ready if self._is_steady else None
+
+    def _read_trees(
+        self, exchange: Exchange, held: Held, params: Any, grads: Any, zero_grads: bool, facts: Facts
+    ) -> None:
+        exchange.read_trees(held, params, grads, options.flag("zero_grads", zero_grads), facts)
+        lr = self._stepper.settings.values["lr"]
+        facts += [f"steps={self.steps}", f"lr={'a schedule' if callable(lr) else lr}"]
+
+    def _prepare_shares(self, held: Held, exchange: Exchange, is_wide: Array, facts: Facts) -> _Ready:
+        self._stepper.warn_of_suspicions(exchange)
+        plan, backends = self._stepper.prepare(held, *exchange.shares(held, is_wide), False, None)
+        facts.append(f"{len(plan.varying_cells()) if plan.written_lr is None else 0} scheduled rates")
+        return _Ready(exchange, plan, backends)
+
     def _agree_on_trees(
         self, held: Held, params: Any, grads: Any, zero_grads: bool
     ) -> tuple[Exchange, Array]:
         """The exchange, taken out as a stepper's plan is, and which gradients travel in float64."""
-        exchange, self._exchange = self._exchange, None
+        exchange, self._exchange, failure, self._failure = self._exchange, None, self._failure, None
         with together(self._comm) as facts:
+            if failure:
+                raise failure
             exchange = exchange or Exchange(self._comm, self._stepper, self._shares.bounds_for)
-            exchange.read_trees(held, params, grads, options.flag("zero_grads", zero_grads), facts)
-            lr = self._stepper.settings.values["lr"]
-            facts += [f"steps={self.steps}", f"lr={'a schedule' if callable(lr) else lr}"]
+            self._read_trees(exchange, held, params, grads, zero_grads, facts)
         with together(self._comm) as on_tensors:
             exchange.read_tensors(held, facts.flags, on_tensors)
+        tensors = facts.shared_report and on_tensors.shared_report
+        self._is_steady, self._last_tensors = tensors is not None and tensors == self._last_tensors, tensors
         return exchange, on_tensors.flags
 
     def _add_over_ranks(self, sums: Squares) -> Squares:

@@ -1,5 +1,6 @@
 """What each rank runs for test_sharded.py: python -m mpi4py -m support.mpi_jobs JOB...."""
 
+import contextlib
 import os
 import pickle
 import sys
@@ -246,6 +247,28 @@ def autograd_hears_only_of_what_is_written():
     idle.backward()
     with pytest.raises(RuntimeError, match="inplace"):
         stepped.backward()
+
+
+def a_steady_run_still_notices_one_ranks_change():
+    params, opt = [np.zeros(4), np.zeros(4)], optim.Sharded(optim.SGD(comm.size), comm)
+    ones, odd, expected = np.ones(4), comm.rank == 1, 0
+    for second, message in (
+        (None, ""),
+        (np.ones(4, "f4"), ""),
+        (np.ones(5), "shape"),
+        (params[1], "share memory"),
+    ):
+        for _ in range(4):
+            opt.step(params, [ones, ones])
+        with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
+            opt.step(params, [ones, second if odd else ones])
+        expected -= comm.size * (4 + (not message)) - (second is None)
+        assert params[1] == pytest.approx(expected)
+    for _ in range(4):
+        opt.step(params, [ones, ones])
+    opt.lr = 1 + odd
+    with pytest.raises(ValueError, match="lr="):
+        opt.step(params, [ones, ones])
 
 
 def start_and_save():

@@ -85,7 +85,7 @@ def _updater(variant: Variant, update: Update) -> Compiled:
         head = b.zext(b.and_(place, I32(1)), I64)  # A pair starts on an even place. A stretch is never empty.
         pairs = b.lshr(b.sub(count, head), I64(1))
         update_singles(I64(0), head, 1)
-        counter = cgutils.alloca_once_value(b, spread(b, b.add(place, b.trunc(head, I32))))
+        counter = cgutils.alloca_once_value(b, b.add(block, spread(b, b.add(place, b.trunc(head, I32)))))
         with vector_loop(b, pairs, _width(variant)) as turn:
             seed = b.load(counter)
             b.store(b.add(seed, spread(b, I32(2))), counter)

@@ -20,7 +20,15 @@ from ...common.layout import CPU
 from ...common.records import CELL, Object, Pointer, Record, record
 from ...common.tables import CLEAR, MAX_OPERANDS, MEASURE, UPDATE, Job, Ledger, Sums, Work
 from .pool import hire, share_out
-from .primitives import DEFAULT_FLOAT_MODE, Atomic, call_numba, exchange, fetch_add, swap_float_mode
+from .primitives import (
+    DEFAULT_FLOAT_MODE,
+    Atomic,
+    call_numba,
+    exchange,
+    fetch_add,
+    prefetch_start,
+    swap_float_mode,
+)
 from .tiles import SCRATCH_BYTES, TILE
 
 WHOLE_STEP = -1  # in place of one pass
@@ -128,6 +136,13 @@ def _line_up(sweep: _Sweep, kind: int) -> None:
 
 
 @inlined
+def _prefetch_job(work: Work, job: Job, kind: int) -> None:
+    route = work.forms[job.form].routes[kind]
+    for operand in range(route.first_operand, route.first_operand + route.operand_count):
+        prefetch_start(job.addresses[operand])
+
+
+@inlined
 def _run_piece(sweep: _Sweep, job: Job, stint: _Stint, piece: int, scratch: int) -> None:
     form = sweep.work[0].forms[job.form]
     route, argument = form.routes[sweep.kind], stint.constants if sweep.kind == UPDATE else 0
@@ -176,6 +191,8 @@ def _drain(sweep: _Sweep, scratch: int, thread: int) -> None:
             if stint.first_cost < low:
                 piece = (low - stint.first_cost + stint.piece_cost - 1) // stint.piece_cost
             while piece < stint.piece_count and stint.first_cost + piece * stint.piece_cost < high:
+                if not piece and number + 1 < work.job_count:
+                    _prefetch_job(work, work.jobs[number + 1], sweep.kind)
                 _run_piece(sweep, work.jobs[number], stint, piece, scratch)
                 piece += 1
             number += 1
