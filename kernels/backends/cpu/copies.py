@@ -13,7 +13,7 @@ from ...codegen.intrinsics import I64, Builder, Context, Value, emits, pointer
 from ...codegen.routines import entry, primitive, routine
 from ...common.records import Pointer, Record, address_of, numpy_record, record
 from .native import compile_native
-from .primitives import call_numba, prefetch_start
+from .primitives import call_numba
 
 SKIP, ZEROS = 0, 1  # in place of an address
 _BYTE = ir.IntType(8)
@@ -86,8 +86,6 @@ def _copy(
         start = min(own.start + skipped, own.stop)
         size, skipped = min(own.stop - start, length), skipped - (start - own.start)
         place = address + start * own.itemsize
-        if number + 2 < count:
-            prefetch_start(addresses[number + 2] + ranges[number + 2].start * ranges[number + 2].itemsize)
         if address == ZEROS:
             _zero_bytes(run, size * itemsize)
         elif address != SKIP and own.divider:

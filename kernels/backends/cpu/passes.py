@@ -17,7 +17,7 @@ from ...codegen.cpython import (
 )
 from ...codegen.routines import address_of_routine, inlined, routine
 from ...common.layout import CPU
-from ...common.records import CELL, Object, Pointer, Record, record
+from ...common.records import Object, Pointer, Record, record
 from ...common.tables import CLEAR, MAX_OPERANDS, MEASURE, UPDATE, Job, Ledger, Sums, Work
 from .pool import hire, share_out
 from .primitives import (
@@ -26,7 +26,6 @@ from .primitives import (
     call_numba,
     exchange,
     fetch_add,
-    prefetch_start,
     swap_float_mode,
 )
 from .tiles import SCRATCH_BYTES, TILE
@@ -136,13 +135,6 @@ def _line_up(sweep: _Sweep, kind: int) -> None:
 
 
 @inlined
-def _prefetch_job(work: Work, job: Job, kind: int) -> None:
-    route = work.forms[job.form].routes[kind]
-    for operand in range(route.first_operand, route.first_operand + route.operand_count):
-        prefetch_start(job.addresses[operand])
-
-
-@inlined
 def _run_piece(sweep: _Sweep, job: Job, stint: _Stint, piece: int, scratch: int) -> None:
     form = sweep.work[0].forms[job.form]
     route, argument = form.routes[sweep.kind], stint.constants if sweep.kind == UPDATE else 0
@@ -150,10 +142,6 @@ def _run_piece(sweep: _Sweep, job: Job, stint: _Stint, piece: int, scratch: int)
         sums = sweep.sums[stint.first_piece + piece]
         sums.plain = sums.shrunk = sums.magnified = 0.0
         argument = cast(int, sums)
-    if not route.geometry and not piece:
-        first = job.addresses + route.first_operand * CELL
-        call_numba(route.kernel, first, min(TILE, job.size), argument, job.noise_key)
-        return
     addresses, itemsizes, start = _Cells(), _Cells(), 0 if route.geometry else piece * TILE
     for k in range(route.operand_count):
         itemsizes.at[k] = form.operands[route.first_operand + k].itemsize
@@ -167,6 +155,22 @@ def _run_piece(sweep: _Sweep, job: Job, stint: _Stint, piece: int, scratch: int)
     columns = min(route.tile_columns, route.width - column)
     start = row * route.width + column
     call_numba(sweep.run_tile, job, route, addresses, itemsizes, start, rows, columns, argument, scratch)
+
+
+@routine
+def _update_small_tensors(work: Work, stints: Pointer[_Stint], number: int, high: int) -> int:
+    """Those from `number` on that are flat and in one piece, with nothing in between. Returns the next."""
+    jobs, count, form, kernel = work.jobs, work.job_count, -1, 0
+    while number < count and stints[number].first_cost < high and stints[number].piece_count == 1:
+        job = jobs[number]
+        if job.form != form:
+            route = work.forms[job.form].routes[UPDATE]
+            if route.geometry:
+                break
+            form, kernel = job.form, route.kernel
+        call_numba(kernel, job.addresses, job.size, stints[number].constants, job.noise_key)
+        number += 1
+    return number
 
 
 @routine
@@ -187,12 +191,14 @@ def _drain(sweep: _Sweep, scratch: int, thread: int) -> None:
             else:
                 after = middle
         while number < work.job_count and sweep.stints[number].first_cost < high:
+            if sweep.kind == UPDATE and sweep.stints[number].first_cost >= low:
+                number = _update_small_tensors(work, sweep.stints, number, high)
+                if number == work.job_count or sweep.stints[number].first_cost >= high:
+                    break
             stint, piece = sweep.stints[number], 0
             if stint.first_cost < low:
                 piece = (low - stint.first_cost + stint.piece_cost - 1) // stint.piece_cost
             while piece < stint.piece_count and stint.first_cost + piece * stint.piece_cost < high:
-                if not piece and number + 1 < work.job_count:
-                    _prefetch_job(work, work.jobs[number + 1], sweep.kind)
                 _run_piece(sweep, work.jobs[number], stint, piece, scratch)
                 piece += 1
             number += 1

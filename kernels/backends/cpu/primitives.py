@@ -122,11 +122,3 @@ def swap_float_mode(b: Builder, mode: Value) -> Value:
         call("aarch64.set.fpcr", ir.VoidType(), mode)
         return before
     return mode
-
-
-@primitive
-def prefetch_start(b: Builder, address: Value) -> Value:
-    """The CPU foresees a run of memory only some way into it, which is late for a small tensor."""
-    for line in range(4):
-        prefetch(b, b.add(address, I64(64 * line)))
-    return address
