@@ -1,10 +1,13 @@
 """The command line."""
 
 import argparse
+import importlib
 import re
 import sys
 
 from .. import kernels
+from ..kernels.common.dtypes import FLOATS
+from . import report, shapes
 
 
 def _arch(text: str) -> str:
@@ -13,11 +16,20 @@ def _arch(text: str) -> str:
     return text
 
 
+def _shapes(text: str) -> str:
+    try:
+        shapes.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m fusestep.bench")
     commands = parser.add_subparsers(dest="command", required=True)
     cpu = commands.add_parser("cpu", help="time steps beside each installed peer and the roofline")
-    cuda = commands.add_parser("cuda", help="check and time steps on a GPU")
+    cuda = commands.add_parser("cuda", help="time steps on a GPU, and on its host")
+    check = commands.add_parser("check", help="compare every algorithm and feature on a GPU with the CPU")
     inspect = commands.add_parser("inspect", help="show what the CUDA kernels compile to; needs no GPU")
     for command in (cpu, cuda):
         command.add_argument("--quick", action="store_true", help="smaller tensors and fewer rounds")
@@ -27,15 +39,25 @@ def _parser() -> argparse.ArgumentParser:
     cpu.add_argument(
         "--only", metavar="TEXT", default="", help="only the rows whose section or name contains this"
     )
-    cpu.add_argument(
-        "--plot", metavar="FILE", nargs="?", const="fusestep-cpu.png", help="also draw the results"
-    )
+    for command, file in ((cpu, "fusestep-cpu.png"), (cuda, "fusestep-cuda.png")):
+        command.add_argument("--plot", metavar="FILE", nargs="?", const=file, help="also draw the results")
     names = kernels.jit.__all__
-    inspect.add_argument(
-        "--algorithm", nargs="+", type=str.lower, choices=names, default=names, metavar="NAME"
+    for command, default in ((cuda, ["adamw"]), (check, names), (inspect, names)):
+        command.add_argument(
+            "--algorithm", nargs="+", type=str.lower, choices=names, default=default, metavar="NAME"
+        )
+    for command, dtypes in ((cuda, None), (check, FLOATS)):
+        command.add_argument("--dtype", nargs="+", type=str.lower, choices=FLOATS, default=dtypes)
+    cuda.add_argument(
+        "--shapes",
+        nargs="+",
+        type=_shapes,
+        help=f"each a model ({', '.join(shapes.MODELS)}) or a list of tensors, such as 768x3072,12*768",
     )
+    cuda.add_argument("--only", choices=("device", "host"), help="one of the two tables")
+    inspect.add_argument("--ptx", metavar="DIR", help="also write each kernel's PTX there")
     inspect.add_argument("--arch", nargs="+", type=_arch, default=["sm_90"])
-    for command in (cpu, cuda, inspect):
+    for command in (cpu, cuda, check, inspect):
         command.add_argument(
             "--json",
             metavar="FILE",
@@ -49,21 +71,9 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     arguments = _parser().parse_args()
     try:
-        from . import report
-
         report.check_writable(arguments.json, getattr(arguments, "plot", None))
-        if arguments.command == "cpu":
-            from . import cpu
-
-            cpu.main(arguments)
-        elif arguments.command == "cuda":
-            from . import cuda
-
-            cuda.main(arguments)
-        else:
-            from . import inspection
-
-            inspection.main(arguments)
+        module = "inspection" if arguments.command == "inspect" else arguments.command
+        importlib.import_module(f".{module}", __package__).main(arguments)
     except ImportError as error:
         extra = "cuda" if "cuda" in str(error) else "bench"
         sys.exit(f"{error}; install fusestep's `{extra}` extra")

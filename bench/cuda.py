@@ -1,4 +1,4 @@
-"""The CUDA benchmark: AdamW, checked against the CPU, then timed with device events."""
+"""The CUDA benchmark: steps that are checked against the CPU, then timed on the device and on the host."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -8,43 +8,37 @@ from typing import Any
 import numpy as np
 
 from .. import optim
-from ..kernels.backends import open_backend
-from ..kernels.backends.arrays import allocate_like, on_host
 from ..kernels.common.dtypes import numpy_dtype
 from ..kernels.common.layout import DEFAULT_STREAM
-from ..kernels.interop.buffers import describe
-from ..kernels.interop.cuda import require_cuda
-from . import peers, report, shapes
+from ..optim.optimizer import stepper_of
+from . import cuda_host, gpu_arrays, peers, report, shapes
 from .peers import Arrays, Contender, random_arrays
 from .shapes import Shapes
 from .timing import Step, race
 
-_STREAMS_MOVED = 7  # Four buffers are read, and three of them written.
+Row = dict[str, Any]
+_COPY = "device copy"
 
 
-def _has_torch() -> bool:
-    return peers.installed("torch") and bool(__import__("torch").cuda.is_available())
+def _optimizer(algorithm: str) -> optim.Optimizer:
+    cls = peers.CLASSES[algorithm]
+    opt: optim.Optimizer = cls(**peers.options_of(cls.__name__), state_dtype="param", rounding="nearest")
+    stepper_of(opt).silenced.add("float16")  # The peers keep their state in it too.
+    return opt
 
 
-def _on_gpu(arrays: Arrays) -> list[Any]:
-    """As torch tensors if possible, since those are what most users will pass."""
-    if _has_torch():
-        return [peers.torch_tensor(array, "cuda") for array in arrays]
-    backend = open_backend(0, None)
-    layouts = [describe(array, "an array").layout._replace(device=0) for array in arrays]
-    return [
-        allocate_like(backend, layout, layout.dtype, array, 0)
-        for layout, array in zip(layouts, arrays, strict=True)
-    ]
+def _peers(
+    device: Any, algorithm: str, slots: list[str], start: Arrays, grads: Arrays
+) -> Iterator[Contender]:
+    name = peers.CLASSES[algorithm].__name__
+    if gpu_arrays.has_torch():
+        yield from peers.torch_optimizers(name, start, grads, None, "cuda")
+    if start[0].itemsize > 2:
+        from . import cuda_scalar
 
-
-def _peers(start: Arrays, grads: Arrays) -> Iterator[Contender]:
-    if _has_torch():
-        yield from peers.torch_optimizers("AdamW", start, grads, None, "cuda")
-    if peers.installed("cupy") and start[0].itemsize > 2:
-        import cupy
-
-        yield peers.in_place(cupy, "AdamW", start, grads, None)
+        if peers.installed("cupy") and name in peers.OPTIONS:
+            yield peers.in_place(__import__("cupy"), name, start, grads, None)
+        yield cuda_scalar.contender(device, algorithm, peers.options_of(name), slots, start, grads)
 
 
 def _event_clock(driver: Any) -> Callable[[Step, int], float]:
@@ -63,66 +57,91 @@ def _event_clock(driver: Any) -> Callable[[Step, int], float]:
     return clock
 
 
-def measure(driver: Any, work: str, own: Shapes, dtype: str, rounds: int) -> list[dict[str, Any]]:
+def measure(driver: Any, own: Shapes, dtype: str, rounds: int, algorithm: str) -> Iterator[Row]:
     start, host_grads = (
         random_arrays(own, numpy_dtype(dtype), seed, scale) for seed, scale in ((0, 0.05), (1, 1.0))
     )
-    make = partial(optim.AdamW, **peers.OPTIONS["AdamW"], state_dtype="param", rounding="nearest")
-    params, host_params = _on_gpu(start), [array.copy() for array in start]
-    ours = Contender(
-        "fusestep",
-        partial(make().step, params, _on_gpu(host_grads)),
-        lambda k: on_host(describe(params[k], "")),
-    )
-    right, _ = peers.agreeing(ours, list(_peers(start, host_grads)), start)
-    cpu_step = make().bind(host_params, host_grads)
+    host_params, on_cpu, device = [array.copy() for array in start], _optimizer(algorithm), driver.device(0)
     for _ in range(2):
-        cpu_step()
+        on_cpu.step(host_params, host_grads)
+    put = partial(peers.torch_tensor, device="cuda") if gpu_arrays.has_torch() else gpu_arrays.own_array
+    params, slots = [*map(put, start)], [*on_cpu.state["0"]]
+    step = partial(_optimizer(algorithm).step, params, [*map(put, host_grads)])
+    ours = Contender("fusestep", step, lambda k: gpu_arrays.read(params[k]))
+    right, _ = peers.agreeing(ours, list(_peers(device, algorithm, slots, start, host_grads)), start)
     for index, expected in enumerate(host_params):
-        # Parameters are below 0.125. A fused multiply-add may tip each of two roundings.
-        if not np.allclose(
-            ours.param(index).astype("f4"), expected.astype("f4"), 0, 1e-3 if expected.itemsize == 2 else 1e-7
-        ):
-            raise ValueError(f"{work}, {dtype}: tensor {index} differs from the CPU's result")
+        # A fused multiply-add may tip each of two roundings.
+        tolerance = np.abs(expected.astype("f4")).max() * (2**-6 if expected.itemsize == 2 else 1e-6)
+        if not np.allclose(ours.param(index).astype("f4"), expected.astype("f4"), 0, tolerance):
+            raise ValueError(f"{algorithm}, {dtype}: tensor {index} differs from the CPU's result")
 
-    moved = _STREAMS_MOVED * sum(array.nbytes for array in start)
-    device = driver.device(0)
+    moved = (3 + 2 * len(slots)) * sum(array.nbytes for array in start)  # All but the gradient go both ways.
     source, target = device.allocate(moved // 2), device.allocate(moved // 2)
+    steps = {contender.name: contender.step for contender in (ours, *right)}
     with device.current():
         copy = lambda: driver.check(driver.cu.cuMemcpyDtoDAsync(target, source, moved // 2, DEFAULT_STREAM))  # noqa: E731
-        times = race(
-            {"device copy": copy, **{c.name: c.step for c in (ours, *right)}}, rounds, _event_clock(driver)
-        )
+        times = race({_COPY: copy, **steps}, rounds, _event_clock(driver))
+        on_host = race(steps, rounds, cuda_host.clock_for(device))
     device.free(source)
     device.free(target)
-    return [
-        {
-            "work": work,
-            "dtype": dtype,
+    for name, timing in times.items():
+        yield {
             "contender": name,
-            "microseconds": round(timing["seconds"] * 1e6, 1),
+            "device_us": round(timing["seconds"] * 1e6, 1),
             "spread": round(timing["spread"], 3),
             "gb_per_s": round(moved / timing["seconds"] / 1e9, 1),
-            "share_of_copy": round(times["device copy"]["seconds"] / timing["seconds"], 3),
+            "share_of_copy": round(times[_COPY]["seconds"] / timing["seconds"], 3),
+            **({"host_us": round(on_host[name]["seconds"] * 1e6, 1)} if name in on_host else {}),
         }
-        for name, timing in times.items()
-    ]
+
+
+def _jobs(
+    driver: Any, arguments: argparse.Namespace
+) -> Iterator[tuple[str, Row, Callable[[], Iterator[Row]]]]:
+    rounds = 5 if arguments.quick else 15
+    for work in (arguments.shapes or shapes.MODELS) if arguments.only != "host" else ():
+        for algorithm in arguments.algorithm:
+            for dtype in arguments.dtype or ["float32", *["bfloat16"] * (not arguments.quick)]:
+                run = partial(measure, driver, shapes.parse(work), dtype, rounds, algorithm)
+                yield "rows", {"algorithm": algorithm, "work": work, "dtype": dtype}, run
+    make, dtype = partial(_optimizer, arguments.algorithm[0]), (arguments.dtype or ["float32"])[0]
+    for work in (arguments.shapes or ["resnet50", "gpt2"]) if arguments.only != "device" else ():
+        for name, library in gpu_arrays.libraries().items():
+            if dtype in library.dtypes and not library.put_param:
+                run = partial(
+                    cuda_host.measure, driver, make, shapes.parse(work), numpy_dtype(dtype), library, rounds
+                )
+                yield "host", {"work": work, "arrays": name}, run
+
+
+def _plot(name: str, rows: list[Row], file: str) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if row["contender"] != _COPY]
+    figure = Figure(figsize=(11, 1.5 + len(rows) / 4), layout="constrained")
+    labels = ["{algorithm}, {work}, {dtype}: {contender}".format(**row) for row in rows]
+    colours = ["tab:blue" if row["contender"] == "fusestep" else "tab:gray" for row in rows]
+    titles = {"share_of_copy": "share of copy bandwidth", "host_us": "host time (µs)"}
+    for axes, (column, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
+        axes.bar_label(axes.barh(labels, [row[column] for row in rows], color=colours), padding=3)
+        axes.set(xlabel=title, ylim=(len(rows) - 0.5, -0.5), xmargin=0.15)
+    figure.suptitle(name)
+    figure.savefig(file, dpi=100)
 
 
 def main(arguments: argparse.Namespace) -> None:
-    try:
-        require_cuda("the benchmark's data")
-        from ..kernels.backends.cuda import driver
-    except ValueError as error:
-        raise ValueError(f"no usable GPU: {error}") from None
-    works: dict[str, Shapes] = {"one large tensor": [(1 << (25 if arguments.quick else 26),)]}
-    works |= {
-        "GPT-2": shapes.gpt2(),
-        "ResNet-50": shapes.resnet50(),
-        "1,000 tensors of 256": shapes.MANY_SMALL,
-    }
-    dtypes, rounds = (["float32"], 5) if arguments.quick else (["float32", "bfloat16"], 15)
-    jobs = [(f"{work}, {dtype}", (work, own, dtype)) for work, own in works.items() for dtype in dtypes]
-    rows = [row for job in report.with_progress(jobs) for row in measure(driver, *job, rounds)]
-    name = driver.device(0).name
-    report.emit({"gpu": name, "rows": rows}, f"AdamW on {name}\n\n{report.table(rows)}", arguments.json)
+    if arguments.plot:
+        import matplotlib  # noqa: F401 (fails now, if it is going to)
+
+        if arguments.only == "host":
+            raise ValueError("--plot draws the device's rows, which --only host leaves out")
+    driver = gpu_arrays.open_gpu()
+    results: dict[str, Any] = {"gpu": driver.device(0).name, "rows": [], "host": []}
+    jobs = [(", ".join(job[1].values()), job) for job in _jobs(driver, arguments)]
+    for section, labels, run in report.with_progress(jobs):
+        results[section] += [labels | row for row in run()]
+    titles = {"rows": "Beside the peers", "host": "On the host, with launches stubbed out"}
+    tables = [f"### {title}\n\n{report.table(results[key])}" for key, title in titles.items() if results[key]]
+    report.emit(results, "\n\n".join([results["gpu"], *tables]), arguments.json)
+    if arguments.plot:
+        _plot(results["gpu"], results["rows"], arguments.plot)

@@ -57,21 +57,26 @@ def capability_of(arch: str) -> tuple[int, int]:
     return capability
 
 
-def _row(name: str, dtype: str, arch: str) -> dict[str, Any]:
+def _row(name: str, dtype: str, arch: str, folder: str | None) -> dict[str, Any]:
     """For the variant with the most state, with every buffer in `dtype`."""
     capability = capability_of(arch)
     from ..kernels.backends.cuda.loop import update_ptx
 
     algorithm = algorithm_of(getattr(kernels, name))
     ptx = update_ptx(Variant(algorithm, dtype, dtype, dtype, tuple(algorithm.slots)), False, capability)
+    if folder:
+        Path(folder, f"{name}-{dtype}-{arch}.ptx").write_text(ptx)
     return {"algorithm": name, "dtype": dtype, "arch": arch, **examine(ptx, arch)}
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if arguments.ptx:
+        Path(arguments.ptx).mkdir(parents=True, exist_ok=True)
     wanted = [
         (name, dtype, arch) for name in arguments.algorithm for dtype in FLOATS for arch in arguments.arch
     ]
     rows = [
-        _row(*kernel) for kernel in report.with_progress([(" ".join(kernel), kernel) for kernel in wanted])
+        _row(*kernel, arguments.ptx)
+        for kernel in report.with_progress([(" ".join(kernel), kernel) for kernel in wanted])
     ]
     report.emit(rows, report.table(rows), arguments.json)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import kernels, optim
 from .timing import Step
 
 Arrays = Sequence[NDArray[Any]]
@@ -17,6 +18,13 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "RMSprop": {"lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "momentum": 0.9},
     "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6},
 }
+CLASSES: dict[str, Any] = {
+    name.lower(): getattr(optim, name) for name in optim.__all__ if name.lower() in kernels.jit.__all__
+}
+
+
+def options_of(name: str) -> dict[str, Any]:
+    return OPTIONS.get(name, {"lr": 1e-2})
 
 
 class Contender(NamedTuple):
@@ -114,7 +122,7 @@ def torch_optimizers(
         params = [torch_tensor(array, device) for array in start]
         for param, grad in zip(params, given, strict=True):
             param.grad = torch_tensor(grad, device)
-        opt = getattr(torch.optim, name)(params, **OPTIONS[name], **switch)
+        opt = getattr(torch.optim, name)(params, **options_of(name), **switch)
 
         def clip_and_step() -> None:
             torch.nn.utils.clip_grad_norm_(params, clip_norm, foreach=True)
@@ -123,10 +131,12 @@ def torch_optimizers(
         return Contender(
             f"torch {kind}",
             clip_and_step if clip_norm else opt.step,
-            lambda k: params[k].float().cpu().numpy(),
+            lambda k: params[k].double().cpu().numpy(),
         )
 
-    if name == "AdamW":
+    if not hasattr(torch.optim, name):
+        return
+    if name in ("Adam", "AdamW", "SGD"):
         yield contender("fused", fused=True)
     yield contender("foreach", foreach=True)
     if device == "cpu":

@@ -1,5 +1,8 @@
 """The tensors of the models that the benchmarks step."""
 
+import re
+from collections.abc import Callable
+
 Shapes = list[tuple[int, ...]]
 
 TINY: Shapes = [(8, 16), (16,), (16, 2), (2,)]
@@ -29,3 +32,25 @@ def resnet50() -> Shapes:
         (1000, 2048),
         (1000,),
     ]
+
+
+MODELS: dict[str, Callable[[], Shapes]] = {
+    "large": lambda: [(1 << 26,)],
+    "gpt2": gpt2,
+    "resnet50": resnet50,
+    "small": lambda: MANY_SMALL,
+}
+
+
+def parse(text: str) -> Shapes:
+    """A model's name, or a list such as "768x3072,3072,12*768x768"."""
+    if model := MODELS.get(re.sub(r"[-_ ]", "", text.lower())):
+        return model()
+    shapes: Shapes = []
+    for item in re.split(r"[,;\s]+", text.lower().strip(",; ")):
+        if not (match := re.fullmatch(r"(?:([1-9]\d*)\*)?([1-9]\d*(?:x[1-9]\d*)*)", item)):
+            raise ValueError(
+                f"{text!r} is neither a model ({', '.join(MODELS)}) nor a list such as 768x3072,12*768"
+            )
+        shapes += [tuple(map(int, match[2].split("x")))] * int(match[1] or 1)
+    return shapes

@@ -25,12 +25,13 @@ def driver():
     driver = devices.emulated_driver()
     driver.cuCtxSynchronize()
     driver.faults.clear()
+    driver.ruined_by.clear()
     driver.calls.clear()
     driver.launch_streams.clear()
     driver.backwards = False
     yield driver
     driver.cuCtxSynchronize()
-    assert not driver.faults
+    assert not driver.faults and not driver.ruined_by
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 
 import numpy as np
@@ -50,9 +51,11 @@ def test_the_models_have_their_published_sizes():
     ]
 
 
-def test_inspect():
+def test_inspect(tmp_path):
     require_cuda_compiler()
-    rows = json.loads(bench("inspect", "--algorithm", "AdamW", "--arch", "sm_75", "sm_90", "--json"))
+    chosen = ("--algorithm", "AdamW", "--arch", "sm_75", "sm_90")
+    rows = json.loads(bench("inspect", *chosen, "--json", "--ptx", tmp_path / "ptx"))
+    assert ".target sm_75" in (tmp_path / "ptx" / "adamw-float16-sm_75.ptx").read_text()
     assert [(row["dtype"], row["arch"]) for row in rows] == [
         (dtype, arch) for dtype in DTYPES for arch in ("sm_75", "sm_90")
     ]
@@ -66,17 +69,50 @@ def test_inspect():
         assert (row["f64_ops"] > 0) == (row["dtype"] == "float64")
 
 
-def test_cuda_without_a_gpu_says_so_in_a_line():
-    (line,) = bench("cuda", status=1, CUDA_VISIBLE_DEVICES="").splitlines()
+@pytest.mark.parametrize("command", ["cuda", "check"])
+def test_without_a_gpu_it_says_so_in_a_line(command):
+    (line,) = bench(command, status=1, CUDA_VISIBLE_DEVICES="").splitlines()
     assert line.startswith("no usable GPU")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_cuda_benchmark_on_the_emulator(driver, monkeypatch, dtype):
-    from fusestep.bench import cuda
-    from fusestep.kernels.backends.cuda import driver as host
+def test_shapes_are_a_model_or_a_list():
+    assert shapes.parse("ResNet-50") == shapes.resnet50()
+    assert shapes.parse("3X4, 2*5;") == [(3, 4), (5,), (5,)]
+    assert "neither a model" in bench("cuda", "--shapes", "3x0", status=2)
 
-    monkeypatch.setattr(peers, "installed", lambda module: False)
-    copy, ours = cuda.measure(host, "small", shapes.TINY, dtype, rounds=2)
-    assert (copy["contender"], ours["contender"]) == ("device copy", "fusestep")
-    assert driver.calls["cuMemcpyDtoDAsync"] and {"microseconds", "gb_per_s", "share_of_copy"} <= ours.keys()
+
+def on_the_standin(*arguments, before="", **options):
+    require_cuda_compiler()
+    code = f"from support import devices, on_standin; {before or 'pass'}; on_standin.main()"
+    return run(sys.executable, "-c", code, *arguments, **options)
+
+
+def test_the_cuda_benchmark_on_the_standin(tmp_path):
+    chosen = (
+        "--quick",
+        "--algorithm",
+        "AdamW",
+        "sgd",
+        "--dtype",
+        "float32",
+        "bfloat16",
+        "--shapes",
+        "9x33,2*5",
+    )
+    on_the_standin("cuda", *chosen, "--json", "out.json", "--plot", "out.png", cwd=tmp_path)
+    results = json.loads((tmp_path / "out.json").read_text())
+    contenders = ["device copy", "fusestep", "@cuda.jit", "device copy", "fusestep"]
+    assert [row["contender"] for row in results["rows"]] == contenders * 2
+    assert {"device_us", "host_us", "gb_per_s", "share_of_copy"} <= results["rows"][1].keys()
+    assert {"interface only", "numba"} <= {row["arrays"] for row in results["host"]}
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_check_passes_on_the_standin_and_catches_a_wrong_kernel():
+    chosen = ("check", "--algorithm", "adamw", "sgd", "--dtype", "float32")
+    assert re.search(
+        r"emulated \(sm_90\).*numba-cuda 0.*\b(\d+) of \1 checks passed", on_the_standin(*chosen), re.S
+    )
+    plant = "devices.emulated_driver().tamper = lambda ptx: ptx.replace('sqrt.rn.f32', 'abs.f32')"
+    text = on_the_standin(*chosen, before=plant, status=1)
+    assert re.search(r"adamw, float32 +\| FAILED", text) and re.search(r"sgd, float32 +\| ok", text)

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import re
 import sys
+import threading
 import types
 import weakref
 
@@ -12,9 +13,11 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from fusestep.kernels.interop import dlpack
-from support.devices import Gpu, GpuArray
+from fusestep.kernels.interop import dlpack, reader
+from support import soak
+from support.devices import Gpu, GpuArray, torch_on_the_standin
 from support.processes import python
+from support.reference import DTYPES
 
 gpu = Gpu()
 
@@ -81,11 +84,33 @@ def test_a_step_is_ordered_between_its_producers_work(driver, given, backwards):
 
 
 def test_graph_capture_is_refused(driver, monkeypatch):
+    (param, grad), captured = tensors(2), GpuArray(np.ones(5, "f4"), stream=0x50)
     monkeypatch.setattr(driver, "capturing", {0x50})
     with pytest.raises(ValueError, match="graph"):
-        kernels.sgd(*tensors(2), stream=0x50)
+        kernels.sgd(param, grad, stream=0x50)
     with pytest.raises(ValueError, match="graph"):
-        kernels.sgd(gpu.full(5, 1), GpuArray(np.ones(5, "f4"), stream=0x50))
+        kernels.sgd(param, captured)
+
+
+def test_making_freeing_or_reading_state_leaves_a_capture_intact(driver, monkeypatch):
+    (param, grad), old, kept = tensors(2), optim.Adam(clip_norm=1), optim.Adam()
+    new = optim.Adagrad(initial_accumulator_value=1)
+    old.step(param, grad), kept.step(param, grad)
+    gc.collect()
+    driver.calls.clear()
+    with monkeypatch.context() as capture:
+        capture.setattr(driver, "capturing", {0x50})
+        old.reset()
+        gc.collect()
+        assert driver.calls["cuMemFree"] == 1
+        with pytest.raises(ValueError, match="graph"):
+            new.step(param, grad, stream=0x50)
+        cuda = types.SimpleNamespace(get_current_stream=lambda device: types.SimpleNamespace(ptr=0x50))
+        capture.setitem(sys.modules, "cupy", types.SimpleNamespace(cuda=cuda))
+        with pytest.raises(ValueError, match="graph"):
+            kept.state_dict()
+    assert not driver.ruined_by and not new.state and new.steps == 0
+    assert new.step(param, grad).applied and (gpu.get(new.state["0"]["sum"]) == 2).all()
 
 
 def test_numbas_kinds_of_array(driver):
@@ -123,8 +148,9 @@ def test_state_comes_from_a_few_slabs_which_go_with_it(driver):
 
 def test_cupys_stream_is_that_of_the_arrays_own_device(driver, monkeypatch):
     cuda = types.SimpleNamespace(get_current_stream=lambda device: types.SimpleNamespace(ptr=0x80 + device))
-    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(ndarray=GpuArray, cuda=cuda))
-    kernels.sgd(*(GpuArray(np.ones(2, "f4"), ordinal=1, stream=0x80) for _ in range(2)))
+    ndarray = type("ndarray", (GpuArray,), {})
+    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(ndarray=ndarray, cuda=cuda))
+    kernels.sgd(*(ndarray(np.ones(2, "f4"), ordinal=1, stream=0x80) for _ in range(2)))
     assert set(driver.launch_streams) == {0x81}
 
 
@@ -213,6 +239,103 @@ def test_a_dlpack_export_outlives_its_queued_step(driver):
     driver.cuCtxSynchronize()
     kernels.sgd(param, grad.array)
     assert grad.exported() is None
+
+
+def test_an_export_is_released_with_no_further_call(driver):
+    param, grad, opt = gpu.full(5, 1), CudaDlpack(gpu.full(5, 1)), optim.SGD(clip_norm=1)
+    opt.bind(param, grad)
+    assert grad.exported() is None
+    assert opt.step(param, grad).applied and param.copy_to_host().all() and grad.exported() is None
+    opt.step(param, grad)
+    released = threading.Event()
+    weakref.finalize(grad.exported(), released.set)
+    assert not released.wait(0.05)
+    driver.cuCtxSynchronize()
+    assert released.wait(30)
+
+
+def test_an_export_outlives_the_update_of_a_step_on_several_devices(driver):
+    params, grads = [gpu.full(5, 1), np.ones(5)], [CudaDlpack(gpu.full(5, 1)), np.ones(5)]
+    optim.SGD(clip_norm=1).step(params, grads)
+    assert grads[0].exported() is not None
+
+
+def test_known_producers_are_read_with_no_python_of_ours(driver, monkeypatch):
+    as_torch = torch_on_the_standin(monkeypatch, stream=0x60)
+    for make in (lambda array: array, as_torch):
+        params, opt = [make(gpu.full((2, 3), 0, dtype)) for dtype in DTYPES], optim.SGD(1, momentum=0.5)
+        sets = [[make(gpu.full((2, 3), value, dtype)) for dtype in DTYPES] for value in (2, 3)]
+        opt.step(params, sets[0])
+        with monkeypatch.context() as patch:
+            patch.setattr(reader.Held, "describe", None)
+            opt.step(params, sets[1])
+        assert all((gpu.read(getattr(param, "memory", param)) == -6).all() for param in params)
+    assert driver.launch_streams[-1] == 0x60
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"mask": True}, "masked"),
+        ({"shape": (4,)}, r"shape \(4,\)"),
+        ({"typestr": "<i4"}, "int32"),
+        ({"typestr": ">f4"}, "byte-swapped"),
+        ({"data": (4096, False)}, "does not know its address"),
+        ({"data": (0, False)}, "no memory"),
+        ({"strides": (0,)}, "share memory"),
+    ],
+)
+def test_a_known_producers_interface_is_checked_in_every_step(driver, change, cause):
+    (memory, param), opt = tensors(2), optim.SGD()
+    grad = types.SimpleNamespace(__cuda_array_interface__=memory.__cuda_array_interface__)
+    for _ in range(2):
+        opt.step(param, grad, zero_grads=True)
+    grad.__cuda_array_interface__ |= change
+    with pytest.raises((TypeError, ValueError), match=cause):
+        opt.step(param, grad, zero_grads=True)
+
+
+def test_an_interrupt_in_a_producers_property_is_not_swallowed(driver):
+    class Interrupted(GpuArray):
+        @property
+        def __cuda_array_interface__(self):
+            if self.stream:
+                self.stream = None
+                raise KeyboardInterrupt
+            return super().__cuda_array_interface__
+
+    param, grad = Interrupted(np.ones(2, "f4")), gpu.full(2, 1)
+    kernels.sgd(param, grad)
+    param.stream = 1
+    with pytest.raises(KeyboardInterrupt):
+        kernels.sgd(param, grad)
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 1}])
+def test_a_change_uploads_one_table_and_never_waits(driver, options):
+    params, grads, opt = tensors(4), tensors(4), optim.Adam(**options)
+    opt.step(params, grads)
+    gc.collect()
+    for opt.lr, given in ((1e-3, [None, *grads[1:]]), (0.5, [None, *grads[1:]]), (0.5, grads[::-1])):
+        driver.calls.clear()
+        opt.step(params, given)
+        assert (driver.calls["cuMemcpyHtoDAsync"], driver.waits) == (1, 0)
+
+
+def test_a_use_after_free_is_reported_with_the_tables(driver):
+    param, grad = tensors(2)
+    kernels.sgd(param, grad)
+    driver.memory.free(grad.start)  # Behind the back of the queued launch.
+    grad.release.detach()
+    driver.cuCtxSynchronize()
+    (report,) = driver.faults
+    driver.faults.clear()
+    assert "of a freed allocation of 20" in report and f"{param.start:x} {grad.start:x}" in report
+
+
+def test_random_steps_agree_with_the_cpu(driver):
+    for seed in range(3):
+        soak.episode(driver, seed)
 
 
 def test_dlpack_is_preferred_to_an_interface_that_names_no_stream(driver):

@@ -76,9 +76,23 @@ def test_cuda_kernels_assemble_without_spills_or_stray_float64(case):
     from fusestep.kernels.backends.cuda.loop import update_ptx
 
     variant = variant_of(case)
-    found = examine(update_ptx(variant, case["strided"], capability_of(case["arch"])), case["arch"])
+    ptx = update_ptx(variant, case["strided"], capability_of(case["arch"]))
+    found = examine(ptx, case["arch"])
+    assert not re.search(r"\b(div|rem)\.[su]\d", ptx)
     assert found["spill_bytes"] == 0 and (found["wide_loads"] > 0) != case["strided"]
     assert (found["f64_ops"] > 0) == ("float64" in variant.dtypes)
+
+
+@pytest.mark.parametrize("arch", FACTORS["arch"])
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+def test_four_blocks_of_bfloat16_adam_fit_on_a_multiprocessor(arch, rounding):
+    require_cuda_compiler()
+    from fusestep.bench.inspection import capability_of, examine
+    from fusestep.kernels.backends.cuda.loop import update_ptx
+
+    variant = Variant(kernels.adam._algorithm, *["bfloat16"] * 3, ("exp_avg", "exp_avg_sq"), rounding)
+    found = examine(update_ptx(variant, False, capability_of(arch)), arch)
+    assert found["registers"] <= 64 and found["spill_bytes"] == 0
 
 
 @pytest.mark.parametrize("arch", FACTORS["arch"])
@@ -90,6 +104,7 @@ def test_the_small_cuda_kernels_assemble(arch):
     capability = capability_of(arch)
     texts = [
         loop.decide_ptx(capability),
+        loop.total_ptx(capability),
         *(loop.fill_ptx(getattr(kernels, n)._algorithm, capability) for n in FACTORS["name"]),
     ]
     texts += [

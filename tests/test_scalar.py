@@ -77,7 +77,7 @@ def test_the_examples_kernel_has_no_float64_and_matches_the_kernel_function(driv
     gpu, (images, errors) = devices.Gpu(), (rng.normal(size=(5, n)).astype("f4") for n in (64, 10))
     start, c = rng.uniform(0.1, 1, (3, 640)).astype("f4"), example.coefficients(step=3, lr=0.1)
     kinds = tuple(map(numba.typeof, (*start, images, errors, c)))
-    ptx = compiler.compile_ptx(lambda: example.backward_and_step.py_func, kinds, (9, 0), cacheable=False)
+    ptx = compiler.compile_ptx(lambda: example.backward_and_step, kinds, (9, 0), cacheable=False)
     assert examine(ptx, "sm_90")["f64_ops"] == 0
 
     arrays, arguments = [*map(gpu.put, (*start, images, errors))], []

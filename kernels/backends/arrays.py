@@ -26,7 +26,4 @@ def allocate_like(
     """The `number`-th array of state for a parameter: on its device, dense, and in its memory order."""
     strides = dense_strides(model.shape, ITEMSIZE[dtype], memory_order(model))
     layout = make_layout(dtype, ITEMSIZE[dtype], model.shape, strides, model.device)
-    array = backend.allocate(layout, number)
-    if isinstance(content, np.ndarray) or content != 0:
-        array[...] = content
-    return array
+    return backend.allocate(layout, content, number)

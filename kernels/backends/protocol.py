@@ -1,6 +1,5 @@
 """What a device must do."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from ..codegen.verdict import Squares
 from ..common.counts import Counts, Receipt
 from ..common.layout import Buffer, Layout
 from ..common.tables import Geometry, Route, Work
+from ..interop.reader import Held
 
 
 class CompiledStep(NamedTuple):
@@ -27,8 +27,8 @@ class Backend(Protocol):
 
     def __init__(self, device: int, algorithm: Algorithm | None) -> None: ...
 
-    def allocate(self, layout: Layout, number: int) -> Any:
-        """An array of zeros, which is the `number`-th of one tensor's state."""
+    def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> Any:
+        """A new array, which is the `number`-th of one tensor's state."""
 
     @staticmethod
     def on_host(buffer: Buffer) -> NDArray[Any]:
@@ -37,7 +37,7 @@ class Backend(Protocol):
     def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
         """Compile a pass: the update of a variant, or another over gradients of a dtype."""
 
-    def choose_stream(self, producers: Sequence[Buffer], given: Any) -> bool:
+    def choose_stream(self, held: Held, given: Any) -> bool:
         """Where the next calls are queued. False if this device has no streams."""
 
     def step(self, work: Work, counts: Counts) -> Receipt | None:

@@ -8,6 +8,7 @@ from ..common.records import CELL, Int32, Object, Pointer, Record, record
 from .routines import c_function, inlined, routine
 
 _TYPE_CELL = object.__basicsize__ // CELL - 1  # The last of every object's header.
+_REFUSALS = (AttributeError, TypeError, ValueError)
 _TUPLE_ITEMS = type(()).__basicsize__
 
 
@@ -47,6 +48,16 @@ def attribute_is(value: Object, name: Object, expected: Object) -> bool:
 
 
 @routine
+def attribute_or_null(value: Object, name: Object) -> Object:
+    """A new reference. Null if the object lacks the attribute, or says that it cannot give it."""
+    found = _get_attribute(value, name)
+    if not found:
+        _pass_on_unless(_REFUSALS)
+        PyErr_Clear()
+    return found
+
+
+@routine
 def room(memory: Object, size: int) -> int:
     """The address of a bytearray, once it has at least `size` bytes."""
     if PyByteArray_Size(memory) < size:
@@ -82,6 +93,12 @@ def PyObject_Str(value: Object) -> Object: ...
 def PyObject_Size(value: Object) -> int: ...
 @c_function(failure=0)
 def PyObject_GetAttr(value: Object, name: Object) -> Object: ...
+@c_function(name="PyObject_GetAttr")
+def _get_attribute(value: Object, name: Object) -> Object: ...
+@c_function(failure=0, name="PyErr_ExceptionMatches")
+def _pass_on_unless(kinds: Object) -> Int32: ...
+@c_function()
+def PyErr_Clear() -> None: ...
 @c_function()
 def PyObject_HasAttr(value: Object, name: Object) -> Int32: ...
 @c_function(failure=0)

@@ -352,6 +352,9 @@ class _Function:
     def call(self, function: Any, arguments: Sequence[Typed]) -> Typed:
         if function.role == "primitive":
             return Typed(function.emit(self.b, *(argument.value for argument in arguments)))
+        if function.role == "checked":
+            self.fail_if(self.b.icmp_signed("==", arguments[0].value, _FAILED))
+            return arguments[0]
         *kinds, result = inspect.get_annotations(function).values()
         pairs = zip(arguments, kinds, strict=True)
         if function.role == "routine":
@@ -360,7 +363,7 @@ class _Function:
             failure = _FAILED if self.module.may_fail[function] else None
         else:
             values = [self.convert(argument, _stored(kind)) for argument, kind in pairs]
-            returned = self.python_api(function.__name__, result or int, *values)
+            returned = self.python_api(function.c_name or function.__name__, result or int, *values)
             failure = None if function.failure is None else I64(function.failure)
         if failure is not None:
             self.fail_if(self.b.icmp_signed("==", returned.value, failure))

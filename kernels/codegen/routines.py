@@ -63,9 +63,9 @@ def inlined(function: Function) -> Function:
     return _with_role("routine", inlined=True)(function)
 
 
-def c_function(failure: int | None = None) -> Callable[[Function], Function]:
+def c_function(failure: int | None = None, name: str | None = None) -> Callable[[Function], Function]:
     """Declares the function of CPython's that has this name, and what it returns when it has raised."""
-    return _with_role("c", failure=failure)
+    return _with_role("c", failure=failure, c_name=name)
 
 
 def primitive(emit: Callable[..., Value]) -> Callable[..., int]:
@@ -87,6 +87,12 @@ def call_address(b: Builder, address: Value, *values: Value) -> Value:
     """Of a routine or a C function. Only as much of the result is defined as that returns."""
     kind = ir.FunctionType(address.type, [value.type for value in values])
     return b.call(b.inttoptr(address, kind.as_pointer()), values)
+
+
+@_with_role("checked")
+def checked(result: int) -> int:
+    """Passes on any exception of a routine that was called by its address."""
+    raise TypeError("only a routine can check another's result")
 
 
 def lasting(kind: type[Record]) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from ..common.dtypes import ITEMSIZE
 from ..common.layout import CPU, DEFAULT_STREAM, Buffer, Layout, extent, is_c_contiguous, make_layout
 from . import dlpack
-from .cuda import device_of, require_cuda
+from .cuda import cupy_stream, device_of, is_cupy, require_cuda, torch_stream
 from .foreign import is_immutable
 from .located import OwnArray
 
@@ -32,10 +32,6 @@ def is_torch(value: Any) -> bool:
 
 def is_sparse(value: Any) -> bool:
     return is_torch(value) and getattr(value, "is_sparse", False)
-
-
-def torch_stream(device: int) -> int:
-    return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream) or DEFAULT_STREAM
 
 
 def describe(value: Any, label: str) -> Buffer:
@@ -163,9 +159,8 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
         strides = own  # Numba's interface calls a broadcast array contiguous.
     strides = None if strides is None else tuple(strides)
     layout = make_layout(name, dtype.itemsize, shape, strides, device, not read_only, not dtype.isnative)
-    stream, cupy = interface.get("stream"), sys.modules.get("cupy")
-    if isinstance(value, getattr(cupy, "ndarray", ())):  # It names the current device's stream, not its own.
-        stream = sys.modules["cupy"].cuda.get_current_stream(device).ptr
+    # CuPy names the current device's stream, and not that of the array's.
+    stream = cupy_stream(device) if is_cupy(value) else interface.get("stream")
     return Buffer(address or 0, layout, value, stream or DEFAULT_STREAM)
 
 

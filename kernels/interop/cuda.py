@@ -7,9 +7,9 @@ from typing import Any
 
 from ..common.layout import DEFAULT_STREAM
 
-NO_GRAPHS = "a step cannot be captured in a CUDA graph: its replays would not be counted"
+NO_GRAPHS = "an optimizer cannot be used while a CUDA graph is being captured: replays would not be counted"
 _API_VERSION = 12000
-_DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -46,20 +46,46 @@ def require_cuda(label: str) -> None:
         ) from None
 
 
+def pointer_attribute_address() -> int:
+    """The driver's own function: through several releases of the bindings, every ordinal reads as 0."""
+    return int(check(_started().cuGetProcAddress(b"cuPointerGetAttribute", _API_VERSION, 0)))
+
+
 @functools.cache
 def _pointer_attribute() -> Any:
-    """The driver's own function: through several releases of the bindings, every ordinal reads as 0."""
-    address = check(_started().cuGetProcAddress(b"cuPointerGetAttribute", _API_VERSION, 0))
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)(int(address))
+    kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)
+    return kind(pointer_attribute_address())
 
 
 def device_of(address: int, label: str) -> int:
     ordinal = ctypes.c_int()
-    if status := _pointer_attribute()(ctypes.byref(ordinal), _DEVICE_ORDINAL, address):
+    if status := _pointer_attribute()(ctypes.byref(ordinal), DEVICE_ORDINAL, address):
         raise ValueError(
             f"{label} claims to be a CUDA array, but the driver does not know its address (error {status})"
         )
     return ordinal.value
+
+
+def torch_stream(device: int) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream) or DEFAULT_STREAM
+
+
+def is_cupy(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def cupy_stream(device: int) -> int:
+    return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr) or DEFAULT_STREAM
+
+
+def current_streams(device: int) -> list[int]:
+    """Those that the libraries in use would now work on."""
+    streams = [DEFAULT_STREAM]
+    if getattr(getattr(sys.modules.get("torch"), "cuda", None), "is_initialized", bool)():
+        streams.append(torch_stream(device))
+    if hasattr(sys.modules.get("cupy"), "cuda"):
+        streams.append(cupy_stream(device))
+    return streams
 
 
 def _as_torch_cuda_stream(stream: Any) -> Any:

@@ -20,15 +20,18 @@ from ..codegen.cpython import (
     PyObject_CallOneArg,
     PyObject_GetAttr,
     PyObject_HasAttr,
+    attribute_or_null,
     is_true,
     type_of,
 )
-from ..codegen.routines import call_address, inlined, routine
-from ..common.layout import CPU, Buffer, make_layout
+from ..codegen.routines import call_address, checked, inlined, routine
+from ..common.layout import CPU, Buffer
 from ..common.lazy import lazy
 from ..common.records import CELL, Object, Pointer, Record, address_of, record
-from . import structs
-from .buffers import describe, is_numpy, is_real_scalar, is_torch, refuse_scalar, torch_stream
+from . import cuda_interface, structs
+from .buffers import describe, is_numpy, is_real_scalar, is_torch, refuse_scalar
+from .cuda import cupy_stream, is_cupy, torch_stream
+from .cuda_interface import ENTRY, INTERFACE, Found
 from .foreign import WRITABLE_IN_TORCH, bump_versions, torch_allows_writing
 from .located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnArray, packed
 from .structs import (
@@ -42,13 +45,13 @@ from .structs import (
     NumpyArray,
 )
 
-LOOK, READ, WRITE = range(
-    3
-)  # What a step does with an array. It joins the stream of none that it only looks at.
-_NO_ARRAY, _NUMPY_SUBCLASS, _TORCH, _OWN = range(1, 5)
+# What a step does with an array. It joins the stream of none that it only looks at.
+LOOK, READ, WRITE = range(3)
+_NO_ARRAY, _NUMPY_SUBCLASS, _TORCH, _OWN, _CUDA, _CUPY = range(1, 7)
 _READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, str), _NO_ARRAY)
 _MOST_TYPES = 1024  # It keeps them alive, and a program may make classes without end.
-_CUDA_INTERFACE, _LOCATED = map(sys.intern, ("__cuda_array_interface__", "located"))
+_LOCATED = sys.intern("located")
+_TORCHS, _CUPYS = -1, -2  # in place of a stream: that library's current one
 _PLAIN = NUMPY_C_ORDER | NUMPY_WRITABLE
 _LOW_HALF = 0xFFFFFFFF
 
@@ -72,8 +75,13 @@ class Held(list[Any]):
         return {}
 
     @lazy
-    def on_streams(self) -> list[Buffer]:
-        """The buffers that name a stream, in the order that they were read."""
+    def streams(self) -> list[tuple[int, int]]:
+        """Each with its device, in the order that their arrays were read."""
+        return []
+
+    @lazy
+    def exports(self) -> list[Buffer]:
+        """Those whose producer may reuse the memory as soon as they are dropped."""
         return []
 
     @lazy
@@ -109,7 +117,9 @@ class Held(list[Any]):
             return False
         _learn(value, buffer)
         if use != LOOK and buffer.stream:
-            self.on_streams.append(buffer)
+            self.join_stream(buffer.layout.device, buffer.stream)
+        if use != LOOK and buffer.unordered:
+            self.exports.append(buffer)
         if use == WRITE and is_torch(value):
             self.torch_written.append(value)
         self.append(layout := packed(buffer.layout))
@@ -124,8 +134,10 @@ class Held(list[Any]):
         if vars(self).get("torch_written"):
             bump_versions(self.torch_written)
 
-    def join_torch_stream(self, device: int) -> None:
-        self.on_streams.append(Buffer(0, make_layout("", 1, (), None, device), None, torch_stream(device)))
+    def join_stream(self, device: int, stream: int) -> None:
+        if stream < 0:
+            stream = torch_stream(device) if stream == _TORCHS else cupy_stream(device)
+        self.streams.append((device, stream))
 
 
 @record
@@ -133,7 +145,8 @@ class Reader(Record):
     held: Object
     torch_written: Object  # `held`'s list, or null
     has_run_python: int
-    torch_devices: int  # a bit for each GPU whose current stream in torch has been noted
+    stream: int  # the last that `held` was told of, or 0
+    stream_device: int
 
 
 def _learn(value: Any, buffer: Buffer) -> None:
@@ -148,6 +161,9 @@ def _learn(value: Any, buffer: Buffer) -> None:
         # Another subclass may answer for itself in Python.
         is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
         how = _TORCH if is_plain and structs.torch_is_as_expected(torch.Tensor) else None
+    elif buffer.layout.device != CPU and not buffer.unordered:
+        cuda_interface.learn(value, buffer.layout.dtype)
+        how = _CUPY if is_cupy(value) else _CUDA
     if how and len(_READERS) < _MOST_TYPES:
         _READERS[kind] = how
 
@@ -225,6 +241,13 @@ def _is_known_writable(tensor: Object, address: int) -> bool:
     return is_torchs_own
 
 
+@inlined
+def _join_stream(reader: Reader, device: int, stream: int) -> None:
+    if stream != reader.stream or device != reader.stream_device:
+        reader.stream, reader.stream_device = stream, device
+        reader.held.join_stream(device, stream)
+
+
 @routine
 def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> bool:
     handle = cast(int, tensor) + TORCH.handle_offset
@@ -246,9 +269,8 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
     if is_true(negated) or (last + 1) * itemsize > _ask(TORCH.get_storage_size, handle):
         return False
     device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
-    if use != LOOK and device >= 0 and not reader.torch_devices >> device & 1:
-        reader.torch_devices |= 1 << device
-        reader.held.join_torch_stream(device)
+    if use != LOOK and device >= 0:
+        _join_stream(reader, device, _TORCHS)
     if use == WRITE:
         if device < 0 and not _is_known_writable(tensor, address):
             return False
@@ -269,6 +291,19 @@ def _read_located(located: Located, reading: Reading) -> None:
 
 
 @inlined
+def _read_cuda(value: Object, reading: Reading, reader: Reader, use: int, how: int) -> bool:
+    interface, found = attribute_or_null(value, INTERFACE), Found()
+    is_plain = call_address(ENTRY.code, value, interface, found, how != _CUPY) if interface else 0
+    Py_DecRef(interface)
+    if not checked(is_plain):
+        return False
+    if use != LOOK:
+        _join_stream(reader, found.device, _CUPYS if how == _CUPY else found.stream)
+    _read_located(found.located, reading)
+    return True
+
+
+@inlined
 def read(value: Object, reading: Reading, reader: Reader, use: int) -> None:
     """May run Python."""
     if (
@@ -285,7 +320,9 @@ def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> No
     how = PyLong_AsLongLong(known) if known else 0
     if how == _TORCH and _read_torch(value, reading, reader, use):
         return
-    on_host = how == _NUMPY_SUBCLASS and not PyObject_HasAttr(value, _CUDA_INTERFACE)
+    if how >= _CUDA and _read_cuda(value, reading, reader, use, how):
+        return
+    on_host = how == _NUMPY_SUBCLASS and not PyObject_HasAttr(value, INTERFACE)
     if on_host and _read_numpy(cast(NumpyArray, value), reading):
         return
     located, reader.has_run_python = Located(), reader.has_run_python or how != _OWN

@@ -38,7 +38,7 @@ class Key(Record):
 
 @routine
 def begin(frame: Frame, plan: Object, held: Object) -> None:
-    frame.plan, frame.reader.held, frame.reader.torch_devices = plan, held, 0
+    frame.plan, frame.reader.held, frame.reader.stream = plan, held, 0
     frame.serial += 1
     frame.leaf_count = frame.reader.torch_written = frame.reader.has_run_python = 0
 

@@ -55,7 +55,7 @@ class Engine:
             ]
             self._by_devices[devices] = backends
         if stream is not None or devices != self._frame.step_devices:
-            gpus = sum(backend.choose_stream(held.on_streams, stream) for backend in backends)
+            gpus = sum(backend.choose_stream(held, stream) for backend in backends)
             if stream is not None and backends and gpus != 1:
                 raise ValueError(f"stream= needs arrays on exactly one GPU, but these are on {gpus}")
         return backends

@@ -4,11 +4,13 @@ import ctypes
 import functools
 import shutil
 import sys
+import types
 import weakref
 
 import numpy as np
 import pytest
 
+from fusestep.kernels.interop import dlpack
 from fusestep.kernels.interop.cuda import require_cuda
 
 from .standin import Driver
@@ -40,7 +42,8 @@ class GpuArray:
         self.start, self.size = self.device.allocate(content.size) if content.size else 0, content.size
         self.device.upload(self.start, content)
         if self.start:
-            weakref.finalize(self, self.device.free, self.start).atexit = False
+            self.release = weakref.finalize(self, self.device.free, self.start)
+            self.release.atexit = False
 
     @property
     def __cuda_array_interface__(self):
@@ -134,3 +137,22 @@ def real_gpu():
     except ValueError as error:
         pytest.skip(str(error))
     return Gpu()
+
+
+def torch_on_the_standin(monkeypatch, stream=0):
+    """`convert(gpu_array)`: a real CUDA tensor over it, from torch's CPU build, which can only describe it."""
+    torch = pytest.importorskip("torch")
+    current = types.SimpleNamespace(cuda_stream=stream)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
+
+    def convert(array):
+        owner = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name))
+        capsule = torch.utils.dlpack.to_dlpack(owner)
+        exported = dlpack._Tensor.from_address(dlpack._capsule_pointer(capsule, b"dltensor"))
+        exported.data, exported.device_type = array.__cuda_array_interface__["data"][0], 2
+        tensor = torch.utils.dlpack.from_dlpack(capsule)
+        tensor.memory = array
+        return tensor
+
+    return convert

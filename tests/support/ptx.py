@@ -182,6 +182,8 @@ class Function:
                 return self.write(target, kind, f"__builtin_copysign{suffix}({rest[0]}, {a})")
         elif name in ("mul", "mad"):
             (half,) = mode
+            if (name, half, kind) == ("mul", "hi", "u64"):
+                return self.write(target, kind, f"(unsigned __int128){a} * {rest[0]} >> 64")
             result = {"lo": kind, "wide": f"{kind[0]}{2 * bits(kind)}"}[half]
             addend = self.read(sources[2], result) if name == "mad" else "0"
             return self.write(target, result, f"(u64){a} * (u64){rest[0]} + {addend}")
@@ -241,11 +243,11 @@ class Kernel:
         self._launch.argtypes = [ctypes.c_uint64] * 7
 
     def run(self, arguments, blocks, threads, ranges, backwards):
-        """Returns what went wrong, if anything."""
+        """Returns what went wrong and at which address, if anything."""
         where = ctypes.c_uint64()
         memory = (ranges.ctypes.data, len(ranges))
         fault = self._launch(
             ctypes.addressof(arguments), blocks, threads, *memory, backwards, ctypes.addressof(where)
         )
         call = f"{self._name}({', '.join(map(hex, arguments))})"
-        return f"{FAULTS[fault]} at {where.value:#x} in {call}" if fault else None
+        return (f"{FAULTS[fault]} at {where.value:#x} in {call}", where.value) if fault else None

@@ -14,18 +14,57 @@ import traceback
 
 import numpy as np
 
-from .ptx import DEVICE_OFFSET, Kernel, build_library
+from .device_memory import DeviceMemory
+from .ptx import Kernel, build_library
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, NOT_READY = 1, 2, 201, 600
-ILLEGAL_ADDRESS, NOT_SUPPORTED, UNKNOWN = 700, 801, 999
+ILLEGAL_ADDRESS, NOT_SUPPORTED, CAPTURE_UNSUPPORTED, UNKNOWN = 700, 801, 900, 999
+RELAXED = 2  # a thread's capture mode
 QUEUE_DEPTH = 512
-NEEDS_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuPointer", "cuDriver", "cuGetProc")
+NEEDS_NO_CONTEXT = (
+    "cuInit",
+    "cuDevice",
+    "cuCtxPush",
+    "cuPointer",
+    "cuDriver",
+    "cuGetProc",
+    "cuThread",
+    "cuCtxGetC",
+    "cuCtxSetC",
+)
+# What ruins a capture on any stream, unless the calling thread is relaxed.
+UNSAFE_IN_CAPTURE = (
+    "cuMemAlloc",
+    "cuMemFree",
+    "cuMemHostAlloc",
+    "cuEventQuery",
+    "Synchronize",
+    "cuModuleLoadData",
+)
 SHIM = """
 void *(*resolve)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long flags, int *status) {
     *function = resolve(name);
     if (status) *status = 0;
     return 0;
+}
+
+/* In C, as a driver's is, since a step calls it for every array. Each context has a table of ranges. */
+typedef unsigned long long u64;
+struct { u64 *ranges, count; } tables[2];
+int tables_are_stale;
+void (*refresh_tables)(void);
+int cuPointerGetAttribute(int *ordinal, int attribute, u64 address) {
+    if (tables_are_stale) refresh_tables();
+    for (*ordinal = 0; *ordinal < 2; ++*ordinal) {
+        u64 *ranges = tables[*ordinal].ranges, low = 0, high = tables[*ordinal].count;
+        while (low < high) {
+            u64 middle = (low + high) / 2;
+            if (ranges[2 * middle + 1] <= address) low = middle + 1; else high = middle;
+        }
+        if (low < tables[*ordinal].count && ranges[2 * low] <= address) return 0;
+    }
+    return 1;
 }
 """
 
@@ -51,15 +90,22 @@ class Driver:
         self.calls = collections.Counter()
         self.launch_streams, self.faults, self.capturing = [], [], set()
         self.backwards = self.full = False
+        self.ruined_by = []  # the calls that ended a capture
         self.tamper = lambda ptx: ptx
-        self._allocations, self._ranges, self._pinned = {}, {}, []
+        self.memory, self._pinned = DeviceMemory(), []
         self._queues = collections.defaultdict(collections.deque)
         self._events, self._kernels = [None], [None]
         self._thread, self._lock, self._callbacks = threading.local(), threading.RLock(), {}
+        self._was_collecting = []
         self._unsupported = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: NOT_SUPPORTED)
         self._resolver = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(self._resolve)
-        shim = build_library(SHIM, "-Wl,-soname,libcuda.so.1")  # A later dlopen of that name finds this.
-        ctypes.c_void_p.in_dll(shim, "resolve").value = ctypes.cast(self._resolver, ctypes.c_void_p).value
+        self._refresher = ctypes.CFUNCTYPE(None)(self._refresh_tables)
+        # A later dlopen of that name finds this.
+        self._shim = shim = build_library(SHIM, "-O2", "-Wl,-soname,libcuda.so.1")
+        for name, callback in (("resolve", self._resolver), ("refresh_tables", self._refresher)):
+            ctypes.c_void_p.in_dll(shim, name).value = ctypes.cast(callback, ctypes.c_void_p).value
+        self._stale = ctypes.c_int.in_dll(shim, "tables_are_stale")
+        self._callbacks["cuPointerGetAttribute"] = shim.cuPointerGetAttribute
 
     @property
     def waits(self):
@@ -76,21 +122,40 @@ class Driver:
             )
         return ctypes.cast(self._callbacks.get(name, self._unsupported), ctypes.c_void_p).value
 
+    def __enter__(self):
+        """A finalizer would call the driver from inside the driver, and free what a launch is about to use."""
+        self._lock.acquire()
+        self._was_collecting.append(gc.isenabled())
+        gc.disable()
+
+    def __exit__(self, *error):
+        if self._was_collecting.pop():
+            gc.enable()
+        self._lock.release()
+
     def _enter(self, name, *arguments):
-        with self._lock:
-            collecting = gc.isenabled()
-            gc.disable()  # A finalizer would call the driver from inside the driver.
+        with self:
+            self.calls[name] += 1
+            if not self._contexts and not name.startswith(NEEDS_NO_CONTEXT):
+                return INVALID_CONTEXT
+            if self.capturing and self._ruins_capture(name):
+                self.ruined_by.append(name)
+                return CAPTURE_UNSUPPORTED
             try:
-                self.calls[name] += 1
-                if not self._contexts and not name.startswith(NEEDS_NO_CONTEXT):
-                    return INVALID_CONTEXT
                 return getattr(self, name)(*arguments) or 0
             except Exception:
                 traceback.print_exc()
                 return UNKNOWN
-            finally:
-                if collecting:
-                    gc.enable()
+
+    def _ruins_capture(self, name):
+        is_relaxed = vars(self._thread).get("capture_mode") == RELAXED
+        return name == "cuCtxSynchronize" or (name.endswith(UNSAFE_IN_CAPTURE) and not is_relaxed)
+
+    def _refresh_tables(self):
+        with self:
+            self._tables = [self.memory.ranges(context) for context in (1, 2)]
+            cells = [cell for table in self._tables for cell in (table.ctypes.data, len(table))]
+            (ctypes.c_uint64 * 4).in_dll(self._shim, "tables")[:], self._stale.value = cells, False
 
     @property
     def _contexts(self):
@@ -115,19 +180,7 @@ class Driver:
         return ILLEGAL_ADDRESS if self.faults else 0
 
     def _host(self, address, size):
-        ranges = self._ranges_of(self._contexts[-1])
-        assert ((ranges[:, 0] <= address) & (address + size <= ranges[:, 1])).any(), "a copy is out of bounds"
-        return address - DEVICE_OFFSET
-
-    def _ranges_of(self, context):
-        if context not in self._ranges:
-            own = [
-                (start, start + size)
-                for start, (size, owner, _) in self._allocations.items()
-                if owner == context
-            ]
-            self._ranges[context] = np.array(sorted(own), np.uint64).reshape(-1, 2)
-        return self._ranges[context]
+        return self.memory.on_host(address, size, self._contexts[-1])
 
     def cuInit(self, flags):
         pass
@@ -151,6 +204,21 @@ class Driver:
     def cuDevicePrimaryCtxRetain(self, out, device):
         put(out, low_half(device) + 1)
 
+    def cuDeviceGetCount(self, out):
+        put(out, 2, ctypes.c_int)
+
+    def cuDeviceGetUuid(self, out, device):
+        ctypes.memset(out, low_half(device), 16)
+
+    def cuCtxGetCurrent(self, out):
+        put(out, self._contexts[-1] if self._contexts else 0)
+
+    def cuCtxSetCurrent(self, context):
+        self._contexts[-1:] = [context] if context else []
+
+    def cuCtxGetDevice(self, out):
+        put(out, self._contexts[-1] - 1, ctypes.c_int)
+
     def cuCtxPushCurrent(self, context):
         self._contexts.append(context)
 
@@ -158,29 +226,28 @@ class Driver:
         put(out, self._contexts.pop())
 
     def cuCtxSynchronize(self):
-        for stream in sorted(self._queues, reverse=self.backwards):
-            self._drain(stream)
+        with self:  # Tests call it directly.
+            for stream in sorted(self._queues, reverse=self.backwards):
+                self._drain(stream)
         return ILLEGAL_ADDRESS if self.faults else 0
 
-    def cuPointerGetAttribute(self, out, attribute, address):
-        for context in (1, 2):
-            ranges = self._ranges_of(context)
-            if ((ranges[:, 0] <= address) & (address < ranges[:, 1])).any():
-                return put(out, context - 1, ctypes.c_int)
-        return INVALID_VALUE
+    def cuThreadExchangeStreamCaptureMode(self, place):
+        mode, own = ctypes.c_int.from_address(place), vars(self._thread)
+        own["capture_mode"], mode.value = mode.value, own.get("capture_mode", 0)
+
+    def cuMemGetInfo(self, free, total):
+        put(free, 1 << 30), put(total, 1 << 30)
 
     def cuMemAlloc(self, out, size):
         if self.full or not size:
             return OUT_OF_MEMORY if size else INVALID_VALUE
-        memory = np.full(size + 512, 0xFF, np.uint8)  # NaN, in any float that is read before it is written.
-        address = -(-memory.ctypes.data // 256) * 256 + DEVICE_OFFSET
-        self._allocations[address] = (size, self._contexts[-1], memory)
-        self._ranges.clear()
-        put(out, address)
+        put(out, self.memory.allocate(size, self._contexts[-1]))
+        self._stale.value = True
 
     def cuMemFree(self, address):
-        del self._allocations[address]
-        self._ranges.clear()
+        self.cuCtxSynchronize()
+        self.memory.free(address)
+        self._stale.value = True
 
     def cuMemHostAlloc(self, out, size, flags):
         self._pinned.append(np.full(size, 0xFF, np.uint8))
@@ -209,6 +276,9 @@ class Driver:
 
     def cuStreamCreate(self, out, flags):
         put(out, 0x1000 + self.calls["cuStreamCreate"])
+
+    def cuStreamDestroy(self, stream):
+        pass
 
     def cuStreamSynchronize(self, stream):
         return self._drain((self._contexts[-1], stream or 1))
@@ -260,10 +330,12 @@ class Driver:
         )
 
         def run():
-            if fault := kernel.run(
-                arguments, low_half(blocks), low_half(threads), self._ranges_of(context), self.backwards
-            ):
-                self.faults.append(fault)
+            ranges = self.memory.ranges(context)
+            if fault := kernel.run(arguments, low_half(blocks), low_half(threads), ranges, self.backwards):
+                text, address = fault
+                self.faults.append(
+                    "\n".join([text, self.memory.whereabouts(address), *self.memory.dump(arguments)])
+                )
 
         self.launch_streams.append(stream)
         self._enqueue(stream, run)

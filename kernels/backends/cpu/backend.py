@@ -1,7 +1,6 @@
 """The CPU as a back end."""
 
 import ctypes
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from ...common.dtypes import numpy_dtype
 from ...common.layout import Buffer, Layout
 from ...common.records import CELL, address_of
 from ...common.tables import MEASURE, Geometry, Route, Work
+from ...interop.reader import Held
 from ...interop.views import typed_view
 from ..protocol import CompiledStep
 from . import loop, tiles
@@ -33,15 +33,18 @@ class CpuBackend:
         self._address, self._run = address_of(self._machinery), entry(run_or_locate)
         self.compiled_step: CompiledStep | None = CompiledStep(self._run(0, 0, 0), self._address)
 
-    def allocate(self, layout: Layout, number: int) -> NDArray[Any]:
+    def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> NDArray[Any]:
         size = layout.size * layout.itemsize
         # Large allocations all start at one offset in a page, so their elements would compete for cache sets.
         period = _PAGE if size >= _STAGGERED_FROM else _LINE
         memory = np.zeros(size + period, np.uint8)
         start = ((number + 1) * 13 * _LINE - address_of(memory)) % period
-        return np.ndarray(
+        array: NDArray[Any] = np.ndarray(
             layout.shape, numpy_dtype(layout.dtype), memory, start, layout.strides if size else None
         )
+        if isinstance(content, np.ndarray) or content != 0:
+            array[...] = content
+        return array
 
     @staticmethod
     def on_host(buffer: Buffer) -> NDArray[Any]:
@@ -61,7 +64,7 @@ class CpuBackend:
             route.width, route.tile_rows, route.tile_columns = tiles.tiling(geometry)
         return route
 
-    def choose_stream(self, producers: Sequence[Buffer], given: Any) -> bool:
+    def choose_stream(self, held: Held, given: Any) -> bool:
         return False
 
     def step(self, work: Work, counts: Counts) -> None:

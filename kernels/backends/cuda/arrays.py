@@ -51,7 +51,7 @@ class Slabs:
 
 
 class DeviceArray(OwnArray):
-    """Dense memory on a GPU, zero at first. `cupy.asarray` and `torch.as_tensor` view it without a copy.
+    """Dense memory on a GPU. `cupy.asarray` and `torch.as_tensor` view it without a copy.
 
     They cannot view bfloat16, for which the CUDA array interface has no name. Every way of looking at it
     or changing it first waits for the GPU.
@@ -64,6 +64,7 @@ class DeviceArray(OwnArray):
         shape: tuple[int, ...],
         strides: tuple[int, ...],
         slabs: Slabs | None = None,
+        content: float | NDArray[Any] = 0.0,
     ) -> None:
         require_cuda("the state")
         layout = make_layout(dtype, ITEMSIZE[dtype], shape, strides, device)
@@ -72,6 +73,8 @@ class DeviceArray(OwnArray):
         if layout.size:
             self._slab, address = (slabs or Slabs()).take(self._device, layout.size * layout.itemsize)
         super().__init__(address, layout, DEFAULT_STREAM)
+        if isinstance(content, np.ndarray) or content != 0:
+            self._device.fill(address, self._as_bytes(content))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -106,9 +109,12 @@ class DeviceArray(OwnArray):
 
     def copy_to_device(self, values: Any) -> None:
         """Overwrite with a host array, or anything else that broadcasts to this shape."""
+        self._device.upload(self.address, self._as_bytes(values))
+
+    def _as_bytes(self, values: Any) -> NDArray[np.uint8]:
         memory = np.empty(self.nbytes, np.uint8)
         np.ndarray(self.shape, self.dtype, memory, 0, self._strides if self.size else None)[...] = values
-        self._device.upload(self.address, memory)
+        return memory
 
     def __setitem__(self, index: Any, values: Any) -> None:
         if index is ...:

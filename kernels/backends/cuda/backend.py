@@ -2,8 +2,9 @@
 
 import contextlib
 import ctypes
+import struct
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,17 +14,19 @@ from ...codegen import coefficients
 from ...codegen.definition import Algorithm
 from ...codegen.element import Variant
 from ...codegen.routines import entry
-from ...codegen.verdict import SUMS, Squares, add_sums
+from ...codegen.verdict import SUMS, Squares
 from ...common.counts import Counts, Receipt
 from ...common.layout import DEFAULT_STREAM, Buffer, Layout
 from ...common.records import CELL, Table, numpy_record
 from ...common.tables import CLEAR, MEASURE, UPDATE, Geometry, Job, Route, Work
 from ...interop.cuda import stream_handle
+from ...interop.reader import Held
 from ..protocol import CompiledStep
 from . import driver, loop
 from .arrays import DeviceArray, Slabs, download
 from .batches import Batch, Stint, arrange
 from .compiler import BLOCK
+from .strided import geometry_cells
 
 
 class _Memory:
@@ -63,7 +66,8 @@ class CudaBackend:
     def __init__(self, device: int, algorithm: Algorithm | None) -> None:
         self._ordinal, self._device = device, driver.device(device)
         self._stream, self._producers = DEFAULT_STREAM, set[int]()
-        self._unordered: list[Any] = []
+        self._held: Callable[[], Held | None] = lambda: None  # weakly, so that no export outlasts its step
+        self._has_new_state = False
         self._table, self._options, self._counts, self._constants, self._sums = (
             _Memory(self._device) for _ in range(5)
         )
@@ -74,8 +78,9 @@ class CudaBackend:
         self._fill = self._constant_bytes = 0
         self._slabs = Slabs()
 
-    def allocate(self, layout: Layout, number: int) -> DeviceArray:
-        return DeviceArray(layout.device, layout.dtype, layout.shape, layout.strides, self._slabs)
+    def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> DeviceArray:
+        self._has_new_state = True
+        return DeviceArray(layout.device, layout.dtype, layout.shape, layout.strides, self._slabs, content)
 
     @staticmethod
     def on_host(buffer: Buffer) -> NDArray[Any]:
@@ -90,20 +95,21 @@ class CudaBackend:
             self._constant_bytes = coefficients.constant_cells(subject.algorithm) * CELL
         if geometry is not None:
             if geometry not in self._geometries:
-                self._geometries[geometry] = _Memory(device)
-                self._unsent.append(
-                    (self._geometries[geometry], np.array(geometry.cells(), np.int64).tobytes())
-                )
-            route.geometry = self._geometries[geometry].reserve(len(geometry.cells()) * CELL)
+                cells, memory = np.array(geometry_cells(geometry), np.int64).tobytes(), _Memory(device)
+                memory.reserve(len(cells))
+                self._geometries[geometry] = memory
+                self._unsent.append((memory, cells))
+            route.geometry = self._geometries[geometry].address
         return route
 
-    def choose_stream(self, producers: Sequence[Buffer], given: Any) -> bool:
+    def choose_stream(self, held: Held, given: Any) -> bool:
         """The stream that is given, or else the first array's. The others are joined to it by events."""
-        own = [buffer for buffer in producers if buffer.layout.device == self._ordinal]
-        named = [buffer.stream for buffer in own if buffer.stream]
+        named = [stream for device, stream in held.streams if device == self._ordinal]
         self._stream = (named or [DEFAULT_STREAM])[0] if given is None else stream_handle(given)
-        self._producers = set(named) - {self._stream}
-        self._unordered = [buffer.owner for buffer in own if buffer.unordered]
+        self._producers, self._held = set(named) - {self._stream}, weakref.ref(held)
+        if self._has_new_state:  # Before the optimizer takes it.
+            self._device.refuse_capture((self._stream, *self._producers))
+            self._has_new_state = False
         return True
 
     def step(self, work: Work, counts: Counts) -> Receipt | None:
@@ -117,10 +123,12 @@ class CudaBackend:
         return None
 
     def measure(self, work: Work) -> Squares:
+        total = self._device.function(loop.total_ptx(self._device.capability))
         with self._queue(work, MEASURE) as launches:
             pieces = self._measure(launches)
-            receipt = self._device.fetch(self._sums.address, pieces * SUMS * CELL, self._stream)
-        return add_sums(np.frombuffer(receipt.read()).reshape(-1, SUMS).tolist())
+            self._device.launch(total, 1, self._stream, self._sums.address, pieces)
+            receipt = self._device.fetch(self._sums.address, SUMS * CELL, self._stream)
+        return struct.unpack(f"{SUMS}d", receipt.read())
 
     def run(self, kind: int, work: Work, counts: Counts) -> None:
         with self._queue(work, kind) as launches:
@@ -150,8 +158,8 @@ class CudaBackend:
         jobs = ctypes.string_at(work.jobs, work.job_count * ctypes.sizeof(Job))
         if (jobs, kinds) != self._arranged[:2]:
             self._arranged = (jobs, kinds, *self._arrange(work, jobs, kinds))
-        unordered, self._unordered = self._unordered, []
-        with self._device.queue(self._stream, self._producers, unordered):
+        held = self._held()
+        with self._device.queue(self._stream, self._producers, held.exports if held else ()):
             while self._unsent:
                 memory, cells = self._unsent[-1]
                 memory.send(cells, self._stream)

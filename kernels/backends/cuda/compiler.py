@@ -56,7 +56,7 @@ def compile_ptx(
     cacheable: bool = True,
     blocks: int = 4,
 ) -> str:
-    """The kernel `build()`, which `identity` and the library's own source must fully describe.
+    """The `@cuda.jit` kernel `build()`, which `identity` and the library's own source must fully describe.
 
     `blocks` should fit on a multiprocessor together. Without that bound, ptxas spills to fit in one more.
     """
@@ -71,7 +71,9 @@ def compile_ptx(
     from numba import cuda
 
     with compiling(), _aimed_at(capability):
-        ptx: str = cuda.compile_ptx(build(), arguments, cc=capability, launch_bounds=(BLOCK, blocks))[0]
+        ptx: str = cuda.compile_ptx(build().py_func, arguments, cc=capability, launch_bounds=(BLOCK, blocks))[
+            0
+        ]
     if cacheable:
         disk.save(key, ptx.encode())
     return ptx

@@ -12,7 +12,8 @@ import re
 import struct
 import sys
 import threading
-from collections.abc import Collection, Iterator, Sequence
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -20,10 +21,12 @@ from numpy.typing import NDArray
 
 from ...common.layout import DEFAULT_STREAM
 from ...common.records import address_of
-from ...interop.cuda import NO_GRAPHS, check
+from ...interop.cuda import NO_GRAPHS, check, current_streams
 from .compiler import BLOCK, toolchain
 
 _SMALLEST_BLOCK = 256  # bytes
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_SHORTEST_NAP, _LONGEST_NAP = 1e-4, 2e-3  # seconds
 
 
 def _new_event() -> Any:
@@ -33,6 +36,12 @@ def _new_event() -> Any:
 def _has_happened(event: Any) -> bool:
     status = cu.cuEventQuery(event)
     return status[0] != cu.CUresult.CUDA_ERROR_NOT_READY and check(status) is None
+
+
+def _refuse_capture(streams: Iterable[int]) -> None:
+    for stream in streams:
+        if check(cu.cuStreamIsCapturing(stream)):
+            raise ValueError(NO_GRAPHS)
 
 
 def _empty_pools() -> None:
@@ -75,13 +84,54 @@ class Receipt:
                 if not self.done():
                     with self._device.current():
                         check(cu.cuEventSynchronize(self._staging.copied))
+                    self._device.loans.release()
                 self._content = ctypes.string_at(self._staging.address, self._size)
             return self._content
+
+
+class _Loans:
+    """Keeps other libraries' exports until the work on them is done, and no longer: JAX cannot donate a
+    buffer that is lent out. A thread looks while there are any, since no later call may come."""
+
+    def __init__(self, device: "Device") -> None:
+        self._device, self._lock, self._is_watched = device, threading.RLock(), False
+        self._open: collections.deque[tuple[Any, Sequence[Any]]] = collections.deque()
+
+    def keep(self, exports: Sequence[Any], stream: int) -> None:
+        check(cu.cuEventRecord(event := _new_event(), stream))
+        with self._lock:
+            self._open.append((event, exports))
+            if not self._is_watched:
+                threading.Thread(target=self._watch, name="fusestep-exports", daemon=True).start()
+                self._is_watched = True
+
+    def release(self) -> None:
+        """Those that are done."""
+        if self._open:
+            done = []  # Dropped outside the lock, since that runs their producers' code.
+            with self._lock, self._device.current():
+                while self._open and _has_happened(self._open[0][0]):
+                    done.append(self._open.popleft())
+                    check(cu.cuEventDestroy(done[-1][0]))
+
+    def _watch(self) -> None:
+        nap = _SHORTEST_NAP
+        with contextlib.suppress(RuntimeError):  # The user's next call reports a dead context.
+            while self._is_needed():
+                time.sleep(nap)
+                nap = min(2 * nap, _LONGEST_NAP)
+                self.release()
+
+    def _is_needed(self) -> bool:
+        with self._lock:
+            self._is_watched = bool(self._open) and threading.main_thread().is_alive()
+            return self._is_watched
 
 
 class Device:
     def __init__(self, ordinal: int) -> None:
         toolchain()
+        self.ordinal, self.loans = ordinal, _Loans(self)
         handle = check(cu.cuDeviceGet(ordinal))
         self.name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
         self.capability: Any = tuple(
@@ -97,17 +147,24 @@ class Device:
         self._functions: dict[str, Any] = {}
         self._spare_blocks: dict[int, list[int]] = collections.defaultdict(list)
         self._stagings: dict[int, collections.deque[_Staging]] = collections.defaultdict(collections.deque)
-        self._in_use: collections.deque[tuple[Any, Sequence[Any]]] = collections.deque()
         with self.current():
             self._finished, self._handover = _new_event(), _new_event()
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
+        """Also relaxes this thread's capture mode, or allocating and polling would ruin anyone's capture."""
         check(cu.cuCtxPushCurrent(self._context))
+        status, mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)
         try:
             yield
         finally:
+            if not status and mode != _RELAXED:
+                cu.cuThreadExchangeStreamCaptureMode(mode)
             check(cu.cuCtxPopCurrent())
+
+    def refuse_capture(self, streams: Iterable[int]) -> None:
+        with self.current():
+            _refuse_capture(streams)
 
     @contextlib.contextmanager
     def queue(self, stream: int, producers: Collection[int] = (), keep: Sequence[Any] = ()) -> Iterator[None]:
@@ -116,13 +173,11 @@ class Device:
         It also follows all our earlier work on this GPU, whatever the stream. That is what makes it safe
         to overwrite a table, or to reuse its memory, without waiting.
 
-        `keep` stays alive until a later call finds the work done.
+        `keep` stays alive until the work is done.
         """
         with self._lock, self.current():
-            if any(check(cu.cuStreamIsCapturing(one)) for one in (stream, *producers)):
-                raise ValueError(NO_GRAPHS)
-            while self._in_use and _has_happened(self._in_use[0][0]):
-                check(cu.cuEventDestroy(self._in_use.popleft()[0]))
+            _refuse_capture((stream, *producers))
+            self.loans.release()
             check(cu.cuStreamWaitEvent(stream, self._finished, 0))
             for producer in producers:
                 check(cu.cuEventRecord(self._handover, producer))
@@ -134,8 +189,7 @@ class Device:
                 for producer in producers:
                     check(cu.cuStreamWaitEvent(producer, self._finished, 0))
                 if keep:
-                    self._in_use.append((_new_event(), keep))
-                    check(cu.cuEventRecord(self._in_use[-1][0], stream))
+                    self.loans.keep(keep, stream)
 
     def function(self, ptx: str) -> int:
         with self._lock:
@@ -157,15 +211,21 @@ class Device:
                 return int(check(cu.cuMemAlloc(size)))
 
     def allocate_zeros(self, size: int) -> int:
-        address = self.allocate(size)
         with self.queue(DEFAULT_STREAM):
-            check(cu.cuMemsetD8Async(address, 0, size, DEFAULT_STREAM))
+            check(cu.cuMemsetD8Async(address := self.allocate(size), 0, size, DEFAULT_STREAM))
         return address
 
+    def fill(self, address: int, source: NDArray[Any]) -> None:
+        """Memory that no one else has seen yet. Waits for our own work."""
+        if source.nbytes:
+            with self.queue(DEFAULT_STREAM):
+                check(cu.cuMemcpyHtoDAsync(address, address_of(source), source.nbytes, DEFAULT_STREAM))
+                check(cu.cuStreamSynchronize(DEFAULT_STREAM))
+
     def free(self, address: int) -> None:
-        """Waits for the GPU."""
+        """Waits for the GPU, but not by synchronising the context: this may run in the middle of a capture."""
         with contextlib.suppress(RuntimeError), self.current():  # A dead context has freed it already.
-            check(cu.cuCtxSynchronize())
+            check(cu.cuEventSynchronize(self._finished))
             check(cu.cuMemFree(address))
 
     def borrow(self, size: int) -> int:
@@ -180,7 +240,9 @@ class Device:
     def synchronize(self) -> None:
         """Waits for the GPU."""
         with self.current():
+            _refuse_capture(current_streams(self.ordinal))
             check(cu.cuCtxSynchronize())
+        self.loans.release()
 
     def download(self, target: NDArray[Any], address: int) -> None:
         """Waits for the GPU."""

@@ -19,51 +19,40 @@ from ...codegen.intrinsics import (
     Compiled,
     Context,
     Value,
-    emit_call,
+    cell,
     emits,
     float64s,
-    int64s,
     jitable,
     record_view,
 )
-from ...codegen.strides import byte_offset
 from ...codegen.verdict import SUMS, Squares
 from ...common.dtypes import ITEMSIZE, compute_type
 from ...common.records import CELL
 from ...common.tables import GRAD, Job, Ledger
 from .batches import CHUNK, Stint
 from .compiler import BLOCK, Capability, compile_ptx
+from .strided import advancer
 
 _INT = types.int64
 _PASS = (_INT,) * 5  # stints, how many, jobs, rows of constants or of sums, and the ledger or 0
 _JOB_BYTES, _LEDGER_BYTES, _ADDRESSES = ctypes.sizeof(Job), ctypes.sizeof(Ledger), Job.addresses.offset  # type: ignore[attr-defined]
 _stint_at, _job_at, _ledger_at = map(record_view, (Stint, Job, Ledger))
 _WIDEST_ACCESS = 16  # bytes
-_VALUES_IN_80_REGISTERS = 24  # Three blocks leave a thread that many registers, and two leave it 128.
+_OPERANDS_IN_64_REGISTERS, _VALUES_IN_80_REGISTERS = 4, 24
 
 # The verdict's three sums in float32, since many GPUs are slow at float64. A thread adds few enough squares
 # for one of the three to stay in range.
 _SHRINK32, _MAGNIFY32, _LEAST_ACCURATE32 = 2.0**-70, 2.0**95, 2.0**-80
 
 
-@jitable
-def _operand_address(operand: int, addresses: int, geometry: int, position: int) -> int:
-    address: int = int64s(addresses)[operand]
-    return address + byte_offset(int64s(geometry), operand, position, 0) if geometry else address
-
-
-def _locator(count: int) -> Compiled:
-    """`locate(addresses, geometry, position)`: that element of each operand; with no geometry, its start."""
+def _address_reader(count: int) -> Compiled:
     result = types.UniTuple(_INT, count)
 
-    @emits(result, *[_INT] * 3)
-    def locate(context: Context, b: Builder, *where: Value) -> Value:
-        found = [
-            emit_call(context, b, _operand_address, [_INT] * 4, [I64(k), *where])[1] for k in range(count)
-        ]
-        return context.make_tuple(b, result, found)
+    @emits(result, _INT)
+    def read(context: Context, b: Builder, row: Value) -> Value:
+        return context.make_tuple(b, result, [b.load(cell(b, row, k, I64)) for k in range(count)])
 
-    return locate
+    return read
 
 
 def _alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
@@ -92,12 +81,13 @@ def _walker(
     widest operand moves 128 bits a thread and the others less, so that every access is fully coalesced.
     """
     lanes, offset = _lanes(dtypes), _ADDRESSES + first_operand * CELL
-    locate, are_aligned = _locator(len(dtypes)), _alignment_test(dtypes, lanes)
+    read_addresses, advance = _address_reader(len(dtypes)), advancer(len(dtypes))
+    are_aligned = _alignment_test(dtypes, lanes)
     visit_one, visit_many = visitor(1), visitor(lanes)
 
     def walk_flat(stint: Any, jobs: int, carry: Any) -> Any:
         start, count = _own_piece(stint, jobs)
-        addresses, thread = locate(jobs + stint.job * _JOB_BYTES + offset, 0, 0), np.int64(cuda.threadIdx.x)
+        addresses, thread = read_addresses(jobs + stint.job * _JOB_BYTES + offset), np.int64(cuda.threadIdx.x)
         tail = start + (count & -lanes) if are_aligned(addresses) else start
         index = start + thread * lanes
         while index < tail:
@@ -111,9 +101,10 @@ def _walker(
 
     def walk_strided(stint: Any, jobs: int, carry: Any) -> Any:
         start, count = _own_piece(stint, jobs)
-        addresses, position = jobs + stint.job * _JOB_BYTES + offset, start + np.int64(cuda.threadIdx.x)
+        addresses = read_addresses(jobs + stint.job * _JOB_BYTES + offset)
+        position = start + np.int64(cuda.threadIdx.x)
         while position < start + count:
-            carry = visit_one(locate(addresses, stint.geometry, position), 0, position, carry)
+            carry = visit_one(advance(addresses, stint.geometry, position), 0, position, carry)
             position += BLOCK
         return carry
 
@@ -141,6 +132,16 @@ def _own_piece(stint: Any, jobs: int) -> tuple[int, int]:
     return start, left if left < CHUNK else CHUNK
 
 
+def _blocks(variant: Variant) -> int:
+    """The most that fit on a multiprocessor without spills. Four leave a thread 64 registers, and three 80."""
+    dtypes = variant.dtypes
+    if variant.param == "float64":
+        return 2
+    if len(set(dtypes)) == 1 and len(dtypes) <= _OPERANDS_IN_64_REGISTERS:
+        return 4
+    return 3 if _lanes(dtypes) * len(dtypes) <= _VALUES_IN_80_REGISTERS else 2
+
+
 @cache
 def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
     def build() -> Any:
@@ -148,6 +149,7 @@ def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
         read_constants, walk = update.constants_reader(), _walker(variant.dtypes, 0, strided, update.updater)
         row_bytes = coefficients.constant_cells(variant.algorithm) * CELL
 
+        @cuda.jit
         def update_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
             if not ledger or _ledger_at(ledger, 0).applied:
                 stint = _own_stint(stints, count)
@@ -160,11 +162,8 @@ def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
         return update_pieces
 
     cacheable = variant.algorithm.rule.cacheable
-    roomy = (
-        variant.param == "float64" or _lanes(variant.dtypes) * len(variant.dtypes) > _VALUES_IN_80_REGISTERS
-    )
     identity = ("update", variant.identity, strided)
-    return compile_ptx(build, _PASS, capability, *identity, cacheable=cacheable, blocks=2 if roomy else 3)
+    return compile_ptx(build, _PASS, capability, *identity, cacheable=cacheable, blocks=_blocks(variant))
 
 
 @cache
@@ -184,6 +183,7 @@ def clear_ptx(dtype: str, strided: bool, capability: Capability) -> str:
     def build() -> Any:
         walk = _walker((dtype,), GRAD, strided, clearer)
 
+        @cuda.jit
         def clear_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
             if not ledger or not _ledger_at(ledger, 0).applied:
                 walk(_own_stint(stints, count), jobs, 0)
@@ -242,6 +242,7 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
     def build() -> Any:
         walk, zero = _walker((dtype,), GRAD, strided, adder), np.dtype(compute_type(dtype)).type(0)
 
+        @cuda.jit
         def measure_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
             stint = _own_stint(stints, count)
             own = walk(stint, jobs, (zero, zero, zero))
@@ -255,14 +256,34 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
     return compile_ptx(build, _PASS, capability, "norm", dtype, strided)
 
 
-def _decide(partial_sums: int, count: int, ledger_row: int, overflows: int) -> None:
+@jitable
+def _grand_total(partial_sums: int, count: int) -> Squares:
     plain = shrunk = magnified = 0.0
     index = np.int64(cuda.threadIdx.x)
     while index < count:
         row = float64s(partial_sums + index * SUMS * CELL)
         plain, shrunk, magnified = plain + row[0], shrunk + row[1], magnified + row[2]
         index += BLOCK
-    total = _block_total((plain, shrunk, magnified))
+    return _block_total((plain, shrunk, magnified))
+
+
+@cuda.jit
+def _total(partial_sums: int, count: int) -> None:
+    total = _grand_total(partial_sums, count)
+    if cuda.threadIdx.x == 0:
+        first = float64s(partial_sums)
+        first[0], first[1], first[2] = total
+
+
+@cache
+def total_ptx(capability: Capability) -> str:
+    """For one block, which leaves the total in the first row."""
+    return compile_ptx(lambda: _total, (_INT,) * 2, capability, "total", blocks=1)
+
+
+@cuda.jit
+def _decide(partial_sums: int, count: int, ledger_row: int, overflows: int) -> None:
+    total = _grand_total(partial_sums, count)
     if cuda.threadIdx.x == 0:
         ledger = _ledger_at(ledger_row, 0)
         verdict.decide(ledger, total, overflows)
@@ -287,6 +308,7 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
         option_bytes = coefficients.option_cells(algorithm) * CELL
         row_bytes = coefficients.constant_cells(algorithm) * CELL
 
+        @cuda.jit
         def fill(
             jobs: int,
             job_count: int,

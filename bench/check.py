@@ -1,0 +1,174 @@
+"""Runs each algorithm, dtype, feature and array library on the GPU, and compares it with the CPU."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import platform
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import kernels, optim
+from ..kernels.common.dtypes import numpy_dtype
+from . import gpu_arrays, peers, report
+from .gpu_arrays import Library, read
+
+Results = dict[str, NDArray[Any]]
+# Tails, more than one block, and no axes.
+_SHAPES = {"matrix": (67, 131), "vector": (259,), "bias": (3,), "scalar": ()}
+_STEPS = 7  # RAdam changes its rule at step 6.
+# Of an array's greatest size. A GPU's fused multiply-add may tip any rounding.
+_TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2**-9, "bfloat16": 2**-6}
+_HOST = Library(partial(np.array, order="K"), contextlib.nullcontext)
+
+
+class Case(NamedTuple):
+    options: Mapping[str, Any] = {}
+    algorithm: str = "adamw"
+    dtype: str = "float32"
+    grad_dtype: str | None = None
+    # Changes one step's gradients, on the host.
+    vary: Callable[[int, dict[str, Any]], Mapping[str, Any]] = lambda step, grads: {}
+    zero_grads: bool = False
+    resumes: bool = False
+
+
+def _spike(step: int, grads: dict[str, Any]) -> Mapping[str, Any]:
+    return {"bias": grads["bias"] * np.inf} if step == 2 else {}
+
+
+_FEATURES = {
+    "AMSGrad": Case({"amsgrad": True}),
+    "Nesterov": Case({"momentum": 0.9, "nesterov": True}, "sgd"),
+    "centered, momentum": Case({"centered": True, "momentum": 0.5, "initial_square_avg": 1}, "rmsprop"),
+    "coupled decay, maximize, clip_value": Case(
+        {"weight_decay": 1, "maximize": True, "clip_value": 0.7}, "adam"
+    ),
+    "clip_norm": Case({"clip_norm": 1}),
+    "loss scale, a skip, zero_grads": Case({"loss_scale": "dynamic"}, vary=_spike, zero_grads=True),
+    "groups and a schedule": Case({"groups": {"bias": {"lr": optim.schedules.cosine(0.1, 5)}}}),
+    "None gradients": Case(vary=lambda step, grads: dict.fromkeys([*grads][step % 3 :: 2])),
+    "transposed gradients": Case(vary=lambda step, grads: {"matrix": np.asfortranarray(grads["matrix"])}),
+    "float64 gradients": Case({"clip_norm": 1}, grad_dtype="float64"),
+    "stochastic rounding": Case({"rounding": "stochastic", "state_dtype": "param"}, dtype="bfloat16"),
+    "save and load": Case({"clip_norm": 1}, resumes=True),
+}
+
+
+def _arrays(dtype: str, seed: int, scale: float) -> dict[str, NDArray[Any]]:
+    arrays = peers.random_arrays([*_SHAPES.values()], numpy_dtype(dtype), seed, scale)
+    return dict(zip(_SHAPES, map(np.asarray, arrays), strict=True))
+
+
+def _reloaded(opt: optim.Optimizer) -> optim.Optimizer:
+    with tempfile.TemporaryDirectory() as folder:
+        opt.save(file := Path(folder, "opt.safetensors"))
+        return optim.load(file)
+
+
+def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
+    opt = peers.CLASSES[case.algorithm](1.0 if case.algorithm == "adadelta" else 0.05, **case.options)
+    results = []
+    with library.side_stream() if on_the_side else contextlib.nullcontext() as stream:
+        put_param = library.put_param or library.put
+        params = {path: put_param(array) for path, array in _arrays(case.dtype, 0, 0.1).items()}
+        for step in range(_STEPS):
+            # Each keeps its sign, so that none of the sums comes near a 0 where a rule would jump.
+            given = _arrays(case.grad_dtype or case.dtype, 1, 1 + step % 3 / 4)
+            given.update(case.vary(step, given))
+            grads = {
+                path: None if grad is None else library.put(np.asarray(grad)) for path, grad in given.items()
+            }
+            results.append(opt.step(params, grads, case.zero_grads, stream=stream))
+            opt = _reloaded(opt) if case.resumes and step == 3 else opt
+        arrays = params | {f"gradient {path}": grad for path, grad in grads.items() if grad is not None}
+        for path, slots in opt.state.items():  # A residual jumps whenever its weight rounds the other way.
+            arrays |= {f"{slot} of {path}": array for slot, array in slots.items() if slot != "residual"}
+        found = {name: read(array) for name, array in arrays.items()}
+    found["verdicts"] = np.array([*(result.applied for result in results), opt.steps, opt.loss_scale], "f8")
+    found["norms"] = np.array([result.grad_norm or 0 for result in results if result.applied], "f4")
+    return found
+
+
+def _call_kernel(library: Library) -> Results:
+    buffers = [[*map(library.put, _arrays("float32", seed, 1).values())] for seed in range(3)]
+    kernels.sgd(*buffers, lr=0.1, momentum=0.5, grad_scale=2)
+    found = {f"buffer {k}": read(array) for k, array in enumerate(buffers[0] + buffers[2])}
+    return found | {"grad_norm": np.array(kernels.grad_norm(buffers[1]), "f4")}
+
+
+def _verdict(run: Callable[[Library], Results], library: Library) -> str:
+    try:
+        expected, found = run(_HOST), run(library)
+    except Exception as error:
+        return f"FAILED: {type(error).__name__}: {error}"
+    for name, right in expected.items():
+        tolerance, right = _TOLERANCE[right.dtype.name], right.astype(np.float64)
+        is_close = np.abs(found[name].astype(np.float64) - right) <= tolerance * np.abs(right).max()
+        if not is_close.all():
+            return f"FAILED: {np.size(is_close) - np.sum(is_close)} of {right.size} values differ in {name}"
+    return "ok"
+
+
+def _checks(arguments: argparse.Namespace) -> Iterator[tuple[str, Callable[[Library], Results], Library]]:
+    libraries = gpu_arrays.libraries()
+    plain = libraries["interface only"]
+    for name in arguments.algorithm:
+        for dtype in arguments.dtype:
+            yield f"{name}, {dtype}", partial(_train, Case({}, name, dtype)), plain
+    for name, case in _FEATURES.items():
+        yield name, partial(_train, case), plain
+    yield "a kernel function and grad_norm", _call_kernel, plain
+    for name, library in libraries.items():
+        for dtype in (dtype for dtype in arguments.dtype if dtype in library.dtypes):
+            case = Case({"clip_norm": 1}, dtype=dtype)
+            yield f"{name} arrays, {dtype}", partial(_train, case), library
+            yield (
+                f"{name} arrays, {dtype}, on a side stream",
+                partial(_train, case, on_the_side=True),
+                library,
+            )
+
+
+def _versions(driver: Any) -> dict[str, str]:
+    number = driver.check(driver.cu.cuDriverGetVersion())
+    found = {"python": platform.python_version(), "CUDA driver": f"{number // 1000}.{number % 1000 // 10}"}
+    wanted = {
+        "fusestep",
+        "numpy",
+        "numba",
+        "numba-cuda",
+        "cuda-bindings",
+        "cuda-core",
+        "torch",
+        "cupy",
+        "jax",
+    }
+    for package in importlib.metadata.distributions():
+        if package.name.lower() in wanted or package.name.startswith("cupy-"):
+            found[package.name] = package.version
+    return found
+
+
+def main(arguments: argparse.Namespace) -> None:
+    driver = gpu_arrays.open_gpu()
+    device, versions = driver.device(0), _versions(driver)
+    rows = [
+        {"check": name, "verdict": _verdict(run, library)}
+        for name, run, library in report.with_progress([(own[0], own) for own in _checks(arguments)])
+    ]
+    misses, card = (
+        sum(row["verdict"] != "ok" for row in rows),
+        "{} (sm_{}{})".format(device.name, *device.capability),
+    )
+    parts = [card, ", ".join(f"{name} {version}" for name, version in versions.items()), report.table(rows)]
+    parts.append(f"{len(rows) - misses} of {len(rows)} checks passed")
+    report.emit({"gpu": card, "versions": versions, "rows": rows}, "\n\n".join(parts), arguments.json)
+    if misses:
+        sys.exit(1)

@@ -1,0 +1,72 @@
+"""What the host spends on queueing a step, with the launches stubbed out."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from .. import kernels, optim
+from .gpu_arrays import Library
+from .loops import Loop
+from .shapes import Shapes
+from .timing import race
+
+
+def clock_for(device: Any) -> Callable[[Any, int], float]:
+    """Each call starts on an idle GPU, so that none waits for room in a queue."""
+
+    def clock(step: Any, repeats: int) -> float:
+        seconds, loop = 0.0, step if isinstance(step, Loop) else Loop(tuple, step, ())
+        for _ in range(repeats):
+            inputs = loop.inputs()
+            device.synchronize()
+            start = time.perf_counter()
+            loop.step(*inputs)
+            seconds += time.perf_counter() - start
+        return seconds
+
+    return clock
+
+
+def _read_interfaces(*lists: list[Any]) -> None:
+    for array in itertools.chain(*lists):
+        array.__cuda_array_interface__  # noqa: B018
+
+
+def _loops(make: Callable[[], optim.Optimizer], params: list[Any], sets: list[list[Any]]) -> dict[str, Loop]:
+    turns, rng, scheduled = itertools.cycle(sets), np.random.default_rng(0), make()
+    scheduled.lr = optim.schedules.cosine(1e-3, 10**9)
+
+    def new() -> tuple[Any, ...]:
+        return params, next(turns)
+
+    def half() -> tuple[Any, ...]:
+        return params, [grad if rng.random() < 0.5 else None for grad in next(turns)]
+
+    (skipping := make()).step(*new())
+    loops = {
+        "step, new gradients": Loop(new, make().step, ()),
+        "step, new gradients and rate": Loop(new, scheduled.step, ()),
+        "step, a new half None": Loop(half, skipping.step, ()),
+        "grad_norm, new gradients": Loop(lambda: (next(turns),), kernels.grad_norm, ()),
+    }
+    if not type(params[0]).__module__.startswith("torch"):
+        loops["reading the interfaces alone"] = Loop(new, _read_interfaces, ())
+    return loops
+
+
+def measure(
+    driver: Any, make: Callable[[], optim.Optimizer], own: Shapes, dtype: Any, library: Library, rounds: int
+) -> Iterator[dict[str, Any]]:
+    params, *sets = ([library.put(np.zeros(shape, dtype)) for shape in own] for _ in range(3))
+    with mock.patch.object(driver.cu, "cuLaunchKernel", lambda *arguments: (0,)):
+        times = race(_loops(make, params, sets), rounds, clock_for(driver.device(0)))
+    for name, timing in times.items():
+        yield {
+            "call": name,
+            "host_us": round(timing["seconds"] * 1e6, 1),
+            "spread": round(timing["spread"], 3),
+        }

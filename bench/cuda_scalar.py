@@ -1,0 +1,71 @@
+"""The peer that a user would write with `kernels.scalar`: a plain kernel, launched for each tensor."""
+
+import inspect
+import itertools
+from typing import Any
+
+import numba
+import numpy as np
+from numba import cuda
+
+from .. import kernels
+from ..kernels.backends.cuda.compiler import BLOCK, compile_ptx
+from ..kernels.common.layout import DEFAULT_STREAM
+from .gpu_arrays import own_array, read
+from .peers import Arrays, Contender
+
+
+def _kernel(update: Any, slots: int) -> Any:
+    load = (
+        lambda state, i: (),
+        lambda state, i: (state[0, i],),
+        lambda state, i: (state[0, i], state[1, i]),
+    )[slots]
+    load = cuda.jit(device=True)(load)
+
+    @cuda.jit
+    def step(param: Any, grad: Any, state: Any, c: Any) -> None:
+        i = cuda.blockIdx.x * np.int64(BLOCK) + cuda.threadIdx.x
+        if i < param.size:
+            param[i], new = update(param[i], grad[i], load(state, i), c)
+            if slots > 0:
+                state[0, i] = new[0]
+            if slots > 1:
+                state[1, i] = new[1]
+
+    return step
+
+
+def _as_numba_passes(array: Any) -> list[int]:
+    layout = array.layout
+    return [0, 0, layout.size, layout.itemsize, array.address, *layout.shape, *layout.strides]
+
+
+def contender(
+    device: Any, name: str, options: dict[str, Any], slots: list[str], start: Arrays, given: Arrays
+) -> Contender:
+    """It goes straight to the driver, so its host time leaves out that of Numba's dispatcher."""
+    dtype, function = start[0].dtype, getattr(kernels, name)
+    coefficients, update = kernels.scalar(function, dtype, slots=slots)
+    if "base_lr" in inspect.signature(function).parameters:
+        options = options | {"base_lr": options["lr"]}
+    flat = np.empty(1, dtype)
+    kinds = tuple(map(numba.typeof, (flat, flat, flat[None], coefficients(step=1, **options))))
+    ptx = compile_ptx(lambda: _kernel(update, len(slots)), kinds, device.capability, cacheable=False)
+    kernel, steps = device.function(ptx), itertools.count(1)
+    tensors = [
+        [*map(own_array, (p.ravel(), g.ravel(), np.zeros((len(slots), p.size), dtype)))]
+        for p, g in zip(start, given, strict=True)
+    ]
+    launches = [
+        (-(-own[0].size // BLOCK), [cell for array in own for cell in _as_numba_passes(array)])
+        for own in tensors
+    ]
+
+    def step() -> None:
+        bits = np.array(coefficients(step=next(steps), **options)).view(f"i{dtype.itemsize}").tolist()
+        with device.queue(DEFAULT_STREAM):
+            for blocks, arguments in launches:
+                device.launch(kernel, blocks, DEFAULT_STREAM, *arguments, *bits)
+
+    return Contender("@cuda.jit", step, lambda k: read(tensors[k][0]).reshape(start[k].shape))

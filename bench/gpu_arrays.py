@@ -1,0 +1,141 @@
+"""The GPU, and each library that can put arrays on it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernels.backends.arrays import on_host
+from ..kernels.common.dtypes import FLOATS
+from ..kernels.interop.buffers import describe
+from ..kernels.interop.cuda import require_cuda
+from . import peers
+
+
+class Library(NamedTuple):
+    put: Callable[[NDArray[Any]], Any]
+    # Makes a new stream current, if the library has such a notion, and yields any `stream=` that it needs.
+    side_stream: Callable[[], contextlib.AbstractContextManager[Any]]
+    dtypes: tuple[str, ...] = FLOATS[:3]
+    put_param: Callable[[NDArray[Any]], Any] | None = None  # if its own arrays are immutable
+
+
+def open_gpu() -> Any:
+    """The module that wraps the driver."""
+    try:
+        require_cuda("the data")
+        from ..kernels.backends.cuda import driver
+
+        driver.device(0)
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"no usable GPU: {error}") from None
+    return driver
+
+
+def has_torch() -> bool:
+    return peers.installed("torch") and bool(__import__("torch").cuda.is_available())
+
+
+def read(array: Any) -> NDArray[Any]:
+    return np.array(on_host(describe(array, "an array")))
+
+
+def own_array(array: NDArray[Any]) -> Any:
+    """Dense, in the same memory order."""
+    from ..kernels.backends.cuda.arrays import DeviceArray
+
+    array = array.copy("K")
+    return DeviceArray(0, array.dtype.name, array.shape, array.strides, content=array)
+
+
+class InterfaceOnly:
+    """The least that a producer can be: a property that builds the interface, as CuPy's and Numba's do."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._memory = own_array(array)
+        self.shape, self.dtype, self._typestr = array.shape, array.dtype, array.dtype.str
+        self.strides, self._address = self._memory.layout.strides, self._memory.address
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": self._typestr,
+            "data": (self._address, False),
+            "stream": 1,
+        }
+
+
+@contextlib.contextmanager
+def _raw_stream() -> Iterator[int]:
+    driver = open_gpu()
+    cu, device = driver.cu, driver.device(0)
+    with device.current():
+        stream = driver.check(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+    yield int(stream)
+    with device.current():
+        driver.check(cu.cuStreamDestroy(stream))
+
+
+def _numba() -> Library:
+    from numba import cuda
+
+    streams = [0]
+
+    @contextlib.contextmanager
+    def side_stream() -> Iterator[None]:
+        streams.append(cuda.stream())
+        try:
+            yield
+        finally:
+            streams.pop()
+
+    return Library(lambda array: cuda.to_device(array, streams[-1]), side_stream)
+
+
+def _torch() -> Library:
+    import torch
+
+    def put(array: NDArray[Any]) -> Any:
+        # The product leaves work pending on the current stream.
+        return torch.from_numpy(array.astype(np.float64)).cuda().to(getattr(torch, array.dtype.name)) * 1
+
+    return Library(put, lambda: torch.cuda.stream(torch.cuda.Stream()), FLOATS)
+
+
+def _cupy() -> Library:
+    import cupy
+
+    @contextlib.contextmanager
+    def side_stream() -> Iterator[None]:
+        with cupy.cuda.Stream(non_blocking=True):
+            yield
+
+    return Library(lambda array: cupy.asarray(array).copy(), side_stream)
+
+
+def _jax_has_a_gpu() -> bool:
+    return peers.installed("jax") and __import__("jax").default_backend() == "gpu"
+
+
+def _jax() -> Library:
+    import jax
+
+    return Library(lambda array: jax.numpy.asarray(array) * 1, _raw_stream, FLOATS[1:], own_array)
+
+
+def libraries() -> dict[str, Library]:
+    """Those that are installed and built for CUDA."""
+    found = {"interface only": Library(InterfaceOnly, _raw_stream, FLOATS), "numba": _numba()}
+    for name, is_present, make in (
+        ("torch", has_torch(), _torch),
+        ("cupy", peers.installed("cupy"), _cupy),
+        ("jax", _jax_has_a_gpu(), _jax),
+    ):
+        if is_present:
+            found[name] = make()
+    return found

@@ -1,0 +1,51 @@
+"""Finding an element of a tensor that is not flat, with no division: a GPU has no instruction for one."""
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ...codegen.intrinsics import I64, Builder, Compiled, Context, Value, cell, emits, scalar_loop
+from ...common.records import CELL
+from ...common.tables import Geometry
+
+_SIZE, _RECIPROCAL, _STRIDES = range(3)  # An axis's cells.
+
+
+def geometry_cells(geometry: Geometry) -> list[int]:
+    """The number of axes, and then each one's cells, from the innermost."""
+    axes = [axis for axis in reversed(range(len(geometry.shape))) if geometry.shape[axis] > 1] or [0]
+    cells = [len(axes)]
+    for axis in axes:
+        reciprocal = (2**64 - 1) // max(geometry.shape[axis], 2)
+        cells += (geometry.shape[axis], reciprocal, *(strides[axis] for strides in geometry.strides))
+    return cells
+
+
+def _divide(b: Builder, number: Value, size: Value, reciprocal: Value) -> tuple[Value, Value]:
+    """The quotient and the remainder. The product falls short by one at most."""
+    guess = b.asm(
+        ir.FunctionType(I64, [I64, I64]), "mul.hi.u64 $0, $1, $2;", "=l,l,l", [number, reciprocal], False
+    )
+    rest = b.sub(number, b.mul(guess, size))
+    is_short = b.icmp_unsigned(">=", rest, size)
+    return b.add(guess, b.zext(is_short, I64)), b.select(is_short, b.sub(rest, size), rest)
+
+
+def advancer(count: int) -> Compiled:
+    """`advance(addresses, geometry, position)`: from the start of each of `count` operands to that element."""
+    addresses_type = types.UniTuple(types.int64, count)
+
+    @emits(addresses_type, addresses_type, types.int64, types.int64)
+    def advance(context: Context, b: Builder, addresses: Value, geometry: Value, position: Value) -> Value:
+        places = [cgutils.alloca_once_value(b, b.extract_value(addresses, k)) for k in range(count)]
+        outer = cgutils.alloca_once_value(b, position)
+        with scalar_loop(b, b.load(cell(b, geometry, 0, I64))) as axis:
+            own = b.add(b.add(geometry, I64(CELL)), b.mul(axis, I64((_STRIDES + count) * CELL)))
+            size, reciprocal, *strides = (b.load(cell(b, own, k, I64)) for k in range(_STRIDES + count))
+            quotient, index = _divide(b, b.load(outer), size, reciprocal)
+            b.store(quotient, outer)
+            for place, stride in zip(places, strides, strict=True):
+                b.store(b.add(b.load(place), b.mul(index, stride)), place)
+        return context.make_tuple(b, addresses_type, [*map(b.load, places)])
+
+    return advance
