@@ -33,6 +33,9 @@ class Pointer(int, Generic[T]):
         def __setitem__(self, index: int, value: T) -> None: ...
 
 
+Header = Annotated[Pointer[int], object.__basicsize__ // CELL]  # of any Python object
+
+
 def is_record(annotation: Any) -> bool:
     return inspect.isclass(annotation) and issubclass(annotation, Record)
 

@@ -5,6 +5,7 @@ It is compiled on its own and called by address, so that a program without a GPU
 
 import functools
 import sys
+from collections.abc import Hashable
 from typing import Annotated, Any, cast
 
 from ..codegen.cpython import (
@@ -135,5 +136,9 @@ def _compile() -> None:
 
 def learn(value: Any, dtype: str) -> None:
     _compile()
-    if dtype == "bfloat16" and type(own := getattr(value, "dtype", None)).__hash__ and own is not None:
+    if (
+        dtype == "bfloat16"
+        and (own := getattr(value, "dtype", None)) is not None
+        and isinstance(own, Hashable)
+    ):
         _BY_DTYPE[own] = dtype_code(dtype) << 8 | 2

@@ -6,7 +6,7 @@ import zlib
 from typing import Annotated
 
 from ..common.layout import Buffer, Layout
-from ..common.records import Pointer, Record, address_of, record
+from ..common.records import Header, Object, Pointer, Record, address_of, record
 
 # An element's kind is its dtype's code, these flags, and the device's ordinal plus 1 from DEVICE_SHIFT up.
 WRITABLE, SWAPPED, DEVICE_SHIFT = 1 << 32, 1 << 33, 34
@@ -43,6 +43,8 @@ def packed(layout: Layout) -> ctypes.Array[ctypes.c_int64]:
 class OwnArray:
     """Memory that fusestep allocated, whose address and layout never change."""
 
+    __slots__ = ("__dict__", "located")
+
     def __init__(self, address: int, layout: Layout, stream: int) -> None:
         self.address, self.layout, self._stream, self._packed = address, layout, stream, packed(layout)
         self._place = Located(address, address_of(self._packed))
@@ -50,3 +52,9 @@ class OwnArray:
 
     def buffer(self) -> Buffer:
         return Buffer(self.address, self.layout, self, self._stream)
+
+
+@record
+class OwnObject(Record):
+    header: Header
+    located: Object  # its one slot, an int

@@ -18,10 +18,8 @@ from ..codegen.cpython import (
     PyLong_AsLongLong,
     PyLong_FromLongLong,
     PyObject_CallOneArg,
-    PyObject_GetAttr,
     PyObject_HasAttr,
     attribute_or_null,
-    is_true,
     type_of,
 )
 from ..codegen.routines import call_address, checked, inlined, routine
@@ -33,7 +31,7 @@ from .buffers import describe, is_numpy, is_real_scalar, is_torch, refuse_scalar
 from .cuda import cupy_stream, is_cupy, torch_stream
 from .cuda_interface import ENTRY, INTERFACE, Found
 from .foreign import WRITABLE_IN_TORCH, bump_versions, torch_allows_writing
-from .located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnArray, packed
+from .located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnArray, OwnObject, packed
 from .structs import (
     FOREIGN_ORDER,
     NUMPY,
@@ -50,7 +48,6 @@ LOOK, READ, WRITE = range(3)
 _NO_ARRAY, _NUMPY_SUBCLASS, _TORCH, _OWN, _CUDA, _CUPY = range(1, 7)
 _READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, str), _NO_ARRAY)
 _MOST_TYPES = 1024  # It keeps them alive, and a program may make classes without end.
-_LOCATED = sys.intern("located")
 _TORCHS, _CUPYS = -1, -2  # in place of a stream: that library's current one
 _PLAIN = NUMPY_C_ORDER | NUMPY_WRITABLE
 _LOW_HALF = 0xFFFFFFFF
@@ -155,7 +152,7 @@ def _learn(value: Any, buffer: Buffer) -> None:
         structs.learn_numpy_dtype(value.dtype.num, buffer.layout.dtype)
         how = _NUMPY_SUBCLASS if kind is not ndarray and structs.numpy_is_as_expected() else None
     elif isinstance(value, OwnArray):
-        how = _OWN
+        how = _OWN if OwnObject.from_address(id(value)).located == id(value.located) else None
     elif is_torch(value):
         torch = sys.modules["torch"]
         # Another subclass may answer for itself in Python.
@@ -259,14 +256,13 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
     address, shape = _ask(TORCH.get_data_ptr, handle), _ask(TORCH.get_sizes, handle)
     if address == 0 or address == -1 or shape == -1:
         return False
-    negated = PyObject_CallOneArg(TORCH.is_neg, tensor)
-    Py_DecRef(negated)
+    is_negated = cast(Pointer[Pointer[int]], handle)[0][TORCH.keys_cell] & TORCH.negated_bit
     sizes, strides = cast(Pointer[int], shape), cast(Pointer[int], _ask(TORCH.get_strides, handle))
     ndim, last = _ask(TORCH.get_dim, handle), _ask(TORCH.get_storage_offset, handle)
     for axis in range(ndim):
         last += (sizes[axis] - 1) * strides[axis]
     itemsize = TORCH.itemsizes[dtype]
-    if is_true(negated) or (last + 1) * itemsize > _ask(TORCH.get_storage_size, handle):
+    if is_negated or (last + 1) * itemsize > _ask(TORCH.get_storage_size, handle):
         return False
     device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
     if use != LOOK and device >= 0:
@@ -327,9 +323,7 @@ def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> No
         return
     located, reader.has_run_python = Located(), reader.has_run_python or how != _OWN
     if how == _OWN:
-        place = PyObject_GetAttr(value, _LOCATED)
-        located = cast(Located, PyLong_AsLongLong(place))
-        Py_DecRef(place)
+        located = cast(Located, PyLong_AsLongLong(cast(OwnObject, value).located))
     elif how == _NO_ARRAY or not reader.held.locate(value, located, use):
         reading.address = reading.kind = reading.size = reading.shape = reading.strides = 0
         return

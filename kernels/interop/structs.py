@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from ..common.records import CELL, Int32, Object, Pointer, Record, UInt8, address_of, record
+from ..common.records import CELL, Header, Int32, Object, Pointer, Record, UInt8, address_of, record
 from .located import dtype_code
 
-Header = Annotated[Pointer[int], object.__basicsize__ // CELL]
 NUMPY_C_ORDER, NUMPY_WRITABLE = 0x1, 0x400
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 NUMPY_TYPES, TORCH_TYPES = 512, 64  # Higher type numbers go through Python.
+_TORCH_CELLS = 22  # A tensor's C++ object has at least as many.
 _READABLE = ("float64", "float32", "float16", "bfloat16", "int16", "uint16", "uint8")
 
 
@@ -61,7 +61,8 @@ class TorchApi(Record):
     """
 
     handle_offset: int  # in the Python object
-    is_neg: Object
+    keys_cell: int  # in the C++ object. It has a bit for a lazy negation, which no getter shows.
+    negated_bit: int
     untyped_storage: Object
     strided: int
     cpu: int
@@ -109,6 +110,15 @@ def learn_numpy_dtype(number: int, name: str) -> None:
         NUMPY.by_number[number], NUMPY.is_known = dtype_code(name), True
 
 
+def _changed_by_negating(torch: Any, sample: Any) -> list[tuple[int, int]]:
+    """Each cell in which one bit comes on, and that bit."""
+    cells = (ctypes.c_int64 * _TORCH_CELLS).from_address(sample._cdata)
+    before = list(cells)
+    torch._C._set_neg(sample, True)
+    bits = [new & ~old for old, new in zip(before, cells, strict=True)]
+    return [(cell, bit) for cell, bit in enumerate(bits) if bit.bit_count() == 1]
+
+
 @functools.cache
 def torch_is_as_expected(tensor_type: type) -> bool:
     """Also fills TORCH."""
@@ -130,7 +140,8 @@ def torch_is_as_expected(tensor_type: type) -> bool:
         sample = torch.empty(6, 10, dtype=torch.float32, device="cpu")[1::2, ::2]
         cells = list((ctypes.c_int64 * (tensor_type.__basicsize__ // CELL)).from_address(id(sample)))
         TORCH.handle_offset = CELL * cells.index(sample._cdata)
-    except (AttributeError, OSError, ValueError):
+        ((TORCH.keys_cell, TORCH.negated_bit),) = _changed_by_negating(torch, sample.detach())
+    except (AttributeError, OSError, RuntimeError, ValueError):
         return False
 
     def get(name: str) -> int:
@@ -140,7 +151,7 @@ def torch_is_as_expected(tensor_type: type) -> bool:
 
     for name, function in getters.items():
         setattr(TORCH, name, ctypes.cast(function, ctypes.c_void_p).value)
-    TORCH.is_neg, TORCH.untyped_storage = id(torch.Tensor.is_neg), id(torch.Tensor.untyped_storage)
+    TORCH.untyped_storage = id(torch.Tensor.untyped_storage)
     return (
         type(sample) is torch.Tensor  # Not so while a mode makes fake tensors.
         and [get(f"get_{name}") for name in ("data_ptr", "dim", "storage_offset", "storage_size")]

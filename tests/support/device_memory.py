@@ -63,8 +63,10 @@ class DeviceMemory:
         return self._ranges[context]
 
     def on_host(self, address, size, context):
-        ranges = self.ranges(context)
-        assert ((ranges[:, 0] <= address) & (address + size <= ranges[:, 1])).any(), "a copy is out of bounds"
+        own = self._live.get(address)
+        if not own or own.size < size or own.context != context:
+            starts, ends = self.ranges(context).T
+            assert ((starts <= address) & (address + size <= ends)).any(), "a copy is out of bounds"
         return address - DEVICE_OFFSET
 
     def whereabouts(self, address):

@@ -140,7 +140,7 @@ def real_gpu():
 
 
 def torch_on_the_standin(monkeypatch, stream=0):
-    """`convert(gpu_array)`: a real CUDA tensor over it, from torch's CPU build, which can only describe it."""
+    """`convert(gpu_array)`: a real CUDA tensor over it. torch's CPU build can only describe it."""
     torch = pytest.importorskip("torch")
     current = types.SimpleNamespace(cuda_stream=stream)
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)

@@ -9,8 +9,10 @@ import ctypes
 import functools
 import gc
 import inspect
+import re
 import threading
 import traceback
+from pathlib import Path
 
 import numpy as np
 
@@ -21,17 +23,7 @@ INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, NOT_READY = 1, 2, 201, 600
 ILLEGAL_ADDRESS, NOT_SUPPORTED, CAPTURE_UNSUPPORTED, UNKNOWN = 700, 801, 900, 999
 RELAXED = 2  # a thread's capture mode
 QUEUE_DEPTH = 512
-NEEDS_NO_CONTEXT = (
-    "cuInit",
-    "cuDevice",
-    "cuCtxPush",
-    "cuPointer",
-    "cuDriver",
-    "cuGetProc",
-    "cuThread",
-    "cuCtxGetC",
-    "cuCtxSetC",
-)
+NEEDS_NO_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuGetProc")
 # What ruins a capture on any stream, unless the calling thread is relaxed.
 UNSAFE_IN_CAPTURE = (
     "cuMemAlloc",
@@ -41,32 +33,7 @@ UNSAFE_IN_CAPTURE = (
     "Synchronize",
     "cuModuleLoadData",
 )
-SHIM = """
-void *(*resolve)(const char *);
-int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long flags, int *status) {
-    *function = resolve(name);
-    if (status) *status = 0;
-    return 0;
-}
-
-/* In C, as a driver's is, since a step calls it for every array. Each context has a table of ranges. */
-typedef unsigned long long u64;
-struct { u64 *ranges, count; } tables[2];
-int tables_are_stale;
-void (*refresh_tables)(void);
-int cuPointerGetAttribute(int *ordinal, int attribute, u64 address) {
-    if (tables_are_stale) refresh_tables();
-    for (*ordinal = 0; *ordinal < 2; ++*ordinal) {
-        u64 *ranges = tables[*ordinal].ranges, low = 0, high = tables[*ordinal].count;
-        while (low < high) {
-            u64 middle = (low + high) / 2;
-            if (ranges[2 * middle + 1] <= address) low = middle + 1; else high = middle;
-        }
-        if (low < tables[*ordinal].count && ranges[2 * low] <= address) return 0;
-    }
-    return 1;
-}
-"""
+SHIM = Path(__file__).with_name("standin_shim.c").read_text()
 
 
 def put(address, value, kind=ctypes.c_uint64):
@@ -92,10 +59,10 @@ class Driver:
         self.backwards = self.full = False
         self.ruined_by = []  # the calls that ended a capture
         self.tamper = lambda ptx: ptx
-        self.memory, self._pinned = DeviceMemory(), []
+        self.memory, self._pinned = DeviceMemory(), {}
         self._queues = collections.defaultdict(collections.deque)
         self._events, self._kernels = [None], [None]
-        self._thread, self._lock, self._callbacks = threading.local(), threading.RLock(), {}
+        self._lock, self._callbacks = threading.RLock(), {}
         self._was_collecting = []
         self._unsupported = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: NOT_SUPPORTED)
         self._resolver = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(self._resolve)
@@ -105,7 +72,8 @@ class Driver:
         for name, callback in (("resolve", self._resolver), ("refresh_tables", self._refresher)):
             ctypes.c_void_p.in_dll(shim, name).value = ctypes.cast(callback, ctypes.c_void_p).value
         self._stale = ctypes.c_int.in_dll(shim, "tables_are_stale")
-        self._callbacks["cuPointerGetAttribute"] = shim.cuPointerGetAttribute
+        self._callbacks |= {name: shim[name] for name in re.findall(r"^int (cu(?!GetProc)\w+)", SHIM, re.M)}
+        self._context = ctypes.PYFUNCTYPE(ctypes.c_uint64)(("current_context", shim))
 
     @property
     def waits(self):
@@ -123,7 +91,7 @@ class Driver:
         return ctypes.cast(self._callbacks.get(name, self._unsupported), ctypes.c_void_p).value
 
     def __enter__(self):
-        """A finalizer would call the driver from inside the driver, and free what a launch is about to use."""
+        """A finalizer would enter the driver again, and free what a launch is about to use."""
         self._lock.acquire()
         self._was_collecting.append(gc.isenabled())
         gc.disable()
@@ -136,7 +104,7 @@ class Driver:
     def _enter(self, name, *arguments):
         with self:
             self.calls[name] += 1
-            if not self._contexts and not name.startswith(NEEDS_NO_CONTEXT):
+            if not self._context() and not name.startswith(NEEDS_NO_CONTEXT):
                 return INVALID_CONTEXT
             if self.capturing and self._ruins_capture(name):
                 self.ruined_by.append(name)
@@ -148,7 +116,7 @@ class Driver:
                 return UNKNOWN
 
     def _ruins_capture(self, name):
-        is_relaxed = vars(self._thread).get("capture_mode") == RELAXED
+        is_relaxed = self._shim.capture_mode() == RELAXED
         return name == "cuCtxSynchronize" or (name.endswith(UNSAFE_IN_CAPTURE) and not is_relaxed)
 
     def _refresh_tables(self):
@@ -157,12 +125,8 @@ class Driver:
             cells = [cell for table in self._tables for cell in (table.ctypes.data, len(table))]
             (ctypes.c_uint64 * 4).in_dll(self._shim, "tables")[:], self._stale.value = cells, False
 
-    @property
-    def _contexts(self):
-        return vars(self._thread).setdefault("contexts", [])
-
     def _enqueue(self, stream, work):
-        stream = (self._contexts[-1], stream or 1)
+        stream = (self._context(), stream or 1)
         self._queues[stream].append(work(stream) if work is Marker else work)
         queued = self._queues[stream][-1]
         if len(self._queues[stream]) > QUEUE_DEPTH:
@@ -180,7 +144,7 @@ class Driver:
         return ILLEGAL_ADDRESS if self.faults else 0
 
     def _host(self, address, size):
-        return self.memory.on_host(address, size, self._contexts[-1])
+        return self.memory.on_host(address, size, self._context())
 
     def cuInit(self, flags):
         pass
@@ -210,20 +174,8 @@ class Driver:
     def cuDeviceGetUuid(self, out, device):
         ctypes.memset(out, low_half(device), 16)
 
-    def cuCtxGetCurrent(self, out):
-        put(out, self._contexts[-1] if self._contexts else 0)
-
-    def cuCtxSetCurrent(self, context):
-        self._contexts[-1:] = [context] if context else []
-
     def cuCtxGetDevice(self, out):
-        put(out, self._contexts[-1] - 1, ctypes.c_int)
-
-    def cuCtxPushCurrent(self, context):
-        self._contexts.append(context)
-
-    def cuCtxPopCurrent(self, out):
-        put(out, self._contexts.pop())
+        put(out, self._context() - 1, ctypes.c_int)
 
     def cuCtxSynchronize(self):
         with self:  # Tests call it directly.
@@ -231,17 +183,13 @@ class Driver:
                 self._drain(stream)
         return ILLEGAL_ADDRESS if self.faults else 0
 
-    def cuThreadExchangeStreamCaptureMode(self, place):
-        mode, own = ctypes.c_int.from_address(place), vars(self._thread)
-        own["capture_mode"], mode.value = mode.value, own.get("capture_mode", 0)
-
     def cuMemGetInfo(self, free, total):
         put(free, 1 << 30), put(total, 1 << 30)
 
     def cuMemAlloc(self, out, size):
         if self.full or not size:
             return OUT_OF_MEMORY if size else INVALID_VALUE
-        put(out, self.memory.allocate(size, self._contexts[-1]))
+        put(out, self.memory.allocate(size, self._context()))
         self._stale.value = True
 
     def cuMemFree(self, address):
@@ -250,8 +198,9 @@ class Driver:
         self._stale.value = True
 
     def cuMemHostAlloc(self, out, size, flags):
-        self._pinned.append(np.full(size, 0xFF, np.uint8))
-        put(out, self._pinned[-1].ctypes.data)
+        memory = np.full(size, 0xFF, np.uint8)
+        self._pinned[memory.ctypes.data] = memory
+        put(out, memory.ctypes.data)
 
     def cuMemcpyHtoD(self, target, source, size):
         ctypes.memmove(self._host(target, size), source, size)
@@ -260,6 +209,8 @@ class Driver:
         ctypes.memmove(target, self._host(source, size), size)
 
     def cuMemcpyHtoDAsync(self, target, source, size, stream):
+        if source not in self._pinned:  # A driver stages it before it returns.
+            source = ctypes.string_at(source, size)
         self._enqueue(stream, functools.partial(ctypes.memmove, self._host(target, size), source, size))
 
     def cuMemcpyDtoHAsync(self, target, source, size, stream):
@@ -281,7 +232,7 @@ class Driver:
         pass
 
     def cuStreamSynchronize(self, stream):
-        return self._drain((self._contexts[-1], stream or 1))
+        return self._drain((self._context(), stream or 1))
 
     def cuStreamIsCapturing(self, stream, out):
         put(out, stream in self.capturing, ctypes.c_int)
@@ -321,7 +272,7 @@ class Driver:
     def cuLaunchKernel(
         self, function, blocks, grid_y, grid_z, threads, block_y, block_z, shared, stream, pointers, extra
     ):
-        kernel, context = self._kernels[function], self._contexts[-1]
+        kernel, context = self._kernels[function], self._context()
         if not low_half(blocks) or any(low_half(size) != 1 for size in (grid_y, grid_z, block_y, block_z)):
             return INVALID_VALUE
         row = ctypes.c_uint64 * kernel.argument_count

@@ -60,6 +60,15 @@ class _Launch(NamedTuple):
     stint_count: int
 
 
+class _Arrangement(NamedTuple):
+    """What follows from the jobs' forms and sizes, wherever their arrays are."""
+
+    version: int
+    kinds: tuple[int, ...]
+    stints: bytes  # each pass's, which follow the jobs in the step's table
+    launches: dict[int, list[_Launch]]
+
+
 class CudaBackend:
     compiled_step: CompiledStep | None = None
 
@@ -74,7 +83,7 @@ class CudaBackend:
         self._geometries: dict[Geometry, _Memory] = {}
         self._unsent: list[tuple[_Memory, bytes]] = []
         self._stints, self._batches = Table(Stint), Table(Batch)
-        self._arranged: tuple[bytes, tuple[int, ...], bytes, dict[int, list[_Launch]]] = (b"", (), b"", {})
+        self._arranged = _Arrangement(-1, (), b"", {})
         self._fill = self._constant_bytes = 0
         self._slabs = Slabs()
 
@@ -118,7 +127,7 @@ class CudaBackend:
         with self._queue(work, UPDATE) as launches:
             self._counts.send(counts.cells.tobytes(), self._stream)
             self._update(work, launches, counts, decided=False, counting=True)
-            counts.advance(np.frombuffer(self._arranged[0], numpy_record(Job))["counter"])
+            counts.advance(np.frombuffer(self._table.content, numpy_record(Job), work.job_count)["counter"])
             self._counts.content = counts.cells.tobytes()
         return None
 
@@ -156,27 +165,29 @@ class CudaBackend:
     def _queue(self, work: Work, *kinds: int) -> Iterator[dict[int, list[_Launch]]]:
         """Yields each pass's launches, with their table on its way. The device keeps the exports alive."""
         jobs = ctypes.string_at(work.jobs, work.job_count * ctypes.sizeof(Job))
-        if (jobs, kinds) != self._arranged[:2]:
-            self._arranged = (jobs, kinds, *self._arrange(work, jobs, kinds))
+        if (work.version, kinds) != self._arranged[:2]:
+            self._arranged = _Arrangement(work.version, kinds, *self._arrange(work, kinds))
         held = self._held()
         with self._device.queue(self._stream, self._producers, held.exports if held else ()):
             while self._unsent:
                 memory, cells = self._unsent[-1]
                 memory.send(cells, self._stream)
                 self._unsent.pop()
-            self._table.send(self._arranged[2], self._stream)
-            yield self._arranged[3]
+            self._table.send(jobs + self._arranged.stints, self._stream)
+            yield self._arranged.launches
 
-    def _arrange(
-        self, work: Work, jobs: bytes, kinds: Sequence[int]
-    ) -> tuple[bytes, dict[int, list[_Launch]]]:
-        """One table, of the jobs and then each pass's stints."""
-        table, launches, size = jobs, {}, ctypes.sizeof(Stint)
+    def _arrange(self, work: Work, kinds: Sequence[int]) -> tuple[bytes, dict[int, list[_Launch]]]:
+        table, launches, size, start = b"", {}, ctypes.sizeof(Stint), work.job_count * ctypes.sizeof(Job)
         stints, batches = self._stints.reserve(work.job_count), self._batches.reserve(work.job_count)
         for kind in kinds:
             count = entry(arrange)(ctypes.addressof(work), kind, self._ordinal, stints, batches)
             launches[kind] = [
-                _Launch(batch.kernel, batch.blocks, len(table) + batch.first_stint * size, batch.stint_count)
+                _Launch(
+                    batch.kernel,
+                    batch.blocks,
+                    start + len(table) + batch.first_stint * size,
+                    batch.stint_count,
+                )
                 for batch in map(self._batches.__getitem__, range(count))
             ]
             table += ctypes.string_at(stints, size * sum(launch.stint_count for launch in launches[kind]))

@@ -9,22 +9,23 @@ import contextlib
 import ctypes
 import functools
 import re
-import struct
 import sys
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from ...common.layout import DEFAULT_STREAM
-from ...common.records import address_of
+from ...common.records import CELL, address_of
 from ...interop.cuda import NO_GRAPHS, check, current_streams
 from .compiler import BLOCK, toolchain
 
 _SMALLEST_BLOCK = 256  # bytes
+_MOST_ARGUMENTS = 64
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _SHORTEST_NAP, _LONGEST_NAP = 1e-4, 2e-3  # seconds
 
@@ -56,6 +57,22 @@ def size_class(size: int) -> int:
     return 1 << (max(size, _SMALLEST_BLOCK) - 1).bit_length()
 
 
+class _Current:
+    """A context, and a relaxed capture mode, in which allocating and polling ruin no one's capture."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        check(cu.cuCtxPushCurrent(self._context))
+        self._mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+
+    def __exit__(self, *error: object) -> None:
+        if self._mode not in (None, _RELAXED):
+            cu.cuThreadExchangeStreamCaptureMode(self._mode)
+        check(cu.cuCtxPopCurrent())
+
+
 class _Staging:
     """Pinned host memory, without which a copy may make the host wait."""
 
@@ -81,10 +98,10 @@ class Receipt:
         """Waits if they have not arrived."""
         with self._lock:
             if self._content is None:
-                if not self.done():
-                    with self._device.current():
+                with self._device.current():
+                    if not _has_happened(self._staging.copied):
                         check(cu.cuEventSynchronize(self._staging.copied))
-                    self._device.loans.release()
+                self._device.loans.release()
                 self._content = ctypes.string_at(self._staging.address, self._size)
             return self._content
 
@@ -147,20 +164,17 @@ class Device:
         self._functions: dict[str, Any] = {}
         self._spare_blocks: dict[int, list[int]] = collections.defaultdict(list)
         self._stagings: dict[int, collections.deque[_Staging]] = collections.defaultdict(collections.deque)
+        # A launch's arguments, which the driver copies, and then a pointer to each.
+        cells = np.zeros(2 * _MOST_ARGUMENTS, np.int64)
+        cells[_MOST_ARGUMENTS:] = address_of(cells) + CELL * np.arange(_MOST_ARGUMENTS)
+        self._integers: Any = cells[:_MOST_ARGUMENTS].data
+        self._floats: Any = cells[:_MOST_ARGUMENTS].view(np.float64).data
+        self._argument_pointers = int(address_of(cells[_MOST_ARGUMENTS:]))
         with self.current():
             self._finished, self._handover = _new_event(), _new_event()
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """Also relaxes this thread's capture mode, or allocating and polling would ruin anyone's capture."""
-        check(cu.cuCtxPushCurrent(self._context))
-        status, mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)
-        try:
-            yield
-        finally:
-            if not status and mode != _RELAXED:
-                cu.cuThreadExchangeStreamCaptureMode(mode)
-            check(cu.cuCtxPopCurrent())
+    def current(self) -> _Current:
+        return _Current(self._context)
 
     def refuse_capture(self, streams: Iterable[int]) -> None:
         with self.current():
@@ -223,7 +237,7 @@ class Device:
                 check(cu.cuStreamSynchronize(DEFAULT_STREAM))
 
     def free(self, address: int) -> None:
-        """Waits for the GPU, but not by synchronising the context: this may run in the middle of a capture."""
+        """Waits for the GPU, but not by synchronising the context: this may run during a capture."""
         with contextlib.suppress(RuntimeError), self.current():  # A dead context has freed it already.
             check(cu.cuEventSynchronize(self._finished))
             check(cu.cuMemFree(address))
@@ -276,14 +290,9 @@ class Device:
         return staging.receipt
 
     def launch(self, function: int, blocks: int, stream: int, *arguments: float) -> None:
-        values = ctypes.create_string_buffer(
-            struct.pack("".join("d" if type(a) is float else "q" for a in arguments), *arguments)
-        )
-        first = ctypes.addressof(values)
-        pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
-        check(
-            cu.cuLaunchKernel(function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, ctypes.addressof(pointers), 0)
-        )
+        for place, argument in enumerate(arguments):
+            (self._floats if type(argument) is float else self._integers)[place] = argument
+        check(cu.cuLaunchKernel(function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, self._argument_pointers, 0))
 
     def _staging(self, size: int) -> _Staging:
         """The oldest of this size if its copy is over, or else a new one."""

@@ -133,7 +133,7 @@ def _own_piece(stint: Any, jobs: int) -> tuple[int, int]:
 
 
 def _blocks(variant: Variant) -> int:
-    """The most that fit on a multiprocessor without spills. Four leave a thread 64 registers, and three 80."""
+    """The most for a multiprocessor, without spills. Four leave a thread 64 registers, and three 80."""
     dtypes = variant.dtypes
     if variant.param == "float64":
         return 2

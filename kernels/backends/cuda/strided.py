@@ -32,7 +32,7 @@ def _divide(b: Builder, number: Value, size: Value, reciprocal: Value) -> tuple[
 
 
 def advancer(count: int) -> Compiled:
-    """`advance(addresses, geometry, position)`: from the start of each of `count` operands to that element."""
+    """`advance(addresses, geometry, position)`: from each of `count` operands' start to that element."""
     addresses_type = types.UniTuple(types.int64, count)
 
     @emits(addresses_type, addresses_type, types.int64, types.int64)
