@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import kernels, optim
-from ..kernels.common.dtypes import numpy_dtype
+from ..kernels.common.dtypes import PARTS, numpy_dtype
 from . import gpu_arrays, peers, report
 from .gpu_arrays import Library, read
 
@@ -43,6 +43,7 @@ def _spike(step: int, grads: dict[str, Any]) -> Mapping[str, Any]:
     return {"bias": grads["bias"] * np.inf} if step == 2 else {}
 
 
+_FALLING = optim.schedules.linear(0.9, _STEPS, end=0.5)
 _FEATURES = {
     "AMSGrad": Case({"amsgrad": True}),
     "Nesterov": Case({"momentum": 0.9, "nesterov": True}, "sgd"),
@@ -57,12 +58,17 @@ _FEATURES = {
     "transposed gradients": Case(vary=lambda step, grads: {"matrix": np.asfortranarray(grads["matrix"])}),
     "float64 gradients": Case({"clip_norm": 1}, grad_dtype="float64"),
     "stochastic rounding": Case({"rounding": "stochastic", "state_dtype": "param"}, dtype="bfloat16"),
+    "options on schedules": Case({"betas": (_FALLING, 0.9), "weight_decay": _FALLING}, "nadam"),
+    "ema and bounds": Case({"ema": 0.5, "bounds": (-0.1, 0.2)}, dtype="bfloat16"),
+    "accumulation": Case({"accumulate": 3, "clip_norm": 1}, resumes=True),
+    "complex": Case({"clip_norm": 1}, dtype="complex64"),
     "save and load": Case({"clip_norm": 1}, resumes=True),
 }
 
 
 def _arrays(dtype: str, seed: int, scale: float) -> dict[str, NDArray[Any]]:
-    arrays = peers.random_arrays([*_SHAPES.values()], numpy_dtype(dtype), seed, scale)
+    arrays = peers.random_arrays([*_SHAPES.values()], numpy_dtype(PARTS.get(dtype, dtype)), seed, scale)
+    arrays = [array * (1 - 2j) for array in arrays] if dtype in PARTS else arrays
     return dict(zip(_SHAPES, map(np.asarray, arrays), strict=True))
 
 
@@ -91,8 +97,14 @@ def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
         for path, slots in opt.state.items():  # A residual jumps whenever its weight rounds the other way.
             arrays |= {f"{slot} of {path}": array for slot, array in slots.items() if slot != "residual"}
         found = {name: read(array) for name, array in arrays.items()}
+        if case.options.get("ema"):
+            with opt.averaged(params):
+                found |= {f"averaged {path}": read(param) for path, param in params.items()}
     found["verdicts"] = np.array([*(result.applied for result in results), opt.steps, opt.loss_scale], "f8")
-    found["norms"] = np.array([result.grad_norm or 0 for result in results if result.applied], "f4")
+    norms = [
+        (result.grad_norm or 0, *(result.grad_norms or {}).values()) for result in results if result.applied
+    ]
+    found["norms"] = np.concatenate(norms, dtype="f4")
     return found
 
 
@@ -109,8 +121,8 @@ def _verdict(run: Callable[[Library], Results], library: Library) -> str:
     except Exception as error:
         return f"FAILED: {type(error).__name__}: {error}"
     for name, right in expected.items():
-        tolerance, right = _TOLERANCE[right.dtype.name], right.astype(np.float64)
-        is_close = np.abs(found[name].astype(np.float64) - right) <= tolerance * np.abs(right).max()
+        tolerance, right = _TOLERANCE[right.real.dtype.name], right.astype(np.complex128)
+        is_close = np.abs(found[name].astype(np.complex128) - right) <= tolerance * np.abs(right).max()
         if not is_close.all():
             return f"FAILED: {np.size(is_close) - np.sum(is_close)} of {right.size} values differ in {name}"
     return "ok"

@@ -17,7 +17,7 @@ from .. import kernels, optim
 from ..kernels.backends.cpu.pool import usable_cores
 from ..kernels.common.dtypes import numpy_dtype
 from ..optim.optimizer import stepper_of
-from . import cpu_report, footprint, loops, peers, report, shapes, sharded
+from . import cpu_report, features, footprint, loops, peers, report, shapes, sharded
 from .peers import Contender, random_arrays
 from .roofline import roofline
 from .shapes import Shapes
@@ -135,6 +135,8 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
     if sharded.launcher():
         yield "loops", "Sharded on 2 ranks, 1,000 tensors", partial(sharded.measure, rounds)
     yield "first step", "a group for each tensor", partial(loops.first_steps, min(rounds, 5))
+    for name, measure in features.rows(rounds, large):
+        yield "features", name, measure
     variant = partial(_against_float32, rounds, large)
     yield (
         "formats",

@@ -1,6 +1,7 @@
 """The CPU benchmark's results as tables and as a plot."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .report import duration, table
@@ -38,14 +39,12 @@ def _peers(row: Row) -> Row:
     return cells | ({"other results": ", ".join(row["left_out"])} if row["left_out"] else {})
 
 
-def _loop(row: Row) -> Row:
+def _beside_one(row: Row, as_cost: bool = False) -> Row:
     (peer,) = row["times"].keys() - {"fusestep"}
     times = _times(row)
-    return {
-        "speed-up": f"{_ratio(row, peer, 'fusestep'):.2f}x",
-        "fusestep": times["fusestep"],
-        "peer": f"{times[peer]} {peer}",
-    }
+    gain = _ratio(row, peer, "fusestep")
+    verdict = {"time ratio": f"{1 / gain:.2f}"} if as_cost else {"speed-up": f"{gain:.2f}x"}
+    return verdict | {"fusestep": times["fusestep"], "peer": f"{times[peer]} {peer}"}
 
 
 def _roofline(row: Row) -> Row:
@@ -67,7 +66,8 @@ def _memory(row: Row) -> Row:
 
 _SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
     "peers": ("Beside the fastest peer (float32 AdamW unless stated)", _peers),
-    "loops": ("Loops in which things change (float32 Adam unless stated)", _loop),
+    "loops": ("Loops in which things change (float32 Adam unless stated)", _beside_one),
+    "features": ("What a feature costs (float32 AdamW)", partial(_beside_one, as_cost=True)),
     "first step": ("A first step, for each tensor, by their number", _times),
     "formats": (
         "Beside our float32 step (large, AdamW)",

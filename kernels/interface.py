@@ -2,43 +2,49 @@
 
 from . import jit as functions
 from .algorithms import adabound, adadelta, adam, rmsprop, sgd
+from .algorithms.bookkeeping import add_gradient, replace
 from .algorithms.epsilon import beside_root
 from .api import options
 from .api.declare import algorithm, algorithm_of, spell_out
 from .api.threads import get_num_threads, set_num_threads
-from .backends.arrays import is_laid_out_like, on_host
+from .backends import open_backend
+from .backends.arrays import allocate_like, is_laid_out_like, on_host
 from .backends.cpu.copies import RANGE, SKIP, ZEROS, converter, copy_ranges
 from .backends.cpu.pool import usable_cores
 from .backends.protocol import Backend
-from .codegen.coefficients import LR, options_row
+from .codegen import coefficients as rows
 from .codegen.definition import REQUIRED, Algorithm, Options, Progress, State
 from .codegen.noise import tensor_key
 from .codegen.verdict import Squares, add_sums
-from .common.counts import Counts, StepResult
-from .common.dtypes import FLOATS, ITEMSIZE, RESIDUAL, compute_type, float_name, numpy_dtype
-from .common.layout import CPU, Buffer, Layout, is_c_contiguous
+from .common.counts import Counts
+from .common.dtypes import FLOATS, ITEMSIZE, PARTS, RESIDUAL, float_name, numpy_dtype, state_type
+from .common.layout import CPU, Buffer, Layout, in_reals, is_c_contiguous
 from .common.records import address_of
+from .common.result import StepResult
 from .common.signals import signals_deferred
 from .common.tables import GRAD, PARAM
 from .common.warning import warn_user
 from .interop.buffers import describe
 from .interop.reader import Held
 from .interop.views import flat_view
-from .plan.checks import check_float
-from .plan.containers import in_new_containers
+from .plan.checks import check_average, check_float, check_param
+from .plan.containers import arrays_by_path, gathered, in_new_containers
+from .plan.engine import Combine
 from .plan.forms import Template, is_compensated
 from .plan.rows import Rows
 from .plan.survey import Survey
 from .plan.suspicions import MESSAGES as SUSPICIONS
 from .plan.trees import TreePlan
+from .plan.walk import OWN_GRADIENTS
 
 __all__ = [
     "CPU",
     "FLOATS",
     "GRAD",
     "ITEMSIZE",
-    "LR",
+    "OWN_GRADIENTS",
     "PARAM",
+    "PARTS",
     "RANGE",
     "REQUIRED",
     "RESIDUAL",
@@ -48,6 +54,7 @@ __all__ = [
     "Algorithm",
     "Backend",
     "Buffer",
+    "Combine",
     "Counts",
     "Held",
     "Layout",
@@ -63,33 +70,42 @@ __all__ = [
     "adabound",
     "adadelta",
     "adam",
+    "add_gradient",
     "add_sums",
     "address_of",
     "algorithm",
     "algorithm_of",
+    "allocate_like",
+    "arrays_by_path",
     "beside_root",
+    "check_average",
     "check_float",
-    "compute_type",
+    "check_param",
     "converter",
     "copy_ranges",
     "describe",
     "flat_view",
     "float_name",
     "functions",
+    "gathered",
     "get_num_threads",
     "in_new_containers",
+    "in_reals",
     "is_c_contiguous",
     "is_compensated",
     "is_laid_out_like",
     "numpy_dtype",
     "on_host",
+    "open_backend",
     "options",
-    "options_row",
+    "replace",
     "rmsprop",
+    "rows",
     "set_num_threads",
     "sgd",
     "signals_deferred",
     "spell_out",
+    "state_type",
     "tensor_key",
     "usable_cores",
     "warn_user",

@@ -9,7 +9,7 @@ _HOMES = {
     "cuda.arrays": "backends.cuda.arrays",
     "cuda": "backends.cuda",
     "definition": "codegen.definition",
-    "gate": "common.counts",
+    "gate": "common.result",
     "rows": "plan.rows",
 }
 

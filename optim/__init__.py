@@ -9,7 +9,7 @@ from .classes import SGD, AdaBound, Adadelta, Adagrad, Adam, Adamax, AdamW, Lion
 from .distributed.sharded import Sharded
 from .loading import from_config, load
 from .optimizer import Optimizer
-from .settings import DynamicScale
+from .options import DynamicScale
 
 __all__ = [
     "SGD",

@@ -1,12 +1,13 @@
 """The built-in optimizers. Each kernel function's docstring has the formula."""
 
+from collections.abc import Callable, Sequence
 from typing import Unpack
 
 from ..kernels.interface import functions, options
 from .optimizer import Optimizer
-from .settings import Common, Rate
+from .options import Common, Rate
 
-Betas = tuple[float, float]
+Betas = Sequence[Rate] | Callable[[int], Sequence[float]]
 
 
 class SGD(Optimizer, kernel=functions.sgd):
@@ -16,8 +17,8 @@ class SGD(Optimizer, kernel=functions.sgd):
         self,
         lr: Rate = 1e-3,
         *,
-        momentum: float = 0.0,
-        dampening: float = 0.0,
+        momentum: Rate = 0.0,
+        dampening: Rate = 0.0,
         nesterov: bool = False,
         **common: Unpack[Common],
     ) -> None:
@@ -31,10 +32,10 @@ class Adagrad(Optimizer, kernel=functions.adagrad):
         self,
         lr: Rate = 1e-2,
         *,
-        lr_decay: float = 0.0,
-        initial_accumulator_value: float = 0.0,
-        eps: float = 1e-10,
-        eps_root: float = 0.0,
+        lr_decay: Rate = 0.0,
+        initial_accumulator_value: Rate = 0.0,
+        eps: Rate = 1e-10,
+        eps_root: Rate = 0.0,
         **common: Unpack[Common],
     ) -> None:
         super().__init__(
@@ -54,12 +55,12 @@ class RMSprop(Optimizer, kernel=functions.rmsprop):
         self,
         lr: Rate = 1e-2,
         *,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        eps_root: float = 0.0,
-        momentum: float = 0.0,
+        alpha: Rate = 0.99,
+        eps: Rate = 1e-8,
+        eps_root: Rate = 0.0,
+        momentum: Rate = 0.0,
         centered: bool = False,
-        initial_square_avg: float = 0.0,
+        initial_square_avg: Rate = 0.0,
         **common: Unpack[Common],
     ) -> None:
         super().__init__(
@@ -78,7 +79,7 @@ class Adadelta(Optimizer, kernel=functions.adadelta):
     """Scales each gradient by the ratio of recent updates to recent gradients."""
 
     def __init__(
-        self, lr: Rate = 1.0, *, rho: float = 0.9, eps: float = 1e-6, **common: Unpack[Common]
+        self, lr: Rate = 1.0, *, rho: Rate = 0.9, eps: Rate = 1e-6, **common: Unpack[Common]
     ) -> None:
         super().__init__(lr, rho=rho, eps=eps, **common)
 
@@ -91,8 +92,8 @@ class Adam(Optimizer, kernel=functions.adam):
         lr: Rate = 1e-3,
         *,
         betas: Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        eps_root: float = 0.0,
+        eps: Rate = 1e-8,
+        eps_root: Rate = 0.0,
         amsgrad: bool = False,
         **common: Unpack[Common],
     ) -> None:
@@ -107,8 +108,8 @@ class AdamW(Optimizer, kernel=functions.adamw):
         lr: Rate = 1e-3,
         *,
         betas: Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        eps_root: float = 0.0,
+        eps: Rate = 1e-8,
+        eps_root: Rate = 0.0,
         amsgrad: bool = False,
         **common: Unpack[Common],
     ) -> None:
@@ -123,9 +124,9 @@ class AdaBound(Optimizer, kernel=functions.adabound):
         lr: Rate = 1e-3,
         *,
         betas: Betas = (0.9, 0.999),
-        final_lr: float = 0.1,
-        gamma: float = 1e-3,
-        eps: float = 1e-8,
+        final_lr: Rate = 0.1,
+        gamma: Rate = 1e-3,
+        eps: Rate = 1e-8,
         amsgrad: bool = False,
         base_lr: float | None = None,
         **common: Unpack[Common],
@@ -163,8 +164,8 @@ class NAdam(Optimizer, kernel=functions.nadam):
         lr: Rate = 2e-3,
         *,
         betas: Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        momentum_decay: float = 4e-3,
+        eps: Rate = 1e-8,
+        momentum_decay: Rate = 4e-3,
         **common: Unpack[Common],
     ) -> None:
         super().__init__(lr, betas=betas, eps=eps, momentum_decay=momentum_decay, **common)
@@ -174,7 +175,7 @@ class RAdam(Optimizer, kernel=functions.radam):
     """Adam that waits until its second moment can be trusted."""
 
     def __init__(
-        self, lr: Rate = 1e-3, *, betas: Betas = (0.9, 0.999), eps: float = 1e-8, **common: Unpack[Common]
+        self, lr: Rate = 1e-3, *, betas: Betas = (0.9, 0.999), eps: Rate = 1e-8, **common: Unpack[Common]
     ) -> None:
         super().__init__(lr, betas=betas, eps=eps, **common)
 
@@ -183,6 +184,6 @@ class Adamax(Optimizer, kernel=functions.adamax):
     """Adam with a decaying maximum in place of the second moment."""
 
     def __init__(
-        self, lr: Rate = 2e-3, *, betas: Betas = (0.9, 0.999), eps: float = 1e-8, **common: Unpack[Common]
+        self, lr: Rate = 2e-3, *, betas: Betas = (0.9, 0.999), eps: Rate = 1e-8, **common: Unpack[Common]
     ) -> None:
         super().__init__(lr, betas=betas, eps=eps, **common)

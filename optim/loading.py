@@ -7,12 +7,14 @@ from typing import Any
 from .checkpoint import file as checkpoint
 from .checkpoint.config import is_ours, parse
 from .optimizer import Optimizer, stepper_of
-from .settings import Rate
+from .options import Rate
 
 
-def from_config(config: Mapping[str, Any], *, lr: Rate | None = None, groups: Any = None) -> Optimizer:
-    """A new optimizer from `get_config()`. It holds no functions: `lr` and `groups` replace its own."""
-    cls, options = parse(config, lr, groups)
+def from_config(
+    config: Mapping[str, Any], *, lr: Rate | None = None, groups: Any = None, **others: Any
+) -> Optimizer:
+    """A new optimizer from `get_config()`. It holds no functions: options that are passed replace its own."""
+    cls, options = parse(config, {"lr": lr, "groups": groups, **others})
     try:
         optimizer: Optimizer = cls(**options)
     except TypeError as error:
@@ -31,11 +33,11 @@ def from_config(config: Mapping[str, Any], *, lr: Rate | None = None, groups: An
     return optimizer
 
 
-def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None) -> Optimizer:
-    """The optimizer that `save` wrote. If it had a rate function of your own, pass `lr` or `groups` again."""
+def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None, **others: Any) -> Optimizer:
+    """The optimizer that `save` wrote. Pass again any option that held a function of your own."""
     try:
         config, state_dict, is_intact = checkpoint.read(file)
-        optimizer = from_config(config, lr=lr, groups=groups)
+        optimizer = from_config(config, lr=lr, groups=groups, **others)
         stepper_of(optimizer).load_state_dict(state_dict, copy=False, has_the_options=True)
         if not is_intact:  # Last, since the other errors say more about what is wrong.
             raise ValueError("it is damaged, or has been edited: its checksum does not match")

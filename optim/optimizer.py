@@ -1,25 +1,31 @@
 """The base of every optimizer class."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 from ..kernels.interface import (
+    OWN_GRADIENTS,
     REQUIRED,
     Algorithm,
     Held,
     StepResult,
     algorithm_of,
+    gathered,
     in_new_containers,
     spell_out,
     warn_user,
 )
+from . import averaging
 from .checkpoint import file as checkpoint
 from .checkpoint.config import config_of, is_ours, register
 from .checkpoint.state_dicts import Saved, on_the_host
 from .misnomers import meant_option
-from .settings import COMMON_DEFAULTS, RESERVED, Live, Rate, Settings, rate_at
+from .options import FEATURE_DEFAULTS, FIXED, RESERVED, Rate, common_defaults
+from .settings import Settings
 from .stepper import Stepper
 
 
@@ -53,7 +59,9 @@ class Optimizer:
             decay = {
                 option: declared[option].default for option in ("weight_decay", "decoupled_weight_decay")
             }
-            cls._declaration = Declaration(algorithm, {**algorithm.defaults, **COMMON_DEFAULTS, **decay}, "")
+            cls._declaration = Declaration(
+                algorithm, {**algorithm.defaults, **common_defaults(algorithm), **decay}, ""
+            )
             _show_options(cls, cls._declaration.defaults)
         if cls._declaration:
             cls._declaration = cls._declaration._replace(name=name or cls.__name__)
@@ -63,53 +71,79 @@ class Optimizer:
         algorithm, defaults, _ = declaration_of(type(self))
         given = options if lr is REQUIRED else {"lr": lr, **options}
         settings = Settings(type(self).__name__, algorithm, defaults, given)
-        self._stepper = Stepper(algorithm, settings, self._clip_eps, self._never_warns_of)
+        self._stepper = Stepper(settings, self._clip_eps, self._never_warns_of)
+
+    def __getattr__(self, name: str) -> Any:
+        """An option's value in the next step."""
+        if (stepper := vars(self).get("_stepper")) and name == "groups":
+            return MappingProxyType({key: MappingProxyType(own) for key, own in stepper.settings.groups})
+        if stepper and name in stepper.settings.values:
+            return stepper.option(name)
+        if isinstance(getattr(type(self), name, None), property):  # Its own AttributeError says more.
+            return object.__getattribute__(self, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # These would have no effect, silently.
         defaults = self._declaration.defaults if self._declaration else {}
+        if name != "lr" and name in defaults and not self._is_a_subclasses_own(name):
+            if name in FIXED:
+                raise AttributeError(
+                    f"{name} is fixed; make a new optimizer, and move the state with load_state_dict"
+                )
+            return self._stepper.assign(name, value)
+        # These would have no effect, silently.
         if name in self._misnomers and name not in defaults and is_ours(type(self)):
             meant = meant_option(name, defaults)
             hint = (
                 f"this optimizer's option is called {meant}"
                 if meant
-                else "of the options, only lr can be set"
+                else f"its options are {', '.join(defaults)}"
             )
             raise AttributeError(f"setting {name} would have no effect; {hint}")
-        if name != "lr" and name in defaults:
-            raise AttributeError(
-                f"{name} is fixed; make a new optimizer, and move the state with load_state_dict"
-            )
         is_new = is_ours(type(self)) and not hasattr(type(self), name) and name not in vars(self)
         if is_new and (meant := meant_option(name, defaults)):
             warn_user(f"setting {name} has no effect on the steps; this optimizer's option is called {meant}")
         super().__setattr__(name, value)
 
-    def step(self, params: Any, grads: Any, zero_grads: bool = False, *, stream: Any = None) -> StepResult:
-        """Update `params` in place: one array, or any nest of dicts, lists and tuples, which `grads` mirrors.
+    def step(
+        self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
+    ) -> StepResult:
+        """Update `params` in place: an array, or a nest of dicts, lists and dataclasses that `grads` mirrors.
 
-        A None gradient skips its parameter. `zero_grads` clears the gradients in the same pass. On a GPU the
-        step is queued on `stream`, or else on the arrays' own current one.
+        Without `grads`, each leaf brings its own `.grad`, as in `step(model.parameters())`. A None gradient
+        skips its parameter. `zero_grads` clears the gradients in the same pass. On a GPU the step is queued
+        on `stream`, or else on the arrays' own current one.
         """
         if self._stepper.first_elements is not None:
             self._refuse_if_sharded("step")
-        return self._stepper.step(params, grads, zero_grads, stream)
+        return self._stepper.step(
+            gathered(params) if grads is OWN_GRADIENTS else params, grads, zero_grads, stream
+        )
 
     def bind(
-        self, params: Any, grads: Any, zero_grads: bool = False, *, stream: Any = None
+        self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
     ) -> Callable[[], StepResult]:
         """Check these buffers now, and return a function that steps them. It keeps them alive."""
         self._refuse_if_sharded("step")
+        params = gathered(params) if (are_own := grads is OWN_GRADIENTS) else params
         with self._stepper.lock:
-            plan, _ = self._stepper.prepare(Held(), params, grads, zero_grads, stream)
-            if not plan.work.job_count:
+            call = self._stepper.prepare(Held(), params, grads, zero_grads, stream)
+            plan = next(filter(None, call)).plan
+            if not are_own and not plan.work.job_count:
                 warn_user("bind got no gradient, so its steps will change nothing; bind once they exist")
-            plan.commit()
+            self._stepper.commit(call)
             plan.note_gradients()
-            self._stepper.keep(plan)
+            self._stepper.keep(call)
         return partial(
-            self.step, in_new_containers(params), in_new_containers(grads), zero_grads, stream=stream
+            self.step, in_new_containers(params, are_own), in_new_containers(grads), zero_grads, stream=stream
         )
+
+    @contextlib.contextmanager
+    def averaged(self, params: Any) -> Iterator[None]:
+        """A block in which `params` hold their averages. Afterwards they have their exact bits again."""
+        self._refuse_if_sharded("averaged")
+        with averaging.averaged(self._stepper, params, averaging.own_averages(self._stepper)):
+            yield
 
     def reset(self) -> None:
         """Free the state, and start the counts, the schedule and the loss scale over."""
@@ -118,12 +152,12 @@ class Optimizer:
     @property
     def lr(self) -> float:
         """The next step's rate. Setting it replaces a schedule, but not a group's own `lr`."""
-        lr = self._stepper.settings.values["lr"]
-        return rate_at(lr, self.steps if callable(lr) else 0)
+        rate: float = self._stepper.option("lr")
+        return rate
 
     @lr.setter
     def lr(self, value: Rate) -> None:
-        self._stepper.settings.assign("lr", value)
+        self._stepper.assign("lr", value)
 
     @property
     def steps(self) -> int:
@@ -133,8 +167,13 @@ class Optimizer:
     @property
     def loss_scale(self) -> float:
         """What to multiply the next loss by: 1 without loss scaling."""
-        scale = self._stepper.settings.values["loss_scale"]
-        return float(scale(0)) if isinstance(scale, Live) else self._stepper.read_ledger("loss_scale")
+        if callable(self._stepper.settings.values["loss_scale"]):
+            return float(self._stepper.option("loss_scale"))
+        return self._stepper.read_ledger("loss_scale")
+
+    @loss_scale.setter
+    def loss_scale(self, value: Any) -> None:
+        self._stepper.assign("loss_scale", value)
 
     @property
     def state(self) -> dict[str, dict[str, Any]]:
@@ -185,6 +224,19 @@ class Optimizer:
         # Unpickled arrays may be read-only, or mapped to a file.
         self._stepper.load_state_dict(state_dict, copy=True, has_the_options=True)
         vars(self).update(added_by_user)
+
+    def _is_a_subclasses_own(self, name: str) -> bool:
+        """It may have an `ema` of its own making, say. So long as our feature is off, the name is its."""
+        if name not in FEATURE_DEFAULTS or name not in declaration_of(type(self)).algorithm.features:
+            return False
+        if "_stepper" not in vars(self) or name in vars(self):
+            return True
+        members = [item for cls in type(self).__mro__ if not is_ours(cls) for item in vars(cls).items()]
+        is_used = any(
+            key == name or name in getattr(getattr(own, "__code__", None), "co_names", ())
+            for key, own in members
+        )
+        return is_used and self._stepper.settings.values[name] == FEATURE_DEFAULTS[name]
 
     def _refuse_if_sharded(self, action: str) -> None:
         if self._stepper.first_elements is not None:

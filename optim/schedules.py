@@ -1,17 +1,30 @@
-"""Learning rates as functions of the number of applied steps, counted from 0.
+"""Learning rates, or any other numeric option, as functions of the number of applied steps, counted from 0.
 
 They are plain data, so they are saved with the optimizer. With `warmup`, the rate first rises in a line
 from 0 over that many steps; the decay starts after it, and the warm-up counts towards `steps`.
 """
 
+import bisect
+import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ..kernels.interface import options as _options
 
-__all__ = ["constant", "cosine", "exponential", "linear", "one_cycle", "staircase"]
+__all__ = [
+    "constant",
+    "cosine",
+    "exponential",
+    "inverse_sqrt",
+    "join",
+    "linear",
+    "one_cycle",
+    "staircase",
+    "wsd",
+]
 
 
 def _half_cosine(start: float, end: float, fraction: float) -> float:
@@ -25,6 +38,15 @@ def _one_cycle(n: int, lr: float, steps: int) -> float:
     return _half_cosine(lr, first / 1e4, (n - peak) / (steps - 1 - peak))
 
 
+def _wsd(n: int, lr: float, steps: int, decay: int, end: float) -> float:
+    return end if n >= steps else lr if n <= steps - decay else end + (lr - end) * (steps - n) / decay
+
+
+def _join(n: int, schedules: tuple[Any, ...], boundaries: tuple[int, ...]) -> Any:
+    part = bisect.bisect_right(boundaries, n)
+    return schedules[part](n - (0, *boundaries)[part]) if callable(schedules[part]) else schedules[part]
+
+
 # Each takes the steps since the warm-up, and `steps` less the warm-up.
 _CURVES: dict[str, Callable[..., float]] = {
     "constant": lambda n, lr: lr,
@@ -33,6 +55,9 @@ _CURVES: dict[str, Callable[..., float]] = {
     "exponential": lambda n, lr, rate, every: lr * rate ** (n / every),
     "staircase": lambda n, lr, rate, every: lr * rate ** (n // every),
     "one_cycle": _one_cycle,
+    "wsd": _wsd,
+    "inverse_sqrt": lambda n, lr, warmup: lr * math.sqrt(warmup / (warmup + n)),
+    "join": _join,
 }
 
 
@@ -41,15 +66,21 @@ class Schedule:
     curve: str
     arguments: tuple[tuple[str, Any], ...]
 
-    def __call__(self, step: int) -> float:
+    @functools.cached_property
+    def _prepared(self) -> tuple[int, tuple[Any, ...]]:
+        """The warm-up, and the curve's arguments."""
         arguments = dict(self.arguments)
-        warmup = arguments.pop("warmup", 0)
-        if step < warmup:
-            return float(arguments["lr"] * step / warmup)
+        warmup = arguments["warmup"] if self.curve == "inverse_sqrt" else arguments.pop("warmup", 0)
         if "steps" in arguments:
             arguments["steps"] -= warmup
+        return warmup, tuple(arguments.values())
+
+    def __call__(self, step: int) -> float:
+        warmup, arguments = self._prepared
+        if step < warmup:
+            return float(arguments[0] * step / warmup)
         try:
-            return _CURVES[self.curve](step - warmup, **arguments)
+            return _CURVES[self.curve](step - warmup, *arguments)
         except OverflowError:
             raise ValueError(f"the lr of {self!r} overflows at step {step}") from None
 
@@ -61,7 +92,7 @@ _Schedule = Schedule  # The name that pickles may have for it.
 
 
 def _schedule(curve: str, **given: Any) -> Schedule:
-    least = {"steps": 1, "every": 1, "warmup": 0}
+    least = {"steps": 1, "every": 1, "warmup": int(curve == "inverse_sqrt"), "decay": 0}
     checked = {
         name: _options.count(name, value, least[name])
         if name in least
@@ -71,6 +102,11 @@ def _schedule(curve: str, **given: Any) -> Schedule:
     if checked.get("warmup", 0) > checked.get("steps", math.inf):
         raise ValueError(
             f"warmup ({given['warmup']}) counts within steps ({given['steps']}), so cannot exceed it"
+        )
+    if checked.get("warmup", 0) + checked.get("decay", 0) > checked.get("steps", math.inf):
+        raise ValueError(
+            f"warmup ({given['warmup']}) and decay ({given['decay']}) count within steps ({given['steps']}), "
+            "so together cannot exceed it"
         )
     return Schedule(curve, tuple(checked.items()))
 
@@ -103,3 +139,31 @@ def staircase(lr: float, rate: float, every: int, warmup: int = 0) -> Callable[[
 def one_cycle(lr: float, steps: int) -> Callable[[int], float]:
     """Up from `lr / 25` over 30% of `steps`, then down to `lr / 250,000`: torch's OneCycleLR rates."""
     return _schedule("one_cycle", lr=lr, steps=steps)
+
+
+def wsd(lr: float, steps: int, decay: int, warmup: int = 0, end: float = 0.0) -> Callable[[int], float]:
+    """Warm-up, `lr`, and over the last `decay` of `steps` a line to `end`, which it then keeps."""
+    return _schedule("wsd", lr=lr, steps=steps, decay=decay, end=end, warmup=warmup)
+
+
+def inverse_sqrt(lr: float, warmup: int) -> Callable[[int], float]:
+    """`lr * sqrt(warmup / n)` after the warm-up."""
+    return _schedule("inverse_sqrt", lr=lr, warmup=warmup)
+
+
+def join(
+    schedules: Iterable[float | Callable[[int], float]], boundaries: Iterable[int]
+) -> Callable[[int], float]:
+    """One schedule or number after another. Each starts at its boundary, and counts from 0 there."""
+    for name, given in (("schedules", schedules), ("boundaries", boundaries)):
+        if not isinstance(given, Iterable):
+            raise TypeError(f"{name} must be a list, not {given!r}")
+    parts = tuple(
+        part if callable(part) else _options.finite("each of schedules", part) for part in schedules
+    )
+    starts = tuple(_options.count("each of boundaries", boundary) for boundary in boundaries)
+    if len(parts) != len(starts) + 1:
+        raise ValueError(f"{len(parts)} schedules need one fewer boundaries, not {len(starts)}")
+    if any(later < earlier for earlier, later in itertools.pairwise(starts)):
+        raise ValueError(f"boundaries must be in rising order, not {list(starts)}")
+    return Schedule("join", (("schedules", parts), ("boundaries", starts)))

@@ -1,9 +1,12 @@
 """The state arrays by path, in dicts that notice when the user changes them, and each path's count."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..kernels.interface import Algorithm, Counts
+
+Carried = Mapping[str, Mapping[str, float]]  # by path, then by name
 
 
 class Changes:
@@ -87,28 +90,44 @@ class _Entries(_Watched):
 
 
 class PathCounts(Counts):
-    def __init__(self, by_path: Mapping[str, int], **ledger: float) -> None:
-        super().__init__(**ledger)
-        self._counters: dict[str, int] = {}
+    def __init__(
+        self,
+        by_path: Mapping[str, int],
+        carries: Sequence[str] = (),
+        carried: Carried | None = None,
+        **ledger: float,
+    ) -> None:
+        super().__init__(len(carries), **ledger)
+        self.counters: dict[str, int] = {}
         self.known = set(by_path)  # the paths that have been stepped, or were loaded with a count
+        self._carries = carries
         for path, count in by_path.items():
-            counter = self.counter(path)
-            self.of_tensors[counter] = count
+            counter, own = self.counter(path), (carried or {}).get(path, {})
+            self.of_tensors[counter:][: 1 + self.carried] = [
+                count,
+                *(own.get(name, math.nan) for name in carries),
+            ]
 
     def counter(self, path: str) -> int:
-        if path not in self._counters:
-            self.reserve(len(self._counters) + 1)
-            self._counters[path] = len(self._counters)
-        return self._counters[path]
+        if path not in self.counters:
+            self.reserve((len(self.counters) + 1) * (1 + self.carried))
+            self.counters[path] = len(self.counters) * (1 + self.carried)
+        return self.counters[path]
+
+    def carried_by(self, path: str) -> dict[str, float]:
+        values = self.of_tensors[self.counters[path] + 1 :][: self.carried].tolist() if self.of(path) else []
+        return {
+            name: value for name, value in zip(self._carries, values, strict=False) if not math.isnan(value)
+        }
 
     def of(self, path: str) -> int:
         self.catch_up()
-        return int(self.of_tensors[self._counters[path]]) if path in self.known else 0
+        return int(self.of_tensors[self.counters[path]]) if path in self.known else 0
 
     def start_over(self, path: str) -> None:
         if path in self.known:
             self.catch_up()
-            self.of_tensors[self._counters[path]] = 0
+            self.of_tensors[self.counters[path]] = 0
 
 
 class State:
@@ -134,16 +153,17 @@ class State:
         )
 
 
-def lasting_slots(algorithm: Algorithm) -> dict[str, str]:
-    """Those that may outlast the number that called for them, as when momentum falls to 0; and its name."""
+def lasting_slots(algorithm: Algorithm) -> set[str]:
+    """Those that may outlast the number that called for them, as when momentum falls to 0."""
     optional = {name: slot.when for name, slot in algorithm.slots.items() if slot.when}
-    return {name: when for name, when in optional.items() if type(algorithm.defaults[when]) is not bool}
+    numbers = {name for name, when in optional.items() if type(algorithm.defaults[when]) is not bool}
+    return numbers | (algorithm.features & {"ema"})
 
 
 def check_slot_names(
-    path: str, found: Mapping[str, Any], expected: tuple[str, ...], lasting: Iterable[str]
+    path: str, found: Collection[str], expected: tuple[str, ...], in_flux: set[str], spare: Iterable[str]
 ) -> None:
-    if not set(expected) <= found.keys() <= {*expected, *lasting, "residual"}:
+    if not set(expected) - in_flux <= set(found) <= {*expected, *in_flux, *spare, "residual"}:
         raise ValueError(
             f"the state of {path!r} has the slots {list(found)}, but these options need {list(expected)}"
         )

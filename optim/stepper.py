@@ -3,30 +3,61 @@
 `Optimizer` and `Sharded` are both clients of this.
 """
 
+import contextlib
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-from ..kernels.interface import SUSPICIONS, Algorithm, Backend, Held, StepResult, TreePlan, options, warn_user
+from ..kernels.interface import (
+    OWN_GRADIENTS,
+    SUSPICIONS,
+    Backend,
+    Combine,
+    Held,
+    StepResult,
+    TreePlan,
+    options,
+    signals_deferred,
+    warn_user,
+)
+from .accumulation import Adder, SavedSums, Sums
 from .checkpoint import state_dicts
 from .checkpoint.config import encoded_option
 from .checkpoint.state_dicts import Saved
 from .locks import step_lock
+from .options import DynamicScale, needs_steps
 from .planner import Planner
-from .settings import DynamicScale, Settings
+from .settings import Settings
 from .state import PathCounts, State
+
+_ONLY_ACCUMULATED = StepResult(applied=False)
+
+
+class Stage(NamedTuple):
+    """A plan that is ready to run."""
+
+    plan: Planner
+    backends: list[Backend]
+    held: Held
+
+
+class Call(NamedTuple):
+    """What one call of `step` consists of: either stage, or both."""
+
+    adding: Stage | None
+    update: Stage | None
 
 
 class Stepper:
     state: State
+    sums: Sums | None
 
-    def __init__(
-        self, algorithm: Algorithm, settings: Settings, clip_eps: float, silenced: Collection[str]
-    ) -> None:
-        self.algorithm, self.settings, self.lock = algorithm, settings, step_lock()
+    def __init__(self, settings: Settings, clip_eps: float, silenced: Collection[str]) -> None:
+        self.algorithm, self.settings, self.lock = settings.algorithm, settings, step_lock()
         self.silenced = set(silenced)  # the concerns that it never warns of
         self.first_elements: dict[str, int] | None = None  # Set while Sharded owns it.
         self.own_gradients: dict[str, Any] = {}  # that were their parameters' .grad, as weak references
+        self.averaging = 0  # how many `averaged` blocks are open
         self._clip_eps = clip_eps
         self._plan: Planner | None = None
         self.start_from(Saved({}, {}, {}))
@@ -34,45 +65,126 @@ class Stepper:
     def step(self, params: Any, grads: Any, zero_grads: bool, stream: Any) -> StepResult:
         with self.lock:
             held = Held()
-            plan, backends = self.prepare(held, params, grads, zero_grads, stream)
+            if self.sums or self.settings.accumulates or self.averaging:
+                return self.run(self.prepare(held, params, grads, zero_grads, stream))
+            # The same, without the tuples that would take a tenth of a small step's time.
+            plan = self._take_plan()
+            plan.fill(held, params, grads, zero_grads is not False and options.flag("zero_grads", zero_grads))
+            backends = self._finish(plan, held, stream)
             if plan.adopted:
                 plan.commit()
             result = plan.engine.step(backends, held)
-            self.keep(plan)
+            if self._plan is None and not plan.is_worn:
+                self._plan = plan
             return result
 
-    def prepare(
-        self, held: Held, params: Any, grads: Any, zero_grads: bool, stream: Any
-    ) -> tuple[Planner, list[Backend]]:
-        """A plan whose frame has these arrays and this step's rates. Everything that can be refused is.
+    def prepare(self, held: Held, params: Any, grads: Any, zero_grads: bool, stream: Any) -> Call:
+        """Plans whose frames have these arrays and this step's options. Everything that can be refused is.
 
-        The plan is taken out until `keep`, so one that an exception leaves half filled is never used again.
+        They are taken out until `keep`, so one that an exception leaves half filled is never used again.
         """
+        if self.averaging:
+            raise ValueError("a step inside `averaged` would be lost when the block ends; take it outside")
+        zero_grads = options.flag("zero_grads", zero_grads)
+        if not self.settings.accumulates and not (self.sums and self.sums.calls):
+            self.sums, plan = None, self._take_plan()
+            plan.fill(held, params, grads, zero_grads)
+            return Call(None, Stage(plan, self._finish(plan, held, stream), held))
+        sums = self.sums = self.sums or Sums(SavedSums())
+        adder = sums.take_adder(self.settings, self.state)
+        adder.suspicions.gradients = self.own_gradients
+        adder.fill(held, params, grads, zero_grads)
+        adding = Stage(adder, adder.engine.choose_streams(held, stream), held)
+        self.warn_of_suspicions(adder)
+        if not self.applies_next():
+            return Call(adding, None)
+        plan, own_held = self._take_plan(), Held()
+        plan.fill_with_sums(own_held, params, grads is OWN_GRADIENTS, sums.gradients(adder, held))
+        return Call(adding, Stage(plan, self._finish(plan, own_held, stream), own_held))
+
+    def applies_next(self) -> bool:
+        """Whether the next call is more than an accumulation."""
+        count = self.settings.feature("accumulate")
+        if callable(count):
+            count = self.settings.checks.at("accumulate", count, int(self.read_ledger("steps")))
+        return bool((self.sums.calls if self.sums else 0) + 1 >= count)
+
+    def commit(self, call: Call) -> None:
+        """Hand over the state that preparing has made."""
+        if call.adding and self.sums:
+            self.sums.commit(cast(Adder, call.adding.plan))
+        if call.update:
+            call.update.plan.commit()
+
+    def run(self, call: Call, combine: Combine | None = None) -> StepResult:
+        self.commit(call)
+        result, sums = _ONLY_ACCUMULATED, self.sums
+        with signals_deferred() if call.adding else contextlib.nullcontext():
+            if call.adding and sums:
+                adder, backends, held = call.adding
+                adder.engine.step(backends, held)
+                sums.note_rows(cast(Adder, adder))
+            if call.update:
+                plan, backends, held = call.update
+                if sums:
+                    plan.weigh_gradients(1 / sums.calls)
+                result = plan.engine.step(backends, held, combine)
+                if sums:
+                    plan.weigh_gradients(1.0)
+                    sums.start_over()
+        self.keep(call)
+        return result
+
+    def keep(self, call: Call) -> None:
+        """Those of its plans that have nothing left to commit."""
+        if call.adding and self.sums and not call.adding.plan.adopted:
+            self.sums.keep(cast(Adder, call.adding.plan))
+        if call.update and self._plan is None and not (call.update.plan.is_worn or call.update.plan.adopted):
+            self._plan = call.update.plan
+
+    def _take_plan(self) -> Planner:
         plan, self._plan = self._plan, None
-        if plan is None or plan.state is not self.state:
+        is_current = plan is not None and plan.state is self.state
+        if (
+            plan is None
+            or not is_current
+            or not (plan.rows.version == self.settings.version or plan.follow_settings())
+        ):
             self.state.changes.paths.clear()
             plan = Planner(
-                self.algorithm,
-                self.settings,
-                self.state,
-                {} if self.first_elements is None else self.first_elements,
+                self.settings, self.state, {} if self.first_elements is None else self.first_elements
             )
             plan.suspicions.gradients = self.own_gradients
         elif self.state.changes.paths:
             plan.note_changes()
-        plan.fill(held, params, grads, zero_grads is not False and options.flag("zero_grads", zero_grads))
-        if (lr := self.settings.values["lr"]) is not plan.written_lr:
-            plan.write_options(lr)
+        return plan
+
+    def _finish(self, plan: Planner, held: Held, stream: Any) -> list[Backend]:
+        if (lr := self.settings.values["lr"]) is not plan.rows.written_lr:
+            plan.rows.write(lr)
         backends = plan.engine.choose_streams(held, stream)
         if plan.adopted or not self._has_met_paths:
             self._warn_of_concerns(plan)
         if plan.suspicions.found:
             self.warn_of_suspicions(plan)
-        return plan, backends
+        return backends
 
-    def keep(self, plan: Planner) -> None:
-        if self._plan is None and not plan.is_worn:
-            self._plan = plan
+    def assign(self, name: str, value: Any) -> None:
+        self.settings.assign(name, value, has_state=bool(self.state.entries))
+        if name == "groups":
+            self._has_met_paths = False
+        elif name == "loss_scale":
+            with self.lock:
+                self.state.counts.catch_up()
+                for field, number in {**self._scaling(), "good_steps": 0}.items():
+                    setattr(self.state.counts.ledger, field, number)
+
+    def option(self, name: str) -> Any:
+        """Its value in the next step."""
+        value = self.settings.values[name]
+        return self.settings.checks.at(
+            name, value, int(self.read_ledger("steps")) if needs_steps(value) else 0
+        )
 
     def read_ledger(self, field: str) -> float:
         """Never waits for another thread's step, whose schedule may be waiting for this thread's."""
@@ -101,14 +213,14 @@ class Stepper:
         with self.lock:
             if warning := self.state.missing_counts(self.state.entries):
                 warn_user(warning)
-            return state_dicts.take(self.algorithm, self.settings, self.state)
+            return state_dicts.take(
+                self.settings, self.state, self.sums.saved() if self.sums else SavedSums()
+            )
 
     def load_state_dict(self, state_dict: Any, copy: bool, has_the_options: bool = False) -> None:
         """`has_the_options`: those that were saved with the state, or the user's in their place."""
         with self.lock:
-            saved = state_dicts.read(
-                state_dict, self.algorithm, self.settings, self.state.entries, copy, has_the_options
-            )
+            saved = state_dicts.read(state_dict, self.settings, self.state.entries, copy, has_the_options)
             if not has_the_options:
                 self.warn_of_lost_options(saved)
             self.start_from(saved)
@@ -121,26 +233,46 @@ class Stepper:
                     f"here, and a state dict carries no options; set opt.{name} again, or use save and load"
                 )
 
-    def start_from(self, saved: Saved) -> None:
-        scale = self.settings.now("loss_scale", self.settings.values["loss_scale"], 0)
-        ledger = {
-            "clip_norm": self.settings.now("clip_norm", self.settings.values["clip_norm"], 0) or math.inf,
-            "clip_eps": self._clip_eps,
+    def _scaling(self) -> dict[str, float]:
+        """The ledger's fields at the start."""
+        if isinstance(scale := self.settings.values["loss_scale"], DynamicScale):
+            return {
+                "loss_scale": scale.initial,
+                "growth": scale.growth,
+                "backoff": scale.backoff,
+                "interval": scale.interval,
+            }
+        return {
+            "loss_scale": scale if type(scale) is float else 1.0,
+            "growth": 1,
+            "backoff": 1,
+            "interval": math.inf,
         }
-        if isinstance(scale, DynamicScale):
-            ledger |= {"growth": scale.growth, "backoff": scale.backoff, "interval": scale.interval}
-            ledger |= {"loss_scale": scale.initial, **saved.ledger}
+
+    def start_from(self, saved: Saved) -> None:
+        if isinstance(self.settings.values["loss_scale"], DynamicScale):
+            ledger = self._scaling() | saved.ledger
         else:  # A fixed scale is an option, which no loaded state overrides.
-            ledger |= {**saved.ledger, "loss_scale": scale or 1.0}
-        with self.lock:
-            self.state, self._plan = State(saved.entries, PathCounts(saved.counts, **ledger)), None
-            self.settings.assigned.update(saved.assigned.keys() & self.settings.values.keys())
+            ledger = saved.ledger | self._scaling()
+        entries, counts, sums = state_dicts.without_sums(saved)
+        with self.lock, signals_deferred():
+            self.state, self._plan = (
+                State(
+                    entries,
+                    PathCounts(
+                        counts, self.algorithm.carries, saved.carried, clip_eps=self._clip_eps, **ledger
+                    ),
+                ),
+                None,
+            )
+            self.sums = Sums(sums) if sums.calls else None
+            self.settings.assigned.update(saved.assigned.keys() & self.settings.as_given().keys())
             self._warned_of, self._has_met_paths = set[str](), False
 
     def _warn_of_concerns(self, plan: Planner) -> None:
         concerns = plan.concerns()
         if not self._has_met_paths and (paths := plan.leaf_paths()):
-            for pattern in self.settings.unmatched_patterns(paths):
+            for pattern in self.settings.membership.unmatched_patterns(paths):
                 concerns[f"group {pattern}"] = f"the group {pattern!r} matches no path, such as {paths[:3]}"
             self._has_met_paths = True
         for key, message in concerns.items():

@@ -241,8 +241,8 @@ def test_bad_calls_of_functions(call, message):
 
 
 def test_assigning_a_fixed_option_is_an_error():
-    with pytest.raises(AttributeError, match="weight_decay"):
-        optim.AdamW().weight_decay = 0.1
+    with pytest.raises(AttributeError, match="rounding is fixed"):
+        optim.AdamW().rounding = "nearest"
 
 
 @pytest.mark.parametrize(

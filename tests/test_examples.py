@@ -26,6 +26,11 @@ def test_frameworks(framework):
     assert accuracies(output)[0] >= 95 and "after 0 steps" not in output
 
 
+def test_a_framework_of_ones_own():
+    output = run(sys.executable, EXAMPLES / "own_framework.py")
+    assert min(accuracies(output)[1:]) >= 95 and len(set(re.findall(r"loss ([\d.]+)", output))) == 4
+
+
 def test_embeddings():
     first, last = map(float, re.findall(r"\d\.\d+", run(sys.executable, EXAMPLES / "embeddings_njit.py")))
     assert last < first / 10

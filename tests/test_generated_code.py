@@ -21,6 +21,8 @@ FACTORS = {
     "clips": (False, True),
     "zero_grads": (False, True),
     "l2": (False, True),
+    "ema": (False, True),
+    "bounded": (False, True),
     "arch": ("sm_75", "sm_80", "sm_90"),
     "strided": (False, True),
 }
@@ -104,7 +106,6 @@ def test_the_small_cuda_kernels_assemble(arch):
     capability = capability_of(arch)
     texts = [
         loop.decide_ptx(capability),
-        loop.total_ptx(capability),
         *(loop.fill_ptx(getattr(kernels, n)._algorithm, capability) for n in FACTORS["name"]),
     ]
     texts += [

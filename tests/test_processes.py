@@ -1,13 +1,15 @@
 """Threads, forks, interrupts and the disk cache."""
 
 import concurrent.futures
+import sys
 import threading
+from importlib import metadata
 
 import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from support.processes import python
+from support.processes import python, run
 
 LARGE = 2**22
 
@@ -96,6 +98,11 @@ def test_ctrl_c_leaves_whole_counted_steps():
         print(opt.steps > 2)
     """
     assert python(code).strip() == "True"
+
+
+def test_the_package_imports_its_parts_at_first_use():
+    code = "import fusestep, sys; print('numpy' in sys.modules, fusestep.optim.SGD(), fusestep.__version__)"
+    assert run(sys.executable, "-c", code).strip() == f"False SGD(lr=0.001) {metadata.version('fusestep')}"
 
 
 def test_importing_is_light():

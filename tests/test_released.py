@@ -34,10 +34,15 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", released.OPTIMIZERS)
-def test_an_optimizer_opens_whole_and_continues(folder, name, way):
+@pytest.mark.parametrize(
+    "file",
+    sorted(TESTS.glob("data/released-*/*.safetensors")),
+    ids=lambda file: f"{file.parent.name}-{file.stem}",
+)
+def test_an_optimizer_opens_whole_and_continues(file, way):
+    folder, name = file.parent, file.stem
     opt, saved = WAYS[way](folder, name), unpickled(folder, name, "state_dict")
-    assert type(opt) is type(released.OPTIMIZERS[name]())
+    assert type(opt) is type((released.OPTIMIZERS | released.SINCE_VERSION_2)[name]())
     assert opt.get_config()["options"].items() >= unpickled(folder, name, "config")["options"].items()
     np.testing.assert_equal({key: opt.state_dict()[key] for key in saved}, saved)
     params = released.advance(opt, unpickled(folder, name, "params"), range(3, 6))

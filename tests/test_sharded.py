@@ -28,6 +28,19 @@ def test_job(tmp_path, ranks, job):
     mpiexec(ranks, "-m", "support.mpi_jobs", job, cwd=tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "job"),
+    [
+        (2, "every_feature_matches_one_optimizer"),
+        (3, "every_feature_matches_one_optimizer"),
+        (3, "every_feature_resumes_from_any_call"),
+        (2, "options_must_agree"),
+    ],
+)
+def test_features(tmp_path, ranks, job):
+    mpiexec(ranks, "-m", "support.mpi_features", job, cwd=tmp_path)
+
+
 def test_with_torch(tmp_path):
     pytest.importorskip("torch")
     mpiexec(2, "-m", "support.mpi_jobs", "autograd_hears_only_of_what_is_written", cwd=tmp_path)

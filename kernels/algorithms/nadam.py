@@ -19,26 +19,36 @@ class Coefficients(NamedTuple):
     grad_rate: float
     moment_rate: float
     eps: float
+    mu_product: float
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
     beta1, beta2 = o.betas
     ratio = 0.96**o.momentum_decay
-    # The product of all momenta so far vanishes within about 60 terms, so it need not be kept as state.
-    product, fading, terms = 1.0, 1.0, 0.0
+    # The product of all momenta so far vanishes within about 60 terms, so a kernel function need not keep it.
+    product, earlier, fading, terms = 1.0, 1.0, 1.0, 0.0
     while terms < progress.step and product > NEGLIGIBLE:
         fading *= ratio
-        product *= beta1 * (1 - 0.5 * fading)
+        earlier, product = product, product * (beta1 * (1 - 0.5 * fading))
         terms += 1
     fading = 0.96 ** (progress.step * o.momentum_decay)
     mu, mu_next = beta1 * (1 - 0.5 * fading), beta1 * (1 - 0.5 * fading * ratio)
+    if abs(progress.carried[0] - earlier) > 4 * NEGLIGIBLE:  # The options have changed.
+        product = progress.carried[0] * mu
     root = math.sqrt(1 - beta2**progress.step)
     grad_rate, moment_rate = (
         o.lr * root * (1 - mu) / (1 - product),
         o.lr * root * mu_next / (1 - product * mu_next),
     )
     return Coefficients(
-        beta1, 1 - beta1, beta2, 1 - beta2, grad_rate, moment_rate, beside_root(o.eps * root, progress)
+        beta1,
+        1 - beta1,
+        beta2,
+        1 - beta2,
+        grad_rate,
+        moment_rate,
+        beside_root(o.eps * root, progress),
+        product,
     )
 
 
@@ -47,7 +57,7 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     return param - (c.grad_rate * grad + c.moment_rate * m) / (math.sqrt(v) + c.eps), (m, v)
 
 
-@algorithm(coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)})
+@algorithm(coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)}, carries=["mu_product"])
 def nadam(
     param: Buffers,
     grad: Buffers,

@@ -30,9 +30,22 @@ from ..plan.admission import begin, make_jobs, read_params
 from ..plan.engine import NOT_RUN, run_at_once
 from ..plan.frame import Frame
 
-FIXED = ("step", "grad_scale", "clip_value", "zero_grads", "rounding", "seed", "dtype", "stream")
-STEP, GRAD_SCALE, CLIP_VALUE, ZERO_GRADS, ROUNDING, SEED, DTYPE, STREAM, FIRST_BUFFER = range(9)
-# Then the buffers, with the residual last, and then the options.
+FIXED = (
+    "step",
+    "grad_scale",
+    "clip_value",
+    "zero_grads",
+    "rounding",
+    "seed",
+    "dtype",
+    "stream",
+    "bounds",
+    "ema_decay",
+)
+STEP, GRAD_SCALE, CLIP_VALUE, ZERO_GRADS, ROUNDING, SEED, DTYPE, STREAM, BOUNDS, EMA_DECAY, FIRST_BUFFER = (
+    range(11)
+)
+# Then the buffers, with the average and the residual last, and then the options.
 
 FLAG = -1  # in place of an option's length
 _INFINITY = float("inf")
@@ -43,6 +56,7 @@ _CLIP_CELL, _DECAY_CELL, _DECOUPLED_CELL = (
     coefficients.WEIGHT_DECAY,
     coefficients.DECOUPLED,
 )
+_EMA_CELL, _LOW_CELL, _HIGH_CELL = coefficients.EMA_DECAY, coefficients.LOW, coefficients.HIGH
 _FIRST_OWN_CELL = coefficients.LR
 
 
@@ -50,6 +64,7 @@ _FIRST_OWN_CELL = coefficients.LR
 class Option(Record):
     cell: int  # in the row of options
     length: int  # of a tuple; 0 for a number
+    least: float
     limit: float  # that it must stay below
 
 
@@ -109,13 +124,26 @@ def _take_options(call: Call, arguments: Object, row: Pointer[float]) -> bool:
                 given = float(is_true(value)) if type_of(value) is bool else _NOT_PLAIN
             else:
                 given = _number(items_of(value)[part] if option.length else value)
-            plain &= 0 <= given < option.limit
+            plain &= option.least <= given < option.limit
             changed |= row[option.cell + part] != given and option.cell >= _FIRST_OWN_CELL
             row[option.cell + part] = given
         if not plain:
             call.frame[0].plan.take_option(number, value)
             changed = True
     return changed
+
+
+@routine
+def _take_weight_options(frame: Frame, bounds: Object, decay: Object, row: Pointer[float]) -> None:
+    plain = bounds is None or (type_of(bounds) is tuple and PyObject_Size(bounds) == 2)
+    if plain and bounds is not None:
+        low, high = items_of(bounds)[0], items_of(bounds)[1]
+        row[_LOW_CELL] = -_INFINITY if low is None else _number(low)
+        row[_HIGH_CELL] = _INFINITY if high is None else _number(high)
+        plain = row[_LOW_CELL] < row[_HIGH_CELL]
+    row[_EMA_CELL] = 0.0 if decay is None else _number(decay)
+    if not plain or not 0 <= row[_EMA_CELL] < 1:
+        frame.plan.take_weight_options(bounds, decay)
 
 
 @routine
@@ -134,7 +162,11 @@ def _take_settings(call: Call, arguments: Object) -> None:
     if _whole_number(seed) != call.seed:
         frame.plan.take_seed(seed)
         call.seed = _whole_number(seed)
-    switches = 8 | (clip_value is None) << 2 | (items_of(arguments)[STEP] is None) << 1
+    bounds, decay = items_of(arguments)[BOUNDS], items_of(arguments)[EMA_DECAY]
+    if bounds is not None or decay is not None:
+        _take_weight_options(frame, bounds, decay, row)
+    switches = 32 | (bounds is None) << 4 | (decay is None) << 3
+    switches |= (clip_value is None) << 2 | (items_of(arguments)[STEP] is None) << 1
     switches |= row[_DECAY_CELL] != 0 and not row[_DECOUPLED_CELL]
     for place in range(FIRST_SLOT, call.buffer_count):
         switches = switches << 1 | (items_of(arguments)[FIRST_BUFFER + place] is None)

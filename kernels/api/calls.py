@@ -11,7 +11,7 @@ from ..codegen import coefficients
 from ..codegen.definition import Algorithm, Options
 from ..codegen.noise import noise_key, tensor_key
 from ..codegen.routines import entry
-from ..codegen.verdict import root_and_unit
+from ..codegen.verdict import norm_of
 from ..common.counts import Counts
 from ..common.dtypes import float_name
 from ..common.records import Table, address_of
@@ -23,6 +23,7 @@ from ..plan.plan import Plan
 from . import arguments, options
 from .arguments import FIRST_BUFFER, FIXED, FLAG, Call, Option
 
+FEATURE_KEYWORDS = {"bounds": "bounds", "ema": "ema", "ema_decay": "ema"}
 _COMMON_CELLS = {
     "weight_decay": coefficients.WEIGHT_DECAY,
     "decoupled_weight_decay": coefficients.DECOUPLED,
@@ -59,10 +60,11 @@ class Caller:
         parameters = signature.parameters
         self.algorithm, self.needs_step = algorithm, needs_step
         self.always_needs_step = parameters["step"].default is inspect.Parameter.empty
-        self.buffers = ("param", "grad", *algorithm.slots, "residual")
+        self.buffers = ("param", "grad", *algorithm.slots, *algorithm.features & {"ema"}, "residual")
         own = {name: default for name, default in algorithm.defaults.items() if name in parameters}
         self.defaults = {"weight_decay": 0.0, "decoupled_weight_decay": False, "maximize": False, **own}
-        self.order = (*FIXED, *self.buffers, *self.defaults)
+        lacking = {name for name, feature in FEATURE_KEYWORDS.items() if feature not in algorithm.features}
+        self.order = (*("None" if name in lacking else name for name in FIXED), *self.buffers, *self.defaults)
         self._idle: list[_CallPlan] = []  # A call takes one out, so threads never share one.
 
     def call(self, given: tuple[Any, ...]) -> None:
@@ -83,25 +85,17 @@ class _CallPlan(_ListPlan):
     def __init__(self, caller: Caller) -> None:
         algorithm = caller.algorithm
         self._caller, self._algorithm = caller, algorithm
-        self._cells, cell = dict(_COMMON_CELLS), coefficients.LR
-        for name, default in algorithm.defaults.items():
-            self._cells[name], cell = cell, cell + (len(default) if isinstance(default, tuple) else 1)
+        self._cells = _COMMON_CELLS | coefficients.first_cells(algorithm)
         self._options = Table(Option)
         self._call = Call(buffer_count=len(caller.buffers), option_count=len(caller.defaults), seed=math.nan)
         self._call.options = self._options.reserve(len(caller.defaults))
         for number, (name, default) in enumerate(caller.defaults.items()):
             length = FLAG if isinstance(default, bool) else len(default) if isinstance(default, tuple) else 0
-            self._options[number] = Option(
-                self._cells[name], length, 1 if name == "betas" and length > 0 else math.inf
-            )
+            self._options[number] = Option(self._cells[name], length, *algorithm.range_of(name))
         super().__init__(algorithm, caller.buffers)
-        self.add_group(coefficients.options_row(algorithm.sample_options, 0, False, False, None, 0))
+        self.add_group(coefficients.options_row(algorithm.sample_options))
         self._row: Any = memoryview(self.options[0])  # Quicker than NumPy for single cells.
         self._call.frame = address_of(self.frame)
-        self._readers = [
-            (self._cells[name], len(default) if isinstance(default, tuple) else 0, type(default) is bool)
-            for name, default in algorithm.defaults.items()
-        ]
         self._template, self._approved = Template(), (None, None)
         self._absent: list[str] = []
         self.listing: dict[type, bool] = {}
@@ -116,7 +110,7 @@ class _CallPlan(_ListPlan):
     def take_option(self, number: int, value: Any) -> None:
         name, default = list(self._caller.defaults.items())[number]
         for cell, part in enumerate(
-            np.ravel(options.like_default(name, value, default)).tolist(), self._cells[name]
+            np.ravel(options.own_option(self._algorithm, name, value, default)).tolist(), self._cells[name]
         ):
             self._row[cell] = float(part)
 
@@ -127,12 +121,17 @@ class _CallPlan(_ListPlan):
         self.counts.ledger.factor = options.finite("grad_scale", given[arguments.GRAD_SCALE])
         self.work.zero_grads = options.flag("zero_grads", given[arguments.ZERO_GRADS])
 
+    def take_weight_options(self, bounds: Any, decay: Any) -> None:
+        self._row[coefficients.EMA_DECAY] = options.decay("ema_decay", decay) or 0.0
+        ends = options.interval("bounds", bounds) or coefficients.UNBOUNDED
+        self._row[coefficients.LOW], self._row[coefficients.HIGH] = ends
+
     def take_seed(self, seed: Any) -> None:
         self._row[coefficients.SEED] = float(noise_key(options.integer("seed", seed)))
 
     def take_template(self, given: tuple[Any, ...]) -> None:
         caller, row, all_slots = self._caller, self._row, self._algorithm.slots
-        step, _, clip_value, _, rounding, _, dtype, _ = given[:FIRST_BUFFER]
+        step, _, clip_value, _, rounding, _, dtype, _, bounds, ema_decay = given[:FIRST_BUFFER]
         buffers = zip(caller.buffers, given[FIRST_BUFFER:], strict=False)
         self.names = [
             name for place, (name, value) in enumerate(buffers) if value is not None or place < FIRST_SLOT
@@ -145,7 +144,13 @@ class _CallPlan(_ListPlan):
             l2=row[coefficients.WEIGHT_DECAY] != 0 and not row[coefficients.DECOUPLED],
             untyped=None if dtype is None else float_name("dtype", dtype),
             has_step=step is not None,
+            ema="ema" in self.names and "ema" in self._algorithm.features,
+            bounded=bounds is not None,
         )
+        if self._template.ema != (ema_decay is not None):
+            raise ValueError(
+                "ema and ema_decay go together: a buffer that starts as param's copy, and its decay"
+            )
         if "residual" in self.names and self._template.rounding != "compensated":
             raise ValueError('residual is only used with rounding="compensated"')
         for name, slot in all_slots.items():
@@ -163,13 +168,8 @@ class _CallPlan(_ListPlan):
         self._call.rounding, self._call.dtype = id(rounding), id(dtype)
 
     def check_options(self) -> None:
-        algorithm, caller, row = self._algorithm, self._caller, self._row.tolist()
-        chosen = algorithm.options_type._make(
-            [
-                tuple(row[cell : cell + length]) if length else row[cell] != 0 if is_flag else row[cell]
-                for cell, length, is_flag in self._readers
-            ]
-        )
+        algorithm, caller = self._algorithm, self._caller
+        chosen = coefficients.options_in(algorithm, self._row.tolist())
         if algorithm.check:
             algorithm.check(chosen)
         for name in self._absent:
@@ -218,7 +218,7 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
     held, grads = Held(), tuple(grads) if plan.frame.listed else (grads,)
     plan.reserve(len(grads) or 1)
     entry(arguments.take_gradients)(plan.address, plan, held, grads, plan.template_number(template))
-    root, unit = root_and_unit(plan.engine.measure(plan.engine.choose_streams(held, stream)))
+    norm = norm_of(plan.engine.measure(plan.engine.choose_streams(held, stream)))
     if not plan.is_worn:
         _idle_norm_plans.append(plan)
-    return root * unit
+    return norm

@@ -9,7 +9,7 @@ from ..codegen.definition import REQUIRED, Algorithm, Options, Slot
 from ..codegen.intrinsics import Function
 from ..common.tables import MAX_SLOTS
 from . import njit
-from .calls import Caller
+from .calls import FEATURE_KEYWORDS, Caller
 
 Buffers = Any  # one buffer, or a list of them
 Step = int | Sequence[int]  # from 1; for all tensors, or for each
@@ -23,6 +23,9 @@ class Common(TypedDict, total=False):
     maximize: bool
     grad_scale: float
     clip_value: float | None
+    bounds: Sequence[float | None] | None
+    ema: Buffers
+    ema_decay: float | None
     zero_grads: bool
     rounding: str
     seed: int
@@ -95,11 +98,12 @@ def algorithm(
     check: Callable[[Options], None] | None = None,
     needs_step: Callable[[Options], bool] | None = None,
     defaults: Common | None = None,
+    carries: Sequence[str] = (),
 ) -> Callable[[Function], Function]:
     """Make a kernel function, for every dtype and both devices, out of the signature it decorates.
 
     The signature is `(param, grad, *state, *, step, lr, **options)`; the body is never run. Each option
-    is a flag, a number that is at least 0, or a tuple of such numbers (below 1 if it is named `betas`).
+    is a flag, a finite number, or a tuple of them. `lr` is at least 0, and `betas` are from 0 to below 1.
 
     coefficients: `(options, progress)` to a tuple of numbers. Runs once a step, in float64.
     rule: `(param, grad, state, coefficients)` to `(param, state)`, for one element.
@@ -107,11 +111,15 @@ def algorithm(
     check: raises ValueError for options that make no sense.
     needs_step: if the signature has `step=None`, whether these options need a step all the same.
     defaults: other defaults for the keywords that every kernel has.
+    carries: fields of the coefficients that a class keeps for each tensor, as the next `progress.carried`.
     """
 
     def decorate(declaration: Function) -> Function:
-        name = declaration.__name__
-        signature = spell_out(inspect.signature(declaration), {**_COMMON_DEFAULTS, **(defaults or {})})
+        name, is_ours = declaration.__name__, str(declaration.__module__).startswith("fusestep.")
+        common = {
+            k: v for k, v in {**_COMMON_DEFAULTS, **(defaults or {})}.items() if k not in FEATURE_KEYWORDS
+        }
+        signature = spell_out(inspect.signature(declaration), common)
         parameters = signature.parameters.values()
         buffers = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         keywords = {
@@ -131,7 +139,20 @@ def algorithm(
         for slot in all_slots.keys() & _COMMON_DEFAULTS.keys():
             raise TypeError(f"{name} cannot call its state {slot!r}, which is a keyword of every kernel")
         own = {key: value for key, value in keywords.items() if key != "step" and key not in _COMMON_DEFAULTS}
-        definition = Algorithm(name, own, all_slots, coefficients, rule, check)
+        definition = Algorithm(
+            name,
+            own,
+            all_slots,
+            coefficients,
+            rule,
+            check,
+            not is_ours,
+            (carries,) if isinstance(carries, str) else tuple(carries),
+        )
+        offered = {word: None for word, feature in FEATURE_KEYWORDS.items() if feature in definition.features}
+        signature = spell_out(
+            signature, offered | {k: v for k, v in (defaults or {}).items() if k in offered}
+        )
         kernel = functools.wraps(declaration)(
             _forwarder(name, signature, Caller(definition, signature, needs_step))
         )

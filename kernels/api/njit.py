@@ -48,13 +48,30 @@ def register(
         for name in absent.intersection(required):
             raise TypingError(f"{algorithm.name}() needs {name}")
         slots = tuple(name for name in algorithm.slots if name not in absent)
-        arrays = ("param", "grad", *slots)
+        has_ema, has_bounds = (
+            name in algorithm.features and name not in absent for name in ("ema", "bounds")
+        )
+        if "ema" in algorithm.features and has_ema == ("ema_decay" in absent):
+            raise TypingError("ema and ema_decay go together")
+        arrays = ("param", "grad", *slots, *["ema"] * has_ema)
         row = ["weight_decay", "decoupled_weight_decay", "maximize"]
-        row += ["math.inf" if "clip_value" in absent else "clip_value", "0"]
+        row += ["math.inf" if "clip_value" in absent else "clip_value", "0", "ema_decay" if has_ema else "1"]
+        ends = [
+            f"bounds[{k}]" if has_bounds and kinds["bounds"][k] != types.none else open_end
+            for k, open_end in enumerate(("-math.inf", "math.inf"))
+        ]
+        row += [*ends, "0"]
         checks = ["if not 0 <= weight_decay < math.inf: raise ValueError('weight_decay must be at least 0')"]
         checks.append("if not abs(grad_scale) < math.inf: raise ValueError('grad_scale must be finite')")
         if "clip_value" not in absent:
             checks.append("if not clip_value > 0: raise ValueError('clip_value must be above 0')")
+        if has_ema:
+            checks.append(
+                "if not 0 <= ema_decay < 1: raise ValueError('ema_decay must be from 0 to below 1')"
+            )
+        if has_bounds:
+            wrong = f"len(bounds) != 2 or not {ends[0]} <= {ends[1]}"
+            checks.append(f"if {wrong}: raise ValueError('bounds must be (low, high) with low at most high')")
         if "step" not in absent:
             checks.append("if not step >= 1 or step % 1: raise ValueError('step must be an integer from 1')")
         for name in (name for name, default in defaults.items() if isinstance(default, bool)):
@@ -67,26 +84,29 @@ def register(
                 checks.append(
                     f"if len({name}) != {len(default)}: raise ValueError('{name} has the wrong length')"
                 )
-            limit, words = ("1", "below 1") if name == "betas" else ("math.inf", "finite")
+            least, limit = algorithm.range_of(name)
+            words = "finite" if least else "at least 0 and " + ("below 1" if limit == 1 else "finite")
             for item in (
                 [f"{name}[{k}]" for k in range(len(default))] if isinstance(default, tuple) else [name]
             ):
                 row.append(item)
                 checks.append(
-                    f"if not 0 <= {item} < {limit}: raise ValueError('{name} must be at least 0 and {words}')"
+                    f"if not {least} <= {item} < {limit}: raise ValueError('{name} must be {words}')"
                 )
         for name, slot in algorithm.slots.items():
             if name in absent and slot.when in parameters:
                 checks.append(f"if {slot.when}: raise ValueError('{slot.when} needs the buffer {name}')")
         zeroes = getattr(kinds["zero_grads"], "value", kinds["zero_grads"]) is not False
-        run = _runner(
-            algorithm, {name: kinds[name] for name in arrays}, "clip_value" not in absent, zeroes, needs_step
+        buffers = {name: kinds[name] for name in arrays}
+        variant = _variant(algorithm, buffers, slots, zeroes)._replace(
+            clips="clip_value" not in absent, ema=has_ema, bounded=has_bounds
         )
+        run = _runner(variant, tuple(buffers.values()), zeroes, needs_step)
         numbers = ", ".join(f"np.float64({item})" for item in row)
         step = "0.0" if "step" in absent else "np.float64(step)"
         call = f"run(({', '.join(arrays)}), ({numbers}), {step}, np.float64(grad_scale), zero_grads)"
         passed = ", ".join(name for name in parameters if name not in absent)
-        scope: dict[str, Any] = {"run": run, "math": math, "np": np, "__name__": __name__}
+        scope: dict[str, Any] = {"run": run, "math": math, "inf": math.inf, "np": np, "__name__": __name__}
         exec("\n    ".join([f"def checked_step({passed}):", *checks, call]), scope)
         return define(f"step_aloud({passed})", step_aloud=aloud(scope["checked_step"], algorithm.name))
 
@@ -94,7 +114,9 @@ def register(
     overload(kernel, jit_options={"forceinline": True, "_nrt": False, "error_model": "numpy"})(typer)
 
 
-def _variant(algorithm: Algorithm, arrays: Mapping[str, Any], clips: bool, zeroes: bool) -> Variant:
+def _variant(
+    algorithm: Algorithm, arrays: Mapping[str, Any], slots: tuple[str, ...], zeroes: bool
+) -> Variant:
     for name, kind in arrays.items():
         if not isinstance(kind, types.Array) or kind.dtype not in (types.float32, types.float64):
             raise TypingError(f"inside @njit, {name} must be a float32 or float64 array, not {kind}")
@@ -103,9 +125,12 @@ def _variant(algorithm: Algorithm, arrays: Mapping[str, Any], clips: bool, zeroe
         if not kind.mutable and (name != "grad" or zeroes):
             raise TypingError(f"{name} is read-only, but the step writes to it")
     param, grad, *state = (str(kind.dtype) for kind in arrays.values())
+    state, averages = state[: len(slots)], state[len(slots) :]
+    if averages not in ([], [param]):
+        raise TypingError(f"ema must be {param}, as param is")
     if len(set(state)) > 1:
         raise TypingError("one tensor's state must share a dtype")
-    return Variant(algorithm, param, grad, (state or [param])[0], tuple(arrays)[2:], clips=clips, l2=True)
+    return Variant(algorithm, param, grad, (state or [param])[0], slots, l2=True)
 
 
 def _views(context: Context, builder: Builder, kinds: Sequence[Any], arrays: Value) -> list[Any]:
@@ -182,13 +207,12 @@ def _never(options: Options) -> bool:
 
 
 def _runner(
-    algorithm: Algorithm,
-    arrays: Mapping[str, Any],
-    clips: bool,
+    variant: Variant,
+    kinds: tuple[Any, ...],
     zeroes: bool,
     needs_step: Callable[[Options], bool] | None,
 ) -> Compiled:
-    variant, kinds = _variant(algorithm, arrays, clips, zeroes), tuple(arrays.values())
+    algorithm = variant.algorithm
     flat = {kind.layout for kind in kinds} in ({"C"}, {"F"})
     inspect_arrays, locate, origin = _inspector(kinds, zeroes), _locator(kinds), (0,) * kinds[0].ndim
     check, lacks_step = (
@@ -224,7 +248,7 @@ def _runner(
             if lacks_step(read_options(options)):
                 raise TypeError("these options need step= (counted from 1)")
             step = 1.0
-        fill(options, constant_row, step, step, in_float64, factor)
+        fill(options, constant_row, step, step, in_float64, factor, 0)
         constants = read_constants(constant_row, 0)
         if flat:
             if zeroes and zero_grads:

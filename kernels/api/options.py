@@ -5,10 +5,11 @@ import math
 import operator
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from ..codegen.coefficients import UNBOUNDED
 from ..codegen.definition import Algorithm, Options
 
 ROUNDINGS = ("nearest", "stochastic", "compensated")
@@ -102,24 +103,46 @@ def rounding(value: Any) -> str:
     return value.lower()
 
 
-def like_default(name: str, value: Any, default: Any) -> Any:
-    """An algorithm's option, whose default tells its kind: a flag, a tuple of numbers or a number."""
+def decay(name: str, value: Any) -> float | None:
+    """Of an average, which may be absent."""
+    if value is not None and not 0 <= (value := _real(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, or None for no average, not {value!r}")
+    return cast(float | None, value)
+
+
+def interval(name: str, value: Any) -> tuple[float, float] | None:
+    if value is None:
+        return None
+    if not is_sequence(value) or len(value) != 2:
+        raise TypeError(f"{name} must be (low, high), with None for an open end, not {value!r}")
+    low, high = (
+        end if given is None else _real(name, given) for given, end in zip(value, UNBOUNDED, strict=True)
+    )
+    if not low <= high or low == math.inf or high == -math.inf:
+        raise ValueError(f"{name} must be (low, high) with low at most high, not {value!r}")
+    return low, high
+
+
+def own_option(algorithm: Algorithm, name: str, value: Any, default: Any) -> Any:
+    """An option whose default tells its kind: a flag, a tuple of numbers or a number."""
     if type(default) is bool:
         return flag(name, value)
+    least, limit = algorithm.range_of(name)
+    number = finite if least else non_negative
     if type(default) is not tuple:
-        return non_negative(name, value)
+        return number(name, value)
     if not is_sequence(value) or len(value) != len(default):
         raise TypeError(f"{name} must be {len(default)} numbers, such as {default}, not {value!r}")
-    numbers = tuple([non_negative(name, item) for item in value])
-    if name == "betas" and max(numbers) >= 1:
-        raise ValueError(f"betas must each be below 1, not {value!r}")
+    numbers = tuple([number(name, item) for item in value])
+    if max(numbers, default=0) >= limit:
+        raise ValueError(f"{name} must each be below {limit:g}, not {value!r}")
     return numbers
 
 
 def checked_options(algorithm: Algorithm, values: Mapping[str, Any]) -> Options:
     """The algorithm's own, out of `values`."""
     checked = algorithm.options_type._make(
-        [like_default(name, values[name], default) for name, default in algorithm.defaults.items()]
+        [own_option(algorithm, name, values[name], default) for name, default in algorithm.defaults.items()]
     )
     if algorithm.check:
         algorithm.check(checked)

@@ -41,7 +41,7 @@ def scalar(
     for name in chosen.difference(algorithm.slots):
         raise ValueError(f"{algorithm.name} has no slot {name!r}; its slots are {', '.join(algorithm.slots)}")
     present = tuple(name for name, slot in algorithm.slots.items() if not slot.when or name in chosen)
-    variant = Variant(algorithm, dtype, dtype, dtype, present, clips=True, l2=True)
+    variant = Variant(algorithm, dtype, dtype, dtype, present, clips=True, l2=True, bounded=True)
     return _coefficients(kernel, algorithm, variant), _update(variant)
 
 
@@ -49,8 +49,9 @@ def _coefficients(
     kernel: Callable[..., None], algorithm: Algorithm, variant: Variant
 ) -> Callable[..., tuple[Any, ...]]:
     declared, needs_step = inspect.signature(kernel).parameters, needs_step_of(kernel)
+    left_out = {*_OF_BUFFERS, "ema", "ema_decay"}.difference(algorithm.defaults)
     signature = inspect.Signature(
-        [p for p in declared.values() if p.kind is p.KEYWORD_ONLY and p.name not in _OF_BUFFERS]
+        [p for p in declared.values() if p.kind is p.KEYWORD_ONLY and p.name not in left_out]
     )
     defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
     switches = {
@@ -74,7 +75,7 @@ def _coefficients(
             options.flag("decoupled_weight_decay", given["decoupled_weight_decay"]),
             options.flag("maximize", given["maximize"]),
             options.bound("clip_value", given["clip_value"]),
-            0,
+            bounds=options.interval("bounds", given["bounds"]) if "bounds" in algorithm.features else None,
         )
         step = 1 if given["step"] is None else options.count("step", given["step"], 1)
         return constants_for(

@@ -45,8 +45,8 @@ class Backend(Protocol):
         to learn the verdict."""
 
     def measure(self, work: Work) -> Squares:
-        """Of the gradients on this device. Waits for it."""
+        """Of the gradients on this device, whose norms it also fills in. Waits for it."""
 
     def run(self, kind: int, work: Work, counts: Counts) -> None:
         """The update or the clearing of the jobs on this device, for a step that is decided and counted
-        elsewhere."""
+        elsewhere. The CPU also takes ONLY_COUNT."""

@@ -3,11 +3,13 @@
 The same code fills it on the CPU and on the GPU.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import typeof, types
+from numba.core import cgutils
 from numba.core.errors import TypingError
 
 from .definition import Algorithm, Options, Progress
@@ -26,27 +28,75 @@ from .intrinsics import (
 )
 from .noise import key_of_step, noise_key
 
-# A row of options, in float64. The algorithm's own follow from LR on.
-WEIGHT_DECAY, DECOUPLED, MAXIMIZE, CLIP_VALUE, SEED, LR = range(6)
+# A row of options, in float64. The algorithm's own follow from LR on. PAUSED has a bit for each of its slots
+# whose option is off for now: the rule sees it as absent, and it keeps its values.
+WEIGHT_DECAY, DECOUPLED, MAXIMIZE, CLIP_VALUE, SEED, EMA_DECAY, LOW, HIGH, PAUSED, LR = range(10)
 # A row of constants. From SCALE on, each cell starts with a value of the compute type.
-SCALE_IN_FLOAT64, NOISE_KEY, SCALE, CLIP, L2, KEEP, FIRST_COEFFICIENT = range(7)
+SCALE_IN_FLOAT64, NOISE_KEY, SCALE = range(3)
+UNBOUNDED = (-math.inf, math.inf)
+
+
+class Shared(NamedTuple):
+    """The constants of every algorithm, from SCALE on. Its own coefficients follow."""
+
+    scale: Any
+    clip: Any
+    l2: Any
+    keep: Any
+    ema_gain: Any
+    low: Any
+    high: Any
+    paused: Any
+
+
+SHARED = len(Shared._fields)
 
 
 def options_row(
-    chosen: Options, weight_decay: float, decoupled: bool, maximize: bool, clip_value: float | None, seed: int
+    chosen: Options,
+    weight_decay: float = 0.0,
+    decoupled: bool = False,
+    maximize: bool = False,
+    clip_value: float | None = None,
+    seed: int = 0,
+    ema_decay: float | None = None,
+    bounds: tuple[float, float] | None = None,
 ) -> list[float]:
     row = [weight_decay, decoupled, maximize, clip_value or math.inf, noise_key(seed)]
+    row += (1.0 if ema_decay is None else ema_decay, *(bounds or UNBOUNDED), 0.0)
     for value in chosen:
         row += value if type(value) is tuple else (value,)
     return row
 
 
+def first_cells(algorithm: Algorithm) -> dict[str, int]:
+    """Where each of the algorithm's own options starts in a row."""
+    sizes = [len(default) if isinstance(default, tuple) else 1 for default in algorithm.defaults.values()]
+    return dict(zip(algorithm.defaults, itertools.accumulate(sizes, initial=LR), strict=False))
+
+
+def options_in(algorithm: Algorithm, row: Sequence[float]) -> Options:
+    values, cell = list[Any](), LR
+    for default in algorithm.defaults.values():
+        if type(default) is tuple:
+            values.append(tuple(row[cell : (cell := cell + len(default))]))
+        else:
+            values.append(row[cell] != 0 if type(default) is bool else row[cell])
+            cell += 1
+    return algorithm.options_type._make(values)
+
+
 def option_cells(algorithm: Algorithm) -> int:
-    return len(options_row(algorithm.sample_options, 0, False, False, None, 0))
+    return len(options_row(algorithm.sample_options))
+
+
+def first_carried(algorithm: Algorithm) -> int:
+    """A row of constants ends with those that the tensor's next step will see, in float64."""
+    return SCALE + SHARED + len(algorithm.sample_coefficients)
 
 
 def constant_cells(algorithm: Algorithm) -> int:
-    return FIRST_COEFFICIENT + len(algorithm.sample_coefficients)
+    return first_carried(algorithm) + len(algorithm.carries)
 
 
 def options_reader(algorithm: Algorithm) -> Compiled:
@@ -77,30 +127,49 @@ def _store(builder: Builder, row: Value, first: int, values: Sequence[Value], in
 
 
 def row_filler(algorithm: Algorithm) -> Callable[..., None]:
-    """A function to compile, whose `factor` multiplies the gradient."""
+    """A function to compile, whose `factor` multiplies the gradient. `carried` is an address, or 0."""
     read_options, coefficients = options_reader(algorithm), algorithm.coefficients.compilable
-    kinds = (typeof(algorithm.sample_options), typeof(Progress(1.0, 1.0, True)))
+    kinds = (typeof(algorithm.sample_options), typeof(algorithm.first_progress))
+    places = _carried_places(algorithm)
 
-    @emits(types.void, types.int64, types.UniTuple(types.float64, 4), *kinds)
+    @emits(kinds[1][-1], types.int64)
+    def read_carried(context: Context, b: Builder, address: Value) -> Value:
+        cells = [cgutils.alloca_once_value(b, F64(math.nan)) for _ in places]
+        with b.if_then(cgutils.is_true(b, address)):
+            for index, own in enumerate(cells):
+                b.store(b.load(cell(b, address, index, F64)), own)
+        return context.make_tuple(b, kinds[1][-1], [*map(b.load, cells)])
+
+    @emits(types.void, types.int64, types.UniTuple(types.float64, SHARED), *kinds)
     def store(context: Context, b: Builder, row: Value, common: Value, chosen: Value, at: Value) -> None:
         returned, result = emit_call(context, b, coefficients, kinds, (chosen, at))
         if not isinstance(returned, types.BaseTuple) or len(returned) != len(algorithm.sample_coefficients):
             raise TypingError(f"coefficients must always return the same tuple of numbers, not {returned}")
-        values = [b.extract_value(common, index) for index in range(4)]
+        values = [b.extract_value(common, index) for index in range(SHARED)]
         for index, kind in enumerate(returned):
             values.append(context.cast(b, b.extract_value(result, index), kind, types.float64))
         _store(b, row, SCALE, values, b.extract_value(at, Progress._fields.index("in_float64")))
+        for index, place in enumerate(places, first_carried(algorithm)):
+            b.store(values[SHARED + place], cell(b, row, index, F64))
 
     def fill(
-        options: int, constants: int, step: float, optimizer_step: float, in_float64: int, factor: float
+        options: int,
+        constants: int,
+        step: float,
+        optimizer_step: float,
+        in_float64: int,
+        factor: float,
+        carried: int,
     ) -> None:
-        row, progress = float64s(options), Progress(step, optimizer_step, in_float64 != 0)
+        row = float64s(options)
+        progress = Progress(step, optimizer_step, in_float64 != 0, read_carried(carried if step > 1 else 0))
         scale = -factor if row[MAXIMIZE] else factor
         l2 = 0.0 if row[DECOUPLED] else row[WEIGHT_DECAY]
         keep = 1 - row[LR] * row[WEIGHT_DECAY] if row[DECOUPLED] else 1.0
         float64s(constants)[SCALE_IN_FLOAT64] = scale
         int64s(constants)[NOISE_KEY] = key_of_step(row[SEED], step)
-        store(constants, (scale, row[CLIP_VALUE], l2, keep), read_options(options), progress)
+        shared = (scale, row[CLIP_VALUE], l2, keep, 1 - row[EMA_DECAY], row[LOW], row[HIGH], row[PAUSED])
+        store(constants, shared, read_options(options), progress)
 
     fill.__qualname__ = f"fill_{algorithm.coefficients.digest}_{noise_key(identity(algorithm))}"
     return fill
@@ -109,7 +178,11 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
 def identity(algorithm: Algorithm) -> tuple[object, ...]:
     """All that the code compiled from an algorithm's coefficients depends on."""
     kinds = [(name, _kind(value)) for name, value in algorithm.sample_options._asdict().items()]
-    return algorithm.coefficients.digest, tuple(kinds)
+    return algorithm.coefficients.digest, tuple(kinds), algorithm.carries
+
+
+def _carried_places(algorithm: Algorithm) -> list[int]:
+    return [getattr(algorithm.sample_coefficients, "_fields", ()).index(name) for name in algorithm.carries]
 
 
 def _kind(value: Any) -> object:

@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="empty-body"
 
+import sys
 from typing import Annotated, cast
 
 from ..common.records import CELL, Int32, Object, Pointer, Record, record
@@ -57,6 +58,14 @@ def attribute_or_null(value: Object, name: Object) -> Object:
     return found
 
 
+@inlined
+def optional_attribute(value: Object, name: Object) -> Object:
+    """A new reference, or null. A missing one costs no exception."""
+    out = Out()
+    _look_up_attribute(value, name, out.value)
+    return out.value[0]
+
+
 @routine
 def room(memory: Object, size: int) -> int:
     """The address of a bytearray, once it has at least `size` bytes."""
@@ -95,6 +104,10 @@ def PyObject_Size(value: Object) -> int: ...
 def PyObject_GetAttr(value: Object, name: Object) -> Object: ...
 @c_function(name="PyObject_GetAttr")
 def _get_attribute(value: Object, name: Object) -> Object: ...
+@c_function(-1, "PyObject_GetOptionalAttr" if sys.version_info >= (3, 13) else "_PyObject_LookupAttr")
+def _look_up_attribute(value: Object, name: Object, result: int) -> Int32: ...
+@c_function(failure=-1)
+def PyObject_IsTrue(value: Object) -> Int32: ...
 @c_function(failure=0, name="PyErr_ExceptionMatches")
 def _pass_on_unless(kinds: Object) -> Int32: ...
 @c_function()

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +25,8 @@ class Progress(NamedTuple):
     step: float  # steps in which this tensor had a gradient
     optimizer_step: float
     in_float64: bool  # whether the rule will compute in float64
+    # The coefficients that the algorithm `carries`, from the tensor's last step. NaN where nobody kept them.
+    carried: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,18 @@ class Maximum(Slot):
     """An optional running maximum. Absent, it reads NaN, so that comparing with it compiles to nothing."""
 
 
+class Exact(Slot):
+    """Keeps subnormal and infinite values as they come."""
+
+
+class Tally(Exact):
+    """A sum of gradients. An algorithm that has one leaves the parameter alone."""
+
+
+# An algorithm that has an option or a slot under one of a feature's names keeps it, and lacks the feature.
+_FEATURES = {"ema": ("ema", "ema_decay"), "bounds": ("bounds",), "accumulate": ("accumulate", "grad_sum")}
+
+
 class Algorithm:
     """One algorithm, in the form that plans and optimizers use. `kernels.algorithm` makes these."""
 
@@ -55,14 +71,20 @@ class Algorithm:
         coefficients: Callable[..., Any],
         rule: Callable[..., Any],
         check: Callable[[Options], None] | None,
+        is_signed: bool = False,
+        carries: tuple[str, ...] = (),
     ) -> None:
-        self.name, self.slots, self.check = name, dict(slots), check
+        """`is_signed`: its options may be negative, apart from `lr` and `betas`."""
+        self.name, self.slots, self.check, self.is_signed = name, dict(slots), check, is_signed
+        self.carries, self.first_progress = carries, Progress(1.0, 1.0, True, (math.nan,) * len(carries))
         self.defaults = {"lr": defaults["lr"], **defaults}  # Tables keep the learning rate first.
         for slot in slots.values():
             if slot.when:
                 self.defaults.setdefault(slot.when, False)
             if slot.initial:
                 self.defaults.setdefault(slot.initial, 0.0)
+        taken = {*self.defaults, *slots}
+        self.features = frozenset(name for name, words in _FEATURES.items() if taken.isdisjoint(words))
         self.options_type: Any = collections.namedtuple("Options", list(self.defaults))  # type: ignore[misc]
         self._coefficients, self._rule = coefficients, rule
 
@@ -104,7 +126,7 @@ class Algorithm:
             chosen = self.sample_options._replace(**dict.fromkeys(required, np.float64(guess)))
             try:
                 with np.errstate(all="ignore"):
-                    sample = self._coefficients(chosen, Progress(1.0, 1.0, True))
+                    sample = self._coefficients(chosen, self.first_progress)
                 break
             except Exception as error:
                 failure = error
@@ -114,7 +136,16 @@ class Algorithm:
             ) from failure
         if not isinstance(sample, tuple) or not sample or any(np.ndim(value) for value in sample):
             raise TypeError(f"the coefficients of {self.name} must be a tuple of numbers, not {sample!r}")
+        for name in set(self.carries).difference(getattr(sample, "_fields", ())):
+            raise TypeError(f"{self.name} carries {name!r}, so its coefficients need a field of that name")
         return sample
+
+    def range_of(self, option: str) -> tuple[float, float]:
+        """The least that a number may be, and what it must stay below."""
+        if option == "betas" and isinstance(self.defaults[option], tuple):
+            return 0.0, 1.0
+        is_signed = self.is_signed and option != "lr" and option in self.defaults
+        return -sys.float_info.max if is_signed else 0.0, math.inf
 
     def slots_for(self, chosen: Options) -> tuple[str, ...]:
         return tuple(name for name, slot in self.slots.items() if not slot.when or getattr(chosen, slot.when))

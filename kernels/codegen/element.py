@@ -1,7 +1,7 @@
 """What a step does to one element, for every algorithm and both devices.
 
-Load and widen, scale, clip, decay, apply the rule, round once and store. The loops only decide which
-elements a thread takes, and how many at a time.
+Load and widen, scale, clip, decay, apply the rule, bound, round once, average and store. The loops only
+decide which elements a thread takes, and how many at a time.
 """
 
 import functools
@@ -18,7 +18,7 @@ from numba.core.errors import TypingError
 from ..common.dtypes import HALVES, ITEMSIZE, RESIDUAL, compute_type
 from ..common.tables import ALWAYS, FIRST_SLOT, GRAD, IF_MAGNIFIED, NEVER, PARAM
 from . import coefficients
-from .definition import Algorithm, Maximum
+from .definition import Algorithm, Exact, Maximum, Tally
 from .formats import LARGEST, STORAGE, Formats, top_binade
 from .intrinsics import (
     F64,
@@ -53,6 +53,16 @@ class Variant(NamedTuple):
     clips: bool = False
     zero_grads: bool = False
     l2: bool = False  # weight decay that is added to the gradient
+    ema: bool = False
+    bounded: bool = False
+
+    @property
+    def keeps_param(self) -> bool:
+        return any(isinstance(slot, Tally) for slot in self.algorithm.slots.values())
+
+    @property
+    def is_exact(self) -> bool:
+        return any(isinstance(slot, Exact) for slot in self.algorithm.slots.values())
 
     @property
     def compensated(self) -> bool:
@@ -78,19 +88,20 @@ class Variant(NamedTuple):
     @property
     def dtypes(self) -> tuple[str, ...]:
         """Of each operand."""
-        return (self.param, self.grad, *[self.state] * len(self.slots), *[RESIDUAL] * self.compensated)
+        state = [self.state] * len(self.slots) + [compute_type(self.param)] * self.ema
+        return (self.param, self.grad, *state, *[RESIDUAL] * self.compensated)
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for variants that compile to the same code, in any process."""
         algorithm, sample = self.algorithm, self.algorithm.sample_coefficients
         present = tuple(
-            (name in self.slots, slot.squared, isinstance(slot, Maximum))
+            (name in self.slots, slot.squared, bool(slot.when), type(slot).__name__)
             for name, slot in algorithm.slots.items()
         )
         rounding = self.rounding if any(dtype in HALVES for dtype in (self.param, self.state)) else "nearest"
         names = getattr(sample, "_fields", len(sample))
-        switches = (self.clips, self.zero_grads, self.l2)
+        switches = (self.clips, self.zero_grads, self.l2, self.ema, self.bounded)
         return algorithm.rule.digest, names, self.dtypes, present, rounding, switches
 
 
@@ -163,7 +174,7 @@ class Update:
     def __init__(self, variant: Variant) -> None:
         self._variant = variant
         self._real = getattr(types, compute_type(variant.param))
-        self._count = coefficients.constant_cells(variant.algorithm) - coefficients.SCALE
+        self._count = coefficients.first_carried(variant.algorithm) - coefficients.SCALE
         # float64 gradients are scaled before they are narrowed, so that huge ones can still be clipped.
         self._scale = types.float64 if variant.grad == "float64" else self._real
         self.no_peak = (I64 if self._real == types.float64 else I32)(0)
@@ -238,7 +249,7 @@ class Update:
         lanes = zip(zip(*loaded, strict=True), noises, strict=True)
         results, peaks = zip(*(self._element(context, b, *lane, fixed) for lane in lanes), strict=True)
         for operand, values in enumerate(zip(*results, strict=True)):
-            if operand != GRAD or self._variant.zero_grads:
+            if {PARAM: not self._variant.keeps_param, GRAD: self._variant.zero_grads}.get(operand, True):
                 operands.store(operand, values)
         return functools.reduce(partial(higher, b), peaks)
 
@@ -253,7 +264,7 @@ class Update:
         The loops only note the greatest size, which is far cheaper than limiting each value.
         """
         variant, formats = self._variant, Formats(context, b)
-        if not variant.slots:
+        if not variant.slots or variant.is_exact:
             return
         with b.if_then(self.may_have_overflowed(b, peak), likely=False), scalar_loop(b, count) as turn:
             operands = Operands(b, variant.dtypes, addresses, b.add(first, turn), 1)
@@ -288,36 +299,68 @@ class Update:
         formats = Formats(context, b, only_bfloat16=set(variant.dtypes) == {"bfloat16"})
         real, scale = context.get_value_type(self._real), b.extract_value(fixed, 0)
         constants = [b.extract_value(fixed, [2, k]) for k in range(self._count)]
-        _, clip, l2, keep, *own = constants
+        shared, own = coefficients.Shared(*constants[: coefficients.SHARED]), constants[coefficients.SHARED :]
 
         if variant.compensated:
             param = formats.join(stored[PARAM], stored[-1], variant.param)
         else:
             param = formats.widen(stored[PARAM], variant.param)
         grad = formats.convert(formats.widen(stored[GRAD], variant.grad), scale.type)
-        grad = formats.convert(b.fmul(grad, scale), real)
+        if not variant.is_exact:  # Even a product with 1 changes some bits.
+            grad = b.fmul(grad, scale)
+        grad = formats.convert(grad, real)
         if variant.clips:
-            floor = b.fsub(real(0), clip)
-            grad = b.select(b.fcmp_ordered(">", grad, clip), clip, grad)
-            grad = b.select(b.fcmp_ordered("<", grad, floor), floor, grad)
+            grad = formats.limit(grad, shared.clip)
         if variant.l2:
-            grad = b.fadd(grad, b.fmul(l2, param))
-        param = b.fmul(param, keep)
+            grad = b.fadd(grad, b.fmul(shared.l2, param))
+        param = param if variant.is_exact else b.fmul(param, shared.keep)
         state = {
             name: real(math.nan if isinstance(slot, Maximum) else 0)
             for name, slot in variant.algorithm.slots.items()
         }
-        for operand, name in enumerate(variant.slots, FIRST_SLOT):
-            state[name] = formats.convert(formats.widen(stored[operand], variant.state), real)
+        is_paused, before = (
+            self._paused(b, shared.paused),
+            dict(zip(variant.slots, stored[FIRST_SLOT:], strict=False)),
+        )
+        for name in variant.slots:
+            value = formats.convert(formats.widen(before[name], variant.state), real)
+            state[name] = b.select(is_paused[name], state[name], value)
 
         param, state = self._apply_rule(context, b, param, grad, state, own)
 
+        if variant.bounded:  # By numbers that the weight can hold, which no rounding then crosses.
+            ends = (formats.narrow(end, variant.param) for end in (shared.low, shared.high))
+            param = formats.clamp(param, *(formats.widen(end, variant.param) for end in ends))
         if variant.compensated:
             weight, *residual = formats.split(param, variant.param)
         else:
             draw = next(noise) if variant.rounding == "stochastic" else None
             weight = formats.narrow(param, variant.param, draw, may_be_past_range=True)
-            residual = []
+            param, residual = formats.widen(weight, variant.param), []
+        slots, peak = self._state_to_store(formats, state, grad, noise)
+        slots = [
+            b.select(is_paused[name], before[name], new) for name, new in zip(before, slots, strict=True)
+        ]
+        if variant.ema:
+            # Not `d * ema + (1 - d) * weight`, whose two factors do not add up to 1 once they are rounded.
+            mean = stored[FIRST_SLOT + len(slots)]
+            mean = b.fadd(mean, b.fmul(shared.ema_gain, b.fsub(param, mean)))
+            slots.append(b.select(formats.is_subnormal(formats.size(mean), str(self._real)), real(0), mean))
+        return [weight, STORAGE[variant.grad](0), *slots, *residual], peak
+
+    def _paused(self, b: Builder, bits: Value) -> dict[str, Value]:
+        word = b.fptosi(bits, I32)
+        return {
+            name: cgutils.is_true(b, b.and_(word, I32(bool(slot.when) << number)))
+            for number, (name, slot) in enumerate(self._variant.algorithm.slots.items())
+        }
+
+    def _state_to_store(
+        self, formats: Formats, state: dict[str, Value], grad: Value, noise: Noise
+    ) -> tuple[list[Value], Value]:
+        variant, b, real = self._variant, formats.b, grad.type
+        if variant.is_exact:
+            return [formats.narrow(state[name], variant.state) for name in variant.slots], self.no_peak
         sizes = {name: formats.size(state[name], name in variant.squared) for name in variant.slots}
         is_small = {name: formats.is_subnormal(sizes[name], variant.state) for name in variant.slots}
         # A square is flushed only with what it divides: the other slots, or else the gradient.
@@ -333,7 +376,7 @@ class Update:
         # With one range for all, a square overflows before the moments of the same gradient do.
         watched = variant.slots if variant.state == "float16" else variant.squared or variant.slots
         peak = functools.reduce(partial(higher, b), [sizes[name] for name in watched], self.no_peak)
-        return [weight, STORAGE[variant.grad](0), *slots, *residual], peak
+        return slots, peak
 
     def _apply_rule(
         self,

@@ -110,8 +110,11 @@ class Formats:
         )
 
     def limit(self, value: Value, largest: Value) -> Value:
+        return self.clamp(value, self.b.fsub(largest.type(0), largest), largest)
+
+    def clamp(self, value: Value, least: Value, largest: Value) -> Value:
         """NaN stays."""
-        b, least = self.b, self.b.fsub(largest.type(0), largest)
+        b = self.b
         value = b.select(b.fcmp_ordered(">", value, largest), largest, value)
         return b.select(b.fcmp_ordered("<", value, least), least, value)
 

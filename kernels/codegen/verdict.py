@@ -40,13 +40,19 @@ def root_and_unit(sums: Squares) -> tuple[float, float]:
 
 
 @jitable
-def decide(ledger: Ledger, sums: Squares, overflows: int) -> None:
+def norm_of(sums: Squares) -> float:
+    root, unit = root_and_unit(sums)
+    return root * unit
+
+
+@jitable
+def decide(ledger: Ledger, sums: Squares, overflows: int, clip_norm: float, weight: float) -> None:
     """Record the verdict and move the loss scale. The step is counted by whoever applies it."""
     root, unit = root_and_unit(sums)
-    factor = 1 / ledger.loss_scale
+    factor = ledger.unscale = weight / ledger.loss_scale
     norm = root * factor * unit
-    if norm > ledger.clip_norm:
-        factor = ledger.clip_norm / (root + ledger.clip_eps / factor / unit) / unit
+    if norm > clip_norm:
+        factor = clip_norm / (root + ledger.clip_eps / factor / unit) / unit
     ledger.norm, ledger.factor = norm, factor
     may_magnify = ledger.loss_scale < 1 or ledger.backoff < 1
     at_risk = overflows == ALWAYS or (overflows == IF_MAGNIFIED and may_magnify)

@@ -3,7 +3,7 @@
 import collections
 import ctypes
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,41 +18,18 @@ _LONG_RUN = 25  # A dynamic scale may skip 16 steps on its way down from 2**16.
 
 
 class Receipt(Protocol):
-    """A copy of the counts that is on its way back from a device."""
+    """A copy of the counts, and then of the jobs' norms, that is on its way back from a device."""
 
     def done(self) -> bool: ...
     def read(self) -> bytes: ...
 
 
-class StepResult:
-    """What a step did. On a GPU, reading either field waits for that step."""
-
-    __slots__ = ("_applied", "_grad_norm", "_receipt")
-
-    def __init__(self, applied: bool = True, grad_norm: float | None = None, receipt: Receipt | None = None):
-        self._applied, self._grad_norm, self._receipt = applied, grad_norm, receipt
-
-    @property
-    def applied(self) -> bool:
-        """False if the step was skipped because a gradient was NaN or infinite."""
-        return bool(Ledger.from_buffer_copy(self._receipt.read()).applied) if self._receipt else self._applied
-
-    @property
-    def grad_norm(self) -> float | None:
-        """The global L2 norm after unscaling and before clipping, or None if it was not measured."""
-        return Ledger.from_buffer_copy(self._receipt.read()).norm if self._receipt else self._grad_norm
-
-    def __repr__(self) -> str:
-        return f"StepResult(applied={self.applied}, grad_norm={self.grad_norm})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StepResult, (self.applied, self.grad_norm)
-
-
 class Counts:
     """While `in_flight` has receipts, `sender`'s device is ahead of this copy."""
 
-    def __init__(self, **ledger: float) -> None:
+    def __init__(self, carried: int = 0, **ledger: float) -> None:
+        """`carried`: how many coefficients follow each count."""
+        self.carried = carried
         self.in_flight: collections.deque[Receipt] = collections.deque()
         self.sender: object = None
         defaults = {
@@ -60,7 +37,6 @@ class Counts:
             "factor": 1,
             "growth": 1,
             "backoff": 1,
-            "clip_norm": math.inf,
             "interval": math.inf,
         }
         self._move_to(np.frombuffer(bytearray(Ledger(**defaults | ledger))))
@@ -83,7 +59,7 @@ class Counts:
         if self.in_flight:
             with signals_deferred():  # A handler that caught up in between would be set back.
                 while self.in_flight and (wait or self.in_flight[0].done()):
-                    self.cells[:] = np.frombuffer(self.in_flight[0].read())
+                    self.cells[:] = np.frombuffer(self.in_flight[0].read(), count=len(self.cells))
                     self.in_flight.popleft()
                     self.warn_of_a_long_run()
 

@@ -8,12 +8,29 @@ import numpy as np
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 HALVES = ("float16", "bfloat16")
 RESIDUAL = "int16"
-ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, RESIDUAL: 2}
+PARTS = {"complex128": "float64", "complex64": "float32"}  # A complex number is stepped as two reals.
+ITEMSIZE = {
+    "float64": 8,
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    RESIDUAL: 2,
+    "complex128": 16,
+    "complex64": 8,
+}
 
 
 def compute_type(param_dtype: str) -> str:
     """The type that a parameter's arithmetic is done in."""
-    return "float64" if param_dtype == "float64" else "float32"
+    return "float64" if param_dtype in ("float64", "complex128") else "float32"
+
+
+def state_type(param_dtype: str, wanted: str | None = None) -> str:
+    """By default the compute type. A complex parameter's is complex, and so never has 16-bit parts."""
+    dtype = param_dtype if wanted == "param" else wanted or compute_type(param_dtype)
+    if param_dtype in PARTS:
+        return "complex128" if compute_type(dtype) == "float64" else "complex64"
+    return dtype
 
 
 def float_name(option: str, dtype: Any) -> str:

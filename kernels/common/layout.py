@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+from .dtypes import PARTS
+
 CPU = -1  # Any other device is a CUDA ordinal.
 DEFAULT_STREAM = 1  # CUDA's legacy stream
 
@@ -61,6 +63,14 @@ def make_layout(
         stride if size > 1 and 0 not in shape else 0 for size, stride in zip(shape, strides, strict=True)
     )
     return Layout(dtype, itemsize, shape, tuple(meaningful), device, writable, swapped)
+
+
+def in_reals(layout: Layout) -> Layout:
+    """A complex array gets a last axis, of its two parts."""
+    if layout.dtype not in PARTS:
+        return layout
+    half = layout.itemsize // 2
+    return make_layout(PARTS[layout.dtype], half, (*layout.shape, 2), (*layout.strides, half), *layout[4:])
 
 
 def is_c_contiguous(layout: Layout) -> bool:

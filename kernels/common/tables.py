@@ -5,10 +5,11 @@ from typing import Annotated, NamedTuple
 from .records import Pointer, Record, record
 
 MAX_SLOTS = 8
-PARAM, GRAD, FIRST_SLOT = range(3)  # The order of a tensor's operands. A residual comes last.
-MAX_OPERANDS = FIRST_SLOT + MAX_SLOTS + 1
+PARAM, GRAD, FIRST_SLOT = range(3)  # The order of a tensor's operands. An average and a residual follow.
+MAX_OPERANDS = FIRST_SLOT + MAX_SLOTS + 2
 
 UPDATE, MEASURE, CLEAR, PASSES = range(4)
+WHOLE_STEP, ONLY_COUNT = -1, -2  # in place of one pass
 # When a finite gradient can become infinite on its way to the compute type.
 NEVER, IF_MAGNIFIED, ALWAYS = range(3)
 STAGED, SWAPPED, WRITTEN, INDEXED = 1, 2, 4, 8  # An operand's flags in a geometry.
@@ -66,6 +67,7 @@ class Form(Record):
     key: int
     device: int
     size: int  # or -1 if it serves for every size
+    parts: int  # for a size of -1: the reals in each of the gradient's elements
     in_float64: int
     overflows: int
     operand_count: int
@@ -98,6 +100,14 @@ class Sums(Record):
 
 
 @record
+class Norm(Record):
+    """Of one job's gradient, as it was given."""
+
+    tensor: int
+    value: float
+
+
+@record
 class Ledger(Record):
     """An optimizer's progress, the last verdict, and the rules for the next. Each tensor's count follows."""
 
@@ -108,7 +118,7 @@ class Ledger(Record):
     applied: int  # No float, which keeps float64 out of the GPU kernels that read it.
     norm: float
     factor: float  # that gradients are multiplied by
-    clip_norm: float
+    unscale: float  # the same, before clipping
     clip_eps: float
     growth: float
     backoff: float
@@ -128,6 +138,10 @@ class Work(Record):
     option_bytes: int  # in each group's row
     group_count: int
     ledger: Pointer[Ledger]
+    carried: int  # how many coefficients follow each count
     guarded: int  # whether the norm is measured first, and decides the step
+    clip_norm: float
+    weight: float  # of the gradients: less than 1 if they are sums
+    norms: Pointer[Norm]  # for the measure to fill, or null
     zero_grads: int
     overflows: int

@@ -34,6 +34,16 @@ def is_sparse(value: Any) -> bool:
     return is_torch(value) and getattr(value, "is_sparse", False)
 
 
+def is_buffer(value: Any) -> bool:
+    """Of a kind that can be one, whatever may be wrong with this one."""
+    if isinstance(value, np.ndarray | OwnArray) or is_torch(value) or hasattr(value, "__dlpack__"):
+        return True
+    try:
+        return hasattr(value, "__cuda_array_interface__") or memoryview(value) is not None
+    except TypeError:
+        return False
+
+
 def describe(value: Any, label: str) -> Buffer:
     buffer = _as_it_is(value, label)
     if not buffer.address and 0 not in buffer.layout.shape:
@@ -41,8 +51,8 @@ def describe(value: Any, label: str) -> Buffer:
     return buffer
 
 
-def is_real_scalar(value: Any) -> bool:
-    return isinstance(value, float | np.floating) or (
+def is_inexact_scalar(value: Any) -> bool:
+    return isinstance(value, float | complex | np.inexact) or (
         isinstance(value, np.generic) and value.dtype.name == "bfloat16"
     )
 
@@ -123,6 +133,9 @@ def _from_torch(tensor: Any, label: str) -> Buffer:
         raise TypeError(f"{label} is on the device {tensor.device}; only the CPU and CUDA are supported")
     if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_neg():
         raise TypeError(f"{label} is a sparse, nested or lazily negated tensor; pass a plain dense one")
+    if "complex" in str(tensor.dtype) and tensor.is_conj():  # As autograd may leave a gradient.
+        copy = _from_torch(tensor.resolve_conj(), label)
+        return copy._replace(layout=copy.layout._replace(writable=False))
     device, itemsize = tensor.get_device(), tensor.element_size()
     if device != CPU:
         require_cuda(label)

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Hashable
 from typing import Annotated, Any, cast
 
+import numpy as np
+
 from ..codegen.cpython import (
     Out,
     Py_DecRef,
@@ -21,6 +23,7 @@ from ..codegen.cpython import (
     type_of,
 )
 from ..codegen.routines import address_of_routine, call_address, entry, inlined, routine
+from ..common.dtypes import ITEMSIZE
 from ..common.layout import DEFAULT_STREAM
 from ..common.records import Object, Pointer, Record, record
 from .cuda import DEVICE_ORDINAL, pointer_attribute_address
@@ -34,8 +37,7 @@ _MOST_AXES = 16
 _LOW_HALF = 0xFFFFFFFF
 # Each is a dtype's code times 256, plus its size.
 _BY_TYPESTR = {
-    typestr: dtype_code(name) << 8 | int(typestr[-1])
-    for typestr, name in (("<f8", "float64"), ("<f4", "float32"), ("<f2", "float16"), ("<i2", "int16"))
+    np.dtype(name).str: dtype_code(name) << 8 | size for name, size in ITEMSIZE.items() if name != "bfloat16"
 }
 _BY_DTYPE: dict[Any, int] = {}  # for bfloat16, which the interface cannot name
 

@@ -27,7 +27,7 @@ from ..common.layout import CPU, Buffer
 from ..common.lazy import lazy
 from ..common.records import CELL, Object, Pointer, Record, address_of, record
 from . import cuda_interface, structs
-from .buffers import describe, is_numpy, is_real_scalar, is_torch, refuse_scalar
+from .buffers import describe, is_inexact_scalar, is_numpy, is_torch, refuse_scalar
 from .cuda import cupy_stream, is_cupy, torch_stream
 from .cuda_interface import ENTRY, INTERFACE, Found
 from .foreign import WRITABLE_IN_TORCH, bump_versions, torch_allows_writing
@@ -97,7 +97,7 @@ class Held(list[Any]):
         if (buffer := self.described.get(id(value))) is None:
             # NumPy's arithmetic on an array without axes gives a scalar.
             buffer = self.described[id(value)] = describe(
-                np.array(value) if is_real_scalar(value) else value, label
+                np.array(value) if is_inexact_scalar(value) else value, label
             )
         is_lent = use == WRITE and buffer.layout.writable and buffer.layout.device == CPU and is_torch(value)
         if is_lent and not torch_allows_writing(value, buffer):
@@ -256,13 +256,13 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
     address, shape = _ask(TORCH.get_data_ptr, handle), _ask(TORCH.get_sizes, handle)
     if address == 0 or address == -1 or shape == -1:
         return False
-    is_negated = cast(Pointer[Pointer[int]], handle)[0][TORCH.keys_cell] & TORCH.negated_bit
+    is_lazy = cast(Pointer[Pointer[int]], handle)[0][TORCH.keys_cell] & TORCH.lazy_bits
     sizes, strides = cast(Pointer[int], shape), cast(Pointer[int], _ask(TORCH.get_strides, handle))
     ndim, last = _ask(TORCH.get_dim, handle), _ask(TORCH.get_storage_offset, handle)
     for axis in range(ndim):
         last += (sizes[axis] - 1) * strides[axis]
     itemsize = TORCH.itemsizes[dtype]
-    if is_negated or (last + 1) * itemsize > _ask(TORCH.get_storage_size, handle):
+    if is_lazy or (last + 1) * itemsize > _ask(TORCH.get_storage_size, handle):
         return False
     device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
     if use != LOOK and device >= 0:

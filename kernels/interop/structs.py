@@ -17,7 +17,17 @@ NUMPY_C_ORDER, NUMPY_WRITABLE = 0x1, 0x400
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 NUMPY_TYPES, TORCH_TYPES = 512, 64  # Higher type numbers go through Python.
 _TORCH_CELLS = 22  # A tensor's C++ object has at least as many.
-_READABLE = ("float64", "float32", "float16", "bfloat16", "int16", "uint16", "uint8")
+_READABLE = (
+    "float64",
+    "float32",
+    "float16",
+    "bfloat16",
+    "complex128",
+    "complex64",
+    "int16",
+    "uint16",
+    "uint8",
+)
 
 
 @record
@@ -61,8 +71,8 @@ class TorchApi(Record):
     """
 
     handle_offset: int  # in the Python object
-    keys_cell: int  # in the C++ object. It has a bit for a lazy negation, which no getter shows.
-    negated_bit: int
+    keys_cell: int  # in the C++ object. It has bits for lazy negation and conjugation, which no getter shows.
+    lazy_bits: int
     untyped_storage: Object
     strided: int
     cpu: int
@@ -110,11 +120,11 @@ def learn_numpy_dtype(number: int, name: str) -> None:
         NUMPY.by_number[number], NUMPY.is_known = dtype_code(name), True
 
 
-def _changed_by_negating(torch: Any, sample: Any) -> list[tuple[int, int]]:
+def _changed_by(switch: Any, sample: Any) -> list[tuple[int, int]]:
     """Each cell in which one bit comes on, and that bit."""
     cells = (ctypes.c_int64 * _TORCH_CELLS).from_address(sample._cdata)
     before = list(cells)
-    torch._C._set_neg(sample, True)
+    switch(sample, True)
     bits = [new & ~old for old, new in zip(before, cells, strict=True)]
     return [(cell, bit) for cell, bit in enumerate(bits) if bit.bit_count() == 1]
 
@@ -134,13 +144,17 @@ def torch_is_as_expected(tensor_type: type) -> bool:
             library[f"aoti_torch_{name}"]()
             for name in ("layout_strided", "device_type_cpu", "device_type_cuda")
         )
-        for name in ("float64", "float32", "float16", "bfloat16", "int16"):
+        for name in ("float64", "float32", "float16", "bfloat16", "complex128", "complex64", "int16"):
             number = library[f"aoti_torch_dtype_{name}"]()
             TORCH.codes[number], TORCH.itemsizes[number] = dtype_code(name), getattr(torch, name).itemsize
         sample = torch.empty(6, 10, dtype=torch.float32, device="cpu")[1::2, ::2]
         cells = list((ctypes.c_int64 * (tensor_type.__basicsize__ // CELL)).from_address(id(sample)))
         TORCH.handle_offset = CELL * cells.index(sample._cdata)
-        ((TORCH.keys_cell, TORCH.negated_bit),) = _changed_by_negating(torch, sample.detach())
+        ((TORCH.keys_cell, negated),) = _changed_by(torch._C._set_neg, sample.detach())
+        ((_, conjugated),) = _changed_by(
+            torch._C._set_conj, torch.empty(1, dtype=torch.complex64, device="cpu")
+        )
+        TORCH.lazy_bits = negated | conjugated
     except (AttributeError, OSError, RuntimeError, ValueError):
         return False
 

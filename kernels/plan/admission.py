@@ -59,7 +59,7 @@ def read_params(frame: Frame) -> None:
             tensor.param,
             tensor.reading,
             frame.reader,
-            LOOK if is_idle else READ if frame.reads_only else WRITE,
+            LOOK if is_idle else READ if frame.reads_only or frame.keeps_params else WRITE,
         )
         if tensor.reading.address != address:
             frame.may_tie = True
@@ -228,7 +228,7 @@ def _make_job(frame: Frame, index: int, tensor: Tensor, job: Job) -> None:
     form = frame.work.forms[number]
     if tensor.row_indices:
         frame.moved |= _WRITES if frame.work.zero_grads else _READS
-    size = form.size if form.size >= 0 else key.size
+    size = form.size if form.size >= 0 else key.size * form.parts
     if job.form != number or job.size != size:
         frame.moved |= _READS if job.form == number and tensor.row_indices else _WRITES
         job.form, job.size = number, size

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from ..common.dtypes import FLOATS, RESIDUAL
-from ..common.layout import CPU, Buffer, Layout, device_name, overlaps_itself
+from ..common.dtypes import FLOATS, PARTS, RESIDUAL, state_type
+from ..common.layout import CPU, Buffer, Layout, device_name, in_reals, overlaps_itself
 from ..interop.buffers import is_untyped
 
 
 def check_readable(buffer: Buffer, label: str) -> None:
-    layout = buffer.layout
+    layout = in_reals(buffer.layout)
     if layout.device != CPU and (
         layout.swapped or math.gcd(buffer.address, *layout.strides) % layout.itemsize
     ):
@@ -17,9 +17,11 @@ def check_readable(buffer: Buffer, label: str) -> None:
 
 
 def check_float(layout: Layout, label: str) -> None:
-    if layout.dtype not in FLOATS:
+    if layout.dtype not in FLOATS and layout.dtype not in PARTS:
         cure = "; for untyped memory, pass dtype= to a kernel function" if is_untyped(layout) else ""
-        raise TypeError(f"{label} has dtype {layout.dtype}, but must be one of {', '.join(FLOATS)}{cure}")
+        raise TypeError(
+            f"{label} has dtype {layout.dtype}, but must be one of {', '.join((*FLOATS, *PARTS))}{cure}"
+        )
 
 
 def check_writable(layout: Layout, label: str) -> None:
@@ -34,7 +36,15 @@ def check_param(layout: Layout, label: str) -> None:
     check_writable(layout, label)
 
 
+def check_alike(layout: Layout, label: str, param: Layout) -> None:
+    if (layout.dtype in PARTS) != (param.dtype in PARTS):
+        raise TypeError(
+            f"{label} is {layout.dtype}, but its parameter is {param.dtype}; both or neither must be complex"
+        )
+
+
 def check_beside(layout: Layout, label: str, param: Layout) -> None:
+    check_alike(layout, label, param)
     if layout.shape != param.shape:
         raise ValueError(f"{label} has shape {layout.shape}, but its parameter has shape {param.shape}")
     # An empty CUDA array has no address that would tell which GPU it is on.
@@ -64,6 +74,13 @@ def check_slots(slots: Sequence[tuple[Layout, str]], param: Layout) -> None:
                 f"{label} is {layout.dtype} and {first_label} is {first.dtype}; "
                 "one tensor's state must share a dtype"
             )
+
+
+def check_average(layout: Layout, label: str, param: Layout) -> None:
+    if layout.dtype != (dtype := state_type(param.dtype)):
+        raise TypeError(f"{label} has dtype {layout.dtype}, but an average of {param.dtype} must be {dtype}")
+    check_beside(layout, label, param)
+    check_writable(layout, label)
 
 
 def check_residual(layout: Layout, label: str, param: Layout) -> None:

@@ -1,7 +1,10 @@
 """Runs a step's passes: the measure, the verdict, and then the update or the clearing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..backends import open_backend
 from ..backends.arrays import on_host
@@ -9,15 +12,19 @@ from ..backends.protocol import Backend
 from ..codegen.definition import Algorithm
 from ..codegen.routines import call_address, routine
 from ..codegen.verdict import Squares, add_sums, decide
-from ..common.counts import Counts, Receipt, StepResult
-from ..common.records import Table
+from ..common.counts import Counts, Receipt
+from ..common.layout import CPU
+from ..common.records import Table, address_of, numpy_record
+from ..common.result import Measured, StepResult
 from ..common.signals import signals_deferred
-from ..common.tables import CLEAR, UPDATE, Job
+from ..common.tables import CLEAR, ONLY_COUNT, UPDATE, Job, Norm
 from ..interop.reader import Held
 from .frame import Frame
 
 NOT_RUN = 1
 _UNMEASURED = StepResult()
+# Adds the gradients that are held elsewhere: to the sums, and in place to each job's norm.
+Combine = Callable[[Squares, NDArray[np.float64]], Squares]
 
 
 @routine
@@ -31,11 +38,22 @@ def run_at_once(frame: Frame) -> int:
 
 
 class Engine:
-    def __init__(self, algorithm: Algorithm | None, frame: Frame, jobs: Table[Job], counts: Counts) -> None:
+    def __init__(
+        self,
+        algorithm: Algorithm | None,
+        frame: Frame,
+        jobs: Table[Job],
+        counts: Counts,
+        paths: Sequence[str],
+    ) -> None:
         self._algorithm, self._frame, self._work = algorithm, frame, frame.work
-        self._jobs, self._counts = jobs, counts
+        self._jobs, self._counts, self._paths = jobs, counts, paths
+        self._norms = np.zeros(0, numpy_record(Norm))
         self._backends: dict[int, Backend] = {}
         self._by_devices: dict[int, list[Backend]] = {}
+        self._work.carried = counts.carried
+        if counts.carried:  # The host works them out too, rather than wait for a GPU's.
+            self.backend_for(CPU)
 
     def backend_for(self, device: int) -> Backend:
         if device not in self._backends:
@@ -69,12 +87,13 @@ class Engine:
         for backend in backends:
             backend.run(CLEAR, self._work, self._counts)
 
-    def step(
-        self, backends: list[Backend], held: Held, combine: Callable[[Squares], Squares] | None = None
-    ) -> StepResult:
-        """`combine` adds the sums of gradients that are held elsewhere."""
+    def step(self, backends: list[Backend], held: Held, combine: Combine | None = None) -> StepResult:
         work, counts = self._work, self._counts
         guarded, in_parts = work.guarded, len(backends) != 1 or bool(work.guarded and combine)
+        in_parts = in_parts or bool(work.carried and not guarded and not backends[0].compiled_step)
+        if guarded and len(self._norms) <= work.job_count:
+            self._norms = np.zeros(len(self._jobs) + 1, self._norms.dtype)
+            work.norms = address_of(self._norms)
         if (
             in_parts
             or counts.in_flight
@@ -83,7 +102,7 @@ class Engine:
         ):
             with signals_deferred():
                 if receipt := self._step_in_several_calls(backends, held, combine, in_parts):
-                    return StepResult(receipt=receipt)
+                    return Measured(receipt, work.job_count, self._paths)
         else:
             work.ledger = counts.address
             if vars(held):
@@ -92,13 +111,15 @@ class Engine:
         if not guarded:
             return _UNMEASURED
         counts.warn_of_a_long_run()
-        return StepResult(bool(counts.ledger.applied), counts.ledger.norm)
+        return Measured(
+            bytes(counts.ledger) + self._norms[: work.job_count].tobytes(), work.job_count, self._paths
+        )
 
     def _step_in_several_calls(
         self,
         backends: list[Backend],
         held: Held,
-        combine: Callable[[Squares], Squares] | None,
+        combine: Combine | None,
         in_parts: bool,
     ) -> Receipt | None:
         self._counts.catch_up(wait=in_parts or self._counts.sender is not backends[0])
@@ -114,14 +135,20 @@ class Engine:
             on_host(values)[...] = 0
         return None
 
-    def _step_in_parts(self, backends: list[Backend], combine: Callable[[Squares], Squares] | None) -> None:
+    def _step_in_parts(self, backends: list[Backend], combine: Combine | None) -> None:
         work, counts = self._work, self._counts
         if work.guarded:
+            norms = self._norms[: work.job_count]
+            norms["tensor"], norms["value"] = self._jobs.columns()["tensor"][: work.job_count], 0
             sums = self.measure(backends)
-            decide(counts.ledger, combine(sums) if combine else sums, work.overflows)
+            sums = combine(sums, norms["value"]) if combine else sums
+            decide(counts.ledger, sums, work.overflows, work.clip_norm, work.weight)
         if not work.guarded or counts.ledger.applied:
             for backend in backends:
                 backend.run(UPDATE, work, counts)
-            counts.advance(self._jobs.columns()["counter"][: work.job_count])
+            if work.carried:
+                self._backends[CPU].run(ONLY_COUNT, work, counts)
+            else:
+                counts.advance(self._jobs.columns()["counter"][: work.job_count])
         elif work.zero_grads:
             self.clear(backends)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ..backends.protocol import Backend
 from ..codegen.definition import Algorithm
 from ..codegen.element import Variant
-from ..common.dtypes import HALVES, compute_type
-from ..common.layout import Buffer, Layout, extent, make_layout
+from ..common.dtypes import HALVES, PARTS, compute_type
+from ..common.layout import Buffer, Layout, extent, in_reals, make_layout
 from ..common.tables import FIRST_SLOT, GRAD, MEASURE, PARAM, UPDATE, Form, Operand
 from . import checks
 from .geometry import gaps, line_up
@@ -22,6 +22,13 @@ class Template(NamedTuple):
     l2: bool = False
     untyped: str | None = None  # the dtype to read memory as, if it has none
     has_step: bool = True
+    ema: bool = False
+    bounded: bool = False
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        """The operands between the gradient and any residual."""
+        return (*self.slots, "ema") if self.ema else self.slots
 
 
 class Named(NamedTuple):
@@ -49,7 +56,10 @@ def checked_variant(
     if algorithm is None:
         return None
     checks.check_slots(slots, param)
-    dtypes = (param.dtype, layouts[GRAD][0].dtype, slots[0][0].dtype if slots else compute_type(param.dtype))
+    if template.ema:
+        checks.check_average(*layouts[FIRST_SLOT + len(slots)], param)
+    given = (param.dtype, layouts[GRAD][0].dtype, slots[0][0].dtype if slots else compute_type(param.dtype))
+    dtypes = [PARTS.get(dtype, dtype) for dtype in given]
     if template.untyped and template.untyped not in dtypes:
         raise ValueError(
             f"dtype={template.untyped} is for untyped memory, but {label} is already {param.dtype}"
@@ -57,11 +67,12 @@ def checked_variant(
     if template.rounding == "compensated" and dtypes[-1] in HALVES and not template.has_step:
         raise TypeError(f"{slots[0][1]} is rounded stochastically, which needs step= (counted from 1)")
     if is_compensated(template, param):
-        if len(layouts) == FIRST_SLOT + len(slots):
+        if len(layouts) == FIRST_SLOT + len(template.state):
             raise ValueError(f'rounding="compensated" needs residual=, int16 zeros in the shape of {label}')
         checks.check_residual(*layouts[-1], param)
+    switches = (template.clips, zero_grads, template.l2, template.ema, template.bounded)
     return Variant(
-        algorithm, *dtypes, template.slots, template.rounding, template.clips, zero_grads, template.l2
+        algorithm, dtypes[PARAM], dtypes[GRAD], dtypes[-1], template.slots, template.rounding, *switches
     )
 
 
@@ -75,9 +86,13 @@ def build(
     some_rows: bool,
 ) -> Form:
     """`any_size`: all are in C order, so the form serves for other shapes too."""
-    param, layouts = layouts[PARAM], list(layouts)
+    parts = 2 if layouts[PARAM].dtype in PARTS and not some_rows else 1
+    param, layouts = in_reals(layouts[PARAM]), [*map(in_reals, layouts)]
     form = Form(
-        device=param.device, size=-1 if any_size or some_rows else param.size, operand_count=len(layouts)
+        device=param.device,
+        size=-1 if any_size or some_rows else param.size,
+        parts=parts,
+        operand_count=len(layouts),
     )
     if variant:
         form.in_float64, form.overflows = variant.param == "float64", variant.overflows

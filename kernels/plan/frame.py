@@ -37,7 +37,7 @@ class Tensor(Record):
     counter: Int32
     noise_key: int
     own_gradient: Object  # what was passed when it was found to be the parameter's .grad
-    state: Annotated[Pointer[Object], MAX_SLOTS + 1]
+    state: Annotated[Pointer[Object], MAX_SLOTS + 2]
 
     first_item: Int32  # the child that came first last time, or 0
     children: Object  # a dict from keys to tensors, or null
@@ -70,6 +70,9 @@ class Frame(Record):
     shares_state: int  # whether tied tensors use their owner's state, or bring their own
     skips_none: int  # whether a gradient of None leaves its tensor out, or is an error
     reads_only: int
+    keeps_params: int  # whether the step leaves them as they are
+    has_own_gradients: int  # whether this step's leaves bring them, in attributes
+    has_sums: int  # whether this step's gradients are a flat dict, of some of the paths
     exact: int  # whether tensors in C order get a form for each shape
 
     # False while the leaves are those of the last step, at the same addresses, and no two had one address.

@@ -4,6 +4,7 @@ A plan holds none of the caller's arrays and no address of theirs that a step wo
 its frame afresh in every step, and call the methods here for whatever is new to them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from ..codegen.coefficients import option_cells
 from ..codegen.definition import Algorithm
 from ..codegen.element import Variant
 from ..common.counts import Counts
-from ..common.dtypes import RESIDUAL
+from ..common.dtypes import RESIDUAL, compute_type
 from ..common.layout import Buffer, Layout
 from ..common.records import CELL, Table, address_of, object_at
 from ..common.tables import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, UPDATE, Form, Job
@@ -34,7 +35,8 @@ _SPARE_FORMS = 4096
 
 class Plan:
     def __init__(self, algorithm: Algorithm | None, counts: Counts, guarded: bool) -> None:
-        self.algorithm, self.counts = algorithm, counts
+        self.algorithm, self.counts, self.can_guard = algorithm, counts, guarded
+        self.paths = [""]  # by tensor, if it knows them so
         self.tensors, self.jobs, self.forms = Table(Tensor), Table(Job), Table(Form)
         self.templates: list[Template] = []
         self.variants: set[Variant] = set()
@@ -47,7 +49,8 @@ class Plan:
         self.options = np.zeros((0, option_cells(algorithm) if algorithm else 0))
         self.work.guarded, self.work.option_bytes = guarded, self.options.shape[1] * CELL
         self.is_worn = False  # It has far more of something than its tensors can be using.
-        self.engine = Engine(algorithm, self.frame, self.jobs, counts)
+        self.engine = Engine(algorithm, self.frame, self.jobs, counts, self.paths)
+        self.work.clip_norm, self.work.weight = math.inf, 1.0
 
     def reserve(self, tensors: int) -> None:
         if tensors > len(self.tensors):
@@ -71,6 +74,12 @@ class Plan:
             self.work.options = address_of(self.options)
         self.options[group], self.work.group_count = row, group + 1
         return group
+
+    def weigh_gradients(self, weight: float) -> None:
+        self.work.weight = weight
+        if not self.work.guarded:  # Otherwise the verdict sets the factor.
+            self.counts.catch_up()
+            self.counts.ledger.factor = weight
 
     def allocate_like(self, param: Layout, dtype: str, content: float | NDArray[Any], number: int) -> Any:
         return allocate_like(self.engine.backend_for(param.device), param, dtype, content, number)
@@ -135,7 +144,7 @@ class Plan:
         shapes = [tuple(getattr(value, "shape", ())) for value in values if template.untyped]
         shape, operands = max(shapes, key=len, default=()) or None, list[Named]()
         for place, value in enumerate(values):
-            is_residual = place == FIRST_SLOT + len(template.slots)
+            is_residual = place == FIRST_SLOT + len(template.state)
             if is_residual and (
                 value is None or not forms.is_compensated(template, operands[PARAM].buffer.layout)
             ):
@@ -145,7 +154,9 @@ class Plan:
             is_read = self.frame.reads_only or (place == GRAD and not self.work.zero_grads)
             buffer = held.describe(value, label := self.label(index, place), READ if is_read else WRITE)
             if template.untyped:
-                buffer = read_as(buffer, label, RESIDUAL if is_residual else template.untyped, shape)
+                is_average = template.ema and place == FIRST_SLOT + len(template.slots)
+                dtype = compute_type(template.untyped) if is_average else template.untyped
+                buffer = read_as(buffer, label, RESIDUAL if is_residual else dtype, shape)
                 shape = buffer.layout.shape if place == PARAM else shape
             checks.check_readable(buffer, label)
             operands.append(Named(buffer, label))
@@ -161,8 +172,8 @@ class Plan:
             template = self.templates[self._keeper(index).template]
             variant = forms.checked_variant(self.algorithm, template, operands, zero_grads, some_rows)
             written = [place != GRAD or zero_grads for place in range(len(layouts))]
-            passes = [UPDATE, *[MEASURE] * self.work.guarded] if variant else []
-            if zero_grads and len(layouts) > GRAD and (self.work.guarded or not variant):
+            passes = [UPDATE, *[MEASURE] * self.can_guard] if variant else []
+            if zero_grads and len(layouts) > GRAD and (self.can_guard or not variant):
                 passes.append(CLEAR)  # For when no update clears them.
         form = forms.build(layouts, written, variant, passes, self.engine.backend_for, any_size, some_rows)
         form.key, number = key, len(self.form_layouts)

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ..backends.cpu.copies import convert_run, converter
 from ..codegen.routines import entry, routine
-from ..common.dtypes import numpy_dtype
-from ..common.layout import CPU, Buffer, Layout, is_c_contiguous
+from ..common.dtypes import PARTS, numpy_dtype
+from ..common.layout import CPU, Buffer, Layout, in_reals, is_c_contiguous
 from ..common.records import CELL, Pointer, address_of
 from ..interop.buffers import describe
 from ..interop.views import typed_view
@@ -73,14 +73,15 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
     if isinstance(values, list | tuple):
         _refuse_masks(values, f"the values in {label}")
         try:
-            values = np.array(values).astype(np.float64, casting="same_kind")
+            values = np.array(values).astype("c16" if table.dtype in PARTS else "f8", casting="same_kind")
         except (TypeError, ValueError) as error:
             raise TypeError(f"the values in {label} are not an array of numbers: {error}") from None
     buffer = describe(values, f"the array of values in {label}")
     checks.check_float(buffer.layout, f"the array of values in {label}")
     if buffer.layout.device != CPU:
         raise ValueError(f"{label} is Rows, which work on the CPU only, but its values are on CUDA")
-    return buffer
+    checks.check_alike(buffer.layout, label, table)
+    return buffer._replace(layout=in_reals(buffer.layout))
 
 
 def coalesce(

@@ -8,7 +8,7 @@ import numpy as np
 from ..codegen.definition import Algorithm
 from ..codegen.routines import entry
 from ..common.counts import Counts
-from ..common.layout import Layout, extent
+from ..common.layout import Layout, extent, in_reals
 from ..common.records import CELL, address_of, object_at
 from ..common.tables import FIRST_SLOT, GRAD
 from ..interop.buffers import is_sparse
@@ -25,23 +25,35 @@ _SIDES = {walk.PARAMS: "params", walk.GRADS: "grads"}
 class TreePlan(Plan):
     def __init__(self, algorithm: Algorithm | None, counts: Counts, guarded: bool) -> None:
         super().__init__(algorithm, counts, guarded)
-        self.paths, self.index_of = [""], dict[str, int]()
+        self.index_of: dict[str, int] = {}
         self._state_arrays: dict[int, Sequence[Any]] = {}
         self._tables: dict[int, tuple[bytes, Layout]] = {}  # that Rows have come for
         self.suspicions = Suspicions()
         self._tries: list[dict[str, int]] = []
-        self._containers: dict[type, int] = {}
-        self.frame.containers, self.frame.shares_state, self.frame.skips_none = (
-            id(self._containers),
-            True,
-            True,
-        )
+        self._containers: tuple[dict[type, int], ...] = ({}, {})  # without and with own gradients
+        self._has_own_gradients = False
+        self.frame.containers = id(self._containers[False])
+        self.frame.shares_state = self.frame.skips_none = True
         self.reserve(2)
         self._fill = entry(walk.fill)
 
     def fill(self, held: Held, params: Any, grads: Any, zero_grads: bool, with_jobs: bool = True) -> None:
         """Make this step's frame. After any exception, the plan is of no more use."""
+        if (grads is walk.OWN_GRADIENTS) is not self._has_own_gradients or self.frame.has_sums:
+            self._expect(grads is walk.OWN_GRADIENTS, has_sums=False)
         self._fill(self.address, self, held, params, grads, zero_grads, with_jobs)
+
+    def fill_with_sums(self, held: Held, params: Any, has_own_gradients: bool, sums: dict[str, Any]) -> None:
+        """For a step on `sums`, which it clears. A path that has none is left out."""
+        self._expect(has_own_gradients, has_sums=True)
+        self._fill(self.address, self, held, params, sums, True, True)
+
+    def _expect(self, has_own_gradients: bool, has_sums: bool) -> None:
+        self._has_own_gradients = self.frame.has_own_gradients = has_own_gradients
+        self.frame.containers, self.frame.has_sums = id(self._containers[has_own_gradients]), has_sums
+
+    def param_at(self, index: int) -> Any:
+        return object_at(self.tensors[index].param)
 
     def leaf_paths(self) -> list[str]:
         return [self.paths[index] for index in self.leaves().tolist()]
@@ -49,7 +61,7 @@ class TreePlan(Plan):
     def set_state(
         self, index: int, template: int, group: int, counter: int, noise_key: int, arrays: Sequence[Any]
     ) -> None:
-        """The arrays are in the order of the template's slots, and then any residual."""
+        """The arrays are in the order of the template's state, and then any residual."""
         tensor: Any = self.tensors[index]
         tensor.template, tensor.group, tensor.counter, tensor.noise_key = template, group, counter, noise_key
         self._state_arrays[index] = arrays
@@ -73,7 +85,7 @@ class TreePlan(Plan):
         if operand < FIRST_SLOT:
             return f"{'gradient' if operand == GRAD else 'parameter'} {self.paths[index]!r}"
         owner = self.tensors[index].owner
-        names = (*self.templates[self.tensors[owner].template].slots, "residual")
+        names = (*self.templates[self.tensors[owner].template].state, "residual")
         return f"the state {names[operand - FIRST_SLOT]!r} of {self.paths[owner]!r}"
 
     def sum_rows(self, held: Held, index: int) -> None:
@@ -85,7 +97,7 @@ class TreePlan(Plan):
         given, table = object_at(tensor.grad), self._tables[index][1]
         given = given if isinstance(given, rows.Rows) else rows.from_sparse(given, label, table)
         values = rows.describe_values(given, label, table)
-        tensor.cleared_high = 0
+        table, tensor.cleared_high = in_reals(table), 0
         if self.work.zero_grads:
             checks.check_writable(values.layout, f"with zero_grads, {label}")
             held.cleared[index] = values
@@ -122,10 +134,11 @@ class TreePlan(Plan):
         return super().form_for(held, index, key, any_size)
 
     def classify(self, value: Any) -> int:
-        return self._containers.setdefault(type(value), role_of(value))
+        own = self._has_own_gradients
+        return self._containers[own].setdefault(type(value), role_of(value, own))
 
     def as_dict(self, held: Held, branch: Any, side: int) -> int:
-        held.append(children_of(branch, side == walk.PARAMS))
+        held.append(children_of(branch, side == walk.PARAMS, self._has_own_gradients))
         return id(held[-1])
 
     def child(self, parent: int, key: str) -> int:
@@ -157,6 +170,12 @@ class TreePlan(Plan):
     def refuse_root(self, side: int, tree: Any) -> NoReturn:
         raise TypeError(f"{_SIDES[side]} is a {type(tree).__name__}; make it a list or a dict first")
 
+    def refuse_leaf(self, index: int, leaf: Any) -> NoReturn:
+        raise TypeError(
+            f"parameter {self.paths[index]!r} is a {type(leaf).__name__}, which has no .grad; pass the "
+            "gradients too, as in step(params, grads), or leaves with their own, as in model.parameters()"
+        )
+
     def refuse_cycle(self, side: int) -> NoReturn:
         raise ValueError(f"{_SIDES[side]} contains itself (a cycle), or is nested too deeply")
 
@@ -179,4 +198,10 @@ class TreePlan(Plan):
             & (tensors["param_serial"] != serial)
             & (tensors["grad"] != id(None))
         )
-        raise ValueError(f"grads has an entry {self.paths[np.argmax(stray)]!r}, but params has none")
+        path = self.paths[np.argmax(stray)]
+        if self.frame.has_sums:
+            raise ValueError(
+                f"earlier calls have summed gradients for {path!r}, but the call that applies them lacks "
+                "that parameter; pass it, with None for its gradient"
+            )
+        raise ValueError(f"grads has an entry {path!r}, but params has none")

@@ -3,22 +3,27 @@
 Paths form a trie, so any subset of them, in any order and any containers, costs a lookup for each leaf.
 """
 
-from typing import cast
+import sys
+from typing import Any, cast
 
 from numpy import ndarray
 
 from ..codegen.cpython import (
     Out,
+    Py_DecRef,
     PyDict_Copy,
     PyDict_GetItem,
     PyDict_Next,
     PyList_Append,
     PyLong_AsLongLong,
+    PyObject_GetAttr,
+    PyObject_IsTrue,
     PyObject_Size,
     PyObject_Str,
     PySequence_Tuple,
     hold,
     items_of,
+    optional_attribute,
     type_of,
 )
 from ..codegen.routines import inlined, routine
@@ -26,9 +31,10 @@ from ..common.records import Object
 from .admission import begin, make_jobs, read_params
 from .frame import Frame
 
-LEAF, NO_ROOT, SEQUENCE, DICT, OTHER_BRANCH = range(
-    5
-)  # What a type is. NO_ROOT is a leaf only inside a tree.
+# What a type is. A HOLDER is a leaf whose array is its `.data`, and NO_ROOT is a leaf only inside a tree.
+LEAF, HOLDER, NO_ROOT, SEQUENCE, DICT, OTHER_BRANCH = range(6)
+OWN_GRADIENTS: Any = ...  # in place of a tree of them
+_DATA, _GRAD, _REQUIRES_GRAD = map(sys.intern, ("data", "grad", "requires_grad"))
 PARAMS, GRADS = range(2)
 ROOT = 0
 _DEEPEST = 1000
@@ -58,6 +64,32 @@ def _take_leaf(frame: Frame, side: int, index: int, value: Object) -> None:
         frame.grad_count += value is not None
         frame.paired_count += value is not None and tensor.param_serial == frame.serial
         frame.idle_count += value is None and tensor.param_serial == frame.serial
+
+
+@routine
+def _take_with_gradient(frame: Frame, index: int, leaf: Object, role: int) -> None:
+    held, grad, wanted = frame.reader.held, leaf, optional_attribute(leaf, _REQUIRES_GRAD)
+    is_frozen = wanted and wanted is not None and not PyObject_IsTrue(wanted)
+    Py_DecRef(wanted)
+    if is_frozen or leaf is None:
+        grad = None
+    else:
+        grad = optional_attribute(leaf, _GRAD)
+        if not grad:
+            frame.plan.refuse_leaf(index, leaf)
+        if _role_of(frame, hold(held, grad)) == HOLDER:
+            grad = hold(held, PyObject_GetAttr(grad, _DATA))
+    _take_leaf(frame, PARAMS, index, hold(held, PyObject_GetAttr(leaf, _DATA)) if role == HOLDER else leaf)
+    if not frame.has_sums:
+        _take_leaf(frame, GRADS, index, grad)
+
+
+@inlined
+def _take(frame: Frame, side: int, index: int, value: Object, role: int) -> None:
+    if frame.has_own_gradients and side == PARAMS:
+        _take_with_gradient(frame, index, value, role)
+    else:
+        _take_leaf(frame, side, index, value)
 
 
 @inlined
@@ -116,7 +148,7 @@ def _walk(frame: Frame, side: int, parent: int, branch: Object, role: int, depth
             value, index = out.value[0], _child(frame, parent, index, out.key[0])
         inner = _role_of(frame, value)
         if inner <= NO_ROOT:
-            _take_leaf(frame, side, index, value)
+            _take(frame, side, index, value, inner)
         else:
             _walk(frame, side, index, value, inner, depth + 1)
 
@@ -128,11 +160,11 @@ def _walk_root(frame: Frame, side: int, tree: Object) -> bool:
     PyList_Append(frame.reader.held, tree)
     if role == NO_ROOT:
         frame.plan.refuse_root(side, tree)
-    elif role == LEAF:
-        _take_leaf(frame, side, ROOT if side == GRADS and tree is None else _item(frame, ROOT, 0, 0), tree)
+    elif role < NO_ROOT:
+        _take(frame, side, ROOT if side == GRADS and tree is None else _item(frame, ROOT, 0, 0), tree, role)
     else:
         _walk(frame, side, ROOT, tree, role, 0)
-    return role == LEAF
+    return role < NO_ROOT
 
 
 @routine
@@ -146,7 +178,8 @@ def _pair(frame: Frame) -> None:
         while above != ROOT and frame.tensors[above].grad_serial != frame.serial:
             above = frame.tensors[above].parent
         branch = frame.tensors[above]
-        if (branch.grad_serial != frame.serial or branch.grad is not None) and tensor.param is not None:
+        is_missing = branch.grad_serial != frame.serial or branch.grad is not None
+        if is_missing and tensor.param is not None and not frame.has_sums:
             frame.plan.refuse_missing_gradient(frame.leaves[leaf])
         tensor.grad = None
     if frame.paired_count != frame.grad_count:
@@ -161,7 +194,13 @@ def fill(
     frame.work.zero_grads = zero_grads
     frame.grad_count = frame.paired_count = frame.idle_count = 0
     params_are_lone = _walk_root(frame, PARAMS, params)
-    if _walk_root(frame, GRADS, grads) != params_are_lone and grads is not None:
+    if frame.has_sums:
+        _walk_root(frame, GRADS, grads)
+    elif (
+        not frame.has_own_gradients
+        and _walk_root(frame, GRADS, grads) != params_are_lone
+        and grads is not None
+    ):
         frame.plan.refuse_lone_array(PARAMS if params_are_lone else GRADS)
     _pair(frame)
     read_params(frame)

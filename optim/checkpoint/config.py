@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import schedules
-from ..settings import DynamicScale, Live, Settings, group_pairs
+from ..groups import group_pairs
+from ..options import FEATURE_DEFAULTS, DynamicScale, Live
+from ..settings import Settings
 
 _classes: dict[str, dict[str, Any]] = {}  # by name, then by module
 
@@ -38,52 +40,62 @@ def _find(name: str) -> Any:
 
 def _encode(value: Any) -> Any:
     if isinstance(value, schedules.Schedule):
-        return {"schedule": value.curve, **dict(value.arguments)}
+        return {"schedule": value.curve, **{name: _encode(own) for name, own in value.arguments}}
     if isinstance(value, Live):
         return _encode(value(0))
     if isinstance(value, DynamicScale):
         return dataclasses.asdict(value)
     if callable(value):
         return {"function": getattr(value, "__qualname__", type(value).__name__)}
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return [*map(_encode, value)]
-    return "inf" if value == math.inf else value
+    if isinstance(value, dict):
+        return {name: _encode(own) for name, own in value.items()}
+    return str(value) if value in (math.inf, -math.inf) else value
 
 
 def _decode(name: str, value: Any, keyword: str) -> Any:
+    if isinstance(value, list | tuple):
+        return [_decode(name, part, keyword) for part in value]
     if not isinstance(value, Mapping):
-        return math.inf if value == "inf" else value
-    if name == "loss_scale":
-        return DynamicScale(**value)
+        return float(value) if isinstance(value, str) and value in ("inf", "-inf") else value
     if "function" in value:
         raise ValueError(
-            f"its lr was the function {value['function']}, which is not saved; pass {keyword}= again"
+            f"its {name} was the function {value['function']}, which is not saved; pass {keyword}= again"
         )
-    arguments = dict(value)
+    if name == "loss_scale" and "schedule" not in value:
+        return DynamicScale(**value)
+    arguments = {key: _decode(name, own, keyword) for key, own in value.items()}
     if (curve := arguments.pop("schedule", None)) not in schedules.__all__:
         raise ValueError(f"{name} is {value!r}, which is no schedule that this version knows")
     return getattr(schedules, curve)(**arguments)
 
 
+def _decode_groups(groups: Any) -> list[tuple[Any, dict[str, Any]]]:
+    for pair in groups if isinstance(groups, list | tuple) else ():
+        if isinstance(pair, list | tuple) and pair and isinstance(pair[0], Mapping):
+            _decode("group's key", pair[0], "groups")  # Says that it was a function.
+    return [(key, {k: _decode(k, v, "groups") for k, v in own.items()}) for key, own in group_pairs(groups)]
+
+
 def assigned_options(settings: Settings) -> dict[str, Any]:
-    return {name: _encode(settings.values[name]) for name in sorted(settings.assigned)}
+    return {name: encoded_option(settings, name) for name in sorted(settings.assigned)}
 
 
 def encoded_option(settings: Settings, name: str) -> Any:
-    return _encode(settings.values.get(name))
+    return _encode(settings.groups if name == "groups" else settings.values.get(name))
 
 
 def config_of(cls: type, name: str, settings: Settings) -> dict[str, Any]:
     if len(_classes[name]) > 1 and not is_ours(cls):
         name = f"{cls.__module__}.{name}"
-    options = {option: _encode(value) for option, value in settings.values.items()}
-    options["groups"] = [
-        [pattern, {k: _encode(v) for k, v in own.items()}] for pattern, own in settings.groups
-    ]
+    # A feature that is off is left out, since a subclass's __init__ may not take it.
+    unused = {name for name in settings.algorithm.features if settings.values[name] == FEATURE_DEFAULTS[name]}
+    options = {own: encoded_option(settings, own) for own in settings.as_given() if own not in unused}
     return {"class": name, "options": options}
 
 
-def parse(config: Any, lr: Any, groups: Any) -> tuple[Any, dict[str, Any]]:
+def parse(config: Any, replacements: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The class and its options."""
     if not (
         isinstance(config, Mapping)
@@ -92,15 +104,14 @@ def parse(config: Any, lr: Any, groups: Any) -> tuple[Any, dict[str, Any]]:
     ):
         raise ValueError('a config is {"class": name, "options": {...}}, as get_config() returns it')
     cls = _find(config["class"])
-    given = {name: value for name, value in (("lr", lr), ("groups", groups)) if value is not None}
+    given = {
+        name: value
+        for name, value in replacements.items()
+        if value is not None or name not in ("lr", "groups")
+    }
     options = {
-        name: value if name == "groups" else _decode(name, value, "lr")
+        name: (_decode_groups(value) if value else value) if name == "groups" else _decode(name, value, name)
         for name, value in config["options"].items()
         if name not in given
     }
-    if options.get("groups"):
-        options["groups"] = [
-            (pattern, {k: _decode(k, v, "groups") for k, v in own.items()})
-            for pattern, own in group_pairs(options["groups"])
-        ]
     return cls, options | given

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.interface import describe, numpy_dtype
+from ...kernels.interface import PARTS, describe, in_reals, numpy_dtype
 from .drafts import File, replacing
-from .state_dicts import host_array
+from .state_dicts import as_complex, as_reals, host_array
 
 FORMAT, VERSION = "fusestep", 2
 _FEATURES: frozenset[str] = frozenset()  # that a file may require, and this version knows
@@ -58,6 +58,9 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
     progress = {key: value for key, value in state_dict.items() if key != "state"}
     metadata = {"format": FORMAT, "version": str(VERSION), "requires": "[]", "checksum": "0" * 64}
     metadata |= {"config": json.dumps(config), "progress": json.dumps(progress)}
+    if paired := [name for name, (_, layout) in arrays.items() if layout.dtype in PARTS]:
+        metadata["complex"] = json.dumps(paired)
+        arrays = {name: (array, in_reals(layout)) for name, (array, layout) in arrays.items()}
     header: dict[str, Any] = {"__metadata__": metadata}
     order, end = sorted(arrays, key=lambda name: -arrays[name][1].itemsize), 0  # which aligns them all
     for name in order:
@@ -74,7 +77,7 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
         draft.write(encoded_header())
         fingerprints = {}
         for name in order:
-            on_host = host_array(arrays[name][0], copy=False)
+            on_host = as_reals(host_array(arrays[name][0], copy=False))
             fingerprints[name] = _fingerprint(on_host)
             draft.write(_bytes_of(on_host))
             del on_host  # Before the next is made.
@@ -125,13 +128,14 @@ def read(file: File) -> Contents:
             state_dict["state"] = {path: {} for path in state_dict["counts"]}
             stream.seek(_LENGTH.size + _LENGTH.unpack(stream.read(_LENGTH.size))[0])
             has_checksum = metadata["version"] != "1" or "checksum" in metadata
+            paired = set(json.loads(metadata.get("complex", "[]")))
             for name, code, shape in tensors:
                 array = np.empty(math.prod(shape), numpy_dtype(_DTYPES[code])).reshape(shape)
                 if stream.readinto(_bytes_of(array)) != array.nbytes:
                     raise ValueError("it is cut short")
                 path, _, slot = name.removeprefix("state/").rpartition("/")
                 state_dict["state"][path][slot], fingerprints[name] = (
-                    array,
+                    as_complex(array) if name in paired else array,
                     has_checksum and _fingerprint(array),
                 )
             is_intact = not has_checksum or metadata["checksum"] == _checksum(metadata, fingerprints)

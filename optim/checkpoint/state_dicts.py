@@ -1,6 +1,6 @@
 """State dicts: all that training has changed in an optimizer, as plain data on the host."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from ...kernels.interface import (
     CPU,
     RESIDUAL,
-    Algorithm,
     check_float,
     describe,
     numpy_dtype,
     on_host,
     options,
 )
+from ..accumulation import SUM, SavedSums
 from ..settings import Settings
 from ..state import State, check_slot_names, lasting_slots
 from .config import assigned_options
@@ -31,6 +31,9 @@ class Saved(NamedTuple):
     counts: dict[str, int]
     ledger: dict[str, float]
     assigned: Mapping[str, Any] = {}  # the options that were set during the run, as a config has them
+    accumulated: int = 0  # calls since the last step. Their sums are among the entries.
+    summed_rows: Mapping[str, list[int]] = {}
+    carried: Mapping[str, Mapping[str, float]] = {}
 
 
 def _checked(array: Any, path: str, slot: str) -> Any:
@@ -47,6 +50,15 @@ def host_array(array: Any, copy: bool) -> NDArray[Any]:
     return np.array(on_host(buffer), numpy_dtype(buffer.layout.dtype), order="C", copy=must_copy or None)
 
 
+def as_reals(array: NDArray[Any]) -> NDArray[Any]:
+    """A complex array in C order gets a last axis, of its two parts."""
+    return array[..., None].view(array.real.dtype) if np.iscomplexobj(array) else array
+
+
+def as_complex(parts: NDArray[Any]) -> NDArray[Any]:
+    return parts.view(f"c{2 * parts.itemsize}").squeeze(-1)
+
+
 def on_the_host(state_dict: dict[str, Any], copy: bool) -> dict[str, Any]:
     entries = state_dict["state"].items()
     return state_dict | {
@@ -54,32 +66,47 @@ def on_the_host(state_dict: dict[str, Any], copy: bool) -> dict[str, Any]:
     }
 
 
-def take(algorithm: Algorithm, settings: Settings, state: State) -> dict[str, Any]:
+def take(settings: Settings, state: State, sums: SavedSums) -> dict[str, Any]:
     """With the live arrays."""
     state.counts.catch_up()
-    ledger = state.counts.ledger
+    ledger, entries = state.counts.ledger, dict(state.entries)
+    for path, array in sums.arrays.items():
+        entries[path] = {**entries.get(path, {}), SUM: array}
+    carried = {path: state.counts.carried_by(path) for path in state.entries if state.counts.carried}
     return {
-        "algorithm": algorithm.name,
+        "algorithm": settings.algorithm.name,
         **{name: int(getattr(ledger, name)) for name in _COUNTERS},
         "loss_scale": None if settings.values["loss_scale"] is None else ledger.loss_scale,
         **({"assigned": assigned} if (assigned := assigned_options(settings)) else {}),
-        "counts": {path: state.counts.of(path) for path in state.entries},
+        **({"accumulated": sums.calls, "summed_rows": sums.rows} if sums.calls else {}),
+        **({"carried": carried} if any(carried.values()) else {}),
+        "counts": {path: state.counts.of(path) if path in state.entries else 0 for path in entries},
         "state": {
             path: {slot: _checked(array, path, slot) for slot, array in slots.items()}
-            for path, slots in state.entries.items()
+            for path, slots in entries.items()
         },
     }
 
 
+def without_sums(saved: Saved) -> tuple[dict[str, dict[str, Any]], dict[str, int], SavedSums]:
+    """The optimizer's own entries and counts, and the sums."""
+    entries, counts, arrays = saved.entries, saved.counts, {}
+    for path in [path for path, slots in entries.items() if saved.accumulated and SUM in slots]:
+        arrays[path] = entries[path].pop(SUM)
+        if not entries[path] and not counts[path]:
+            del entries[path], counts[path]
+    return entries, counts, SavedSums(saved.accumulated, arrays, saved.summed_rows)
+
+
 def read(
     given: Any,
-    algorithm: Algorithm,
     settings: Settings,
     present: Mapping[str, Mapping[str, Any]],
     copy: bool,
     has_the_options: bool = False,
 ) -> Saved:
     """Shapes must be those of any state that is `present`."""
+    algorithm = settings.algorithm
     if not isinstance(given, Mapping) or not all(key in given for key in _KEYS):
         raise ValueError(
             f"a state dict has the keys {', '.join(_KEYS)}; for another system's, use compat.load_state"
@@ -97,17 +124,32 @@ def read(
             path: options.count(f"the count of {path!r}", count) for path, count in given["counts"].items()
         }
         entries, assigned = {}, dict(given.get("assigned", {}))
-        lasting = [
-            name for name, when in lasting_slots(algorithm).items() if has_the_options or when in assigned
-        ]
+        accumulated = options.count("accumulated", given.get("accumulated", 0))
+        in_flux = settings.slots_in_flux({*assigned, *settings.assigned})
+        spare = (lasting_slots(algorithm) if has_the_options else set()) | ({SUM} if accumulated else set())
         for path, slots in given["state"].items():
-            check_slot_names(path, slots, settings.for_path(path).slots, lasting)
+            own, is_new = settings.for_path(path), accumulated and [*slots] == [SUM] and not counts[path]
+            if settings.membership.has_met(path) and not is_new:  # Otherwise its first step checks them.
+                check_slot_names(
+                    path, slots, own.slots, in_flux, spare | ({"ema"} if own.ema is not None else set())
+                )
             entries[path] = {
                 slot: host_array(_checked(array, path, slot), copy) for slot, array in slots.items()
             }
             _check_entry(path, entries[path], present.get(path, {}))
-            entries[path] = _in_one_dtype(entries[path])
-        return Saved(entries, counts, ledger, assigned)
+            entries[path] = _in_one_dtype(entries[path], algorithm.slots)
+        rows = {
+            path: [options.count(f"a summed row of {path!r}", row) for row in own]
+            for path, own in given.get("summed_rows", {}).items()
+        }
+        for path, indices in rows.items():
+            if SUM not in entries.get(path, ()) or max(indices, default=-1) >= len(entries[path][SUM]):
+                raise ValueError(f"the summed rows of {path!r} are not those of a sum")
+        carried = {
+            path: {name: options.finite(f"the {name} of {path!r}", value) for name, value in own.items()}
+            for path, own in given.get("carried", {}).items()
+        }
+        return Saved(entries, counts, ledger, assigned, accumulated, rows, carried)
     except (TypeError, AttributeError) as error:
         raise ValueError(f"the state dict is malformed: {error}") from None
 
@@ -120,12 +162,10 @@ def _check_entry(path: str, slots: Mapping[str, NDArray[Any]], present: Mapping[
         raise ValueError(f"the residual of {path!r} must be {RESIDUAL}")
 
 
-def _in_one_dtype(slots: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """The narrowest that holds them all."""
-    dtypes = {array.dtype.name for slot, array in slots.items() if slot != "residual"}
+def _in_one_dtype(slots: dict[str, NDArray[Any]], names: Collection[str]) -> dict[str, NDArray[Any]]:
+    """Those that are named, in the narrowest that holds them all."""
+    dtypes = {array.dtype.name for slot, array in slots.items() if slot in names}
     if len(dtypes) < 2:
         return slots
-    wide = "float64" if "float64" in dtypes else "float32"
-    return {
-        slot: array if slot == "residual" else array.astype(wide, copy=False) for slot, array in slots.items()
-    }
+    wide = np.result_type("float32", *(dtype for dtype in dtypes if dtype != "bfloat16"))
+    return {slot: array.astype(wide, copy=False) if slot in names else array for slot, array in slots.items()}

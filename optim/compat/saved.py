@@ -17,6 +17,7 @@ class _Saved(NamedTuple):
     steps: int | None = None
     counts: Mapping[Any, int] = {}
     names: Mapping[Any, str] = {}  # that were saved for the positions
+    carried: Mapping[Any, Mapping[str, float]] = {}
 
 
 def _floats(values: Any, dtype: str) -> Any:
@@ -63,10 +64,9 @@ def _tfjs(saved: Any, opt: Optimizer) -> _Saved:
 
 def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
     entries: dict[Any, dict[str, Any]] = {}
-    counts = {}
+    counts, carried = {}, {}
     for key, slots in saved["state"].items():
         position = int(key) if str(key).isdigit() else key  # JSON turns the numbers into strings.
-        # mu_product follows from the count.
         arrays = {
             slot: value
             for slot, value in slots.items()
@@ -74,6 +74,8 @@ def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
         }
         if "step" in slots:
             counts[position] = int(slots["step"])
+        if "mu_product" in slots:
+            carried[position] = {"mu_product": float(slots["mu_product"])}
         if ("mu_product" in slots) != (stepper_of(opt).algorithm.name == "nadam") and arrays:
             raise ValueError(
                 f"the state of {key!r} is not for {type(opt).__name__}: only NAdam has a mu_product"
@@ -86,7 +88,7 @@ def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
         for group in groups
         for k, name in zip(group["params"], group.get("param_names", ()), strict=False)
     }
-    return _Saved(entries, max(counts.values(), default=None), counts, names)
+    return _Saved(entries, max(counts.values(), default=None), counts, names, carried)
 
 
 _READERS: dict[str, Callable[[Any, Optimizer], _Saved]] = {
@@ -157,7 +159,7 @@ def load_state(
     try:
         found = _READERS[system](saved, opt)
         total = (found.steps or 0) if steps is None else steps
-        state, counts = {}, {}
+        state, counts, carried = {}, {}, {}
         if found.names:
             paths = _paths_by_name(found.names, paths)
         for position, (key, slots) in enumerate(found.entries.items()):
@@ -167,13 +169,14 @@ def load_state(
                 slot: _floats(v, "float64") if isinstance(v, list | float) else v for slot, v in slots.items()
             }
             counts[path] = found.counts.get(key, max(total, 1))  # State exists, so the first step is past.
+            carried[path] = found.carried.get(key, {})
         fresh = {
             "algorithm": stepper_of(opt).algorithm.name,
             "good_steps": 0,
             "skips_in_a_row": 0,
             "loss_scale": opt.loss_scale,
         }
-        opt.load_state_dict({**fresh, "steps": total, "counts": counts, "state": state})
+        opt.load_state_dict({**fresh, "steps": total, "counts": counts, "carried": carried, "state": state})
     except ValueError as error:
         raise ValueError(f"cannot load the state of {system}: {error}") from None
     except (KeyError, TypeError, AttributeError) as error:

@@ -17,7 +17,7 @@ def digest(facts: Sequence[str]) -> int:
     return int.from_bytes(hashlib.blake2b("\n".join(facts).encode(errors="replace"), digest_size=7).digest())
 
 
-def gathered(comm: Any, values: Sequence[float], dtype: Any) -> list[list[Any]]:
+def _gathered(comm: Any, values: Sequence[float], dtype: Any) -> list[list[Any]]:
     """Each rank's values, in the order of the ranks."""
     everyones = np.empty((comm.Get_size(), len(values)), dtype)
     comm.Allgather(np.array(values, dtype), everyones)
@@ -27,7 +27,7 @@ def gathered(comm: Any, values: Sequence[float], dtype: Any) -> list[list[Any]]:
 
 def require_close(comm: Any, values: Sequence[float], label: str) -> None:
     """Not equal, since two machines' cosines may differ in the last digit."""
-    rows = gathered(comm, values, np.float64) if values else []
+    rows = _gathered(comm, values, np.float64) if values else []
     for rank, row in enumerate(rows):
         if row != rows[0] and not np.allclose(row, rows[0], rtol=1e-9, atol=1e-15 * max(rows[0])):
             raise ValueError(f"the ranks differ: {label} are {rows[0]} on rank 0, and {row} on rank {rank}")

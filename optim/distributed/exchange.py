@@ -23,6 +23,7 @@ from ...kernels.interface import (
     address_of,
     converter,
     flat_view,
+    in_reals,
     is_c_contiguous,
     on_host,
 )
@@ -85,7 +86,7 @@ class Exchange(Survey):
         return self.paths[index] in self._stepper.state.entries
 
     def check_tie(self, owner: int, index: int) -> None:
-        check_tie(self._stepper.settings, self.paths[owner], self.paths[index])
+        check_tie(self._stepper.settings, self, owner, index)
 
     def sum_rows(self, held: Held, index: int) -> NoReturn:
         raise TypeError(
@@ -97,6 +98,7 @@ class Exchange(Survey):
             if hasattr(self.leaf(index, operand), "__cuda_array_interface__"):
                 self._refuse_cuda(index, operand)
         super().adopt(held, index)
+        self._stepper.settings.membership.meet(self.paths[self.tensors[index].owner], self.param_at(index))
         self.meet(index, has_state=bool(self._stepper.settings.for_path(self.paths[index]).slots))
 
     def read_trees(self, held: Held, params: Any, grads: Any, zero_grads: bool, facts: Facts) -> None:
@@ -104,7 +106,10 @@ class Exchange(Survey):
         (leaves, owners), facts.flags = self.list_leaves(held, params, grads, zero_grads)
         if len(self._names) != len(self.paths):
             self._meet_paths()
-        self._sorted_leaves, names = leaves, self._names
+        self._sorted_leaves, names, sums = leaves, self._names, self._stepper.sums
+        if sums and sums.calls and self._stepper.applies_next():  # Earlier calls' weights are stepped too.
+            summed = set(sums.paths())
+            facts.flags = facts.flags | [name in summed for name in names[leaves].tolist()]
         facts.summarise(
             int(self._path_digests[leaves] @ self._path_digests[owners]),
             lambda: (
@@ -174,10 +179,11 @@ class Exchange(Survey):
         return Wholes(addresses, arrays)
 
     def _irregular(self, held: Held, operand: int) -> dict[int, Array]:
-        return {
-            job: on_host(held.describe(self.leaf(self.stepped_as(self._active.owners[job]), operand), ""))
+        buffers = {
+            job: held.describe(self.leaf(self.stepped_as(self._active.owners[job]), operand), "")
             for job in self._active.irregular[operand]
         }
+        return {job: on_host(own._replace(layout=in_reals(own.layout))) for job, own in buffers.items()}
 
     def _describe(self, owners: Array, numbers: Array, content: bytes) -> _Active:
         for form in range(len(self._form_facts), len(self.form_layouts)):
@@ -247,7 +253,8 @@ class Exchange(Survey):
         )
 
     def _meet_form(self, form: int, tensor: int) -> None:
-        param, grad = self.layouts(form)
+        given, grad = self.layouts(form)
+        param, grad = in_reals(given), grad and in_reals(grad)
         if param.device != CPU:
             self._refuse_cuda(tensor, PARAM)
         is_wide = "float64" in (param.dtype, grad and grad.dtype)
@@ -255,7 +262,7 @@ class Exchange(Survey):
             layout is None or (is_c_contiguous(layout) and not layout.swapped) for layout in (param, grad)
         ]
         grad_dtype = FLOATS.index(grad.dtype) if grad else -1
-        facts = (digest([_outline(param)]) * 2 + 1, FLOATS.index(param.dtype), is_wide, grad_dtype, regular)
+        facts = (digest([_outline(given)]) * 2 + 1, FLOATS.index(param.dtype), is_wide, grad_dtype, regular)
         self._form_facts = np.append(self._form_facts, np.array(facts, _FORM))
 
     def _refuse_cuda(self, index: int, operand: int) -> NoReturn:

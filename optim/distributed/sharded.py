@@ -1,73 +1,45 @@
 """Data-parallel steps over MPI, with each rank keeping the state of its share of the elements."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ...kernels.interface import (
-    Backend,
+    OWN_GRADIENTS,
     Held,
-    Layout,
     Squares,
     StepResult,
-    Template,
     add_sums,
     address_of,
+    gathered,
     get_num_threads,
     in_new_containers,
-    is_compensated,
     options,
     set_num_threads,
     signals_deferred,
     usable_cores,
 )
+from .. import averaging
+from ..accumulation import SUM
 from ..checkpoint import file as checkpoint
 from ..checkpoint import state_dicts
+from ..checkpoint.config import assigned_options
 from ..optimizer import Optimizer, stepper_of
-from ..planner import Planner
-from ..settings import Rate
-from ..stepper import Stepper
-from .agreement import Facts, gathered, holds_everywhere, require_close, together
+from ..stepper import Call
+from .agreement import Facts, holds_everywhere, require_close, together
 from .buckets import Buckets, Memory, Wholes
 from .exchange import Exchange
-from .shares import Array, Bounds, Partition, flat_copy
-
-
-class _Shares:
-    """Which elements of each path are this rank's."""
-
-    def __init__(self, stepper: Stepper, comm: Any) -> None:
-        self._stepper, self._rank = stepper, comm.Get_rank()
-        self._ranks = comm.Get_size()
-        self.partition = Partition(self._ranks)
-        self.shapes: dict[str, tuple[int, ...]] = {}  # of the whole tensors that the state is a share of
-        self.first_elements: dict[str, int] = {}
-
-    def start_over(self) -> None:
-        self.partition = Partition(self._ranks)
-
-    def check_shape(self, path: str, shape: tuple[int, ...]) -> None:
-        if self._stepper.state.entries.get(path) and self.shapes.get(path, shape) != shape:
-            raise ValueError(f"the state of {path!r} is for the shape {self.shapes[path]}, not {shape}")
-
-    def bounds_for(self, path: str, param: Layout) -> Bounds:
-        self.check_shape(path, param.shape)
-        own = self._stepper.settings.for_path(path)
-        has_state = own.slots or is_compensated(Template(rounding=own.given["rounding"]), param)
-        bounds = self.partition.bounds(path, param.size, takes_its_turn=bool(has_state))
-        if self.first_elements.get(path, bounds[self._rank]) != bounds[self._rank]:
-            self._stepper.state.changes.paths.add(path)  # Its noise starts elsewhere.
-        self.shapes[path], self.first_elements[path] = param.shape, bounds[self._rank]
-        return bounds
+from .shares import Array, Shares, flat_copy
 
 
 class _Ready(NamedTuple):
     exchange: Exchange
-    plan: Planner
-    backends: list[Backend]
+    call: Call
+    varying_cells: list[float]
 
 
 class Sharded:
@@ -76,7 +48,7 @@ class Sharded:
     State that `opt` already has, as from `optim.load`, is split among the ranks.
     """
 
-    # An option that was assigned here would have no effect.
+    # Another library's name for an option would have no effect.
     __slots__ = (
         "__weakref__",
         "_comm",
@@ -103,7 +75,7 @@ class Sharded:
             facts += [config["class"], *(f"{name}={value}" for name, value in config["options"].items())]
             whole = stepper_of(opt).live_state_dict()
         self._opt, self._stepper, self._comm = opt, stepper_of(opt), comm
-        self._shares = _Shares(self._stepper, comm)
+        self._shares = Shares(self._stepper, comm)
         self._exchange: Exchange | None = None
         self._failure: Exception | None = None
         self._last_tensors: bytes | None = None
@@ -112,31 +84,30 @@ class Sharded:
         self._stepper.first_elements = self._shares.first_elements
         _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
 
-    def step(self, params: Any, grads: Any, zero_grads: bool = False) -> StepResult:
+    def step(self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False) -> StepResult:
         """Step on the mean of the ranks' gradients. All ranks end with the same bits in what was updated."""
         stepper, comm, held = self._stepper, self._comm, Held()
+        params = self._listed(params, grads)
         with stepper.lock:
             ready = self._is_steady and self._prepare_as_last_time(held, params, grads, zero_grads)
             held = held if ready else Held()
-            exchange, plan, backends = ready or self._prepare(held, params, grads, zero_grads)
-            require_close(
-                comm, plan.varying_cells() if plan.written_lr is None else [], "the schedules' rates"
-            )
-            plan.commit()
-
+            exchange, call, varying_cells = ready or self._prepare(held, params, grads, zero_grads)
+            require_close(comm, varying_cells, "the schedules' rates")
             with signals_deferred():
                 exchange.average_gradients(held)
-                result = plan.engine.step(backends, held, self._add_over_ranks)
+                result = stepper.run(call, self._add_over_ranks)
                 if result.applied:
                     exchange.gather_params(held)
                 if zero_grads:
                     exchange.engine.clear(exchange.engine.choose_streams(held, None))
-            stepper.keep(plan)
             self._exchange = None if exchange.is_worn else exchange
             return result
 
-    def bind(self, params: Any, grads: Any, zero_grads: bool = False) -> Callable[[], StepResult]:
+    def bind(
+        self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False
+    ) -> Callable[[], StepResult]:
         """A function that steps these buffers. Ranks must agree at every step, so each step checks them."""
+        params = self._listed(params, grads)
         with self._stepper.lock:
             held = Held()
             exchange, is_wide = self._agree_on_trees(held, params, grads, zero_grads)
@@ -144,7 +115,18 @@ class Sharded:
                 exchange.shares(held, is_wide)
             exchange.note_gradients()
             self._exchange = exchange
-        return partial(self.step, in_new_containers(params), in_new_containers(grads), zero_grads)
+        params = in_new_containers(params, grads is OWN_GRADIENTS)
+        return partial(self.step, params, in_new_containers(grads), zero_grads)
+
+    @contextlib.contextmanager
+    def averaged(self, params: Any) -> Iterator[None]:
+        """A block in which every rank's `params` hold the whole averages."""
+        with contextlib.ExitStack() as stack:
+            whole = self._gather_state(keep=True, only="ema")["state"]
+            with together(self._comm):
+                averages = {path: whole[path]["ema"] for path in averaging.own_averages(self._stepper)}
+                stack.enter_context(averaging.averaged(self._stepper, params, averages))
+            yield
 
     def save(self, file: checkpoint.File) -> None:
         """Rank 0 writes an ordinary checkpoint, which resumes on any number of ranks, or without MPI."""
@@ -166,9 +148,15 @@ class Sharded:
         stepper, shares, rank = self._stepper, self._shares, self._comm.Get_rank()
         with stepper.lock:
             with together(self._comm) as facts:
-                saved = state_dicts.read(
-                    state_dict, stepper.algorithm, stepper.settings, {}, False, has_the_options
-                )
+                saved = state_dicts.read(state_dict, stepper.settings, {}, False, has_the_options)
+                for path in saved.summed_rows:
+                    raise ValueError(f"the sum of {path!r} is of Rows, which Sharded does not take")
+                entries = saved.entries.items()
+                complex_paths = {path for path, slots in entries if any(map(np.iscomplexobj, slots.values()))}
+                for path in complex_paths:
+                    saved.entries[path] = {
+                        slot: state_dicts.as_reals(a) for slot, a in saved.entries[path].items()
+                    }
                 shapes = {
                     path: array.shape for path, slots in saved.entries.items() for array in slots.values()
                 }
@@ -176,18 +164,21 @@ class Sharded:
                 for path, shape in shapes.items():
                     shares.check_shape(path, shape)
                 facts += [
-                    str(saved.ledger),
+                    f"{saved.ledger}, {saved.accumulated} calls accumulated",
                     *sorted(f"{path}: {shape}" for path, shape in shapes.items()),
                     *_inventory(saved.entries, saved.counts),
                 ]
             # In the order in which the run met them, and so split as they were there.
             shares.start_over()
             for path in self._comm.bcast(list(shapes)):
-                start, stop = shares.partition.bounds(path, math.prod(shapes[path]))[rank : rank + 2]
+                has_state = [*saved.entries[path]] != [SUM] or shares.needs_state(path)
+                start, stop = shares.partition.bounds(path, math.prod(shapes[path]), has_state)[
+                    rank : rank + 2
+                ]
                 saved.entries[path] = {
                     slot: flat_copy(array, start, stop) for slot, array in saved.entries[path].items()
                 }
-            shares.shapes, self._exchange = shapes, None
+            shares.shapes, shares.complex_paths, self._exchange = shapes, complex_paths, None
             stepper.start_from(saved)
 
     def get_config(self) -> dict[str, Any]:
@@ -208,17 +199,18 @@ class Sharded:
     def steps(self) -> int:
         return self._opt.steps
 
-    @property
-    def loss_scale(self) -> float:
-        return self._opt.loss_scale
+    def __getattr__(self, name: str) -> Any:
+        """The optimizer's options."""
+        if name.startswith("_") or name not in self._stepper.settings.as_given():
+            raise AttributeError(f"'Sharded' object has no attribute {name!r}")
+        return getattr(self._opt, name)
 
-    @property
-    def lr(self) -> float:
-        return self._opt.lr
-
-    @lr.setter
-    def lr(self, value: Rate) -> None:
-        self._opt.lr = value
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name not in self._stepper.settings.as_given():
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._opt, name, value)
+            self._exchange = None if name == "groups" else self._exchange  # Its functions need whole tensors.
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Sharded optimizer cannot be copied or pickled; use save or state_dict")
@@ -244,22 +236,35 @@ class Sharded:
         self._is_steady = holds_everywhere(self._comm, facts if ready else None)
         if self._is_steady:
             self._exchange = None
-        elif ready and not ready.plan.adopted:
-            self._stepper.keep(ready.plan)
+        elif ready:
+            self._stepper.keep(ready.call)
         return ready if self._is_steady else None
 
     def _read_trees(
         self, exchange: Exchange, held: Held, params: Any, grads: Any, zero_grads: bool, facts: Facts
     ) -> None:
+        if isinstance(params, Exception):
+            raise params
         exchange.read_trees(held, params, grads, options.flag("zero_grads", zero_grads), facts)
-        lr = self._stepper.settings.values["lr"]
-        facts += [f"steps={self.steps}", f"lr={'a schedule' if callable(lr) else lr}"]
+        settings, sums = self._stepper.settings, self._stepper.sums
+        lr, calls = settings.values["lr"], sums.calls if sums else 0
+        facts += [f"steps={self.steps}", f"accumulated={calls}", f"lr={'a schedule' if callable(lr) else lr}"]
+        facts += [f"{name}={value}" for name, value in assigned_options(settings).items() if name != "lr"]
+
+    @staticmethod
+    def _listed(params: Any, grads: Any) -> Any:
+        """Or the error, for all ranks to raise together."""
+        try:
+            return gathered(params) if grads is OWN_GRADIENTS else params
+        except Exception as error:
+            return error
 
     def _prepare_shares(self, held: Held, exchange: Exchange, is_wide: Array, facts: Facts) -> _Ready:
         self._stepper.warn_of_suspicions(exchange)
-        plan, backends = self._stepper.prepare(held, *exchange.shares(held, is_wide), False, None)
-        facts.append(f"{len(plan.varying_cells()) if plan.written_lr is None else 0} scheduled rates")
-        return _Ready(exchange, plan, backends)
+        call = self._stepper.prepare(held, *exchange.shares(held, is_wide), False, None)
+        cells = call.update.plan.rows.varying_cells() if call.update else []
+        facts.append(f"{len(cells)} scheduled rates" if call.update else "no step")
+        return _Ready(exchange, call, cells)
 
     def _agree_on_trees(
         self, held: Held, params: Any, grads: Any, zero_grads: bool
@@ -277,10 +282,14 @@ class Sharded:
         self._is_steady, self._last_tensors = tensors is not None and tensors == self._last_tensors, tensors
         return exchange, on_tensors.flags
 
-    def _add_over_ranks(self, sums: Squares) -> Squares:
-        return add_sums(gathered(self._comm, sums, np.float64))
+    def _add_over_ranks(self, sums: Squares, norms: Array) -> Squares:
+        everyones = np.empty((self._comm.Get_size(), len(sums) + len(norms)))
+        self._comm.Allgather(np.append(sums, norms), everyones)
+        with np.errstate(all="ignore"):
+            norms[:] = np.hypot.reduce(everyones[:, len(sums) :])
+        return add_sums(everyones[:, : len(sums)].tolist())
 
-    def _gather_state(self, keep: bool) -> dict[str, Any]:
+    def _gather_state(self, keep: bool, only: str | None = None) -> dict[str, Any]:
         with together(self._comm) as facts:
             taken = state_dicts.on_the_host(self._stepper.live_state_dict(), copy=False)
             facts += _inventory(taken["state"], taken["counts"])
@@ -288,6 +297,7 @@ class Sharded:
                 (path, slot): array
                 for path, slots in sorted(taken["state"].items())
                 for slot, array in sorted(slots.items())
+                if only in (None, slot)
             }
             for path in sorted({path for path, _ in shares}.difference(self._shares.shapes)):
                 raise ValueError(f"the state of {path!r} is a share of no parameter that has been stepped")
@@ -312,7 +322,12 @@ class Sharded:
             targets = Wholes(np.array([address_of(wholes[key]) for key in keys]), {}) if keep else None
             buckets.gather(np.array([address_of(shares[key]) for key in keys]), targets)
         for (path, slot), whole in wholes.items():
-            taken["state"][path][slot] = whole
+            taken["state"][path][slot] = (
+                state_dicts.as_complex(whole) if path in self._shares.complex_paths else whole
+            )
+        for key in ("counts", "state"):  # A path with only a sum may have been met before one with state.
+            met = {path: taken[key][path] for path in self._shares.partition.paths() if path in taken[key]}
+            taken[key] = met | taken[key]
         return taken
 
 

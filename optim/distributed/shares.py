@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels.interface import PARTS, Layout, Template, in_reals, is_compensated
+from ..stepper import Stepper
+
 Array = NDArray[Any]
 Bounds = Sequence[int]  # Rank r owns the elements from bounds[r] up to bounds[r + 1], in C order.
 
@@ -18,6 +21,10 @@ class Partition:
     def __init__(self, ranks: int) -> None:
         self._ranks, self._next = ranks, 0
         self._bounds: dict[tuple[str, int], Bounds] = {}
+
+    def paths(self) -> list[str]:
+        """In the order that they were met."""
+        return [path for path, _ in self._bounds]
 
     def bounds(self, path: str, size: int, takes_its_turn: bool = True) -> Bounds:
         """All ranks must ask for new tensors in the same order.
@@ -65,3 +72,39 @@ def flat_copy(array: Array, start: int, stop: int) -> Array:
     for box, part in beside(array, start, run):
         part[...] = box
     return run
+
+
+class Shares:
+    """Which elements of each path are this rank's."""
+
+    def __init__(self, stepper: Stepper, comm: Any) -> None:
+        self._stepper, self._rank = stepper, comm.Get_rank()
+        self._ranks = comm.Get_size()
+        self.partition = Partition(self._ranks)
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of the whole tensors that the state is a share of
+        self.complex_paths: set[str] = set()  # Their shapes have a last axis, of the two parts.
+        self.first_elements: dict[str, int] = {}
+
+    def start_over(self) -> None:
+        self.partition = Partition(self._ranks)
+
+    def check_shape(self, path: str, shape: tuple[int, ...]) -> None:
+        if self._stepper.state.entries.get(path) and self.shapes.get(path, shape) != shape:
+            raise ValueError(f"the state of {path!r} is for the shape {self.shapes[path]}, not {shape}")
+
+    def needs_state(self, path: str) -> bool:
+        own = self._stepper.settings.for_path(path)
+        return bool(own.slots) or own.ema is not None
+
+    def bounds_for(self, path: str, param: Layout) -> Bounds:
+        own, is_complex, param = self._stepper.settings.for_path(path), param.dtype in PARTS, in_reals(param)
+        self.check_shape(path, param.shape)
+        if is_complex and own.given["state_dtype"] in ("float16", "bfloat16"):
+            raise TypeError(f"parameter {path!r} is complex, so its state cannot be 16-bit; give it a group")
+        (self.complex_paths.add if is_complex else self.complex_paths.discard)(path)
+        has_residual = is_compensated(Template(rounding=own.given["rounding"]), param)
+        bounds = self.partition.bounds(path, param.size, self.needs_state(path) or has_residual)
+        if self.first_elements.get(path, bounds[self._rank]) != bounds[self._rank]:
+            self._stepper.state.changes.paths.add(path)  # Its noise starts elsewhere.
+        self.shapes[path], self.first_elements[path] = param.shape, bounds[self._rank]
+        return bounds

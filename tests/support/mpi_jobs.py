@@ -162,7 +162,7 @@ def errors_reach_every_rank():
     with pytest.raises(TypeError, match="pickled"):
         pickle.dumps(sharded)
     with pytest.raises(AttributeError):
-        sharded.weight_decay = 0.1
+        sharded.learning_rate = 0.1
     with pytest.raises(ValueError, match="read-only"):
         sharded.bind({"w": np.broadcast_to(np.ones(5), 5)} if odd else params, good[1])
     for schedule, message in ((lambda n: 1 + odd, "rates"), (lambda n: -odd, "schedule")):

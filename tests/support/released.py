@@ -35,6 +35,16 @@ OPTIMIZERS = {
     "tfjs": lambda: compat.like("tfjs", "AdadeltaOptimizer", learningRate=0.1),
 }
 
+SINCE_VERSION_2 = {
+    "features": lambda: optim.NAdam(
+        schedules.join([0.1, schedules.wsd(0.1, 9, 8)], [1]),
+        betas=(schedules.linear(0.9, 9, end=0.5), 0.9),
+        ema=0.5,
+        accumulate=2,
+        bounds=(None, 0.5),
+    ),
+}
+
 
 def tree(step):
     def values(*shape):
@@ -54,7 +64,7 @@ def advance(opt, params, steps):
 
 def main(folder):
     records = {}
-    for name, make in OPTIMIZERS.items():
+    for name, make in (OPTIMIZERS | SINCE_VERSION_2).items():
         opt = make()
         params = advance(opt, tree(0), range(3))
         opt.save(folder / f"{name}.safetensors")

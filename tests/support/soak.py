@@ -8,6 +8,7 @@ import gc
 import itertools
 import sys
 import time
+import warnings
 
 import ml_dtypes  # noqa: F401 (lets NumPy find "bfloat16" by name)
 import numpy as np
@@ -37,6 +38,7 @@ def episode(driver, seed):
     guards = [{}, {"skip_nonfinite": True}, {"loss_scale": optim.DynamicScale(2, interval=4)}][
         rng.integers(3)
     ]
+    features = {"accumulate": 2, "ema": 0.5, "bounds": (-9, 9)} if rng.random() < 0.3 else {}
     shapes = [SHAPES[k] for k in rng.integers(len(SHAPES), size=rng.integers(1, 12))]
     ordinals = rng.integers(2, size=len(shapes)) * (rng.random() < 0.2)
     driver.backwards = bool(rng.integers(2))
@@ -46,12 +48,14 @@ def episode(driver, seed):
 
     expected = {k: laid_out(rng, np.zeros(shape, dtype)) for k, shape in enumerate(shapes)}
     params = {k: put(k, array) for k, array in expected.items()}
-    on_cpu, on_gpu = (optim.SGD(1, momentum=1, **guards) for _ in range(2))
+    on_cpu, on_gpu = (optim.SGD(1, momentum=1, **guards, **features) for _ in range(2))
     verdicts, kept = [], []
     gc.set_threshold(int(rng.choice([5, 700])))  # Finalizers then run at many points.
     try:
         for _ in range(12):
-            chosen = rng.permutation(len(shapes))[: rng.integers(1, len(shapes) + 1)].tolist()
+            chosen = rng.permutation(len(shapes))[
+                : None if features else rng.integers(1, len(shapes) + 1)
+            ].tolist()
             grads = {k: laid_out(rng, np.array(rng.integers(-3, 4, shapes[k]), grad_dtype)) for k in chosen}
             if guards and rng.random() < 0.2:
                 grads[chosen[0]][...] = np.inf
@@ -82,6 +86,7 @@ def episode(driver, seed):
 
 if __name__ == "__main__":
     driver, end = devices.emulated_driver(), time.monotonic() + 60 * float(sys.argv[1])
+    warnings.filterwarnings("ignore", "no parameter claims")  # Copies are stepped on subsets.
     for seed in itertools.count():
         episode(driver, seed)
         if time.monotonic() > end:

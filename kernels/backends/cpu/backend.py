@@ -15,12 +15,12 @@ from ...common.counts import Counts
 from ...common.dtypes import numpy_dtype
 from ...common.layout import Buffer, Layout
 from ...common.records import CELL, address_of
-from ...common.tables import MEASURE, Geometry, Route, Work
+from ...common.tables import MEASURE, WHOLE_STEP, Geometry, Route, Work
 from ...interop.reader import Held
 from ...interop.views import typed_view
 from ..protocol import CompiledStep
 from . import loop, tiles
-from .passes import WHOLE_STEP, Machinery, run_or_locate
+from .passes import Machinery, run_or_locate
 
 _LINE, _PAGE = 64, 4096
 _STAGGERED_FROM = 1 << 18  # bytes
@@ -32,6 +32,9 @@ class CpuBackend:
         self._machinery = Machinery(memory=id(self._memory))
         self._address, self._run = address_of(self._machinery), entry(run_or_locate)
         self.compiled_step: CompiledStep | None = CompiledStep(self._run(0, 0, 0), self._address)
+        if algorithm and algorithm.carries:  # Then it counts for tensors that it does not update.
+            with algorithm.explaining_errors():
+                self._load_filler(algorithm)
 
     def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> NDArray[Any]:
         size = layout.size * layout.itemsize
@@ -53,8 +56,7 @@ class CpuBackend:
     def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
         if isinstance(subject, Variant):
             route = Route(kernel=loop.update_loop(subject).address)
-            self._machinery.fill = loop.filler(subject.algorithm).address
-            self._machinery.constant_bytes = coefficients.constant_cells(subject.algorithm) * CELL
+            self._load_filler(subject.algorithm)
         else:
             route = Route(kernel=(loop.norm_loop if kind == MEASURE else loop.clear_loop)(subject).address)
         if geometry is not None:
@@ -68,14 +70,23 @@ class CpuBackend:
         return False
 
     def step(self, work: Work, counts: Counts) -> None:
-        if not self._machinery.decide and work.guarded:
-            self._machinery.decide = loop.decider().address
+        if work.norms and not self._machinery.decide:
+            self._load_verdict()
         self._run(self._address, ctypes.addressof(work), WHOLE_STEP)
 
     def measure(self, work: Work) -> Squares:
+        if work.norms and not self._machinery.decide:
+            self._load_verdict()
         self._run(self._address, ctypes.addressof(work), MEASURE)
         total = self._machinery.total
         return total.plain, total.shrunk, total.magnified
 
     def run(self, kind: int, work: Work, counts: Counts) -> None:
         self._run(self._address, ctypes.addressof(work), kind)
+
+    def _load_filler(self, algorithm: Algorithm) -> None:
+        self._machinery.fill = loop.filler(algorithm).address
+        self._machinery.constant_bytes = coefficients.constant_cells(algorithm) * CELL
+
+    def _load_verdict(self) -> None:
+        self._machinery.take_norm, self._machinery.decide = loop.norm_taker().address, loop.decider().address

@@ -35,10 +35,10 @@ from ...codegen.intrinsics import (
 )
 from ...codegen.noise import BLOCK, block_hash, pair, place_in_block, single, spread
 from ...codegen.routines import entry, routine
-from ...codegen.verdict import MAGNIFY, SHRINK, decide, three_sums
+from ...codegen.verdict import MAGNIFY, SHRINK, decide, norm_of, three_sums
 from ...common.dtypes import ITEMSIZE
 from ...common.records import CELL, address_of
-from ...common.tables import Ledger
+from ...common.tables import Ledger, Norm, Work
 from .native import Native, caller, compile_native
 from .primitives import call_numba, prefer_wide_vectors, tuple_reader, vector_loop
 
@@ -196,7 +196,9 @@ def clear_loop(dtype: str) -> Native:
 
 @cache
 def filler(algorithm: Algorithm) -> Native:
-    signature = types.void(types.int64, types.int64, types.float64, types.float64, types.int64, types.float64)
+    signature = types.void(
+        types.int64, types.int64, types.float64, types.float64, types.int64, types.float64, types.int64
+    )
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
     return compile_native(
         lambda: coefficients.row_filler(algorithm), signature, "fill", identity, cacheable=cacheable
@@ -206,19 +208,34 @@ def filler(algorithm: Algorithm) -> Native:
 @cache
 def decider() -> Native:
     def build() -> Any:
-        ledger_at = record_view(Ledger)
+        work_at, ledger_at = record_view(Work), record_view(Ledger)
 
-        def decide_at(ledger: int, plain: float, shrunk: float, magnified: float, overflows: int) -> None:
-            decide(ledger_at(ledger, 0), (plain, shrunk, magnified), overflows)
+        def decide_at(row: int, plain: float, shrunk: float, magnified: float) -> None:
+            work, sums = work_at(row, 0), (plain, shrunk, magnified)
+            decide(ledger_at(work.ledger, 0), sums, work.overflows, work.clip_norm, work.weight)
 
         return decide_at
 
-    return compile_native(build, types.void(types.int64, *[types.float64] * 3, types.int64), "decide")
+    return compile_native(build, types.void(types.int64, *[types.float64] * 3), "decide")
+
+
+@cache
+def norm_taker() -> Native:
+    def build() -> Any:
+        norm_at = record_view(Norm)
+
+        def take_norm(row: int, tensor: int, plain: float, shrunk: float, magnified: float) -> None:
+            norm = norm_at(row, 0)
+            norm.tensor, norm.value = tensor, norm_of((plain, shrunk, magnified))
+
+        return take_norm
+
+    return compile_native(build, types.void(types.int64, types.int64, *[types.float64] * 3), "take_norm")
 
 
 @routine
 def _fill_row(fill: int, options: int, constants: int, step: float, in_float64: int, factor: float) -> None:
-    call_numba(fill, options, constants, step, step, in_float64, factor)
+    call_numba(fill, options, constants, step, step, in_float64, factor, 0)
 
 
 def constants_for(
@@ -230,4 +247,5 @@ def constants_for(
     cells = np.array([*row, *[0.0] * coefficients.constant_cells(algorithm)], np.float64)
     start = address_of(cells)
     entry(_fill_row)(fill, start, start + len(row) * CELL, float(step), dtype == "float64", factor)
-    return tuple(cells[len(row) + coefficients.SCALE :].view(dtype)[:: CELL // ITEMSIZE[dtype]])
+    constants = cells[len(row) :][coefficients.SCALE : coefficients.first_carried(algorithm)]
+    return tuple(constants.view(dtype)[:: CELL // ITEMSIZE[dtype]])

@@ -17,8 +17,19 @@ from ...codegen.cpython import (
 )
 from ...codegen.routines import address_of_routine, inlined, routine
 from ...common.layout import CPU
-from ...common.records import Object, Pointer, Record, record
-from ...common.tables import CLEAR, MAX_OPERANDS, MEASURE, UPDATE, Job, Ledger, Sums, Work
+from ...common.records import CELL, Object, Pointer, Record, record
+from ...common.tables import (
+    CLEAR,
+    MAX_OPERANDS,
+    MEASURE,
+    ONLY_COUNT,
+    UPDATE,
+    WHOLE_STEP,
+    Job,
+    Ledger,
+    Sums,
+    Work,
+)
 from .pool import hire, share_out
 from .primitives import (
     DEFAULT_FLOAT_MODE,
@@ -30,7 +41,6 @@ from .primitives import (
 )
 from .tiles import SCRATCH_BYTES, TILE
 
-WHOLE_STEP = -1  # in place of one pass
 _ELEMENTS_PER_THREAD = 1 << 17  # With less, waking a worker costs about what it saves.
 _TENSOR_OVERHEAD = 64  # Starting on a tensor takes about as long as this many elements.
 _WORTH_THE_GIL = 1 << 13  # Fewer elements are done sooner than another thread could take it.
@@ -55,6 +65,7 @@ class Machinery(Record):
 
     fill: int
     decide: int
+    take_norm: int
     run_tile: int  # 0 while every tensor is flat
     constant_bytes: int
     memory: Object  # a bytearray
@@ -217,14 +228,38 @@ def _sweep(sweep: _Sweep, kind: int) -> None:
     share_out(address_of_routine(_drain), cast(int, sweep), sweep.scratch, sweep.helpers)
 
 
+@inlined
+def _add_up(sweep: _Sweep, first: int, count: int, total: Sums) -> None:
+    plain = shrunk = magnified = 0.0
+    for piece in range(first, first + count):
+        sums = sweep.sums[piece]
+        plain, shrunk, magnified = plain + sums.plain, shrunk + sums.shrunk, magnified + sums.magnified
+    total.plain, total.shrunk, total.magnified = plain, shrunk, magnified
+
+
 @routine
-def _measure(sweep: _Sweep, total: Sums) -> None:
+def _measure(machinery: Machinery, sweep: _Sweep) -> None:
     _sweep(sweep, MEASURE)
-    total.plain = total.shrunk = total.magnified = 0.0
-    for piece in range(sweep.line[0].piece_count):
-        total.plain += sweep.sums[piece].plain
-        total.shrunk += sweep.sums[piece].shrunk
-        total.magnified += sweep.sums[piece].magnified
+    _add_up(sweep, 0, sweep.line[0].piece_count, machinery.total)
+    work, own = sweep.work[0], Sums()
+    for number in range(work.job_count if work.norms else 0):
+        job, stint = work.jobs[number], sweep.stints[number]
+        if work.forms[job.form].device == CPU:
+            _add_up(sweep, stint.first_piece, stint.piece_count, own)
+            call_numba(
+                machinery.take_norm, work.norms[number], job.tensor, own.plain, own.shrunk, own.magnified
+            )
+
+
+@inlined
+def _stand_alike(work: Work, job: Job, other: Job) -> bool:
+    """Whether they get the same constants."""
+    cells = cast(Pointer[int], work.ledger + sizeof(Ledger))  # As bits, by which NaN equals itself.
+    alike = job.group == other.group and job.in_float64 == other.in_float64
+    alike &= cells[job.counter] == cells[other.counter]
+    for k in range(work.carried):
+        alike &= cells[job.counter + 1 + k] == cells[other.counter + 1 + k]
+    return alike
 
 
 @routine
@@ -234,49 +269,58 @@ def _fill_constants(machinery: Machinery, sweep: _Sweep, rows: int) -> None:
     ledger, counts = work.ledger[0], cast(Pointer[float], work.ledger + sizeof(Ledger))
     for place in range(_RECENT_GROUPS):
         recent.at[place] = -1
-    jobs, stints, row, group, in_float64, count = work.jobs, sweep.stints, 0, -1, 0, 0.0
+    jobs, stints = work.jobs, sweep.stints
     for number in range(work.job_count):
         job = jobs[number]
-        if not job.size:
+        if not job.size and not work.carried:
             continue
-        if job.group != group or job.in_float64 != in_float64 or counts[job.counter] != count:
-            group, in_float64, count = job.group, job.in_float64, counts[job.counter]
-            last = recent.at[group & _RECENT_GROUPS - 1]
-            other = jobs[max(last, 0)]
-            alike = other.group == group and other.in_float64 == in_float64
-            if last >= 0 and alike and counts[other.counter] == count:
-                row = stints[last].constants
-            else:
-                row, rows = rows, rows + machinery.constant_bytes
-                options = work.options + group * work.option_bytes
-                call_numba(
-                    machinery.fill, options, row, count + 1, ledger.steps + 1, in_float64, ledger.factor
-                )
-                recent.at[group & _RECENT_GROUPS - 1] = number
+        last = recent.at[job.group & _RECENT_GROUPS - 1]
+        if last >= 0 and _stand_alike(work, job, jobs[last]):
+            row = stints[last].constants
+        else:
+            row, rows = rows, rows + machinery.constant_bytes
+            options, step = work.options + job.group * work.option_bytes, counts[job.counter] + 1
+            carried = cast(int, counts) + (job.counter + 1) * CELL if work.carried else 0
+            call_numba(
+                machinery.fill, options, row, step, ledger.steps + 1, job.in_float64, ledger.factor, carried
+            )
+            recent.at[job.group & _RECENT_GROUPS - 1] = number
         if stints[number].constants != row:  # A write would take it out of a worker's cache.
             stints[number].constants = row
 
 
 @routine
+def _count(machinery: Machinery, sweep: _Sweep) -> None:
+    work = sweep.work[0]
+    counts, jobs = cast(Pointer[float], work.ledger + sizeof(Ledger)), work.jobs
+    work.ledger[0].steps += 1
+    for number in range(work.job_count):
+        counts[jobs[number].counter] += 1
+    for number in range(work.job_count if work.carried else 0):
+        row = cast(
+            Pointer[float], sweep.stints[number].constants + machinery.constant_bytes - work.carried * CELL
+        )
+        for k in range(work.carried):
+            counts[jobs[number].counter + 1 + k] = row[k]
+
+
+@routine
 def _run_passes(machinery: Machinery, sweep: _Sweep, kind: int, rows: int) -> None:
     work = sweep.work[0]
-    ledger, counts = work.ledger[0], cast(Pointer[float], work.ledger + sizeof(Ledger))
-    is_whole, total = kind == WHOLE_STEP, machinery.total
+    ledger, is_whole, total = work.ledger[0], kind == WHOLE_STEP, machinery.total
     if kind == MEASURE or (is_whole and work.guarded):
-        _measure(sweep, total)
+        _measure(machinery, sweep)
     if is_whole:
         kind = UPDATE
         if work.guarded:
-            call_numba(machinery.decide, ledger, total.plain, total.shrunk, total.magnified, work.overflows)
+            call_numba(machinery.decide, work, total.plain, total.shrunk, total.magnified)
             kind = UPDATE if ledger.applied else CLEAR if work.zero_grads else MEASURE
-    if kind == UPDATE:
+    if kind != MEASURE and kind != CLEAR:
         _fill_constants(machinery, sweep, rows)
-    if kind != MEASURE:
+    if kind != MEASURE and kind != ONLY_COUNT:
         _sweep(sweep, kind)
-    if is_whole and kind == UPDATE:
-        ledger.steps += 1
-        for number in range(work.job_count):
-            counts[work.jobs[number].counter] += 1
+    if kind == ONLY_COUNT or (is_whole and kind == UPDATE):
+        _count(machinery, sweep)
 
 
 @routine
@@ -286,7 +330,7 @@ def run(machinery: Machinery, work: Work, kind: int) -> int:
     sweep.work, sweep.run_tile, sweep.scratch = cast(Pointer[Work], work), machinery.run_tile, 0
     sweep.line = cast(Pointer[_Line], machinery.line)
     sweep.stints = cast(Pointer[_Stint], room(machinery.memory, stint_bytes))
-    _line_up(sweep, kind if kind != WHOLE_STEP else MEASURE if work.guarded else UPDATE)
+    _line_up(sweep, kind if kind >= 0 else MEASURE if work.guarded else UPDATE)
     sum_bytes = sweep.line[0].piece_count * sizeof(Sums)
     memory = room(machinery.memory, stint_bytes + sum_bytes + work.job_count * machinery.constant_bytes)
     sweep.stints, sweep.sums = cast(Pointer[_Stint], memory), cast(Pointer[Sums], memory + stint_bytes)

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,14 +16,16 @@ from ...codegen.routines import entry
 from ...codegen.verdict import SUMS, Squares
 from ...common.counts import Counts, Receipt
 from ...common.layout import DEFAULT_STREAM, Buffer, Layout
-from ...common.records import CELL, Table, numpy_record
+from ...common.records import CELL, Table, address_of, numpy_record
+from ...common.result import NORM
 from ...common.tables import CLEAR, MEASURE, UPDATE, Geometry, Job, Route, Work
 from ...interop.cuda import stream_handle
 from ...interop.reader import Held
+from ...interop.views import flat_view
 from ..protocol import CompiledStep
 from . import driver, loop
 from .arrays import DeviceArray, Slabs, download
-from .batches import Batch, Stint, arrange
+from .batches import Batch, Stint, arrange, count_pieces
 from .compiler import BLOCK
 from .strided import geometry_cells
 
@@ -65,7 +66,9 @@ class _Arrangement(NamedTuple):
 
     version: int
     kinds: tuple[int, ...]
-    stints: bytes  # each pass's, which follow the jobs in the step's table
+    stints: (
+        bytes  # They follow the jobs in the step's table. For a measure, each job's first piece comes first.
+    )
     launches: dict[int, list[_Launch]]
 
 
@@ -77,14 +80,14 @@ class CudaBackend:
         self._stream, self._producers = DEFAULT_STREAM, set[int]()
         self._held: Callable[[], Held | None] = lambda: None  # weakly, so that no export outlasts its step
         self._has_new_state = False
-        self._table, self._options, self._counts, self._constants, self._sums = (
-            _Memory(self._device) for _ in range(5)
+        self._table, self._options, self._counts, self._constants, self._sums, self._totals = (
+            _Memory(self._device) for _ in range(6)
         )
         self._geometries: dict[Geometry, _Memory] = {}
         self._unsent: list[tuple[_Memory, bytes]] = []
         self._stints, self._batches = Table(Stint), Table(Batch)
         self._arranged = _Arrangement(-1, (), b"", {})
-        self._fill = self._constant_bytes = 0
+        self._fill = self._decide = self._constant_bytes = 0
         self._slabs = Slabs()
 
     def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> DeviceArray:
@@ -102,6 +105,8 @@ class CudaBackend:
         if isinstance(subject, Variant):
             self._fill = device.function(loop.fill_ptx(subject.algorithm, device.capability))
             self._constant_bytes = coefficients.constant_cells(subject.algorithm) * CELL
+        elif kind == MEASURE:
+            self._decide = device.function(loop.decide_ptx(device.capability))
         if geometry is not None:
             if geometry not in self._geometries:
                 cells, memory = np.array(geometry_cells(geometry), np.int64).tobytes(), _Memory(device)
@@ -132,12 +137,16 @@ class CudaBackend:
         return None
 
     def measure(self, work: Work) -> Squares:
-        total = self._device.function(loop.total_ptx(self._device.capability))
+        norm_count = work.job_count if work.norms else 0
         with self._queue(work, MEASURE) as launches:
-            pieces = self._measure(launches)
-            self._device.launch(total, 1, self._stream, self._sums.address, pieces)
-            receipt = self._device.fetch(self._sums.address, SUMS * CELL, self._stream)
-        return struct.unpack(f"{SUMS}d", receipt.read())
+            totals = self._totals.reserve(size := SUMS * CELL + norm_count * NORM.size)
+            self._measure(work, launches, totals, totals + SUMS * CELL if norm_count else 0, decides=False)
+            receipt = self._device.fetch(totals, size, self._stream)
+        cells = np.frombuffer(receipt.read())
+        if norm_count:  # Those of other devices' jobs are 0 here.
+            flat_view(work.norms, 2 * norm_count, "float64")[1::2] += cells[SUMS + 1 :: 2]
+        plain, shrunk, magnified = cells[:SUMS].tolist()
+        return plain, shrunk, magnified
 
     def run(self, kind: int, work: Work, counts: Counts) -> None:
         with self._queue(work, kind) as launches:
@@ -150,16 +159,16 @@ class CudaBackend:
     def _guarded_step(self, work: Work, counts: Counts) -> Receipt:
         """Measure, decide and update, all queued without the host learning the verdict."""
         device, stream, ledger = self._device, self._stream, self._counts
-        decide = device.function(loop.decide_ptx(device.capability))
         with self._queue(work, MEASURE, UPDATE, *[CLEAR] * work.zero_grads) as launches:
             if not counts.in_flight:  # Otherwise the device's are ahead of the host's.
+                # The norms follow the counts, and come back with them. No counter has two jobs.
+                ledger.reserve(counts.cells.nbytes + len(counts.of_tensors) * NORM.size)
                 ledger.send(counts.cells.tobytes(), stream)
             ledger.content = b""
-            pieces = self._measure(launches)
-            device.launch(decide, 1, stream, self._sums.address, pieces, ledger.address, work.overflows)
+            self._measure(work, launches, ledger.address, ledger.address + counts.cells.nbytes, decides=True)
             self._update(work, launches, counts, decided=True, counting=True)
             self._launch(launches.get(CLEAR, ()), 0, ledger.address)
-            return device.fetch(ledger.address, counts.cells.nbytes, stream)
+            return device.fetch(ledger.address, counts.cells.nbytes + work.job_count * NORM.size, stream)
 
     @contextlib.contextmanager
     def _queue(self, work: Work, *kinds: int) -> Iterator[dict[int, list[_Launch]]]:
@@ -178,6 +187,10 @@ class CudaBackend:
 
     def _arrange(self, work: Work, kinds: Sequence[int]) -> tuple[bytes, dict[int, list[_Launch]]]:
         table, launches, size, start = b"", {}, ctypes.sizeof(Stint), work.job_count * ctypes.sizeof(Job)
+        if MEASURE in kinds:
+            first_pieces = np.empty(work.job_count + 1, np.int64)
+            entry(count_pieces)(ctypes.addressof(work), self._ordinal, address_of(first_pieces))
+            table = first_pieces.tobytes()
         stints, batches = self._stints.reserve(work.job_count), self._batches.reserve(work.job_count)
         for kind in kinds:
             count = entry(arrange)(ctypes.addressof(work), kind, self._ordinal, stints, batches)
@@ -198,10 +211,17 @@ class CudaBackend:
         for kernel, blocks, stints, count in launches:
             self._device.launch(kernel, blocks, self._stream, table + stints, count, table, rows, ledger)
 
-    def _measure(self, launches: dict[int, list[_Launch]]) -> int:
-        pieces = sum(launch.blocks for launch in launches[MEASURE])
-        self._launch(launches[MEASURE], self._sums.reserve(pieces * SUMS * CELL), 0)
-        return pieces
+    def _measure(
+        self, work: Work, launches: dict[int, list[_Launch]], result: int, norms: int, decides: bool
+    ) -> None:
+        device, table = self._device, self._table.address
+        sums = self._sums.reserve(sum(launch.blocks for launch in launches[MEASURE]) * SUMS * CELL)
+        self._launch(launches[MEASURE], sums, 0)
+        first_pieces = table + work.job_count * ctypes.sizeof(Job)
+        tables = (sums, first_pieces, table, work.job_count, norms, result)
+        rules = (decides, work.overflows, work.clip_norm, work.weight)
+        blocks = 1 + work.job_count if norms else 1
+        device.launch(self._decide, blocks, self._stream, *tables, *rules)
 
     def _update(
         self, work: Work, launches: dict[int, list[_Launch]], counts: Counts, decided: bool, counting: bool
@@ -211,6 +231,6 @@ class CudaBackend:
         self._options.send(ctypes.string_at(work.options, work.group_count * work.option_bytes), stream)
         rows = self._constants.reserve(jobs * self._constant_bytes)
         tables = (self._table.address, jobs, self._options.address, rows, ledger)
-        progress = (decided, counting, counts.ledger.steps + 1, counts.ledger.factor)
+        progress = (decided, counting, work.carried, counts.ledger.steps + 1, counts.ledger.factor)
         self._device.launch(self._fill, -(-jobs // BLOCK), stream, *tables, *progress)
         self._launch(launches[UPDATE], rows, ledger if decided else 0)

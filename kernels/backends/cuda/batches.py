@@ -26,6 +26,16 @@ class Batch(Record):
 
 
 @routine
+def count_pieces(work: Work, device: int, first_pieces: Pointer[int]) -> None:
+    """Fills in each job's first piece, and then the total."""
+    first_pieces[0] = 0
+    for number in range(work.job_count):
+        job = work.jobs[number]
+        count = (job.size + CHUNK - 1) // CHUNK if work.forms[job.form].device == device else 0
+        first_pieces[number + 1] = first_pieces[number] + count
+
+
+@routine
 def arrange(work: Work, kind: int, device: int, stints: Pointer[Stint], batches: Pointer[Batch]) -> int:
     """Returns the number of batches. Each turn takes one kernel, and finds the next higher."""
     kernel = batch_count = stint_count = 0

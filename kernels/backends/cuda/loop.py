@@ -22,13 +22,14 @@ from ...codegen.intrinsics import (
     cell,
     emits,
     float64s,
+    int64s,
     jitable,
     record_view,
 )
 from ...codegen.verdict import SUMS, Squares
 from ...common.dtypes import ITEMSIZE, compute_type
 from ...common.records import CELL
-from ...common.tables import GRAD, Job, Ledger
+from ...common.tables import GRAD, Job, Ledger, Norm
 from .batches import CHUNK, Stint
 from .compiler import BLOCK, Capability, compile_ptx
 from .strided import advancer
@@ -36,7 +37,7 @@ from .strided import advancer
 _INT = types.int64
 _PASS = (_INT,) * 5  # stints, how many, jobs, rows of constants or of sums, and the ledger or 0
 _JOB_BYTES, _LEDGER_BYTES, _ADDRESSES = ctypes.sizeof(Job), ctypes.sizeof(Ledger), Job.addresses.offset  # type: ignore[attr-defined]
-_stint_at, _job_at, _ledger_at = map(record_view, (Stint, Job, Ledger))
+_stint_at, _job_at, _ledger_at, _norm_at = map(record_view, (Stint, Job, Ledger, Norm))
 _WIDEST_ACCESS = 16  # bytes
 _OPERANDS_IN_64_REGISTERS, _VALUES_IN_80_REGISTERS = 4, 24
 
@@ -137,7 +138,7 @@ def _blocks(variant: Variant) -> int:
     dtypes = variant.dtypes
     if variant.param == "float64":
         return 2
-    if len(set(dtypes)) == 1 and len(dtypes) <= _OPERANDS_IN_64_REGISTERS:
+    if len(set(dtypes)) == 1 and not variant.bounded and len(dtypes) <= _OPERANDS_IN_64_REGISTERS:
         return 4
     return 3 if _lanes(dtypes) * len(dtypes) <= _VALUES_IN_80_REGISTERS else 2
 
@@ -268,32 +269,42 @@ def _grand_total(partial_sums: int, count: int) -> Squares:
 
 
 @cuda.jit
-def _total(partial_sums: int, count: int) -> None:
-    total = _grand_total(partial_sums, count)
-    if cuda.threadIdx.x == 0:
-        first = float64s(partial_sums)
-        first[0], first[1], first[2] = total
-
-
-@cache
-def total_ptx(capability: Capability) -> str:
-    """For one block, which leaves the total in the first row."""
-    return compile_ptx(lambda: _total, (_INT,) * 2, capability, "total", blocks=1)
-
-
-@cuda.jit
-def _decide(partial_sums: int, count: int, ledger_row: int, overflows: int) -> None:
-    total = _grand_total(partial_sums, count)
-    if cuda.threadIdx.x == 0:
-        ledger = _ledger_at(ledger_row, 0)
-        verdict.decide(ledger, total, overflows)
+def _decide(
+    partial_sums: int,
+    first_pieces: int,
+    jobs: int,
+    job_count: int,
+    norms: int,
+    result: int,
+    decides: int,
+    overflows: int,
+    clip_norm: float,
+    weight: float,
+) -> None:
+    number = np.int64(cuda.blockIdx.x) - 1
+    first = int64s(first_pieces)[number] if number >= 0 else 0
+    end = int64s(first_pieces)[number + 1 if number >= 0 else job_count]
+    total = _grand_total(partial_sums + first * SUMS * CELL, end - first)
+    if cuda.threadIdx.x != 0:
+        return
+    if number >= 0:
+        norm = _norm_at(norms, number)
+        norm.tensor, norm.value = _job_at(jobs, number).tensor, verdict.norm_of(total)
+    elif decides:
+        ledger = _ledger_at(result, 0)
+        verdict.decide(ledger, total, overflows, clip_norm, weight)
         ledger.steps += ledger.applied
+    else:
+        row = float64s(result)
+        row[0], row[1], row[2] = total
 
 
 @cache
 def decide_ptx(capability: Capability) -> str:
-    """For one block."""
-    return compile_ptx(lambda: _decide, (_INT,) * 4, capability, "decide", blocks=1)
+    """The first block adds up all the pieces. If it `decides`, its result is the ledger, and else the three
+    sums. Each further block takes one job's norm."""
+    arguments = (*[_INT] * 8, types.float64, types.float64)
+    return compile_ptx(lambda: _decide, arguments, capability, "decide", blocks=1)
 
 
 @cache
@@ -306,7 +317,10 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
     def build() -> Any:
         fill_row = jitable(coefficients.row_filler(algorithm))
         option_bytes = coefficients.option_cells(algorithm) * CELL
-        row_bytes = coefficients.constant_cells(algorithm) * CELL
+        row_bytes, first_carried = (
+            coefficients.constant_cells(algorithm) * CELL,
+            coefficients.first_carried(algorithm),
+        )
 
         @cuda.jit
         def fill(
@@ -317,6 +331,7 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
             ledger_row: int,
             decided: int,
             counting: int,
+            carries: int,
             step: float,
             factor: float,
         ) -> None:
@@ -327,19 +342,16 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
                 step, factor = ledger.steps, ledger.factor
             job, counts = _job_at(jobs, number), float64s(ledger_row + _LEDGER_BYTES)
             count = counts[job.counter] + 1
-            fill_row(
-                options + job.group * option_bytes,
-                rows + number * row_bytes,
-                count,
-                step,
-                job.in_float64,
-                factor,
-            )
+            row, carried = rows + number * row_bytes, ledger_row + _LEDGER_BYTES + (job.counter + 1) * CELL
+            own_options = options + job.group * option_bytes
+            fill_row(own_options, row, count, step, job.in_float64, factor, carried if carries else 0)
             if counting:
                 counts[job.counter] = count
+                for k in range(carries):
+                    float64s(carried)[k] = float64s(row)[first_carried + k]
 
         return fill
 
-    arguments = (*[_INT] * 7, types.float64, types.float64)
+    arguments = (*[_INT] * 8, types.float64, types.float64)
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
     return compile_ptx(build, arguments, capability, "fill", identity, cacheable=cacheable, blocks=1)

@@ -1,0 +1,44 @@
+"""Two passes that are no optimizers, written as rules so that they get every dtype, layout and device."""
+
+from typing import Unpack
+
+from ..api.declare import Buffers, Common, Step, algorithm
+from ..codegen.definition import Exact, Options, Progress, State, Tally
+
+
+def _no_coefficients(o: Options, progress: Progress) -> tuple[float]:
+    return (0.0,)
+
+
+def _add(param: float, grad: float, state: State, c: tuple[float]) -> tuple[float, State]:
+    return param, (state[0] + grad,)
+
+
+def _swap(param: float, grad: float, state: State, c: tuple[float]) -> tuple[float, State]:
+    return grad, (param,)
+
+
+@algorithm(_no_coefficients, _add, slots={"grad_sum": Tally()})
+def add_gradient(
+    param: Buffers,
+    grad: Buffers,
+    grad_sum: Buffers,
+    *,
+    step: Step | None = None,
+    lr: float = 0.0,
+    **common: Unpack[Common],
+) -> None:
+    """`grad_sum += grad`. The parameter is checked, but neither read nor written."""
+
+
+@algorithm(_no_coefficients, _swap, slots={"former": Exact(when="keeps_former")})
+def replace(
+    param: Buffers,
+    grad: Buffers,
+    former: Buffers = None,
+    *,
+    step: Step | None = None,
+    lr: float = 0.0,
+    **common: Unpack[Common],
+) -> None:
+    """`former, param = param, grad`."""

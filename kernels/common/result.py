@@ -1,0 +1,75 @@
+"""What a step reports."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from .counts import Receipt
+from .tables import Ledger
+
+NORM = struct.Struct("qd")  # a `Norm` record
+
+
+class StepResult:
+    """What a step did. On a GPU, reading any field waits for that step."""
+
+    __slots__ = ("_applied", "_grad_norm", "_grad_norms")
+
+    def __init__(
+        self, applied: bool = True, grad_norm: float | None = None, grad_norms: dict[str, float] | None = None
+    ):
+        self._applied, self._grad_norm, self._grad_norms = applied, grad_norm, grad_norms
+
+    @property
+    def applied(self) -> bool:
+        """False if the step was skipped because a gradient was NaN or infinite, or only accumulated."""
+        return self._applied
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The global L2 norm after unscaling and before clipping, or None if it was not measured."""
+        return self._grad_norm
+
+    @property
+    def grad_norms(self) -> dict[str, float] | None:
+        """The same for each path that had a gradient."""
+        return self._grad_norms
+
+    def __repr__(self) -> str:
+        return f"StepResult(applied={self.applied}, grad_norm={self.grad_norm})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepResult, (self.applied, self.grad_norm, self.grad_norms)
+
+
+class Measured(StepResult):
+    """Reads its fields from bytes that start with the ledger and end with the jobs' norms."""
+
+    __slots__ = ("_job_count", "_paths", "_report")
+
+    def __init__(self, report: bytes | Receipt, job_count: int, paths: Sequence[str]) -> None:
+        self._report, self._job_count, self._paths, self._grad_norms = report, job_count, paths, None
+
+    def _read(self) -> bytes:
+        return self._report if isinstance(self._report, bytes) else self._report.read()
+
+    @property
+    def applied(self) -> bool:
+        return bool(Ledger.from_buffer_copy(self._read()).applied)
+
+    @property
+    def grad_norm(self) -> float:
+        return Ledger.from_buffer_copy(self._read()).norm
+
+    @property
+    def grad_norms(self) -> dict[str, float]:
+        if self._grad_norms is None:
+            report = self._read()
+            unscale, norms = (
+                Ledger.from_buffer_copy(report).unscale,
+                report[len(report) - self._job_count * NORM.size :],
+            )
+            self._grad_norms = {
+                self._paths[tensor]: norm * unscale for tensor, norm in NORM.iter_unpack(norms)
+            }
+        return self._grad_norms

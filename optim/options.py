@@ -1,0 +1,236 @@
+"""The options that every class has, and the check of one option, which may be a schedule."""
+
+import difflib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypedDict
+
+import numpy as np
+
+from ..kernels.interface import Algorithm, float_name
+from ..kernels.interface import options as check
+
+Rate = float | Callable[[int], float]  # a number or a schedule
+GroupKey = str | Callable[[str, Any], Any]
+
+
+@dataclass(frozen=True)
+class DynamicScale:
+    """A loss scale that starts at `initial`, is multiplied by `backoff` on a skipped step, and by `growth`
+    after `interval` good ones in a row. It stops moving at 2**-24 and at 2**64."""
+
+    initial: float = 2.0**16
+    growth: float = 2.0
+    backoff: float = 0.5
+    interval: int = 2000
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            {name: check.positive(name, getattr(self, name)) for name in ("initial", "growth", "backoff")}
+        )
+        vars(self).update(interval=check.count("interval", self.interval, 1))
+        if self.growth < 1 or self.backoff > 1:
+            raise ValueError(
+                f"growth must be at least 1 and backoff at most 1, not {self.growth} and {self.backoff}"
+            )
+
+
+class Common(TypedDict, total=False):
+    """The keywords of every class."""
+
+    weight_decay: Rate
+    decoupled_weight_decay: bool
+    maximize: bool
+    groups: Mapping[Any, Mapping[str, Any]] | Sequence[tuple[GroupKey, Mapping[str, Any]]] | None
+    clip_norm: Rate | None
+    clip_value: Rate | None
+    loss_scale: Rate | str | DynamicScale | None
+    skip_nonfinite: bool
+    state_dtype: Any
+    rounding: str
+    seed: int
+    ema: Rate | None
+    accumulate: int | Callable[[int], int]
+    bounds: Sequence[Rate | None] | None
+
+
+COMMON_DEFAULTS: dict[str, Any] = {
+    "weight_decay": 0.0,
+    "decoupled_weight_decay": False,
+    "maximize": False,
+    "groups": None,
+    "clip_norm": None,
+    "clip_value": None,
+    "loss_scale": None,
+    "skip_nonfinite": False,
+    "state_dtype": None,
+    "rounding": "compensated",
+    "seed": 0,
+}
+# An algorithm that uses one of these names itself lacks that feature.
+FEATURE_DEFAULTS: dict[str, Any] = {"ema": None, "accumulate": 1, "bounds": None}
+FIXED = ("state_dtype", "rounding", "seed")
+_IN_GROUPS = ("weight_decay", "decoupled_weight_decay", "maximize", "lr_scale", "state_dtype", "rounding")
+RESERVED = frozenset((*COMMON_DEFAULTS, *_IN_GROUPS))
+
+
+def common_defaults(algorithm: Algorithm) -> dict[str, Any]:
+    return COMMON_DEFAULTS | {
+        name: off for name, off in FEATURE_DEFAULTS.items() if name in algorithm.features
+    }
+
+
+def group_options(algorithm: Algorithm) -> list[str]:
+    return [*algorithm.defaults, *_IN_GROUPS, *sorted(algorithm.features - {"accumulate"})]
+
+
+class Live:
+    """An array of one number, which its owner may change between steps. It is saved as the number."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __call__(self, step: int) -> Any:
+        return self.array.item()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Live) and other.array is self.array
+
+    def __repr__(self) -> str:
+        return repr(self.array)
+
+
+def varies(value: Any) -> bool:
+    return callable(value) or (type(value) is tuple and any(map(callable, value)))
+
+
+def value_at(value: Any, steps: int) -> Any:
+    """An option for the step after `steps` applied ones, unchecked."""
+    if type(value) is tuple:
+        return tuple([part(steps) if callable(part) else part for part in value])
+    return value(steps) if callable(value) else value
+
+
+def needs_steps(value: Any) -> bool:
+    return (
+        any(map(needs_steps, value))
+        if type(value) is tuple
+        else callable(value) and not isinstance(value, Live)
+    )
+
+
+def _rate(name: str, value: Any) -> float:
+    if isinstance(value, list | dict | Iterator):
+        raise TypeError(f"{name} must be a number or a schedule; parameters are passed to `step`, not here")
+    return check.non_negative(name, value)
+
+
+def _kept_live(given: Any, checked: Any) -> Any:
+    """`checked`, but with any array that a number came from in that number's place."""
+    if type(checked) is tuple:
+        return tuple(
+            [
+                _kept_live(given[k : k + 1] if hasattr(given, "ndim") else given[k], part)
+                for k, part in enumerate(checked)
+            ]
+        )
+    is_mutable = type(checked) is float and check.is_array_of_one(given) and not isinstance(given, np.generic)
+    return Live(given) if is_mutable else checked
+
+
+def unwrapped(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(unwrapped, value))
+    return value.array if isinstance(value, Live) else value
+
+
+def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
+    if value is None or isinstance(value, DynamicScale):
+        return value
+    if not isinstance(value, str):
+        return check.positive(name, value)
+    if value.lower() != "dynamic":
+        raise ValueError(f'loss_scale must be a number, "dynamic" or a DynamicScale, not {value!r}')
+    return DynamicScale()
+
+
+def _state_dtype(name: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    return "param" if isinstance(value, str) and value.lower() == "param" else float_name(name, value)
+
+
+Check = Callable[[Any], Any]
+_NUMBERS: dict[str, Callable[[str, Any], Any]] = {
+    "lr": _rate,
+    "lr_scale": check.non_negative,
+    "weight_decay": check.non_negative,
+    "clip_norm": check.bound,
+    "clip_value": check.bound,
+    "loss_scale": _loss_scale,
+    "ema": check.decay,
+    "accumulate": partial(check.count, least=1),
+    "bounds": check.interval,
+}
+_OTHERS: dict[str, Callable[[str, Any], Any]] = {
+    "decoupled_weight_decay": check.flag,
+    "maximize": check.flag,
+    "skip_nonfinite": check.flag,
+    "state_dtype": _state_dtype,
+    "rounding": lambda name, value: check.rounding(value),
+    "seed": check.integer,
+}
+
+
+class Checks(dict[str, Check]):
+    """For each option, the check of a value that is no schedule."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        own = {name: default for name, default in algorithm.defaults.items() if name != "lr"}
+        super().__init__({name: partial(function, name) for name, function in (_NUMBERS | _OTHERS).items()})
+        self.update({name: partial(check.own_option, algorithm, name, default=own[name]) for name in own})
+        self._numbers = {*_NUMBERS, *own} - {name for name in own if type(own[name]) is bool}
+        # What the members of a tuple that are schedules count as, while the others are checked.
+        self._stand_ins: dict[str, Any] = {"bounds": (None, None)} | own
+
+    def given(self, name: str, value: Any) -> Any:
+        """As it is kept: in plain numbers, with any schedule or live array in its place."""
+        if type(value) is float:
+            return self[name](value)
+        if callable(value := unwrapped(value)) and name in self._numbers:
+            return value
+        stand_in = self._stand_ins.get(name)
+        if not (type(stand_in) is tuple and check.is_sequence(value) and len(value) == len(stand_in)):
+            return _kept_live(value, self[name](value))
+        parts = self[name](
+            [other if callable(part) else part for part, other in zip(value, stand_in, strict=True)]
+        )
+        return tuple(
+            [
+                part if callable(part) else plain
+                for part, plain in zip(value, _kept_live(value, parts), strict=True)
+            ]
+        )
+
+    def at(self, name: str, value: Any, steps: int) -> Any:
+        """For the step after `steps` applied ones."""
+        if not varies(value):
+            return value
+        current = value_at(value, steps)
+        try:
+            return check.positive(name, current) if name == "loss_scale" else self[name](current)
+        except (TypeError, ValueError) as error:
+            if not needs_steps(value):
+                raise
+            raise type(error)(
+                f"the {name} that the schedule gave for step {steps}{str(error).removeprefix(name)}"
+            ) from None
+
+
+def refuse_unknown(given: Collection[str], known: Collection[str], owner: str) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, 1)
+            hint = f"did you mean {close[0]!r}?" if close else f"its options are {', '.join(known)}"
+            raise TypeError(f"{owner} has no option {name!r}; {hint}")

@@ -1,0 +1,89 @@
+"""More jobs for test_sharded.py: the features for frameworks, beside one optimizer."""
+
+import sys
+import types
+
+import numpy as np
+import pytest
+
+from fusestep import optim
+
+from .mpi_jobs import assert_close, assert_same_everywhere, comm, grads_of, mean_grads, tree
+
+GROUPS = {lambda path, param: param.ndim < 2: {"weight_decay": 0, "bounds": (0, None)}}
+
+
+def everything_on():
+    betas = (optim.schedules.linear(0.9, 9, end=0.5), 0.9)
+    return optim.AdamW(0.1, betas=betas, accumulate=2, ema=0.5, bounds=(-1, 1), clip_norm=2, groups=GROUPS)
+
+
+def with_complex(arrays):
+    return arrays | {"cube": arrays["cube"] * (1 + 2j)}
+
+
+def run(opt, step, stop=None):
+    params, results = with_complex(tree(0)), []
+    for call in range(9):
+        if call == 5:
+            opt.amsgrad, opt.weight_decay = True, 0.3
+        if call == stop:
+            opt.save("opt.safetensors")
+            opt = optim.Sharded(optim.load("opt.safetensors", groups=GROUPS), comm)
+        results.append(step(opt, params, call))
+    return opt, params, results
+
+
+def step_with_own_gradients(opt, params, call):
+    grads = with_complex(grads_of(comm.rank, call))
+    return opt.step((path, types.SimpleNamespace(data=params[path], grad=grads[path])) for path in params)
+
+
+def every_feature_matches_one_optimizer():
+    single, expected, wanted = run(
+        everything_on(), lambda opt, params, call: opt.step(params, with_complex(mean_grads(call, comm.size)))
+    )
+    sharded, params, results = run(optim.Sharded(everything_on(), comm), step_with_own_gradients)
+    assert_close(params, expected)
+    for result, other in zip(results, wanted, strict=True):
+        assert result.applied == other.applied
+        assert result.grad_norms == pytest.approx(other.grad_norms, nan_ok=True)
+    assert (sharded.betas, sharded.steps) == (single.betas, 3)
+    for path, slots in sharded.state_dict()["state"].items():
+        assert_close(slots, single.state_dict()["state"][path])
+    with sharded.averaged(params), single.averaged(expected):
+        assert_close(params, expected)
+        assert_same_everywhere(params)
+        with pytest.raises(ValueError, match="inside `averaged`"):
+            step_with_own_gradients(sharded, params, 0)
+    assert_close(params, expected)
+
+
+def every_feature_resumes_from_any_call():
+    def bits(stop):
+        opt, params, _ = run(optim.Sharded(everything_on(), comm), step_with_own_gradients, stop)
+        state = sorted(opt.state_dict()["state"].items())
+        return [a.tobytes() for a in (*params.values(), *(own[k] for _, own in state for k in sorted(own)))]
+
+    assert all(bits(stop) == bits(None) for stop in range(9))
+
+
+def options_must_agree():
+    odd, good = comm.rank == 1, (np.ones(5), np.ones(5))
+    opt = optim.Sharded(optim.Adam(), comm)
+    for _ in range(3):
+        opt.step(*good)
+    opt.eps = 1 + odd
+    with pytest.raises(ValueError, match="eps="):
+        opt.step(*good)
+    for options in (
+        {"eps": lambda n: 1 + odd},
+        {"clip_norm": lambda n: 1 + odd},
+        {"accumulate": lambda n: 1 + odd},
+    ):
+        with pytest.raises(ValueError, match="differ"):
+            optim.Sharded(optim.Adam(**options), comm).step(*good)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

@@ -1,0 +1,137 @@
+"""The moving average of the weights, and `averaged`."""
+
+import copy
+
+import numpy as np
+import pytest
+from numba import njit
+
+from fusestep import kernels, optim
+from support.reference import DTYPES
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_average_follows_the_weight_with_its_residual(device, rng, dtype, order):
+    start = rng.normal(size=(7, 41)).astype(dtype)
+    param, opt = device.put(start), optim.SGD(1e-3, ema=0.75)
+    weight = mean = start.astype("f8")
+    for _ in range(5):
+        opt.step(param, device.put(np.asarray(grad := rng.normal(size=(7, 41)), order=order)))
+        weight = weight - 1e-3 * grad
+        mean = 0.75 * mean + 0.25 * weight
+    found = device.get(opt.state["0"]["ema"])
+    assert found.dtype == ("f8" if dtype == "float64" else "f4")
+    np.testing.assert_allclose(found, mean, rtol=0, atol=8 * np.finfo(found.dtype).eps)
+
+
+def test_a_slow_average_of_bfloat16_weights_moves(device):
+    param, grad = device.full(1, 1, "bfloat16"), device.full(1, 0)
+    opt = optim.SGD(ema=0.999, state_dtype="bfloat16", momentum=0.5)
+    opt.step(param, grad)
+    opt.state["0"]["ema"][...] = 0
+    for _ in range(1000):
+        opt.step(param, grad)
+    assert device.read(opt.state["0"]["ema"])[0] == pytest.approx(1 - 0.999**1000, abs=1e-4)
+
+
+def test_it_rests_when_its_weight_does(device):
+    params, opt = [device.full(1, 0) for _ in range(3)], optim.SGD(1, ema=0.5, skip_nonfinite=True)
+    opt.groups = {"2": {"ema": None}}
+    for second in (1, None, np.nan):
+        opt.step(params, [device.full(1, 1), second and device.full(1, second), device.full(1, 1)])
+    assert [device.read(opt.state[path]["ema"])[0] for path in "01"] == [-1.25, -0.5] and not opt.state["2"]
+
+
+def test_rows_move_their_own_average():
+    table, opt = np.ones((3, 2)), optim.SGD(1, ema=0.5)
+    opt.step(table, optim.Rows([1], np.ones((1, 2))))
+    assert opt.state["0"]["ema"][:, 0].tolist() == [1, 0.5, 1]
+
+
+def trained(device, dtype):
+    params = {"w": device.put(np.linspace(1, 2, 12).reshape(3, 4).T.astype(dtype)), "idle": device.full(2, 7)}
+    params["tied"], grad = params["w"], device.full((4, 3), 1)
+    opt, grads = optim.Adam(0.1, ema=0.5), {"w": grad, "idle": None, "tied": grad}
+    for _ in range(3):
+        opt.step(params, grads)
+    return opt, params, grads
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_averaged_leaves_no_trace(device, tmp_path, dtype):
+    (opt, params, grads), (twin, others, _) = trained(device, dtype), trained(device, dtype)
+    with pytest.raises(ValueError, match="a step inside `averaged`"), opt.averaged(params):
+        np.testing.assert_array_equal(
+            device.get(params["w"]), device.get(opt.state["w"]["ema"]).astype(dtype)
+        )
+        assert (device.read(params["idle"]) == 7).all()
+        with opt.averaged(params):
+            opt.save(tmp_path / "opt")
+        opt.step(params, grads)
+    opt = optim.load(tmp_path / "opt")
+    with opt.averaged(params):
+        assert (device.read(params["w"]) != device.read(others["w"])).all()
+    for own, weights in ((opt, params), (twin, others)):
+        own.step(weights, grads)
+    assert device.get(params["w"]).tobytes() == device.get(others["w"]).tobytes()
+    np.testing.assert_equal(opt.state_dict(), twin.state_dict())
+
+
+def test_averaged_restores_any_bits(device):
+    odd = np.array([0x7FA00001, 0x80000000, 1, 0xFF800000], "u4").view("f4")
+    opt = optim.SGD(ema=0.5)
+    opt.step(device.full(4, 1), device.full(4, 0))
+    with opt.averaged(param := device.put(odd)):
+        assert (device.read(param) == 1).all()
+    assert device.get(param).tobytes() == odd.tobytes()
+
+
+def test_averaged_takes_a_torch_models_parameters():
+    torch = pytest.importorskip("torch")
+    model, opt = torch.nn.Linear(1, 1), optim.SGD(1, ema=0.5)
+    start = model.bias.item()
+    model(torch.ones(1)).backward()
+    opt.step(model.parameters())
+    with opt.averaged(model.parameters()):
+        assert model.bias.item() == pytest.approx(start - 0.5)
+    assert model.bias.item() == pytest.approx(start - 1)
+
+
+def test_averaged_refuses_before_it_writes(device):
+    opt, params = optim.SGD(1, ema=0.5), {name: device.full(2, 1) for name in "ab"}
+    opt.step(params, {name: device.full(2, 1) for name in "ab"})
+    for own, given, message in (
+        (optim.SGD(), params, "keeps no average; make it with ema="),
+        (opt, [params["a"]], r"averages are of \['a', 'b'\]"),
+        (opt, params | {"b": device.full(3, 1)}, "'ema' of 'b'.*shape"),
+    ):
+        with pytest.raises(ValueError, match=message), own.averaged(given):
+            pass
+    assert not device.read(params["a"]).any() and copy.copy(opt).step(params, None).applied
+
+
+def test_kernel_functions_take_an_average(device):
+    param, grad, mean = device.full(9, 1, "bfloat16"), device.full(9, 1), device.full(9, 1)
+    kernels.sgd([param], [grad], lr=0.5, ema=[mean], ema_decay=0.75)
+    assert (device.read(mean) == 0.875).all()
+    for options, message in (
+        ({"ema": mean}, "go together"),
+        ({"ema_decay": 0.5}, "go together"),
+        ({"ema": mean, "ema_decay": 1}, "below 1"),
+        ({"ema": device.full(9, 1, "bfloat16"), "ema_decay": 0.5}, "ema.*float32"),
+        ({"ema": grad, "ema_decay": 0.5}, "share memory"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            kernels.sgd(param, grad, lr=0.5, **options)
+    assert (device.read(param) == 0.5).all()
+
+
+def test_inside_njit():
+    @njit
+    def step(param, grad, mean):
+        kernels.jit.sgd(param, grad, lr=4.0, ema=mean, ema_decay=0.5, bounds=(-1.0, None))
+
+    param, grad, mean = np.ones((3, 5))
+    step(param, grad, mean)
+    assert (param == -1).all() and not mean.any()
