@@ -85,6 +85,16 @@ def test_cuda_kernels_assemble_without_spills_or_stray_float64(case):
     assert (found["f64_ops"] > 0) == ("float64" in variant.dtypes)
 
 
+@pytest.mark.parametrize("name", FACTORS["name"])
+def test_no_algorithm_spills_in_float32_with_every_slot(name):
+    require_cuda_compiler()
+    from fusestep.bench.inspection import examine
+    from fusestep.kernels.backends.cuda.loop import update_ptx
+
+    variant = variant_of({"name": name} | dict.fromkeys(("param", "grad", "state"), "float32"))
+    assert examine(update_ptx(variant, False, (8, 0)), "sm_80")["spill_bytes"] == 0
+
+
 @pytest.mark.parametrize("arch", FACTORS["arch"])
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
 def test_four_blocks_of_bfloat16_adam_fit_on_a_multiprocessor(arch, rounding):

@@ -306,7 +306,7 @@ class Update:
         else:
             param = formats.widen(stored[PARAM], variant.param)
         grad = formats.convert(formats.widen(stored[GRAD], variant.grad), scale.type)
-        if not variant.is_exact:  # Even a product with 1 changes some bits.
+        if variant.keeps_param or not variant.is_exact:  # Even a product with 1 changes some bits.
             grad = b.fmul(grad, scale)
         grad = formats.convert(grad, real)
         if variant.clips:

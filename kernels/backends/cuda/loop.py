@@ -135,12 +135,14 @@ def _own_piece(stint: Any, jobs: int) -> tuple[int, int]:
 
 def _blocks(variant: Variant) -> int:
     """The most for a multiprocessor, without spills. Four leave a thread 64 registers, and three 80."""
-    dtypes = variant.dtypes
+    dtypes, slots = variant.dtypes, variant.algorithm.slots
+    # A slot that can be paused keeps its old value in registers too.
+    operands = len(dtypes) + 1.5 * sum(bool(slots[name].when) for name in variant.slots)
     if variant.param == "float64":
         return 2
-    if len(set(dtypes)) == 1 and not variant.bounded and len(dtypes) <= _OPERANDS_IN_64_REGISTERS:
+    if len(set(dtypes)) == 1 and not variant.bounded and operands <= _OPERANDS_IN_64_REGISTERS:
         return 4
-    return 3 if _lanes(dtypes) * len(dtypes) <= _VALUES_IN_80_REGISTERS else 2
+    return 3 if _lanes(dtypes) * operands <= _VALUES_IN_80_REGISTERS else 2
 
 
 @cache
