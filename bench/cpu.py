@@ -132,6 +132,13 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
             "AdamW, 1,000 torch tensors, new gradients",
             partial(loops.measure, loops.torch_tensors, rounds),
         )
+        for name, own in (("1,000 tensors of 256", shapes.MANY_SMALL), ("MLP", shapes.MLP), ("large", large)):
+            yield "drop-in", name, partial(loops.measure, partial(loops.drop_in, own), rounds)
+        yield (
+            "drop-in",
+            "MLP, OneCycleLR",
+            partial(loops.measure, partial(loops.drop_in, shapes.MLP, True), rounds),
+        )
     if sharded.launcher():
         yield "loops", "Sharded on 2 ranks, 1,000 tensors", partial(sharded.measure, rounds)
     yield "first step", "a group for each tensor", partial(loops.first_steps, min(rounds, 5))
@@ -161,6 +168,8 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
     yield "start-up", "import and first step", partial(footprint.start_up, 1 if quick else 5)
     if sys.platform == "linux":
         yield "memory", "large, clip_norm", partial(footprint.peak_memory, blocks)
+        if peers.installed("torch"):
+            yield "memory", "large, clip_norm, drop-in", partial(footprint.peak_memory, blocks, as_torch=True)
 
 
 def _use_threads(count: int) -> None:

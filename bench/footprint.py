@@ -23,6 +23,7 @@ torch.optim.AdamW([param], fused=True).step()
 """
 _PEAK_MEMORY = """
 import re, sys
+from functools import partial
 import numpy as np
 from fusestep import optim
 from fusestep.bench import shapes
@@ -32,9 +33,17 @@ def resident(field):
 
 def steps(own):
     params, grads = ([np.ones(shape, "f4") for shape in own] for _ in range(2))
-    opt = optim.AdamW(clip_norm=1.0)
+    step = partial(optim.AdamW(clip_norm=1.0).step, params, grads)
+    if sys.argv[2] == "True":
+        import torch
+        from fusestep.optim.torch import AdamW
+
+        tensors = [*map(torch.from_numpy, params)]
+        for tensor, grad in zip(tensors, grads):
+            tensor.grad = torch.from_numpy(grad)
+        step = AdamW(tensors, clip_norm=1.0).step
     for _ in range(3):
-        opt.step(params, grads)
+        step()
     return 4 * sum(param.nbytes for param in params)
 
 steps([(1 << 19,)])  # Loads the kernels and starts the threads.
@@ -66,7 +75,7 @@ def start_up(rounds: int) -> dict[str, Any]:
     return {"times": {name: summary(own) for name, own in samples.items()}}
 
 
-def peak_memory(blocks: int) -> dict[str, Any]:
+def peak_memory(blocks: int, as_torch: bool = False) -> dict[str, Any]:
     """Linux only."""
-    buffers, extra = map(int, _run(_PEAK_MEMORY, str(blocks))[1].split())
+    buffers, extra = map(int, _run(_PEAK_MEMORY, str(blocks), str(as_torch))[1].split())
     return {"buffer_bytes": buffers, "extra_bytes": extra}

@@ -221,6 +221,30 @@ def torch_tensors() -> Loops:
     }
 
 
+def drop_in(own: Shapes, cycles: bool = False) -> Loops:
+    """`cycles`: a scheduler changes the rate and a beta, outside the clock."""
+    import torch
+
+    from ..optim import torch as twins
+
+    def loop(cls: Any) -> Loop:
+        params = [torch.nn.Parameter(torch_tensor(a, "cpu")) for a in random_arrays(own, np.float32, 0, 1.0)]
+        opt = cls(params, _LR, fused=True)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=10**7) if cycles else None
+
+        def backward() -> Sequence[Any]:
+            if scheduler and opt.state:
+                scheduler.step()
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad.clone()
+            return ()
+
+        return Loop(backward, opt.step, [param.detach().numpy() for param in params])
+
+    grads = [torch_tensor(array, "cpu") for array in random_arrays(own, np.float32, 1, 1.0)]
+    return {"fusestep": loop(twins.AdamW), "torch fused": loop(torch.optim.AdamW)}
+
+
 def first_steps(rounds: int) -> Row:
     """With a group for each tensor. The times are for each tensor, and so are level if the work is linear."""
 

@@ -8,17 +8,17 @@ from .api import options
 from .api.declare import algorithm, algorithm_of, spell_out
 from .api.threads import get_num_threads, set_num_threads
 from .backends import open_backend
-from .backends.arrays import allocate_like, is_laid_out_like, on_host
+from .backends.arrays import Allocator, allocate_like, is_laid_out_like, on_host
 from .backends.cpu.copies import RANGE, SKIP, ZEROS, converter, copy_ranges
 from .backends.cpu.pool import usable_cores
 from .backends.protocol import Backend
 from .codegen import coefficients as rows
 from .codegen.definition import REQUIRED, Algorithm, Options, Progress, State
 from .codegen.noise import tensor_key
-from .codegen.verdict import Squares, add_sums
+from .codegen.verdict import MAGNIFY, SHRINK, Squares, add_sums, norm_of
 from .common.counts import Counts
 from .common.dtypes import FLOATS, ITEMSIZE, PARTS, RESIDUAL, float_name, numpy_dtype, state_type
-from .common.layout import CPU, Buffer, Layout, in_reals, is_c_contiguous
+from .common.layout import CPU, Buffer, Layout, dense_strides, in_reals, is_c_contiguous, memory_order
 from .common.records import address_of
 from .common.result import StepResult
 from .common.signals import signals_deferred
@@ -42,16 +42,19 @@ __all__ = [
     "FLOATS",
     "GRAD",
     "ITEMSIZE",
+    "MAGNIFY",
     "OWN_GRADIENTS",
     "PARAM",
     "PARTS",
     "RANGE",
     "REQUIRED",
     "RESIDUAL",
+    "SHRINK",
     "SKIP",
     "SUSPICIONS",
     "ZEROS",
     "Algorithm",
+    "Allocator",
     "Backend",
     "Buffer",
     "Combine",
@@ -83,6 +86,7 @@ __all__ = [
     "check_param",
     "converter",
     "copy_ranges",
+    "dense_strides",
     "describe",
     "flat_view",
     "float_name",
@@ -94,6 +98,8 @@ __all__ = [
     "is_c_contiguous",
     "is_compensated",
     "is_laid_out_like",
+    "memory_order",
+    "norm_of",
     "numpy_dtype",
     "on_host",
     "open_backend",

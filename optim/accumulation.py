@@ -116,10 +116,7 @@ class Sums:
         sums = self._gradients[1]
         if not self._rows and not adder.row_gradients:
             return sums
-        dense = {
-            adder.paths[adder.tensors[tensor].owner]
-            for tensor in adder.jobs.columns()["tensor"][: adder.work.job_count].tolist()
-        }
+        dense = {adder.paths[adder.tensors[adder.index_of[path]].owner] for path in adder.job_paths()}
         dense -= adder.row_gradients.keys()
         return sums | {
             path: _joined(sums[path], earlier, adder.row_gradients.get(path))

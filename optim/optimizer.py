@@ -167,9 +167,7 @@ class Optimizer:
     @property
     def loss_scale(self) -> float:
         """What to multiply the next loss by: 1 without loss scaling."""
-        if callable(self._stepper.settings.values["loss_scale"]):
-            return float(self._stepper.option("loss_scale"))
-        return self._stepper.read_ledger("loss_scale")
+        return self._stepper.loss_scale()
 
     @loss_scale.setter
     def loss_scale(self, value: Any) -> None:

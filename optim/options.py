@@ -85,7 +85,14 @@ def group_options(algorithm: Algorithm) -> list[str]:
     return [*algorithm.defaults, *_IN_GROUPS, *sorted(algorithm.features - {"accumulate"})]
 
 
-class Live:
+class Current:
+    """An option that is read at each step, from wherever its owner keeps it."""
+
+    def __call__(self, step: int) -> Any:
+        raise NotImplementedError
+
+
+class Live(Current):
     """An array of one number, which its owner may change between steps. It is saved as the number."""
 
     def __init__(self, array: Any) -> None:
@@ -116,7 +123,7 @@ def needs_steps(value: Any) -> bool:
     return (
         any(map(needs_steps, value))
         if type(value) is tuple
-        else callable(value) and not isinstance(value, Live)
+        else callable(value) and not isinstance(value, Current)
     )
 
 
@@ -190,7 +197,7 @@ class Checks(dict[str, Check]):
         own = {name: default for name, default in algorithm.defaults.items() if name != "lr"}
         super().__init__({name: partial(function, name) for name, function in (_NUMBERS | _OTHERS).items()})
         self.update({name: partial(check.own_option, algorithm, name, default=own[name]) for name in own})
-        self._numbers = {*_NUMBERS, *own} - {name for name in own if type(own[name]) is bool}
+        self.numbers = {*_NUMBERS, *own} - {name for name in own if type(own[name]) is bool}
         # What the members of a tuple that are schedules count as, while the others are checked.
         self._stand_ins: dict[str, Any] = {"bounds": (None, None)} | own
 
@@ -198,7 +205,7 @@ class Checks(dict[str, Check]):
         """As it is kept: in plain numbers, with any schedule or live array in its place."""
         if type(value) is float:
             return self[name](value)
-        if callable(value := unwrapped(value)) and name in self._numbers:
+        if callable(value := unwrapped(value)) and name in self.numbers:
             return value
         stand_in = self._stand_ins.get(name)
         if not (type(stand_in) is tuple and check.is_sequence(value) and len(value) == len(stand_in)):

@@ -1,6 +1,6 @@
 """What stands behind an optimizer's methods: its options, its state, and the plan that steps them.
 
-`Optimizer` and `Sharded` are both clients of this.
+`Optimizer`, `Sharded` and the torch classes are all clients of this.
 """
 
 import contextlib
@@ -11,11 +11,13 @@ from typing import Any, NamedTuple, cast
 from ..kernels.interface import (
     OWN_GRADIENTS,
     SUSPICIONS,
+    Allocator,
     Backend,
     Combine,
     Held,
     StepResult,
     TreePlan,
+    allocate_like,
     options,
     signals_deferred,
     warn_user,
@@ -57,6 +59,8 @@ class Stepper:
         self.silenced = set(silenced)  # the concerns that it never warns of
         self.first_elements: dict[str, int] | None = None  # Set while Sharded owns it.
         self.own_gradients: dict[str, Any] = {}  # that were their parameters' .grad, as weak references
+        self.is_wary = True  # whether it looks out for likely mistakes with the arrays
+        self.allocator: Allocator = allocate_like
         self.averaging = 0  # how many `averaged` blocks are open
         self._clip_eps = clip_eps
         self._plan: Planner | None = None
@@ -92,7 +96,7 @@ class Stepper:
             return Call(None, Stage(plan, self._finish(plan, held, stream), held))
         sums = self.sums = self.sums or Sums(SavedSums())
         adder = sums.take_adder(self.settings, self.state)
-        adder.suspicions.gradients = self.own_gradients
+        self._equip(adder)
         adder.fill(held, params, grads, zero_grads)
         adding = Stage(adder, adder.engine.choose_streams(held, stream), held)
         self.warn_of_suspicions(adder)
@@ -116,21 +120,33 @@ class Stepper:
         if call.update:
             call.update.plan.commit()
 
-    def run(self, call: Call, combine: Combine | None = None) -> StepResult:
+    def make_state(self, params: Any) -> None:
+        """For the paths that have sums, ahead of the step that applies them."""
+        if self.sums:
+            plan = self._take_plan()
+            plan.fill_with_sums(Held(), params, False, dict(self.sums.saved().arrays))
+            self._warn_of_concerns(plan)
+            plan.commit()
+            self._plan = plan
+
+    def run(self, call: Call, combine: Combine | None = None, weight: float = 1.0) -> StepResult:
+        """`weight` multiplies this call's gradients."""
         self.commit(call)
         result, sums = _ONLY_ACCUMULATED, self.sums
         with signals_deferred() if call.adding else contextlib.nullcontext():
             if call.adding and sums:
                 adder, backends, held = call.adding
+                adder.weigh_gradients(weight)
                 adder.engine.step(backends, held)
                 sums.note_rows(cast(Adder, adder))
             if call.update:
                 plan, backends, held = call.update
-                if sums:
-                    plan.weigh_gradients(1 / sums.calls)
+                if (weight := 1 / sums.calls if sums else weight) != 1:
+                    plan.weigh_gradients(weight)
                 result = plan.engine.step(backends, held, combine)
-                if sums:
+                if weight != 1:
                     plan.weigh_gradients(1.0)
+                if sums:
                     sums.start_over()
         self.keep(call)
         return result
@@ -154,10 +170,14 @@ class Stepper:
             plan = Planner(
                 self.settings, self.state, {} if self.first_elements is None else self.first_elements
             )
-            plan.suspicions.gradients = self.own_gradients
+            self._equip(plan)
         elif self.state.changes.paths:
             plan.note_changes()
         return plan
+
+    def _equip(self, plan: Planner) -> None:
+        plan.allocator = self.allocator
+        plan.suspicions.gradients, plan.suspicions.is_on = self.own_gradients, self.is_wary
 
     def _finish(self, plan: Planner, held: Held, stream: Any) -> list[Backend]:
         if (lr := self.settings.values["lr"]) is not plan.rows.written_lr:
@@ -185,6 +205,10 @@ class Stepper:
         return self.settings.checks.at(
             name, value, int(self.read_ledger("steps")) if needs_steps(value) else 0
         )
+
+    def loss_scale(self) -> float:
+        is_scheduled = callable(self.settings.values["loss_scale"])
+        return float(self.option("loss_scale")) if is_scheduled else self.read_ledger("loss_scale")
 
     def read_ledger(self, field: str) -> float:
         """Never waits for another thread's step, whose schedule may be waiting for this thread's."""

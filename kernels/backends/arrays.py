@@ -1,5 +1,6 @@
 """Making and viewing whole arrays on either device, for those who keep state."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -8,6 +9,8 @@ from ..common.dtypes import ITEMSIZE
 from ..common.layout import Buffer, Layout, dense_strides, make_layout, memory_order
 from . import backend_type
 from .protocol import Backend
+
+Allocator = Callable[[Backend, Layout, str, Any, int], Any]  # as `allocate_like`
 
 
 def on_host(buffer: Buffer) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.arrays import allocate_like
+from ..backends.arrays import Allocator, allocate_like
 from ..codegen.coefficients import option_cells
 from ..codegen.definition import Algorithm
 from ..codegen.element import Variant
@@ -48,6 +48,7 @@ class Plan:
         self.address, self.work = int(address_of(self.frame)), self.frame.work
         self.options = np.zeros((0, option_cells(algorithm) if algorithm else 0))
         self.work.guarded, self.work.option_bytes = guarded, self.options.shape[1] * CELL
+        self.allocator: Allocator = allocate_like
         self.is_worn = False  # It has far more of something than its tensors can be using.
         self.engine = Engine(algorithm, self.frame, self.jobs, counts, self.paths)
         self.work.clip_norm, self.work.weight = math.inf, 1.0
@@ -60,6 +61,9 @@ class Plan:
 
     def leaves(self) -> NDArray[np.int64]:
         return self._leaves[: self.frame.leaf_count]
+
+    def job_paths(self) -> list[str]:
+        return [self.paths[index] for index in self.jobs.columns()["tensor"][: self.work.job_count].tolist()]
 
     def template_number(self, template: Template) -> int:
         if template not in self._template_numbers:
@@ -82,7 +86,7 @@ class Plan:
             self.counts.ledger.factor = weight
 
     def allocate_like(self, param: Layout, dtype: str, content: float | NDArray[Any], number: int) -> Any:
-        return allocate_like(self.engine.backend_for(param.device), param, dtype, content, number)
+        return self.allocator(self.engine.backend_for(param.device), param, dtype, content, number)
 
     def label(self, index: int, operand: int) -> str:
         raise NotImplementedError

@@ -63,16 +63,19 @@ class _History:
 
 class Suspicions:
     def __init__(self) -> None:
+        self.is_on = True
         self.found: dict[str, list[str]] = {}  # paths, by the key of their message
         self._histories: dict[str, _History] = {}
         self._learners: dict[str, weakref.ref[Any]] = {}
         self.gradients: dict[str, weakref.ref[Any]] = {}  # Whoever outlasts a plan may hand these on.
 
-    def meet(self, path: str, tensor: Tensor, has_state: bool) -> None:
+    def meet(self, path: str, tensor: Tensor, has_state: bool, brings_gradient: bool) -> None:
         param = object_at(tensor.param)
         if has_state and path not in self._histories:
             self._histories[path] = _History()
             self.param_moved(path, tensor)
+        if brings_gradient:  # Then that is never stale, nor that of a frozen layer.
+            return
         if is_torch(param) and (getattr(param, "requires_grad", False) or _is_parameter(param)):
             self._learners[path], tensor.may_freeze = weakref.ref(param), True
         self.note_gradient(path, tensor)

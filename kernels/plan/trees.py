@@ -111,7 +111,8 @@ class TreePlan(Plan):
 
     def meet(self, index: int, has_state: bool) -> None:
         """Start looking out for mistakes with a tensor that is being adopted."""
-        self.suspicions.meet(self.paths[index], self.tensors[index], has_state)
+        if self.suspicions.is_on:
+            self.suspicions.meet(self.paths[index], self.tensors[index], has_state, self._has_own_gradients)
 
     def note_gradients(self) -> None:
         """This step's gradients will be passed again."""

@@ -1,0 +1,36 @@
+"""Drop-in replacements for `torch.optim`'s classes. Only this package imports torch.
+
+Only the names in `__all__` are public.
+"""
+
+from .. import classes as _ours
+from .twin import Twin, adapt
+
+__all__ = [
+    "SGD",
+    "AdaBound",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "adapt",
+]
+
+
+# fmt: off
+class SGD(Twin, of=_ours.SGD): ...
+class Adagrad(Twin, of=_ours.Adagrad): ...
+class RMSprop(Twin, of=_ours.RMSprop): ...
+class Adadelta(Twin, of=_ours.Adadelta): ...
+class Adam(Twin, of=_ours.Adam): ...
+class AdamW(Twin, of=_ours.AdamW): ...
+class AdaBound(Twin, of=_ours.AdaBound): ...
+class Lion(Twin, of=_ours.Lion): ...
+class NAdam(Twin, of=_ours.NAdam): ...
+class RAdam(Twin, of=_ours.RAdam): ...
+class Adamax(Twin, of=_ours.Adamax): ...

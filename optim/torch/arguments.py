@@ -1,0 +1,65 @@
+"""A twin's arguments: those of torch's class in its order, and then ours."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import classes
+from ..optimizer import Optimizer, declaration_of, stepper_of
+from ..options import refuse_unknown, unwrapped
+
+Parameter = inspect.Parameter
+# They choose among torch's implementations.
+_WITHOUT_EFFECT = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+
+
+def torchs_class(original: type[Optimizer]) -> Any:
+    return getattr(torch.optim, original.__name__, None) if original.__module__ == classes.__name__ else None
+
+
+def _torchs_parameters(original: type[Optimizer]) -> dict[str, Parameter]:
+    theirs = torchs_class(original)
+    return dict(inspect.signature(theirs).parameters) if theirs else {}
+
+
+def signature_for(original: type[Optimizer]) -> inspect.Signature:
+    found = _torchs_parameters(original) or {"params": Parameter("params", Parameter.POSITIONAL_OR_KEYWORD)}
+    is_torchs = len(found) > 1
+    for name, own in inspect.signature(original).parameters.items():
+        if name != "groups" and own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD):
+            found.setdefault(name, own.replace(kind=own.KEYWORD_ONLY) if is_torchs else own)
+    takes_any = any(own.kind is own.VAR_KEYWORD for own in inspect.signature(original).parameters.values())
+    others = declaration_of(original).defaults if takes_any else {}
+    for name, default in (others | _WITHOUT_EFFECT).items():
+        if name != "groups":
+            found.setdefault(name, Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+    return inspect.Signature([own.replace(annotation=own.empty) for own in found.values()])
+
+
+def defaults_for(
+    original: type[Optimizer],
+    signature: inspect.Signature,
+    args: tuple[Any, ...],
+    keywords: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The keys of each group. Ours are left out while they are off, so that torch's checkpoints fit."""
+    if "groups" in keywords:
+        raise TypeError(
+            'a torch optimizer takes no groups=; pass param groups, as [{"params": ..., "lr": 0.1}]'
+        )
+    refuse_unknown(keywords, signature.parameters, original.__name__)
+    given = signature.bind(None, *args, **keywords).arguments
+    theirs, (algorithm, declared, _) = _torchs_parameters(original), declaration_of(original)
+    ours = {name: value for name, value in given.items() if name != "params" and name not in _WITHOUT_EFFECT}
+    values = stepper_of(original(**ours)).settings.values
+    always = theirs.keys() or {*algorithm.defaults, "weight_decay", "maximize"}
+    found = {
+        name: unwrapped(value)
+        for name, value in values.items()
+        if name in always or name in given or value != declared[name] or value is True
+    }
+    return found | {
+        name: given.get(name, off) for name, off in _WITHOUT_EFFECT.items() if name in {*theirs, *given}
+    }

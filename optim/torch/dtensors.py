@@ -1,0 +1,64 @@
+"""Parameters that are spread over processes, as FSDP2's are. Each rank steps its local part."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...kernels.interface import MAGNIFY, SHRINK, Squares, add_sums, norm_of
+
+
+def is_spread(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local(tensor: Any) -> Any:
+    return tensor._local_tensor if is_spread(tensor) else tensor  # `to_local` makes a new view each time.
+
+
+def placed_like(param: Any, tensor: Any) -> Any:
+    """A gradient may be a partial sum, and loaded state whole."""
+    if not is_spread(param) or tensor is None:
+        return tensor
+    if not is_spread(tensor):
+        distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+        return distribute(tensor, param.device_mesh, param.placements, src_data_rank=None)
+    return (
+        tensor if tensor.placements == param.placements else tensor.redistribute(placements=param.placements)
+    )
+
+
+def spread_like(param: Any, part: Any) -> Any:
+    if not is_spread(param):
+        return part
+    whole = sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
+    )
+    return whole.detach()
+
+
+class Norms:
+    """Adds each gradient's squares over the ranks that hold different parts of it."""
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        self._places = {path: place for place, path in enumerate(params)}
+        self._by_axis: dict[tuple[Any, int], list[int]] = {}
+        for place, param in enumerate(params.values()):
+            for axis, placement in enumerate(param.placements if is_spread(param) else ()):
+                if not placement.is_replicate():
+                    self._by_axis.setdefault((param.device_mesh, axis), []).append(place)
+
+    def combine(self, paths: Sequence[str], sums: Squares, norms: NDArray[np.float64]) -> Squares:
+        """Every parameter has a row, so ranks that lack different gradients still meet."""
+        squares, places = np.zeros((len(self._places), len(sums))), [self._places[path] for path in paths]
+        with np.errstate(all="ignore"):
+            squares[places] = np.square(np.outer(norms, (1, SHRINK, MAGNIFY)))
+        for (mesh, axis), rows in self._by_axis.items():
+            total = torch.from_numpy(squares[rows]).to(mesh.device_type)
+            torch.distributed.all_reduce(total, group=mesh.get_group(axis))
+            squares[rows] = total.cpu().numpy()
+        norms[:] = [norm_of(tuple(row)) for row in squares[places].tolist()]
+        return add_sums(squares.tolist())

@@ -1,0 +1,110 @@
+"""Keeps a stepper's options equal to those in `param_groups`, which anyone may edit at any time."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...kernels.interface import REQUIRED
+from ..optimizer import Optimizer, declaration_of, stepper_of
+from ..options import Current, group_options, needs_steps
+from ..stepper import Stepper
+
+Group = dict[str, Any]
+
+
+class _InGroup(Current):
+    def __init__(self, group: Group, name: str) -> None:
+        self._group, self._name = group, name
+
+    def __call__(self, step: int) -> Any:
+        return self._group[self._name]
+
+
+class Groups:
+    """The path of `param_groups[g]["params"][k]` is "g/k"."""
+
+    def __init__(self, original: type[Optimizer], groups: Sequence[Group]) -> None:
+        algorithm, declared, _ = declaration_of(original)
+        # timm's schedulers apply an `lr_scale` themselves.
+        self._own = [name for name in group_options(algorithm) if name != "lr_scale"]
+        self._shared = self.shared_names(original)
+        self._declared, self._groups = declared, list(groups)
+        # Options that have changed once will again, so the stepper reads those itself.
+        self._moving = [set() if needs_steps(group.get("lr")) else {"lr"} for group in groups]
+        optimizer, first = original.__new__(original), groups[0] if groups else {}
+        required = {name: first[name] for name, default in declared.items() if default is REQUIRED}
+        Optimizer.__init__(optimizer, **required, **self._shared_options(), groups=self._by_pattern())
+        self.stepper: Stepper = stepper_of(optimizer)
+        for group, moving in zip(groups, self._moving, strict=True):
+            for name in moving & group.keys():
+                self.stepper.settings.checks.given(name, group[name])
+        self._note()
+
+    @staticmethod
+    def shared_names(original: type[Optimizer]) -> list[str]:
+        """Of the options that apply to the whole optimizer."""
+        algorithm, declared, _ = declaration_of(original)
+        return [name for name in declared if name not in (*group_options(algorithm), "groups")]
+
+    def follow(self) -> None:
+        for group, (names, values) in zip(self._groups, self._seen, strict=True):
+            if not all(map(operator.is_, map(group.get, names), values)):
+                return self._take_changes()
+
+    def _take_changes(self) -> None:
+        settings = self.stepper.settings
+        for group, moving, (names, values) in zip(self._groups, self._moving, self._seen, strict=True):
+            moving.update(
+                name
+                for name, value in zip(names, values, strict=True)
+                if name in self._own
+                and name in settings.checks.numbers
+                and _has_moved(value, group.get(name))
+            )
+        for name, value in self._shared_options().items():
+            if (checked := settings.checks.given(name, value)) != settings.values[name]:
+                self.stepper.assign(name, checked)
+        self.stepper.assign("groups", self._by_pattern())
+        self._note()
+
+    def _note(self) -> None:
+        self._seen = []
+        for group, moving in zip(self._groups, self._moving, strict=True):
+            names = [name for name in (*self._own, *self._shared, "differentiable") if name not in moving]
+            self._seen.append((names, [*map(group.get, names)]))
+
+    def _shared_options(self) -> dict[str, Any]:
+        found = {}
+        for name in self._shared:
+            found[name], *others = [group.get(name, self._declared[name]) for group in self._groups or [{}]]
+            if any(other is not found[name] and other != found[name] for other in others):
+                raise ValueError(
+                    f"{name} applies to the whole optimizer, so every param group needs the same"
+                )
+        return found
+
+    def _by_pattern(self) -> list[tuple[str, Mapping[str, Any]]]:
+        if any(group.get("differentiable") for group in self._groups):
+            raise ValueError(
+                "differentiable=True needs torch's own class: autograd cannot see into a fused step"
+            )
+        for group, moving in zip(self._groups, self._moving, strict=True):  # A list may be edited in place.
+            moving.update(
+                name
+                for name in self._own
+                if type(group.get(name)) is list and not needs_steps((*group[name],))
+            )
+        return [
+            (
+                f"{number}/*",
+                {k: _InGroup(group, k) if k in moving else group[k] for k in self._own if k in group},
+            )
+            for number, (group, moving) in enumerate(zip(self._groups, self._moving, strict=True))
+        ]
+
+
+def _has_moved(before: Any, now: Any) -> bool:
+    """From one plain value to another, and not merely to an equal object."""
+    kinds = (float, int, tuple)
+    is_plain = isinstance(before, kinds) and isinstance(now, kinds) and not needs_steps(now)
+    return is_plain and bool(before != now)

@@ -1,0 +1,107 @@
+"""The stepper behind a twin, for as long as its parameters stay the same objects in the same places."""
+
+import contextlib
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ...kernels.interface import Held, StepResult, signals_deferred
+from .. import averaging
+from ..accumulation import SUM, SavedSums, Sums
+from ..checkpoint.state_dicts import Saved
+from ..optimizer import Optimizer
+from . import dtensors, tensors
+from .arguments import torchs_class
+from .groups import Group, Groups
+from .state import StateMirror, TorchState
+
+_LEDGER = ("steps", "good_steps", "skips_in_a_row", "loss_scale")
+
+
+class Progress(NamedTuple):
+    """What a run has besides its groups and its state."""
+
+    ledger: dict[str, float]
+    accumulated: int
+    sums: dict[Any, Any]  # by parameter
+    summed: dict[
+        Any, list[int] | None
+    ]  # the parameters that have had a gradient, and their rows if only Rows
+
+
+def by_path(groups: Sequence[Group]) -> dict[str, Any]:
+    return {f"{g}/{k}": param for g, group in enumerate(groups) for k, param in enumerate(group["params"])}
+
+
+class Link:
+    def __init__(self, original: type[Optimizer], groups: Sequence[Group], progress: Progress) -> None:
+        self._members = [(group, list(group["params"])) for group in groups]
+        self._lists, self._params = [params for _, params in self._members], by_path(groups)
+        self._groups = Groups(original, groups)
+        self.stepper = stepper = self._groups.stepper
+        # torch's own classes step what they are given, frozen or not.
+        stepper.allocator, stepper.is_wary = tensors.allocate, False
+        stepper.silenced.update(f"group {number}/*" for number in range(len(groups)))
+        stepper.start_from(Saved({}, {}, progress.ledger))
+        if progress.accumulated:
+            summed = {path: param for path, param in self._params.items() if param in progress.summed}
+            arrays = {path: dtensors.local(progress.sums[param]) for path, param in summed.items()}
+            rows = {path: own for path, p in summed.items() if (own := progress.summed[p]) is not None}
+            stepper.sums = Sums(SavedSums(progress.accumulated, arrays, rows))
+        is_uncounted = getattr(torchs_class(original), "__name__", "") == "SGD"
+        self.mirror = StateMirror(stepper, self._params, always_counts=not is_uncounted)
+        is_spread = any(map(dtensors.is_spread, self._params.values()))
+        self._norms = dtensors.Norms(self._params) if is_spread else None
+
+    def fits(self, groups: Sequence[Group]) -> bool:
+        if len(groups) != len(self._members):
+            return False
+        for now, (group, params) in zip(groups, self._members, strict=True):
+            listed = group["params"]
+            if now is not group or len(listed) != len(params) or not all(map(operator.is_, listed, params)):
+                return False
+        return True
+
+    def follow(self, state: TorchState) -> None:
+        self._groups.follow()
+        self.mirror.follow(state)
+
+    def step(self, state: TorchState, weight: float) -> StepResult:
+        stepper, combine = self.stepper, None
+        if self._norms:
+            params = self._local_params()
+            grads = [[dtensors.local(dtensors.placed_like(p, p.grad)) for p in own] for own in self._lists]
+        else:
+            params, grads = self._lists, [[param.grad for param in own] for own in self._lists]
+        with stepper.lock:
+            call = stepper.prepare(Held(), params, grads, False, None)
+            if self._norms and call.update:
+                combine = partial(self._norms.combine, call.update.plan.job_paths())
+            if adopted := [path for stage in call if stage for path in stage.plan.adopted]:
+                with signals_deferred():
+                    result = stepper.run(call, combine, weight)
+                    if not call.update:  # torch.distributed.checkpoint learns the state's form from one call.
+                        stepper.make_state(params)
+                    self.mirror.publish(state, [path for path in adopted if path in stepper.state.entries])
+            else:
+                result = stepper.run(call, combine, weight)
+            self.mirror.show_counts(wait=False)
+        return result
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        return averaging.averaged(self.stepper, self._local_params(), averaging.own_averages(self.stepper))
+
+    def progress(self) -> Progress:
+        ledger, sums = {name: self.stepper.read_ledger(name) for name in _LEDGER}, self.stepper.sums
+        saved, arrays = (sums.saved(), sums.state.entries) if sums else (SavedSums(), {})
+        params = self._params
+        return Progress(
+            ledger,
+            saved.calls,
+            {params[path]: dtensors.spread_like(params[path], own[SUM]) for path, own in arrays.items()},
+            {params[path]: saved.rows.get(path) for path in saved.arrays},
+        )
+
+    def _local_params(self) -> list[list[Any]]:
+        return [[*map(dtensors.local, own)] for own in self._lists]

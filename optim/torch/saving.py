@@ -1,0 +1,136 @@
+"""A twin's state dict. It is torch's, so whatever else a run has goes where torch's tools will keep it.
+
+Sums of gradients are the state `grad_sum`. The rest is JSON under the key `progress` of the first group.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..accumulation import SUM
+from ..optimizer import Optimizer, declaration_of
+from ..options import DynamicScale, needs_steps, value_at
+from ..stepper import Stepper
+from . import dtensors
+from .groups import Group
+from .link import Progress, by_path
+from .state import TorchState, slot_names
+
+PROGRESS = "progress"
+
+
+class Unchanged:
+    """Carries a parameter's state through torch's loading, which would cast it to the parameter's dtype."""
+
+    def __init__(self, entry: Any) -> None:
+        self.entry = entry
+
+
+def _greatest_count(state: TorchState) -> float:
+    return max(
+        (float(entry.get("step", 0)) for entry in state.values() if isinstance(entry, dict)), default=0
+    )
+
+
+def note_progress(groups: Sequence[Group], state: TorchState, progress: Progress, stepper: Stepper) -> None:
+    """Only if the state does not tell it, since torch's own checkpoints lack the key."""
+    values = [value for group in groups for name, value in group.items() if name in stepper.settings.values]
+    is_needed = any(needs_steps(value) or isinstance(value, DynamicScale) for value in values)
+    is_needed |= bool(stepper.sums) or stepper.settings.accumulates
+    is_counted = any("step" in entry for entry in state.values() if isinstance(entry, dict))
+    if (
+        is_needed
+        or PROGRESS in groups[0]
+        or (is_counted and progress.ledger["steps"] != _greatest_count(state))
+    ):
+        summed = {path: progress.summed[p] for path, p in by_path(groups).items() if p in progress.summed}
+        groups[0][PROGRESS] = json.dumps(
+            {**progress.ledger, "accumulated": progress.accumulated, "summed": summed}
+        )
+
+
+def saved_entry(entry: dict[str, Any], total: Any) -> dict[str, Any]:
+    """With any sum of gradients."""
+    if dtensors.is_spread(entry.get("residual")):  # Neither gloo nor NCCL can gather int16.
+        entry = entry | {"residual": entry["residual"].int()}
+    return entry if total is None else entry | {SUM: total}
+
+
+def as_plain_data(group: Group, options: Mapping[str, Any], steps: int) -> Group:
+    """That `torch.load` takes by default, and torch's classes can use. A schedule is its next value."""
+    plain = dict(group)
+    for name in group.keys() & options:
+        if isinstance(group[name], DynamicScale):
+            plain[name] = dataclasses.asdict(group[name])
+        elif needs_steps(group[name]):
+            plain[name] = value_at(group[name], steps)
+    return plain
+
+
+def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Group:
+    """An option stays as it is here if it is a schedule, or if the saver did not have it."""
+    declared = declaration_of(original).defaults
+    # torch's AdamW stays decoupled, even with the groups of an Adam.
+    lasting = ["decoupled_weight_decay"] * declared["decoupled_weight_decay"]
+    own = {name: value for name, value in present.items() if name in declared}
+    group = (
+        own | saved | {name: value for name, value in own.items() if needs_steps(value) or name in lasting}
+    )
+    if isinstance(group.get("loss_scale"), Mapping):
+        group["loss_scale"] = DynamicScale(**group["loss_scale"])
+    return group
+
+
+def loaded_entry(
+    saved: Any, param: Any, path: str, present: Mapping[str, Any], stepper: Stepper
+) -> dict[str, Any]:
+    """With copies of the slots, on the parameter's device and in their own dtype."""
+    entry, label = dict(saved), f"the loaded state of {path!r}"
+    if "residual" in entry and torch.is_floating_point(entry["residual"]):  # torch's class has cast it.
+        del entry["residual"]
+    slots: dict[str, Any] = {
+        name: entry[name] for name in (*slot_names(stepper), SUM) if entry.get(name) is not None
+    }
+    for name, value in slots.items():
+        if not isinstance(value, torch.Tensor) or value.shape != param.shape:
+            found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
+            raise ValueError(
+                f"{name} in {label} is {found}, but the parameter has shape {tuple(param.shape)}"
+            )
+    algorithm, others = (
+        stepper.algorithm,
+        {name for name, own in entry.items() if own is not None} - {*slots, "step"},
+    )
+    missing = [name for name in stepper.settings.for_path(path).slots if name not in slots]
+    if any(others or (entry and not algorithm.slots[name].when) for name in missing):
+        raise ValueError(
+            f"{label} has {list(saved)}, but {algorithm.name} needs {missing}; is it another optimizer's?"
+        )
+    shared = [slots[name].dtype for name in algorithm.slots if name in slots]
+    dtypes = {name: functools.reduce(torch.promote_types, shared) for name in algorithm.slots if shared}
+    for name, value in slots.items():
+        dtype = torch.int16 if name == "residual" else dtypes.get(name, value.dtype)
+        if value.dtype != dtype or value is not present.get(name):
+            source = dtensors.placed_like(param, value.to_dense() if value.is_sparse else value.detach())
+            device = source.device if param.is_meta else None
+            entry[name] = torch.empty_like(param, dtype=dtype, device=device, requires_grad=False).copy_(
+                source
+            )
+    return entry
+
+
+def take_progress(groups: Sequence[Group], state: TorchState) -> Progress:
+    """Moves the sums out of `state`."""
+    ledger, params = json.loads(groups[0].get(PROGRESS, "{}")), by_path(groups)
+    accumulated, summed = ledger.pop("accumulated", 0), ledger.pop("summed", {})
+    sums = {
+        p: state[p].pop(SUM) for p in params.values() if PROGRESS in groups[0] and SUM in state.get(p, ())
+    }
+    ledger["steps"] = max(ledger.get("steps", 0), _greatest_count(state))
+    if lost := [path for path in summed if params.get(path) not in sums]:
+        raise ValueError(f"the state dict is from within an accumulation, but has no {SUM} for {lost[:5]}")
+    return Progress(ledger, accumulated, sums, {params[path]: rows for path, rows in summed.items()})

@@ -1,0 +1,135 @@
+"""What each of two processes runs for test_torch_tools.py: python -m support.gloo_jobs JOB."""
+
+import copy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from fusestep import optim
+from fusestep.optim.torch import AdamW, NAdam
+
+RANKS = 2
+
+
+def network(dtype=torch.float64):
+    """Its shards are uneven, and the last layer leaves one rank with nothing."""
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1)).to(dtype)
+
+
+def ddp(model):
+    return torch.nn.parallel.DistributedDataParallel(model)
+
+
+def fsdp(model):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
+
+
+def replicas(model):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("copies", "parts")))
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def backward(model, opt, step, ranks, scale=lambda loss: loss):
+    batches = [torch.randn(3, 4, generator=torch.Generator().manual_seed(10 * step + rank)) for rank in ranks]
+    opt.zero_grad()
+    scale(model(torch.cat(batches).to(next(model.parameters()).dtype)).square().mean()).backward()
+
+
+def matches_one_process(wrap):
+    models = wrap(network()), network()
+    opt, single = (AdamW(model.parameters(), 0.1, clip_norm=0.05) for model in models)
+    for step in range(5):
+        backward(models[0], opt, step, [dist.get_rank()])
+        backward(models[1], single, step, range(RANKS))
+        if step == 2:  # FSDP2 has it on one rank only.
+            for model in models:
+                grad = next(model.parameters()).grad
+                if wrap is not fsdp or model is models[1] or dist.get_rank():
+                    (grad.to_local() if isinstance(grad, DTensor) else grad)[-1, -1] = torch.inf
+        opt.step()
+        single.step()
+        assert opt.result.applied == single.result.applied == (step != 2) and single.result.grad_norm > 0.05
+        assert opt.result.grad_norms == pytest.approx(single.result.grad_norms, rel=1e-12)
+    for ours, expected in zip(*(model.parameters() for model in models), strict=True):
+        found = {name: whole(own) for name, own in (opt.state[ours] | {"param": ours}).items()}
+        torch.testing.assert_close(found, single.state[expected] | {"param": expected}, rtol=0, atol=1e-12)
+
+
+def a_grad_scaler_skips_on_both(wrap):
+    model, scaler = wrap(network(torch.float32)), torch.amp.GradScaler("cpu")
+    opt = AdamW(model.parameters(), clip_norm=1)
+    for step in range(3):
+        backward(model, opt, step, [dist.get_rank()], scaler.scale)
+        if step == 1 and dist.get_rank():
+            next(model.parameters()).grad.to_local()[0, 0] = torch.nan
+        scaler.step(opt)
+        scaler.update()
+        assert opt.result.applied == (step != 1)
+
+
+def resumes_to_the_same_bits(wrap):
+    features = {
+        "clip_norm": 0.05,
+        "ema": 0.5,
+        "accumulate": 2,
+        "loss_scale": optim.DynamicScale(4, interval=1),
+    }
+
+    def run(dtype, options, stop, form):
+        model = wrap(network(dtype))
+        opt = NAdam(model.parameters(), 0.1, **options)
+        for step in range(6):
+            if step == stop:
+                saved = dict(zip(("model", "opt"), get_state_dict(model, opt, options=form), strict=True))
+                if not form.full_state_dict:
+                    dcp.save(saved, checkpoint_id="checkpoint")
+                model = wrap(network(dtype))
+                opt = NAdam(model.parameters(), 0.5, **options)
+                if not form.full_state_dict:
+                    saved = dict(zip(("model", "opt"), get_state_dict(model, opt, options=form), strict=True))
+                    dcp.load(saved, checkpoint_id="checkpoint")
+                saved = copy.deepcopy(saved)
+                set_state_dict(
+                    model, opt, model_state_dict=saved["model"], optim_state_dict=saved["opt"], options=form
+                )
+            backward(model, opt, step, [dist.get_rank()], lambda loss, opt=opt: loss * opt.loss_scale)
+            opt.step()
+        return get_state_dict(model, opt, options=StateDictOptions(full_state_dict=True))[0], [
+            {name: whole(own) for name, own in entry.items()} for entry in opt.state_dict()["state"].values()
+        ]
+
+    for dtype, options, form in (
+        (torch.bfloat16, {"clip_norm": 0.05}, StateDictOptions()),
+        (torch.float32, {}, StateDictOptions(flatten_optimizer_state_dict=True)),
+        (torch.bfloat16, {}, StateDictOptions(full_state_dict=True)),
+        (torch.float32, features, StateDictOptions()),
+    ):
+        torch.testing.assert_close(
+            run(dtype, options, 3, form), run(dtype, options, None, form), rtol=0, atol=0
+        )
+
+
+def _main(rank, jobs):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", Path("meeting").absolute().as_uri(), world_size=RANKS, rank=rank)
+    for job in jobs:
+        name, wrap = job.split(":")
+        globals()[name](globals()[wrap])
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(_main, (sys.argv[1:],), RANKS)
