@@ -233,7 +233,7 @@ def drop_in(own: Shapes, cycles: bool = False) -> Loops:
         scheduler = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=10**7) if cycles else None
 
         def backward() -> Sequence[Any]:
-            if scheduler and opt.state:
+            if scheduler and params[0].grad is not None:
                 scheduler.step()
             for param, grad in zip(params, grads, strict=True):
                 param.grad = grad.clone()

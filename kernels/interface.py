@@ -27,6 +27,7 @@ from .common.warning import warn_user
 from .interop.buffers import describe
 from .interop.reader import Held
 from .interop.views import flat_view
+from .interop.watch import Watch
 from .plan.checks import check_average, check_float, check_param
 from .plan.containers import arrays_by_path, gathered, in_new_containers
 from .plan.engine import Combine
@@ -70,6 +71,7 @@ __all__ = [
     "Survey",
     "Template",
     "TreePlan",
+    "Watch",
     "adabound",
     "adadelta",
     "adam",

@@ -1,6 +1,6 @@
 """An optimizer's plan: it gives each path that it meets its options, and any state that is missing."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..kernels.interface import (
     is_compensated,
     is_laid_out_like,
     on_host,
+    signals_deferred,
     state_type,
     tensor_key,
 )
@@ -44,6 +45,7 @@ class Planner(TreePlan):
         self.state, self._settings, self._algorithm = state, settings, settings.algorithm
         self._first_elements, self._deleted = first_elements, 0
         self.adopted: dict[str, Mapping[str, Any]] = {}  # in this step, with their state
+        self.on_commit: Callable[[Iterable[str]], None] | None = None
         self.rows = OptionRows(self, settings)
 
     def follow_settings(self) -> bool:
@@ -84,6 +86,11 @@ class Planner(TreePlan):
         return found
 
     def commit(self) -> None:
+        if self.adopted:
+            with signals_deferred():
+                self._commit()
+
+    def _commit(self) -> None:
         state = self.state
         for path, slots in self.adopted.items():
             if path not in state.entries:
@@ -93,6 +100,8 @@ class Planner(TreePlan):
                 state.entries[path] = slots
                 state.changes.paths.discard(path)
             state.loaded.discard(path)
+        if self.on_commit:
+            self.on_commit(self.adopted)
         self.adopted.clear()
 
     def has_state(self, index: int) -> bool:

@@ -133,8 +133,9 @@ class PathCounts(Counts):
 class State:
     def __init__(self, entries: Mapping[str, Mapping[str, Any]], counts: PathCounts) -> None:
         """What is given counts as loaded: it may be moved to suit its parameter."""
-        self.changes, self.entries, self.counts = Changes(), _Entries(), counts
-        self.entries.changes = self.changes
+        self.changes, watched, self.counts = Changes(), _Entries(), counts
+        watched.changes = self.changes
+        self.entries: dict[str, Any] = watched
         self.entries.update(entries)
         self.loaded = set(entries)
 

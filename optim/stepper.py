@@ -5,7 +5,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
 from ..kernels.interface import (
@@ -17,7 +17,6 @@ from ..kernels.interface import (
     Held,
     StepResult,
     TreePlan,
-    allocate_like,
     options,
     signals_deferred,
     warn_user,
@@ -33,6 +32,13 @@ from .settings import Settings
 from .state import PathCounts, State
 
 _ONLY_ACCUMULATED = StepResult(applied=False)
+
+
+class Keeper(NamedTuple):
+    """A framework that keeps the state alive in containers of its own, and has its own idea of a mistake."""
+
+    allocate: Allocator
+    take: Callable[[Iterable[str]], None]  # the state of these paths, which has just been made or looked at
 
 
 class Stage(NamedTuple):
@@ -59,8 +65,7 @@ class Stepper:
         self.silenced = set(silenced)  # the concerns that it never warns of
         self.first_elements: dict[str, int] | None = None  # Set while Sharded owns it.
         self.own_gradients: dict[str, Any] = {}  # that were their parameters' .grad, as weak references
-        self.is_wary = True  # whether it looks out for likely mistakes with the arrays
-        self.allocator: Allocator = allocate_like
+        self.keeper: Keeper | None = None
         self.averaging = 0  # how many `averaged` blocks are open
         self._clip_eps = clip_eps
         self._plan: Planner | None = None
@@ -176,8 +181,11 @@ class Stepper:
         return plan
 
     def _equip(self, plan: Planner) -> None:
-        plan.allocator = self.allocator
-        plan.suspicions.gradients, plan.suspicions.is_on = self.own_gradients, self.is_wary
+        plan.suspicions.gradients = self.own_gradients
+        if self.keeper:
+            plan.allocator, plan.suspicions.is_on = self.keeper.allocate, False
+            if plan.state is self.state:
+                plan.frame.borrows_state, plan.on_commit = True, self.keeper.take
 
     def _finish(self, plan: Planner, held: Held, stream: Any) -> list[Backend]:
         if (lr := self.settings.values["lr"]) is not plan.rows.written_lr:

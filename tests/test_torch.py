@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -15,6 +16,7 @@ from support.lessons import lessons
 
 torch = pytest.importorskip("torch")
 from torch.optim import lr_scheduler  # noqa: E402
+from torch.optim.optimizer import register_optimizer_step_pre_hook  # noqa: E402
 
 from fusestep.optim import torch as twins  # noqa: E402
 
@@ -420,7 +422,35 @@ def test_a_refusal_changes_nothing():
     assert_alike(advance(opt, [2]), advance(before, [2]), tolerance=0)
 
 
-def test_it_keeps_no_gradient_and_no_weak_reference():
+def test_state_that_is_moved_or_dropped_is_freed_at_once():
+    opt, twin = (advance(twins.Adam(parameters()), range(1, 3)) for _ in range(2))
+    first, second, _ = params_of(opt)
+    alive = [
+        weakref.ref(own) for own in (opt.state[first]["exp_avg"], opt.state[second]["exp_avg"], first.grad)
+    ]
+    moved, opt.state[first]["exp_avg"] = opt.state[first]["exp_avg"].clone(), None
+    del opt.state[second], twin.state[params_of(twin)[1]]
+    opt.zero_grad()
+    assert [ref() for ref in alive] == [None] * 3
+    opt.state[first]["exp_avg"] = moved
+    assert_alike(advance(opt, [4]), advance(twin, [4]), tolerance=0)
+
+
+def test_a_subclass_runs_each_hook_once_and_the_profiler_sees_the_step():
+    class Mine(twins.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    for cls in (Mine, twins.SGD):
+        with register_optimizer_step_pre_hook(hook := mock.Mock(return_value=None)):
+            cls([one()]).step()
+        assert hook.call_count == 1
+    with torch.profiler.profile(acc_events=True) as profile:
+        twins.SGD([one()]).step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+
+
+def test_a_parameter_can_still_be_swapped():
     opt = twins.Adam([param := one()])
     opt.step()
     torch.utils.swap_tensors(param, one(5))  # As `model.to` may do. It refuses a tensor that has any.

@@ -43,8 +43,9 @@ from .structs import (
     NumpyArray,
 )
 
-# What a step does with an array. It joins the stream of none that it only looks at.
-LOOK, READ, WRITE = range(3)
+# What a step does with an array. It joins the stream of none that it only looks at. Autograd hears
+# of each WRITE, which takes longer than updating a small tensor.
+LOOK, READ, WRITE, WRITE_UNNOTICED = range(4)
 _NO_ARRAY, _NUMPY_SUBCLASS, _TORCH, _OWN, _CUDA, _CUPY = range(1, 7)
 _READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, str), _NO_ARRAY)
 _MOST_TYPES = 1024  # It keeps them alive, and a program may make classes without end.
@@ -92,14 +93,14 @@ class Held(list[Any]):
 
     def describe(self, value: Any, label: str, use: int = READ) -> Buffer:
         """Once a step, since each DLPack export may be other memory."""
-        if use == WRITE:
+        if use >= WRITE:
             refuse_scalar(value, label)
         if (buffer := self.described.get(id(value))) is None:
             # NumPy's arithmetic on an array without axes gives a scalar.
             buffer = self.described[id(value)] = describe(
                 np.array(value) if is_inexact_scalar(value) else value, label
             )
-        is_lent = use == WRITE and buffer.layout.writable and buffer.layout.device == CPU and is_torch(value)
+        is_lent = use >= WRITE and buffer.layout.writable and buffer.layout.device == CPU and is_torch(value)
         if is_lent and not torch_allows_writing(value, buffer):
             buffer = self.described[id(value)] = buffer._replace(
                 layout=buffer.layout._replace(writable=False)
@@ -267,9 +268,9 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
     device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
     if use != LOOK and device >= 0:
         _join_stream(reader, device, _TORCHS)
+    if use >= WRITE and device < 0 and not _is_known_writable(tensor, address):
+        return False
     if use == WRITE:
-        if device < 0 and not _is_known_writable(tensor, address):
-            return False
         if not reader.torch_written:
             reader.torch_written = reader.held.list_for_torch()
         PyList_Append(reader.torch_written, tensor)

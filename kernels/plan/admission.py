@@ -15,7 +15,7 @@ from ..codegen.routines import inlined, routine
 from ..common.layout import CPU
 from ..common.records import CELL, Object, Pointer, Record, record
 from ..common.tables import FIRST_SLOT, GRAD, PARAM, Job, Ledger
-from ..interop.reader import LOOK, READ, WRITE, Reading, address_if_like, mix, model_of, read
+from ..interop.reader import LOOK, READ, WRITE, WRITE_UNNOTICED, Reading, address_if_like, mix, model_of, read
 from .frame import Frame, Tensor
 from .rows import Rows
 from .spans import check_overlap
@@ -124,12 +124,10 @@ def _place(frame: Frame, job: Job, operand: int, address: int) -> None:
 def _read_operand(frame: Frame, tensor: Tensor, operand: int, value: Object, job: Job, key: Key) -> None:
     """One that may differ from its parameter."""
     param, reading, is_rows = tensor.reading, Reading(), operand == GRAD and tensor.row_indices
-    read(
-        tensor.row_sums if is_rows else value,
-        reading,
-        frame.reader,
-        WRITE if operand != GRAD or frame.work.zero_grads else READ,
-    )
+    use = WRITE_UNNOTICED if frame.borrows_state else WRITE
+    if operand == GRAD:
+        use = WRITE if frame.work.zero_grads else READ
+    read(tensor.row_sums if is_rows else value, reading, frame.reader, use)
     _place(frame, job, operand, reading.address)
     key.lacks_address |= not reading.address
     if is_rows:

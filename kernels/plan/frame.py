@@ -68,6 +68,7 @@ class Frame(Record):
     containers: Object  # a dict: how each type that has been met is walked
 
     shares_state: int  # whether tied tensors use their owner's state, or bring their own
+    borrows_state: int  # whether someone else keeps it alive, and out of autograd's sight
     skips_none: int  # whether a gradient of None leaves its tensor out, or is an error
     reads_only: int
     keeps_params: int  # whether the step leaves them as they are

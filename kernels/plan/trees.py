@@ -64,7 +64,7 @@ class TreePlan(Plan):
         """The arrays are in the order of the template's state, and then any residual."""
         tensor: Any = self.tensors[index]
         tensor.template, tensor.group, tensor.counter, tensor.noise_key = template, group, counter, noise_key
-        self._state_arrays[index] = arrays
+        self._state_arrays[index] = () if self.frame.borrows_state else arrays
         tensor.state[: len(arrays)] = [*map(id, arrays)]
         tensor.state_count, tensor.ready, tensor.form = len(arrays), True, 0
 

@@ -37,7 +37,8 @@ def spread_like(param: Any, part: Any) -> Any:
     whole = sys.modules["torch.distributed.tensor"].DTensor.from_local(
         part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
     )
-    return whole.detach()
+    whole._local_tensor = part  # The very object, which the stepper knows, and not a view.
+    return whole
 
 
 class Norms:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...kernels.interface import REQUIRED
+from ...kernels.interface import REQUIRED, Watch
 from ..optimizer import Optimizer, declaration_of, stepper_of
 from ..options import Current, group_options, needs_steps
 from ..stepper import Stepper
@@ -51,6 +51,13 @@ class Groups:
             if not all(map(operator.is_, map(group.get, names), values)):
                 return self._take_changes()
 
+    def watch(self, groups: list[Group]) -> Watch:
+        """That holds for as long as there is nothing to follow. `_seen` keeps the values alive."""
+        fixed = {id(group): {"params", *names} for group, (names, _) in zip(groups, self._seen, strict=True)}
+        return Watch(
+            [groups, *groups, *(group["params"] for group in groups)], lambda own, key: key in fixed[id(own)]
+        )
+
     def _take_changes(self) -> None:
         settings = self.stepper.settings
         for group, moving, (names, values) in zip(self._groups, self._moving, self._seen, strict=True):
@@ -61,10 +68,11 @@ class Groups:
                 and name in settings.checks.numbers
                 and _has_moved(value, group.get(name))
             )
-        for name, value in self._shared_options().items():
-            if (checked := settings.checks.given(name, value)) != settings.values[name]:
-                self.stepper.assign(name, checked)
+        shared = {name: settings.checks.given(name, own) for name, own in self._shared_options().items()}
         self.stepper.assign("groups", self._by_pattern())
+        for name, value in shared.items():
+            if value != settings.values[name]:
+                self.stepper.assign(name, value)
         self._note()
 
     def _note(self) -> None:
@@ -104,7 +112,7 @@ class Groups:
 
 
 def _has_moved(before: Any, now: Any) -> bool:
-    """From one plain value to another, and not merely to an equal object."""
+    """Between plain values. One that stays 0 has not: as a moving one it would turn its slot on."""
     kinds = (float, int, tuple)
     is_plain = isinstance(before, kinds) and isinstance(now, kinds) and not needs_steps(now)
-    return is_plain and bool(before != now)
+    return is_plain and before is not now and bool(before or now)

@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...kernels.interface import Held, StepResult, signals_deferred
+from ...kernels.interface import Held, StepResult, Watch
 from .. import averaging
 from ..accumulation import SUM, SavedSums, Sums
 from ..checkpoint.state_dicts import Saved
 from ..optimizer import Optimizer
+from ..stepper import Keeper
 from . import dtensors, tensors
 from .arguments import torchs_class
 from .groups import Group, Groups
 from .state import StateMirror, TorchState
 
+_GRAD = operator.attrgetter("grad")
 _LEDGER = ("steps", "good_steps", "skips_in_a_row", "loss_scale")
 
 
@@ -40,8 +42,6 @@ class Link:
         self._lists, self._params = [params for _, params in self._members], by_path(groups)
         self._groups = Groups(original, groups)
         self.stepper = stepper = self._groups.stepper
-        # torch's own classes step what they are given, frozen or not.
-        stepper.allocator, stepper.is_wary = tensors.allocate, False
         stepper.silenced.update(f"group {number}/*" for number in range(len(groups)))
         stepper.start_from(Saved({}, {}, progress.ledger))
         if progress.accumulated:
@@ -51,6 +51,8 @@ class Link:
             stepper.sums = Sums(SavedSums(progress.accumulated, arrays, rows))
         is_uncounted = getattr(torchs_class(original), "__name__", "") == "SGD"
         self.mirror = StateMirror(stepper, self._params, always_counts=not is_uncounted)
+        stepper.keeper = Keeper(tensors.allocate, self.mirror.publish)
+        self.watch: Watch | None = None
         is_spread = any(map(dtensors.is_spread, self._params.values()))
         self._norms = dtensors.Norms(self._params) if is_spread else None
 
@@ -63,33 +65,45 @@ class Link:
                 return False
         return True
 
-    def follow(self, state: TorchState) -> None:
+    def follow(self, groups: list[Group]) -> None:
+        self.watch = None
         self._groups.follow()
-        self.mirror.follow(state)
+        self.watch = self._groups.watch(groups)
 
     def step(self, state: TorchState, weight: float) -> StepResult:
-        stepper, combine = self.stepper, None
-        if self._norms:
-            params = self._local_params()
-            grads = [[dtensors.local(dtensors.placed_like(p, p.grad)) for p in own] for own in self._lists]
-        else:
-            params, grads = self._lists, [[param.grad for param in own] for own in self._lists]
+        stepper = self.stepper
         with stepper.lock:
-            call = stepper.prepare(Held(), params, grads, False, None)
-            if self._norms and call.update:
-                combine = partial(self._norms.combine, call.update.plan.job_paths())
-            if adopted := [path for stage in call if stage for path in stage.plan.adopted]:
-                with signals_deferred():
-                    result = stepper.run(call, combine, weight)
-                    if not call.update:  # torch.distributed.checkpoint learns the state's form from one call.
-                        stepper.make_state(params)
-                    self.mirror.publish(state, [path for path in adopted if path in stepper.state.entries])
+            alive = self.mirror.follow(state)
+            if self._norms or weight != 1 or stepper.settings.accumulates:
+                result = self._step_in_stages(weight)
             else:
-                result = stepper.run(call, combine, weight)
-            self.mirror.show_counts(wait=False)
+                result = stepper.step(self._lists, [[*map(_GRAD, own)] for own in self._lists], False, None)
+            self.mirror.show_steps()
+            del alive
         return result
 
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
+    def _step_in_stages(self, weight: float) -> StepResult:
+        stepper, params, grads = self.stepper, self._lists, [[*map(_GRAD, own)] for own in self._lists]
+        if self._norms:
+            grads = [
+                [*map(dtensors.local, map(dtensors.placed_like, *pair))]
+                for pair in zip(params, grads, strict=True)
+            ]
+            params = self._local_params()
+        call = stepper.prepare(Held(), params, grads, False, None)
+        combine = (
+            partial(self._norms.combine, call.update.plan.job_paths())
+            if self._norms and call.update
+            else None
+        )
+        has_new_sums = bool(call.adding and call.adding.plan.adopted and not call.update)
+        result = stepper.run(call, combine, weight)
+        if has_new_sums:  # torch.distributed.checkpoint learns the state's form from one call.
+            stepper.make_state(params)
+        return result
+
+    def averaged(self, state: TorchState) -> contextlib.AbstractContextManager[None]:
+        self.mirror.follow(state)
         return averaging.averaged(self.stepper, self._local_params(), averaging.own_averages(self.stepper))
 
     def progress(self) -> Progress:

@@ -1,15 +1,16 @@
-"""Keeps a stepper's state and `opt.state` the same tensors, whichever of the two changes."""
+"""Makes `opt.state` a stepper's state, whichever of the two changes it.
 
-import itertools
+Between steps only `opt.state` keeps the tensors alive, so that moving or deleting them frees their memory.
+"""
+
 import math
-import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...kernels.interface import options
+from ...kernels.interface import Watch, options
 from ..stepper import Stepper
 from .dtensors import is_spread, local, spread_like
 
@@ -20,101 +21,140 @@ def slot_names(stepper: Stepper) -> tuple[str, ...]:
     return (*stepper.algorithm.slots, *stepper.algorithm.features & {"ema"}, "residual")
 
 
-def _everything_in(state: TorchState) -> list[Any]:
-    return [*state, *itertools.chain.from_iterable(map(dict.values, state.values()))]
+class _Slots(Mapping[str, Any]):
+    """One parameter's, as the stepper sees them. They are valid after `follow`."""
+
+    def __init__(self, source: list[TorchState], param: Any, tensors: Mapping[str, Any]) -> None:
+        self._source, self._param = source, param
+        self.addresses = {name: id(tensor) for name, tensor in tensors.items()}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.addresses:
+            raise KeyError(name)
+        return local(self._source[0][self._param][name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.addresses)
+
+    def __len__(self) -> int:
+        return len(self.addresses)
 
 
 class StateMirror:
     def __init__(self, stepper: Stepper, params: Mapping[str, Any], always_counts: bool) -> None:
         """`always_counts`: whether `step` is in the state even where no result depends on it."""
-        self._stepper, self._params, self._always_counts = stepper, params, always_counts
-        self._names, self._seen = slot_names(stepper), list[Any]()
-        self._places = {path: place for place, path in enumerate(params)}
-        counts = stepper.state.counts
-        for path in params:
-            counts.counter(path)
-        counts.known.update(params)
-        self._cells = counts.of_tensors[: len(params) * (1 + counts.carried)].reshape(
-            len(params), 1 + counts.carried
+        self._params, self._always_counts, self._names = params, always_counts, slot_names(stepper)
+        self._carries, self._counts, self._changed = (
+            stepper.algorithm.carries,
+            stepper.state.counts,
+            stepper.state.changes.paths,
         )
+        self._entries: dict[str, Any] = {}
+        stepper.state.entries = self._entries
+        self.source: list[TorchState] = [{}]
+        self._watch: Watch | None = None
+        self._is_watchable = not any(map(is_spread, params.values()))  # A watch cannot see into a DTensor.
+        self._places, width = {path: place for place, path in enumerate(params)}, 1 + len(self._carries)
+        for path in params:
+            self._counts.counter(path)
+        self._counts.known.update(params)
+        self._cells = self._counts.of_tensors[: len(params) * width].reshape(len(params), width)
+        self._true_steps = self._cells[:, 0]
         # torch's counts are float32, and so cannot be views of ours.
         self._steps = np.zeros(len(params), "f8" if torch.get_default_dtype() == torch.float64 else "f4")
         self._shown, self._scalars = self._steps.tobytes(), dict[str, dict[str, Any]]()
 
-    def follow(self, state: TorchState) -> None:
-        """Take over whatever has been edited, replaced or deleted."""
-        self._take_steps()
-        now = _everything_in(state)
-        if len(now) != len(self._seen) or not all(map(operator.is_, now, self._seen)):
-            self._stepper.state.counts.catch_up()
+    def follow(self, state: TorchState) -> list[Any]:
+        """Take over whatever has been edited, replaced or deleted. The result keeps the tensors alive."""
+        if self._steps.tobytes() != self._shown:
+            self._take_steps()
+        alive: list[Any] = []
+        if not self._watch or not self._watch.holds(state, alive):
+            self.source[0], self._watch = state, None
             for path, param in self._params.items():
-                self._take_entry(path, state.get(param) or {})
-            self._show_steps()
-            self._seen = _everything_in(state)
+                alive += self._take_entry(path, state.get(param) or {})
+            self.show_steps()
+            self._start_watching()
+        return alive
 
-    def publish(self, state: TorchState, paths: Iterable[str]) -> None:
-        """Show the state that the stepper has made."""
-        entries = self._stepper.state.entries
+    def publish(self, paths: Iterable[str]) -> None:
+        """Move the state that the stepper has made into `opt.state`."""
         for path in paths:
-            param, slots = self._params[path], entries[path]
+            param, slots = self._params[path], self._entries[path]
             is_rounded = any(own.element_size() == 2 for own in (param, *slots.values()))
             if (scalars := self._scalars_of(path) if self._always_counts or is_rounded else {}) or slots:
-                entry = state.setdefault(param, {})
+                entry = self.source[0].setdefault(param, {})
                 entry.update(scalars)
                 for name in [name for name in slots if local(entry.get(name)) is not slots[name]]:
                     entry[name] = spread_like(param, slots[name])
-                    if is_spread(param):  # It has a view of its own.
-                        slots[name] = local(entry[name])
-        self._seen = _everything_in(state)
+            self._entries[path] = _Slots(self.source, param, slots)
+        self._watch = None
 
-    def show_counts(self, wait: bool) -> None:
+    def catch_up(self) -> None:
+        """With a GPU, which may be ahead of the counts."""
         self._take_steps()
-        if wait:
-            self._stepper.state.counts.catch_up()
-        self._show_steps()
+        self.show_steps()
 
-    def _show_steps(self) -> None:
-        self._steps[:] = self._cells[:, 0]
+    def show_steps(self) -> None:
+        self._steps[:] = self._true_steps
         self._shown = self._steps.tobytes()
 
+    def _start_watching(self) -> None:
+        state = self.source[0]
+        self._watch = (
+            Watch([state, *(own for own in state.values() if isinstance(own, dict))])
+            if self._is_watchable
+            else None
+        )
+
     def _take_steps(self) -> None:
+        self._counts.catch_up()
         if self._steps.tobytes() != self._shown:
-            self._stepper.state.counts.catch_up()
             for place in np.flatnonzero(self._steps != np.frombuffer(self._shown, self._steps.dtype)):
-                self._cells[place, 0] = _count(self._steps[place], [*self._params][place])
-            self._show_steps()
+                self._true_steps[place] = _count(self._steps[place], [*self._params][place])
+            self.show_steps()
 
     def _scalars_of(self, path: str) -> dict[str, Any]:
         if path not in self._scalars:
-            place, carries = self._places[path], self._stepper.algorithm.carries
-            if not self._cells[place, 0]:
+            place = self._places[path]
+            if not self._true_steps[place]:
                 self._cells[place, 1:] = 1  # Only torch reads it before the first step.
-            views = [self._steps[place, ...], *(self._cells[place, 1 + k, ...] for k in range(len(carries)))]
-            self._scalars[path] = dict(zip(("step", *carries), map(torch.from_numpy, views), strict=True))
+            views = [
+                self._steps[place, ...],
+                *(self._cells[place, k, ...] for k in range(1, 1 + len(self._carries))),
+            ]
+            self._scalars[path] = dict(
+                zip(("step", *self._carries), map(torch.from_numpy, views), strict=True)
+            )
         return self._scalars[path]
 
-    def _take_entry(self, path: str, entry: dict[str, Any]) -> None:
-        entries, cells = self._stepper.state.entries, self._cells[self._places[path]]
+    def _take_entry(self, path: str, entry: dict[str, Any]) -> Iterable[Any]:
         slots = {name: local(entry[name]) for name in self._names if entry.get(name) is not None}
-        present = entries.get(path, {})
+        present, own = self._entries.get(path), self._scalars.get(path, {})
+        is_counted = "step" in entry and all(
+            entry.get(name) is own.get(name, ()) for name in ("step", *self._carries)
+        )
         if not slots and "step" not in entry:
-            if present or path in self._scalars:
-                entries.pop(path, None)
+            if present or own:
+                self._counts.catch_up()
+                self._entries.pop(path, None)
                 self._scalars.pop(path, None)
-                cells[:] = 0
-            return
-        if slots.keys() != present.keys() or any(slots[name] is not present[name] for name in slots):
-            entries[path] = slots
-        entries.setdefault(path, {})
-        if "step" not in entry:
-            cells[0] = max(cells[0], 1)
-            return
-        own = self._scalars.get(path, {})
-        if entry["step"] is not own.get("step"):
-            cells[0] = _count(entry["step"], path)
-        for k, name in enumerate(self._stepper.algorithm.carries, 1):
-            cells[k] = float(entry.get(name, math.nan))
-        entry.update(self._scalars_of(path))
+                self._changed.add(path)
+                self._cells[self._places[path]] = 0
+            return ()
+        if present is None or present.addresses != {name: id(tensor) for name, tensor in slots.items()}:
+            self._entries[path] = _Slots(self.source, self._params[path], slots)
+            self._changed.add(path)
+        if not is_counted:
+            self._counts.catch_up()
+            cells = self._cells[self._places[path]]
+            if "step" not in entry:
+                cells[0] = max(cells[0], 1)
+                return slots.values()
+            cells[0] = cells[0] if entry["step"] is own.get("step") else _count(entry["step"], path)
+            cells[1:] = [float(entry.get(name, math.nan)) for name in self._carries]
+            entry.update(self._scalars_of(path))
+        return slots.values()
 
 
 def _count(step: Any, path: str) -> int:

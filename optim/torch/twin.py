@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ...kernels.interface import StepResult
 from ..optimizer import Optimizer, declaration_of
@@ -19,6 +20,8 @@ from .state import TorchState
 
 _SKIPPED = StepResult(applied=False)
 _PATHS = "The path 'g/k' means param_groups[g]['params'][k]."
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+_is_profiled = torch.autograd._profiler_enabled
 _TWINS: dict[type[Optimizer], type["Twin"]] = {}
 
 
@@ -64,9 +67,28 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
             self.param_groups.pop()
             raise
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a `.grad`. Returns what `closure`, which runs first, returned."""
+        # torch's wrappers take longer than a small model's step, so they are used only when they have a job.
+        if torch.compiler.is_compiling():
+            return _eager_step(self, closure)
+        if (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or any(_GLOBAL_HOOKS)
+            or _is_profiled()
+        ):
+            return self._hooked_step(closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _hooked_step(self, closure: Callable[[], Any] | None) -> Any:
+        if type(self).step is not Twin.step:  # torch has wrapped the subclass's.
+            return self._step(closure)
+        return self.profile_hook_step(Twin._step)(self, *[closure] * (closure is not None))
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss, own = None, vars(self)
         if closure is not None:
             with torch.enable_grad():
@@ -84,7 +106,7 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """A block in which the parameters hold their averages. Afterwards they have their own bits again."""
-        return self._current_link().averaged()
+        return self._current_link().averaged(self.state)
 
     @property
     def loss_scale(self) -> float:
@@ -93,14 +115,17 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
 
     @property
     def state(self) -> TorchState:
-        if self._link:  # A GPU may be ahead of the counts.
-            self._link.mirror.show_counts(wait=True)
+        if self._link:
+            with self._link.stepper.lock:
+                self._link.mirror.catch_up()
         state: TorchState = vars(self)["state"]
         return state
 
     @state.setter
     def state(self, state: TorchState) -> None:
         self.__dict__["state"] = state
+        if self._link:
+            self._link.mirror.source[0] = state
 
     def state_dict(self) -> dict[str, Any]:
         def complete(_: Twin, packed: dict[str, Any]) -> None:
@@ -150,25 +175,31 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
                 entry = saving.loaded_entry(entry, key, paths[key], present.get(key, {}), stepper)
             state[key] = entry
         link = Link(self._original, groups, saving.take_progress(groups, state))
-        link.follow(state)
+        link.mirror.follow(state)
         super().__setstate__(given | {"state": state, "param_groups": groups, "_link": link})
 
     def _current_link(self) -> Link:
         link, groups = self._link, self.param_groups
+        if link and link.watch and link.watch.holds(groups):
+            return link
         if link is None or not link.fits(groups):
             if link and link.stepper.averaging:
                 raise ValueError("the parameters cannot change inside `averaged`")
             progress = link.progress() if link else saving.take_progress(groups, self.state)
             if link:
-                link.mirror.show_counts(wait=True)
+                link.mirror.catch_up()
             link = self._link = Link(self._original, groups, progress)
-        link.follow(vars(self)["state"])
+        link.follow(groups)
         return link
 
     def _noted_progress(self) -> Progress:
         link = self._current_link()
+        link.mirror.follow(self.state)
         saving.note_progress(self.param_groups, self.state, progress := link.progress(), link.stepper)
         return progress
+
+
+_eager_step = torch.compiler.disable(Twin._hooked_step)
 
 
 def adapt(cls: type[Optimizer]) -> type[Twin]:
