@@ -41,7 +41,8 @@ from .primitives import (
 )
 from .tiles import SCRATCH_BYTES, TILE
 
-_ELEMENTS_PER_THREAD = 1 << 17  # With less, waking a worker costs about what it saves.
+_PIECE = 1 << 14  # elements of a flat tensor
+_WAKING = 24_000  # Waking a worker takes about as long as this many elements.
 _TENSOR_OVERHEAD = 64  # Starting on a tensor takes about as long as this many elements.
 _WORTH_THE_GIL = 1 << 13  # Fewer elements are done sooner than another thread could take it.
 _MOST_LANES = 64
@@ -132,9 +133,9 @@ def _line_up(sweep: _Sweep, kind: int) -> None:
     for number in range(work.job_count):
         job, stint = work.jobs[number], sweep.stints[number]
         form = work.forms[job.form]
-        route, count, each = form.routes[kind], 0, TILE
+        route, count, each = form.routes[kind], 0, _PIECE
         if form.device == CPU and job.size and route.kernel:
-            count = (job.size + TILE - 1) // TILE
+            count = (job.size + _PIECE - 1) // _PIECE
             if route.geometry:
                 across = (route.width + route.tile_columns - 1) // route.tile_columns
                 count = across * ((job.size // route.width + route.tile_rows - 1) // route.tile_rows)
@@ -153,12 +154,12 @@ def _run_piece(sweep: _Sweep, job: Job, stint: _Stint, piece: int, scratch: int)
         sums = sweep.sums[stint.first_piece + piece]
         sums.plain = sums.shrunk = sums.magnified = 0.0
         argument = cast(int, sums)
-    addresses, itemsizes, start = _Cells(), _Cells(), 0 if route.geometry else piece * TILE
+    addresses, itemsizes, start = _Cells(), _Cells(), 0 if route.geometry else piece * _PIECE
     for k in range(route.operand_count):
         itemsizes.at[k] = form.operands[route.first_operand + k].itemsize
         addresses.at[k] = job.addresses[route.first_operand + k] + start * itemsizes.at[k]
     if not route.geometry:
-        call_numba(route.kernel, addresses, min(TILE, job.size - start), argument, job.noise_key + start)
+        call_numba(route.kernel, addresses, min(_PIECE, job.size - start), argument, job.noise_key + start)
         return
     across = (route.width + route.tile_columns - 1) // route.tile_columns
     row, column = piece // across * route.tile_rows, piece % across * route.tile_columns
@@ -323,6 +324,15 @@ def _run_passes(machinery: Machinery, sweep: _Sweep, kind: int, rows: int) -> No
         _count(machinery, sweep)
 
 
+@inlined
+def _useful_threads(cost: int) -> int:
+    """The caller wakes them one by one, so n threads take `cost / n + n * _WAKING`."""
+    count = 1
+    while (count + 1) * (count + 1) * _WAKING <= cost:
+        count += 1
+    return count
+
+
 @routine
 def run(machinery: Machinery, work: Work, kind: int) -> int:
     """One pass or the whole step. All that can fail or be interrupted comes before the first write."""
@@ -334,7 +344,7 @@ def run(machinery: Machinery, work: Work, kind: int) -> int:
     sum_bytes = sweep.line[0].piece_count * sizeof(Sums)
     memory = room(machinery.memory, stint_bytes + sum_bytes + work.job_count * machinery.constant_bytes)
     sweep.stints, sweep.sums = cast(Pointer[_Stint], memory), cast(Pointer[Sums], memory + stint_bytes)
-    sweep.helpers = hire(sweep.line[0].total_cost // _ELEMENTS_PER_THREAD)
+    sweep.helpers = hire(_useful_threads(sweep.line[0].total_cost))
     if machinery.run_tile:
         sweep.scratch = exchange(_SPARE.scratch, 0)
         if not sweep.scratch:
