@@ -7,7 +7,7 @@ import sys
 
 from .. import kernels
 from ..kernels.common.dtypes import FLOATS
-from . import report, shapes
+from . import algorithms, report, shapes
 
 
 def _arch(text: str) -> str:
@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     for command, file in ((cpu, "fusestep-cpu.png"), (cuda, "fusestep-cuda.png")):
         command.add_argument("--plot", metavar="FILE", nargs="?", const=file, help="also draw the results")
-    names = kernels.jit.__all__
+    names = algorithms.ON_CUDA
     for command, default in ((cuda, ["adamw"]), (check, names), (inspect, names)):
         command.add_argument(
             "--algorithm", nargs="+", type=str.lower, choices=names, default=default, metavar="NAME"

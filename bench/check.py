@@ -43,6 +43,11 @@ def _spike(step: int, grads: dict[str, Any]) -> Mapping[str, Any]:
     return {"bias": grads["bias"] * np.inf} if step == 2 else {}
 
 
+def _partition(lr: float, **options: Any) -> optim.Optimizer:
+    return optim.Partition({"*": optim.AdamW(lr), "matrix": optim.LAMB(lr)}, **options)
+
+
+_MAKERS = peers.CLASSES | {"partition": _partition, "prodigy": partial(optim.Prodigy, d0=0.1)}
 _FALLING = optim.schedules.linear(0.9, _STEPS, end=0.5)
 _FEATURES = {
     "AMSGrad": Case({"amsgrad": True}),
@@ -62,6 +67,8 @@ _FEATURES = {
     "ema and bounds": Case({"ema": 0.5, "bounds": (-0.1, 0.2)}, dtype="bfloat16"),
     "accumulation": Case({"accumulate": 3, "clip_norm": 1}, resumes=True),
     "complex": Case({"clip_norm": 1}, dtype="complex64"),
+    "sums, with a skip": Case({"clip_norm": 1}, "adafactor", vary=_spike),
+    "Partition": Case({"clip_norm": 1}, "partition", resumes=True),
     "save and load": Case({"clip_norm": 1}, resumes=True),
 }
 
@@ -79,7 +86,7 @@ def _reloaded(opt: optim.Optimizer) -> optim.Optimizer:
 
 
 def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
-    opt = peers.CLASSES[case.algorithm](1.0 if case.algorithm == "adadelta" else 0.05, **case.options)
+    opt = _MAKERS[case.algorithm](1.0 if case.algorithm == "adadelta" else 0.05, **case.options)
     results = []
     with library.side_stream() if on_the_side else contextlib.nullcontext() as stream:
         put_param = library.put_param or library.put

@@ -19,12 +19,18 @@ from ..kernels.common.dtypes import numpy_dtype
 from ..optim.optimizer import stepper_of
 from . import cpu_report, features, footprint, loops, peers, report, shapes, sharded
 from .peers import Contender, random_arrays
-from .roofline import roofline
+from .roofline import in_turn, roofline
 from .shapes import Shapes
 from .timing import Step, race
 
 Row = dict[str, Any]
 _LEAN = {"state_dtype": "param", "rounding": "nearest"}
+_SURVEYED = {
+    "lamb": ("exp_avg", "exp_avg_sq"),
+    "lars": (),
+    "prodigy": ("s", "p0"),
+}  # the slots that sums read
+_WITH_PEERS = ("LAMB", "LARS", "Prodigy", "Adafactor", "AdEMAMix", "ASGD", "Rprop", "ScheduleFreeAdamW")
 _OTHERS: dict[str, Callable[[], optim.Optimizer]] = {
     "SGD": optim.SGD,
     "SGD, Nesterov": partial(optim.SGD, momentum=0.9, nesterov=True),
@@ -92,6 +98,35 @@ def _against_roofline(rounds: int, own: Shapes, make: Callable[[], optim.Optimiz
     }
 
 
+def _beside_others(rounds: int, own: Shapes, name: str, with_optax: bool) -> Row:
+    start, grads = _data(own)
+    params, opt = [array.copy() for array in start], getattr(optim, name)(**peers.options_of(name))
+    ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
+    right, wrong = peers.agreeing(ours, list(peers.on_cpu(name, start, grads, None, with_optax)), start)
+    steps, algorithm = {"fusestep": ours.step}, stepper_of(opt).algorithm
+    if not algorithm.derives:
+        steps["roofline"] = _roofline_of_passes(opt, params, grads)
+    if name != "Muon":
+        steps["AdamW"] = partial(optim.AdamW().step, start, grads)
+    return {"times": race(steps | {peer.name: peer.step for peer in right}, rounds), "left_out": wrong}
+
+
+def _roofline_of_passes(opt: optim.Optimizer, params: list[Any], grads: list[Any]) -> Step:
+    """Sums over one tensor are taken just before its update, which may then find it in the cache."""
+    algorithm, state = stepper_of(opt).algorithm, opt.state.values()
+    tensors = [(p, g, *slots.values()) for p, g, slots in zip(params, grads, state, strict=True)]
+    if not algorithm.sums:
+        return roofline(tensors)
+    surveyed = [
+        (*own[:2], *map(slots.get, _SURVEYED[algorithm.name]))
+        for own, slots in zip(tensors, state, strict=True)
+    ]
+    parts = [slice(None)] if algorithm.sums.over_all else [slice(k, k + 2) for k in range(0, len(tensors), 2)]
+    return in_turn(
+        [step for k in parts for step in (roofline(surveyed[k], writes=False), roofline(tensors[k]))]
+    )
+
+
 def _between_matmuls(rounds: int, width: int) -> Row:
     """Where a thread pool that fought with BLAS's would show."""
     threads, opt = kernels.get_num_threads(), optim.AdamW()
@@ -157,6 +192,14 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
     yield "formats", "Fortran-order gradients", partial(variant, order="F")
     for name, make in list(_OTHERS.items())[:2] if quick else _OTHERS.items():
         yield "algorithms", name, partial(_against_roofline, rounds, large, make)
+    for name in _WITH_PEERS[:1] if quick else _WITH_PEERS:
+        yield "algorithms", name, partial(_beside_others, min(rounds, 9), large, name, not quick)
+    matrices = [shape for shape in shapes.gpt2_blocks(1) if len(shape) == 2][quick : 2 if quick else None]
+    yield (
+        "algorithms",
+        "Muon, one block's matrices",
+        partial(_beside_others, min(rounds, 7), matrices, "Muon", False),
+    )
     for millions in (1, 4) if quick else (1, 4, 16, 40, 100, 400):
         yield (
             "scaling",

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from .report import duration, table
+from .timing import ratio
 
 Row = dict[str, Any]
 
 
 def _ratio(row: Row, name: str, base: str) -> float:
-    return float(row["times"][name]["seconds"] / row["times"][base]["seconds"])
+    return ratio(row["times"][name], row["times"][base])
 
 
 def _time(row: Row, name: str) -> str:
@@ -24,7 +25,9 @@ def _times(row: Row) -> Row:
 
 def _fastest(row: Row, prefix: str = "") -> str | None:
     names = [
-        name for name in row["times"] if name not in ("fusestep", "roofline") and name.startswith(prefix)
+        name
+        for name in row["times"]
+        if name not in ("fusestep", "roofline", "AdamW") and name.startswith(prefix)
     ]
     return min(names, key=lambda name: row["times"][name]["seconds"], default=None)
 
@@ -56,6 +59,17 @@ def _roofline(row: Row) -> Row:
     }
 
 
+def _algorithm(row: Row) -> Row:
+    best, times = _fastest(row), row["times"]
+    return {
+        "fusestep": _time(row, "fusestep"),
+        "of roofline": f"{_ratio(row, 'roofline', 'fusestep'):.0%}" if "roofline" in times else "",
+        "of AdamW's time": f"{_ratio(row, 'fusestep', 'AdamW'):.2f}" if "AdamW" in times else "",
+        "speed-up": f"{_ratio(row, best, 'fusestep'):.2f}x" if best else "",
+        "fastest peer": f"{_time(row, best)} {best}" if best else "",
+    }
+
+
 def _memory(row: Row) -> Row:
     buffers, extra = row["buffer_bytes"], row["extra_bytes"]
     return {
@@ -74,7 +88,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
         "Beside our float32 step (large, AdamW)",
         lambda row: {"time ratio": f"{_ratio(row, 'fusestep', 'float32'):.2f}", **_times(row)},
     ),
-    "algorithms": ("Other algorithms (large, float32)", _roofline),
+    "algorithms": ("Other algorithms (large, float32)", _algorithm),
     "scaling": ("By number of parameters (float32 AdamW)", _roofline),
     "blas": (
         "Matrix products, then a step",

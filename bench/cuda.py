@@ -12,6 +12,7 @@ from ..kernels.common.dtypes import numpy_dtype
 from ..kernels.common.layout import DEFAULT_STREAM
 from ..optim.optimizer import stepper_of
 from . import cuda_host, gpu_arrays, peers, report, shapes
+from .algorithms import IN_SCALAR_PEER
 from .peers import Arrays, Contender, random_arrays
 from .shapes import Shapes
 from .timing import Step, race
@@ -36,9 +37,10 @@ def _peers(
     if start[0].itemsize > 2:
         from . import cuda_scalar
 
-        if peers.installed("cupy") and name in peers.OPTIONS:
+        if peers.installed("cupy") and name in peers.BY_HAND:
             yield peers.in_place(__import__("cupy"), name, start, grads, None)
-        yield cuda_scalar.contender(device, algorithm, peers.options_of(name), slots, start, grads)
+        if algorithm in IN_SCALAR_PEER:
+            yield cuda_scalar.contender(device, algorithm, peers.options_of(name), slots, start, grads)
 
 
 def _event_clock(driver: Any) -> Callable[[Step, int], float]:
@@ -75,7 +77,8 @@ def measure(driver: Any, own: Shapes, dtype: str, rounds: int, algorithm: str) -
         if not np.allclose(ours.param(index).astype("f4"), expected.astype("f4"), 0, tolerance):
             raise ValueError(f"{algorithm}, {dtype}: tensor {index} differs from the CPU's result")
 
-    moved = (3 + 2 * len(slots)) * sum(array.nbytes for array in start)  # All but the gradient go both ways.
+    state_bytes = sum(array.nbytes for own in on_cpu.state.values() for array in own.values())
+    moved = 3 * sum(array.nbytes for array in start) + 2 * state_bytes  # All but the gradient go both ways.
     source, target = device.allocate(moved // 2), device.allocate(moved // 2)
     steps = {contender.name: contender.step for contender in (ours, *right)}
     with device.current():

@@ -9,6 +9,7 @@ import numpy as np
 from numba import cuda
 
 from .. import kernels
+from ..kernels.api.declare import algorithm_of
 from ..kernels.backends.cuda.compiler import BLOCK, compile_ptx
 from ..kernels.common.layout import DEFAULT_STREAM
 from .gpu_arrays import own_array, read
@@ -20,6 +21,7 @@ def _kernel(update: Any, slots: int) -> Any:
         lambda state, i: (),
         lambda state, i: (state[0, i],),
         lambda state, i: (state[0, i], state[1, i]),
+        lambda state, i: (state[0, i], state[1, i], state[2, i]),
     )[slots]
     load = cuda.jit(device=True)(load)
 
@@ -32,6 +34,8 @@ def _kernel(update: Any, slots: int) -> Any:
                 state[0, i] = new[0]
             if slots > 1:
                 state[1, i] = new[1]
+            if slots > 2:
+                state[2, i] = new[2]
 
     return step
 
@@ -49,6 +53,8 @@ def contender(
     coefficients, update = kernels.scalar(function, dtype, slots=slots)
     if "base_lr" in inspect.signature(function).parameters:
         options = options | {"base_lr": options["lr"]}
+    if algorithm_of(function).carries:
+        options = options | {"carried": np.zeros(len(algorithm_of(function).carries))}
     flat = np.empty(1, dtype)
     kinds = tuple(map(numba.typeof, (flat, flat, flat[None], coefficients(step=1, **options))))
     ptx = compile_ptx(lambda: _kernel(update, len(slots)), kinds, device.capability, cacheable=False)

@@ -12,6 +12,7 @@ from typing import Any
 from .. import kernels
 from ..kernels.api.declare import algorithm_of
 from ..kernels.backends.cuda.compiler import toolchain
+from ..kernels.codegen.definition import Algorithm
 from ..kernels.codegen.element import Variant
 from ..kernels.common.dtypes import FLOATS
 from . import report
@@ -57,13 +58,18 @@ def capability_of(arch: str) -> tuple[int, int]:
     return capability
 
 
+def fullest_slots(algorithm: Algorithm) -> tuple[str, ...]:
+    """Those of a matrix."""
+    return tuple(name for name in algorithm.slots if algorithm.shape_of(name, (2, 2)))
+
+
 def _row(name: str, dtype: str, arch: str, folder: str | None) -> dict[str, Any]:
     """For the variant with the most state, with every buffer in `dtype`."""
     capability = capability_of(arch)
     from ..kernels.backends.cuda.loop import update_ptx
 
     algorithm = algorithm_of(getattr(kernels, name))
-    ptx = update_ptx(Variant(algorithm, dtype, dtype, dtype, tuple(algorithm.slots)), False, capability)
+    ptx = update_ptx(Variant(algorithm, dtype, dtype, dtype, fullest_slots(algorithm)), False, capability)
     if folder:
         Path(folder, f"{name}-{dtype}-{arch}.ptx").write_text(ptx)
     return {"algorithm": name, "dtype": dtype, "arch": arch, **examine(ptx, arch)}

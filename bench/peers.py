@@ -4,11 +4,13 @@ import importlib.util
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import kernels, optim
+from .. import optim
+from .algorithms import KERNELS
 from .timing import Step
 
 Arrays = Sequence[NDArray[Any]]
@@ -17,10 +19,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "AdamW": {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-4, "weight_decay": 0.1},
     "RMSprop": {"lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "momentum": 0.9},
     "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6},
+    "LARS": {"lr": 10.0},
+    "Prodigy": {"d0": 1e-2},
 }
-CLASSES: dict[str, Any] = {
-    name.lower(): getattr(optim, name) for name in optim.__all__ if name.lower() in kernels.jit.__all__
-}
+BY_HAND = ("AdamW", "RMSprop", "Adadelta")
+_IN_OPTAX = (*BY_HAND, "LAMB", "LARS", "AdEMAMix", "ScheduleFreeAdamW")
+CLASSES: dict[str, Any] = {name.lower(): cls for name, cls in vars(optim).items() if name.lower() in KERNELS}
 
 
 def options_of(name: str) -> dict[str, Any]:
@@ -134,7 +138,10 @@ def torch_optimizers(
             lambda k: params[k].double().cpu().numpy(),
         )
 
-    if not hasattr(torch.optim, name):
+    if name == "Muon":  # It iterates in bfloat16, which most CPUs emulate, unless that cast is undone.
+        muon = contender("in float32")
+        yield muon._replace(step=mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)(muon.step))
+    if name == "Muon" or not hasattr(torch.optim, name):
         return
     if name in ("Adam", "AdamW", "SGD"):
         yield contender("fused", fused=True)
@@ -148,13 +155,17 @@ def optax_optimizer(name: str, start: Arrays, given: Arrays, clip_norm: float | 
     import optax
 
     jax.config.update("jax_platforms", "cpu")
-    o = OPTIONS[name]
+    o = options_of(name)
     if name == "AdamW":
         rule = optax.adamw(o["lr"], *o["betas"], o["eps"], weight_decay=o["weight_decay"])
     elif name == "RMSprop":
         rule = optax.rmsprop(o["lr"], o["alpha"], o["eps"], eps_in_sqrt=False, momentum=o["momentum"])
-    else:
+    elif name == "Adadelta":
         rule = optax.adadelta(o["lr"], o["rho"], o["eps"])
+    elif name == "ScheduleFreeAdamW":
+        rule = optax.contrib.schedule_free_adamw(o["lr"])
+    else:
+        rule = getattr(optax.contrib if name == "AdEMAMix" else optax, name.lower())(o["lr"])
     if clip_norm:
         rule = optax.chain(optax.clip_by_global_norm(clip_norm), rule)
 
@@ -164,7 +175,7 @@ def optax_optimizer(name: str, start: Arrays, given: Arrays, clip_norm: float | 
 
     compiled = jax.jit(update, donate_argnums=(0, 1))
     params, grads = [jax.numpy.array(array) for array in start], [jax.numpy.array(array) for array in given]
-    state = rule.init(params)
+    state = jax.tree.map(jax.numpy.array, rule.init(params))  # A copy of the weights must not be those.
 
     def step() -> None:
         nonlocal params, state
@@ -177,11 +188,11 @@ def optax_optimizer(name: str, start: Arrays, given: Arrays, clip_norm: float | 
 def on_cpu(
     name: str, start: Arrays, given: Arrays, clip_norm: float | None, with_optax: bool
 ) -> Iterator[Contender]:
-    if start[0].itemsize > 2:  # NumPy's 16-bit arithmetic is emulated, and no contender.
+    if name in BY_HAND and start[0].itemsize > 2:  # NumPy's 16-bit arithmetic is emulated, and no contender.
         yield in_place(np, name, start, given, clip_norm)
     if installed("torch"):
         yield from torch_optimizers(name, start, given, clip_norm)
-    if with_optax and installed("optax"):
+    if with_optax and name in _IN_OPTAX and installed("optax"):
         yield optax_optimizer(name, start, given, clip_norm)
 
 

@@ -4,9 +4,10 @@ It shares none of the kernels' element code, so it shows what that code costs.
 """
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from ..kernels.backends.cpu.loop import LOOP
 from ..kernels.backends.cpu.native import Native
 from ..kernels.backends.cpu.primitives import prefer_wide_vectors, tuple_reader
 from ..kernels.codegen.element import Operands
-from ..kernels.codegen.intrinsics import Builder, Context, Value, emits
+from ..kernels.codegen.intrinsics import I32, Builder, Context, Value, emits, int64s
 from ..kernels.common.counts import Counts
 from ..kernels.common.dtypes import ITEMSIZE
 from ..kernels.common.layout import CPU
@@ -26,40 +27,41 @@ from .timing import Step
 
 
 @cache
-def _touching_loop(dtypes: tuple[str, ...]) -> Native:
+def _touching_loop(dtypes: tuple[str, ...], writes: bool) -> Native:
     read_addresses = tuple_reader(len(dtypes))
 
-    @emits(types.void, types.UniTuple(types.int64, len(dtypes)), types.int64, types.int64)
-    def touch(context: Context, b: Builder, addresses: Value, index: Value, mask: Value) -> None:
+    @emits(types.uint32, types.UniTuple(types.int64, len(dtypes)), types.int64, types.int64)
+    def touch(context: Context, b: Builder, addresses: Value, index: Value, mask: Value) -> Value:
         """The mask is 0, which the compiler cannot know: every value is read and written back unchanged."""
         operands = Operands(b, dtypes, addresses, index, 1)
         values = [operands.load(operand)[0] for operand in range(len(dtypes))]
         words = [
-            b.bitcast(value, ir.IntType(8 * ITEMSIZE[dtype]))
-            for value, dtype in zip(values, dtypes, strict=True)
+            b.bitcast(v, ir.IntType(8 * ITEMSIZE[dtype])) for v, dtype in zip(values, dtypes, strict=True)
         ]
+
+        def resized(word: Value, kind: Any) -> Value:
+            return b.zext(word, kind) if kind.width > word.type.width else b.trunc(word, kind)
+
+        if not writes:
+            return reduce(b.xor, [resized(word, I32) for word in words])
         for operand, word in enumerate(words):
             if operand != GRAD:
-                grad = (
-                    b.zext(words[GRAD], word.type)
-                    if word.type.width > words[GRAD].type.width
-                    else b.trunc(words[GRAD], word.type)
-                )
-                operands.store(
-                    operand,
-                    [b.bitcast(b.xor(word, b.and_(grad, b.trunc(mask, word.type))), values[operand].type)],
-                )
+                nothing = b.and_(resized(words[GRAD], word.type), resized(mask, word.type))
+                operands.store(operand, [b.bitcast(b.xor(word, nothing), values[operand].type)])
+        return I32(0)
 
     def touch_run(operands: int, count: int, argument: int, key: int) -> None:
         prefer_wide_vectors()
-        addresses = read_addresses(operands)
+        addresses, seen = read_addresses(operands), np.uint32(0)
         for index in range(count):
-            touch(addresses, index, argument)
+            seen = np.uint32(seen ^ touch(addresses, index, argument))
+        if argument:
+            int64s(argument)[0] = seen
 
     return Native(njit(LOOP)(touch_run).overloads[LOOP.args])
 
 
-def roofline(tensors: Sequence[Sequence[NDArray[Any]]]) -> Step:
+def roofline(tensors: Sequence[Sequence[NDArray[Any]]], writes: bool = True) -> Step:
     """Each tensor is its parameter, gradient and state, all dense. The caller keeps them alive."""
     jobs, forms, counts = Table(Job), Table(Form), Counts()
     work = Work(jobs.reserve(len(tensors)), len(tensors), forms.reserve(len(tensors)), ledger=counts.address)
@@ -70,9 +72,17 @@ def roofline(tensors: Sequence[Sequence[NDArray[Any]]]) -> Step:
         job.form, job.size = numbers.setdefault(dtypes, len(numbers)), arrays[0].size
         form = forms[job.form]
         # Run as the pass that has no constants, so that the loop's argument is 0.
-        form.device, form.routes[CLEAR] = CPU, Route(_touching_loop(dtypes).address, 0, len(arrays))
+        form.device, form.routes[CLEAR] = CPU, Route(_touching_loop(dtypes, writes).address, 0, len(arrays))
         for place, array in enumerate(arrays):
             job.addresses[place], form.operands[place] = address_of(array), Operand(array.itemsize)
     step = partial(CpuBackend(CPU, None).run, CLEAR, work, counts)
     vars(step).update(tables=(jobs, forms))
     return step
+
+
+def in_turn(steps: Sequence[Step]) -> Step:
+    def run() -> None:
+        for step in steps:
+            step()
+
+    return run

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 Step = Callable[[], Any]
-Timing = dict[str, float]
+Timing = dict[str, Any]
 _SAMPLE_SECONDS = 0.02
 _SETTLE_SECONDS = 0.02  # Lets the last contender's threads stop spinning.
 
@@ -22,7 +22,12 @@ def summary(samples: list[float]) -> Timing:
     """The median, and the interquartile range as a share of it."""
     median = statistics.median(samples)
     low, _, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else [median] * 3
-    return {"seconds": median, "spread": (high - low) / median}
+    return {"seconds": median, "spread": (high - low) / median, "samples": samples}
+
+
+def ratio(one: Timing, other: Timing) -> float:
+    """The median over the rounds, since the machine's speed drifts more between rounds than within one."""
+    return float(statistics.median(a / b for a, b in zip(one["samples"], other["samples"], strict=True)))
 
 
 def race(

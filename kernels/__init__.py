@@ -3,33 +3,30 @@
 Only the names in `__all__` are public.
 """
 
-from . import jit, pickled_names
-from .api.calls import grad_norm
-from .api.declare import algorithm
-from .api.scalar import scalar
-from .api.threads import get_num_threads, set_num_threads
-from .codegen.definition import Slot
-from .jit import adabound, adadelta, adagrad, adam, adamax, adamw, lion, nadam, radam, rmsprop, sgd
+from typing import TYPE_CHECKING
+
+from . import functions, jit as jit, pickled_names
+from .api.calls import grad_norm as grad_norm
+from .api.declare import algorithm as algorithm, kernels_in
+from .api.scalar import scalar as scalar
+from .api.state import new_state as new_state
+from .api.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
+from .codegen.definition import Slot as Slot
+from .codegen.sums import Sums as Sums
+from .functions import *  # noqa: F403
 
 pickled_names.register()
 
-__all__ = [
-    "Slot",
-    "adabound",
-    "adadelta",
-    "adagrad",
-    "adam",
-    "adamax",
-    "adamw",
-    "algorithm",
-    "get_num_threads",
-    "grad_norm",
-    "jit",
-    "lion",
-    "nadam",
-    "radam",
-    "rmsprop",
-    "scalar",
-    "set_num_threads",
-    "sgd",
-]
+if not TYPE_CHECKING:  # A type checker cannot read such a list, and follows the imports instead.
+    __all__ = [
+        "Slot",
+        "Sums",
+        "algorithm",
+        "get_num_threads",
+        "grad_norm",
+        "jit",
+        "new_state",
+        "scalar",
+        "set_num_threads",
+    ]
+    __all__ += kernels_in(functions)

@@ -1,8 +1,8 @@
 """All that `optim` uses of `kernels`. It is internal, and `optim` imports no other module of this package."""
 
-from . import jit as functions
+from . import functions
 from .algorithms import adabound, adadelta, adam, rmsprop, sgd
-from .algorithms.bookkeeping import add_gradient, replace
+from .algorithms.bookkeeping import add_gradient, extrapolate, replace
 from .algorithms.epsilon import beside_root
 from .api import options
 from .api.declare import algorithm, algorithm_of, spell_out
@@ -13,11 +13,11 @@ from .backends.cpu.copies import RANGE, SKIP, ZEROS, converter, copy_ranges
 from .backends.cpu.pool import usable_cores
 from .backends.protocol import Backend
 from .codegen import coefficients as rows
-from .codegen.definition import REQUIRED, Algorithm, Options, Progress, State
+from .codegen.definition import REQUIRED, Algorithm, Anchor, Average, Options, Progress, State
 from .codegen.noise import tensor_key
 from .codegen.verdict import MAGNIFY, SHRINK, Squares, add_sums, norm_of
 from .common.counts import Counts
-from .common.dtypes import FLOATS, ITEMSIZE, PARTS, RESIDUAL, float_name, numpy_dtype, state_type
+from .common.dtypes import FLOATS, HALVES, ITEMSIZE, PARTS, RESIDUAL, float_name, numpy_dtype, state_type
 from .common.layout import CPU, Buffer, Layout, dense_strides, in_reals, is_c_contiguous, memory_order
 from .common.records import address_of
 from .common.result import StepResult
@@ -30,7 +30,7 @@ from .interop.views import flat_view
 from .interop.watch import Watch
 from .plan.checks import check_average, check_float, check_param
 from .plan.containers import arrays_by_path, gathered, in_new_containers
-from .plan.engine import Combine
+from .plan.engine import Ranks
 from .plan.forms import Template, is_compensated
 from .plan.rows import Rows
 from .plan.survey import Survey
@@ -42,6 +42,7 @@ __all__ = [
     "CPU",
     "FLOATS",
     "GRAD",
+    "HALVES",
     "ITEMSIZE",
     "MAGNIFY",
     "OWN_GRADIENTS",
@@ -56,14 +57,16 @@ __all__ = [
     "ZEROS",
     "Algorithm",
     "Allocator",
+    "Anchor",
+    "Average",
     "Backend",
     "Buffer",
-    "Combine",
     "Counts",
     "Held",
     "Layout",
     "Options",
     "Progress",
+    "Ranks",
     "Rows",
     "Squares",
     "State",
@@ -90,6 +93,7 @@ __all__ = [
     "copy_ranges",
     "dense_strides",
     "describe",
+    "extrapolate",
     "flat_view",
     "float_name",
     "functions",

@@ -1,30 +1,14 @@
-"""The updates for use inside your own `@njit` functions, on float32 and float64 arrays and their rows.
+"""The elementwise updates, for use inside your own `@njit` functions, on float32 and float64 arrays.
 
 Arguments are those of the kernel functions, less lists, `rounding`, `seed`, `residual`, `dtype` and `stream`.
 Each call is inlined and runs on the calling thread. A kernel made by `kernels.algorithm` works there too.
 """
 
-from .algorithms.adabound import adabound
-from .algorithms.adadelta import adadelta
-from .algorithms.adagrad import adagrad
-from .algorithms.adam import adam, adamw
-from .algorithms.adamax import adamax
-from .algorithms.lion import lion
-from .algorithms.nadam import nadam
-from .algorithms.radam import radam
-from .algorithms.rmsprop import rmsprop
-from .algorithms.sgd import sgd
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "adabound",
-    "adadelta",
-    "adagrad",
-    "adam",
-    "adamax",
-    "adamw",
-    "lion",
-    "nadam",
-    "radam",
-    "rmsprop",
-    "sgd",
-]
+from . import functions
+from .api.declare import algorithm_of, kernels_in
+from .functions import *  # noqa: F403
+
+if not TYPE_CHECKING:  # A type checker cannot read such a list, and follows the imports instead.
+    __all__ = [name for name, kernel in kernels_in(functions).items() if not algorithm_of(kernel).sums]

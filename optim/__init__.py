@@ -3,32 +3,27 @@
 Only the names in `__all__` are public.
 """
 
-from ..kernels.interface import Rows
-from . import compat, schedules
-from .classes import SGD, AdaBound, Adadelta, Adagrad, Adam, Adamax, AdamW, Lion, NAdam, RAdam, RMSprop
-from .distributed.sharded import Sharded
-from .loading import from_config, load
-from .optimizer import Optimizer
-from .options import DynamicScale
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "SGD",
-    "AdaBound",
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "DynamicScale",
-    "Lion",
-    "NAdam",
-    "Optimizer",
-    "RAdam",
-    "RMSprop",
-    "Rows",
-    "Sharded",
-    "compat",
-    "from_config",
-    "load",
-    "schedules",
-]
+from ..kernels.interface import Rows as Rows
+from . import classes, compat as compat, schedules as schedules
+from .classes import *  # noqa: F403
+from .distributed.sharded import Sharded as Sharded
+from .loading import from_config as from_config, load as load
+from .optimizer import Optimizer as Optimizer
+from .options import DynamicScale as DynamicScale
+from .partition.optimizer import Partition as Partition
+
+if not TYPE_CHECKING:  # A type checker cannot read such a list, and follows the imports instead.
+    __all__ = [
+        "DynamicScale",
+        "Optimizer",
+        "Partition",
+        "Rows",
+        "Sharded",
+        "compat",
+        "from_config",
+        "load",
+        "schedules",
+    ]
+    __all__ += classes.__all__

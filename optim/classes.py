@@ -1,10 +1,11 @@
 """The built-in optimizers. Each kernel function's docstring has the formula."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from ..kernels.interface import functions, options
-from .optimizer import Optimizer
+from .optimizer import Optimizer, stepper_of
 from .options import Common, Rate
 
 Betas = Sequence[Rate] | Callable[[int], Sequence[float]]
@@ -187,3 +188,193 @@ class Adamax(Optimizer, kernel=functions.adamax):
         self, lr: Rate = 2e-3, *, betas: Betas = (0.9, 0.999), eps: Rate = 1e-8, **common: Unpack[Common]
     ) -> None:
         super().__init__(lr, betas=betas, eps=eps, **common)
+
+
+class LAMB(Optimizer, kernel=functions.lamb):
+    """Adam with each tensor's update scaled to that tensor's norm, for large batches."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        *,
+        betas: Betas = (0.9, 0.999),
+        eps: Rate = 1e-6,
+        eps_root: Rate = 0.0,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(lr, betas=betas, eps=eps, eps_root=eps_root, **common)
+
+
+class LARS(Optimizer, kernel=functions.lars):
+    """SGD with each tensor's gradient scaled to that tensor's norm, for large batches."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        *,
+        momentum: Rate = 0.9,
+        nesterov: bool = False,
+        trust_coefficient: Rate = 1e-3,
+        eps: Rate = 0.0,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(
+            lr, momentum=momentum, nesterov=nesterov, trust_coefficient=trust_coefficient, eps=eps, **common
+        )
+
+
+class Adafactor(Optimizer, kernel=functions.adafactor):
+    """Keeps only the row and column means of a matrix's second moment. Weight decay is decoupled."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-2,
+        *,
+        beta2_decay: Rate = -0.8,
+        eps: Sequence[Rate | None] = (None, 1e-3),
+        d: Rate = 1.0,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(lr, beta2_decay=beta2_decay, eps=eps, d=d, **common)
+
+
+class Muon(Optimizer, kernel=functions.muon):
+    """Steps each matrix by its orthogonalised momentum, on the CPU. For the other tensors, see Partition."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        *,
+        momentum: Rate = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[Rate] = (3.4445, -4.775, 2.0315),
+        eps: Rate = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(
+            lr,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_coefficients=ns_coefficients,
+            eps=eps,
+            ns_steps=ns_steps,
+            adjust_lr_fn=adjust_lr_fn,
+            **common,
+        )
+
+
+class ScheduleFreeAdamW(Optimizer, kernel=functions.schedulefreeadamw):
+    """AdamW that averages in place of decaying its rate. Evaluate and save the model inside `averaged`."""
+
+    def __init__(
+        self,
+        lr: Rate = 0.0025,
+        *,
+        betas: Betas = (0.9, 0.999),
+        eps: Rate = 1e-8,
+        warmup_steps: Rate = 0,
+        r: Rate = 0.0,
+        weight_lr_power: Rate = 2.0,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(
+            lr,
+            betas=betas,
+            eps=eps,
+            warmup_steps=warmup_steps,
+            r=r,
+            weight_lr_power=weight_lr_power,
+            **common,
+        )
+
+
+class AdEMAMix(Optimizer, kernel=functions.ademamix):
+    """AdamW with a further, much slower average of the gradients."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        *,
+        betas: Betas = (0.9, 0.999, 0.9999),
+        alpha: Rate = 5.0,
+        eps: Rate = 1e-8,
+        eps_root: Rate = 0.0,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(lr, betas=betas, alpha=alpha, eps=eps, eps_root=eps_root, **common)
+
+
+class ASGD(Optimizer, kernel=functions.asgd):
+    """SGD that keeps the mean of the weights from step `t0` on, for `averaged`."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-2,
+        *,
+        lambd: Rate = 1e-4,
+        alpha: Rate = 0.75,
+        t0: Rate = 1e6,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(lr, lambd=lambd, alpha=alpha, t0=t0, **common)
+
+
+class Rprop(Optimizer, kernel=functions.rprop):
+    """Steps by the gradient's sign, with a size for each element that starts at `lr`. For full batches."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-2,
+        *,
+        etas: Sequence[Rate] = (0.5, 1.2),
+        step_sizes: Sequence[Rate] = (1e-6, 50.0),
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(lr, etas=etas, step_sizes=step_sizes, **common)
+
+
+class Prodigy(Optimizer, kernel=functions.prodigy):
+    """AdamW that finds its own step size, `d`. Leave `lr` at 1, or on a schedule from 1."""
+
+    def __init__(
+        self,
+        lr: Rate = 1.0,
+        *,
+        betas: Betas = (0.9, 0.999),
+        beta3: Rate | None = None,
+        eps: Rate = 1e-8,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: Rate = 1.0,
+        growth_rate: Rate = math.inf,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(
+            lr,
+            betas=betas,
+            beta3=beta3,
+            eps=eps,
+            use_bias_correction=use_bias_correction,
+            safeguard_warmup=safeguard_warmup,
+            d0=d0,
+            d_coef=d_coef,
+            growth_rate=growth_rate,
+            **common,
+        )
+
+    @property
+    def d(self) -> float:
+        """The step size that it has found so far, which `lr` multiplies."""
+        found = stepper_of(self).greatest_carried("d")
+        return float(self.d0) if math.isnan(found) else found
+
+
+if not TYPE_CHECKING:  # A type checker cannot read such a list, and takes all that is defined here.
+    __all__ = [
+        name
+        for name, value in vars().copy().items()
+        if isinstance(value, type) and value.__module__ == __name__
+    ]

@@ -8,15 +8,21 @@ from .options import GroupKey
 from .patterns import Patterns
 
 
-def group_pairs(groups: Any) -> Sequence[tuple[GroupKey, Mapping[str, Any]]]:
-    pairs = list(groups.items()) if isinstance(groups, Mapping) else [] if groups is None else groups
-    if not check.is_sequence(pairs) or not all(
+def keyed_pairs(given: Any, kind: type) -> Sequence[tuple[GroupKey, Any]] | None:
+    """A mapping's items, or a sequence of such, if each is a key and a `kind`."""
+    pairs = list(given.items()) if isinstance(given, Mapping) else [] if given is None else given
+    are_right = check.is_sequence(pairs) and all(
         check.is_sequence(pair)
         and len(pair) == 2
         and (isinstance(pair[0], str) or callable(pair[0]))
-        and isinstance(pair[1], Mapping)
+        and isinstance(pair[1], kind)
         for pair in pairs
-    ):
+    )
+    return pairs if are_right else None
+
+
+def group_pairs(groups: Any) -> Sequence[tuple[GroupKey, Mapping[str, Any]]]:
+    if (pairs := keyed_pairs(groups, Mapping)) is None:
         raise TypeError(
             f'groups must map patterns to options, as in {{"*bias": {{"lr": 0}}}}, not {groups!r}; '
             "a function of (path, param) may stand for a pattern"

@@ -14,7 +14,7 @@ def from_config(
     config: Mapping[str, Any], *, lr: Rate | None = None, groups: Any = None, **others: Any
 ) -> Optimizer:
     """A new optimizer from `get_config()`. It holds no functions: options that are passed replace its own."""
-    cls, options = parse(config, {"lr": lr, "groups": groups, **others})
+    cls, options = parse(config, {"lr": lr, "groups": groups, **others}, from_config)
     try:
         optimizer: Optimizer = cls(**options)
     except TypeError as error:

@@ -24,7 +24,7 @@ from .checkpoint import file as checkpoint
 from .checkpoint.config import config_of, is_ours, register
 from .checkpoint.state_dicts import Saved, on_the_host
 from .misnomers import meant_option
-from .options import FEATURE_DEFAULTS, FIXED, RESERVED, Rate, common_defaults
+from .options import FEATURE_DEFAULTS, RESERVED, Rate, common_defaults
 from .settings import Settings
 from .stepper import Stepper
 
@@ -86,10 +86,6 @@ class Optimizer:
     def __setattr__(self, name: str, value: Any) -> None:
         defaults = self._declaration.defaults if self._declaration else {}
         if name != "lr" and name in defaults and not self._is_a_subclasses_own(name):
-            if name in FIXED:
-                raise AttributeError(
-                    f"{name} is fixed; make a new optimizer, and move the state with load_state_dict"
-                )
             return self._stepper.assign(name, value)
         # These would have no effect, silently.
         if name in self._misnomers and name not in defaults and is_ours(type(self)):
@@ -114,8 +110,8 @@ class Optimizer:
         skips its parameter. `zero_grads` clears the gradients in the same pass. On a GPU the step is queued
         on `stream`, or else on the arrays' own current one.
         """
-        if self._stepper.first_elements is not None:
-            self._refuse_if_sharded("step")
+        if self._stepper.is_owned:
+            self._refuse_if_owned("step")
         return self._stepper.step(
             gathered(params) if grads is OWN_GRADIENTS else params, grads, zero_grads, stream
         )
@@ -124,7 +120,7 @@ class Optimizer:
         self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
     ) -> Callable[[], StepResult]:
         """Check these buffers now, and return a function that steps them. It keeps them alive."""
-        self._refuse_if_sharded("step")
+        self._refuse_if_owned("step")
         params = gathered(params) if (are_own := grads is OWN_GRADIENTS) else params
         with self._stepper.lock:
             call = self._stepper.prepare(Held(), params, grads, zero_grads, stream)
@@ -141,12 +137,13 @@ class Optimizer:
     @contextlib.contextmanager
     def averaged(self, params: Any) -> Iterator[None]:
         """A block in which `params` hold their averages. Afterwards they have their exact bits again."""
-        self._refuse_if_sharded("averaged")
-        with averaging.averaged(self._stepper, params, averaging.own_averages(self._stepper)):
+        self._refuse_if_owned("averaged")
+        with averaging.averaged(self._stepper, params, self._stepper.state.entries):
             yield
 
     def reset(self) -> None:
         """Free the state, and start the counts, the schedule and the loss scale over."""
+        self._refuse_if_part("reset")
         self._stepper.start_from(Saved({}, {}, {}))
 
     @property
@@ -176,6 +173,7 @@ class Optimizer:
     @property
     def state(self) -> dict[str, dict[str, Any]]:
         """The live arrays, as `state[path][slot]`. They may be edited, replaced or deleted between steps."""
+        self._refuse_if_part("state")
         return self._stepper.state.entries
 
     @state.setter
@@ -188,18 +186,18 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Copies on the host of the state, under "state", and the counts. Options are in `get_config`."""
-        self._refuse_if_sharded("state_dict")
+        self._refuse_if_owned("state_dict")
         with self._stepper.lock:
             return on_the_host(self._stepper.live_state_dict(), copy=True)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a copy of `state_dict`. On an error the optimizer stays as it was."""
-        self._refuse_if_sharded("load_state_dict")
+        self._refuse_if_owned("load_state_dict")
         self._stepper.load_state_dict(state_dict, copy=True)
 
     def save(self, file: checkpoint.File) -> None:
         """Write the options, counts and state to one safetensors file, which `optim.load` reads."""
-        self._refuse_if_sharded("save")
+        self._refuse_if_owned("save")
         with self._stepper.lock:
             checkpoint.write(file, self.get_config(), self._stepper.live_state_dict())
 
@@ -236,7 +234,12 @@ class Optimizer:
         )
         return is_used and self._stepper.settings.values[name] == FEATURE_DEFAULTS[name]
 
-    def _refuse_if_sharded(self, action: str) -> None:
+    def _refuse_if_part(self, action: str) -> None:
+        if self._stepper.whole():
+            raise TypeError(f"this optimizer is a part of a Partition, which has the state; use its {action}")
+
+    def _refuse_if_owned(self, action: str) -> None:
+        self._refuse_if_part(action)
         if self._stepper.first_elements is not None:
             raise TypeError(
                 f"this optimizer holds one rank's share of the state; call {action} on its Sharded"

@@ -118,7 +118,10 @@ class OptionRows:
         algorithm, number = self._settings.algorithm, group.number
         for name in group.own.varying:
             if (first := self._cells.get(name)) is not None:
-                if (value := self._settings.checks.at(name, group.own.given[name], steps)) is None:
+                value = self._settings.checks.at(name, group.own.given[name], steps)
+                if name in algorithm.defaults:
+                    value = algorithm.as_numbers(name, value)
+                elif value is None:
                     value = _ABSENT[name]
                 for cell, part in enumerate(value if type(value) is tuple else (value,), first):
                     cells[number, cell] = part

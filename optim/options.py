@@ -8,8 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ..kernels.interface import Algorithm, float_name
-from ..kernels.interface import options as check
+from ..kernels.interface import Algorithm, options as check
 
 Rate = float | Callable[[int], float]  # a number or a schedule
 GroupKey = str | Callable[[str, Any], Any]
@@ -71,6 +70,7 @@ COMMON_DEFAULTS: dict[str, Any] = {
 # An algorithm that uses one of these names itself lacks that feature.
 FEATURE_DEFAULTS: dict[str, Any] = {"ema": None, "accumulate": 1, "bounds": None}
 FIXED = ("state_dtype", "rounding", "seed")
+OF_THE_WHOLE = ("clip_norm", "clip_value", "loss_scale", "skip_nonfinite", "accumulate")  # in a Partition
 _IN_GROUPS = ("weight_decay", "decoupled_weight_decay", "maximize", "lr_scale", "state_dtype", "rounding")
 RESERVED = frozenset((*COMMON_DEFAULTS, *_IN_GROUPS))
 
@@ -162,12 +162,6 @@ def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
     return DynamicScale()
 
 
-def _state_dtype(name: str, value: Any) -> str | None:
-    if value is None:
-        return None
-    return "param" if isinstance(value, str) and value.lower() == "param" else float_name(name, value)
-
-
 Check = Callable[[Any], Any]
 _NUMBERS: dict[str, Callable[[str, Any], Any]] = {
     "lr": _rate,
@@ -184,7 +178,7 @@ _OTHERS: dict[str, Callable[[str, Any], Any]] = {
     "decoupled_weight_decay": check.flag,
     "maximize": check.flag,
     "skip_nonfinite": check.flag,
-    "state_dtype": _state_dtype,
+    "state_dtype": check.state_dtype,
     "rounding": lambda name, value: check.rounding(value),
     "seed": check.integer,
 }
@@ -197,7 +191,9 @@ class Checks(dict[str, Check]):
         own = {name: default for name, default in algorithm.defaults.items() if name != "lr"}
         super().__init__({name: partial(function, name) for name, function in (_NUMBERS | _OTHERS).items()})
         self.update({name: partial(check.own_option, algorithm, name, default=own[name]) for name in own})
-        self.numbers = {*_NUMBERS, *own} - {name for name in own if type(own[name]) is bool}
+        self.numbers = (
+            {*_NUMBERS, *own} - {name for name in own if type(own[name]) is bool} - {*algorithm.choices}
+        )
         # What the members of a tuple that are schedules count as, while the others are checked.
         self._stand_ins: dict[str, Any] = {"bounds": (None, None)} | own
 

@@ -8,9 +8,12 @@ import numpy as np
 from ..kernels.interface import (
     PARTS,
     RESIDUAL,
+    Backend,
     Buffer,
     Held,
     Layout,
+    Ranks,
+    StepResult,
     Template,
     TreePlan,
     describe,
@@ -31,45 +34,78 @@ _SPARE_PATHS = 4096
 def check_tie(settings: Settings, plan: TreePlan, owner: int, index: int) -> None:
     paths = plan.paths[owner], plan.paths[index]
     for path in paths:
-        settings.membership.meet(path, plan.param_at(index))
+        settings.meet(path, plan.param_at(index))
+    if settings.part_for(paths[0]) is not settings.part_for(paths[1]):
+        raise ValueError("{!r} and {!r} are one tied weight, but are in different parts".format(*paths))
     if settings.for_path(paths[0]).given != settings.for_path(paths[1]).given:
         raise ValueError("{!r} and {!r} are one tied weight, but their groups disagree".format(*paths))
 
 
-class Planner(TreePlan):
-    """Filling it changes nothing in the optimizer; `commit` hands over the state that it made."""
+class OptimizerPlan(TreePlan):
+    """What a stepper asks of its plan. Filling it changes nothing in the optimizer."""
 
+    state: State
+    adopted: dict[str, Mapping[str, Any]]  # in this step, with their state
+    on_commit: Callable[[Iterable[str]], None] | None = None
+
+    def refresh(self) -> bool:
+        """Follow the options and the state. False if they have changed beyond what this plan can do."""
+        raise NotImplementedError
+
+    def make_ready(self, held: Held, stream: Any, is_alone: bool = True) -> list[Backend]:
+        """Write this step's options, and choose its streams."""
+        raise NotImplementedError
+
+    def concerns(self) -> dict[str, str]:
+        """What may well be a mistake, by a key that lets the optimizer say each thing once."""
+        raise NotImplementedError
+
+    def varying_cells(self) -> list[float]:
+        """What processes that step together should agree on."""
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        """Hand over the state that filling has made."""
+        raise NotImplementedError
+
+    def run(self, backends: list[Backend], held: Held, ranks: Ranks | None = None) -> StepResult:
+        return self.engine.step(backends, held, ranks)
+
+
+class Planner(OptimizerPlan):
     def __init__(self, settings: Settings, state: State, first_elements: Mapping[str, int]) -> None:
         """`first_elements` says where each array starts in its whole tensor, if it is only a share."""
         super().__init__(settings.algorithm, state.counts, settings.is_guarded)
         self.state, self._settings, self._algorithm = state, settings, settings.algorithm
         self._first_elements, self._deleted = first_elements, 0
-        self.adopted: dict[str, Mapping[str, Any]] = {}  # in this step, with their state
-        self.on_commit: Callable[[Iterable[str]], None] | None = None
-        self.rows = OptionRows(self, settings)
+        self.adopted, self.rows = {}, OptionRows(self, settings)
 
-    def follow_settings(self) -> bool:
-        """False if they have changed beyond what this plan can do."""
-        if (
-            self._settings.membership is not self.rows.membership
-            or self._settings.is_guarded > self.can_guard
-        ):
-            return False
-        for path in self.rows.follow_settings():
-            self.forget_state(path)
-        return True
-
-    def note_changes(self) -> None:
-        changed = self.state.changes.paths
+    def refresh(self) -> bool:
+        settings, changed = self._settings, self.state.changes.paths
+        if self.rows.version != settings.version:
+            if settings.membership is not self.rows.membership or settings.is_guarded > self.can_guard:
+                return False
+            for path in self.rows.follow_settings():
+                self.forget_state(path)
         while changed:
             self.forget_state(path := changed.pop())
             self._deleted += path not in self.state.entries
-        self.is_worn |= self._deleted > _SPARE_PATHS + len(self.state.entries)
+            self.is_worn = self.is_worn or (
+                not changed and self._deleted > _SPARE_PATHS + len(self.state.entries)
+            )
+        return True
+
+    def make_ready(self, held: Held, stream: Any, is_alone: bool = True) -> list[Backend]:
+        if (lr := self._settings.values["lr"]) is not self.rows.written_lr:
+            self.rows.write(lr)
+        return self.engine.choose_streams(held, stream, is_alone)
+
+    def varying_cells(self) -> list[float]:
+        return self.rows.varying_cells()
 
     def concerns(self) -> dict[str, str]:
-        """What may well be a mistake, by a key that lets the optimizer say each thing once."""
-        found, state, slots = {}, self.state, self._algorithm.slots
-        if any(v.state == "float16" and any(slots[name].squared for name in v.slots) for v in self.variants):
+        found, state = {}, self.state
+        if any(v.state == "float16" and v.squared for v in self.variants):
             found["float16"] = (
                 "state in float16 cannot hold the square of a gradient below about 2e-4, so steps may be "
                 'far too large; state_dtype="bfloat16" has the range in the same memory'
@@ -118,7 +154,7 @@ class Planner(TreePlan):
 
     def adopt(self, held: Held, index: int) -> None:
         param, owner = self.param_of(held, index), self.tensors[index].owner
-        self._settings.membership.meet(path := self.paths[owner], self.param_at(index))
+        self._settings.meet(path := self.paths[owner], self.param_at(index))
         group = self.rows.group_for(own := self._settings.for_path(path))
         group.paths.add(path)
         self.adopted[path] = slots = self._slots(path, param, own)
@@ -137,19 +173,20 @@ class Planner(TreePlan):
     def _slots(self, path: str, param: Buffer, own: PathSettings) -> Mapping[str, Any]:
         found: dict[str, Any] | None = self.state.entries.get(path)
         layout, algorithm, new = param.layout, self._algorithm, dict[str, Any]()
+        needed = own.slots
+        if algorithm.slots_by_rank:
+            needed = tuple([name for name in needed if algorithm.shape_of(name, layout.shape) is not None])
         if found is not None:
             in_flux = self._settings.slots_in_flux(self._settings.assigned)
-            check_slot_names(path, found, own.slots, in_flux, lasting_slots(algorithm))
+            check_slot_names(path, found, needed, in_flux, lasting_slots(algorithm))
             if path in self.state.loaded:
                 self._move_to_suit(path, found, layout)
         present = found or {}
-        for number, name in enumerate(own.slots):
+        for number, name in enumerate(needed):
             if name not in present:
-                siblings = [
-                    describe(present[slot], "").layout.dtype for slot in algorithm.slots if slot in present
-                ]
-                dtype = siblings[0] if siblings else state_type(layout.dtype, own.given["state_dtype"])
-                new[name] = self.allocate_like(layout, dtype, self._initial(name, own, layout), number)
+                shaped = layout._replace(shape=algorithm.shape_of(name, layout.shape) or ())
+                dtype = self._dtype_of(name, present, own, layout)
+                new[name] = self.allocate_like(shaped, dtype, self._initial(name, own, param), number)
         if own.ema is not None and "ema" not in present:
             new["ema"] = self.allocate_like(
                 layout, state_type(layout.dtype), on_host(param), len(own.slots) + 1
@@ -158,24 +195,39 @@ class Planner(TreePlan):
             new["residual"] = self.allocate_like(layout, RESIDUAL, 0.0, len(own.slots))
         return found if found is not None and not new else {**present, **new}
 
-    def _initial(self, slot: str, own: PathSettings, param: Layout) -> Any:
-        if not (option := self._algorithm.slots[slot].initial):
-            return 0.0
-        value = self._settings.checks.at(option, own.given[option], int(self.counts.newest_ledger().steps))
-        return complex(value, value) if param.dtype in PARTS else value
+    def _dtype_of(self, slot: str, present: Mapping[str, Any], own: PathSettings, param: Layout) -> str:
+        slots = self._algorithm.slots
+        if slots[slot].wide:
+            return state_type(param.dtype)
+        for sibling in (name for name in present if name in slots and not slots[name].wide):
+            return describe(present[sibling], "").layout.dtype
+        return state_type(param.dtype, own.given["state_dtype"])
+
+    def _initial(self, slot: str, own: PathSettings, param: Buffer) -> Any:
+        if (option := self._algorithm.slots[slot].initial) in (None, "param"):
+            return on_host(param) if option else 0.0
+        given, steps = own.given, int(self.counts.newest_ledger().steps)
+        if option == "lr":
+            rate = self._settings.values["lr"] if given["lr"] is None else given["lr"]
+            at = self._settings.checks.at
+            value = at("lr", rate, steps) * at("lr_scale", given["lr_scale"], steps)
+        else:
+            value = self._settings.checks.at(str(option), given[str(option)], steps)
+        return complex(value, value) if param.layout.dtype in PARTS else value
 
     def _move_to_suit(self, path: str, slots: dict[str, Any], param: Layout) -> None:
         """Loaded state to its parameter's device and memory order, unless it maps a file.
 
         At once, so that two copies of all the state never exist.
         """
+        algorithm = self._algorithm
         for number, name in enumerate(list(slots)):
             buffer = describe(slots[name], f"the state {name!r} of {path!r}")
-            is_average = name == "ema" and "ema" in self._algorithm.features
-            is_alike = (buffer.layout.dtype in PARTS) == (param.dtype in PARTS)
-            dtype = state_type(param.dtype) if is_average and is_alike else buffer.layout.dtype
-            is_mapped = isinstance(slots[name], np.memmap) and buffer.layout.device == param.device
-            suits = is_laid_out_like(buffer.layout, param) and dtype == buffer.layout.dtype
-            if not is_mapped and not suits and buffer.layout.shape == param.shape:
-                slots[name] = self.allocate_like(param, dtype, on_host(buffer), number)
+            own, model = buffer.layout, param._replace(shape=algorithm.shape_of(name, param.shape) or ())
+            is_alike = (own.dtype in PARTS) == (param.dtype in PARTS)
+            dtype = state_type(param.dtype) if name in algorithm.wide_slots and is_alike else own.dtype
+            is_mapped = isinstance(slots[name], np.memmap) and own.device == param.device
+            suits = is_laid_out_like(own, model) and dtype == own.dtype
+            if not is_mapped and not suits and own.shape == model.shape:
+                slots[name] = self.allocate_like(model, dtype, on_host(buffer), number)
                 self.state.changes.paths.discard(path)

@@ -1,6 +1,6 @@
 """An optimizer's options, checked, and what its groups make of them for each path."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..kernels.interface import REQUIRED, Algorithm, Options
@@ -32,6 +32,8 @@ class PathSettings(NamedTuple):
 
 
 class Settings:
+    prefix = ""  # of its names among those of a Partition
+
     def __init__(
         self, owner: str, algorithm: Algorithm, defaults: Mapping[str, Any], given: Mapping[str, Any]
     ):
@@ -41,11 +43,11 @@ class Settings:
         for name, value in merged.items():
             if value is REQUIRED:
                 raise TypeError(f"{owner} needs the option {name}")
-        groups = merged.pop("groups")
+        groups = merged.pop("groups", None)
         self.assigned: set[str] = set()  # since the optimizer was made
         self.version = 0  # moves with each assignment, other than of lr
         values, groups = self._checked(merged), self._checked_groups(groups)
-        self._take(values, groups, Membership([key for key, _ in groups]), [()])
+        self.take(values, groups, Membership([key for key, _ in groups]), [()])
 
     @property
     def is_guarded(self) -> bool:
@@ -58,6 +60,30 @@ class Settings:
 
     def feature(self, name: str, given: Mapping[str, Any] | None = None) -> Any:
         return (given or self.values)[name] if name in self.algorithm.features else FEATURE_DEFAULTS[name]
+
+    def parts(self) -> Sequence["Settings"]:
+        """Those that have an algorithm to run."""
+        return [self]
+
+    def part_for(self, path: str) -> "Settings | None":
+        """None while a function has yet to say."""
+        return self
+
+    def meet(self, path: str, param: Any) -> None:
+        self.membership.meet(path, param)
+
+    def unmatched_patterns(self, paths: Collection[str]) -> list[str]:
+        return self.membership.unmatched_patterns(paths)
+
+    def assigned_names(self) -> list[str]:
+        return sorted(self.assigned)
+
+    def value_of(self, name: str) -> Any:
+        return self.groups if name == "groups" else self.values.get(name)
+
+    def note_assigned(self, names: Iterable[str]) -> None:
+        """In the run that has been loaded."""
+        self.assigned.update(self.as_given().keys() & names)
 
     def for_path(self, path: str) -> PathSettings:
         """Paths that the same groups match get one object."""
@@ -78,7 +104,7 @@ class Settings:
             self.values[name] = self.checks.given(name, value)
         elif name != "groups":
             values = self.values | {name: self.checks.given(name, value)}
-            self._take(values, self.groups, self.membership, [*self._by_matches])
+            self.take(values, self.groups, self.membership, [*self._by_matches])
         else:
             groups = self._checked_groups(value)
             if has_state and _fixed_options(groups) != _fixed_options(self.groups):
@@ -86,18 +112,19 @@ class Settings:
                     "the groups' state_dtype and rounding are fixed once there is state; keep them"
                 )
             if (keys := [key for key, _ in groups]) == self.membership.keys:
-                self._take(self.values, groups, self.membership, [*self._by_matches])
+                self.take(self.values, groups, self.membership, [*self._by_matches])
             else:
-                self._take(self.values, groups, Membership(keys, self.membership), [()])
+                self.take(self.values, groups, Membership(keys, self.membership), [()])
         self.assigned.add(name)
 
     def slots_in_flux(self, assigned: Collection[str]) -> set[str]:
         """Those that state may have or lack whatever the options are now, since these have been assigned."""
+        assigned = {name.removeprefix(self.prefix) for name in assigned}
         causes = {name: slot.when for name, slot in self.algorithm.slots.items() if slot.when}
         causes |= dict.fromkeys(self.algorithm.features & {"ema"}, "ema")
         return {name for name, option in causes.items() if option in assigned or "groups" in assigned}
 
-    def _take(
+    def take(
         self, values: dict[str, Any], groups: Groups, membership: Membership, in_use: list[tuple[int, ...]]
     ) -> None:
         by_matches = {matches: self._merge(values, groups, matches) for matches in in_use}
@@ -137,7 +164,10 @@ class Settings:
         stand_ins = {
             name: getattr(algorithm.sample_options, name) for name in varying if name in algorithm.defaults
         }
-        options = algorithm.options_type._make(map((given | stand_ins).__getitem__, algorithm.defaults))
+        numbers = given | stand_ins
+        options = algorithm.options_type._make(
+            [algorithm.as_numbers(n, numbers[n]) for n in algorithm.defaults]
+        )
         if algorithm.check and not stand_ins:  # Otherwise each step checks them.
             algorithm.check(options)
         slots = [n for n, slot in algorithm.slots.items() if not slot.when or given[slot.when]]

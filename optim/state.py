@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..kernels.interface import Algorithm, Counts
 
 Carried = Mapping[str, Mapping[str, float]]  # by path, then by name
@@ -111,7 +113,10 @@ class PathCounts(Counts):
     def counter(self, path: str) -> int:
         if path not in self.counters:
             self.reserve((len(self.counters) + 1) * (1 + self.carried))
-            self.counters[path] = len(self.counters) * (1 + self.carried)
+            self.counters[path] = counter = len(self.counters) * (1 + self.carried)
+            if self.carried:  # In a Partition, it will never write those of the other parts.
+                self.catch_up()
+                self.of_tensors[counter + 1 :][: self.carried] = math.nan
         return self.counters[path]
 
     def carried_by(self, path: str) -> dict[str, float]:
@@ -119,6 +124,12 @@ class PathCounts(Counts):
         return {
             name: value for name, value in zip(self._carries, values, strict=False) if not math.isnan(value)
         }
+
+    def greatest_carried(self, name: str) -> float:
+        """NaN before the first step."""
+        self.catch_up()
+        rows = self.rows()
+        return float(np.fmax.reduce(rows[rows[:, 0] > 0, 1 + self._carries.index(name)], initial=math.nan))
 
     def of(self, path: str) -> int:
         self.catch_up()
@@ -162,7 +173,7 @@ def lasting_slots(algorithm: Algorithm) -> set[str]:
 
 
 def check_slot_names(
-    path: str, found: Collection[str], expected: tuple[str, ...], in_flux: set[str], spare: Iterable[str]
+    path: str, found: Collection[str], expected: Sequence[str], in_flux: set[str], spare: Iterable[str]
 ) -> None:
     if not set(expected) - in_flux <= set(found) <= {*expected, *in_flux, *spare, "residual"}:
         raise ValueError(

@@ -13,8 +13,8 @@ from ..kernels.interface import (
     SUSPICIONS,
     Allocator,
     Backend,
-    Combine,
     Held,
+    Ranks,
     StepResult,
     TreePlan,
     options,
@@ -26,8 +26,8 @@ from .checkpoint import state_dicts
 from .checkpoint.config import encoded_option
 from .checkpoint.state_dicts import Saved
 from .locks import step_lock
-from .options import DynamicScale, needs_steps
-from .planner import Planner
+from .options import FIXED, OF_THE_WHOLE, DynamicScale, needs_steps
+from .planner import OptimizerPlan, Planner
 from .settings import Settings
 from .state import PathCounts, State
 
@@ -44,7 +44,7 @@ class Keeper(NamedTuple):
 class Stage(NamedTuple):
     """A plan that is ready to run."""
 
-    plan: Planner
+    plan: OptimizerPlan
     backends: list[Backend]
     held: Held
 
@@ -60,15 +60,25 @@ class Stepper:
     state: State
     sums: Sums | None
 
-    def __init__(self, settings: Settings, clip_eps: float, silenced: Collection[str]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        clip_eps: float,
+        silenced: Collection[str],
+        make_plan: Callable[[Settings, State, Mapping[str, int]], OptimizerPlan] = Planner,
+    ) -> None:
         self.algorithm, self.settings, self.lock = settings.algorithm, settings, step_lock()
         self.silenced = set(silenced)  # the concerns that it never warns of
         self.first_elements: dict[str, int] | None = None  # Set while Sharded owns it.
         self.own_gradients: dict[str, Any] = {}  # that were their parameters' .grad, as weak references
         self.keeper: Keeper | None = None
         self.averaging = 0  # how many `averaged` blocks are open
-        self._clip_eps = clip_eps
-        self._plan: Planner | None = None
+        self.is_owned = False  # by a Sharded, or perhaps by a Partition
+        self.whole: Callable[[], Stepper | None] = lambda: (
+            None
+        )  # that of the Partition, which keeps the counts
+        self._clip_eps, self._make_plan, self._prefix = clip_eps, make_plan, ""
+        self._plan: OptimizerPlan | None = None
         self.start_from(Saved({}, {}, {}))
 
     def step(self, params: Any, grads: Any, zero_grads: bool, stream: Any) -> StepResult:
@@ -82,7 +92,7 @@ class Stepper:
             backends = self._finish(plan, held, stream)
             if plan.adopted:
                 plan.commit()
-            result = plan.engine.step(backends, held)
+            result = plan.run(backends, held)
             if self._plan is None and not plan.is_worn:
                 self._plan = plan
             return result
@@ -134,7 +144,7 @@ class Stepper:
             plan.commit()
             self._plan = plan
 
-    def run(self, call: Call, combine: Combine | None = None, weight: float = 1.0) -> StepResult:
+    def run(self, call: Call, ranks: Ranks | None = None, weight: float = 1.0) -> StepResult:
         """`weight` multiplies this call's gradients."""
         self.commit(call)
         result, sums = _ONLY_ACCUMULATED, self.sums
@@ -148,7 +158,7 @@ class Stepper:
                 plan, backends, held = call.update
                 if (weight := 1 / sums.calls if sums else weight) != 1:
                     plan.weigh_gradients(weight)
-                result = plan.engine.step(backends, held, combine)
+                result = plan.run(backends, held, ranks)
                 if weight != 1:
                     plan.weigh_gradients(1.0)
                 if sums:
@@ -163,44 +173,48 @@ class Stepper:
         if call.update and self._plan is None and not (call.update.plan.is_worn or call.update.plan.adopted):
             self._plan = call.update.plan
 
-    def _take_plan(self) -> Planner:
+    def _take_plan(self) -> OptimizerPlan:
         plan, self._plan = self._plan, None
-        is_current = plan is not None and plan.state is self.state
-        if (
-            plan is None
-            or not is_current
-            or not (plan.rows.version == self.settings.version or plan.follow_settings())
-        ):
+        if plan is None or plan.state is not self.state or not plan.refresh():
             self.state.changes.paths.clear()
-            plan = Planner(
-                self.settings, self.state, {} if self.first_elements is None else self.first_elements
-            )
-            self._equip(plan)
-        elif self.state.changes.paths:
-            plan.note_changes()
+            first_elements = {} if self.first_elements is None else self.first_elements
+            self._equip(plan := self._make_plan(self.settings, self.state, first_elements))
         return plan
 
-    def _equip(self, plan: Planner) -> None:
+    def _equip(self, plan: OptimizerPlan) -> None:
         plan.suspicions.gradients = self.own_gradients
         if self.keeper:
             plan.allocator, plan.suspicions.is_on = self.keeper.allocate, False
             if plan.state is self.state:
                 plan.frame.borrows_state, plan.on_commit = True, self.keeper.take
 
-    def _finish(self, plan: Planner, held: Held, stream: Any) -> list[Backend]:
-        if (lr := self.settings.values["lr"]) is not plan.rows.written_lr:
-            plan.rows.write(lr)
-        backends = plan.engine.choose_streams(held, stream)
+    def _finish(self, plan: OptimizerPlan, held: Held, stream: Any) -> list[Backend]:
+        backends = plan.make_ready(held, stream)
         if plan.adopted or not self._has_met_paths:
             self._warn_of_concerns(plan)
         if plan.suspicions.found:
             self.warn_of_suspicions(plan)
         return backends
 
+    def join(self, whole: Callable[[], "Stepper | None"], prefix: str) -> None:
+        self.whole, self._prefix, self.is_owned = whole, prefix, True
+
+    def greatest_carried(self, name: str) -> float:
+        keeper = self.whole() or self
+        with keeper.lock:
+            return keeper.state.counts.greatest_carried(name if keeper is self else self._prefix + name)
+
     def assign(self, name: str, value: Any) -> None:
-        self.settings.assign(name, value, has_state=bool(self.state.entries))
+        keeper = self.whole() or self
+        if name in FIXED:
+            raise AttributeError(
+                f"{name} is fixed; make a new optimizer, and move the state with load_state_dict"
+            )
+        if keeper is not self and name in OF_THE_WHOLE and name not in self.algorithm.defaults:
+            raise AttributeError(f"{name} belongs to the whole; set it on the Partition")
+        self.settings.assign(name, value, has_state=bool(keeper.state.entries))
         if name == "groups":
-            self._has_met_paths = False
+            keeper._has_met_paths = False
         elif name == "loss_scale":
             with self.lock:
                 self.state.counts.catch_up()
@@ -220,6 +234,8 @@ class Stepper:
 
     def read_ledger(self, field: str) -> float:
         """Never waits for another thread's step, whose schedule may be waiting for this thread's."""
+        if self.is_owned and (whole := self.whole()):
+            return whole.read_ledger(field)
         counts = self.state.counts
         if counts.in_flight and self.lock.acquire(blocking=False):
             try:
@@ -298,13 +314,13 @@ class Stepper:
                 None,
             )
             self.sums = Sums(sums) if sums.calls else None
-            self.settings.assigned.update(saved.assigned.keys() & self.settings.as_given().keys())
+            self.settings.note_assigned(saved.assigned)
             self._warned_of, self._has_met_paths = set[str](), False
 
-    def _warn_of_concerns(self, plan: Planner) -> None:
+    def _warn_of_concerns(self, plan: OptimizerPlan) -> None:
         concerns = plan.concerns()
         if not self._has_met_paths and (paths := plan.leaf_paths()):
-            for pattern in self.settings.membership.unmatched_patterns(paths):
+            for pattern in self.settings.unmatched_patterns(paths):
                 concerns[f"group {pattern}"] = f"the group {pattern!r} matches no path, such as {paths[:3]}"
             self._has_met_paths = True
         for key, message in concerns.items():

@@ -8,8 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import settings, stateful
-from hypothesis import strategies as st
+from hypothesis import settings, stateful, strategies as st
 
 from fusestep import kernels, optim
 from fusestep.bench import loops

@@ -7,13 +7,14 @@ import pytest
 from numba.core.registry import cpu_target
 
 from fusestep import kernels
+from fusestep.bench.inspection import fullest_slots
 from fusestep.kernels.backends.cpu import loop, native
 from fusestep.kernels.codegen.element import Variant
 from support.devices import require_cuda_compiler
 from support.reference import DTYPES
 
 FACTORS = {
-    "name": kernels.jit.__all__,
+    "name": [*kernels.jit.__all__, "lamb", "lars", "prodigy", "adafactor"],
     "param": DTYPES,
     "grad": DTYPES,
     "state": DTYPES,
@@ -54,7 +55,7 @@ every_pair = pytest.mark.parametrize(
 def variant_of(case):
     algorithm = getattr(kernels, case["name"])._algorithm
     fields = {field: value for field, value in case.items() if field in Variant._fields}
-    return Variant(algorithm, slots=tuple(algorithm.slots), **fields)
+    return Variant(algorithm, slots=fullest_slots(algorithm), **fields)
 
 
 @every_pair

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import settings, stateful
-from hypothesis import strategies as st
+from hypothesis import settings, stateful, strategies as st
 
 from fusestep import kernels, optim
 from support import reference

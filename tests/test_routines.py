@@ -5,8 +5,7 @@ import sys
 from typing import Annotated, cast
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from fusestep.kernels.codegen import routines
 from fusestep.kernels.codegen.routines import entry, inlined, routine

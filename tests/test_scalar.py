@@ -28,8 +28,10 @@ def test_in_njit_it_gives_the_kernel_functions_bits(rng, kernel, dtype):
     coefficients, update = kernels.scalar(kernel, dtype, slots=slots)
     one = numba.njit(lambda param, grad, state, c: update(param, grad, state, c))
     buffers = rng.uniform(0.1, 1, (2 + len(slots), 9)).astype(dtype)
-    found = [one(p, g, tuple(state), coefficients(**options)) for p, g, *state in buffers.T]
-    kernel(*buffers, **options)
+    carried = np.array([0.2, 0.3, 0.0])
+    fresh = (lambda: {"carried": carried.copy()}) if kernel is kernels.schedulefreeadamw else dict
+    found = [one(p, g, tuple(state), coefficients(**options, **fresh())) for p, g, *state in buffers.T]
+    kernel(*buffers, **options, **fresh())
     assert [[p, *state] for p, state in found] == np.delete(buffers, 1, 0).T.tolist()
 
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from fusestep import optim
 from fusestep.optim.distributed.shares import flat_copy
@@ -35,6 +34,7 @@ def test_job(tmp_path, ranks, job):
         (3, "every_feature_matches_one_optimizer"),
         (3, "every_feature_resumes_from_any_call"),
         (2, "options_must_agree"),
+        (3, "the_other_algorithms_match_one_optimizer"),
     ],
 )
 def test_features(tmp_path, ranks, job):

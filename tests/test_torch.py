@@ -29,8 +29,16 @@ def tensors(seed, dtype=torch.float64, shapes=((3, 4), (5,), ())):
     return [torch.randn(shape, dtype=dtype, generator=generator) for shape in shapes]
 
 
-def parameters(dtype=torch.float64):
-    return [torch.nn.Parameter(tensor) for tensor in tensors(0, dtype)]
+def parameters(dtype=torch.float64, name=None):
+    shapes = [((3, 4), (5, 2), (1, 3))] * (name == "Muon")
+    return [torch.nn.Parameter(tensor) for tensor in tensors(0, dtype, *shapes)]
+
+
+@pytest.fixture(autouse=True)
+def muon_at_full_precision(request, monkeypatch):
+    """torch's iterates in bfloat16."""
+    if "Muon" in request.node.name:
+        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
 
 
 def params_of(opt):
@@ -56,7 +64,7 @@ def assert_alike(ours, theirs, tolerance=1e-12):
             *(opt.state.get(p, {}) for opt, p in ((ours, own), (theirs, other))),
             rtol=tolerance,
             atol=tolerance,
-            check_dtype="mu_product" not in ours.state.get(own, ()),
+            check_dtype={"mu_product", "eta"}.isdisjoint(ours.state.get(own, ())),
         )
 
 
@@ -66,8 +74,8 @@ def through_a_file(state_dict):
 
 
 def tolerance_of(name, dtype=torch.float64):
-    """torch keeps NAdam's product, and a rate that is a tensor, in float32."""
-    return 1e-5 if dtype in (torch.float32, torch.complex64) else 1e-7 if name == "NAdam" else 1e-12
+    """torch keeps NAdam's product, ASGD's rate, and a rate that is a tensor, in float32."""
+    return 1e-5 if dtype in (torch.float32, torch.complex64) else 1e-7 if name in ("NAdam", "ASGD") else 1e-12
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128], ids=str)
@@ -77,15 +85,19 @@ def test_every_configuration_in_torchs_own_table(name, dtype):
     from torch.testing._internal import common_optimizers as table
 
     (info,) = [info for info in table.optim_db if info.optim_cls.__name__ == name]
+    if dtype.is_complex and not info.supports_complex:
+        with pytest.raises(TypeError, match="works on real matrices"):
+            advance(getattr(twins, name)(parameters(dtype, name)), [0])
+        return
     configs = [own.kwargs for own in info.optim_inputs_func(device="cpu", dtype=dtype)]
     everyway = table._get_optim_inputs_including_global_cliquey_kwargs(
         "cpu", dtype, info, ("differentiable",)
     )
     assert len(configs) >= 4
     for options in configs + [own.kwargs for own in everyway]:
-        ours = advance(getattr(twins, name)(parameters(dtype), **options), range(8))
+        ours = advance(getattr(twins, name)(parameters(dtype, name), **options), range(8))
         plain = {key: value for key, value in options.items() if key not in ("foreach", "fused")}
-        theirs = advance(getattr(torch.optim, name)(parameters(dtype), **plain), range(8))
+        theirs = advance(getattr(torch.optim, name)(parameters(dtype, name), **plain), range(8))
         has_tensors = any(map(torch.is_tensor, torch.utils._pytree.tree_leaves(options)))
         assert_alike(ours, theirs, max(tolerance_of(name, dtype), 1e-6 * has_tensors))
 
@@ -98,7 +110,8 @@ def test_the_arguments_and_groups_are_torchs(name):
     ]
     assert "clip_norm" in ours
     groups = [
-        getattr(module, name)(parameters()).state_dict()["param_groups"] for module in (twins, torch.optim)
+        getattr(module, name)(parameters(name=name)).state_dict()["param_groups"]
+        for module in (twins, torch.optim)
     ]
     assert groups[0] == groups[1]
 
@@ -264,14 +277,16 @@ def test_a_tensor_with_a_gradient_is_stepped_even_if_frozen():
 @pytest.mark.parametrize("name", TORCHS)
 def test_a_run_moves_to_torchs_class_and_back(name):
     options = {"lr": 0.1} | ({"momentum": 0.5, "dampening": 0.5} if name == "SGD" else {})
-    params = parameters()
+    params = parameters(name=name)
     opt = advance(getattr(torch.optim, name)(params, **options), range(1))
     for turn, module in enumerate((twins, torch.optim, twins)):
         saved, opt = through_a_file(opt.state_dict()), getattr(module, name)(params)
         opt.load_state_dict(saved)
         advance(opt, range(1 + 2 * turn, 3 + 2 * turn))
     assert_alike(
-        opt, advance(getattr(torch.optim, name)(parameters(), **options), range(7)), tolerance_of(name)
+        opt,
+        advance(getattr(torch.optim, name)(parameters(name=name), **options), range(7)),
+        tolerance_of(name),
     )
 
 
@@ -292,7 +307,7 @@ WAYS = {"pickle": lambda opt: pickle.loads(pickle.dumps(opt)), "deepcopy": copy.
 
 @pytest.mark.parametrize("way", ["file", *WAYS])
 @pytest.mark.parametrize("features", FEATURES)
-@pytest.mark.parametrize("name", ["AdamW", "NAdam", "SGD", "AdaBelief"])
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "SGD", "AdaBelief", "Adafactor", "Prodigy"])
 def test_a_bfloat16_run_resumes_to_the_same_bits(name, features, way):
     cls = twins.adapt(getattr(optim, name, adabelief.AdaBelief))
     straight = advance(cls(parameters(torch.bfloat16), **FEATURES[features]), range(9))
@@ -304,6 +319,12 @@ def test_a_bfloat16_run_resumes_to_the_same_bits(name, features, way):
         opt = advance(WAYS[way](opt) if way in WAYS else opt, [step])
     assert_alike(opt, straight, tolerance=0)
     assert opt.loss_scale == straight.loss_scale and type(opt) is cls
+
+
+def test_prodigys_step_size_can_be_read():
+    opt = twins.Prodigy(parameters(), d0=0.01)
+    assert opt.d == 0.01 and not hasattr(twins.Adam(parameters()), "d")
+    assert advance(opt, [1] * 9).d == float(opt.state[params_of(opt)[0]]["d"]) > 0.01
 
 
 def test_bfloat16_state_from_torchs_class_and_a_residual_that_it_spoiled():
@@ -320,9 +341,9 @@ def test_bfloat16_state_from_torchs_class_and_a_residual_that_it_spoiled():
 def test_a_twin_has_the_bits_of_its_class(name):
     options = {"lr": 0.1, "clip_norm": 1, "ema": 0.5, "accumulate": 2, "bounds": (-1, 1), "weight_decay": 0.1}
     twin, core, params = (
-        getattr(twins, name)(parameters(), **options),
+        getattr(twins, name)(parameters(name=name), **options),
         getattr(optim, name)(**options),
-        parameters(),
+        parameters(name=name),
     )
     for step in range(6):
         result = core.step([params], [[p.grad for p in params_of(advance(twin, [step]))]])

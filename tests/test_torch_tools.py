@@ -15,7 +15,7 @@ from fusestep.optim.torch import AdamW  # noqa: E402
     [
         "matches_one_process:ddp resumes_to_the_same_bits:ddp",
         "matches_one_process:fsdp matches_one_process:replicas a_grad_scaler_skips_on_both:fsdp",
-        "resumes_to_the_same_bits:fsdp",
+        "resumes_to_the_same_bits:fsdp sums_span_the_ranks:fsdp",
     ],
 )
 def test_two_processes(tmp_path, jobs):

@@ -1,4 +1,4 @@
-"""Two passes that are no optimizers, written as rules so that they get every dtype, layout and device."""
+"""Passes that are no optimizers, written as rules so that they get every dtype, layout and device."""
 
 from typing import Unpack
 
@@ -16,6 +16,27 @@ def _add(param: float, grad: float, state: State, c: tuple[float]) -> tuple[floa
 
 def _swap(param: float, grad: float, state: State, c: tuple[float]) -> tuple[float, State]:
     return grad, (param,)
+
+
+def _rate(o: Options, progress: Progress) -> tuple[float]:
+    return (o.lr,)
+
+
+def _push(param: float, grad: float, state: State, c: tuple[float]) -> tuple[float, State]:
+    return param, (param + c[0] * (param - grad),)
+
+
+@algorithm(_rate, _push, slots={"beyond": Tally()})
+def extrapolate(
+    param: Buffers,
+    grad: Buffers,
+    beyond: Buffers,
+    *,
+    step: Step | None = None,
+    lr: float = 0.0,
+    **common: Unpack[Common],
+) -> None:
+    """`beyond = param + lr * (param - grad)`. The parameter is only read."""
 
 
 @algorithm(_no_coefficients, _add, slots={"grad_sum": Tally()})

@@ -1,7 +1,7 @@
 """NAdam: Dozat (2016)."""
 
 import math
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
 from ..codegen.definition import Options, Progress, Slot, State
@@ -69,6 +69,7 @@ def nadam(
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     momentum_decay: float = 4e-3,
+    carried: Any = None,
     **common: Unpack[Common],
 ) -> None:
     """One step of NAdam, in place. With Adam's m and v, n = step, and P = mu(1) * ... * mu(n):

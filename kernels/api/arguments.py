@@ -221,7 +221,7 @@ def _take_steps(frame: Frame, step: Object) -> None:
     for index in range(frame.leaf_count if plain else 0):
         if listed:
             count = _whole_number(items_of(step)[index])
-        plain, counts[index] = plain and count >= 1, count - 1
+        plain, counts[frame.tensors[index].counter] = plain and count >= 1, count - 1
     if not plain or not count >= 1:
         frame.plan.take_steps(step)
     frame.work.ledger[0].steps = counts[0]

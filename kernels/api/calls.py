@@ -35,16 +35,16 @@ class _ListPlan(Plan):
     """Knows its tensors by position. It holds no values between calls that a later one depends on."""
 
     def __init__(self, algorithm: Algorithm | None, names: Sequence[str]) -> None:
-        super().__init__(algorithm, Counts(), guarded=False)
+        super().__init__(algorithm, Counts(len(algorithm.carries) if algorithm else 0), guarded=False)
         self.names = names
 
     def reserve(self, tensors: int) -> None:
-        known = len(self.tensors)
+        known, width = len(self.tensors), 1 + self.counts.carried
         super().reserve(tensors)
         for index in range(known, len(self.tensors)):
             tensor = self.tensors[index]
-            tensor.ready, tensor.counter, tensor.noise_key = True, index, tensor_key(index)
-        self.counts.reserve(len(self.tensors))
+            tensor.ready, tensor.counter, tensor.noise_key = True, index * width, tensor_key(index)
+        self.counts.reserve(len(self.tensors) * width)
         self.work.ledger = self.counts.address
 
     def label(self, index: int, operand: int) -> str:
@@ -65,6 +65,8 @@ class Caller:
         self.defaults = {"weight_decay": 0.0, "decoupled_weight_decay": False, "maximize": False, **own}
         lacking = {name for name, feature in FEATURE_KEYWORDS.items() if feature not in algorithm.features}
         self.order = (*("None" if name in lacking else name for name in FIXED), *self.buffers, *self.defaults)
+        self.order += ("carried",) * bool(algorithm.carries)
+        self._needs_carried = bool(algorithm.carries) and parameters["carried"].default is not None
         self._idle: list[_CallPlan] = []  # A call takes one out, so threads never share one.
 
     def call(self, given: tuple[Any, ...]) -> None:
@@ -74,7 +76,10 @@ class Caller:
             plan = _CallPlan(self)
         held = Held()
         if plan.run(plan.call_address, plan, held, given):
+            carried = plan.take_carried(given[-1], self._needs_carried) if self.algorithm.carries else None
             plan.engine.step(plan.engine.choose_streams(held, given[arguments.STREAM]), held)
+            if carried is not None:
+                carried[...] = plan.counts.rows()[: plan.frame.leaf_count, 1:].reshape(carried.shape)
         if not plan.is_worn:
             self._idle.append(plan)
 
@@ -91,7 +96,8 @@ class _CallPlan(_ListPlan):
         self._call.options = self._options.reserve(len(caller.defaults))
         for number, (name, default) in enumerate(caller.defaults.items()):
             length = FLAG if isinstance(default, bool) else len(default) if isinstance(default, tuple) else 0
-            self._options[number] = Option(self._cells[name], length, *algorithm.range_of(name))
+            limits = (0, 0) if name in algorithm.choices else algorithm.range_of(name)  # A word is no number.
+            self._options[number] = Option(self._cells[name], length, *limits)
         super().__init__(algorithm, caller.buffers)
         self.add_group(coefficients.options_row(algorithm.sample_options))
         self._row: Any = memoryview(self.options[0])  # Quicker than NumPy for single cells.
@@ -110,7 +116,10 @@ class _CallPlan(_ListPlan):
     def take_option(self, number: int, value: Any) -> None:
         name, default = list(self._caller.defaults.items())[number]
         for cell, part in enumerate(
-            np.ravel(options.own_option(self._algorithm, name, value, default)).tolist(), self._cells[name]
+            np.ravel(
+                self._algorithm.as_numbers(name, options.own_option(self._algorithm, name, value, default))
+            ).tolist(),
+            self._cells[name],
         ):
             self._row[cell] = float(part)
 
@@ -158,7 +167,7 @@ class _CallPlan(_ListPlan):
                 slot.when and slot.when not in caller.defaults
             ):  # A variant such as AMSGrad: its buffer chooses it.
                 row[self._cells[slot.when]] = float(name in slots)
-        self._absent = [name for name in all_slots if name not in slots]
+        self._absent = [name for name in all_slots if name not in (*slots, *self._algorithm.slots_by_rank)]
         self.check_options()
         depends_on_options = any(all_slots[name].when in caller.defaults for name in self._absent)
         self._call.has_checks = bool(
@@ -188,7 +197,14 @@ class _CallPlan(_ListPlan):
             steps = [options.count("step", step, 1)] * count
         elif len(steps := [options.count("step", one, 1) for one in step]) != count:
             raise ValueError(f"step has {len(steps)} entries, but there are {count} parameters")
-        self.counts.of_tensors[:count] = np.subtract(steps, 1)
+        self.counts.rows()[:count, 0] = np.subtract(steps, 1)
+
+    def take_carried(self, given: Any, is_needed: bool) -> Any:
+        count, rows = self.frame.leaf_count, self.counts.rows()
+        shape = (*[count] * self.frame.listed, self.counts.carried)
+        given = options.carried(self._algorithm, given, shape, is_needed)
+        rows[:count, 1:], rows[count:] = math.nan if given is None else given, 0
+        return given
 
     def lists_buffers(self, value: Any) -> bool:
         return self.listing.setdefault(type(value), lists_buffers(value))

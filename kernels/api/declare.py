@@ -3,10 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict, cast
+from types import ModuleType
+from typing import Any, TypedDict, cast, get_args
 
 from ..codegen.definition import REQUIRED, Algorithm, Options, Slot
 from ..codegen.intrinsics import Function
+from ..codegen.sums import Sums
 from ..common.tables import MAX_SLOTS
 from . import njit
 from .calls import FEATURE_KEYWORDS, Caller
@@ -79,6 +81,13 @@ def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Calla
     return cast(Callable[..., None], function)
 
 
+def _words_in(annotation: Any) -> list[str]:
+    """Those of a Literal."""
+    return [
+        word for part in get_args(annotation) for word in ([part] if type(part) is str else _words_in(part))
+    ]
+
+
 def needs_step_of(kernel: Any) -> Callable[[Options], bool] | None:
     found: Callable[[Options], bool] | None = kernel._needs_step
     return found
@@ -90,6 +99,10 @@ def algorithm_of(kernel: Any) -> Algorithm:
     return found
 
 
+def kernels_in(module: ModuleType) -> dict[str, Callable[..., None]]:
+    return {name: value for name, value in vars(module).items() if hasattr(value, "_algorithm")}
+
+
 def algorithm(
     coefficients: Callable[..., Any],
     rule: Callable[..., Any],
@@ -99,6 +112,8 @@ def algorithm(
     needs_step: Callable[[Options], bool] | None = None,
     defaults: Common | None = None,
     carries: Sequence[str] = (),
+    sums: Sums | None = None,
+    decays: bool = False,
 ) -> Callable[[Function], Function]:
     """Make a kernel function, for every dtype and both devices, out of the signature it decorates.
 
@@ -112,6 +127,9 @@ def algorithm(
     needs_step: if the signature has `step=None`, whether these options need a step all the same.
     defaults: other defaults for the keywords that every kernel has.
     carries: fields of the coefficients that a class keeps for each tensor, as the next `progress.carried`.
+        The kernel function keeps them in its keyword `carried`, which is optional if the signature has it so.
+    sums: what to add up over each tensor first.
+    decays: the rule applies decoupled weight decay itself, from `progress.weight_decay`.
     """
 
     def decorate(declaration: Function) -> Function:
@@ -119,7 +137,13 @@ def algorithm(
         common = {
             k: v for k, v in {**_COMMON_DEFAULTS, **(defaults or {})}.items() if k not in FEATURE_KEYWORDS
         }
-        signature = spell_out(inspect.signature(declaration), common)
+        carried = (carries,) if isinstance(carries, str) else tuple(carries)
+        if sums is not None and not isinstance(sums, Sums):
+            raise TypeError(f"sums must be a kernels.Sums, not {sums!r}")
+        if sums and sums.over_all and not carried:
+            raise TypeError(f"{name} has sums over all tensors, which are of what it `carries`; name those")
+        extra = {"carried": inspect.Parameter.empty} if carried else {}
+        signature = spell_out(inspect.signature(declaration), extra | common)
         parameters = signature.parameters.values()
         buffers = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         keywords = {
@@ -138,16 +162,13 @@ def algorithm(
             )
         for slot in all_slots.keys() & _COMMON_DEFAULTS.keys():
             raise TypeError(f"{name} cannot call its state {slot!r}, which is a keyword of every kernel")
-        own = {key: value for key, value in keywords.items() if key != "step" and key not in _COMMON_DEFAULTS}
+        own = {
+            key: value for key, value in keywords.items() if key not in ("step", *extra, *_COMMON_DEFAULTS)
+        }
+        words = {p.name: tuple(_words_in(p.annotation)) for p in parameters if p.name in own}
+        choices = {option: own for option, own in words.items() if own}
         definition = Algorithm(
-            name,
-            own,
-            all_slots,
-            coefficients,
-            rule,
-            check,
-            not is_ours,
-            (carries,) if isinstance(carries, str) else tuple(carries),
+            name, own, all_slots, coefficients, rule, check, not is_ours, carried, sums, decays, choices
         )
         offered = {word: None for word, feature in FEATURE_KEYWORDS.items() if feature in definition.features}
         signature = spell_out(

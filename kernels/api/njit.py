@@ -15,9 +15,10 @@ from ..backends.cpu.primitives import stack_cells
 from ..codegen import coefficients
 from ..codegen.definition import Algorithm, Options
 from ..codegen.element import Update, Variant
-from ..codegen.intrinsics import F64, I64, Builder, Compiled, Context, Value, cell, emits, jitable
+from ..codegen.intrinsics import F64, I64, Builder, Compiled, Context, Value, cell, emits, float64s, jitable
 from ..codegen.noise import noise_key
 from ..codegen.snapshot import Snapshot
+from ..common.records import CELL
 from ..common.tables import GRAD
 from .prange import aloud
 
@@ -43,6 +44,12 @@ def register(
         return scope[algorithm.name]
 
     def implement(given: Mapping[str, Any]) -> Any:
+        if algorithm.sums:
+            raise TypingError(f"{algorithm.name} takes sums over whole tensors; call it outside @njit")
+        for name in algorithm.choices:
+            raise TypingError(
+                f"{algorithm.name} has the option {name}, which is a word; call it outside @njit"
+            )
         kinds = {name: given[name] for name in parameters}
         absent = {n for n, kind in kinds.items() if getattr(kind, "value", kind) in (None, types.none)}
         for name in absent.intersection(required):
@@ -86,16 +93,31 @@ def register(
                 )
             least, limit = algorithm.range_of(name)
             words = "finite" if least else "at least 0 and " + ("below 1" if limit == 1 else "finite")
-            for item in (
-                [f"{name}[{k}]" for k in range(len(default))] if isinstance(default, tuple) else [name]
-            ):
-                row.append(item)
+            parts = (
+                {f"{name}[{k}]": own for k, own in enumerate(default)}
+                if type(default) is tuple
+                else {name: default}
+            )
+            for item, usual in parts.items():
+                row.append(f"math.nan if {item} is None else {item}" if usual is None else item)
+                unless = (
+                    f"{item} is not None and "
+                    if usual is None
+                    else f"{item} != inf and " * (usual == math.inf)
+                )
                 checks.append(
-                    f"if not {least} <= {item} < {limit}: raise ValueError('{name} must be {words}')"
+                    f"if {unless}not {least} <= {item} < {limit}: raise ValueError('{name} must be {words}')"
                 )
         for name, slot in algorithm.slots.items():
             if name in absent and slot.when in parameters:
                 checks.append(f"if {slot.when}: raise ValueError('{slot.when} needs the buffer {name}')")
+        has_carried, count = bool(algorithm.carries) and "carried" not in absent, len(algorithm.carries)
+        if has_carried:
+            if getattr(kinds["carried"], "dtype", None) != types.float64:
+                raise TypingError(f"carried must be a float64 array, not {kinds['carried']}")
+            checks.append(
+                f"if carried.shape != ({count},): raise ValueError('carried must have shape ({count},)')"
+            )
         zeroes = getattr(kinds["zero_grads"], "value", kinds["zero_grads"]) is not False
         buffers = {name: kinds[name] for name in arrays}
         variant = _variant(algorithm, buffers, slots, zeroes)._replace(
@@ -104,8 +126,9 @@ def register(
         run = _runner(variant, tuple(buffers.values()), zeroes, needs_step)
         numbers = ", ".join(f"np.float64({item})" for item in row)
         step = "0.0" if "step" in absent else "np.float64(step)"
-        call = f"run(({', '.join(arrays)}), ({numbers}), {step}, np.float64(grad_scale), zero_grads)"
-        passed = ", ".join(name for name in parameters if name not in absent)
+        rest = f"{step}, np.float64(grad_scale), zero_grads, {'carried' if has_carried else None}"
+        call = f"run(({', '.join(arrays)}), ({numbers}), {rest})"
+        passed = ", ".join(name for name in parameters if name not in absent or name in algorithm.defaults)
         scope: dict[str, Any] = {"run": run, "math": math, "inf": math.inf, "np": np, "__name__": __name__}
         exec("\n    ".join([f"def checked_step({passed}):", *checks, call]), scope)
         return define(f"step_aloud({passed})", step_aloud=aloud(scope["checked_step"], algorithm.name))
@@ -126,8 +149,11 @@ def _variant(
             raise TypingError(f"{name} is read-only, but the step writes to it")
     param, grad, *state = (str(kind.dtype) for kind in arrays.values())
     state, averages = state[: len(slots)], state[len(slots) :]
-    if averages not in ([], [param]):
-        raise TypingError(f"ema must be {param}, as param is")
+    wide = {name: dtype for name, dtype in zip(slots, state, strict=True) if algorithm.slots[name].wide}
+    for name, dtype in [*wide.items(), *(("ema", dtype) for dtype in averages)]:
+        if dtype != param:
+            raise TypingError(f"{name} must be {param}, as param is")
+    state = [dtype for name, dtype in zip(slots, state, strict=True) if name not in wide]
     if len(set(state)) > 1:
         raise TypingError("one tensor's state must share a dtype")
     return Variant(algorithm, param, grad, (state or [param])[0], slots, l2=True)
@@ -223,6 +249,7 @@ def _runner(
     read_constants, keeping = update.constants_reader(), update.run_updater()
     clearing = Update(variant._replace(zero_grads=True)).run_updater()
     option_count, in_float64 = coefficients.option_cells(algorithm), variant.param == "float64"
+    first_carried = coefficients.first_carried(algorithm)
     new_options, new_constants = (
         stack_cells(option_count),
         stack_cells(coefficients.constant_cells(algorithm)),
@@ -233,7 +260,7 @@ def _runner(
         for index in range(option_count):
             builder.store(builder.extract_value(row, index), cell(builder, address, index, F64))
 
-    def run(buffers: Any, row: Any, step: float, factor: float, zero_grads: bool) -> None:
+    def run(buffers: Any, row: Any, step: float, factor: float, zero_grads: bool, carried: Any) -> None:
         verdict = inspect_arrays(buffers)
         if verdict == _SHAPES_DIFFER:
             raise ValueError("param, grad and state must have the same shape")
@@ -248,7 +275,14 @@ def _runner(
             if lacks_step(read_options(options)):
                 raise TypeError("these options need step= (counted from 1)")
             step = 1.0
-        fill(options, constant_row, step, step, in_float64, factor, 0)
+        tail = constant_row + first_carried * CELL
+        if carried is not None:
+            for k in range(len(carried)):
+                float64s(tail)[k] = carried[k]
+        fill(options, constant_row, step, step, in_float64, factor, 0 if carried is None else tail, 0, 0)
+        if carried is not None:
+            for k in range(len(carried)):
+                carried[k] = float64s(tail)[k]
         constants = read_constants(constant_row, 0)
         if flat:
             if zeroes and zero_grads:

@@ -11,12 +11,13 @@ import numpy as np
 
 from ..codegen.coefficients import UNBOUNDED
 from ..codegen.definition import Algorithm, Options
+from ..common.dtypes import float_name
 
 ROUNDINGS = ("nearest", "stochastic", "compensated")
 _MAX_COUNT = 2**53  # Counts travel as float64.
 
 
-def _real(name: str, value: Any) -> float:
+def real(name: str, value: Any) -> float:
     lookalikes = (bool, np.bool_, str, bytes, bytearray, np.complexfloating)
     try:
         number = value.item() if is_array_of_one(value) else value
@@ -44,14 +45,14 @@ def word(value: Any) -> Any:
 
 
 def finite(name: str, value: Any) -> float:
-    number = value if type(value) is float else _real(name, value)
+    number = value if type(value) is float else real(name, value)
     if not math.isfinite(number):
         raise ValueError(f"{name} must be finite, not {value!r}")
     return number
 
 
 def non_negative(name: str, value: Any) -> float:
-    number = value if type(value) is float else _real(name, value)
+    number = value if type(value) is float else real(name, value)
     if not 0 <= number < math.inf:
         raise ValueError(f"{name} must be finite and at least 0, not {value!r}")
     return number
@@ -67,7 +68,7 @@ def bound(name: str, value: Any) -> float | None:
     """A clipping threshold, which may be infinite or absent."""
     if value is None:
         return None
-    if not (number := _real(name, value)) > 0:
+    if not (number := real(name, value)) > 0:
         raise ValueError(f"{name} must be above 0, or None for no clipping, not {value!r}")
     return number
 
@@ -86,7 +87,7 @@ def integer(name: str, value: Any) -> int:
             return operator.index(value)
         except TypeError:
             with contextlib.suppress(TypeError):
-                if (number := _real(name, value)).is_integer():
+                if (number := real(name, value)).is_integer():
                     return int(number)
     raise TypeError(f"{name} must be an integer, not {value!r}")
 
@@ -103,9 +104,15 @@ def rounding(value: Any) -> str:
     return value.lower()
 
 
+def state_dtype(name: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    return "param" if isinstance(value, str) and value.lower() == "param" else float_name(name, value)
+
+
 def decay(name: str, value: Any) -> float | None:
     """Of an average, which may be absent."""
-    if value is not None and not 0 <= (value := _real(name, value)) < 1:
+    if value is not None and not 0 <= (value := real(name, value)) < 1:
         raise ValueError(f"{name} must be at least 0 and below 1, or None for no average, not {value!r}")
     return cast(float | None, value)
 
@@ -116,7 +123,7 @@ def interval(name: str, value: Any) -> tuple[float, float] | None:
     if not is_sequence(value) or len(value) != 2:
         raise TypeError(f"{name} must be (low, high), with None for an open end, not {value!r}")
     low, high = (
-        end if given is None else _real(name, given) for given, end in zip(value, UNBOUNDED, strict=True)
+        end if given is None else real(name, given) for given, end in zip(value, UNBOUNDED, strict=True)
     )
     if not low <= high or low == math.inf or high == -math.inf:
         raise ValueError(f"{name} must be (low, high) with low at most high, not {value!r}")
@@ -124,25 +131,55 @@ def interval(name: str, value: Any) -> tuple[float, float] | None:
 
 
 def own_option(algorithm: Algorithm, name: str, value: Any, default: Any) -> Any:
-    """An option whose default tells its kind: a flag, a tuple of numbers or a number."""
+    """An option whose default tells its kind: a flag, numbers or a word. Only it may be None or infinite."""
     if type(default) is bool:
         return flag(name, value)
+    if name in algorithm.choices:
+        if word(value) not in (*algorithm.choices[name], default):
+            raise ValueError(
+                f"{name} must be one of {', '.join(map(repr, algorithm.choices[name]))}, not {value!r}"
+            )
+        return word(value)
     least, limit = algorithm.range_of(name)
-    number = finite if least else non_negative
+
+    def number(item: Any, usual: Any) -> float | None:
+        if (item is None and usual is None) or (usual == math.inf and real(name, item) == usual):
+            return cast(float | None, usual)
+        return finite(name, item) if least else non_negative(name, item)
+
     if type(default) is not tuple:
-        return number(name, value)
+        return number(value, default)
     if not is_sequence(value) or len(value) != len(default):
         raise TypeError(f"{name} must be {len(default)} numbers, such as {default}, not {value!r}")
-    numbers = tuple([number(name, item) for item in value])
-    if max(numbers, default=0) >= limit:
+    numbers = tuple(map(number, value, default))
+    if limit == 1 and max(cast(tuple[float, ...], numbers), default=0) >= limit:
         raise ValueError(f"{name} must each be below {limit:g}, not {value!r}")
     return numbers
+
+
+def carried(algorithm: Algorithm, value: Any, shape: tuple[int, ...], is_needed: bool) -> Any:
+    """A kernel function's array of what each tensor carries."""
+    if value is None and not is_needed:
+        return None
+    if not (
+        isinstance(value, np.ndarray)
+        and (value.dtype, value.shape) == (np.float64, shape)
+        and value.flags.writeable
+    ):
+        raise TypeError(
+            f"{algorithm.name} keeps {', '.join(algorithm.carries)} from step to step, so carried= must be a "
+            f"float64 array of shape {shape}, from np.zeros, not {reprlib.repr(value)}"
+        )
+    return value
 
 
 def checked_options(algorithm: Algorithm, values: Mapping[str, Any]) -> Options:
     """The algorithm's own, out of `values`."""
     checked = algorithm.options_type._make(
-        [own_option(algorithm, name, values[name], default) for name, default in algorithm.defaults.items()]
+        [
+            algorithm.as_numbers(name, own_option(algorithm, name, values[name], default))
+            for name, default in algorithm.defaults.items()
+        ]
     )
     if algorithm.check:
         algorithm.check(checked)

@@ -33,6 +33,8 @@ def scalar(
     slots: the optional state arguments to include, such as "max_exp_avg_sq".
     """
     algorithm, dtype = algorithm_of(kernel), float_name("dtype", dtype)
+    if algorithm.sums:
+        raise TypeError(f"{algorithm.name} takes sums over a whole tensor, so it has no rule for one element")
     if dtype in HALVES:
         raise ValueError(
             f"dtype is that of the arithmetic, so not {dtype}; pass float32, and round as you store"
@@ -78,8 +80,13 @@ def _coefficients(
             bounds=options.interval("bounds", given["bounds"]) if "bounds" in algorithm.features else None,
         )
         step = 1 if given["step"] is None else options.count("step", given["step"], 1)
+        carried = None
+        if algorithm.carries:
+            carried = options.carried(
+                algorithm, given["carried"], (len(algorithm.carries),), "carried" not in defaults
+            )
         return constants_for(
-            algorithm, row, step, variant.param, options.finite("grad_scale", given["grad_scale"])
+            algorithm, row, step, variant.param, options.finite("grad_scale", given["grad_scale"]), carried
         )
 
     vars(coefficients).update(__signature__=signature)

@@ -1,5 +1,6 @@
 """What a device must do."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from ..codegen.element import Variant
 from ..codegen.verdict import Squares
 from ..common.counts import Counts, Receipt
 from ..common.layout import Buffer, Layout
-from ..common.tables import Geometry, Route, Work
+from ..common.tables import Geometry, Reduction, Route, Work
 from ..interop.reader import Held
 
 
@@ -35,7 +36,10 @@ class Backend(Protocol):
         """A view if the host can read it, and else a copy, once the device has finished its work."""
 
     def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
-        """Compile a pass: the update of a variant, or another over gradients of a dtype."""
+        """Compile a pass: the update or the survey of a variant, or another over gradients of a dtype."""
+
+    def route_means(self, variant: Variant, reductions: Sequence[Reduction]) -> Route:
+        """Compile the means that come before a survey."""
 
     def choose_stream(self, held: Held, given: Any) -> bool:
         """Where the next calls are queued. False if this device has no streams."""
@@ -49,4 +53,5 @@ class Backend(Protocol):
 
     def run(self, kind: int, work: Work, counts: Counts) -> None:
         """The update or the clearing of the jobs on this device, for a step that is decided and counted
-        elsewhere. The CPU also takes ONLY_COUNT."""
+        elsewhere. An update takes its own sums, unless a SURVEY has brought them to the host. The CPU also
+        takes ONLY_COUNT."""

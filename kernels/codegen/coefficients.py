@@ -12,6 +12,7 @@ from numba import typeof, types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
+from ..common.tables import MAX_SUMS
 from .definition import Algorithm, Options, Progress
 from .intrinsics import (
     F32,
@@ -126,19 +127,30 @@ def _store(builder: Builder, row: Value, first: int, values: Sequence[Value], in
                     builder.store(builder.fptrunc(value, kind), cell(builder, row, index, kind))
 
 
+def _cells_reader(count: int, absent: float, first: int = 0) -> Compiled:
+    kind = types.BaseTuple.from_types([types.float64] * count)
+
+    @emits(kind, types.int64)
+    def read(context: Context, b: Builder, address: Value) -> Value:
+        cells = [cgutils.alloca_once_value(b, F64(absent)) for _ in range(count)]
+        with b.if_then(cgutils.is_true(b, address)):
+            for index, own in enumerate(cells, first):
+                b.store(b.load(cell(b, address, index, F64)), own)
+        return context.make_tuple(b, kind, [*map(b.load, cells)])
+
+    return read
+
+
 def row_filler(algorithm: Algorithm) -> Callable[..., None]:
-    """A function to compile, whose `factor` multiplies the gradient. `carried` is an address, or 0."""
+    """A function to compile, whose `factor` multiplies the gradient. The last three are addresses, or 0."""
     read_options, coefficients = options_reader(algorithm), algorithm.coefficients.compilable
     kinds = (typeof(algorithm.sample_options), typeof(algorithm.first_progress))
     places = _carried_places(algorithm)
 
-    @emits(kinds[1][-1], types.int64)
-    def read_carried(context: Context, b: Builder, address: Value) -> Value:
-        cells = [cgutils.alloca_once_value(b, F64(math.nan)) for _ in places]
-        with b.if_then(cgutils.is_true(b, address)):
-            for index, own in enumerate(cells):
-                b.store(b.load(cell(b, address, index, F64)), own)
-        return context.make_tuple(b, kinds[1][-1], [*map(b.load, cells)])
+    first, decays = algorithm.first_progress, algorithm.decays
+    read_carried, read_sums = _cells_reader(len(places), math.nan), _cells_reader(len(first.sums), 0.0)
+    read_size, read_totals = _cells_reader(1, 0.0, MAX_SUMS), _cells_reader(len(first.totals), 0.0)
+    read_peaks = _cells_reader(len(first.peaks), math.nan, len(first.totals))
 
     @emits(types.void, types.int64, types.UniTuple(types.float64, SHARED), *kinds)
     def store(context: Context, b: Builder, row: Value, common: Value, chosen: Value, at: Value) -> None:
@@ -160,12 +172,24 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
         in_float64: int,
         factor: float,
         carried: int,
+        sums: int,
+        overall: int,
     ) -> None:
         row = float64s(options)
-        progress = Progress(step, optimizer_step, in_float64 != 0, read_carried(carried if step > 1 else 0))
         scale = -factor if row[MAXIMIZE] else factor
-        l2 = 0.0 if row[DECOUPLED] else row[WEIGHT_DECAY]
-        keep = 1 - row[LR] * row[WEIGHT_DECAY] if row[DECOUPLED] else 1.0
+        l2, decay = (0.0, row[WEIGHT_DECAY]) if row[DECOUPLED] else (row[WEIGHT_DECAY], 0.0)
+        keep = 1.0 if decays else 1 - row[LR] * decay
+        progress = Progress(
+            step,
+            optimizer_step,
+            in_float64 != 0,
+            read_carried(carried if step > 1 else 0),
+            read_sums(sums),
+            read_size(sums)[0],
+            read_totals(overall),
+            read_peaks(overall),
+            decay,
+        )
         float64s(constants)[SCALE_IN_FLOAT64] = scale
         int64s(constants)[NOISE_KEY] = key_of_step(row[SEED], step)
         shared = (scale, row[CLIP_VALUE], l2, keep, 1 - row[EMA_DECAY], row[LOW], row[HIGH], row[PAUSED])
@@ -178,7 +202,13 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
 def identity(algorithm: Algorithm) -> tuple[object, ...]:
     """All that the code compiled from an algorithm's coefficients depends on."""
     kinds = [(name, _kind(value)) for name, value in algorithm.sample_options._asdict().items()]
-    return algorithm.coefficients.digest, tuple(kinds), algorithm.carries
+    return (
+        algorithm.coefficients.digest,
+        tuple(kinds),
+        algorithm.carries,
+        algorithm.decays,
+        str(typeof(algorithm.first_progress)),
+    )
 
 
 def _carried_places(algorithm: Algorithm) -> list[int]:

@@ -13,6 +13,7 @@ from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from ..common.lazy import lazy
 from .snapshot import Snapshot
+from .sums import Factored, Sums, Transformed
 
 Options = Any  # a named tuple of one algorithm's options
 State = tuple[float, ...]
@@ -27,6 +28,13 @@ class Progress(NamedTuple):
     in_float64: bool  # whether the rule will compute in float64
     # The coefficients that the algorithm `carries`, from the tensor's last step. NaN where nobody kept them.
     carried: tuple[float, ...] = ()
+    sums: tuple[float, ...] = ()
+    size: float = 0.0  # of the whole tensor, once the sums are taken
+    # With `over_all`, each carried number over all tensors, idle ones too: its sum, with this step's values,
+    # and its greatest before this step, or NaN.
+    totals: tuple[float, ...] = ()
+    peaks: tuple[float, ...] = ()
+    weight_decay: float = 0.0  # the decoupled one, if the rule `decays` for itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,17 +43,39 @@ class Slot:
 
     when: the option that must be true or non-zero for the slot to exist. Without the slot, the rule
         reads 0 and what it returns for the slot is dropped, so no memory moves.
-    initial: the name of a class option that holds the starting value, which is otherwise 0.
+    initial: the name of a class option that holds the starting value, which is otherwise 0; or
+        "param", for a copy of the parameter.
     squared: the slot holds squared gradients, whose range float16 lacks. It is never negative.
+    wide: the slot is kept in the type of the arithmetic, whatever the other state's dtype is.
     """
 
     when: str | None = None
     initial: str | None = None
     squared: bool = False
+    wide: bool = False
 
 
 class Maximum(Slot):
     """An optional running maximum. Absent, it reads NaN, so that comparing with it compiles to nothing."""
+
+
+class Average(Slot):
+    """The evaluation weights. The rule returns not its value, but how far it moves towards the new weight."""
+
+
+class Anchor(Slot):
+    """The evaluation weights are `param + pull * (slot - param)`, with the `pull` that the tensor carries."""
+
+
+class Unfactored(Slot):
+    """Stands in for the margins of a tensor that has fewer than two axes. Absent, it reads NaN."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Margin(Slot):
+    """Has one element along `axis`. Only the means write it."""
+
+    axis: int
 
 
 class Exact(Slot):
@@ -53,7 +83,7 @@ class Exact(Slot):
 
 
 class Tally(Exact):
-    """A sum of gradients. An algorithm that has one leaves the parameter alone."""
+    """A pass's only result: an algorithm that has one leaves the parameter alone."""
 
 
 # An algorithm that has an option or a slot under one of a feature's names keeps it, and lacks the feature.
@@ -73,15 +103,28 @@ class Algorithm:
         check: Callable[[Options], None] | None,
         is_signed: bool = False,
         carries: tuple[str, ...] = (),
+        sums: Sums | None = None,
+        decays: bool = False,
+        choices: Mapping[str, tuple[str, ...]] | None = None,
     ) -> None:
-        """`is_signed`: its options may be negative, apart from `lr` and `betas`."""
+        """`is_signed`: its options may be negative, apart from `lr` and `betas`.
+
+        `choices`: the words that an option may be. It reaches the coefficients as its place among them.
+        """
         self.name, self.slots, self.check, self.is_signed = name, dict(slots), check, is_signed
-        self.carries, self.first_progress = carries, Progress(1.0, 1.0, True, (math.nan,) * len(carries))
+        self.carries, self.sums, self.decays, self.choices = carries, sums, decays, choices or {}
+        self.derives = isinstance(sums, Factored | Transformed)
+        unknown, one = (np.float64(math.nan),) * len(carries), np.float64(1)
+        overall = unknown if sums and sums.over_all else ()
+        self.first_progress = Progress(
+            1.0, 1.0, True, unknown, (one,) * (sums.count if sums else 0), one, overall, overall
+        )
+        self._functions: dict[str, Snapshot] = {}
         self.defaults = {"lr": defaults["lr"], **defaults}  # Tables keep the learning rate first.
         for slot in slots.values():
             if slot.when:
                 self.defaults.setdefault(slot.when, False)
-            if slot.initial:
+            if slot.initial and slot.initial != "param":
                 self.defaults.setdefault(slot.initial, 0.0)
         taken = {*self.defaults, *slots}
         self.features = frozenset(name for name, words in _FEATURES.items() if taken.isdisjoint(words))
@@ -96,6 +139,24 @@ class Algorithm:
     @lazy
     def rule(self) -> Snapshot:
         return self._snapshot(self._rule)
+
+    def function_of(self, name: str) -> Snapshot:
+        """One of those that its sums have."""
+        if name not in self._functions:
+            self._functions[name] = self._snapshot(getattr(self.sums, name))
+        return self._functions[name]
+
+    @lazy
+    def elementwise(self) -> list[Snapshot]:
+        """Every function that goes into a loop."""
+        return [
+            self.rule,
+            *(self.function_of(n) for n in ("terms", "fold", "derive") if hasattr(self.sums, n)),
+        ]
+
+    @property
+    def is_cacheable(self) -> bool:
+        return all(function.cacheable for function in self.elementwise)
 
     def _snapshot(self, function: Callable[..., Any]) -> Snapshot:
         if (snapshot := Snapshot(function)).raises:
@@ -116,7 +177,19 @@ class Algorithm:
                 return default
             return np.float64(1 if default is REQUIRED else default)
 
-        return self.options_type(*map(sample, self.defaults.values()))
+        return self.options_type(*(sample(self.as_numbers(*item)) for item in self.defaults.items()))
+
+    def as_numbers(self, option: str, value: Any) -> Any:
+        """A checked value as the coefficients get it: None is NaN."""
+        if type(value) is tuple:
+            return tuple([math.nan if part is None else part for part in value])
+        return (
+            math.nan
+            if value is None
+            else float(self.choices[option].index(value))
+            if type(value) is str
+            else value
+        )
 
     @lazy
     def sample_coefficients(self) -> tuple[float, ...]:
@@ -145,10 +218,29 @@ class Algorithm:
         if option == "betas" and isinstance(self.defaults[option], tuple):
             return 0.0, 1.0
         is_signed = self.is_signed and option != "lr" and option in self.defaults
+        default = self.defaults.get(option)
+        parts = default if isinstance(default, tuple) else (default,)
+        is_signed |= any(isinstance(part, int | float) and part < 0 for part in parts)
         return -sys.float_info.max if is_signed else 0.0, math.inf
 
     def slots_for(self, chosen: Options) -> tuple[str, ...]:
         return tuple(name for name, slot in self.slots.items() if not slot.when or getattr(chosen, slot.when))
+
+    def shape_of(self, slot: str, param: tuple[int, ...]) -> tuple[int, ...] | None:
+        """None if a tensor of this rank does not have the slot."""
+        own = self.slots.get(slot)
+        if isinstance(own, Margin) and len(param) >= 2:
+            return tuple(1 if axis == len(param) + own.axis else size for axis, size in enumerate(param))
+        return None if isinstance(own, Margin) or (isinstance(own, Unfactored) and len(param) >= 2) else param
+
+    @lazy
+    def wide_slots(self) -> frozenset[str]:
+        """With the average of the weights."""
+        return (self.features & {"ema"}).union(name for name, slot in self.slots.items() if slot.wide)
+
+    @lazy
+    def slots_by_rank(self) -> frozenset[str]:
+        return frozenset(name for name, slot in self.slots.items() if isinstance(slot, Margin | Unfactored))
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:

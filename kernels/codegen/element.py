@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from llvmlite import ir
 from numba import types
@@ -16,9 +16,9 @@ from numba.core import cgutils
 from numba.core.errors import TypingError
 
 from ..common.dtypes import HALVES, ITEMSIZE, RESIDUAL, compute_type
-from ..common.tables import ALWAYS, FIRST_SLOT, GRAD, IF_MAGNIFIED, NEVER, PARAM
+from ..common.tables import ALWAYS, FIRST_SLOT, GRAD, IF_MAGNIFIED, NEVER, PARAM, SURVEY, UPDATE
 from . import coefficients
-from .definition import Algorithm, Exact, Maximum, Tally
+from .definition import Algorithm, Average, Exact, Margin, Maximum, Tally, Unfactored
 from .formats import LARGEST, STORAGE, Formats, top_binade
 from .intrinsics import (
     F64,
@@ -39,6 +39,10 @@ from .intrinsics import (
     scalar_loop,
 )
 from .noise import Noise, block_hash, pair, place_in_block, single, spread
+from .snapshot import Snapshot
+from .sums import Sums, Transformed
+
+_LITERALS = "A literal such as 1 or 0.5 widens float32: pass it in as a coefficient"
 
 
 class Variant(NamedTuple):
@@ -70,13 +74,34 @@ class Variant(NamedTuple):
 
     @property
     def draws_noise(self) -> bool:
-        in_state = self.rounding != "nearest" and bool(self.slots) and self.state in HALVES
+        in_state = self.rounding != "nearest" and bool(self.narrow_slots) and self.state in HALVES
         return in_state or (self.rounding == "stochastic" and self.param in HALVES)
+
+    @property
+    def narrow_slots(self) -> tuple[str, ...]:
+        """Those in the dtype `state`, whatever that is."""
+        return tuple(name for name in self.slots if not self.algorithm.slots[name].wide)
+
+    @property
+    def has_derived(self) -> bool:
+        has_margins = any(isinstance(self.algorithm.slots[name], Margin) for name in self.slots)
+        return has_margins or isinstance(self.algorithm.sums, Transformed)
+
+    def dtype_of(self, slot: str) -> str:
+        return compute_type(self.param) if self.algorithm.slots[slot].wide else self.state
+
+    def written(self, kind: int) -> tuple[bool, ...]:
+        """For each operand, whether the UPDATE or the SURVEY writes it."""
+        slots = [not isinstance(self.algorithm.slots[name], Margin) for name in self.slots]
+        kept = [not self.keeps_param, self.zero_grads, *slots, *[True] * self.ema]
+        kept += [not self.keeps_param] * self.compensated
+        derived = kind == SURVEY and isinstance(self.algorithm.sums, Transformed)
+        return (*(own and kind == UPDATE for own in kept), *[derived] * self.has_derived)
 
     @property
     def squared(self) -> tuple[str, ...]:
         """The slots that hold squares of the gradient."""
-        return tuple(name for name in self.slots if self.algorithm.slots[name].squared)
+        return tuple(name for name in self.narrow_slots if self.algorithm.slots[name].squared)
 
     @property
     def overflows(self) -> int:
@@ -88,21 +113,35 @@ class Variant(NamedTuple):
     @property
     def dtypes(self) -> tuple[str, ...]:
         """Of each operand."""
-        state = [self.state] * len(self.slots) + [compute_type(self.param)] * self.ema
-        return (self.param, self.grad, *state, *[RESIDUAL] * self.compensated)
+        real = compute_type(self.param)
+        others = [real] * self.ema + [RESIDUAL] * self.compensated + [real] * self.has_derived
+        return (self.param, self.grad, *map(self.dtype_of, self.slots), *others)
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for variants that compile to the same code, in any process."""
         algorithm, sample = self.algorithm, self.algorithm.sample_coefficients
         present = tuple(
-            (name in self.slots, slot.squared, bool(slot.when), type(slot).__name__)
+            (name in self.slots, slot.squared, slot.wide, bool(slot.when), type(slot).__name__)
             for name, slot in algorithm.slots.items()
         )
         rounding = self.rounding if any(dtype in HALVES for dtype in (self.param, self.state)) else "nearest"
         names = getattr(sample, "_fields", len(sample))
         switches = (self.clips, self.zero_grads, self.l2, self.ema, self.bounded)
-        return algorithm.rule.digest, names, self.dtypes, present, rounding, switches
+        sums = algorithm.sums and (
+            type(algorithm.sums).__name__,
+            algorithm.sums.count,
+            algorithm.sums.squared,
+        )
+        return (
+            [function.digest for function in algorithm.elementwise],
+            sums,
+            names,
+            self.dtypes,
+            present,
+            rounding,
+            switches,
+        )
 
 
 class Operands:
@@ -224,7 +263,8 @@ class Update:
     def by_value(self, context: Context, b: Builder, values: Sequence[Value], fixed: Value) -> list[Value]:
         """One element's new weight and state, from its weight, gradient and state. None may be 16-bit."""
         (weight, _, *state), _ = self._element(context, b, values, iter(()), fixed)
-        return [weight, *self._mended(Formats(context, b), values[GRAD], state)]
+        slots = dict(zip(self._variant.slots, state, strict=True))
+        return [weight, *(slots | self._mended(Formats(context, b), values[GRAD], slots)).values()]
 
     def run_updater(self) -> Compiled:
         """`update(addresses, count, constants)` for a run of elements that draw no noise."""
@@ -249,7 +289,7 @@ class Update:
         lanes = zip(zip(*loaded, strict=True), noises, strict=True)
         results, peaks = zip(*(self._element(context, b, *lane, fixed) for lane in lanes), strict=True)
         for operand, values in enumerate(zip(*results, strict=True)):
-            if {PARAM: not self._variant.keeps_param, GRAD: self._variant.zero_grads}.get(operand, True):
+            if self._variant.written(UPDATE)[operand]:
                 operands.store(operand, values)
         return functools.reduce(partial(higher, b), peaks)
 
@@ -264,7 +304,7 @@ class Update:
         The loops only note the greatest size, which is far cheaper than limiting each value.
         """
         variant, formats = self._variant, Formats(context, b)
-        if not variant.slots or variant.is_exact:
+        if not variant.narrow_slots or variant.is_exact:
             return
         with b.if_then(self.may_have_overflowed(b, peak), likely=False), scalar_loop(b, count) as turn:
             operands = Operands(b, variant.dtypes, addresses, b.add(first, turn), 1)
@@ -272,61 +312,107 @@ class Update:
                 formats.widen(operands.load(place)[0], variant.dtypes[place])
                 for place in range(GRAD, FIRST_SLOT + len(variant.slots))
             )
-            for place, value in enumerate(self._mended(formats, grad, state), FIRST_SLOT):
-                operands.store(place, [formats.narrow(value, variant.state)])
+            for name, value in self._mended(
+                formats, grad, dict(zip(variant.slots, state, strict=True))
+            ).items():
+                operands.store(FIRST_SLOT + variant.slots.index(name), [formats.narrow(value, variant.state)])
 
-    def _mended(self, formats: Formats, grad: Value, state: Sequence[Value]) -> list[Value]:
+    def _mended(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
         variant, b = self._variant, formats.b
-        largest, slots = (
-            min(LARGEST[variant.state], LARGEST[str(self._real)]),
-            dict(zip(variant.slots, state, strict=True)),
-        )
+        largest = min(LARGEST[variant.state], LARGEST[str(self._real)])
+        slots = {name: state[name] for name in variant.narrow_slots}
         is_finite = b.fcmp_ordered("==", b.fsub(grad, grad), grad.type(0))
         cut = [b.fcmp_ordered(">", slots[name], slots[name].type(largest)) for name in variant.squared]
-        is_cut, mended = functools.reduce(b.or_, cut, ir.IntType(1)(0)), []
+        is_cut, mended = functools.reduce(b.or_, cut, ir.IntType(1)(0)), {}
         for name, value in slots.items():
             # Beside a square that has been cut short, a moment that has not would give a huge step.
             lower = largest if name in variant.squared else 2.0 ** (math.frexp(largest)[1] // 2)
             limit = b.select(is_cut, value.type(lower), value.type(largest))
-            mended.append(b.select(is_finite, formats.limit(value, limit), value))
+            mended[name] = b.select(is_finite, formats.limit(value, limit), value)
         return mended
+
+    def weight(self, formats: Formats, stored: Value, residual: Value | None) -> Value:
+        dtype = self._variant.param
+        return formats.widen(stored, dtype) if residual is None else formats.join(stored, residual, dtype)
+
+    def gradient(self, formats: Formats, stored: Value, param: Value, fixed: Value) -> Value:
+        """As the rule sees it."""
+        variant, b = self._variant, formats.b
+        scale, shared = b.extract_value(fixed, 0), self._shared(b, fixed)
+        grad = formats.convert(formats.widen(stored, variant.grad), scale.type)
+        if variant.keeps_param or not variant.is_exact:  # Even a product with 1 changes some bits.
+            grad = b.fmul(grad, scale)
+        grad = formats.convert(grad, shared.scale.type)
+        if variant.clips:
+            grad = formats.limit(grad, shared.clip)
+        return b.fadd(grad, b.fmul(shared.l2, param)) if variant.l2 else grad
+
+    def own_coefficients(self, context: Context, b: Builder, fixed: Value) -> tuple[Any, Value]:
+        """With their type."""
+        own = [b.extract_value(fixed, [2, k]) for k in range(coefficients.SHARED, self._count)]
+        sample = self._variant.algorithm.sample_coefficients
+        kind = types.BaseTuple.from_types([self._real] * len(own), type(sample))
+        return kind, context.make_tuple(b, kind, own)
+
+    def terms(
+        self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value, lanes: int
+    ) -> list[list[Value]]:
+        """What each of `lanes` elements adds to the sums, in float64."""
+        variant, formats, algorithm = self._variant, Formats(context, b), self._variant.algorithm
+        operands, found, sums = (
+            Operands(b, variant.dtypes, addresses, index, lanes),
+            [],
+            cast(Sums, algorithm.sums),
+        )
+        for stored in zip(*map(operands.load, range(len(variant.dtypes))), strict=True):
+            returned, result = self._call(
+                context, b, algorithm.function_of("terms"), *self._inputs(formats, stored, fixed), fixed
+            )
+            if returned != types.UniTuple(self._real, sums.count):
+                raise TypingError(
+                    f"its terms must be a tuple of {sums.count} {self._real}, not {returned}. {_LITERALS}"
+                )
+            found.append([b.extract_value(result, k) for k in range(sums.count)])
+        if isinstance(sums, Transformed):
+            operands.store(len(variant.dtypes) - 1, [own[0] for own in found])
+        wide = [[formats.convert(term, F64) for term in own] for own in found]
+        return [[b.fmul(term, term) if sums.squared else term for term in own] for own in wide]
+
+    def _shared(self, b: Builder, fixed: Value) -> coefficients.Shared:
+        return coefficients.Shared(*(b.extract_value(fixed, [2, k]) for k in range(coefficients.SHARED)))
+
+    def _inputs(
+        self, formats: Formats, stored: Sequence[Value], fixed: Value
+    ) -> tuple[Value, Value, list[Value]]:
+        """The weight, the gradient and the state."""
+        variant, b = self._variant, formats.b
+        residual = stored[-1 - variant.has_derived] if variant.compensated else None
+        param = self.weight(formats, stored[PARAM], residual)
+        real, is_paused = param.type, self._paused(b, self._shared(b, fixed).paused)
+        state = {
+            name: real(math.nan if isinstance(slot, Maximum | Unfactored) else 0)
+            for name, slot in variant.algorithm.slots.items()
+        }
+        for name, value in zip(variant.slots, stored[FIRST_SLOT:], strict=False):
+            value = formats.convert(formats.widen(value, variant.dtype_of(name)), real)
+            state[name] = b.select(is_paused[name], state[name], value)
+        derived = [stored[-1] if variant.has_derived else real(0)] * variant.algorithm.derives
+        return param, self.gradient(formats, stored[GRAD], param, fixed), [*state.values(), *derived]
 
     def _element(
         self, context: Context, b: Builder, stored: Sequence[Value], noise: Noise, fixed: Value
     ) -> tuple[list[Value], Value]:
         """What to store in each operand, given what was there; and the greatest size in the state."""
-        variant = self._variant
+        variant, shared = self._variant, self._shared(b, fixed)
         formats = Formats(context, b, only_bfloat16=set(variant.dtypes) == {"bfloat16"})
-        real, scale = context.get_value_type(self._real), b.extract_value(fixed, 0)
-        constants = [b.extract_value(fixed, [2, k]) for k in range(self._count)]
-        shared, own = coefficients.Shared(*constants[: coefficients.SHARED]), constants[coefficients.SHARED :]
-
-        if variant.compensated:
-            param = formats.join(stored[PARAM], stored[-1], variant.param)
-        else:
-            param = formats.widen(stored[PARAM], variant.param)
-        grad = formats.convert(formats.widen(stored[GRAD], variant.grad), scale.type)
-        if variant.keeps_param or not variant.is_exact:  # Even a product with 1 changes some bits.
-            grad = b.fmul(grad, scale)
-        grad = formats.convert(grad, real)
-        if variant.clips:
-            grad = formats.limit(grad, shared.clip)
-        if variant.l2:
-            grad = b.fadd(grad, b.fmul(shared.l2, param))
-        param = param if variant.is_exact else b.fmul(param, shared.keep)
-        state = {
-            name: real(math.nan if isinstance(slot, Maximum) else 0)
-            for name, slot in variant.algorithm.slots.items()
-        }
         is_paused, before = (
             self._paused(b, shared.paused),
             dict(zip(variant.slots, stored[FIRST_SLOT:], strict=False)),
         )
-        for name in variant.slots:
-            value = formats.convert(formats.widen(before[name], variant.state), real)
-            state[name] = b.select(is_paused[name], state[name], value)
+        param, grad, values = self._inputs(formats, stored, fixed)
+        real, param = param.type, param if variant.is_exact else b.fmul(param, shared.keep)
 
-        param, state = self._apply_rule(context, b, param, grad, state, own)
+        param, state = self._apply_rule(context, b, param, grad, values, fixed)
 
         if variant.bounded:  # By numbers that the weight can hold, which no rounding then crosses.
             ends = (formats.narrow(end, variant.param) for end in (shared.low, shared.high))
@@ -337,6 +423,10 @@ class Update:
             draw = next(noise) if variant.rounding == "stochastic" else None
             weight = formats.narrow(param, variant.param, draw, may_be_past_range=True)
             param, residual = formats.widen(weight, variant.param), []
+        for name in variant.slots:
+            if isinstance(variant.algorithm.slots[name], Average):
+                moved = b.fadd(before[name], b.fmul(state[name], b.fsub(param, before[name])))
+                state[name] = b.select(b.fcmp_ordered("==", state[name], real(1)), param, moved)
         slots, peak = self._state_to_store(formats, state, grad, noise)
         slots = [
             b.select(is_paused[name], before[name], new) for name, new in zip(before, slots, strict=True)
@@ -361,43 +451,51 @@ class Update:
         variant, b, real = self._variant, formats.b, grad.type
         if variant.is_exact:
             return [formats.narrow(state[name], variant.state) for name in variant.slots], self.no_peak
-        sizes = {name: formats.size(state[name], name in variant.squared) for name in variant.slots}
-        is_small = {name: formats.is_subnormal(sizes[name], variant.state) for name in variant.slots}
+        narrow = variant.narrow_slots
+        sizes = {name: formats.size(state[name], name in variant.squared) for name in narrow}
+        is_small = {name: formats.is_subnormal(sizes[name], variant.state) for name in narrow}
         # A square is flushed only with what it divides: the other slots, or else the gradient.
-        others = [is_small[name] for name in variant.slots if name not in variant.squared]
+        others = [is_small[name] for name in narrow if name not in variant.squared]
         is_idle = functools.reduce(b.and_, others) if others else b.fcmp_ordered("==", grad, real(0))
         slots = []
         for name in variant.slots:
+            if name not in narrow:
+                slots.append(state[name])
+                continue
             vanishes = b.and_(is_small[name], is_idle) if name in variant.squared else is_small[name]
             value = b.select(vanishes, real(0), state[name])
             slots.append(
                 formats.narrow(value, variant.state, None if variant.rounding == "nearest" else next(noise))
             )
         # With one range for all, a square overflows before the moments of the same gradient do.
-        watched = variant.slots if variant.state == "float16" else variant.squared or variant.slots
+        watched = narrow if variant.state == "float16" else variant.squared or narrow
         peak = functools.reduce(partial(higher, b), [sizes[name] for name in watched], self.no_peak)
         return slots, peak
 
-    def _apply_rule(
+    def _call(
         self,
         context: Context,
         b: Builder,
+        function: Snapshot,
         param: Value,
         grad: Value,
-        state: dict[str, Value],
-        own: list[Value],
+        state: list[Value],
+        fixed: Value,
+    ) -> tuple[Any, Value]:
+        real, (own_type, own) = self._real, self.own_coefficients(context, b, fixed)
+        state_type = types.BaseTuple.from_types([real] * len(state))
+        given = (param, grad, context.make_tuple(b, state_type, state), own)
+        return emit_call(context, b, function.compilable, (real, real, state_type, own_type), given)
+
+    def _apply_rule(
+        self, context: Context, b: Builder, param: Value, grad: Value, state: list[Value], fixed: Value
     ) -> tuple[Value, dict[str, Value]]:
         algorithm, real = self._variant.algorithm, self._real
-        state_type = types.BaseTuple.from_types([real] * len(state))
-        own_type = types.BaseTuple.from_types([real] * len(own), type(algorithm.sample_coefficients))
-        packed = (context.make_tuple(b, state_type, state.values()), context.make_tuple(b, own_type, own))
-        returned, result = emit_call(
-            context, b, algorithm.rule.compilable, (real, real, state_type, own_type), (param, grad, *packed)
-        )
-        if returned != types.Tuple((real, state_type)):
+        returned, result = self._call(context, b, algorithm.rule, param, grad, state, fixed)
+        if returned != types.Tuple((real, types.BaseTuple.from_types([real] * len(state)))):
             raise TypingError(
                 f"its rule must return (param, state) with {len(state)} state values, all {real}, "
-                f"not {returned}. A literal such as 1 or 0.5 widens float32: pass it in as a coefficient"
+                f"not {returned}. {_LITERALS}"
             )
-        slots = {name: b.extract_value(result, [1, index]) for index, name in enumerate(state)}
+        slots = {name: b.extract_value(result, [1, index]) for index, name in enumerate(algorithm.slots)}
         return b.extract_value(result, 0), slots

@@ -46,6 +46,10 @@ class Counts:
         """By counter: the steps in which each tensor has had a gradient."""
         return self.cells[_LEDGER_CELLS:]
 
+    def rows(self) -> NDArray[np.float64]:
+        """For each tensor: its count, and what it carries."""
+        return self.of_tensors.reshape(-1, 1 + self.carried)
+
     def reserve(self, counters: int) -> None:
         if counters > len(self.cells) - _LEDGER_CELLS:
             self.catch_up()

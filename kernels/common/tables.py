@@ -5,10 +5,13 @@ from typing import Annotated, NamedTuple
 from .records import Pointer, Record, record
 
 MAX_SLOTS = 8
-PARAM, GRAD, FIRST_SLOT = range(3)  # The order of a tensor's operands. An average and a residual follow.
+PARAM, GRAD, FIRST_SLOT = range(3)  # The order of a tensor's operands. Then: average, residual, derived.
 MAX_OPERANDS = FIRST_SLOT + MAX_SLOTS + 2
 
-UPDATE, MEASURE, CLEAR, PASSES = range(4)
+MAX_SUMS = 3
+MEAN_OPERANDS = 4  # a parameter, a source, a residual and a target
+
+UPDATE, MEASURE, CLEAR, SURVEY, MARGINS, PASSES = range(6)
 WHOLE_STEP, ONLY_COUNT = -1, -2  # in place of one pass
 # When a finite gradient can become infinite on its way to the compute type.
 NEVER, IF_MAGNIFIED, ALWAYS = range(3)
@@ -33,6 +36,19 @@ class Geometry(NamedTuple):
         for flags, strides in zip(self.flags, self.strides, strict=True):
             cells += (flags, *strides)
         return cells
+
+
+class Reduction(NamedTuple):
+    """Means along one axis of a tensor. Each tuple but `shape` has an item for each operand."""
+
+    operands: tuple[int, ...]  # their places in the job
+    of_rows: bool  # whether the source is the row margin, and not the gradient
+    itemsizes: tuple[int, ...]
+    swapped: tuple[bool, ...]
+    length: int
+    steps: tuple[int, ...]
+    shape: tuple[int, ...]  # of the other axes
+    strides: tuple[tuple[int, ...], ...]
 
 
 @record
@@ -91,12 +107,19 @@ class Job(Record):
 
 
 @record
-class Sums(Record):
-    """A sum of squares three times: as it is, of shrunken values and of magnified ones."""
+class Triple(Record):
+    """A sum of squares three times: plain, of shrunken values and of magnified ones. Or a survey's sums."""
 
     plain: float
     shrunk: float
     magnified: float
+    constants: int  # for a survey to read
+
+
+@record
+class TensorSums(Record):
+    values: Annotated[Pointer[float], MAX_SUMS]
+    size: float  # of the whole tensor
 
 
 @record
@@ -138,7 +161,11 @@ class Work(Record):
     option_bytes: int  # in each group's row
     group_count: int
     ledger: Pointer[Ledger]
-    carried: int  # how many coefficients follow each count
+    carried: int  # how many coefficients each tensor keeps
+    first_carried: int  # in cells after its count
+    sums: Pointer[TensorSums]  # for each job, if the algorithm takes any
+    is_surveyed: int  # whether the host has filled those in
+    overall: int  # the address of the totals and then the peaks of what the tensors carry, or 0
     guarded: int  # whether the norm is measured first, and decides the step
     clip_norm: float
     weight: float  # of the gradients: less than 1 if they are sums

@@ -16,7 +16,7 @@ from ..common.layout import CPU
 from ..common.records import CELL, Object, Pointer, Record, record
 from ..common.tables import FIRST_SLOT, GRAD, PARAM, Job, Ledger
 from ..interop.reader import LOOK, READ, WRITE, WRITE_UNNOTICED, Reading, address_if_like, mix, model_of, read
-from .frame import Frame, Tensor
+from .frame import ANOTHERS, OURS, UNASKED, Frame, Tensor
 from .rows import Rows
 from .spans import check_overlap
 
@@ -269,6 +269,10 @@ def make_jobs(frame: Frame) -> None:
         index = frame.leaves[leaf]
         tensor = frame.tensors[index]
         if tensor.grad is None and frame.skips_none:
+            continue
+        if frame.is_part and tensor.claim == UNASKED:
+            tensor.claim = OURS if frame.plan.claims(index) else ANOTHERS
+        if tensor.claim == ANOTHERS:
             continue
         owner = frame.tensors[tensor.owner]
         is_second = owner.job_serial == frame.serial

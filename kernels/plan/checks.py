@@ -1,8 +1,10 @@
 """What one tensor's buffers must have in common before a kernel may touch them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from ..codegen.definition import Algorithm
+from ..codegen.sums import Transformed
 from ..common.dtypes import FLOATS, PARTS, RESIDUAL, state_type
 from ..common.layout import CPU, Buffer, Layout, device_name, in_reals, overlaps_itself
 from ..interop.buffers import is_untyped
@@ -63,17 +65,55 @@ def check_gradient(layout: Layout, label: str, param: Layout, zero_grads: bool) 
         check_writable(layout, f"with zero_grads, {label}")
 
 
-def check_slots(slots: Sequence[tuple[Layout, str]], param: Layout) -> None:
-    for layout, label in slots:
+def check_slots(
+    algorithm: Algorithm, slots: Mapping[str, tuple[Layout, str]], param: Layout
+) -> list[tuple[Layout, str]]:
+    """Returns those that are not wide."""
+    narrow = [own for name, own in slots.items() if not algorithm.slots[name].wide]
+    for name, (layout, label) in slots.items():
         check_float(layout, label)
-        check_beside(layout, label, param)
+        if (shape := algorithm.shape_of(name, param.shape)) not in (param.shape, layout.shape):
+            raise ValueError(
+                f"{label} has shape {layout.shape}, but must have {shape} for a parameter of {param.shape}"
+            )
+        check_beside(layout, label, param._replace(shape=shape or ()))
         check_writable(layout, label)
-        first, first_label = slots[0]
-        if layout.dtype != first.dtype:
+        if algorithm.slots[name].wide:
+            if layout.dtype != (dtype := state_type(param.dtype)):
+                raise TypeError(f"{label} has dtype {layout.dtype}, but beside {param.dtype} must be {dtype}")
+        elif layout.dtype != narrow[0][0].dtype:
             raise TypeError(
-                f"{label} is {layout.dtype} and {first_label} is {first.dtype}; "
+                f"{label} is {layout.dtype} and {narrow[0][1]} is {narrow[0][0].dtype}; "
                 "one tensor's state must share a dtype"
             )
+    return narrow
+
+
+def check_for_sums(
+    algorithm: Algorithm, slots: Sequence[str], param: Layout, label: str, some_rows: bool
+) -> None:
+    name = algorithm.name
+    if some_rows:
+        raise TypeError(
+            f"{label} has Rows for a gradient, but {name} takes sums over whole tensors; pass a dense one"
+        )
+    if algorithm.derives and param.dtype in PARTS:
+        raise TypeError(f"{label} is complex, but {name} works on real matrices")
+    wanted = [
+        slot
+        for slot in algorithm.slots
+        if slot in algorithm.slots_by_rank and algorithm.shape_of(slot, param.shape) is not None
+    ]
+    if wanted != (found := [slot for slot in slots if slot in algorithm.slots_by_rank]):
+        raise ValueError(f"{label} has {len(param.shape)} axes, so its state must be {wanted}, not {found}")
+    if isinstance(algorithm.sums, Transformed):
+        if len(param.shape) < 2:
+            raise ValueError(
+                f"{label} has shape {param.shape}, but {name} steps only matrices; give the others to AdamW, "
+                "say, with optim.Partition"
+            )
+        if param.device != CPU:
+            raise ValueError(f"{label} is on {device_name(param.device)}, but {name} runs on the CPU only")
 
 
 def check_average(layout: Layout, label: str, param: Layout) -> None:

@@ -1,7 +1,7 @@
 """Runs a step's passes: the measure, the verdict, and then the update or the clearing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from ..backends.protocol import Backend
 from ..codegen.definition import Algorithm
 from ..codegen.routines import call_address, routine
 from ..codegen.verdict import Squares, add_sums, decide
-from ..common.counts import Counts, Receipt
+from ..common.counts import Counts
 from ..common.layout import CPU
 from ..common.records import Table, address_of, numpy_record
 from ..common.result import Measured, StepResult
@@ -20,11 +20,19 @@ from ..common.signals import signals_deferred
 from ..common.tables import CLEAR, ONLY_COUNT, UPDATE, Job, Norm
 from ..interop.reader import Held
 from .frame import Frame
+from .stages import AddSums, Stages
 
 NOT_RUN = 1
 _UNMEASURED = StepResult()
-# Adds the gradients that are held elsewhere: to the sums, and in place to each job's norm.
-Combine = Callable[[Squares, NDArray[np.float64]], Squares]
+
+
+class Ranks(NamedTuple):
+    """Adds in the parts of the tensors that other processes hold."""
+
+    add_norms: Callable[
+        [Squares, NDArray[np.float64]], Squares
+    ]  # to the sums, and in place to each job's norm
+    add_sums: AddSums
 
 
 @routine
@@ -51,8 +59,9 @@ class Engine:
         self._norms = np.zeros(0, numpy_record(Norm))
         self._backends: dict[int, Backend] = {}
         self._by_devices: dict[int, list[Backend]] = {}
-        self._work.carried = counts.carried
-        if counts.carried:  # The host works them out too, rather than wait for a GPU's.
+        self.stages = Stages(algorithm, frame.work, jobs, counts) if algorithm and algorithm.sums else None
+        self._work.carried, self._work.first_carried = len(algorithm.carries) if algorithm else 0, 1
+        if self._work.carried:  # The host works them out too, rather than wait for a GPU's.
             self.backend_for(CPU)
 
     def backend_for(self, device: int) -> Backend:
@@ -60,13 +69,16 @@ class Engine:
             self._backends[device] = backend = open_backend(device, self._algorithm)
             self._by_devices.clear()
             if backend.compiled_step:
-                self._frame.step_code, self._frame.step_state = backend.compiled_step
                 self._frame.step_devices = 1 << device + 1
+                if not self.stages and not self._work.carried:
+                    self._frame.step_code, self._frame.step_state = backend.compiled_step
         return self._backends[device]
 
-    def choose_streams(self, held: Held, stream: Any) -> list[Backend]:
+    def choose_streams(self, held: Held, stream: Any, is_alone: bool = True) -> list[Backend]:
         """The back ends that this step needs, ready to run it."""
         devices = self._work.devices
+        if self.stages:
+            self.stages.prepare(self.backend_for)
         if (backends := self._by_devices.get(devices)) is None:
             backends = [
                 backend for device, backend in sorted(self._backends.items()) if devices >> device + 1 & 1
@@ -74,7 +86,7 @@ class Engine:
             self._by_devices[devices] = backends
         if stream is not None or devices != self._frame.step_devices:
             gpus = sum(backend.choose_stream(held, stream) for backend in backends)
-            if stream is not None and backends and gpus != 1:
+            if stream is not None and backends and gpus != 1 and (gpus or is_alone):
                 raise ValueError(f"stream= needs arrays on exactly one GPU, but these are on {gpus}")
         return backends
 
@@ -87,68 +99,90 @@ class Engine:
         for backend in backends:
             backend.run(CLEAR, self._work, self._counts)
 
-    def step(self, backends: list[Backend], held: Held, combine: Combine | None = None) -> StepResult:
-        work, counts = self._work, self._counts
-        guarded, in_parts = work.guarded, len(backends) != 1 or bool(work.guarded and combine)
-        in_parts = in_parts or bool(work.carried and not guarded and not backends[0].compiled_step)
-        if guarded and len(self._norms) <= work.job_count:
-            self._norms = np.zeros(len(self._jobs) + 1, self._norms.dtype)
-            work.norms = address_of(self._norms)
+    def step(self, backends: list[Backend], held: Held, ranks: Ranks | None = None) -> StepResult:
+        work, counts, stages = self._work, self._counts, self.stages
+        guarded = work.guarded
         if (
-            in_parts
-            or counts.in_flight
-            or not backends[0].compiled_step
-            or (work.zero_grads and held.cleared)
+            len(backends) != 1
+            or (ranks and (guarded or stages))
+            or (stages and stages.needs_host)
+            or (work.carried and not guarded and not backends[0].compiled_step)
         ):
+            return self.step_in_parts([(self, backends)], held, ranks)
+        if guarded and len(self._norms) <= work.job_count:
+            self._make_room_for_norms()
+        if counts.in_flight or not backends[0].compiled_step or (work.zero_grads and held.cleared):
             with signals_deferred():
-                if receipt := self._step_in_several_calls(backends, held, combine, in_parts):
+                counts.catch_up(wait=counts.sender is not backends[0])
+                work.ledger = counts.address
+                held.before_writing()
+                if receipt := backends[0].step(work, counts):
+                    counts.sender = backends[0]
+                    counts.in_flight.append(receipt)
                     return Measured(receipt, work.job_count, self._paths)
+                _clear_rows(held)
         else:
             work.ledger = counts.address
             if vars(held):
                 held.before_writing()
             backends[0].step(work, counts)
-        if not guarded:
-            return _UNMEASURED
-        counts.warn_of_a_long_run()
-        return Measured(
-            bytes(counts.ledger) + self._norms[: work.job_count].tobytes(), work.job_count, self._paths
-        )
+        return self._result(self._norms[: work.job_count]) if guarded else _UNMEASURED
 
-    def _step_in_several_calls(
-        self,
-        backends: list[Backend],
-        held: Held,
-        combine: Combine | None,
-        in_parts: bool,
-    ) -> Receipt | None:
-        self._counts.catch_up(wait=in_parts or self._counts.sender is not backends[0])
-        self._work.ledger = self._counts.address
-        held.before_writing()
-        if in_parts:
-            self._step_in_parts(backends, combine)
-        elif receipt := backends[0].step(self._work, self._counts):
-            self._counts.sender = backends[0]
-            self._counts.in_flight.append(receipt)
-            return receipt
-        for values in held.cleared.values():
-            on_host(values)[...] = 0
-        return None
-
-    def _step_in_parts(self, backends: list[Backend], combine: Combine | None) -> None:
+    def step_in_parts(
+        self, parts: Sequence[tuple["Engine", list[Backend]]], held: Held, ranks: Ranks | None
+    ) -> StepResult:
+        """The host decides and counts. The parts share this one's counts, guards and paths."""
         work, counts = self._work, self._counts
-        if work.guarded:
-            norms = self._norms[: work.job_count]
-            norms["tensor"], norms["value"] = self._jobs.columns()["tensor"][: work.job_count], 0
-            sums = self.measure(backends)
-            sums = combine(sums, norms["value"]) if combine else sums
-            decide(counts.ledger, sums, work.overflows, work.clip_norm, work.weight)
-        if not work.guarded or counts.ledger.applied:
-            for backend in backends:
-                backend.run(UPDATE, work, counts)
-            if work.carried:
-                self._backends[CPU].run(ONLY_COUNT, work, counts)
-            else:
-                counts.advance(self._jobs.columns()["counter"][: work.job_count])
-        elif work.zero_grads:
-            self.clear(backends)
+        with signals_deferred():
+            counts.catch_up()
+            held.before_writing()
+            if work.guarded:
+                measured = [engine._measure_norms(backends) for engine, backends in parts]
+                sums, norms = (
+                    add_sums(own for own, _ in measured),
+                    np.concatenate([own for _, own in measured]),
+                )
+                sums = ranks.add_norms(sums, norms["value"]) if ranks else sums
+                overflows = max(engine._work.overflows for engine, _ in parts)
+                decide(counts.ledger, sums, overflows, work.clip_norm, work.weight)
+            steps = counts.ledger.steps
+            for engine, backends in parts:
+                counts.ledger.steps = steps
+                if not work.guarded or counts.ledger.applied:
+                    engine._update(backends, ranks)
+                elif work.zero_grads:
+                    engine.clear(backends)
+            _clear_rows(held)
+        return self._result(norms) if work.guarded else _UNMEASURED
+
+    def _make_room_for_norms(self) -> None:
+        self._norms = np.zeros(len(self._jobs) + 1, self._norms.dtype)
+        self._work.norms = address_of(self._norms)
+
+    def _measure_norms(self, backends: list[Backend]) -> tuple[Squares, NDArray[Any]]:
+        if len(self._norms) <= (count := self._work.job_count):
+            self._make_room_for_norms()
+        norms = self._norms[:count]
+        norms["tensor"], norms["value"] = self._jobs.columns()["tensor"][:count], 0
+        return self.measure(backends), norms
+
+    def _update(self, backends: list[Backend], ranks: Ranks | None) -> None:
+        work, counts = self._work, self._counts
+        work.ledger = counts.address
+        if self.stages:
+            self.stages.update(backends, self.backend_for, ranks.add_sums if ranks else None)
+        for backend in () if self.stages else backends:
+            backend.run(UPDATE, work, counts)
+        if work.carried:
+            self._backends[CPU].run(ONLY_COUNT, work, counts)
+        else:
+            counts.advance(self._jobs.columns()["counter"][: work.job_count])
+
+    def _result(self, norms: NDArray[Any]) -> StepResult:
+        self._counts.warn_of_a_long_run()
+        return Measured(bytes(self._counts.ledger) + norms.tobytes(), len(norms), self._paths)
+
+
+def _clear_rows(held: Held) -> None:
+    for values in held.cleared.values():
+        on_host(values)[...] = 0

@@ -8,8 +8,8 @@ from ..codegen.definition import Algorithm
 from ..codegen.element import Variant
 from ..common.dtypes import HALVES, PARTS, compute_type
 from ..common.layout import Buffer, Layout, extent, in_reals, make_layout
-from ..common.tables import FIRST_SLOT, GRAD, MEASURE, PARAM, UPDATE, Form, Operand
-from . import checks
+from ..common.tables import FIRST_SLOT, GRAD, MARGINS, MEASURE, PARAM, SURVEY, UPDATE, Form, Operand
+from . import checks, factors
 from .geometry import gaps, line_up
 
 
@@ -55,17 +55,19 @@ def checked_variant(
         checks.check_gradient(*layouts[GRAD], param, zero_grads)
     if algorithm is None:
         return None
-    checks.check_slots(slots, param)
+    if algorithm.sums:
+        checks.check_for_sums(algorithm, template.slots, param, label, some_rows)
+    narrow = checks.check_slots(algorithm, dict(zip(template.slots, slots, strict=True)), param)
     if template.ema:
         checks.check_average(*layouts[FIRST_SLOT + len(slots)], param)
-    given = (param.dtype, layouts[GRAD][0].dtype, slots[0][0].dtype if slots else compute_type(param.dtype))
+    given = (param.dtype, layouts[GRAD][0].dtype, narrow[0][0].dtype if narrow else compute_type(param.dtype))
     dtypes = [PARTS.get(dtype, dtype) for dtype in given]
     if template.untyped and template.untyped not in dtypes:
         raise ValueError(
             f"dtype={template.untyped} is for untyped memory, but {label} is already {param.dtype}"
         )
     if template.rounding == "compensated" and dtypes[-1] in HALVES and not template.has_step:
-        raise TypeError(f"{slots[0][1]} is rounded stochastically, which needs step= (counted from 1)")
+        raise TypeError(f"{narrow[0][1]} is rounded stochastically, which needs step= (counted from 1)")
     if is_compensated(template, param):
         if len(layouts) == FIRST_SLOT + len(template.state):
             raise ValueError(f'rounding="compensated" needs residual=, int16 zeros in the shape of {label}')
@@ -102,11 +104,19 @@ def build(
         form.operands[place] = Operand(layout.itemsize, written[place], *span)
     if some_rows:  # Any number of them above 1 gives the same geometry.
         layouts[GRAD] = make_layout(layouts[GRAD].dtype, layouts[GRAD].itemsize, (2, *param.shape[1:]))
+    if (
+        variant and variant.has_derived
+    ):  # It is nobody's array, so the operands that are counted leave it out.
+        layouts.append(factors.derived_layout(variant, param))
+        form.operands[len(layouts) - 1] = Operand(layouts[-1].itemsize)
     for kind in passes if param.size else ():
         backend = backend_for(param.device)
-        if kind == UPDATE and variant:
+        if kind in (UPDATE, SURVEY) and variant:
             with variant.algorithm.explaining_errors():
-                geometry = line_up(tuple(layouts), tuple(written), GRAD if some_rows else None)
+                if kind == SURVEY and (reductions := factors.reductions(variant, layouts)):
+                    form.routes[MARGINS] = backend.route_means(variant, reductions)
+                lined = [factors.broadcast(own, param) for own in layouts] if variant.has_derived else layouts
+                geometry = line_up(tuple(lined), variant.written(kind), GRAD if some_rows else None)
                 route = backend.route(kind, variant, geometry)
             route.first_operand, route.operand_count = PARAM, len(layouts)
         else:  # In the gradient's own memory order, so that a transposed one is flat too.

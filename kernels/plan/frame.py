@@ -6,6 +6,8 @@ from ..common.records import Int32, Object, Pointer, Record, UInt8, record
 from ..common.tables import MAX_SLOTS, Work
 from ..interop.reader import Reader, Reading
 
+UNASKED, OURS, ANOTHERS = range(3)
+
 
 @record
 class Tensor(Record):
@@ -32,6 +34,7 @@ class Tensor(Record):
     state_count: UInt8
     is_followed: UInt8  # whether the plan wants to hear when the parameter moves
     may_freeze: UInt8
+    claim: UInt8  # in a plan that is one part of several: UNASKED, OURS or ANOTHERS
     template: Int32
     group: Int32
     counter: Int32
@@ -69,6 +72,7 @@ class Frame(Record):
 
     shares_state: int  # whether tied tensors use their owner's state, or bring their own
     borrows_state: int  # whether someone else keeps it alive, and out of autograd's sight
+    is_part: int  # whether other plans step some of the paths
     skips_none: int  # whether a gradient of None leaves its tensor out, or is an error
     reads_only: int
     keeps_params: int  # whether the step leaves them as they are

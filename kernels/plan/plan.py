@@ -19,10 +19,10 @@ from ..common.counts import Counts
 from ..common.dtypes import RESIDUAL, compute_type
 from ..common.layout import Buffer, Layout
 from ..common.records import CELL, Table, address_of, object_at
-from ..common.tables import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, UPDATE, Form, Job
+from ..common.tables import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, SURVEY, UPDATE, Form, Job
 from ..interop.buffers import read_as
 from ..interop.reader import READ, WRITE, Held
-from . import checks, forms
+from . import checks, factors, forms
 from .admission import AGAIN
 from .engine import Engine
 from .forms import Named, Template
@@ -51,6 +51,7 @@ class Plan:
         self.allocator: Allocator = allocate_like
         self.is_worn = False  # It has far more of something than its tensors can be using.
         self.engine = Engine(algorithm, self.frame, self.jobs, counts, self.paths)
+        self.frame.exact = bool(algorithm and algorithm.derives)
         self.work.clip_norm, self.work.weight = math.inf, 1.0
 
     def reserve(self, tensors: int) -> None:
@@ -158,9 +159,11 @@ class Plan:
             is_read = self.frame.reads_only or (place == GRAD and not self.work.zero_grads)
             buffer = held.describe(value, label := self.label(index, place), READ if is_read else WRITE)
             if template.untyped:
-                is_average = template.ema and place == FIRST_SLOT + len(template.slots)
-                dtype = compute_type(template.untyped) if is_average else template.untyped
-                buffer = read_as(buffer, label, RESIDUAL if is_residual else dtype, shape)
+                slot = (*[""] * FIRST_SLOT, *template.state, "")[place]
+                own = self.algorithm.slots.get(slot) if self.algorithm else None
+                dtype = compute_type(template.untyped) if (own.wide if own else slot) else template.untyped
+                own_shape = self.algorithm.shape_of(slot, shape) if self.algorithm and shape else shape
+                buffer = read_as(buffer, label, RESIDUAL if is_residual else dtype, own_shape)
                 shape = buffer.layout.shape if place == PARAM else shape
             checks.check_readable(buffer, label)
             operands.append(Named(buffer, label))
@@ -177,6 +180,7 @@ class Plan:
             variant = forms.checked_variant(self.algorithm, template, operands, zero_grads, some_rows)
             written = [place != GRAD or zero_grads for place in range(len(layouts))]
             passes = [UPDATE, *[MEASURE] * self.can_guard] if variant else []
+            passes += [SURVEY] * bool(self.engine.stages)
             if zero_grads and len(layouts) > GRAD and (self.can_guard or not variant):
                 passes.append(CLEAR)  # For when no update clears them.
         form = forms.build(layouts, written, variant, passes, self.engine.backend_for, any_size, some_rows)
@@ -184,6 +188,8 @@ class Plan:
         self.work.forms = self.forms.reserve(number + 1)
         self.forms[number] = form
         self.form_layouts.append(layouts)
+        if variant and variant.has_derived and self.engine.stages and layouts[PARAM].size:
+            self.engine.stages.derived[number] = len(layouts), factors.derived_layout(variant, layouts[PARAM])
         self.is_worn |= number > _SPARE_FORMS + 4 * len(self.tensors)
         self.variants.update([variant] if variant else ())
         return number

@@ -74,6 +74,10 @@ class TreePlan(Plan):
             self.tensors[index].ready = False
             self._state_arrays.pop(index, None)
 
+    def claims(self, index: int) -> bool:
+        """Whether this plan, of the parts of one step, is the one for that path."""
+        raise NotImplementedError
+
     def has_state(self, index: int) -> bool:
         raise NotImplementedError
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import schedules
@@ -38,19 +38,19 @@ def _find(name: str) -> Any:
     return found[0]
 
 
-def _encode(value: Any) -> Any:
+def encoded(value: Any) -> Any:
     if isinstance(value, schedules.Schedule):
-        return {"schedule": value.curve, **{name: _encode(own) for name, own in value.arguments}}
+        return {"schedule": value.curve, **{name: encoded(own) for name, own in value.arguments}}
     if isinstance(value, Live):
-        return _encode(value(0))
+        return encoded(value(0))
     if isinstance(value, DynamicScale):
         return dataclasses.asdict(value)
     if callable(value):
         return {"function": getattr(value, "__qualname__", type(value).__name__)}
     if isinstance(value, tuple | list):
-        return [*map(_encode, value)]
+        return [*map(encoded, value)]
     if isinstance(value, dict):
-        return {name: _encode(own) for name, own in value.items()}
+        return {name: encoded(own) for name, own in value.items()}
     return str(value) if value in (math.inf, -math.inf) else value
 
 
@@ -78,12 +78,23 @@ def _decode_groups(groups: Any) -> list[tuple[Any, dict[str, Any]]]:
     return [(key, {k: _decode(k, v, "groups") for k, v in own.items()}) for key, own in group_pairs(groups)]
 
 
+def _decode_parts(parts: Any, make: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
+    pairs: list[tuple[Any, Any]] = []
+    for key, own in parts:
+        key = _decode("part's key", key, "parts")
+        try:
+            pairs.append((key, pairs[own][1] if own in range(len(pairs)) else make(own)))
+        except ValueError as error:
+            raise ValueError(f"in the part {key!r}: {error}. Pass it with the others, as parts=") from None
+    return pairs
+
+
 def assigned_options(settings: Settings) -> dict[str, Any]:
-    return {name: encoded_option(settings, name) for name in sorted(settings.assigned)}
+    return {name: encoded_option(settings, name) for name in settings.assigned_names()}
 
 
 def encoded_option(settings: Settings, name: str) -> Any:
-    return _encode(settings.groups if name == "groups" else settings.values.get(name))
+    return encoded(settings.value_of(name))
 
 
 def config_of(cls: type, name: str, settings: Settings) -> dict[str, Any]:
@@ -95,8 +106,10 @@ def config_of(cls: type, name: str, settings: Settings) -> dict[str, Any]:
     return {"class": name, "options": options}
 
 
-def parse(config: Any, replacements: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The class and its options."""
+def parse(
+    config: Any, replacements: Mapping[str, Any], make: Callable[[Any], Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The class and its options. `make` turns the config of a part into an optimizer."""
     if not (
         isinstance(config, Mapping)
         and isinstance(config.get("class"), str)
@@ -109,6 +122,8 @@ def parse(config: Any, replacements: Mapping[str, Any]) -> tuple[Any, dict[str, 
         for name, value in replacements.items()
         if value is not None or name not in ("lr", "groups")
     }
+    if "parts" in config["options"] and "parts" not in given and cls is _find("Partition"):
+        given["parts"] = _decode_parts(config["options"]["parts"], make)
     options = {
         name: (_decode_groups(value) if value else value) if name == "groups" else _decode(name, value, name)
         for name, value in config["options"].items()

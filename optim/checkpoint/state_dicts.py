@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ...kernels.interface import (
     CPU,
     RESIDUAL,
+    Algorithm,
     check_float,
     describe,
     numpy_dtype,
@@ -125,19 +126,22 @@ def read(
         }
         entries, assigned = {}, dict(given.get("assigned", {}))
         accumulated = options.count("accumulated", given.get("accumulated", 0))
-        in_flux = settings.slots_in_flux({*assigned, *settings.assigned})
-        spare = (lasting_slots(algorithm) if has_the_options else set()) | ({SUM} if accumulated else set())
         for path, slots in given["state"].items():
-            own, is_new = settings.for_path(path), accumulated and [*slots] == [SUM] and not counts[path]
-            if settings.membership.has_met(path) and not is_new:  # Otherwise its first step checks them.
-                check_slot_names(
-                    path, slots, own.slots, in_flux, spare | ({"ema"} if own.ema is not None else set())
-                )
             entries[path] = {
                 slot: host_array(_checked(array, path, slot), copy) for slot, array in slots.items()
             }
-            _check_entry(path, entries[path], present.get(path, {}))
-            entries[path] = _in_one_dtype(entries[path], algorithm.slots)
+            if not (part := settings.part_for(path)):  # Its first step checks them.
+                continue
+            is_new = accumulated and [*slots] == [SUM] and not counts[path]
+            if part.membership.has_met(path) and not is_new:
+                spare = {*lasting_slots(part.algorithm)} if has_the_options else set()
+                _check_names(
+                    path, slots, part, {*assigned, *part.assigned}, spare | ({SUM} if accumulated else set())
+                )
+            _check_entry(path, entries[path], present.get(path, {}), part.algorithm)
+            entries[path] = _in_one_dtype(
+                entries[path], part.algorithm.slots.keys() - part.algorithm.wide_slots
+            )
         rows = {
             path: [options.count(f"a summed row of {path!r}", row) for row in own]
             for path, own in given.get("summed_rows", {}).items()
@@ -146,7 +150,7 @@ def read(
             if SUM not in entries.get(path, ()) or max(indices, default=-1) >= len(entries[path][SUM]):
                 raise ValueError(f"the summed rows of {path!r} are not those of a sum")
         carried = {
-            path: {name: options.finite(f"the {name} of {path!r}", value) for name, value in own.items()}
+            path: {name: options.real(f"the {name} of {path!r}", value) for name, value in own.items()}
             for path, own in given.get("carried", {}).items()
         }
         return Saved(entries, counts, ledger, assigned, accumulated, rows, carried)
@@ -154,8 +158,23 @@ def read(
         raise ValueError(f"the state dict is malformed: {error}") from None
 
 
-def _check_entry(path: str, slots: Mapping[str, NDArray[Any]], present: Mapping[str, Any]) -> None:
-    shapes = {tuple(np.shape(array)) for array in (*slots.values(), *present.values())}
+def _check_names(
+    path: str, slots: Collection[str], part: Settings, assigned: set[str], spare: set[str]
+) -> None:
+    own, by_rank = part.for_path(path), part.algorithm.slots_by_rank
+    needed = [name for name in own.slots if name not in by_rank or name in slots or by_rank.isdisjoint(slots)]
+    spare |= {"ema"} if own.ema is not None else set()
+    check_slot_names(path, slots, needed, part.slots_in_flux(assigned), spare)
+
+
+def _check_entry(
+    path: str, slots: Mapping[str, NDArray[Any]], present: Mapping[str, Any], algorithm: Algorithm
+) -> None:
+    named = [(name, tuple(np.shape(array))) for name, array in (*slots.items(), *present.items())]
+    shapes = {shape for _, shape in named}
+    if len({len(shape) for shape in shapes}) == 1:
+        whole = tuple(max(sizes) if min(sizes) else 0 for sizes in zip(*shapes, strict=True))
+        shapes = {whole} if all(shape == algorithm.shape_of(name, whole) for name, shape in named) else shapes
     if len(shapes) > 1:
         raise ValueError(f"the state of {path!r}, loaded and present, has different shapes: {sorted(shapes)}")
     if "residual" in slots and slots["residual"].dtype != RESIDUAL:

@@ -67,15 +67,11 @@ def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
     counts, carried = {}, {}
     for key, slots in saved["state"].items():
         position = int(key) if str(key).isdigit() else key  # JSON turns the numbers into strings.
-        arrays = {
-            slot: value
-            for slot, value in slots.items()
-            if slot not in ("step", "mu_product") and value is not None
-        }
+        numbers = ("step", "mu_product", *stepper_of(opt).algorithm.carries)
+        arrays = {slot: value for slot, value in slots.items() if slot not in numbers and value is not None}
         if "step" in slots:
             counts[position] = int(slots["step"])
-        if "mu_product" in slots:
-            carried[position] = {"mu_product": float(slots["mu_product"])}
+        carried[position] = {name: float(slots[name]) for name in numbers[1:] if name in slots}
         if ("mu_product" in slots) != (stepper_of(opt).algorithm.name == "nadam") and arrays:
             raise ValueError(
                 f"the state of {key!r} is not for {type(opt).__name__}: only NAdam has a mu_product"

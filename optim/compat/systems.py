@@ -23,7 +23,20 @@ def _torch_recipe(cls: type[Optimizer]) -> Recipe:
     return Recipe(cls, defaults, lambda **given: {k: v for k, v in given.items() if k not in _TORCH_SWITCHES})
 
 
-_IN_TORCH = ("SGD", "Adagrad", "RMSprop", "Adadelta", "Adam", "AdamW", "NAdam", "RAdam", "Adamax")
+_IN_TORCH = (
+    "SGD",
+    "Adagrad",
+    "RMSprop",
+    "Adadelta",
+    "Adam",
+    "AdamW",
+    "NAdam",
+    "RAdam",
+    "Adamax",
+    "ASGD",
+    "Rprop",
+    "Adafactor",
+)
 SYSTEMS: dict[str, Mapping[str, Recipe]] = {
     "dfdx": dfdx.RECIPES,
     "luma": {"RMSProp": Recipe(LumaRMSProp, {"lr": 0.01, "alpha": 0.99, "eps": 1e-8, "weight_decay": 0.0})},

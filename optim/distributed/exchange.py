@@ -98,7 +98,7 @@ class Exchange(Survey):
             if hasattr(self.leaf(index, operand), "__cuda_array_interface__"):
                 self._refuse_cuda(index, operand)
         super().adopt(held, index)
-        self._stepper.settings.membership.meet(self.paths[self.tensors[index].owner], self.param_at(index))
+        self._stepper.settings.meet(self.paths[self.tensors[index].owner], self.param_at(index))
         self.meet(index, has_state=bool(self._stepper.settings.for_path(self.paths[index]).slots))
 
     def read_trees(self, held: Held, params: Any, grads: Any, zero_grads: bool, facts: Facts) -> None:

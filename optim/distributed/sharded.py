@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,6 +11,7 @@ import numpy as np
 from ...kernels.interface import (
     OWN_GRADIENTS,
     Held,
+    Ranks,
     Squares,
     StepResult,
     add_sums,
@@ -25,8 +26,7 @@ from ...kernels.interface import (
 )
 from .. import averaging
 from ..accumulation import SUM
-from ..checkpoint import file as checkpoint
-from ..checkpoint import state_dicts
+from ..checkpoint import file as checkpoint, state_dicts
 from ..checkpoint.config import assigned_options
 from ..optimizer import Optimizer, stepper_of
 from ..stepper import Call
@@ -69,8 +69,16 @@ class Sharded:
         if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
             raise TypeError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {comm!r}")
         with together(comm) as facts:
-            if not isinstance(opt, Optimizer) or stepper_of(opt).first_elements is not None:
+            if (
+                not isinstance(opt, Optimizer)
+                or stepper_of(opt).first_elements is not None
+                or stepper_of(opt).whole()
+            ):
                 raise TypeError(f"opt must be an optimizer that is not sharded yet, not {opt!r}")
+            for own in (
+                part.algorithm for part in stepper_of(opt).settings.parts() if part.algorithm.derives
+            ):
+                raise TypeError(f"{own.name} needs whole matrices, which Sharded splits among the ranks")
             config = opt.get_config()
             facts += [config["class"], *(f"{name}={value}" for name, value in config["options"].items())]
             whole = stepper_of(opt).live_state_dict()
@@ -81,7 +89,7 @@ class Sharded:
         self._last_tensors: bytes | None = None
         self._is_steady = False  # Set only from what all ranks have seen, so it is the same on all.
         self._split(whole, has_the_options=True)
-        self._stepper.first_elements = self._shares.first_elements
+        self._stepper.first_elements, self._stepper.is_owned = self._shares.first_elements, True
         _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
 
     def step(self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False) -> StepResult:
@@ -95,7 +103,7 @@ class Sharded:
             require_close(comm, varying_cells, "the schedules' rates")
             with signals_deferred():
                 exchange.average_gradients(held)
-                result = stepper.run(call, self._add_over_ranks)
+                result = stepper.run(call, Ranks(self._add_norms, self._add_sums))
                 if result.applied:
                     exchange.gather_params(held)
                 if zero_grads:
@@ -122,10 +130,11 @@ class Sharded:
     def averaged(self, params: Any) -> Iterator[None]:
         """A block in which every rank's `params` hold the whole averages."""
         with contextlib.ExitStack() as stack:
-            whole = self._gather_state(keep=True, only="ema")["state"]
+            whole = self._gather_state(keep=True, only=averaging.needed_slots(self._stepper.settings))[
+                "state"
+            ]
             with together(self._comm):
-                averages = {path: whole[path]["ema"] for path in averaging.own_averages(self._stepper)}
-                stack.enter_context(averaging.averaged(self._stepper, params, averages))
+                stack.enter_context(averaging.averaged(self._stepper, params, whole))
             yield
 
     def save(self, file: checkpoint.File) -> None:
@@ -200,8 +209,9 @@ class Sharded:
         return self._opt.steps
 
     def __getattr__(self, name: str) -> Any:
-        """The optimizer's options."""
-        if name.startswith("_") or name not in self._stepper.settings.as_given():
+        """The optimizer's options, and what else its class lets one read."""
+        is_property = not name.startswith("_") and isinstance(getattr(type(self._opt), name, None), property)
+        if not is_property and (name.startswith("_") or name not in self._stepper.settings.as_given()):
             raise AttributeError(f"'Sharded' object has no attribute {name!r}")
         return getattr(self._opt, name)
 
@@ -247,7 +257,7 @@ class Sharded:
             raise params
         exchange.read_trees(held, params, grads, options.flag("zero_grads", zero_grads), facts)
         settings, sums = self._stepper.settings, self._stepper.sums
-        lr, calls = settings.values["lr"], sums.calls if sums else 0
+        lr, calls = settings.values.get("lr"), sums.calls if sums else 0
         facts += [f"steps={self.steps}", f"accumulated={calls}", f"lr={'a schedule' if callable(lr) else lr}"]
         facts += [f"{name}={value}" for name, value in assigned_options(settings).items() if name != "lr"]
 
@@ -262,7 +272,7 @@ class Sharded:
     def _prepare_shares(self, held: Held, exchange: Exchange, is_wide: Array, facts: Facts) -> _Ready:
         self._stepper.warn_of_suspicions(exchange)
         call = self._stepper.prepare(held, *exchange.shares(held, is_wide), False, None)
-        cells = call.update.plan.rows.varying_cells() if call.update else []
+        cells = call.update.plan.varying_cells() if call.update else []
         facts.append(f"{len(cells)} scheduled rates" if call.update else "no step")
         return _Ready(exchange, call, cells)
 
@@ -282,14 +292,20 @@ class Sharded:
         self._is_steady, self._last_tensors = tensors is not None and tensors == self._last_tensors, tensors
         return exchange, on_tensors.flags
 
-    def _add_over_ranks(self, sums: Squares, norms: Array) -> Squares:
+    def _add_sums(self, sums: Array) -> None:
+        """In the order of the ranks, so that all get the same bits."""
+        self._comm.Allgather(sums, everyones := np.empty((self._comm.Get_size(), *sums.shape)))
+        with np.errstate(all="ignore"):
+            sums[:] = everyones.sum(axis=0)
+
+    def _add_norms(self, sums: Squares, norms: Array) -> Squares:
         everyones = np.empty((self._comm.Get_size(), len(sums) + len(norms)))
         self._comm.Allgather(np.append(sums, norms), everyones)
         with np.errstate(all="ignore"):
             norms[:] = np.hypot.reduce(everyones[:, len(sums) :])
         return add_sums(everyones[:, : len(sums)].tolist())
 
-    def _gather_state(self, keep: bool, only: str | None = None) -> dict[str, Any]:
+    def _gather_state(self, keep: bool, only: Collection[str] | None = None) -> dict[str, Any]:
         with together(self._comm) as facts:
             taken = state_dicts.on_the_host(self._stepper.live_state_dict(), copy=False)
             facts += _inventory(taken["state"], taken["counts"])
@@ -297,7 +313,7 @@ class Sharded:
                 (path, slot): array
                 for path, slots in sorted(taken["state"].items())
                 for slot, array in sorted(slots.items())
-                if only in (None, slot)
+                if only is None or slot in only
             }
             for path in sorted({path for path, _ in shares}.difference(self._shares.shapes)):
                 raise ValueError(f"the state of {path!r} is a share of no parameter that has been stepped")

@@ -38,6 +38,10 @@ def signature_for(original: type[Optimizer]) -> inspect.Signature:
     return inspect.Signature([own.replace(annotation=own.empty) for own in found.values()])
 
 
+def _is_count(default: Any, value: Any) -> bool:
+    return type(default) is int and type(value) is float and value.is_integer()
+
+
 def defaults_for(
     original: type[Optimizer],
     signature: inspect.Signature,
@@ -55,10 +59,11 @@ def defaults_for(
     ours = {name: value for name, value in given.items() if name != "params" and name not in _WITHOUT_EFFECT}
     values = stepper_of(original(**ours)).settings.values
     always = theirs.keys() or {*algorithm.defaults, "weight_decay", "maximize"}
+    always = {*always, *["decoupled_weight_decay"] * (original is classes.AdamW)}  # As torch's has it.
     found = {
-        name: unwrapped(value)
+        name: int(value) if _is_count(declared[name], value) else unwrapped(value)
         for name, value in values.items()
-        if name in always or name in given or value != declared[name] or value is True
+        if name in always or name in given or value != declared[name] or (value is True and not theirs)
     }
     return found | {
         name: given.get(name, off) for name, off in _WITHOUT_EFFECT.items() if name in {*theirs, *given}

@@ -41,8 +41,8 @@ def spread_like(param: Any, part: Any) -> Any:
     return whole
 
 
-class Norms:
-    """Adds each gradient's squares over the ranks that hold different parts of it."""
+class Sums:
+    """Adds up over the ranks that hold different parts of each tensor."""
 
     def __init__(self, params: Mapping[str, Any]) -> None:
         self._places = {path: place for place, path in enumerate(params)}
@@ -52,14 +52,20 @@ class Norms:
                 if not placement.is_replicate():
                     self._by_axis.setdefault((param.device_mesh, axis), []).append(place)
 
-    def combine(self, paths: Sequence[str], sums: Squares, norms: NDArray[np.float64]) -> Squares:
-        """Every parameter has a row, so ranks that lack different gradients still meet."""
-        squares, places = np.zeros((len(self._places), len(sums))), [self._places[path] for path in paths]
-        with np.errstate(all="ignore"):
-            squares[places] = np.square(np.outer(norms, (1, SHRINK, MAGNIFY)))
-        for (mesh, axis), rows in self._by_axis.items():
-            total = torch.from_numpy(squares[rows]).to(mesh.device_type)
+    def add(self, paths: Sequence[str], sums: NDArray[np.float64]) -> NDArray[np.float64]:
+        """In place. Every parameter has a row in the result, so ranks with other gradients still meet."""
+        rows, places = np.zeros((len(self._places), sums.shape[1])), [self._places[path] for path in paths]
+        rows[places] = sums
+        for (mesh, axis), spread in self._by_axis.items():
+            total = torch.from_numpy(rows[spread]).to(mesh.device_type)
             torch.distributed.all_reduce(total, group=mesh.get_group(axis))
-            squares[rows] = total.cpu().numpy()
-        norms[:] = [norm_of(tuple(row)) for row in squares[places].tolist()]
-        return add_sums(squares.tolist())
+            rows[spread] = total.cpu().numpy()
+        sums[:] = rows[places]
+        return rows
+
+    def add_norms(self, paths: Sequence[str], sums: Squares, norms: NDArray[np.float64]) -> Squares:
+        with np.errstate(all="ignore"):
+            squares = np.square(np.outer(norms, (1, SHRINK, MAGNIFY)))
+        rows = self.add(paths, squares)
+        norms[:] = [norm_of(tuple(row)) for row in squares.tolist()]
+        return add_sums(rows.tolist())

@@ -33,7 +33,13 @@ class Groups:
         self._moving = [set() if needs_steps(group.get("lr")) else {"lr"} for group in groups]
         optimizer, first = original.__new__(original), groups[0] if groups else {}
         required = {name: first[name] for name, default in declared.items() if default is REQUIRED}
+        # The groups override these, but a property such as Prodigy's `d` may read them.
+        in_all = [
+            name for name in algorithm.defaults if groups and all(type(g.get(name)) is float for g in groups)
+        ]
+        required |= {name: first[name] for name in in_all if name != "lr"}
         Optimizer.__init__(optimizer, **required, **self._shared_options(), groups=self._by_pattern())
+        self.optimizer = optimizer
         self.stepper: Stepper = stepper_of(optimizer)
         for group, moving in zip(groups, self._moving, strict=True):
             for name in moving & group.keys():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...kernels.interface import Held, StepResult, Watch
+from ...kernels.interface import Held, Ranks, StepResult, Watch
 from .. import averaging
 from ..accumulation import SUM, SavedSums, Sums
 from ..checkpoint.state_dicts import Saved
@@ -41,6 +41,7 @@ class Link:
         self._members = [(group, list(group["params"])) for group in groups]
         self._lists, self._params = [params for _, params in self._members], by_path(groups)
         self._groups = Groups(original, groups)
+        self.optimizer = self._groups.optimizer
         self.stepper = stepper = self._groups.stepper
         stepper.silenced.update(f"group {number}/*" for number in range(len(groups)))
         stepper.start_from(Saved({}, {}, progress.ledger))
@@ -49,12 +50,12 @@ class Link:
             arrays = {path: dtensors.local(progress.sums[param]) for path, param in summed.items()}
             rows = {path: own for path, p in summed.items() if (own := progress.summed[p]) is not None}
             stepper.sums = Sums(SavedSums(progress.accumulated, arrays, rows))
-        is_uncounted = getattr(torchs_class(original), "__name__", "") == "SGD"
+        is_uncounted = getattr(torchs_class(original), "__name__", "") in ("SGD", "Muon")
         self.mirror = StateMirror(stepper, self._params, always_counts=not is_uncounted)
         stepper.keeper = Keeper(tensors.allocate, self.mirror.publish)
         self.watch: Watch | None = None
         is_spread = any(map(dtensors.is_spread, self._params.values()))
-        self._norms = dtensors.Norms(self._params) if is_spread else None
+        self._spread = dtensors.Sums(self._params) if is_spread else None
 
     def fits(self, groups: Sequence[Group]) -> bool:
         if len(groups) != len(self._members):
@@ -74,7 +75,7 @@ class Link:
         stepper = self.stepper
         with stepper.lock:
             alive = self.mirror.follow(state)
-            if self._norms or weight != 1 or stepper.settings.accumulates:
+            if self._spread or weight != 1 or stepper.settings.accumulates:
                 result = self._step_in_stages(weight)
             else:
                 result = stepper.step(self._lists, [[*map(_GRAD, own)] for own in self._lists], False, None)
@@ -84,27 +85,26 @@ class Link:
 
     def _step_in_stages(self, weight: float) -> StepResult:
         stepper, params, grads = self.stepper, self._lists, [[*map(_GRAD, own)] for own in self._lists]
-        if self._norms:
+        if self._spread:
             grads = [
                 [*map(dtensors.local, map(dtensors.placed_like, *pair))]
                 for pair in zip(params, grads, strict=True)
             ]
             params = self._local_params()
         call = stepper.prepare(Held(), params, grads, False, None)
-        combine = (
-            partial(self._norms.combine, call.update.plan.job_paths())
-            if self._norms and call.update
-            else None
-        )
+        ranks = None
+        if self._spread and call.update:
+            paths = call.update.plan.job_paths()
+            ranks = Ranks(partial(self._spread.add_norms, paths), partial(self._spread.add, paths))
         has_new_sums = bool(call.adding and call.adding.plan.adopted and not call.update)
-        result = stepper.run(call, combine, weight)
+        result = stepper.run(call, ranks, weight)
         if has_new_sums:  # torch.distributed.checkpoint learns the state's form from one call.
             stepper.make_state(params)
         return result
 
     def averaged(self, state: TorchState) -> contextlib.AbstractContextManager[None]:
         self.mirror.follow(state)
-        return averaging.averaged(self.stepper, self._local_params(), averaging.own_averages(self.stepper))
+        return averaging.averaged(self.stepper, self._local_params(), self.stepper.state.entries)
 
     def progress(self) -> Progress:
         ledger, sums = {name: self.stepper.read_ledger(name) for name in _LEDGER}, self.stepper.sums

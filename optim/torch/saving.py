@@ -95,29 +95,38 @@ def loaded_entry(
     slots: dict[str, Any] = {
         name: entry[name] for name in (*slot_names(stepper), SUM) if entry.get(name) is not None
     }
+    algorithm = stepper.algorithm
+    shapes = {name: algorithm.shape_of(name, tuple(param.shape)) for name in (*slot_names(stepper), SUM)}
     for name, value in slots.items():
-        if not isinstance(value, torch.Tensor) or value.shape != param.shape:
+        if not isinstance(value, torch.Tensor) or value.shape != shapes[name]:
             found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
             raise ValueError(
                 f"{name} in {label} is {found}, but the parameter has shape {tuple(param.shape)}"
             )
-    algorithm, others = (
-        stepper.algorithm,
-        {name for name, own in entry.items() if own is not None} - {*slots, "step"},
-    )
-    missing = [name for name in stepper.settings.for_path(path).slots if name not in slots]
+    others = {name for name, own in entry.items() if own is not None} - {*slots, "step"}
+    missing = [
+        name
+        for name in stepper.settings.for_path(path).slots
+        if name not in slots and shapes[name] is not None
+    ]
     if any(others or (entry and not algorithm.slots[name].when) for name in missing):
         raise ValueError(
             f"{label} has {list(saved)}, but {algorithm.name} needs {missing}; is it another optimizer's?"
         )
-    shared = [slots[name].dtype for name in algorithm.slots if name in slots]
-    dtypes = {name: functools.reduce(torch.promote_types, shared) for name in algorithm.slots if shared}
+    narrow = [name for name in algorithm.slots if name in slots and name not in algorithm.wide_slots]
+    dtypes = {
+        name: functools.reduce(torch.promote_types, [slots[n].dtype for n in narrow]) for name in narrow
+    }
+    dtypes |= dict.fromkeys(algorithm.wide_slots, torch.promote_types(param.dtype, torch.float32))
     for name, value in slots.items():
         dtype = torch.int16 if name == "residual" else dtypes.get(name, value.dtype)
         if value.dtype != dtype or value is not present.get(name):
             source = dtensors.placed_like(param, value.to_dense() if value.is_sparse else value.detach())
-            device = source.device if param.is_meta else None
-            entry[name] = torch.empty_like(param, dtype=dtype, device=device, requires_grad=False).copy_(
+            model, device = (
+                param if source.shape == param.shape else source,
+                (source if param.is_meta else param).device,
+            )
+            entry[name] = torch.empty_like(model, dtype=dtype, device=device, requires_grad=False).copy_(
                 source
             )
     return entry

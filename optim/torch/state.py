@@ -118,7 +118,8 @@ class StateMirror:
         if path not in self._scalars:
             place = self._places[path]
             if not self._true_steps[place]:
-                self._cells[place, 1:] = 1  # Only torch reads it before the first step.
+                # Only torch reads them before the first step, so a product is 1 and a rate 0.
+                self._cells[place, 1:] = [name != "eta" for name in self._carries]
             views = [
                 self._steps[place, ...],
                 *(self._cells[place, k, ...] for k in range(1, 1 + len(self._carries))),

@@ -14,6 +14,7 @@ from ...kernels.interface import StepResult
 from ..optimizer import Optimizer, declaration_of
 from . import saving
 from .arguments import defaults_for, signature_for
+from .dtensors import is_spread
 from .groups import Group, Groups
 from .link import Link, Progress, by_path
 from .state import TorchState
@@ -62,6 +63,10 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
             for param in param_group["params"]:
                 if param.device.type not in ("cpu", "cuda", "meta"):
                     raise ValueError(f"a parameter is on {param.device}; only the CPU and CUDA are supported")
+                if is_spread(param) and declaration_of(self._original).algorithm.derives:
+                    raise TypeError(
+                        f"{self._original.__name__} needs whole matrices, which FSDP2 splits among the ranks"
+                    )
             Groups(self._original, [*self.param_groups[:-1][:1], param_group])
         except (TypeError, ValueError):
             self.param_groups.pop()
@@ -112,6 +117,15 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
     def loss_scale(self) -> float:
         """What to multiply the next loss by, with our own `loss_scale` in place of a GradScaler."""
         return self._current_link().stepper.loss_scale()
+
+    def __getattr__(self, name: str) -> Any:
+        """What our class adds for reading, as Prodigy does `d`."""
+        member = getattr(self._original, name, None)
+        if not isinstance(member, property) or hasattr(Optimizer, name):
+            return object.__getattribute__(self, name)
+        link = self._current_link()
+        link.mirror.follow(self.state)
+        return getattr(link.optimizer, name)
 
     @property
     def state(self) -> TorchState:

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from fusestep import optim
-from fusestep.optim.torch import AdamW, NAdam
+from fusestep.optim.torch import LAMB, LARS, Adafactor, AdamW, Muon, NAdam, Prodigy
 
 RANKS = 2
 
@@ -47,9 +47,9 @@ def backward(model, opt, step, ranks, scale=lambda loss: loss):
     scale(model(torch.cat(batches).to(next(model.parameters()).dtype)).square().mean()).backward()
 
 
-def matches_one_process(wrap):
+def matches_one_process(wrap, cls=AdamW):
     models = wrap(network()), network()
-    opt, single = (AdamW(model.parameters(), 0.1, clip_norm=0.05) for model in models)
+    opt, single = (cls(model.parameters(), 0.1, clip_norm=0.05) for model in models)
     for step in range(5):
         backward(models[0], opt, step, [dist.get_rank()])
         backward(models[1], single, step, range(RANKS))
@@ -65,6 +65,14 @@ def matches_one_process(wrap):
     for ours, expected in zip(*(model.parameters() for model in models), strict=True):
         found = {name: whole(own) for name, own in (opt.state[ours] | {"param": ours}).items()}
         torch.testing.assert_close(found, single.state[expected] | {"param": expected}, rtol=0, atol=1e-12)
+
+
+def sums_span_the_ranks(wrap):
+    for cls in (LAMB, LARS, Prodigy):
+        matches_one_process(wrap, cls)
+    for cls in (Muon, Adafactor):
+        with pytest.raises(TypeError, match="needs whole matrices, which FSDP2 splits"):
+            cls(wrap(network()).parameters())
 
 
 def a_grad_scaler_skips_on_both(wrap):

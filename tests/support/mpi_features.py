@@ -1,13 +1,16 @@
 """More jobs for test_sharded.py: the features for frameworks, beside one optimizer."""
 
+import itertools
 import sys
 import types
+from functools import partial
 
 import numpy as np
 import pytest
 
 from fusestep import optim
 
+from .modern import CASES
 from .mpi_jobs import assert_close, assert_same_everywhere, comm, grads_of, mean_grads, tree
 
 GROUPS = {lambda path, param: param.ndim < 2: {"weight_decay": 0, "bounds": (0, None)}}
@@ -83,6 +86,45 @@ def options_must_agree():
     ):
         with pytest.raises(ValueError, match="differ"):
             optim.Sharded(optim.Adam(**options), comm).step(*good)
+
+
+def the_other_algorithms_match_one_optimizer():
+    def partition(**options):
+        parts = {
+            "*": optim.LAMB(0.1),
+            "cube": optim.Prodigy(d0=0.01),
+            (lambda _, p: p.ndim == 1): optim.ASGD(t0=0),
+        }
+        return optim.Partition(parts, **options)
+
+    makers = [
+        partial(getattr(optim, name), **own)
+        for name, own in CASES.items()
+        if name not in ("Muon", "Adafactor")
+    ]
+    for make, options in itertools.product([*makers, partition], ({}, {"clip_norm": 2, "accumulate": 2})):
+        single, sharded, expected, params = (
+            make(**options),
+            optim.Sharded(make(**options), comm),
+            tree(0),
+            tree(0),
+        )
+        for step in range(6):
+            if step == 3:
+                saved, sharded = sharded.state_dict(), optim.Sharded(make(**options), comm)
+                sharded.load_state_dict(saved)
+            single.step(expected, mean_grads(step, comm.size))
+            sharded.step(params, grads_of(comm.rank, step))
+        assert_close(params, expected)
+        assert_same_everywhere(params)
+        if isinstance(single, optim.Prodigy):
+            assert sharded.d == pytest.approx(single.d)
+        if isinstance(single, optim.ASGD | optim.ScheduleFreeAdamW | optim.Partition):
+            with sharded.averaged(params), single.averaged(expected):
+                assert_close(params, expected)
+    for opt in (optim.Muon(), optim.Adafactor(), optim.Partition({"*": optim.Muon()})):
+        with pytest.raises(TypeError, match="needs whole matrices, which Sharded splits"):
+            optim.Sharded(opt, comm)
 
 
 if __name__ == "__main__":

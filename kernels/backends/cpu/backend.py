@@ -1,6 +1,7 @@
 """The CPU as a back end."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,11 @@ from ...common.counts import Counts
 from ...common.dtypes import numpy_dtype
 from ...common.layout import Buffer, Layout
 from ...common.records import CELL, address_of
-from ...common.tables import MEASURE, WHOLE_STEP, Geometry, Route, Work
+from ...common.tables import MEASURE, SURVEY, UPDATE, WHOLE_STEP, Geometry, Reduction, Route, Work
 from ...interop.reader import Held
 from ...interop.views import typed_view
 from ..protocol import CompiledStep
-from . import loop, tiles
+from . import loop, means, stages, tiles
 from .passes import Machinery, run_or_locate
 
 _LINE, _PAGE = 64, 4096
@@ -55,7 +56,9 @@ class CpuBackend:
 
     def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
         if isinstance(subject, Variant):
-            route = Route(kernel=loop.update_loop(subject).address)
+            route = Route(kernel=(loop.update_loop if kind == UPDATE else loop.survey_loop)(subject).address)
+            if kind == SURVEY:
+                self._machinery.run_stages = entry(stages.locate)()
             self._load_filler(subject.algorithm)
         else:
             route = Route(kernel=(loop.norm_loop if kind == MEASURE else loop.clear_loop)(subject).address)
@@ -65,6 +68,11 @@ class CpuBackend:
             route.geometry = address_of(self._geometries[-1])
             route.width, route.tile_rows, route.tile_columns = tiles.tiling(geometry)
         return route
+
+    def route_means(self, variant: Variant, reductions: Sequence[Reduction]) -> Route:
+        cells = [cell for own in reductions for cell in means.reduction_cells(variant, own)]
+        self._geometries.append(np.array([*cells, 0], np.int64))
+        return Route(geometry=address_of(self._geometries[-1]))
 
     def choose_stream(self, held: Held, given: Any) -> bool:
         return False

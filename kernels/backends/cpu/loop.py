@@ -4,6 +4,7 @@ The scalar work between them is here too. The loops have one signature, `(addres
 so the code that shares out pieces is compiled once and calls them by address.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -29,6 +30,7 @@ from ...codegen.intrinsics import (
     float64s,
     higher,
     int64s,
+    jitable,
     pointer,
     raise_to,
     record_view,
@@ -38,13 +40,13 @@ from ...codegen.routines import entry, routine
 from ...codegen.verdict import MAGNIFY, SHRINK, decide, norm_of, three_sums
 from ...common.dtypes import ITEMSIZE
 from ...common.records import CELL, address_of
-from ...common.tables import Ledger, Norm, Work
+from ...common.tables import Ledger, Norm, Triple, Work
 from .native import Native, caller, compile_native
-from .primitives import call_numba, prefer_wide_vectors, tuple_reader, vector_loop
+from .primitives import call_numba, prefer_wide_vectors, stack_cells, tuple_reader, vector_loop
 
 LOOP = types.void(types.int64, types.int64, types.int64, types.int64)
 call_loop = caller(LOOP)
-_NORM_LANES = 32  # Spelt out, so that the order of additions is the same on every CPU.
+_NORM_LANES, _SURVEY_LANES = 32, 128  # Spelt out, so that the order of additions is the same on every CPU.
 
 
 def _width(variant: Variant) -> int:
@@ -58,7 +60,11 @@ def _width(variant: Variant) -> int:
 def _updater(variant: Variant, update: Update) -> Compiled:
     """`run(addresses, count, constants)`."""
     # bfloat16 state is cheaper two to a word: masks take the place of shuffles, and one hash serves both.
-    paired = variant.slots and variant.state == "bfloat16" and not {"float64", "float16"} & {*variant.dtypes}
+    paired = (
+        variant.narrow_slots
+        and variant.state == "bfloat16"
+        and not {"float64", "float16"} & {*variant.dtypes}
+    )
 
     def update_stretch(
         context: Context,
@@ -125,7 +131,64 @@ def update_loop(variant: Variant) -> Native:
 
         return update_run
 
-    return compile_native(build, LOOP, "update", variant.identity, cacheable=variant.algorithm.rule.cacheable)
+    return compile_native(build, LOOP, "update", variant.identity, cacheable=variant.algorithm.is_cacheable)
+
+
+@jitable
+def add_lanes(totals: int, count: int) -> float:
+    """Along a fixed tree. It overwrites them."""
+    cells = float64s(totals)
+    while count > 1:
+        half = count >> 1
+        count -= half
+        for k in range(half):
+            cells[k] += cells[count + k]
+    return float(cells[0])
+
+
+@cache
+def survey_loop(variant: Variant) -> Native:
+    """Adds to the sums in the `Triple` at `argument`."""
+
+    def build() -> Any:
+        update, sum_count = Update(variant), len(variant.algorithm.first_progress.sums)
+        read_addresses, read_constants = tuple_reader(len(variant.dtypes)), update.constants_reader()
+        new_totals, triple_at = stack_cells(sum_count * _SURVEY_LANES), record_view(Triple)
+
+        @emits(
+            types.void,
+            types.int64,
+            types.UniTuple(types.int64, len(variant.dtypes)),
+            types.int64,
+            types.int64,
+            update.constants_type,
+        )
+        def add_run(
+            context: Context, b: Builder, totals: Value, at: Value, first: Value, count: Value, fixed: Value
+        ) -> None:
+            with vector_loop(b, count, 8) as turn:
+                for k, term in enumerate(update.terms(context, b, at, b.add(first, turn), fixed, 1)[0]):
+                    total = b.gep(pointer(b, totals, F64), [b.add(turn, I64(k * _SURVEY_LANES))])
+                    b.store(b.fadd(b.load(total), term), total)
+
+        def survey_run(operands: int, count: int, argument: int, key: int) -> None:
+            prefer_wide_vectors()
+            addresses, constants = (
+                read_addresses(operands),
+                read_constants(triple_at(argument, 0).constants, 0),
+            )
+            totals, lanes = new_totals(), min(count, _SURVEY_LANES)
+            for k in range(sum_count):
+                for lane in range(lanes):
+                    float64s(totals)[k * _SURVEY_LANES + lane] = 0.0
+            for first in range(0, count, _SURVEY_LANES):
+                add_run(totals, addresses, first, min(_SURVEY_LANES, count - first), constants)
+            for k in range(sum_count):
+                float64s(argument)[k] += add_lanes(totals + k * _SURVEY_LANES * CELL, lanes)
+
+        return survey_run
+
+    return compile_native(build, LOOP, "survey", variant.identity, cacheable=variant.algorithm.is_cacheable)
 
 
 def _squares_adder(dtype: str, lanes: int) -> Compiled:
@@ -197,7 +260,7 @@ def clear_loop(dtype: str) -> Native:
 @cache
 def filler(algorithm: Algorithm) -> Native:
     signature = types.void(
-        types.int64, types.int64, types.float64, types.float64, types.int64, types.float64, types.int64
+        types.int64, types.int64, types.float64, types.float64, types.int64, types.float64, *[types.int64] * 3
     )
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
     return compile_native(
@@ -234,18 +297,29 @@ def norm_taker() -> Native:
 
 
 @routine
-def _fill_row(fill: int, options: int, constants: int, step: float, in_float64: int, factor: float) -> None:
-    call_numba(fill, options, constants, step, step, in_float64, factor, 0)
+def _fill_row(
+    fill: int, options: int, constants: int, step: float, in_float64: int, factor: float, carried: int
+) -> None:
+    call_numba(fill, options, constants, step, step, in_float64, factor, carried, 0, 0)
 
 
 def constants_for(
-    algorithm: Algorithm, row: Sequence[float], step: int, dtype: str, factor: float
+    algorithm: Algorithm, row: Sequence[float], step: int, dtype: str, factor: float, carried: Any
 ) -> tuple[Any, ...]:
-    """What a loop would read, as NumPy scalars."""
+    """What a loop would read, as NumPy scalars. `carried` is None, or an array that moves on a step."""
     with algorithm.explaining_errors():
         fill = filler(algorithm).address
-    cells = np.array([*row, *[0.0] * coefficients.constant_cells(algorithm)], np.float64)
+    cells = np.array(
+        [*row, *[0.0] * coefficients.first_carried(algorithm), *[math.nan] * len(algorithm.carries)]
+    )
+    tail = cells[len(cells) - len(algorithm.carries) :]
+    if carried is not None:
+        tail[:] = carried
     start = address_of(cells)
-    entry(_fill_row)(fill, start, start + len(row) * CELL, float(step), dtype == "float64", factor)
+    entry(_fill_row)(
+        fill, start, start + len(row) * CELL, float(step), dtype == "float64", factor, address_of(tail)
+    )
+    if carried is not None:
+        carried[:] = tail
     constants = cells[len(row) :][coefficients.SCALE : coefficients.first_carried(algorithm)]
     return tuple(constants.view(dtype)[:: CELL // ITEMSIZE[dtype]])

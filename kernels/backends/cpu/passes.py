@@ -15,7 +15,7 @@ from ...codegen.cpython import (
     PyMem_RawMalloc,
     room,
 )
-from ...codegen.routines import address_of_routine, inlined, routine
+from ...codegen.routines import address_of_routine, call_address, inlined, routine
 from ...common.layout import CPU
 from ...common.records import CELL, Object, Pointer, Record, record
 from ...common.tables import (
@@ -23,11 +23,12 @@ from ...common.tables import (
     MAX_OPERANDS,
     MEASURE,
     ONLY_COUNT,
+    SURVEY,
     UPDATE,
     WHOLE_STEP,
     Job,
     Ledger,
-    Sums,
+    Triple,
     Work,
 )
 from .pool import hire, share_out
@@ -42,7 +43,7 @@ from .primitives import (
 from .tiles import SCRATCH_BYTES, TILE
 
 _PIECE = 1 << 14  # elements of a flat tensor
-_WAKING = 24_000  # Waking a worker takes about as long as this many elements.
+_WAKING = 18_000  # Waking a worker takes about as long as this many elements.
 _TENSOR_OVERHEAD = 64  # Starting on a tensor takes about as long as this many elements.
 _WORTH_THE_GIL = 1 << 13  # Fewer elements are done sooner than another thread could take it.
 _MOST_LANES = 64
@@ -68,14 +69,15 @@ class Machinery(Record):
     decide: int
     take_norm: int
     run_tile: int  # 0 while every tensor is flat
+    run_stages: int  # 0 unless the algorithm takes sums
     constant_bytes: int
     memory: Object  # a bytearray
     line: _Line
-    total: Sums
+    total: Triple
 
 
 @record
-class _Stint(Record):
+class Stint(Record):
     """A job's place in a pass."""
 
     first_cost: int
@@ -94,14 +96,14 @@ class _Lane(Record):
 
 
 @record
-class _Sweep(Record):
+class Sweep(Record):
     lanes: Annotated[Pointer[_Lane], _MOST_LANES]
     lane_count: int
     lane_tasks: int
     work: Pointer[Work]
     kind: int
-    stints: Pointer[_Stint]
-    sums: Pointer[Sums]
+    stints: Pointer[Stint]
+    sums: Pointer[Triple]
     task_cost: int
     line: Pointer[_Line]
     run_tile: int
@@ -123,11 +125,11 @@ _SPARE = _Spare()
 
 
 @routine
-def _line_up(sweep: _Sweep, kind: int) -> None:
+def _line_up(sweep: Sweep, kind: int) -> None:
     work, line, cost, pieces = sweep.work[0], sweep.line[0], 0, 0
     sweep.kind = kind
     # Flat tensors are cut alike for the measure and the update.
-    cut = 1 + (UPDATE if kind == MEASURE and not sweep.run_tile else kind)
+    cut = 1 + (UPDATE if kind == SURVEY or (kind == MEASURE and not sweep.run_tile) else kind)
     if line.cut == cut and line.version == work.version:
         return
     for number in range(work.job_count):
@@ -147,13 +149,13 @@ def _line_up(sweep: _Sweep, kind: int) -> None:
 
 
 @inlined
-def _run_piece(sweep: _Sweep, job: Job, stint: _Stint, piece: int, scratch: int) -> None:
+def _run_piece(sweep: Sweep, job: Job, stint: Stint, piece: int, scratch: int) -> None:
     form = sweep.work[0].forms[job.form]
     route, argument = form.routes[sweep.kind], stint.constants if sweep.kind == UPDATE else 0
-    if sweep.kind == MEASURE:  # Sums of its own for every piece.
+    if sweep.kind == MEASURE or sweep.kind == SURVEY:  # Sums of its own for every piece.
         sums = sweep.sums[stint.first_piece + piece]
         sums.plain = sums.shrunk = sums.magnified = 0.0
-        argument = cast(int, sums)
+        sums.constants, argument = stint.constants, cast(int, sums)
     addresses, itemsizes, start = _Cells(), _Cells(), 0 if route.geometry else piece * _PIECE
     for k in range(route.operand_count):
         itemsizes.at[k] = form.operands[route.first_operand + k].itemsize
@@ -170,7 +172,7 @@ def _run_piece(sweep: _Sweep, job: Job, stint: _Stint, piece: int, scratch: int)
 
 
 @routine
-def _update_small_tensors(work: Work, stints: Pointer[_Stint], number: int, high: int) -> int:
+def _update_small_tensors(work: Work, stints: Pointer[Stint], number: int, high: int) -> int:
     """Those from `number` on that are flat and in one piece, with nothing in between. Returns the next."""
     jobs, count, form, kernel = work.jobs, work.job_count, -1, 0
     while number < count and stints[number].first_cost < high and stints[number].piece_count == 1:
@@ -186,7 +188,7 @@ def _update_small_tensors(work: Work, stints: Pointer[_Stint], number: int, high
 
 
 @routine
-def _drain(sweep: _Sweep, scratch: int, thread: int) -> None:
+def _drain(sweep: Sweep, scratch: int, thread: int) -> None:
     work, lanes_done = sweep.work[0], 0
     while lanes_done < sweep.lane_count:
         lane = (thread + lanes_done) % sweep.lane_count
@@ -217,7 +219,7 @@ def _drain(sweep: _Sweep, scratch: int, thread: int) -> None:
 
 
 @routine
-def _sweep(sweep: _Sweep, kind: int) -> None:
+def share_pass(sweep: Sweep, kind: int) -> None:
     _line_up(sweep, kind)
     sweep.lane_count, sweep.lane_tasks = min(max(sweep.helpers, 0) + 1, _MOST_LANES), 1
     lane_cost = sweep.line[0].total_cost // sweep.lane_count + 1
@@ -230,7 +232,7 @@ def _sweep(sweep: _Sweep, kind: int) -> None:
 
 
 @inlined
-def _add_up(sweep: _Sweep, first: int, count: int, total: Sums) -> None:
+def add_up(sweep: Sweep, first: int, count: int, total: Triple) -> None:
     plain = shrunk = magnified = 0.0
     for piece in range(first, first + count):
         sums = sweep.sums[piece]
@@ -239,14 +241,14 @@ def _add_up(sweep: _Sweep, first: int, count: int, total: Sums) -> None:
 
 
 @routine
-def _measure(machinery: Machinery, sweep: _Sweep) -> None:
-    _sweep(sweep, MEASURE)
-    _add_up(sweep, 0, sweep.line[0].piece_count, machinery.total)
-    work, own = sweep.work[0], Sums()
+def _measure(machinery: Machinery, sweep: Sweep) -> None:
+    share_pass(sweep, MEASURE)
+    add_up(sweep, 0, sweep.line[0].piece_count, machinery.total)
+    work, own = sweep.work[0], Triple()
     for number in range(work.job_count if work.norms else 0):
         job, stint = work.jobs[number], sweep.stints[number]
         if work.forms[job.form].device == CPU:
-            _add_up(sweep, stint.first_piece, stint.piece_count, own)
+            add_up(sweep, stint.first_piece, stint.piece_count, own)
             call_numba(
                 machinery.take_norm, work.norms[number], job.tensor, own.plain, own.shrunk, own.magnified
             )
@@ -259,12 +261,12 @@ def _stand_alike(work: Work, job: Job, other: Job) -> bool:
     alike = job.group == other.group and job.in_float64 == other.in_float64
     alike &= cells[job.counter] == cells[other.counter]
     for k in range(work.carried):
-        alike &= cells[job.counter + 1 + k] == cells[other.counter + 1 + k]
+        alike &= cells[job.counter + work.first_carried + k] == cells[other.counter + work.first_carried + k]
     return alike
 
 
 @routine
-def _fill_constants(machinery: Machinery, sweep: _Sweep, rows: int) -> None:
+def fill_constants(machinery: Machinery, sweep: Sweep, rows: int, with_sums: int) -> None:
     """Most tensors have the count of the last one in their group, and share its row."""
     work, recent = sweep.work[0], _Cells()
     ledger, counts = work.ledger[0], cast(Pointer[float], work.ledger + sizeof(Ledger))
@@ -276,14 +278,24 @@ def _fill_constants(machinery: Machinery, sweep: _Sweep, rows: int) -> None:
         if not job.size and not work.carried:
             continue
         last = recent.at[job.group & _RECENT_GROUPS - 1]
-        if last >= 0 and _stand_alike(work, job, jobs[last]):
+        if last >= 0 and not with_sums and _stand_alike(work, job, jobs[last]):
             row = stints[last].constants
         else:
             row, rows = rows, rows + machinery.constant_bytes
             options, step = work.options + job.group * work.option_bytes, counts[job.counter] + 1
-            carried = cast(int, counts) + (job.counter + 1) * CELL if work.carried else 0
+            carried = cast(int, counts) + (job.counter + work.first_carried) * CELL
+            sums = cast(int, work.sums[number]) if with_sums else 0
             call_numba(
-                machinery.fill, options, row, step, ledger.steps + 1, job.in_float64, ledger.factor, carried
+                machinery.fill,
+                options,
+                row,
+                step,
+                ledger.steps + 1,
+                job.in_float64,
+                ledger.factor,
+                carried,
+                sums,
+                work.overall,
             )
             recent.at[job.group & _RECENT_GROUPS - 1] = number
         if stints[number].constants != row:  # A write would take it out of a worker's cache.
@@ -291,7 +303,7 @@ def _fill_constants(machinery: Machinery, sweep: _Sweep, rows: int) -> None:
 
 
 @routine
-def _count(machinery: Machinery, sweep: _Sweep) -> None:
+def _count(machinery: Machinery, sweep: Sweep) -> None:
     work = sweep.work[0]
     counts, jobs = cast(Pointer[float], work.ledger + sizeof(Ledger)), work.jobs
     work.ledger[0].steps += 1
@@ -302,11 +314,11 @@ def _count(machinery: Machinery, sweep: _Sweep) -> None:
             Pointer[float], sweep.stints[number].constants + machinery.constant_bytes - work.carried * CELL
         )
         for k in range(work.carried):
-            counts[jobs[number].counter + 1 + k] = row[k]
+            counts[jobs[number].counter + work.first_carried + k] = row[k]
 
 
 @routine
-def _run_passes(machinery: Machinery, sweep: _Sweep, kind: int, rows: int) -> None:
+def _run_passes(machinery: Machinery, sweep: Sweep, kind: int, rows: int) -> None:
     work = sweep.work[0]
     ledger, is_whole, total = work.ledger[0], kind == WHOLE_STEP, machinery.total
     if kind == MEASURE or (is_whole and work.guarded):
@@ -316,16 +328,19 @@ def _run_passes(machinery: Machinery, sweep: _Sweep, kind: int, rows: int) -> No
         if work.guarded:
             call_numba(machinery.decide, work, total.plain, total.shrunk, total.magnified)
             kind = UPDATE if ledger.applied else CLEAR if work.zero_grads else MEASURE
-    if kind != MEASURE and kind != CLEAR:
-        _fill_constants(machinery, sweep, rows)
-    if kind != MEASURE and kind != ONLY_COUNT:
-        _sweep(sweep, kind)
+    if kind == SURVEY or (kind == UPDATE and work.sums and not work.is_surveyed):
+        call_address(machinery.run_stages, machinery, sweep, kind, rows)
+    elif kind != MEASURE:
+        if kind != CLEAR:
+            fill_constants(machinery, sweep, rows, work.is_surveyed)
+        if kind != ONLY_COUNT:
+            share_pass(sweep, kind)
     if kind == ONLY_COUNT or (is_whole and kind == UPDATE):
         _count(machinery, sweep)
 
 
 @inlined
-def _useful_threads(cost: int) -> int:
+def useful_threads(cost: int) -> int:
     """The caller wakes them one by one, so n threads take `cost / n + n * _WAKING`."""
     count = 1
     while (count + 1) * (count + 1) * _WAKING <= cost:
@@ -336,15 +351,18 @@ def _useful_threads(cost: int) -> int:
 @routine
 def run(machinery: Machinery, work: Work, kind: int) -> int:
     """One pass or the whole step. All that can fail or be interrupted comes before the first write."""
-    sweep, stint_bytes = _Sweep(), work.job_count * sizeof(_Stint)
+    sweep, stint_bytes = Sweep(), work.job_count * sizeof(Stint)
     sweep.work, sweep.run_tile, sweep.scratch = cast(Pointer[Work], work), machinery.run_tile, 0
     sweep.line = cast(Pointer[_Line], machinery.line)
-    sweep.stints = cast(Pointer[_Stint], room(machinery.memory, stint_bytes))
+    sweep.stints = cast(Pointer[Stint], room(machinery.memory, stint_bytes))
+    if work.sums:
+        _line_up(sweep, SURVEY)
+    pieces = sweep.line[0].piece_count if work.sums else 0
     _line_up(sweep, kind if kind >= 0 else MEASURE if work.guarded else UPDATE)
-    sum_bytes = sweep.line[0].piece_count * sizeof(Sums)
+    sum_bytes = max(pieces, sweep.line[0].piece_count) * sizeof(Triple)
     memory = room(machinery.memory, stint_bytes + sum_bytes + work.job_count * machinery.constant_bytes)
-    sweep.stints, sweep.sums = cast(Pointer[_Stint], memory), cast(Pointer[Sums], memory + stint_bytes)
-    sweep.helpers = hire(_useful_threads(sweep.line[0].total_cost))
+    sweep.stints, sweep.sums = cast(Pointer[Stint], memory), cast(Pointer[Triple], memory + stint_bytes)
+    sweep.helpers = hire(useful_threads(sweep.line[0].total_cost))
     if machinery.run_tile:
         sweep.scratch = exchange(_SPARE.scratch, 0)
         if not sweep.scratch:

@@ -77,6 +77,16 @@ def _copy_run(context: Context, b: Builder, *arguments: Value) -> None:
             b.store(value, pointer(b, b.add(target, b.mul(loop.index, target_step)), word), align=1)
 
 
+@emits(types.void, *[_INT] * 4)
+def _broadcast(
+    context: Context, b: Builder, source: Value, target: Value, count: Value, itemsize: Value
+) -> None:
+    for word in _for_each_itemsize(b, itemsize):
+        value = b.load(pointer(b, source, word), align=1)
+        with cgutils.for_range(b, count) as loop:
+            b.store(value, b.gep(pointer(b, target, word), [loop.index]), align=1)
+
+
 @emits(types.void, *[_INT] * 5)
 def _transpose_block(context: Context, b: Builder, *arguments: Value) -> None:
     """A square in registers. Zipping the upper half of the rows with the lower, four times, transposes it."""
@@ -117,6 +127,11 @@ def _stage(
     ndim, at = geometry[NDIM], flags_cell(geometry, operand)
     width, step, flags = geometry[SHAPE + ndim - 1], geometry[at + ndim], geometry[at]
     block_rows = block_columns = 0
+    if not step and not flags & (SWAPPED | WRITTEN):
+        for row in range(rows):
+            first = base + byte_offset(geometry, operand, start + row * width, row_indices)
+            _broadcast(first, scratch + row * pitch, columns, itemsize)
+        return
     if ndim == 2 and geometry[at + 1] == itemsize and not flags & (SWAPPED | INDEXED):
         block_rows, block_columns = rows & -_BLOCK, columns & -_BLOCK
         corner = base + byte_offset(geometry, operand, start, row_indices)

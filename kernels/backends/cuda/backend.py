@@ -18,16 +18,31 @@ from ...common.counts import Counts, Receipt
 from ...common.layout import DEFAULT_STREAM, Buffer, Layout
 from ...common.records import CELL, Table, address_of, numpy_record
 from ...common.result import NORM
-from ...common.tables import CLEAR, MEASURE, UPDATE, Geometry, Job, Route, Work
+from ...common.tables import (
+    CLEAR,
+    MARGINS,
+    MEASURE,
+    SURVEY,
+    UPDATE,
+    Form,
+    Geometry,
+    Job,
+    Reduction,
+    Route,
+    TensorSums,
+    Work,
+)
 from ...interop.cuda import stream_handle
 from ...interop.reader import Held
 from ...interop.views import flat_view
 from ..protocol import CompiledStep
-from . import driver, loop
+from . import driver, loop, sums
 from .arrays import DeviceArray, Slabs, download
 from .batches import Batch, Stint, arrange, count_pieces
 from .compiler import BLOCK
 from .strided import geometry_cells
+
+_ADDRESSES = Job.addresses.offset  # type: ignore[attr-defined]
 
 
 class _Memory:
@@ -66,9 +81,7 @@ class _Arrangement(NamedTuple):
 
     version: int
     kinds: tuple[int, ...]
-    stints: (
-        bytes  # They follow the jobs in the step's table. For a measure, each job's first piece comes first.
-    )
+    stints: bytes  # They follow the jobs in the step's table. For sums, each job's first piece comes first.
     launches: dict[int, list[_Launch]]
 
 
@@ -83,11 +96,13 @@ class CudaBackend:
         self._table, self._options, self._counts, self._constants, self._sums, self._totals = (
             _Memory(self._device) for _ in range(6)
         )
-        self._geometries: dict[Geometry, _Memory] = {}
+        self._kept: dict[tuple[int, ...], _Memory] = {}
         self._unsent: list[tuple[_Memory, bytes]] = []
         self._stints, self._batches = Table(Stint), Table(Batch)
         self._arranged = _Arrangement(-1, (), b"", {})
-        self._fill = self._decide = self._constant_bytes = 0
+        self._tensor_sums, self._overall = _Memory(self._device), _Memory(self._device)
+        self._means: list[list[tuple[int, int, int]]] = [[]]  # by route: kernel, blocks and cells
+        self._fill = self._decide = self._add_pieces = self._constant_bytes = 0
         self._slabs = Slabs()
 
     def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> DeviceArray:
@@ -100,21 +115,46 @@ class CudaBackend:
 
     def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
         device = self._device
-        make: Any = {UPDATE: loop.update_ptx, MEASURE: loop.norm_ptx, CLEAR: loop.clear_ptx}[kind]
+        make: Any = {
+            UPDATE: loop.update_ptx,
+            SURVEY: sums.survey_ptx,
+            MEASURE: loop.norm_ptx,
+            CLEAR: loop.clear_ptx,
+        }[kind]
         route = Route(kernel=device.function(make(subject, geometry is not None, device.capability)))
         if isinstance(subject, Variant):
             self._fill = device.function(loop.fill_ptx(subject.algorithm, device.capability))
             self._constant_bytes = coefficients.constant_cells(subject.algorithm) * CELL
-        elif kind == MEASURE:
+        if kind == MEASURE:
             self._decide = device.function(loop.decide_ptx(device.capability))
+        elif kind == SURVEY:
+            self._add_pieces = device.function(sums.add_pieces_ptx(device.capability))
         if geometry is not None:
-            if geometry not in self._geometries:
-                cells, memory = np.array(geometry_cells(geometry), np.int64).tobytes(), _Memory(device)
-                memory.reserve(len(cells))
-                self._geometries[geometry] = memory
-                self._unsent.append((memory, cells))
-            route.geometry = self._geometries[geometry].address
+            route.geometry = self._keep(geometry_cells(geometry))
         return route
+
+    def route_means(self, variant: Variant, reductions: Sequence[Reduction]) -> Route:
+        launches, device = [], self._device
+        for own in reductions:
+            cells, blocks = sums.reduction_cells(own)
+            launches.append(
+                (
+                    device.function(sums.means_ptx(variant, own.of_rows, device.capability)),
+                    blocks,
+                    self._keep(cells),
+                )
+            )
+        self._means.append(launches)
+        return Route(geometry=len(self._means) - 1)
+
+    def _keep(self, cells: Sequence[int]) -> int:
+        """Their address on the device, from the next step on."""
+        if (key := tuple(cells)) not in self._kept:
+            content, memory = np.array(cells, np.int64).tobytes(), _Memory(self._device)
+            memory.reserve(len(content))
+            self._kept[key] = memory
+            self._unsent.append((memory, content))
+        return self._kept[key].address
 
     def choose_stream(self, held: Held, given: Any) -> bool:
         """The stream that is given, or else the first array's. The others are joined to it by events."""
@@ -149,12 +189,23 @@ class CudaBackend:
         return plain, shrunk, magnified
 
     def run(self, kind: int, work: Work, counts: Counts) -> None:
+        if kind == SURVEY:
+            return self._fetch_sums(work, counts)
         with self._queue(work, kind) as launches:
             if kind == UPDATE:
                 self._counts.send(counts.cells.tobytes(), self._stream)
                 self._update(work, launches, counts, decided=False, counting=False)
             else:
                 self._launch(launches[kind], 0, 0)
+
+    def _fetch_sums(self, work: Work, counts: Counts) -> None:
+        with self._queue(work, SURVEY) as launches:
+            self._counts.send(counts.cells.tobytes(), self._stream)
+            found = self._survey(work, launches, counts, decided=False)
+            receipt = self._device.fetch(
+                found, size := work.job_count * ctypes.sizeof(TensorSums), self._stream
+            )
+        ctypes.memmove(work.sums, receipt.read(), size)
 
     def _guarded_step(self, work: Work, counts: Counts) -> Receipt:
         """Measure, decide and update, all queued without the host learning the verdict."""
@@ -174,6 +225,7 @@ class CudaBackend:
     def _queue(self, work: Work, *kinds: int) -> Iterator[dict[int, list[_Launch]]]:
         """Yields each pass's launches, with their table on its way. The device keeps the exports alive."""
         jobs = ctypes.string_at(work.jobs, work.job_count * ctypes.sizeof(Job))
+        kinds += (SURVEY,) * bool(work.sums and UPDATE in kinds)
         if (work.version, kinds) != self._arranged[:2]:
             self._arranged = _Arrangement(work.version, kinds, *self._arrange(work, kinds))
         held = self._held()
@@ -187,7 +239,7 @@ class CudaBackend:
 
     def _arrange(self, work: Work, kinds: Sequence[int]) -> tuple[bytes, dict[int, list[_Launch]]]:
         table, launches, size, start = b"", {}, ctypes.sizeof(Stint), work.job_count * ctypes.sizeof(Job)
-        if MEASURE in kinds:
+        if MEASURE in kinds or SURVEY in kinds:
             first_pieces = np.empty(work.job_count + 1, np.int64)
             entry(count_pieces)(ctypes.addressof(work), self._ordinal, address_of(first_pieces))
             table = first_pieces.tobytes()
@@ -215,10 +267,10 @@ class CudaBackend:
         self, work: Work, launches: dict[int, list[_Launch]], result: int, norms: int, decides: bool
     ) -> None:
         device, table = self._device, self._table.address
-        sums = self._sums.reserve(sum(launch.blocks for launch in launches[MEASURE]) * SUMS * CELL)
-        self._launch(launches[MEASURE], sums, 0)
+        pieces = self._sums.reserve(sum(launch.blocks for launch in launches[MEASURE]) * SUMS * CELL)
+        self._launch(launches[MEASURE], pieces, 0)
         first_pieces = table + work.job_count * ctypes.sizeof(Job)
-        tables = (sums, first_pieces, table, work.job_count, norms, result)
+        tables = (pieces, first_pieces, table, work.job_count, norms, result)
         rules = (decides, work.overflows, work.clip_norm, work.weight)
         blocks = 1 + work.job_count if norms else 1
         device.launch(self._decide, blocks, self._stream, *tables, *rules)
@@ -227,10 +279,62 @@ class CudaBackend:
         self, work: Work, launches: dict[int, list[_Launch]], counts: Counts, decided: bool, counting: bool
     ) -> None:
         """`decided`: the verdict is on the device."""
-        stream, jobs, ledger = self._stream, work.job_count, self._counts.address
+        found = 0
+        if work.is_surveyed:
+            self._tensor_sums.send(
+                ctypes.string_at(work.sums, work.job_count * ctypes.sizeof(TensorSums)), self._stream
+            )
+            found = self._tensor_sums.address
+        elif work.sums:
+            found = self._survey(work, launches, counts, decided)
+        rows = self._fill_constants(work, counts, decided, counting, found)
+        self._launch(launches[UPDATE], rows, self._counts.address if decided else 0)
+
+    def _fill_constants(self, work: Work, counts: Counts, decided: bool, counting: bool, found: int) -> int:
+        stream, jobs = self._stream, work.job_count
         self._options.send(ctypes.string_at(work.options, work.group_count * work.option_bytes), stream)
+        if work.overall:
+            self._overall.send(ctypes.string_at(work.overall, 2 * work.carried * CELL), stream)
         rows = self._constants.reserve(jobs * self._constant_bytes)
-        tables = (self._table.address, jobs, self._options.address, rows, ledger)
-        progress = (decided, counting, work.carried, counts.ledger.steps + 1, counts.ledger.factor)
-        self._device.launch(self._fill, -(-jobs // BLOCK), stream, *tables, *progress)
-        self._launch(launches[UPDATE], rows, ledger if decided else 0)
+        tables = (self._table.address, jobs, self._options.address, rows, self._counts.address)
+        extras = (decided, counting, work.first_carried, found, self._overall.address)
+        self._device.launch(
+            self._fill,
+            -(-jobs // BLOCK),
+            stream,
+            *tables,
+            *extras,
+            counts.ledger.steps + 1,
+            counts.ledger.factor,
+        )
+        return rows
+
+    def _survey(self, work: Work, launches: dict[int, list[_Launch]], counts: Counts, decided: bool) -> int:
+        """Returns the address of the jobs' sums."""
+        device, table, size = self._device, self._table.address, ctypes.sizeof(Job)
+        rows = self._fill_constants(work, counts, decided, False, 0)
+        for number in range(work.job_count if len(self._means) > 1 else 0):
+            form = Form.from_address(
+                work.forms + Job.from_address(work.jobs + number * size).form * ctypes.sizeof(Form)
+            )
+            job = (table + number * size + _ADDRESSES, rows + number * self._constant_bytes)
+            for kernel, blocks, cells in self._means[
+                form.routes[MARGINS].geometry * (form.device == self._ordinal)
+            ]:
+                device.launch(
+                    kernel, blocks, self._stream, cells, *job, self._counts.address if decided else 0
+                )
+        pieces = self._sums.reserve(sum(launch.blocks for launch in launches[SURVEY]) * SUMS * CELL)
+        self._launch(launches[SURVEY], rows, pieces)
+        found = self._tensor_sums.reserve(work.job_count * ctypes.sizeof(TensorSums))
+        self._tensor_sums.content = b""
+        device.launch(
+            self._add_pieces,
+            work.job_count,
+            self._stream,
+            pieces,
+            table + work.job_count * size,
+            table,
+            found,
+        )
+        return found

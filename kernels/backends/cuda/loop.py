@@ -29,15 +29,16 @@ from ...codegen.intrinsics import (
 from ...codegen.verdict import SUMS, Squares
 from ...common.dtypes import ITEMSIZE, compute_type
 from ...common.records import CELL
-from ...common.tables import GRAD, Job, Ledger, Norm
+from ...common.tables import GRAD, Job, Ledger, Norm, TensorSums
 from .batches import CHUNK, Stint
 from .compiler import BLOCK, Capability, compile_ptx
 from .strided import advancer
 
-_INT = types.int64
-_PASS = (_INT,) * 5  # stints, how many, jobs, rows of constants or of sums, and the ledger or 0
+INT = types.int64
+PASS = (INT,) * 5  # stints, how many, jobs, rows of constants or of sums, and the ledger or 0
 _JOB_BYTES, _LEDGER_BYTES, _ADDRESSES = ctypes.sizeof(Job), ctypes.sizeof(Ledger), Job.addresses.offset  # type: ignore[attr-defined]
-_stint_at, _job_at, _ledger_at, _norm_at = map(record_view, (Stint, Job, Ledger, Norm))
+_stint_at, job_at, ledger_at, _norm_at = map(record_view, (Stint, Job, Ledger, Norm))
+_SUM_BYTES = ctypes.sizeof(TensorSums)
 _WIDEST_ACCESS = 16  # bytes
 _OPERANDS_IN_64_REGISTERS, _VALUES_IN_80_REGISTERS = 4, 24
 
@@ -46,10 +47,10 @@ _OPERANDS_IN_64_REGISTERS, _VALUES_IN_80_REGISTERS = 4, 24
 _SHRINK32, _MAGNIFY32, _LEAST_ACCURATE32 = 2.0**-70, 2.0**95, 2.0**-80
 
 
-def _address_reader(count: int) -> Compiled:
-    result = types.UniTuple(_INT, count)
+def address_reader(count: int) -> Compiled:
+    result = types.UniTuple(INT, count)
 
-    @emits(result, _INT)
+    @emits(result, INT)
     def read(context: Context, b: Builder, row: Value) -> Value:
         return context.make_tuple(b, result, [b.load(cell(b, row, k, I64)) for k in range(count)])
 
@@ -57,7 +58,7 @@ def _address_reader(count: int) -> Compiled:
 
 
 def _alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
-    @emits(types.boolean, types.UniTuple(_INT, len(dtypes)))
+    @emits(types.boolean, types.UniTuple(INT, len(dtypes)))
     def are_aligned(context: Context, b: Builder, addresses: Value) -> Value:
         stray = I64(0)
         for operand, dtype in enumerate(dtypes):
@@ -73,7 +74,7 @@ def _lanes(dtypes: Sequence[str]) -> int:
     return _WIDEST_ACCESS // max(ITEMSIZE[dtype] for dtype in dtypes)
 
 
-def _walker(
+def walker(
     dtypes: Sequence[str], first_operand: int, strided: bool, visitor: Callable[[int], Compiled]
 ) -> Compiled:
     """`walk(stint, jobs, carry)` over this thread's part of this block's piece.
@@ -82,7 +83,7 @@ def _walker(
     widest operand moves 128 bits a thread and the others less, so that every access is fully coalesced.
     """
     lanes, offset = _lanes(dtypes), _ADDRESSES + first_operand * CELL
-    read_addresses, advance = _address_reader(len(dtypes)), advancer(len(dtypes))
+    read_addresses, advance = address_reader(len(dtypes)), advancer(len(dtypes))
     are_aligned = _alignment_test(dtypes, lanes)
     visit_one, visit_many = visitor(1), visitor(lanes)
 
@@ -113,7 +114,7 @@ def _walker(
 
 
 @jitable
-def _own_stint(stints: int, count: int) -> Any:
+def own_stint(stints: int, count: int) -> Any:
     """The last that starts at or before this block."""
     first = 0
     while count - first > 1:
@@ -129,7 +130,7 @@ def _own_stint(stints: int, count: int) -> Any:
 def _own_piece(stint: Any, jobs: int) -> tuple[int, int]:
     """Its first element, and how many it has."""
     start = (cuda.blockIdx.x - stint.first_block) * CHUNK
-    left = _job_at(jobs, stint.job).size - start
+    left = job_at(jobs, stint.job).size - start
     return start, left if left < CHUNK else CHUNK
 
 
@@ -149,24 +150,24 @@ def _blocks(variant: Variant) -> int:
 def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
     def build() -> Any:
         update = Update(variant)
-        read_constants, walk = update.constants_reader(), _walker(variant.dtypes, 0, strided, update.updater)
+        read_constants, walk = update.constants_reader(), walker(variant.dtypes, 0, strided, update.updater)
         row_bytes = coefficients.constant_cells(variant.algorithm) * CELL
 
         @cuda.jit
         def update_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
-            if not ledger or _ledger_at(ledger, 0).applied:
-                stint = _own_stint(stints, count)
+            if not ledger or ledger_at(ledger, 0).applied:
+                stint = own_stint(stints, count)
                 walk(
                     stint,
                     jobs,
-                    read_constants(rows + stint.job * row_bytes, _job_at(jobs, stint.job).noise_key),
+                    read_constants(rows + stint.job * row_bytes, job_at(jobs, stint.job).noise_key),
                 )
 
         return update_pieces
 
-    cacheable = variant.algorithm.rule.cacheable
+    cacheable = variant.algorithm.is_cacheable
     identity = ("update", variant.identity, strided)
-    return compile_ptx(build, _PASS, capability, *identity, cacheable=cacheable, blocks=_blocks(variant))
+    return compile_ptx(build, PASS, capability, *identity, cacheable=cacheable, blocks=_blocks(variant))
 
 
 @cache
@@ -174,7 +175,7 @@ def clear_ptx(dtype: str, strided: bool, capability: Capability) -> str:
     """Given a ledger, clears only after a skipped step: an applied one has done so itself."""
 
     def clearer(lanes: int) -> Compiled:
-        @emits(_INT, types.UniTuple(_INT, 1), _INT, _INT, _INT)
+        @emits(INT, types.UniTuple(INT, 1), INT, INT, INT)
         def clear(
             context: Context, b: Builder, addresses: Value, index: Value, position: Value, carry: Value
         ) -> Value:
@@ -184,20 +185,20 @@ def clear_ptx(dtype: str, strided: bool, capability: Capability) -> str:
         return clear
 
     def build() -> Any:
-        walk = _walker((dtype,), GRAD, strided, clearer)
+        walk = walker((dtype,), GRAD, strided, clearer)
 
         @cuda.jit
         def clear_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
-            if not ledger or not _ledger_at(ledger, 0).applied:
-                walk(_own_stint(stints, count), jobs, 0)
+            if not ledger or not ledger_at(ledger, 0).applied:
+                walk(own_stint(stints, count), jobs, 0)
 
         return clear_pieces
 
-    return compile_ptx(build, _PASS, capability, "clear", dtype, strided)
+    return compile_ptx(build, PASS, capability, "clear", dtype, strided)
 
 
 @jitable
-def _block_total(sums: Squares) -> Squares:
+def block_total(sums: Squares) -> Squares:
     """Added along a fixed tree, with no atomics, so the bits never vary. Only thread 0's result counts."""
     shared, thread = cuda.shared.array((SUMS, BLOCK), np.float64), cuda.threadIdx.x
     shared[0, thread], shared[1, thread], shared[2, thread] = sums
@@ -229,7 +230,7 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
     triple = types.UniTuple(real, SUMS)
 
     def adder(lanes: int) -> Compiled:
-        @emits(triple, types.UniTuple(_INT, 1), _INT, _INT, triple)
+        @emits(triple, types.UniTuple(INT, 1), INT, INT, triple)
         def add(
             context: Context, b: Builder, addresses: Value, index: Value, position: Value, sums: Value
         ) -> Value:
@@ -243,31 +244,31 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
         return add
 
     def build() -> Any:
-        walk, zero = _walker((dtype,), GRAD, strided, adder), np.dtype(compute_type(dtype)).type(0)
+        walk, zero = walker((dtype,), GRAD, strided, adder), np.dtype(compute_type(dtype)).type(0)
 
         @cuda.jit
         def measure_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
-            stint = _own_stint(stints, count)
+            stint = own_stint(stints, count)
             own = walk(stint, jobs, (zero, zero, zero))
-            total = _block_total(_widened(own) if narrow else own)
+            total = block_total(_widened(own) if narrow else own)
             if cuda.threadIdx.x == 0:
                 row = float64s(rows + (stint.first_piece + cuda.blockIdx.x - stint.first_block) * SUMS * CELL)
                 row[0], row[1], row[2] = total
 
         return measure_pieces
 
-    return compile_ptx(build, _PASS, capability, "norm", dtype, strided)
+    return compile_ptx(build, PASS, capability, "norm", dtype, strided)
 
 
 @jitable
-def _grand_total(partial_sums: int, count: int) -> Squares:
+def grand_total(partial_sums: int, count: int) -> Squares:
     plain = shrunk = magnified = 0.0
     index = np.int64(cuda.threadIdx.x)
     while index < count:
         row = float64s(partial_sums + index * SUMS * CELL)
         plain, shrunk, magnified = plain + row[0], shrunk + row[1], magnified + row[2]
         index += BLOCK
-    return _block_total((plain, shrunk, magnified))
+    return block_total((plain, shrunk, magnified))
 
 
 @cuda.jit
@@ -286,14 +287,14 @@ def _decide(
     number = np.int64(cuda.blockIdx.x) - 1
     first = int64s(first_pieces)[number] if number >= 0 else 0
     end = int64s(first_pieces)[number + 1 if number >= 0 else job_count]
-    total = _grand_total(partial_sums + first * SUMS * CELL, end - first)
+    total = grand_total(partial_sums + first * SUMS * CELL, end - first)
     if cuda.threadIdx.x != 0:
         return
     if number >= 0:
         norm = _norm_at(norms, number)
-        norm.tensor, norm.value = _job_at(jobs, number).tensor, verdict.norm_of(total)
+        norm.tensor, norm.value = job_at(jobs, number).tensor, verdict.norm_of(total)
     elif decides:
-        ledger = _ledger_at(result, 0)
+        ledger = ledger_at(result, 0)
         verdict.decide(ledger, total, overflows, clip_norm, weight)
         ledger.steps += ledger.applied
     else:
@@ -305,7 +306,7 @@ def _decide(
 def decide_ptx(capability: Capability) -> str:
     """The first block adds up all the pieces. If it `decides`, its result is the ledger, and else the three
     sums. Each further block takes one job's norm."""
-    arguments = (*[_INT] * 8, types.float64, types.float64)
+    arguments = (*[INT] * 8, types.float64, types.float64)
     return compile_ptx(lambda: _decide, arguments, capability, "decide", blocks=1)
 
 
@@ -319,10 +320,8 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
     def build() -> Any:
         fill_row = jitable(coefficients.row_filler(algorithm))
         option_bytes = coefficients.option_cells(algorithm) * CELL
-        row_bytes, first_carried = (
-            coefficients.constant_cells(algorithm) * CELL,
-            coefficients.first_carried(algorithm),
-        )
+        row_bytes = coefficients.constant_cells(algorithm) * CELL
+        tail, carries = coefficients.first_carried(algorithm), len(algorithm.carries)
 
         @cuda.jit
         def fill(
@@ -333,27 +332,42 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
             ledger_row: int,
             decided: int,
             counting: int,
-            carries: int,
+            first_carried: int,
+            sums: int,
+            overall: int,
             step: float,
             factor: float,
         ) -> None:
-            number, ledger = np.int64(cuda.blockIdx.x) * BLOCK + cuda.threadIdx.x, _ledger_at(ledger_row, 0)
+            number, ledger = np.int64(cuda.blockIdx.x) * BLOCK + cuda.threadIdx.x, ledger_at(ledger_row, 0)
             if number >= job_count or (decided and not ledger.applied):
                 return
             if decided:
                 step, factor = ledger.steps, ledger.factor
-            job, counts = _job_at(jobs, number), float64s(ledger_row + _LEDGER_BYTES)
+            job, counts = job_at(jobs, number), float64s(ledger_row + _LEDGER_BYTES)
             count = counts[job.counter] + 1
-            row, carried = rows + number * row_bytes, ledger_row + _LEDGER_BYTES + (job.counter + 1) * CELL
+            row, carried = (
+                rows + number * row_bytes,
+                ledger_row + _LEDGER_BYTES + (job.counter + first_carried) * CELL,
+            )
             own_options = options + job.group * option_bytes
-            fill_row(own_options, row, count, step, job.in_float64, factor, carried if carries else 0)
+            fill_row(
+                own_options,
+                row,
+                count,
+                step,
+                job.in_float64,
+                factor,
+                carried,
+                sums and sums + number * _SUM_BYTES,
+                overall,
+            )
             if counting:
                 counts[job.counter] = count
                 for k in range(carries):
-                    float64s(carried)[k] = float64s(row)[first_carried + k]
+                    float64s(carried)[k] = float64s(row)[tail + k]
 
         return fill
 
-    arguments = (*[_INT] * 8, types.float64, types.float64)
+    arguments = (*[INT] * 10, types.float64, types.float64)
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
     return compile_ptx(build, arguments, capability, "fill", identity, cacheable=cacheable, blocks=1)

@@ -1,0 +1,9 @@
+"""The built-in algorithms, by the names of their kernel functions."""
+
+from ..kernels import functions
+from ..kernels.api.declare import algorithm_of, kernels_in
+from ..kernels.codegen.sums import Transformed
+
+KERNELS = kernels_in(functions)
+IN_SCALAR_PEER = [name for name, kernel in KERNELS.items() if not algorithm_of(kernel).sums]
+ON_CUDA = [name for name, kernel in KERNELS.items() if not isinstance(algorithm_of(kernel).sums, Transformed)]

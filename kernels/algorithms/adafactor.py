@@ -1,0 +1,100 @@
+"""Adafactor: Shazeer and Stern (2018), as in torch."""
+
+import math
+from typing import NamedTuple, Unpack
+
+from ..api.declare import Buffers, Common, Step, algorithm
+from ..codegen.definition import Margin, Options, Progress, State, Unfactored
+from ..codegen.sums import Factored
+from .epsilon import under_root
+
+
+class Coefficients(NamedTuple):
+    beta: float
+    gain: float
+    least_mean: float
+    least_variance: float
+    rate: float
+    one: float
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    gain, (eps, least_size) = progress.step**o.beta2_decay, o.eps
+    if math.isnan(eps):
+        eps = 2.0**-52 if progress.in_float64 else 2.0**-23
+    size, excess = (
+        math.sqrt(progress.sums[0] / progress.size),
+        math.sqrt(progress.sums[1] / progress.size) / o.d,
+    )
+    cap = 1 / math.sqrt(progress.step)
+    rate = (cap if cap < o.lr else o.lr) * (least_size if size < least_size else size)
+    rate /= 1.0 if excess < 1 else excess
+    return Coefficients(1 - gain, gain, under_root(eps, progress), under_root(eps * eps, progress), rate, 1.0)
+
+
+def fold(old: float, square: float, c: Coefficients) -> float:
+    return c.beta * old + c.gain * square
+
+
+def reciprocal(mean: float, c: Coefficients) -> float:
+    return c.one / (c.least_mean if mean < c.least_mean else mean)
+
+
+def direction(grad: float, state: State, c: Coefficients) -> tuple[float, float]:
+    """With the variance that it was divided by."""
+    whole, row, column, per_mean = state
+    variance = row * per_mean * column if math.isnan(whole) else fold(whole, grad * grad, c)
+    return grad / math.sqrt(c.least_variance if variance < c.least_variance else variance), variance
+
+
+def terms(param: float, grad: float, state: State, c: Coefficients) -> State:
+    return param, direction(grad, state, c)[0]
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    change, variance = direction(grad, state, c)
+    return param - c.rate * change, (variance, state[1], state[2], state[3])
+
+
+def check(o: Options) -> None:
+    if o.beta2_decay > 0:
+        raise ValueError("beta2_decay must be at most 0")
+    if o.d < 1:
+        raise ValueError("d must be at least 1")
+
+
+@algorithm(
+    coefficients,
+    rule,
+    slots={
+        "variance": Unfactored(squared=True),
+        "row_var": Margin(axis=-1, wide=True),
+        "col_var": Margin(axis=-2, wide=True),
+    },
+    check=check,
+    sums=Factored(terms, 2, squared=True, fold=fold, derive=reciprocal),
+    defaults={"decoupled_weight_decay": True},
+)
+def adafactor(
+    param: Buffers,
+    grad: Buffers,
+    variance: Buffers = None,
+    row_var: Buffers = None,
+    col_var: Buffers = None,
+    *,
+    step: Step,
+    lr: float = 1e-2,
+    beta2_decay: float = -0.8,
+    eps: tuple[float | None, float] = (None, 1e-3),
+    d: float = 1.0,
+    **common: Unpack[Common],
+) -> None:
+    """One step of Adafactor, in place. Weight decay is decoupled by default.
+
+    A tensor of fewer than two axes has `variance`. The others have `row_var` and `col_var`, in its shape but
+    with a 1 for the last axis and for the one before. Each averages g**2, with the gain step**beta2_decay.
+
+        V = variance,  or  row_var * col_var / max(mean(row_var), eps[0])
+        u = g / sqrt(max(V, eps[0]**2))      (None is the epsilon of the arithmetic's type)
+        p -= min(lr, 1 / sqrt(step)) * max(eps[1], rms(p)) * u / max(1, rms(u) / d)
+    """

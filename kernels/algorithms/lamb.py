@@ -1,0 +1,74 @@
+"""LAMB: You et al. (2020), as in optax."""
+
+import math
+from typing import NamedTuple, Unpack
+
+from ..api.declare import Buffers, Common, Step, algorithm
+from ..codegen.definition import Options, Progress, Slot, State
+from ..codegen.sums import Sums
+from .adam import corrected, moments
+from .epsilon import within_range
+
+
+class Coefficients(NamedTuple):
+    beta1: float
+    gain1: float
+    beta2: float
+    gain2: float
+    unbias: float
+    eps: float
+    eps_root: float
+    decay: float
+    rate: float
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    a = corrected(1.0, o.betas, o.eps, o.eps_root, progress.step, progress)
+    weight_norm, update_norm = math.sqrt(progress.sums[0]), math.sqrt(progress.sums[1])
+    trust = 1.0 if weight_norm == 0 or update_norm == 0 else weight_norm / update_norm
+    rate = within_range(o.lr * trust, progress)
+    return Coefficients(
+        a.beta1, a.gain1, a.beta2, a.gain2, a.rate, a.eps, a.eps_root, progress.weight_decay, rate
+    )
+
+
+def direction(param: float, m: float, v: float, c: Coefficients) -> float:
+    return c.unbias * m / (math.sqrt(v + c.eps_root) + c.eps) + c.decay * param
+
+
+def terms(param: float, grad: float, state: State, c: Coefficients) -> State:
+    m, v = moments(grad, state, c)
+    return param, direction(param, m, v, c)
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    m, v = moments(grad, state, c)
+    return param - c.rate * direction(param, m, v, c), (m, v)
+
+
+@algorithm(
+    coefficients,
+    rule,
+    slots={"exp_avg_sq": Slot(squared=True)},
+    sums=Sums(terms, 2, squared=True),
+    decays=True,
+    defaults={"decoupled_weight_decay": True},
+)
+def lamb(
+    param: Buffers,
+    grad: Buffers,
+    exp_avg: Buffers,
+    exp_avg_sq: Buffers,
+    *,
+    step: Step,
+    lr: float = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-6,
+    eps_root: float = 0.0,
+    **common: Unpack[Common],
+) -> None:
+    """One step of LAMB, in place. With Adam's m and v, and norms over the whole tensor:
+
+    u = m / (1 - beta1**step) / (sqrt(v / (1 - beta2**step) + eps_root) + eps) + weight_decay * p
+    p -= lr * norm(p) / norm(u) * u      (the ratio is 1 if either norm is 0)
+    """

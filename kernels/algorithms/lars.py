@@ -1,0 +1,56 @@
+"""LARS: You et al. (2017), as in optax."""
+
+import math
+from typing import NamedTuple, Unpack
+
+from ..api.declare import Buffers, Common, Step, algorithm
+from ..codegen.definition import Options, Progress, Slot, State
+from ..codegen.sums import Sums
+from .epsilon import within_range
+
+
+class Coefficients(NamedTuple):
+    rate: float
+    momentum: float
+    nesterov: float
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    weight_norm, grad_norm = math.sqrt(progress.sums[0]), math.sqrt(progress.sums[1])
+    trust = (
+        1.0 if weight_norm == 0 or grad_norm == 0 else o.trust_coefficient * weight_norm / (grad_norm + o.eps)
+    )
+    return Coefficients(within_range(o.lr * trust, progress), o.momentum, 1.0 if o.nesterov else 0.0)
+
+
+def terms(param: float, grad: float, state: State, c: Coefficients) -> State:
+    return param, grad
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    velocity = c.momentum * state[0] + c.rate * grad
+    return param - (c.rate * grad + c.momentum * velocity if c.nesterov else velocity), (velocity,)
+
+
+@algorithm(
+    coefficients, rule, slots={"momentum_buffer": Slot(when="momentum")}, sums=Sums(terms, 2, squared=True)
+)
+def lars(
+    param: Buffers,
+    grad: Buffers,
+    momentum_buffer: Buffers = None,
+    *,
+    step: Step | None = None,
+    lr: float = 1e-3,
+    momentum: float = 0.9,
+    nesterov: bool = False,
+    trust_coefficient: float = 1e-3,
+    eps: float = 0.0,
+    **common: Unpack[Common],
+) -> None:
+    """One step of LARS, in place. With g including the decay, and norms over the whole tensor:
+
+    d = lr * trust_coefficient * norm(p) / (norm(g) + eps) * g      (lr * g if either norm is 0)
+    b = momentum * b + d
+    p -= b,  or with nesterov  p -= d + momentum * b
+    """

@@ -1,0 +1,145 @@
+"""Means along one axis, on the CPU. Each belongs to one task, so no result depends on the threads."""
+
+import math
+from functools import cache
+from typing import Annotated, Any, cast
+
+from numba import types
+
+from ...codegen.element import Variant
+from ...codegen.intrinsics import F64, Builder, Context, Value, emits, float64s, int64s, pointer, quotient
+from ...codegen.margins import ADDRESSES, Means, advance
+from ...codegen.routines import address_of_routine, routine
+from ...common.records import CELL, Pointer, Record, record
+from ...common.tables import MEAN_OPERANDS, Job, Reduction
+from .loop import add_lanes
+from .native import Native, compile_native
+from .pool import share_out
+from .primitives import (
+    Atomic,
+    call_numba,
+    fetch_add,
+    prefer_wide_vectors,
+    stack_cells,
+    tuple_reader,
+    vector_loop,
+)
+
+# Which run of memory the source has: none, the summed axis, or the last of the others.
+_SCATTERED, _ALONG, _ACROSS = range(3)
+_LANES, _STRIP, _TASK = 32, 384, 1 << 14  # sums of one mean; means that are taken together; elements
+# A reduction's cells. Then come each other axis's size and strides, from the innermost.
+_KERNEL, _COUNT, _EACH, _LENGTH, _MODE, _NDIM, _OPERANDS = range(7)
+_STEPS = _OPERANDS + MEAN_OPERANDS
+_AXES = _STEPS + MEAN_OPERANDS
+
+
+def reduction_cells(variant: Variant, reduction: Reduction) -> list[int]:
+    shape, count, length = reduction.shape, math.prod(reduction.shape), reduction.length
+    read = [k for k in range(MEAN_OPERANDS - 1) if k == 1 or (variant.l2 and not reduction.of_rows)]
+    mode, each = _SCATTERED, max(_TASK // length, 1)
+    if length >= _LANES and all(reduction.steps[k] == reduction.itemsizes[k] for k in read):
+        mode = _ALONG
+    elif all(reduction.strides[k][-1] == reduction.itemsizes[k] for k in read):
+        mode, each = _ACROSS, max(each, _STRIP)
+    kernel = _mean_loop(variant, reduction.of_rows, reduction.swapped).address
+    cells = [kernel, count, each, length, mode, len(shape), *reduction.operands, *reduction.steps]
+    for axis in reversed(range(len(shape))):
+        cells += (shape[axis], *(own[axis] for own in reduction.strides))
+    return cells
+
+
+@cache
+def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Native:
+    def build() -> Any:
+        means, read, new_totals = (
+            Means(variant, of_rows, swapped),
+            tuple_reader(MEAN_OPERANDS),
+            stack_cells(_STRIP),
+        )
+        read_constants, term, store = means.read_constants, means.term_reader(), means.storer()
+
+        @emits(types.void, types.int64, ADDRESSES, types.int64, types.int64, means.constants_type)
+        def add_run(
+            context: Context, b: Builder, totals: Value, at: Value, first: Value, count: Value, fixed: Value
+        ) -> None:
+            with vector_loop(b, count, 8) as turn:
+                total = b.gep(pointer(b, totals, F64), [turn])
+                b.store(b.fadd(b.load(total), means.term(context, b, at, b.add(first, turn), fixed)), total)
+
+        def take_means(row: int, bases: int, constants: int, number: int, end: int) -> None:
+            prefer_wide_vectors()
+            cells, fixed, totals = int64s(row), read_constants(constants, 0), new_totals()
+            length, mode, steps = cells[_LENGTH], cells[_MODE], read(row + _STEPS * CELL)
+            while number < end:
+                at, rest, width = read(bases), number, 1
+                for axis in range(cells[_NDIM]):
+                    own = _AXES + axis * (1 + MEAN_OPERANDS)
+                    outer = quotient(rest, cells[own])
+                    index, rest = rest - outer * cells[own], outer
+                    at = advance(at, read(row + (own + 1) * CELL), index)
+                    if axis == 0 and mode == _ACROSS:
+                        width = min(cells[own] - index, end - number, _STRIP)
+                for k in range(_LANES if mode == _ALONG else width):
+                    float64s(totals)[k] = 0.0
+                if mode == _SCATTERED:
+                    for k in range(length):
+                        float64s(totals)[0] += term(advance(at, steps, k), 0, fixed)
+                elif mode == _ACROSS:
+                    for k in range(length):
+                        add_run(totals, advance(at, steps, k), 0, width, fixed)
+                else:
+                    whole = length & -_LANES
+                    for k in range(0, whole, _LANES):
+                        add_run(totals, at, k, _LANES, fixed)
+                    add_run(totals, at, whole, length - whole, fixed)
+                    float64s(totals)[0] = add_lanes(totals, _LANES)
+                for k in range(width):
+                    store(advance(at, read(row + (_AXES + 1) * CELL), k), float64s(totals)[k] / length, fixed)
+                number += width
+
+        return take_means
+
+    identity = ("means", variant.identity, of_rows, swapped)
+    return compile_native(
+        build, types.void(*[types.int64] * 5), *identity, cacheable=variant.algorithm.is_cacheable
+    )
+
+
+@record
+class _Share(Record):
+    cells: Pointer[int]
+    bases: Annotated[Pointer[int], MEAN_OPERANDS]
+    constants: int
+    taken: Atomic
+
+
+@routine
+def _drain(share: _Share, scratch: int, thread: int) -> None:
+    cells = share.cells
+    while True:
+        first = fetch_add(share.taken, cells[_EACH])
+        if first >= cells[_COUNT]:
+            return
+        call_numba(
+            cells[_KERNEL],
+            cells,
+            share.bases,
+            share.constants,
+            first,
+            min(first + cells[_EACH], cells[_COUNT]),
+        )
+
+
+@routine
+def take_means(cells: Pointer[int], job: Job, constants: int, helpers: int) -> None:
+    """Of each reduction in a row of them, which ends with a 0."""
+    share = _Share()
+    while cells[_KERNEL]:
+        share.cells, share.constants, share.taken[0] = cells, constants, 0
+        for k in range(MEAN_OPERANDS):
+            share.bases[k] = job.addresses[cells[_OPERANDS + k]]
+        share_out(
+            address_of_routine(_drain), cast(int, share), 0, helpers if cells[_COUNT] > cells[_EACH] else 0
+        )
+        cells = cast(Pointer[int], cells + (_AXES + cells[_NDIM] * (1 + MEAN_OPERANDS)) * CELL)

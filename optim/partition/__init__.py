@@ -1,0 +1,1 @@
+"""Several algorithms as one optimizer, each for some of the paths."""

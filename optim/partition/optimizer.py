@@ -1,0 +1,121 @@
+"""The class itself."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NoReturn
+
+from ..checkpoint.config import config_of, encoded, register
+from ..groups import keyed_pairs
+from ..optimizer import Optimizer, stepper_of
+from ..options import OF_THE_WHOLE, GroupKey
+from ..stepper import Stepper
+from .plan import PartitionPlan
+from .settings import DEFAULTS, PartitionSettings, shared_options
+
+Parts = Mapping[Any, Optimizer] | Sequence[tuple[GroupKey, Optimizer]]
+
+
+class Partition(Optimizer):
+    """One optimizer that steps each path with the part whose key is the last to match it.
+
+        Partition({"*": AdamW(3e-4), "blocks/*/weight": Muon(0.02)}, clip_norm=1.0)
+
+    Keys are as in `groups`. The whole has `clip_norm`, `clip_value`, `loss_scale`, `skip_nonfinite` and
+    `accumulate`, the count and the state. Its `maximize`, `ema`, `bounds`, `state_dtype`, `rounding` and
+    `seed` apply to each part that has left them at the default. Other options are set on `parts[key]`.
+    """
+
+    def __init__(self, parts: Parts, **options: Any) -> None:
+        if not (pairs := keyed_pairs(parts, Optimizer)):
+            raise TypeError(
+                f'parts must map patterns to optimizers, as in {{"*": optim.AdamW()}}, not {parts!r}'
+            )
+        for key, part in pairs:
+            _check_part(key, part)
+        for name in options.keys() - DEFAULTS.keys():
+            if any(name in stepper_of(part).settings.as_given() for _, part in pairs):
+                raise TypeError(f"{name} is an option of each part, not of the Partition")
+        settings = PartitionSettings([(key, stepper_of(part).settings) for key, part in pairs], options)
+        self._pairs, self._stepper = (
+            [(key, part) for key, part in pairs],
+            Stepper(settings, 0.0, (), PartitionPlan),
+        )
+        for part, own in zip(dict.fromkeys(part for _, part in pairs), settings.parts(), strict=True):
+            stepper_of(part).join(weakref.ref(self._stepper), own.prefix)
+            self._stepper.silenced |= stepper_of(part).silenced
+
+    @property
+    def parts(self) -> Mapping[GroupKey, Optimizer]:
+        return MappingProxyType(dict(self._pairs))
+
+    @property
+    def lr(self) -> float:
+        _refuse("lr")
+
+    @lr.setter
+    def lr(self, value: Any) -> None:
+        _refuse("lr")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in DEFAULTS:
+            return self._stepper.assign(name, value)
+        if any(name in stepper_of(part).settings.as_given() for _, part in vars(self).get("_pairs", ())):
+            _refuse(name)
+        super().__setattr__(name, value)
+
+    def get_config(self) -> dict[str, Any]:
+        """A part that has several keys is spelt out at the first, whose position the others give."""
+        parts = [part for _, part in self._pairs]
+        listed = [
+            [encoded(key), part.get_config() if parts.index(part) == place else parts.index(part)]
+            for place, (key, part) in enumerate(self._pairs)
+        ]
+        config = config_of(Partition, "Partition", self._stepper.settings)
+        return config | {"options": {"parts": listed, **config["options"]}}
+
+    def __repr__(self) -> str:
+        given = self._stepper.settings.as_given().items()
+        changed = [f", {name}={value!r}" for name, value in given if value != DEFAULTS[name]]
+        return f"{type(self).__name__}({dict(self._pairs)!r}{''.join(changed)})"
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        options, state_dict, added_by_user = super().__getstate__()
+        copies = {part: _unstarted_copy(part) for _, part in self._pairs}
+        parts = [(key, copies[part]) for key, part in added_by_user.pop("_pairs")]
+        return options | {"parts": parts}, state_dict, added_by_user
+
+    def __setstate__(self, saved: tuple[Any, ...]) -> None:
+        options, state_dict, added_by_user = saved
+        Partition.__init__(self, **options)
+        self._stepper.load_state_dict(state_dict, copy=True, has_the_options=True)
+        vars(self).update(added_by_user)
+
+
+register(Partition, "Partition")
+
+
+def _refuse(option: str) -> NoReturn:
+    raise AttributeError(f"each part of a Partition has its own {option}; use opt.parts[key].{option}")
+
+
+def _check_part(key: GroupKey, part: Optimizer) -> None:
+    label, stepper = f"the part {key!r}", stepper_of(part)
+    if isinstance(part, Partition):
+        raise TypeError(f"{label} is a Partition itself; list its keys here instead")
+    if type(part).step is not Optimizer.step:
+        raise TypeError(f"{label} has a step of its own, which a Partition would not call")
+    if stepper.state.entries or stepper.sums or stepper.first_elements is not None:
+        raise ValueError(
+            f"{label} has state or is sharded already, but a Partition starts afresh; pass a new one"
+        )
+    for name in shared_options(stepper.settings):
+        if name in OF_THE_WHOLE and stepper.settings.values[name] != DEFAULTS[name]:
+            raise ValueError(f"{label} has {name}, which belongs to the whole; pass it to the Partition")
+
+
+def _unstarted_copy(part: Optimizer) -> Optimizer:
+    copy = type(part).__new__(type(part))
+    vars(copy).update(vars(part))
+    Optimizer.__init__(copy, **stepper_of(part).settings.as_given())
+    return copy
