@@ -40,20 +40,20 @@ def reciprocal(mean: float, c: Coefficients) -> float:
     return c.one / (c.least_mean if mean < c.least_mean else mean)
 
 
-def direction(grad: float, state: State, c: Coefficients) -> tuple[float, float]:
-    """With the variance that it was divided by."""
+def variances(grad: float, state: State, c: Coefficients) -> tuple[float, float]:
+    """To keep, and to divide by."""
     whole, row, column, per_mean = state
     variance = row * per_mean * column if math.isnan(whole) else fold(whole, grad * grad, c)
-    return grad / math.sqrt(c.least_variance if variance < c.least_variance else variance), variance
+    return variance, c.least_variance if variance < c.least_variance else variance
 
 
 def terms(param: float, grad: float, state: State, c: Coefficients) -> State:
-    return param, direction(grad, state, c)[0]
+    return param * param, grad / variances(grad, state, c)[1] * grad
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
-    change, variance = direction(grad, state, c)
-    return param - c.rate * change, (variance, state[1], state[2], state[3])
+    variance, divisor = variances(grad, state, c)
+    return param - c.rate * (grad / math.sqrt(divisor)), (variance, state[1], state[2], state[3])
 
 
 def check(o: Options) -> None:
@@ -72,7 +72,7 @@ def check(o: Options) -> None:
         "col_var": Margin(axis=-2, wide=True),
     },
     check=check,
-    sums=Factored(terms, 2, squared=True, fold=fold, derive=reciprocal),
+    sums=Factored(terms, 2, fold=fold, derive=reciprocal),
     defaults={"decoupled_weight_decay": True},
 )
 def adafactor(

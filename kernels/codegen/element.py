@@ -426,7 +426,11 @@ class Update:
         for name in variant.slots:
             if isinstance(variant.algorithm.slots[name], Average):
                 moved = b.fadd(before[name], b.fmul(state[name], b.fsub(param, before[name])))
-                state[name] = b.select(b.fcmp_ordered("==", state[name], real(1)), param, moved)
+                # Not a test of the gain alone, or the slot is only written, which CPUs foresee less well.
+                is_whole = b.and_(
+                    b.fcmp_ordered("==", state[name], real(1)), b.fcmp_unordered("!=", moved, param)
+                )
+                state[name] = b.select(is_whole, param, moved)
         slots, peak = self._state_to_store(formats, state, grad, noise)
         slots = [
             b.select(is_paused[name], before[name], new) for name, new in zip(before, slots, strict=True)

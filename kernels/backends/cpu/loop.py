@@ -26,11 +26,11 @@ from ...codegen.intrinsics import (
     Compiled,
     Context,
     Value,
+    cell,
     emits,
     float64s,
     higher,
     int64s,
-    jitable,
     pointer,
     raise_to,
     record_view,
@@ -42,11 +42,18 @@ from ...common.dtypes import ITEMSIZE
 from ...common.records import CELL, address_of
 from ...common.tables import Ledger, Norm, Triple, Work
 from .native import Native, caller, compile_native
-from .primitives import call_numba, prefer_wide_vectors, stack_cells, tuple_reader, vector_loop
+from .primitives import (
+    LANES,
+    add_lanes,
+    call_numba,
+    lane_sums,
+    prefer_wide_vectors,
+    tuple_reader,
+    vector_loop,
+)
 
 LOOP = types.void(types.int64, types.int64, types.int64, types.int64)
 call_loop = caller(LOOP)
-_NORM_LANES, _SURVEY_LANES = 32, 128  # Spelt out, so that the order of additions is the same on every CPU.
 
 
 def _width(variant: Variant) -> int:
@@ -134,18 +141,6 @@ def update_loop(variant: Variant) -> Native:
     return compile_native(build, LOOP, "update", variant.identity, cacheable=variant.algorithm.is_cacheable)
 
 
-@jitable
-def add_lanes(totals: int, count: int) -> float:
-    """Along a fixed tree. It overwrites them."""
-    cells = float64s(totals)
-    while count > 1:
-        half = count >> 1
-        count -= half
-        for k in range(half):
-            cells[k] += cells[count + k]
-    return float(cells[0])
-
-
 @cache
 def survey_loop(variant: Variant) -> Native:
     """Adds to the sums in the `Triple` at `argument`."""
@@ -153,38 +148,21 @@ def survey_loop(variant: Variant) -> Native:
     def build() -> Any:
         update, sum_count = Update(variant), len(variant.algorithm.first_progress.sums)
         read_addresses, read_constants = tuple_reader(len(variant.dtypes)), update.constants_reader()
-        new_totals, triple_at = stack_cells(sum_count * _SURVEY_LANES), record_view(Triple)
+        triple_at, where = record_view(Triple), types.UniTuple(types.int64, len(variant.dtypes))
 
-        @emits(
-            types.void,
-            types.int64,
-            types.UniTuple(types.int64, len(variant.dtypes)),
-            types.int64,
-            types.int64,
-            update.constants_type,
-        )
-        def add_run(
-            context: Context, b: Builder, totals: Value, at: Value, first: Value, count: Value, fixed: Value
-        ) -> None:
-            with vector_loop(b, count, 8) as turn:
-                for k, term in enumerate(update.terms(context, b, at, b.add(first, turn), fixed, 1)[0]):
-                    total = b.gep(pointer(b, totals, F64), [b.add(turn, I64(k * _SURVEY_LANES))])
-                    b.store(b.fadd(b.load(total), term), total)
+        @emits(types.void, types.int64, where, types.int64, update.constants_type)
+        def add_run(context: Context, b: Builder, row: Value, at: Value, count: Value, fixed: Value) -> None:
+            sums = lane_sums(
+                b, count, sum_count, lambda index: update.terms(context, b, at, index, fixed, 1)[0]
+            )
+            for k, own in enumerate(sums):
+                b.store(b.fadd(b.load(cell(b, row, k, F64)), own), cell(b, row, k, F64))
 
         def survey_run(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()
-            addresses, constants = (
-                read_addresses(operands),
-                read_constants(triple_at(argument, 0).constants, 0),
+            add_run(
+                argument, read_addresses(operands), count, read_constants(triple_at(argument, 0).constants, 0)
             )
-            totals, lanes = new_totals(), min(count, _SURVEY_LANES)
-            for k in range(sum_count):
-                for lane in range(lanes):
-                    float64s(totals)[k * _SURVEY_LANES + lane] = 0.0
-            for first in range(0, count, _SURVEY_LANES):
-                add_run(totals, addresses, first, min(_SURVEY_LANES, count - first), constants)
-            for k in range(sum_count):
-                float64s(argument)[k] += add_lanes(totals + k * _SURVEY_LANES * CELL, lanes)
 
         return survey_run
 
@@ -209,13 +187,7 @@ def _squares_adder(dtype: str, lanes: int) -> Compiled:
             for scale, total in zip(scales, totals, strict=True):
                 scaled = b.fmul(values, wide(scale))
                 b.store(b.fadd(b.load(total), b.fmul(scaled, scaled)), total)
-        sums = []
-        for total in totals:
-            parts = [b.extract_element(b.load(total), I32(lane)) for lane in range(lanes)]
-            while half := len(parts) // 2:
-                parts = [b.fadd(parts[lane], parts[half + lane]) for lane in range(half)]
-            sums.append(parts[0])
-        return context.make_tuple(b, result, sums)
+        return context.make_tuple(b, result, [add_lanes(b, b.load(total)) for total in totals])
 
     return add
 
@@ -225,14 +197,14 @@ def norm_loop(dtype: str) -> Native:
     """Adds to the three sums at `argument`."""
 
     def build() -> Any:
-        add_groups, add_singles = _squares_adder(dtype, _NORM_LANES), _squares_adder(dtype, 1)
+        add_groups, add_singles = _squares_adder(dtype, LANES), _squares_adder(dtype, 1)
         itemsize, all_three = ITEMSIZE[dtype], dtype == "float64"
 
         def add_squares(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()
-            address, groups, totals = int64s(operands)[0], count // _NORM_LANES, float64s(argument)
+            address, groups, totals = int64s(operands)[0], count // LANES, float64s(argument)
             body = add_groups(address, groups)
-            tail = add_singles(address + groups * _NORM_LANES * itemsize, count - groups * _NORM_LANES)
+            tail = add_singles(address + groups * LANES * itemsize, count - groups * LANES)
             derived = three_sums(body[0] + tail[0])
             for which in range(3):
                 totals[which] += body[which] + tail[which] if all_three else derived[which]

@@ -12,13 +12,14 @@ from ...codegen.margins import ADDRESSES, Means, advance
 from ...codegen.routines import address_of_routine, routine
 from ...common.records import CELL, Pointer, Record, record
 from ...common.tables import MEAN_OPERANDS, Job, Reduction
-from .loop import add_lanes
 from .native import Native, compile_native
 from .pool import share_out
 from .primitives import (
+    LANES,
     Atomic,
     call_numba,
     fetch_add,
+    lane_sums,
     prefer_wide_vectors,
     stack_cells,
     tuple_reader,
@@ -27,7 +28,7 @@ from .primitives import (
 
 # Which run of memory the source has: none, the summed axis, or the last of the others.
 _SCATTERED, _ALONG, _ACROSS = range(3)
-_LANES, _STRIP, _TASK = 32, 384, 1 << 14  # sums of one mean; means that are taken together; elements
+_STRIP, _TASK = 1536, 1 << 15  # means that are taken together; elements
 # A reduction's cells. Then come each other axis's size and strides, from the innermost.
 _KERNEL, _COUNT, _EACH, _LENGTH, _MODE, _NDIM, _OPERANDS = range(7)
 _STEPS = _OPERANDS + MEAN_OPERANDS
@@ -38,10 +39,10 @@ def reduction_cells(variant: Variant, reduction: Reduction) -> list[int]:
     shape, count, length = reduction.shape, math.prod(reduction.shape), reduction.length
     read = [k for k in range(MEAN_OPERANDS - 1) if k == 1 or (variant.l2 and not reduction.of_rows)]
     mode, each = _SCATTERED, max(_TASK // length, 1)
-    if length >= _LANES and all(reduction.steps[k] == reduction.itemsizes[k] for k in read):
+    if length >= LANES and all(reduction.steps[k] == reduction.itemsizes[k] for k in read):
         mode = _ALONG
     elif all(reduction.strides[k][-1] == reduction.itemsizes[k] for k in read):
-        mode, each = _ACROSS, max(each, _STRIP)
+        mode, each = _ACROSS, max(each, min(max(-(-count // 2), 128), _STRIP))
     kernel = _mean_loop(variant, reduction.of_rows, reduction.swapped).address
     cells = [kernel, count, each, length, mode, len(shape), *reduction.operands, *reduction.steps]
     for axis in reversed(range(len(shape))):
@@ -59,13 +60,17 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
         )
         read_constants, term, store = means.read_constants, means.term_reader(), means.storer()
 
-        @emits(types.void, types.int64, ADDRESSES, types.int64, types.int64, means.constants_type)
+        @emits(types.void, types.int64, ADDRESSES, types.int64, means.constants_type)
         def add_run(
-            context: Context, b: Builder, totals: Value, at: Value, first: Value, count: Value, fixed: Value
+            context: Context, b: Builder, totals: Value, at: Value, count: Value, fixed: Value
         ) -> None:
-            with vector_loop(b, count, 8) as turn:
+            with vector_loop(b, count, 16) as turn:
                 total = b.gep(pointer(b, totals, F64), [turn])
-                b.store(b.fadd(b.load(total), means.term(context, b, at, b.add(first, turn), fixed)), total)
+                b.store(b.fadd(b.load(total), means.term(context, b, at, turn, fixed)), total)
+
+        @emits(types.float64, ADDRESSES, types.int64, means.constants_type)
+        def sum_of_run(context: Context, b: Builder, at: Value, count: Value, fixed: Value) -> Value:
+            return lane_sums(b, count, 1, lambda index: [means.term(context, b, at, index, fixed)])[0]
 
         def take_means(row: int, bases: int, constants: int, number: int, end: int) -> None:
             prefer_wide_vectors()
@@ -80,20 +85,16 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
                     at = advance(at, read(row + (own + 1) * CELL), index)
                     if axis == 0 and mode == _ACROSS:
                         width = min(cells[own] - index, end - number, _STRIP)
-                for k in range(_LANES if mode == _ALONG else width):
+                for k in range(width):
                     float64s(totals)[k] = 0.0
                 if mode == _SCATTERED:
                     for k in range(length):
                         float64s(totals)[0] += term(advance(at, steps, k), 0, fixed)
                 elif mode == _ACROSS:
                     for k in range(length):
-                        add_run(totals, advance(at, steps, k), 0, width, fixed)
+                        add_run(totals, advance(at, steps, k), width, fixed)
                 else:
-                    whole = length & -_LANES
-                    for k in range(0, whole, _LANES):
-                        add_run(totals, at, k, _LANES, fixed)
-                    add_run(totals, at, whole, length - whole, fixed)
-                    float64s(totals)[0] = add_lanes(totals, _LANES)
+                    float64s(totals)[0] = sum_of_run(at, length, fixed)
                 for k in range(width):
                     store(advance(at, read(row + (_AXES + 1) * CELL), k), float64s(totals)[k] / length, fixed)
                 number += width

@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from llvmlite import ir
@@ -9,6 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from ...codegen.intrinsics import (
+    F64,
     I32,
     I64,
     Builder,
@@ -24,6 +26,7 @@ from ...codegen.routines import primitive
 from ...common.records import Pointer
 
 _INT = types.int64
+LANES = 32  # of a sum. Spelt out, so that the order of additions is the same on every CPU.
 
 
 Atomic = Annotated[Pointer[int], 1]
@@ -87,12 +90,45 @@ def vector_loop(b: Builder, count: Value, width: int) -> contextlib.AbstractCont
     return hinted_loop(b, count, ["vectorize.width", I32(width)], ["interleave.count", I32(1)])
 
 
+def add_lanes(b: Builder, vector: Value) -> Value:
+    """Along a fixed tree."""
+    while half := vector.type.count // 2:
+        masks = (ir.VectorType(I32, half)([*range(start, start + half)]) for start in (0, half))
+        vector = b.fadd(*(b.shuffle_vector(vector, vector, mask) for mask in masks))
+    return b.extract_element(vector, I32(0))
+
+
+def lane_sums(b: Builder, count: Value, sums: int, terms: Callable[[Value], Sequence[Value]]) -> list[Value]:
+    """Adds up each of `terms(index)` in float64, over `count` elements."""
+    totals = [cgutils.alloca_once_value(b, ir.VectorType(F64, LANES)(0.0)) for _ in range(sums)]
+
+    def add(first: Value, length: Value, width: int) -> None:
+        with hinted_loop(
+            b, length, ["vectorize.width", I32(width)], ["interleave.count", I32(1)], ["unroll.disable"]
+        ) as lane:
+            for total, term in zip(totals, terms(b.add(first, lane)), strict=True):
+                place = b.gep(b.bitcast(total, F64.as_pointer()), [lane], inbounds=True)
+                b.store(b.fadd(b.load(place), term), place)
+
+    whole = b.and_(count, I64(-LANES))
+    with cgutils.for_range_slice(b, I64(0), whole, I64(LANES)) as (first, _):
+        add(first, I64(LANES), LANES)
+    add(whole, b.sub(count, whole), 1)
+    return [add_lanes(b, b.load(total)) for total in totals]
+
+
 def prefetch(b: Builder, address: Value) -> None:
     """Start reading a cache line. Unlike a load, this may name memory that is not there."""
     kind = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I32, I32, I32])
     for_reading, into_level_two, as_data = I32(0), I32(2), I32(1)
     function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
     b.call(function, [pointer(b, address, I64), for_reading, into_level_two, as_data])
+
+
+@emits(types.void, _INT, _INT)
+def prefetch_run(context: Context, b: Builder, address: Value, size: Value) -> None:
+    with cgutils.for_range_slice(b, I64(0), size, I64(64)) as (offset, _):
+        prefetch(b, b.add(address, offset))
 
 
 _ARCHITECTURE = platform.machine().lower()

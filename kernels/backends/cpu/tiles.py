@@ -39,7 +39,7 @@ from ...common.tables import (
 )
 from .loop import call_loop
 from .native import Native, compile_native
-from .primitives import prefetch, stack_cells
+from .primitives import prefer_wide_vectors, prefetch, prefetch_run, stack_cells
 
 TILE = 1 << 16  # elements
 # A transposed buffer is read in runs as long as a strip is high; the others, as long as it is wide.
@@ -48,7 +48,7 @@ _PADDING = 16  # Keeps staged rows off the same cache sets.
 _OPERAND_SCRATCH = 8 * _STRIP_ROWS * (_STRIP_COLUMNS + _PADDING) + 64  # A strip is the largest tile.
 SCRATCH_BYTES = MAX_OPERANDS * _OPERAND_SCRATCH  # Only the part that is used becomes resident.
 _BLOCK = 16
-_ROWS_AHEAD, _PREFETCHED = 6, 512  # for rows that are scattered over a table; in bytes
+_ROWS_AHEAD, _PREFETCHED = 6, 512  # for scattered rows; in bytes, after which the CPU foresees the rest
 _INT = types.int64
 
 
@@ -110,12 +110,11 @@ def _transpose_block(context: Context, b: Builder, *arguments: Value) -> None:
             b.store(row, pointer(b, b.add(target, b.mul(target_pitch, I64(k))), line), align=1)
 
 
-@emits(types.void, _INT, _INT)
-def _prefetch_row(context: Context, b: Builder, address: Value, size: Value) -> None:
-    """Its start. The CPU foresees the rest of a long one."""
-    size = b.select(b.icmp_signed("<", size, I64(_PREFETCHED)), size, I64(_PREFETCHED))
-    with cgutils.for_range_slice(b, I64(0), size, I64(64)) as (offset, _):
-        prefetch(b, b.add(address, offset))
+@jitable
+def _is_one_to_a_row(geometry: Any, operand: int) -> bool:
+    """Such an operand is spread over one row of scratch at a time, unless the rows are short."""
+    at = flags_cell(geometry, operand)
+    return bool(not geometry[at + geometry[NDIM]] and geometry[at] & (STAGED | SWAPPED | WRITTEN) == STAGED)
 
 
 @jitable
@@ -127,8 +126,8 @@ def _stage(
     ndim, at = geometry[NDIM], flags_cell(geometry, operand)
     width, step, flags = geometry[SHAPE + ndim - 1], geometry[at + ndim], geometry[at]
     block_rows = block_columns = 0
-    if not step and not flags & (SWAPPED | WRITTEN):
-        for row in range(rows):
+    if _is_one_to_a_row(geometry, operand):
+        for row in range(rows if geometry[WHOLE_ROWS] else 0):
             first = base + byte_offset(geometry, operand, start + row * width, row_indices)
             _broadcast(first, scratch + row * pitch, columns, itemsize)
         return
@@ -169,6 +168,8 @@ def _build() -> Any:
         scratch: int,
     ) -> None:
         job, route, addresses = job_at(job_row, 0), route_at(route_row, 0), new_cells()
+        prefer_wide_vectors()
+        spread_from = int64s(new_cells())
         geometry, tile = int64s(route.geometry), (start, rows, columns, job.row_indices)
         pitch = columns if geometry[WHOLE_ROWS] else columns + _PADDING
         runs, length = (1, rows * columns) if geometry[WHOLE_ROWS] else (rows, columns)
@@ -181,7 +182,13 @@ def _build() -> Any:
             for run in range(0 if phase else runs):
                 position = start + run * route.width
                 for k in range(route.operand_count):
-                    if geometry[flags_cell(geometry, k)] & STAGED:
+                    if _is_one_to_a_row(geometry, k) and not geometry[WHOLE_ROWS]:
+                        place = scratch + k * _OPERAND_SCRATCH
+                        source = int64s(bases)[k] + byte_offset(geometry, k, position, job.row_indices)
+                        if not run or source != spread_from[k]:
+                            _broadcast(source, place, length, int64s(itemsizes)[k])
+                        spread_from[k] = source
+                    elif geometry[flags_cell(geometry, k)] & STAGED:
                         place = scratch + k * _OPERAND_SCRATCH + run * pitch * int64s(itemsizes)[k]
                     else:
                         place = int64s(bases)[k] + byte_offset(geometry, k, position, job.row_indices)
@@ -190,7 +197,9 @@ def _build() -> Any:
                         ahead = byte_offset(
                             geometry, k, position + _ROWS_AHEAD * route.width, job.row_indices
                         )
-                        _prefetch_row(int64s(bases)[k] + ahead, length * int64s(itemsizes)[k])
+                        prefetch_run(
+                            int64s(bases)[k] + ahead, min(length * int64s(itemsizes)[k], _PREFETCHED)
+                        )
                 call_loop(route.kernel, addresses, length, argument, job.noise_key + position)
 
     return run_tile
