@@ -13,7 +13,7 @@ from .. import kernels
 from ..kernels.api.declare import algorithm_of
 from ..kernels.backends.cuda.compiler import toolchain
 from ..kernels.codegen.definition import Algorithm
-from ..kernels.codegen.element import Variant
+from ..kernels.codegen.variant import Variant
 from ..kernels.common.dtypes import FLOATS
 from . import report
 

@@ -16,8 +16,8 @@ from ..kernels.backends.cpu.backend import CpuBackend
 from ..kernels.backends.cpu.loop import LOOP
 from ..kernels.backends.cpu.native import Native
 from ..kernels.backends.cpu.primitives import prefer_wide_vectors, tuple_reader
-from ..kernels.codegen.element import Operands
 from ..kernels.codegen.intrinsics import I32, Builder, Context, Value, emits, int64s
+from ..kernels.codegen.operands import Operands
 from ..kernels.common.counts import Counts
 from ..kernels.common.dtypes import ITEMSIZE
 from ..kernels.common.layout import CPU

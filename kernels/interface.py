@@ -8,7 +8,7 @@ from .api import options
 from .api.declare import algorithm, algorithm_of, spell_out
 from .api.threads import get_num_threads, set_num_threads
 from .backends import open_backend
-from .backends.arrays import Allocator, allocate_like, is_laid_out_like, on_host
+from .backends.arrays import Allocator, allocate_like, as_packed, is_laid_out_like, on_host
 from .backends.cpu.copies import RANGE, SKIP, ZEROS, converter, copy_ranges
 from .backends.cpu.pool import usable_cores
 from .backends.protocol import Backend
@@ -16,15 +16,27 @@ from .codegen import coefficients as rows
 from .codegen.definition import REQUIRED, Algorithm, Anchor, Average, Options, Progress, State
 from .codegen.noise import tensor_key
 from .codegen.verdict import MAGNIFY, SHRINK, Squares, add_sums, norm_of
+from .common import eight_bit
 from .common.counts import Counts
 from .common.dtypes import FLOATS, HALVES, ITEMSIZE, PARTS, RESIDUAL, float_name, numpy_dtype, state_type
-from .common.layout import CPU, Buffer, Layout, dense_strides, in_reals, is_c_contiguous, memory_order
+from .common.eight_bit import EIGHT_BIT
+from .common.layout import (
+    CPU,
+    Buffer,
+    Layout,
+    dense_strides,
+    in_bytes,
+    in_reals,
+    is_c_contiguous,
+    memory_order,
+)
 from .common.records import address_of
 from .common.result import StepResult
 from .common.signals import signals_deferred
 from .common.tables import GRAD, PARAM
 from .common.warning import warn_user
 from .interop.buffers import describe
+from .interop.eight_bit import EightBitArray
 from .interop.reader import Held
 from .interop.views import flat_view
 from .interop.watch import Watch
@@ -40,6 +52,7 @@ from .plan.walk import OWN_GRADIENTS
 
 __all__ = [
     "CPU",
+    "EIGHT_BIT",
     "FLOATS",
     "GRAD",
     "HALVES",
@@ -62,6 +75,7 @@ __all__ = [
     "Backend",
     "Buffer",
     "Counts",
+    "EightBitArray",
     "Held",
     "Layout",
     "Options",
@@ -85,6 +99,7 @@ __all__ = [
     "algorithm_of",
     "allocate_like",
     "arrays_by_path",
+    "as_packed",
     "beside_root",
     "check_average",
     "check_float",
@@ -93,12 +108,14 @@ __all__ = [
     "copy_ranges",
     "dense_strides",
     "describe",
+    "eight_bit",
     "extrapolate",
     "flat_view",
     "float_name",
     "functions",
     "gathered",
     "get_num_threads",
+    "in_bytes",
     "in_new_containers",
     "in_reals",
     "is_c_contiguous",

@@ -240,7 +240,7 @@ class Optimizer:
 
     def _refuse_if_owned(self, action: str) -> None:
         self._refuse_if_part(action)
-        if self._stepper.first_elements is not None:
+        if self._stepper.shares is not None:
             raise TypeError(
                 f"this optimizer holds one rank's share of the state; call {action} on its Sharded"
             )

@@ -1,15 +1,17 @@
 """An optimizer's plan: it gives each path that it meets its options, and any state that is missing."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..kernels.interface import (
+    ITEMSIZE,
     PARTS,
     RESIDUAL,
     Backend,
     Buffer,
+    EightBitArray,
     Held,
     Layout,
     Ranks,
@@ -29,6 +31,13 @@ from .settings import PathSettings, Settings
 from .state import State, check_slot_names, lasting_slots
 
 _SPARE_PATHS = 4096
+
+
+class Share(NamedTuple):
+    """Where an array stands in the tensor that it is only a part of."""
+
+    first: int
+    whole_size: int
 
 
 def check_tie(settings: Settings, plan: TreePlan, owner: int, index: int) -> None:
@@ -73,11 +82,10 @@ class OptimizerPlan(TreePlan):
 
 
 class Planner(OptimizerPlan):
-    def __init__(self, settings: Settings, state: State, first_elements: Mapping[str, int]) -> None:
-        """`first_elements` says where each array starts in its whole tensor, if it is only a share."""
+    def __init__(self, settings: Settings, state: State, shares: Mapping[str, Share]) -> None:
         super().__init__(settings.algorithm, state.counts, settings.is_guarded)
         self.state, self._settings, self._algorithm = state, settings, settings.algorithm
-        self._first_elements, self._deleted = first_elements, 0
+        self._shares, self._deleted = shares, 0
         self.adopted, self.rows = {}, OptionRows(self, settings)
 
     def refresh(self) -> bool:
@@ -164,8 +172,11 @@ class Planner(OptimizerPlan):
             ema="ema" in slots and "ema" in self._algorithm.features,
         )
         names = (*template.state, *["residual"] * is_compensated(template, param.layout))
-        self.meet(index, has_state=bool(names) and owner == index and not self._first_elements)
-        counter, key = self.state.counts.counter(path), tensor_key(path, self._first_elements.get(path, 0))
+        self.meet(index, has_state=bool(names) and owner == index and not self._shares)
+        counter, key = (
+            self.state.counts.counter(path),
+            tensor_key(path, self._shares[path].first if path in self._shares else 0),
+        )
         self.set_state(
             owner, self.template_number(template), group.number, counter, key, [slots[name] for name in names]
         )
@@ -185,7 +196,7 @@ class Planner(OptimizerPlan):
         for number, name in enumerate(needed):
             if name not in present:
                 shaped = layout._replace(shape=algorithm.shape_of(name, layout.shape) or ())
-                dtype = self._dtype_of(name, present, own, layout)
+                dtype = self._dtype_of(path, name, present, own, layout)
                 new[name] = self.allocate_like(shaped, dtype, self._initial(name, own, param), number)
         if own.ema is not None and "ema" not in present:
             new["ema"] = self.allocate_like(
@@ -195,13 +206,19 @@ class Planner(OptimizerPlan):
             new["residual"] = self.allocate_like(layout, RESIDUAL, 0.0, len(own.slots))
         return found if found is not None and not new else {**present, **new}
 
-    def _dtype_of(self, slot: str, present: Mapping[str, Any], own: PathSettings, param: Layout) -> str:
-        slots = self._algorithm.slots
-        if slots[slot].wide:
-            return state_type(param.dtype)
-        for sibling in (name for name in present if name in slots and not slots[name].wide):
-            return describe(present[sibling], "").layout.dtype
-        return state_type(param.dtype, own.given["state_dtype"])
+    def _dtype_of(
+        self, path: str, slot: str, present: Mapping[str, Any], own: PathSettings, param: Layout
+    ) -> str:
+        algorithm = self._algorithm
+        for sibling in (
+            ()
+            if slot in algorithm.wide_slots
+            else present.keys() & algorithm.slots.keys() - algorithm.wide_slots
+        ):
+            dtype = describe(present[sibling], "").layout.dtype
+            return algorithm.slots[slot].eight_bit_kind if ITEMSIZE.get(dtype) == 1 else dtype
+        size = self._shares[path].whole_size if path in self._shares else param.size
+        return algorithm.dtype_of(slot, param.dtype, size, own.given["state_dtype"])
 
     def _initial(self, slot: str, own: PathSettings, param: Buffer) -> Any:
         if (option := self._algorithm.slots[slot].initial) in (None, "param"):
@@ -227,7 +244,14 @@ class Planner(OptimizerPlan):
             is_alike = (own.dtype in PARTS) == (param.dtype in PARTS)
             dtype = state_type(param.dtype) if name in algorithm.wide_slots and is_alike else own.dtype
             is_mapped = isinstance(slots[name], np.memmap) and own.device == param.device
-            suits = is_laid_out_like(own, model) and dtype == own.dtype
+            is_coded = isinstance(
+                slots[name], EightBitArray
+            )  # and so in C order, whatever the parameter's is
+            suits = dtype == own.dtype and (
+                own.device == param.device if is_coded else is_laid_out_like(own, model)
+            )
             if not is_mapped and not suits and own.shape == model.shape:
-                slots[name] = self.allocate_like(model, dtype, on_host(buffer), number)
+                slots[name] = self.allocate_like(
+                    model, dtype, slots[name] if is_coded else on_host(buffer), number
+                )
                 self.state.changes.paths.discard(path)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..kernels.interface import REQUIRED, Algorithm, Options
+from ..kernels.interface import EIGHT_BIT, REQUIRED, Algorithm, Options
 from .groups import Membership, group_pairs
 from .options import (
     FEATURE_DEFAULTS,
@@ -171,6 +171,8 @@ class Settings:
         if algorithm.check and not stand_ins:  # Otherwise each step checks them.
             algorithm.check(options)
         slots = [n for n, slot in algorithm.slots.items() if not slot.when or given[slot.when]]
+        if given.get("state_dtype") in EIGHT_BIT:
+            algorithm.check_eight_bit(slots)
         given["lr"] = own_lr
         features = self.feature("ema", given), self.feature("bounds", given)
         return PathSettings(matches, given, options, tuple(slots), varying, *features)

@@ -27,7 +27,7 @@ from .checkpoint.config import encoded_option
 from .checkpoint.state_dicts import Saved
 from .locks import step_lock
 from .options import FIXED, OF_THE_WHOLE, DynamicScale, needs_steps
-from .planner import OptimizerPlan, Planner
+from .planner import OptimizerPlan, Planner, Share
 from .settings import Settings
 from .state import PathCounts, State
 
@@ -65,11 +65,11 @@ class Stepper:
         settings: Settings,
         clip_eps: float,
         silenced: Collection[str],
-        make_plan: Callable[[Settings, State, Mapping[str, int]], OptimizerPlan] = Planner,
+        make_plan: Callable[[Settings, State, Mapping[str, Share]], OptimizerPlan] = Planner,
     ) -> None:
         self.algorithm, self.settings, self.lock = settings.algorithm, settings, step_lock()
         self.silenced = set(silenced)  # the concerns that it never warns of
-        self.first_elements: dict[str, int] | None = None  # Set while Sharded owns it.
+        self.shares: dict[str, Share] | None = None  # Set while Sharded owns it.
         self.own_gradients: dict[str, Any] = {}  # that were their parameters' .grad, as weak references
         self.keeper: Keeper | None = None
         self.averaging = 0  # how many `averaged` blocks are open
@@ -177,8 +177,8 @@ class Stepper:
         plan, self._plan = self._plan, None
         if plan is None or plan.state is not self.state or not plan.refresh():
             self.state.changes.paths.clear()
-            first_elements = {} if self.first_elements is None else self.first_elements
-            self._equip(plan := self._make_plan(self.settings, self.state, first_elements))
+            shares = {} if self.shares is None else self.shares
+            self._equip(plan := self._make_plan(self.settings, self.state, shares))
         return plan
 
     def _equip(self, plan: OptimizerPlan) -> None:

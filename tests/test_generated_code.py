@@ -9,7 +9,7 @@ from numba.core.registry import cpu_target
 from fusestep import kernels
 from fusestep.bench.inspection import fullest_slots
 from fusestep.kernels.backends.cpu import loop, native
-from fusestep.kernels.codegen.element import Variant
+from fusestep.kernels.codegen.variant import Variant
 from support.devices import require_cuda_compiler
 from support.reference import DTYPES
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Options, Progress, State
+from ..codegen.definition import Magnitude, Options, Progress, State
 from .epsilon import beside_root
 
 
@@ -29,7 +29,7 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     return param - c.rate * m / peak, (m, peak)
 
 
-@algorithm(coefficients, rule)
+@algorithm(coefficients, rule, slots={"exp_inf": Magnitude()})
 def adamax(
     param: Buffers,
     grad: Buffers,

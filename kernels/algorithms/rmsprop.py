@@ -6,7 +6,7 @@ from typing import NamedTuple, Unpack
 import numpy as np
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Options, Progress, Slot, State
+from ..codegen.definition import Options, Progress, Slot, State, Subtracted
 from .epsilon import beside_root
 
 ZERO: float = np.float32(0)  # type: ignore[assignment]  # A plain 0 would widen float32 arithmetic.
@@ -60,7 +60,7 @@ def check(o: Options) -> None:
 
 SLOTS = {
     "square_avg": Slot(initial="initial_square_avg", squared=True),
-    "grad_avg": Slot(when="centered"),
+    "grad_avg": Subtracted(when="centered"),
     "momentum_buffer": Slot(when="momentum"),
 }
 

@@ -14,10 +14,11 @@ from numba.extending import overload
 from ..backends.cpu.primitives import stack_cells
 from ..codegen import coefficients
 from ..codegen.definition import Algorithm, Options
-from ..codegen.element import Update, Variant
+from ..codegen.element import Update
 from ..codegen.intrinsics import F64, I64, Builder, Compiled, Context, Value, cell, emits, float64s, jitable
 from ..codegen.noise import noise_key
 from ..codegen.snapshot import Snapshot
+from ..codegen.variant import Variant
 from ..common.records import CELL
 from ..common.tables import GRAD
 from .prange import aloud

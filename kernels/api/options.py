@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -11,7 +12,8 @@ import numpy as np
 
 from ..codegen.coefficients import UNBOUNDED
 from ..codegen.definition import Algorithm, Options
-from ..common.dtypes import float_name
+from ..common.dtypes import FLOATS, float_name
+from ..common.eight_bit import SIGNED
 
 ROUNDINGS = ("nearest", "stochastic", "compensated")
 _MAX_COUNT = 2**53  # Counts travel as float64.
@@ -107,7 +109,14 @@ def rounding(value: Any) -> str:
 def state_dtype(name: str, value: Any) -> str | None:
     if value is None:
         return None
-    return "param" if isinstance(value, str) and value.lower() == "param" else float_name(name, value)
+    if isinstance(value, str) and (bare := re.sub(r"[-_ ]", "", value.lower())) in ("param", SIGNED):
+        return bare
+    try:
+        return float_name(name, value)
+    except ValueError:
+        raise ValueError(
+            f'{name} must be one of {", ".join(FLOATS)}, "{SIGNED}" or "param", not {value!r}'
+        ) from None
 
 
 def decay(name: str, value: Any) -> float | None:

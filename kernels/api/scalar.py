@@ -11,8 +11,9 @@ from numba.extending import intrinsic
 from ..backends.cpu.loop import constants_for
 from ..codegen import coefficients as rows
 from ..codegen.definition import Algorithm
-from ..codegen.element import Update, Variant
+from ..codegen.element import Update
 from ..codegen.intrinsics import Builder, Compiled, Context, Value
+from ..codegen.variant import Variant
 from ..common.dtypes import HALVES, float_name
 from . import options
 from .declare import algorithm_of, needs_step_of

@@ -9,7 +9,8 @@ import numpy as np
 from ..backends import open_backend
 from ..backends.arrays import allocate_like, on_host
 from ..backends.protocol import Backend
-from ..common.dtypes import HALVES, PARTS, RESIDUAL, state_type
+from ..common.dtypes import HALVES, PARTS, RESIDUAL
+from ..common.eight_bit import SIGNED
 from ..interop.buffers import describe
 from ..plan.checks import check_float
 from ..plan.containers import lists_buffers
@@ -37,6 +38,8 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     } & algorithm.defaults.keys()
     values = {name: check.own_option(algorithm, name, given[name], algorithm.defaults[name]) for name in used}
     names = [name for name, slot in algorithm.slots.items() if not slot.when or values[slot.when]]
+    if dtype == SIGNED:
+        algorithm.check_eight_bit(names)
     names += ["ema"] * ("ema" in algorithm.features and options.get("ema_decay") is not None)
     is_compensated = check.rounding(options.get("rounding", declared["rounding"].default)) == "compensated"
     backends: dict[int, Backend] = {}
@@ -53,7 +56,7 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
                 content = on_host(buffer) if initial == "param" else values[initial] if initial else 0.0
                 if initial in values and layout.dtype in PARTS:
                     content = content * (1 + 1j)
-                own = state_type(layout.dtype, None if name in algorithm.wide_slots else dtype)
+                own = algorithm.dtype_of(name, layout.dtype, layout.size, dtype)
                 found[name] = allocate_like(
                     backends[layout.device], layout._replace(shape=shape), own, content, number
                 )

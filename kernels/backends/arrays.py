@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..common.dtypes import ITEMSIZE
-from ..common.layout import Buffer, Layout, dense_strides, make_layout, memory_order
+from ..common.eight_bit import BLOCK, EIGHT_BIT, encode
+from ..common.layout import Buffer, Layout, dense_strides, in_bytes, make_layout, memory_order
+from ..interop.eight_bit import EightBitArray
 from . import backend_type
 from .protocol import Backend
 
@@ -22,10 +25,24 @@ def is_laid_out_like(layout: Layout, model: Layout) -> bool:
     return layout.device == model.device and memory_order(layout) == memory_order(model)
 
 
-def allocate_like(
-    backend: Backend, model: Layout, dtype: str, content: float | NDArray[Any], number: int
-) -> Any:
+def allocate_like(backend: Backend, model: Layout, dtype: str, content: Any, number: int) -> Any:
     """The `number`-th array of state for a parameter: on its device, dense, and in its memory order."""
+    if dtype in EIGHT_BIT:
+        return EightBitArray(
+            allocate_like(backend, *as_packed(model, dtype, content), number), model.shape, dtype
+        )
     strides = dense_strides(model.shape, ITEMSIZE[dtype], memory_order(model))
     layout = make_layout(dtype, ITEMSIZE[dtype], model.shape, strides, model.device)
     return backend.allocate(layout, content, number)
+
+
+def as_packed(model: Layout, dtype: str, content: Any) -> tuple[Layout, str, Any]:
+    """The model, dtype and content of the bytes of 8-bit state."""
+    layout = in_bytes(model._replace(dtype=dtype))
+    if isinstance(content, EightBitArray):
+        content = content.packed()
+    elif isinstance(content, np.ndarray):
+        content = encode(content, dtype)
+    elif content != 0:
+        content = np.resize(encode(np.full(BLOCK, content), dtype), layout.size)
+    return layout, "uint8", content

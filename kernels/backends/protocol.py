@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from ..codegen.definition import Algorithm
-from ..codegen.element import Variant
+from ..codegen.variant import Variant
 from ..codegen.verdict import Squares
 from ..common.counts import Counts, Receipt
 from ..common.layout import Buffer, Layout

@@ -4,13 +4,15 @@ import collections
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
+from ..common.dtypes import PARTS, state_type
+from ..common.eight_bit import FEWEST_ELEMENTS, SIGNED, UNSIGNED
 from ..common.lazy import lazy
 from .snapshot import Snapshot
 from .sums import Factored, Sums, Transformed
@@ -53,6 +55,18 @@ class Slot:
     initial: str | None = None
     squared: bool = False
     wide: bool = False
+
+    @property
+    def eight_bit_kind(self) -> str:
+        return UNSIGNED if self.squared or isinstance(self, Magnitude) else SIGNED
+
+
+class Magnitude(Slot):
+    """A divisor that is never negative, though it is no square."""
+
+
+class Subtracted(Slot):
+    """Its square is taken from another slot, and the difference is a divisor."""
 
 
 class Maximum(Slot):
@@ -232,6 +246,36 @@ class Algorithm:
         if isinstance(own, Margin) and len(param) >= 2:
             return tuple(1 if axis == len(param) + own.axis else size for axis, size in enumerate(param))
         return None if isinstance(own, Margin) or (isinstance(own, Unfactored) and len(param) >= 2) else param
+
+    def dtype_of(self, slot: str, param: str, size: int, wanted: str | None) -> str:
+        """Of new state, for a parameter of that dtype and size."""
+        if slot in self.wide_slots or (wanted == SIGNED and (size < FEWEST_ELEMENTS or param in PARTS)):
+            return state_type(param)
+        return self.slots[slot].eight_bit_kind if wanted == SIGNED else state_type(param, wanted)
+
+    def check_eight_bit(self, slots: Collection[str]) -> None:
+        for name in slots:
+            if isinstance(slot := self.slots[name], Subtracted):
+                raise ValueError(
+                    f"{self.name} cannot learn with 8-bit state and {slot.when}: it would divide by a "
+                    "difference that is smaller than the rounding"
+                )
+            if slot.eight_bit_kind == SIGNED and not slot.wide and self._ignores_sign(name):
+                raise ValueError(
+                    f"{self.name} seems to keep squares in {name}, which 8-bit state could round down to 0; "
+                    f"declare it with slots={{{name!r}: kernels.Slot(squared=True)}}"
+                )
+
+    def _ignores_sign(self, slot: str) -> bool:
+        """Whether a gradient and its negative leave the same positive value there."""
+        zeros, place = (np.float64(0),) * (len(self.slots) + self.derives), [*self.slots].index(slot)
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):  # Its rule may run only compiled.
+            one, other = (
+                self._rule(np.float64(0), np.float64(grad), zeros, self.sample_coefficients)[1][place]
+                for grad in (1, -1)
+            )
+            return bool(one == other > 0)
+        return False
 
     @lazy
     def wide_slots(self) -> frozenset[str]:

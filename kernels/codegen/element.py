@@ -8,21 +8,21 @@ import functools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
-from ..common.dtypes import HALVES, ITEMSIZE, RESIDUAL, compute_type
-from ..common.tables import ALWAYS, FIRST_SLOT, GRAD, IF_MAGNIFIED, NEVER, PARAM, SURVEY, UPDATE
-from . import coefficients
-from .definition import Algorithm, Average, Exact, Margin, Maximum, Tally, Unfactored
+from ..common.dtypes import compute_type
+from ..common.tables import FIRST_SLOT, GRAD, PARAM, UPDATE
+from . import coefficients, eight_bit
+from .definition import Average, Maximum, Unfactored
 from .formats import LARGEST, STORAGE, Formats, top_binade
 from .intrinsics import (
+    F32,
     F64,
-    I16,
     I32,
     I64,
     Builder,
@@ -34,177 +34,16 @@ from .intrinsics import (
     emits,
     higher,
     on_gpu,
-    pointer,
     raise_to,
     scalar_loop,
 )
 from .noise import Noise, block_hash, pair, place_in_block, single, spread
+from .operands import InBlocks, Operands
 from .snapshot import Snapshot
 from .sums import Sums, Transformed
+from .variant import Variant
 
 _LITERALS = "A literal such as 1 or 0.5 widens float32: pass it in as a coefficient"
-
-
-class Variant(NamedTuple):
-    """All that an update kernel is specialised on."""
-
-    algorithm: Algorithm
-    param: str
-    grad: str
-    state: str
-    slots: tuple[str, ...]
-    rounding: str = "nearest"
-    clips: bool = False
-    zero_grads: bool = False
-    l2: bool = False  # weight decay that is added to the gradient
-    ema: bool = False
-    bounded: bool = False
-
-    @property
-    def keeps_param(self) -> bool:
-        return any(isinstance(slot, Tally) for slot in self.algorithm.slots.values())
-
-    @property
-    def is_exact(self) -> bool:
-        return any(isinstance(slot, Exact) for slot in self.algorithm.slots.values())
-
-    @property
-    def compensated(self) -> bool:
-        return self.rounding == "compensated" and self.param in HALVES
-
-    @property
-    def draws_noise(self) -> bool:
-        in_state = self.rounding != "nearest" and bool(self.narrow_slots) and self.state in HALVES
-        return in_state or (self.rounding == "stochastic" and self.param in HALVES)
-
-    @property
-    def narrow_slots(self) -> tuple[str, ...]:
-        """Those in the dtype `state`, whatever that is."""
-        return tuple(name for name in self.slots if not self.algorithm.slots[name].wide)
-
-    @property
-    def has_derived(self) -> bool:
-        has_margins = any(isinstance(self.algorithm.slots[name], Margin) for name in self.slots)
-        return has_margins or isinstance(self.algorithm.sums, Transformed)
-
-    def dtype_of(self, slot: str) -> str:
-        return compute_type(self.param) if self.algorithm.slots[slot].wide else self.state
-
-    def written(self, kind: int) -> tuple[bool, ...]:
-        """For each operand, whether the UPDATE or the SURVEY writes it."""
-        slots = [not isinstance(self.algorithm.slots[name], Margin) for name in self.slots]
-        kept = [not self.keeps_param, self.zero_grads, *slots, *[True] * self.ema]
-        kept += [not self.keeps_param] * self.compensated
-        derived = kind == SURVEY and isinstance(self.algorithm.sums, Transformed)
-        return (*(own and kind == UPDATE for own in kept), *[derived] * self.has_derived)
-
-    @property
-    def squared(self) -> tuple[str, ...]:
-        """The slots that hold squares of the gradient."""
-        return tuple(name for name in self.narrow_slots if self.algorithm.slots[name].squared)
-
-    @property
-    def overflows(self) -> int:
-        """When a finite gradient can become infinite on its way to the compute type."""
-        if self.param == "float64" or self.clips:
-            return NEVER
-        return ALWAYS if self.grad == "float64" else IF_MAGNIFIED
-
-    @property
-    def dtypes(self) -> tuple[str, ...]:
-        """Of each operand."""
-        real = compute_type(self.param)
-        others = [real] * self.ema + [RESIDUAL] * self.compensated + [real] * self.has_derived
-        return (self.param, self.grad, *map(self.dtype_of, self.slots), *others)
-
-    @property
-    def identity(self) -> tuple[object, ...]:
-        """Equal for variants that compile to the same code, in any process."""
-        algorithm, sample = self.algorithm, self.algorithm.sample_coefficients
-        present = tuple(
-            (name in self.slots, slot.squared, slot.wide, bool(slot.when), type(slot).__name__)
-            for name, slot in algorithm.slots.items()
-        )
-        rounding = self.rounding if any(dtype in HALVES for dtype in (self.param, self.state)) else "nearest"
-        names = getattr(sample, "_fields", len(sample))
-        switches = (self.clips, self.zero_grads, self.l2, self.ema, self.bounded)
-        sums = algorithm.sums and (
-            type(algorithm.sums).__name__,
-            algorithm.sums.count,
-            algorithm.sums.squared,
-        )
-        return (
-            [function.digest for function in algorithm.elementwise],
-            sums,
-            names,
-            self.dtypes,
-            present,
-            rounding,
-            switches,
-        )
-
-
-class Operands:
-    """Emits loads and stores of `lanes` neighbouring elements in each of a tensor's buffers."""
-
-    def __init__(self, builder: Builder, dtypes: Sequence[str], addresses: Value, index: Value, lanes: int):
-        self._b, self._dtypes, self._lanes = builder, dtypes, lanes
-        self._addresses, self._index = addresses, index
-
-    def load(self, operand: int) -> list[Value]:
-        b, words = self._b, []
-        for place, alignment in self._places(operand):
-            loaded = self._mark(b.load(place, align=alignment), operand)
-            if isinstance(loaded.type, ir.VectorType):
-                words += [b.extract_element(loaded, I32(lane)) for lane in range(loaded.type.count)]
-            else:
-                words.append(loaded)
-        if len(words) == self._lanes:
-            return words
-        return [b.trunc(b.lshr(word, I32(shift)), I16) for word in words for shift in (0, 16)]
-
-    def store(self, operand: int, values: Sequence[Value]) -> None:
-        b = self._b
-        if self._word(operand) == I32:
-            pairs = zip(values[::2], values[1::2], strict=True)
-            values = [b.or_(b.zext(low, I32), b.shl(b.zext(high, I32), I32(16))) for low, high in pairs]
-        remaining = iter(values)
-        for place, alignment in self._places(operand):
-            kind = place.type.pointee
-            if isinstance(kind, ir.VectorType):
-                packed = kind(ir.Undefined)
-                for lane in range(kind.count):
-                    packed = b.insert_element(packed, next(remaining), I32(lane))
-            else:
-                packed = next(remaining)
-            self._mark(b.store(packed, place, align=alignment), operand)
-
-    def _word(self, operand: int) -> Any:
-        """16-bit lanes move in pairs: NVVM splits a load that is cast to a vector of them."""
-        stored = STORAGE[self._dtypes[operand]]
-        return I32 if stored == I16 and self._lanes > 1 else stored
-
-    def _places(self, operand: int) -> list[tuple[Value, int]]:
-        """A pointer and its alignment for each access: up to 16 aligned bytes on CUDA, a word on the CPU."""
-        b, dtype, word = self._b, self._dtypes[operand], self._word(operand)
-        word_bytes, total = 4 if word == I32 else ITEMSIZE[dtype], ITEMSIZE[dtype] * self._lanes
-        base = pointer(b, b.extract_value(self._addresses, operand), STORAGE[dtype])
-        first = b.gep(base, [self._index], inbounds=True)
-        size = min(total, 16) if on_gpu(b) else word_bytes
-        kind = word if size == word_bytes else ir.VectorType(word, size // word_bytes)
-        first = b.bitcast(first, kind.as_pointer(first.type.addrspace))
-        alignment = size if on_gpu(b) else 1
-        return [(b.gep(first, [I64(part)], inbounds=True), alignment) for part in range(total // size)]
-
-    def _mark(self, access: Value, operand: int) -> Value:
-        """Plans refuse overlapping buffers. Told so, LLVM vectorises without checks of its own."""
-        if not on_gpu(self._b):
-            module = self._b.module
-            domain = module.add_metadata(["operands"])
-            scopes = [module.add_metadata([f"operand {k}", domain]) for k in range(len(self._dtypes))]
-            access.set_metadata("alias.scope", module.add_metadata([scopes.pop(operand)]))
-            access.set_metadata("noalias", module.add_metadata(scopes))
-        return access
 
 
 class Update:
@@ -262,9 +101,9 @@ class Update:
 
     def by_value(self, context: Context, b: Builder, values: Sequence[Value], fixed: Value) -> list[Value]:
         """One element's new weight and state, from its weight, gradient and state. None may be 16-bit."""
-        (weight, _, *state), _ = self._element(context, b, values, iter(()), fixed)
+        (weight, _, *state), _ = self._element(context, b, values, *single(b, I32(0), I32(0)), fixed)
         slots = dict(zip(self._variant.slots, state, strict=True))
-        return [weight, *(slots | self._mended(Formats(context, b), values[GRAD], slots)).values()]
+        return [weight, *(slots | self.mended(Formats(context, b), values[GRAD], slots)).values()]
 
     def run_updater(self) -> Compiled:
         """`update(addresses, count, constants)` for a run of elements that draw no noise."""
@@ -283,15 +122,25 @@ class Update:
         self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value, *noises: Noise
     ) -> Value:
         """Update one element for each of `noises`, from `index` on. Returns the state's greatest size."""
-        dtypes = self._variant.dtypes
-        operands = Operands(b, dtypes, addresses, index, len(noises))
-        loaded = [operands.load(operand) for operand in range(len(dtypes))]  # Every load before any store.
+        operands = Operands(b, self._variant.dtypes, addresses, index, len(noises))
+        columns, peak = self.results(context, b, operands, fixed, *noises)
+        self.store(operands, columns)
+        return peak
+
+    def results(
+        self, context: Context, b: Builder, operands: Operands, fixed: Value, *noises: Noise
+    ) -> tuple[list[Sequence[Value]], Value]:
+        """Each operand's new lanes, and the state's greatest size. 8-bit state has yet to be cut."""
+        loaded = [operands.load(operand) for operand in range(len(self._variant.dtypes))]
         lanes = zip(zip(*loaded, strict=True), noises, strict=True)
         results, peaks = zip(*(self._element(context, b, *lane, fixed) for lane in lanes), strict=True)
-        for operand, values in enumerate(zip(*results, strict=True)):
-            if self._variant.written(UPDATE)[operand]:
+        return [*zip(*results, strict=True)], functools.reduce(partial(higher, b), peaks)
+
+    def store(self, operands: Operands, columns: Sequence[Sequence[Value]]) -> None:
+        """All but 8-bit state, which needs its whole block."""
+        for operand, values in enumerate(columns):
+            if self._variant.written(UPDATE)[operand] and operand not in self._variant.eight_bit_operands:
                 operands.store(operand, values)
-        return functools.reduce(partial(higher, b), peaks)
 
     def may_have_overflowed(self, b: Builder, peak: Value) -> Value:
         return b.icmp_signed(">=", peak, peak.type(top_binade(self._variant.state, peak.type.width)))
@@ -312,12 +161,12 @@ class Update:
                 formats.widen(operands.load(place)[0], variant.dtypes[place])
                 for place in range(GRAD, FIRST_SLOT + len(variant.slots))
             )
-            for name, value in self._mended(
+            for name, value in self.mended(
                 formats, grad, dict(zip(variant.slots, state, strict=True))
             ).items():
                 operands.store(FIRST_SLOT + variant.slots.index(name), [formats.narrow(value, variant.state)])
 
-    def _mended(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
+    def mended(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
         variant, b = self._variant, formats.b
         largest = min(LARGEST[variant.state], LARGEST[str(self._real)])
         slots = {name: state[name] for name in variant.narrow_slots}
@@ -355,12 +204,19 @@ class Update:
         return kind, context.make_tuple(b, kind, own)
 
     def terms(
-        self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value, lanes: int
+        self,
+        context: Context,
+        b: Builder,
+        addresses: Value,
+        index: Value,
+        fixed: Value,
+        lanes: int,
+        blocks: InBlocks,
     ) -> list[list[Value]]:
         """What each of `lanes` elements adds to the sums, in float64."""
         variant, formats, algorithm = self._variant, Formats(context, b), self._variant.algorithm
         operands, found, sums = (
-            Operands(b, variant.dtypes, addresses, index, lanes),
+            Operands(b, variant.dtypes, addresses, index, lanes, blocks),
             [],
             cast(Sums, algorithm.sums),
         )
@@ -456,6 +312,12 @@ class Update:
         if variant.is_exact:
             return [formats.narrow(state[name], variant.state) for name in variant.slots], self.no_peak
         narrow = variant.narrow_slots
+        if variant.eight_bit_operands:
+            singles = {name: formats.convert(state[name], F32) for name in narrow}
+            if on_gpu(b):  # The CPU looks for an overflow afterwards, in the whole block.
+                singles = self.mended(formats, grad, singles)
+            shaken = {name: eight_bit.shaken(b, value, noise.on_a_ramp()) for name, value in singles.items()}
+            return [(state | shaken)[name] for name in variant.slots], self.no_peak
         sizes = {name: formats.size(state[name], name in variant.squared) for name in narrow}
         is_small = {name: formats.is_subnormal(sizes[name], variant.state) for name in narrow}
         # A square is flushed only with what it divides: the other slots, or else the gradient.

@@ -7,9 +7,10 @@ from numba import types
 
 from ..common.dtypes import ITEMSIZE, RESIDUAL, compute_type
 from ..common.tables import MEAN_OPERANDS
-from .element import Update, Variant
+from .element import Update
 from .formats import LARGEST, STORAGE, Formats
 from .intrinsics import F64, I64, Builder, Compiled, Context, Value, emit_call, emits, on_gpu, pointer
+from .variant import Variant
 
 ADDRESSES = types.UniTuple(types.int64, MEAN_OPERANDS)
 _PARAM, _SOURCE, _RESIDUAL, _TARGET = range(MEAN_OPERANDS)

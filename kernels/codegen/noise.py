@@ -6,9 +6,7 @@ every store an odd multiplier. Two neighbours share the word `multiplier * u`, w
 of that hash and their place in the block.
 """
 
-import itertools
 import zlib
-from collections.abc import Iterator
 
 from numba import types
 
@@ -16,7 +14,6 @@ from .intrinsics import I32, I64, Builder, Context, Value, emits
 
 BLOCK = 1024  # elements
 _GOLDEN_RATIO = 0x9E3779B1
-Noise = Iterator[Value]  # 16 bits for each of an element's stores
 
 
 def noise_key(name: object) -> int:
@@ -49,20 +46,34 @@ def spread(b: Builder, place: Value) -> Value:
     return b.mul(b.lshr(place, I32(1)), I32(_GOLDEN_RATIO))
 
 
-def _draws(b: Builder, block: Value, seed: Value, is_odd: Value) -> Noise:
-    scrambled = b.xor(seed, b.lshr(seed, I32(15)))
-    for store in itertools.count(1):
-        multiplier = b.or_(_mix(b, b.add(block, I32(store * _GOLDEN_RATIO % 2**32))), I32(1))
-        yield b.and_(b.lshr(b.mul(multiplier, scrambled), b.shl(is_odd, I32(4))), I32(0xFFFF))
+class Noise:
+    """One element's draws: another for each of its stores."""
+
+    def __init__(self, b: Builder, block: Value, seed: Value, place: Value) -> None:
+        self._b, self._block, self._seed, self._place, self._stores = b, block, seed, place, 0
+
+    def __next__(self) -> Value:
+        """16 bits."""
+        b = self._b
+        word = b.mul(b.or_(self._hash(), I32(1)), b.xor(self._seed, b.lshr(self._seed, I32(15))))
+        return b.and_(b.lshr(word, b.shl(b.and_(self._place, I32(1)), I32(4))), I32(0xFFFF))
+
+    def on_a_ramp(self) -> Value:
+        """32 bits for one addition. They are fair and new in each step, but related to the neighbours'."""
+        return self._b.add(self._hash(), self._b.mul(self._place, I32(_GOLDEN_RATIO)))
+
+    def _hash(self) -> Value:
+        self._stores += 1
+        return _mix(self._b, self._b.add(self._block, I32(self._stores * _GOLDEN_RATIO % 2**32)))
 
 
 def single(b: Builder, block: Value, place: Value) -> list[Noise]:
-    return [_draws(b, block, b.add(block, spread(b, place)), b.and_(place, I32(1)))]
+    return [Noise(b, block, b.add(block, spread(b, place)), place)]
 
 
 def pair(b: Builder, block: Value, seed: Value) -> list[Noise]:
-    """What `single` gives for an even place and the next. `seed` is `block` plus the place's spread."""
-    return [_draws(b, block, seed, I32(is_odd)) for is_odd in (0, 1)]
+    """The 16-bit draws of `single` for an even place and the next. `seed` is `block` plus their spread."""
+    return [Noise(b, block, seed, I32(is_odd)) for is_odd in (0, 1)]
 
 
 @emits(types.int64, types.float64, types.float64)

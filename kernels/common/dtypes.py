@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .eight_bit import EIGHT_BIT
+
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 HALVES = ("float16", "bfloat16")
 RESIDUAL = "int16"
@@ -15,6 +17,8 @@ ITEMSIZE = {
     "float16": 2,
     "bfloat16": 2,
     RESIDUAL: 2,
+    "uint8": 1,
+    **dict.fromkeys(EIGHT_BIT, 1),
     "complex128": 16,
     "complex64": 8,
 }

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from .dtypes import PARTS
+from .eight_bit import EIGHT_BIT, packed_size
 
 CPU = -1  # Any other device is a CUDA ordinal.
 DEFAULT_STREAM = 1  # CUDA's legacy stream
@@ -71,6 +72,13 @@ def in_reals(layout: Layout) -> Layout:
         return layout
     half = layout.itemsize // 2
     return make_layout(PARTS[layout.dtype], half, (*layout.shape, 2), (*layout.strides, half), *layout[4:])
+
+
+def in_bytes(layout: Layout) -> Layout:
+    """8-bit state as the run of bytes that it takes, with its blocks' headers."""
+    if layout.dtype not in EIGHT_BIT:
+        return layout
+    return make_layout("uint8", 1, (packed_size(layout.size),), None, layout.device, layout.writable)
 
 
 def is_c_contiguous(layout: Layout) -> bool:

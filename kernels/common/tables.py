@@ -15,8 +15,9 @@ UPDATE, MEASURE, CLEAR, SURVEY, MARGINS, PASSES = range(6)
 WHOLE_STEP, ONLY_COUNT = -1, -2  # in place of one pass
 # When a finite gradient can become infinite on its way to the compute type.
 NEVER, IF_MAGNIFIED, ALWAYS = range(3)
-STAGED, SWAPPED, WRITTEN, INDEXED = 1, 2, 4, 8  # An operand's flags in a geometry.
-NDIM, WHOLE_ROWS, SHAPE = range(3)  # A geometry's cells. After the shape: each operand's flags and strides.
+STAGED, SWAPPED, WRITTEN, INDEXED, IN_BLOCKS = 1, 2, 4, 8, 16  # An operand's flags in a geometry.
+# A geometry's cells. After the shape: each operand's flags and strides.
+NDIM, WHOLE_ROWS, BY_RANGES, SHAPE = range(4)
 
 
 class Geometry(NamedTuple):
@@ -31,8 +32,13 @@ class Geometry(NamedTuple):
     def transposes(self) -> bool:
         return any(abs(strides[-1]) > abs(strides[-2]) > 0 for strides in self.strides)
 
+    @property
+    def by_ranges(self) -> bool:
+        """Whether a tile is a range of elements, which may start in the middle of a row."""
+        return any(flags & IN_BLOCKS for flags in self.flags)
+
     def cells(self) -> list[int]:
-        cells = [len(self.shape), self.whole_rows, *self.shape]
+        cells = [len(self.shape), self.whole_rows, self.by_ranges, *self.shape]
         for flags, strides in zip(self.flags, self.strides, strict=True):
             cells += (flags, *strides)
         return cells
@@ -74,6 +80,7 @@ class Operand(Record):
     # If it has gaps, it keeps to the first `run` bytes of each `period`, counted from `low`.
     period: int
     run: int
+    header: int  # bytes before each block, if it is 8-bit
 
 
 @record

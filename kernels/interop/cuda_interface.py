@@ -37,7 +37,9 @@ _MOST_AXES = 16
 _LOW_HALF = 0xFFFFFFFF
 # Each is a dtype's code times 256, plus its size.
 _BY_TYPESTR = {
-    np.dtype(name).str: dtype_code(name) << 8 | size for name, size in ITEMSIZE.items() if name != "bfloat16"
+    np.dtype(name).str: dtype_code(name) << 8 | size
+    for name, size in ITEMSIZE.items()
+    if size > 1 and name != "bfloat16"
 }
 _BY_DTYPE: dict[Any, int] = {}  # for bfloat16, which the interface cannot name
 

@@ -45,7 +45,7 @@ class OwnArray:
 
     __slots__ = ("__dict__", "located")
 
-    def __init__(self, address: int, layout: Layout, stream: int) -> None:
+    def __init__(self, address: int, layout: Layout, stream: int | None) -> None:
         self.address, self.layout, self._stream, self._packed = address, layout, stream, packed(layout)
         self._place = Located(address, address_of(self._packed))
         self.located = int(address_of(self._place))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from ..codegen.definition import Algorithm
 from ..codegen.sums import Transformed
 from ..common.dtypes import FLOATS, PARTS, RESIDUAL, state_type
+from ..common.eight_bit import EIGHT_BIT
 from ..common.layout import CPU, Buffer, Layout, device_name, in_reals, overlaps_itself
 from ..interop.buffers import is_untyped
 
@@ -71,7 +72,10 @@ def check_slots(
     """Returns those that are not wide."""
     narrow = [own for name, own in slots.items() if not algorithm.slots[name].wide]
     for name, (layout, label) in slots.items():
-        check_float(layout, label)
+        if layout.dtype not in EIGHT_BIT:
+            check_float(layout, label)
+        elif layout.dtype != algorithm.slots[name].eight_bit_kind:
+            raise TypeError(f"{label} is {layout.dtype}, so it was made for another slot")
         if (shape := algorithm.shape_of(name, param.shape)) not in (param.shape, layout.shape):
             raise ValueError(
                 f"{label} has shape {layout.shape}, but must have {shape} for a parameter of {param.shape}"
@@ -81,7 +85,7 @@ def check_slots(
         if algorithm.slots[name].wide:
             if layout.dtype != (dtype := state_type(param.dtype)):
                 raise TypeError(f"{label} has dtype {layout.dtype}, but beside {param.dtype} must be {dtype}")
-        elif layout.dtype != narrow[0][0].dtype:
+        elif layout.dtype != narrow[0][0].dtype and not {layout.dtype, narrow[0][0].dtype} <= {*EIGHT_BIT}:
             raise TypeError(
                 f"{label} is {layout.dtype} and {narrow[0][1]} is {narrow[0][0].dtype}; "
                 "one tensor's state must share a dtype"

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ..codegen.definition import Margin
-from ..codegen.element import Variant
 from ..codegen.sums import Transformed
+from ..codegen.variant import Variant
 from ..common.dtypes import ITEMSIZE, compute_type
 from ..common.layout import Layout, make_layout
 from ..common.tables import FIRST_SLOT, GRAD, PARAM, Reduction

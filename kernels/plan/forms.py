@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from ..backends.protocol import Backend
 from ..codegen.definition import Algorithm
-from ..codegen.element import Variant
+from ..codegen.variant import Variant
 from ..common.dtypes import HALVES, PARTS, compute_type
-from ..common.layout import Buffer, Layout, extent, in_reals, make_layout
+from ..common.eight_bit import EIGHT_BIT, HEADER, SIGNED
+from ..common.layout import Buffer, Layout, extent, in_bytes, in_reals, make_layout
 from ..common.tables import FIRST_SLOT, GRAD, MARGINS, MEASURE, PARAM, SURVEY, UPDATE, Form, Operand
 from . import checks, factors
 from .geometry import gaps, line_up
@@ -61,12 +62,19 @@ def checked_variant(
     if template.ema:
         checks.check_average(*layouts[FIRST_SLOT + len(slots)], param)
     given = (param.dtype, layouts[GRAD][0].dtype, narrow[0][0].dtype if narrow else compute_type(param.dtype))
-    dtypes = [PARTS.get(dtype, dtype) for dtype in given]
+    dtypes = [SIGNED if dtype in EIGHT_BIT else PARTS.get(dtype, dtype) for dtype in given]
+    if dtypes[-1] == SIGNED:
+        algorithm.check_eight_bit(template.slots)
+        if some_rows:
+            raise TypeError(
+                f"{label} has Rows for a gradient, which 8-bit state cannot take; give it another state_dtype"
+            )
     if template.untyped and template.untyped not in dtypes:
         raise ValueError(
             f"dtype={template.untyped} is for untyped memory, but {label} is already {param.dtype}"
         )
-    if template.rounding == "compensated" and dtypes[-1] in HALVES and not template.has_step:
+    is_by_chance = dtypes[-1] == SIGNED or (template.rounding == "compensated" and dtypes[-1] in HALVES)
+    if is_by_chance and not template.has_step:
         raise TypeError(f"{narrow[0][1]} is rounded stochastically, which needs step= (counted from 1)")
     if is_compensated(template, param):
         if len(layouts) == FIRST_SLOT + len(template.state):
@@ -100,8 +108,10 @@ def build(
         form.in_float64, form.overflows = variant.param == "float64", variant.overflows
     for place, layout in enumerate(layouts):
         follows_size = any_size or (some_rows and place == GRAD)
-        span = () if follows_size else (*extent(layout), *gaps(layout))
-        form.operands[place] = Operand(layout.itemsize, written[place], *span)
+        span = () if follows_size else (*extent(in_bytes(layout)), *gaps(layout))
+        form.operands[place] = Operand(
+            layout.itemsize, written[place], *span, header=HEADER * (layout.dtype in EIGHT_BIT)
+        )
     if some_rows:  # Any number of them above 1 gives the same geometry.
         layouts[GRAD] = make_layout(layouts[GRAD].dtype, layouts[GRAD].itemsize, (2, *param.shape[1:]))
     if (

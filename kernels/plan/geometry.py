@@ -1,14 +1,16 @@
 """How the operands of one tensor line up in memory.
 
-Elements are visited in the first operand's memory order. When every operand is dense in that order, the
-tensor is flat and the loop needs only addresses. Otherwise a geometry has each operand's strides.
+Elements are visited in the first operand's memory order, or with 8-bit state in that state's, which is C's.
+When every operand is dense in that order, the tensor is flat and the loop needs only addresses. Otherwise a
+geometry has each operand's strides.
 """
 
 import functools
 import math
 
+from ..common.eight_bit import EIGHT_BIT
 from ..common.layout import Layout, dense_strides, memory_order
-from ..common.tables import INDEXED, STAGED, SWAPPED, WRITTEN, Geometry
+from ..common.tables import IN_BLOCKS, INDEXED, STAGED, SWAPPED, WRITTEN, Geometry
 
 _SHORT_ROW = 128  # Below this, a call of the loop for each row costs more than copying the rows together.
 
@@ -22,7 +24,10 @@ def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int
     """
     indexed = compact is not None
     full_shape = layouts[compact or 0].shape
-    axes = [axis for axis in memory_order(layouts[0]) if full_shape[axis] > 1 and (axis or not indexed)]
+    coded = [layout for layout in layouts if layout.dtype in EIGHT_BIT]
+    axes = [
+        axis for axis in memory_order((coded or layouts)[0]) if full_shape[axis] > 1 and (axis or not indexed)
+    ]
     merged: list[tuple[int, tuple[int, ...]]] = []  # Each axis's size, and its stride in each operand.
     for axis in axes:
         size, inner = full_shape[axis], tuple(layout.strides[axis] for layout in layouts)
@@ -40,13 +45,15 @@ def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int
 
     shape = tuple(size for size, _ in merged)
     strides = tuple(zip(*(per_operand for _, per_operand in merged), strict=True))
-    whole_rows = shape[-1] < _SHORT_ROW and not indexed
+    whole_rows = bool(coded) or (shape[-1] < _SHORT_ROW and not indexed)
     flags = []
     for number, (layout, own, itemsize) in enumerate(zip(layouts, strides, itemsizes, strict=True)):
         in_place = own == dense_strides(shape, itemsize) if whole_rows else own[-1] == itemsize
+        in_place |= layout.dtype in EIGHT_BIT or (whole_rows and shape[0] == 1 and own[1:] == (itemsize,))
         flags.append(
             STAGED * (layout.swapped or not in_place)
             | SWAPPED * layout.swapped
+            | IN_BLOCKS * (layout.dtype in EIGHT_BIT)
             | WRITTEN * written[number]
             | INDEXED * (indexed and number != compact)
         )

@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from ..backends.arrays import Allocator, allocate_like
 from ..codegen.coefficients import option_cells
 from ..codegen.definition import Algorithm
-from ..codegen.element import Variant
+from ..codegen.variant import Variant
 from ..common.counts import Counts
 from ..common.dtypes import RESIDUAL, compute_type
-from ..common.layout import Buffer, Layout
+from ..common.layout import Buffer, Layout, in_bytes
 from ..common.records import CELL, Table, address_of, object_at
 from ..common.tables import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, SURVEY, UPDATE, Form, Job
 from ..interop.buffers import read_as
+from ..interop.eight_bit import as_eight_bit
 from ..interop.reader import READ, WRITE, Held
 from . import checks, factors, forms
 from .admission import AGAIN
@@ -86,7 +87,7 @@ class Plan:
             self.counts.catch_up()
             self.counts.ledger.factor = weight
 
-    def allocate_like(self, param: Layout, dtype: str, content: float | NDArray[Any], number: int) -> Any:
+    def allocate_like(self, param: Layout, dtype: str, content: Any, number: int) -> Any:
         return self.allocator(self.engine.backend_for(param.device), param, dtype, content, number)
 
     def label(self, index: int, operand: int) -> str:
@@ -128,7 +129,8 @@ class Plan:
                 found.append((GRAD, Named(held.cleared[job.tensor], operands[GRAD].label), True))
         # Parameters come first, and explain the rest.
         found = sorted((item for item in found if item[1].buffer.layout.size), key=lambda item: item[0])
-        if pair := first_clash([named.buffer for _, named, _ in found], [written for *_, written in found]):
+        buffers = [named.buffer._replace(layout=in_bytes(named.buffer.layout)) for _, named, _ in found]
+        if pair := first_clash(buffers, [written for *_, written in found]):
             one, other = (found[number][1].label for number in pair)
             raise ValueError(
                 f"{one} and {other} share memory, and the step writes to it. Give each its own; a tied "
@@ -158,9 +160,13 @@ class Plan:
                 break
             is_read = self.frame.reads_only or (place == GRAD and not self.work.zero_grads)
             buffer = held.describe(value, label := self.label(index, place), READ if is_read else WRITE)
+            slot = (*[""] * FIRST_SLOT, *template.state, "")[place]
+            own = self.algorithm.slots.get(slot) if self.algorithm else None
+            if (
+                own and self.frame.borrows_state and buffer.layout.dtype == "uint8"
+            ):  # torch has no type for it.
+                buffer = as_eight_bit(buffer, operands[PARAM].buffer.layout.shape, own.eight_bit_kind, label)
             if template.untyped:
-                slot = (*[""] * FIRST_SLOT, *template.state, "")[place]
-                own = self.algorithm.slots.get(slot) if self.algorithm else None
                 dtype = compute_type(template.untyped) if (own.wide if own else slot) else template.untyped
                 own_shape = self.algorithm.shape_of(slot, shape) if self.algorithm and shape else shape
                 buffer = read_as(buffer, label, RESIDUAL if is_residual else dtype, own_shape)

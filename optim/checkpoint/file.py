@@ -16,13 +16,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.interface import PARTS, describe, in_reals, numpy_dtype
+from ...kernels.interface import EIGHT_BIT, PARTS, EightBitArray, describe, in_bytes, in_reals, numpy_dtype
 from .drafts import File, replacing
 from .state_dicts import as_complex, as_reals, host_array
 
 FORMAT, VERSION = "fusestep", 2
-_FEATURES: frozenset[str] = frozenset()  # that a file may require, and this version knows
-_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int16": "I16"}
+_FEATURES: frozenset[str] = frozenset({"8bit"})  # that a file may require, and this version knows
+_CODES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "int16": "I16",
+    "uint8": "U8",
+}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
 
@@ -61,6 +68,9 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
     if paired := [name for name, (_, layout) in arrays.items() if layout.dtype in PARTS]:
         metadata["complex"] = json.dumps(paired)
         arrays = {name: (array, in_reals(layout)) for name, (array, layout) in arrays.items()}
+    if coded := {name: [own.dtype, own.shape] for name, (_, own) in arrays.items() if own.dtype in EIGHT_BIT}:
+        metadata |= {"requires": '["8bit"]', "8bit": json.dumps(coded)}
+        arrays = {name: (array, in_bytes(layout)) for name, (array, layout) in arrays.items()}
     header: dict[str, Any] = {"__metadata__": metadata}
     order, end = sorted(arrays, key=lambda name: -arrays[name][1].itemsize), 0  # which aligns them all
     for name in order:
@@ -77,7 +87,8 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
         draft.write(encoded_header())
         fingerprints = {}
         for name in order:
-            on_host = as_reals(host_array(arrays[name][0], copy=False))
+            array = arrays[name][0]
+            on_host = array.packed() if name in coded else as_reals(host_array(array, copy=False))
             fingerprints[name] = _fingerprint(on_host)
             draft.write(_bytes_of(on_host))
             del on_host  # Before the next is made.
@@ -129,15 +140,17 @@ def read(file: File) -> Contents:
             stream.seek(_LENGTH.size + _LENGTH.unpack(stream.read(_LENGTH.size))[0])
             has_checksum = metadata["version"] != "1" or "checksum" in metadata
             paired = set(json.loads(metadata.get("complex", "[]")))
+            coded = json.loads(metadata.get("8bit", "{}"))
             for name, code, shape in tensors:
                 array = np.empty(math.prod(shape), numpy_dtype(_DTYPES[code])).reshape(shape)
                 if stream.readinto(_bytes_of(array)) != array.nbytes:
                     raise ValueError("it is cut short")
                 path, _, slot = name.removeprefix("state/").rpartition("/")
-                state_dict["state"][path][slot], fingerprints[name] = (
-                    as_complex(array) if name in paired else array,
-                    has_checksum and _fingerprint(array),
-                )
+                fingerprints[name], own = has_checksum and _fingerprint(array), state_dict["state"][path]
+                if name in coded:
+                    own[slot] = EightBitArray(array, tuple(coded[name][1]), coded[name][0])
+                else:
+                    own[slot] = as_complex(array) if name in paired else array
             is_intact = not has_checksum or metadata["checksum"] == _checksum(metadata, fingerprints)
             return Contents(json.loads(metadata["config"]), state_dict, is_intact)
         except (KeyError, TypeError, AttributeError, RecursionError) as error:

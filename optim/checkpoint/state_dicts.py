@@ -10,6 +10,7 @@ from ...kernels.interface import (
     CPU,
     RESIDUAL,
     Algorithm,
+    EightBitArray,
     check_float,
     describe,
     numpy_dtype,
@@ -39,14 +40,19 @@ class Saved(NamedTuple):
 
 def _checked(array: Any, path: str, slot: str) -> Any:
     label = f"the state {slot!r} of {path!r}"
-    if (slot, (layout := describe(array, label).layout).dtype) != ("residual", RESIDUAL):
+    if not isinstance(array, EightBitArray) and (slot, (layout := describe(array, label).layout).dtype) != (
+        "residual",
+        RESIDUAL,
+    ):
         check_float(layout, label)
     return array
 
 
-def host_array(array: Any, copy: bool) -> NDArray[Any]:
+def host_array(array: Any, copy: bool) -> Any:
     """In C order and this machine's byte order, which is all that a safetensors file can hold."""
     buffer = describe(array, "")
+    if isinstance(array, EightBitArray):
+        return array.copy() if copy or buffer.layout.device != CPU else array
     must_copy = copy and buffer.layout.device == CPU
     return np.array(on_host(buffer), numpy_dtype(buffer.layout.dtype), order="C", copy=must_copy or None)
 
@@ -187,4 +193,4 @@ def _in_one_dtype(slots: dict[str, NDArray[Any]], names: Collection[str]) -> dic
     if len(dtypes) < 2:
         return slots
     wide = np.result_type("float32", *(dtype for dtype in dtypes if dtype != "bfloat16"))
-    return {slot: array.astype(wide, copy=False) if slot in names else array for slot, array in slots.items()}
+    return {slot: np.asarray(array, wide) if slot in names else array for slot, array in slots.items()}

@@ -10,12 +10,14 @@ import numpy as np
 
 from ...kernels.interface import (
     OWN_GRADIENTS,
+    EightBitArray,
     Held,
     Ranks,
     Squares,
     StepResult,
     add_sums,
     address_of,
+    eight_bit,
     gathered,
     get_num_threads,
     in_new_containers,
@@ -71,7 +73,7 @@ class Sharded:
         with together(comm) as facts:
             if (
                 not isinstance(opt, Optimizer)
-                or stepper_of(opt).first_elements is not None
+                or stepper_of(opt).shares is not None
                 or stepper_of(opt).whole()
             ):
                 raise TypeError(f"opt must be an optimizer that is not sharded yet, not {opt!r}")
@@ -89,7 +91,7 @@ class Sharded:
         self._last_tensors: bytes | None = None
         self._is_steady = False  # Set only from what all ranks have seen, so it is the same on all.
         self._split(whole, has_the_options=True)
-        self._stepper.first_elements, self._stepper.is_owned = self._shares.first_elements, True
+        self._stepper.shares, self._stepper.is_owned = self._shares.by_path, True
         _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
 
     def step(self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False) -> StepResult:
@@ -181,9 +183,8 @@ class Sharded:
             shares.start_over()
             for path in self._comm.bcast(list(shapes)):
                 has_state = [*saved.entries[path]] != [SUM] or shares.needs_state(path)
-                start, stop = shares.partition.bounds(path, math.prod(shapes[path]), has_state)[
-                    rank : rank + 2
-                ]
+                unit = shares.unit_of(path, size := math.prod(shapes[path]), saved.entries[path])
+                start, stop = shares.partition.bounds(path, size, has_state, unit)[rank : rank + 2]
                 saved.entries[path] = {
                     slot: flat_copy(array, start, stop) for slot, array in saved.entries[path].items()
                 }
@@ -327,17 +328,18 @@ class Sharded:
                     raise ValueError(
                         f"the state {slot!r} of {path!r} does not have the shape of this rank's share"
                     )
-            wholes = {
-                key: np.empty(self._shares.shapes[key[0]], share.dtype)
-                for key, share in shares.items()
-                if keep
-            }
+            coded = {key: share.kind for key, share in shares.items() if isinstance(share, EightBitArray)}
+            for key in coded:
+                shares[key], bounds[key] = shares[key].packed(), [*map(eight_bit.packed_size, bounds[key])]
+            wholes = {key: np.empty(bounds[key][-1], share.dtype) for key, share in shares.items() if keep}
         for dtype in sorted({share.dtype.name for share in shares.values()}):
             keys = [key for key, share in shares.items() if share.dtype.name == dtype]
             buckets = Buckets(self._comm, np.array([bounds[key] for key in keys]), dtype, Memory())
             targets = Wholes(np.array([address_of(wholes[key]) for key in keys]), {}) if keep else None
             buckets.gather(np.array([address_of(shares[key]) for key in keys]), targets)
-        for (path, slot), whole in wholes.items():
+        for (path, slot), flat in wholes.items():
+            shape, kind = self._shares.shapes[path], coded.get((path, slot))
+            whole: Any = EightBitArray(flat, shape, kind) if kind else flat.reshape(shape)
             taken["state"][path][slot] = (
                 state_dicts.as_complex(whole) if path in self._shares.complex_paths else whole
             )

@@ -2,13 +2,23 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.interface import PARTS, Layout, Template, in_reals, is_compensated
+from ...kernels.interface import (
+    EIGHT_BIT,
+    PARTS,
+    EightBitArray,
+    Layout,
+    Template,
+    eight_bit,
+    in_reals,
+    is_compensated,
+)
+from ..planner import Share
 from ..stepper import Stepper
 
 Array = NDArray[Any]
@@ -26,16 +36,17 @@ class Partition:
         """In the order that they were met."""
         return [path for path, _ in self._bounds]
 
-    def bounds(self, path: str, size: int, takes_its_turn: bool = True) -> Bounds:
+    def bounds(self, path: str, size: int, takes_its_turn: bool = True, unit: int = 1) -> Bounds:
         """All ranks must ask for new tensors in the same order.
 
         A checkpoint has that order only for tensors with state, so the others go by their path instead.
+        Shares start at multiples of `unit`.
         """
         if (path, size) not in self._bounds:
-            each, left_over = divmod(size, self._ranks)
+            each, left_over = divmod(-(-size // unit), self._ranks)
             first = self._next if takes_its_turn else zlib.crc32(path.encode(errors="replace"))
             sizes = [each + ((rank - first) % self._ranks < left_over) for rank in range(self._ranks)]
-            self._bounds[path, size] = [0, *np.cumsum(sizes).tolist()]
+            self._bounds[path, size] = [0, *np.minimum(np.cumsum(sizes) * unit, size).tolist()]
             self._next = (self._next + left_over * takes_its_turn) % self._ranks
         return self._bounds[path, size]
 
@@ -67,7 +78,9 @@ def beside(array: Array, start: int, run: Array) -> Iterator[tuple[Array, Array]
         done += box.size
 
 
-def flat_copy(array: Array, start: int, stop: int) -> Array:
+def flat_copy(array: Any, start: int, stop: int) -> Any:
+    if isinstance(array, EightBitArray):
+        return array.flat_copy(start, stop)
     run = np.empty(stop - start, array.dtype)
     for box, part in beside(array, start, run):
         part[...] = box
@@ -83,7 +96,7 @@ class Shares:
         self.partition = Partition(self._ranks)
         self.shapes: dict[str, tuple[int, ...]] = {}  # of the whole tensors that the state is a share of
         self.complex_paths: set[str] = set()  # Their shapes have a last axis, of the two parts.
-        self.first_elements: dict[str, int] = {}
+        self.by_path: dict[str, Share] = {}
 
     def start_over(self) -> None:
         self.partition = Partition(self._ranks)
@@ -96,6 +109,16 @@ class Shares:
         own = self._stepper.settings.for_path(path)
         return bool(own.slots) or own.ema is not None
 
+    def unit_of(self, path: str, size: int, slots: Mapping[str, Any]) -> int:
+        """8-bit state is split between its blocks, which are then the same on any number of ranks."""
+        is_due = (
+            self._stepper.settings.for_path(path).given["state_dtype"] in EIGHT_BIT
+            and size >= eight_bit.FEWEST_ELEMENTS
+        )
+        return (
+            eight_bit.BLOCK if is_due or any(isinstance(own, EightBitArray) for own in slots.values()) else 1
+        )
+
     def bounds_for(self, path: str, param: Layout) -> Bounds:
         own, is_complex, param = self._stepper.settings.for_path(path), param.dtype in PARTS, in_reals(param)
         self.check_shape(path, param.shape)
@@ -103,8 +126,11 @@ class Shares:
             raise TypeError(f"parameter {path!r} is complex, so its state cannot be 16-bit; give it a group")
         (self.complex_paths.add if is_complex else self.complex_paths.discard)(path)
         has_residual = is_compensated(Template(rounding=own.given["rounding"]), param)
-        bounds = self.partition.bounds(path, param.size, self.needs_state(path) or has_residual)
-        if self.first_elements.get(path, bounds[self._rank]) != bounds[self._rank]:
+        bounds = self.partition.bounds(
+            path, param.size, self.needs_state(path) or has_residual, self.unit_of(path, param.size, {})
+        )
+        share = Share(bounds[self._rank], 0 if is_complex else param.size)  # Complex state is never 8-bit.
+        if self.by_path.get(path, share) != share:
             self._stepper.state.changes.paths.add(path)  # Its noise starts elsewhere.
-        self.shapes[path], self.first_elements[path] = param.shape, bounds[self._rank]
+        self.shapes[path], self.by_path[path] = param.shape, share
         return bounds

@@ -105,7 +105,7 @@ def _check_part(key: GroupKey, part: Optimizer) -> None:
         raise TypeError(f"{label} is a Partition itself; list its keys here instead")
     if type(part).step is not Optimizer.step:
         raise TypeError(f"{label} has a step of its own, which a Partition would not call")
-    if stepper.state.entries or stepper.sums or stepper.first_elements is not None:
+    if stepper.state.entries or stepper.sums or stepper.shares is not None:
         raise ValueError(
             f"{label} has state or is sharded already, but a Partition starts afresh; pass a new one"
         )

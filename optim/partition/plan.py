@@ -4,16 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...kernels.interface import Backend, Counts, Held, Ranks, StepResult, Template
-from ..planner import OptimizerPlan, Planner, check_tie
+from ..planner import OptimizerPlan, Planner, Share, check_tie
 from ..settings import Settings
 from ..state import State
 
 
 class _Part(Planner):
-    def __init__(
-        self, whole: Settings, own: Settings, state: State, first_elements: Mapping[str, int]
-    ) -> None:
-        super().__init__(own, state, first_elements)
+    def __init__(self, whole: Settings, own: Settings, state: State, shares: Mapping[str, Share]) -> None:
+        super().__init__(own, state, shares)
         self._whole, self._own, self.frame.is_part, self.suspicions.is_on = whole, own, True, False
         if carries := own.algorithm.carries:
             self.work.first_carried += whole.algorithm.carries.index(own.prefix + carries[0])
@@ -26,10 +24,10 @@ class _Part(Planner):
 
 
 class PartitionPlan(OptimizerPlan):
-    def __init__(self, settings: Settings, state: State, first_elements: Mapping[str, int]) -> None:
+    def __init__(self, settings: Settings, state: State, shares: Mapping[str, Share]) -> None:
         super().__init__(None, Counts(), guarded=False)
-        self.state, self._settings, self._is_of_shares = state, settings, bool(first_elements)
-        self._parts = [_Part(settings, own, state, first_elements) for own in settings.parts()]
+        self.state, self._settings, self._is_of_shares = state, settings, bool(shares)
+        self._parts = [_Part(settings, own, state, shares) for own in settings.parts()]
         self._backends: list[list[Backend]] = []
         self.adopted = {}
         self.template_number(Template())

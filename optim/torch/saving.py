@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...kernels.interface import eight_bit
 from ..accumulation import SUM
 from ..optimizer import Optimizer, declaration_of
 from ..options import DynamicScale, needs_steps, value_at
@@ -98,7 +99,12 @@ def loaded_entry(
     algorithm = stepper.algorithm
     shapes = {name: algorithm.shape_of(name, tuple(param.shape)) for name in (*slot_names(stepper), SUM)}
     for name, value in slots.items():
-        if not isinstance(value, torch.Tensor) or value.shape != shapes[name]:
+        is_coded = (
+            getattr(value, "dtype", None) == torch.uint8
+            and name in algorithm.slots.keys() - algorithm.wide_slots
+        )
+        shape = (eight_bit.packed_size(param.numel()),) if is_coded else shapes[name]
+        if not isinstance(value, torch.Tensor) or value.shape != shape:
             found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
             raise ValueError(
                 f"{name} in {label} is {found}, but the parameter has shape {tuple(param.shape)}"

@@ -81,7 +81,7 @@ class StateMirror:
         """Move the state that the stepper has made into `opt.state`."""
         for path in paths:
             param, slots = self._params[path], self._entries[path]
-            is_rounded = any(own.element_size() == 2 for own in (param, *slots.values()))
+            is_rounded = any(own.element_size() <= 2 for own in (param, *slots.values()))
             if (scalars := self._scalars_of(path) if self._always_counts or is_rounded else {}) or slots:
                 entry = self.source[0].setdefault(param, {})
                 entry.update(scalars)

@@ -5,7 +5,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...kernels.interface import CPU, ITEMSIZE, Backend, Layout, allocate_like, dense_strides, memory_order
+from ...kernels.interface import (
+    CPU,
+    EIGHT_BIT,
+    ITEMSIZE,
+    Backend,
+    Layout,
+    allocate_like,
+    as_packed,
+    dense_strides,
+    memory_order,
+)
 
 
 def _over(array: np.ndarray[Any, Any]) -> Any:
@@ -17,6 +27,8 @@ def _over(array: np.ndarray[Any, Any]) -> Any:
 def allocate(backend: Backend, model: Layout, dtype: str, content: Any, number: int) -> Any:
     """On a GPU from torch's pool. On the CPU from ours, which keeps a tensor's slots out of each other's way
     in the cache."""
+    if dtype in EIGHT_BIT:  # Plain bytes, which all of torch's tools can save and move.
+        model, dtype, content = as_packed(model, dtype, content)
     if model.device == CPU:
         return _over(allocate_like(backend, model, dtype, content, number))
     strides = [

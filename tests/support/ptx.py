@@ -92,6 +92,17 @@ class Function:
         self.barriers += 1
         return f"return {self.barriers}; case {self.barriers}:;"
 
+    def do_shfl(self, name, modifiers, targets, source, bits_apart, clamp, members):
+        """As two barriers of the whole block, which is stricter than a GPU."""
+        if modifiers != ["sync", "bfly", "b32"]:
+            raise ValueError(modifiers)
+        theirs = f"shuffled[thread ^ {self.read(bits_apart, 'u32')}]"
+        give, take = (
+            f"shuffled[thread] = {self.read(source, 'u32')};",
+            self.write(targets.partition("|")[0], "u32", theirs),
+        )
+        return " ".join(f"{code} {self.do_bar(name, (), 0)}" for code in (give, take))
+
     def do_call(self, name, modifiers, result, callee, arguments):
         given = ", ".join(self.cell(argument) for argument in ["unused", *parts(arguments)])
         target = self.cell(parts(result)[0])

@@ -19,6 +19,7 @@ enum { FINE, MISALIGNED, OUT_OF_BOUNDS, DIVERGENT_BARRIER, FINISHED = -1 };
 
 static u64 block, block_size, *ranges, range_count, fault, fault_address;
 static u8 shared[SHARED_BYTES + 16], sink[16];
+static u32 shuffled[MAX_THREADS];
 static Register *arguments, registers[MAX_THREADS][REGISTERS];
 static int resume(Register *r, u64 thread, int barrier);
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from ...codegen import coefficients
 from ...codegen.definition import Algorithm
-from ...codegen.element import Variant
 from ...codegen.routines import entry
+from ...codegen.variant import Variant
 from ...codegen.verdict import Squares
 from ...common.counts import Counts
 from ...common.dtypes import numpy_dtype

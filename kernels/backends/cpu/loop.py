@@ -6,6 +6,7 @@ so the code that shares out pieces is compiled once and calls them by address.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -16,7 +17,7 @@ from numba.core import cgutils
 
 from ...codegen import coefficients
 from ...codegen.definition import Algorithm
-from ...codegen.element import Update, Variant
+from ...codegen.element import Update
 from ...codegen.formats import STORAGE, Formats, shaped_like
 from ...codegen.intrinsics import (
     F64,
@@ -37,14 +38,17 @@ from ...codegen.intrinsics import (
 )
 from ...codegen.noise import BLOCK, block_hash, pair, place_in_block, single, spread
 from ...codegen.routines import entry, routine
+from ...codegen.variant import Variant
 from ...codegen.verdict import MAGNIFY, SHRINK, decide, norm_of, three_sums
 from ...common.dtypes import ITEMSIZE
 from ...common.records import CELL, address_of
 from ...common.tables import Ledger, Norm, Triple, Work
+from .eight_bit import block_updater
 from .native import Native, caller, compile_native
 from .primitives import (
     LANES,
     add_lanes,
+    blocks,
     call_numba,
     lane_sums,
     prefer_wide_vectors,
@@ -130,7 +134,11 @@ def update_loop(variant: Variant) -> Native:
     def build() -> Any:
         update = Update(variant)
         read_addresses, read_constants = tuple_reader(len(variant.dtypes)), update.constants_reader()
-        run = _updater(variant, update)
+        run = (
+            block_updater(variant, update, _width(variant))
+            if variant.eight_bit_operands
+            else _updater(variant, update)
+        )
 
         def update_run(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()
@@ -152,11 +160,16 @@ def survey_loop(variant: Variant) -> Native:
 
         @emits(types.void, types.int64, where, types.int64, update.constants_type)
         def add_run(context: Context, b: Builder, row: Value, at: Value, count: Value, fixed: Value) -> None:
-            sums = lane_sums(
-                b, count, sum_count, lambda index: update.terms(context, b, at, index, fixed, 1)[0]
-            )
-            for k, own in enumerate(sums):
-                b.store(b.fadd(b.load(cell(b, row, k, F64)), own), cell(b, row, k, F64))
+            is_coded = variant.eight_bit_operands
+            with (
+                blocks(b, count) if is_coded else nullcontext((None, I64(0), count)) as (block, first, length)
+            ):
+
+                def terms(k: Value) -> list[Value]:
+                    return update.terms(context, b, at, b.add(first, k), fixed, 1, (block, k))[0]
+
+                for k, own in enumerate(lane_sums(b, length, sum_count, terms)):
+                    b.store(b.fadd(b.load(cell(b, row, k, F64)), own), cell(b, row, k, F64))
 
         def survey_run(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()

@@ -6,10 +6,10 @@ from typing import Annotated, Any, cast
 
 from numba import types
 
-from ...codegen.element import Variant
 from ...codegen.intrinsics import F64, Builder, Context, Value, emits, float64s, int64s, pointer, quotient
 from ...codegen.margins import ADDRESSES, Means, advance
 from ...codegen.routines import address_of_routine, routine
+from ...codegen.variant import Variant
 from ...common.records import CELL, Pointer, Record, record
 from ...common.tables import MEAN_OPERANDS, Job, Reduction
 from .native import Native, compile_native

@@ -16,6 +16,7 @@ from ...codegen.cpython import (
     room,
 )
 from ...codegen.routines import address_of_routine, call_address, inlined, routine
+from ...common.eight_bit import BLOCK_BITS
 from ...common.layout import CPU
 from ...common.records import CELL, Object, Pointer, Record, record
 from ...common.tables import (
@@ -158,8 +159,12 @@ def _run_piece(sweep: Sweep, job: Job, stint: Stint, piece: int, scratch: int) -
         sums.constants, argument = stint.constants, cast(int, sums)
     addresses, itemsizes, start = _Cells(), _Cells(), 0 if route.geometry else piece * _PIECE
     for k in range(route.operand_count):
-        itemsizes.at[k] = form.operands[route.first_operand + k].itemsize
-        addresses.at[k] = job.addresses[route.first_operand + k] + start * itemsizes.at[k]
+        operand = form.operands[route.first_operand + k]
+        itemsizes.at[k], skipped = (
+            operand.itemsize,
+            start * operand.itemsize + (start >> BLOCK_BITS) * operand.header,
+        )
+        addresses.at[k] = job.addresses[route.first_operand + k] + skipped
     if not route.geometry:
         call_numba(route.kernel, addresses, min(_PIECE, job.size - start), argument, job.noise_key + start)
         return

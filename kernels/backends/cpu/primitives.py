@@ -2,7 +2,7 @@
 
 import contextlib
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 from llvmlite import ir
@@ -23,6 +23,7 @@ from ...codegen.intrinsics import (
     pointer,
 )
 from ...codegen.routines import primitive
+from ...common.eight_bit import BLOCK, BLOCK_BITS
 from ...common.records import Pointer
 
 _INT = types.int64
@@ -88,6 +89,18 @@ def prefer_wide_vectors(context: Context, builder: Builder) -> None:
 def vector_loop(b: Builder, count: Value, width: int) -> contextlib.AbstractContextManager[Value]:
     """Yields the index of a loop that LLVM is asked to vectorise `width` turns at a time."""
     return hinted_loop(b, count, ["vectorize.width", I32(width)], ["interleave.count", I32(1)])
+
+
+@contextlib.contextmanager
+def blocks(b: Builder, count: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """A loop over the blocks of 8-bit state. Yields each one's number, first element and length."""
+    with cgutils.for_range_slice(b, I64(0), count, I64(BLOCK)) as (first, _):
+        left = b.sub(count, first)
+        yield (
+            b.lshr(first, I64(BLOCK_BITS)),
+            first,
+            b.select(b.icmp_signed("<", left, I64(BLOCK)), left, I64(BLOCK)),
+        )
 
 
 def add_lanes(b: Builder, vector: Value) -> Value:

@@ -4,6 +4,7 @@ Buffers whose rows are contiguous are used in place. The others are staged: copi
 memory, which stays in the cache, and back again if they are written.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -21,10 +22,14 @@ from ...codegen.intrinsics import (
     int64s,
     jitable,
     pointer,
+    quotient,
     record_view,
 )
 from ...codegen.strides import byte_offset, flags_cell
+from ...common.eight_bit import BLOCK_BITS, HEADER
 from ...common.tables import (
+    BY_RANGES,
+    IN_BLOCKS,
     INDEXED,
     MAX_OPERANDS,
     NDIM,
@@ -53,6 +58,8 @@ _INT = types.int64
 
 
 def tiling(geometry: Geometry) -> tuple[int, int, int]:
+    if geometry.by_ranges:  # As if all were one row.
+        return math.prod(geometry.shape), 1, _STRIP_ROWS * _STRIP_COLUMNS if geometry.transposes else TILE
     width = geometry.shape[-1]
     columns = min(width, _STRIP_COLUMNS if geometry.transposes else TILE)
     padded = columns if geometry.whole_rows else max(columns, 8 * _PADDING)
@@ -153,6 +160,13 @@ def _stage(
             )
 
 
+@jitable
+def _box(start: int, count: int, width: int) -> tuple[int, int]:
+    """The rows and columns of the first rectangle in a range of elements."""
+    column = start - quotient(start, width) * width
+    return (1, min(width - column, count)) if column or count < width else (quotient(count, width), width)
+
+
 def _build() -> Any:
     job_at, route_at, new_cells = record_view(Job), record_view(Route), stack_cells(MAX_OPERANDS)
 
@@ -170,15 +184,24 @@ def _build() -> Any:
         job, route, addresses = job_at(job_row, 0), route_at(route_row, 0), new_cells()
         prefer_wide_vectors()
         spread_from = int64s(new_cells())
-        geometry, tile = int64s(route.geometry), (start, rows, columns, job.row_indices)
-        pitch = columns if geometry[WHOLE_ROWS] else columns + _PADDING
+        geometry = int64s(route.geometry)
+        width = geometry[SHAPE + geometry[NDIM] - 1]
+        pitch = width if geometry[BY_RANGES] else columns if geometry[WHOLE_ROWS] else columns + _PADDING
         runs, length = (1, rows * columns) if geometry[WHOLE_ROWS] else (rows, columns)
         for phase in range(2):  # A loop, so that staging is compiled once and not twice.
             wanted = STAGED | WRITTEN if phase else STAGED
             for k in range(route.operand_count):
-                if geometry[flags_cell(geometry, k)] & wanted == wanted:
-                    itemsize, own = int64s(itemsizes)[k], scratch + k * _OPERAND_SCRATCH
+                itemsize, done = int64s(itemsizes)[k], 0
+                while geometry[flags_cell(geometry, k)] & wanted == wanted and done < rows * columns:
+                    high, wide = (
+                        _box(start + done, columns - done, width) if geometry[BY_RANGES] else (rows, columns)
+                    )
+                    tile, own = (
+                        (start + done, high, wide, job.row_indices),
+                        scratch + k * _OPERAND_SCRATCH + done * itemsize,
+                    )
                     _stage(geometry, k, int64s(bases)[k], itemsize, tile, own, pitch * itemsize, phase == 1)
+                    done += high * wide
             for run in range(0 if phase else runs):
                 position = start + run * route.width
                 for k in range(route.operand_count):
@@ -188,6 +211,8 @@ def _build() -> Any:
                         if not run or source != spread_from[k]:
                             _broadcast(source, place, length, int64s(itemsizes)[k])
                         spread_from[k] = source
+                    elif geometry[flags_cell(geometry, k)] & IN_BLOCKS:
+                        place = int64s(bases)[k] + position + (position >> BLOCK_BITS) * HEADER
                     elif geometry[flags_cell(geometry, k)] & STAGED:
                         place = scratch + k * _OPERAND_SCRATCH + run * pitch * int64s(itemsizes)[k]
                     else:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ...codegen import coefficients
 from ...codegen.definition import Algorithm
-from ...codegen.element import Variant
 from ...codegen.routines import entry
+from ...codegen.variant import Variant
 from ...codegen.verdict import SUMS, Squares
 from ...common.counts import Counts, Receipt
 from ...common.layout import DEFAULT_STREAM, Buffer, Layout
@@ -36,7 +36,7 @@ from ...interop.cuda import stream_handle
 from ...interop.reader import Held
 from ...interop.views import flat_view
 from ..protocol import CompiledStep
-from . import driver, loop, sums
+from . import driver, eight_bit, loop, sums
 from .arrays import DeviceArray, Slabs, download
 from .batches import Batch, Stint, arrange, count_pieces
 from .compiler import BLOCK
@@ -116,7 +116,7 @@ class CudaBackend:
     def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
         device = self._device
         make: Any = {
-            UPDATE: loop.update_ptx,
+            UPDATE: eight_bit.update_ptx if getattr(subject, "eight_bit_operands", ()) else loop.update_ptx,
             SURVEY: sums.survey_ptx,
             MEASURE: loop.norm_ptx,
             CLEAR: loop.clear_ptx,

@@ -11,7 +11,7 @@ from numba import cuda, types
 
 from ...codegen import coefficients, verdict
 from ...codegen.definition import Algorithm
-from ...codegen.element import Operands, Update, Variant
+from ...codegen.element import Update
 from ...codegen.formats import STORAGE, Formats
 from ...codegen.intrinsics import (
     I64,
@@ -26,8 +26,11 @@ from ...codegen.intrinsics import (
     jitable,
     record_view,
 )
+from ...codegen.operands import Operands
+from ...codegen.variant import Variant
 from ...codegen.verdict import SUMS, Squares
 from ...common.dtypes import ITEMSIZE, compute_type
+from ...common.eight_bit import EIGHT_BIT, HEADER
 from ...common.records import CELL
 from ...common.tables import GRAD, Job, Ledger, Norm, TensorSums
 from .batches import CHUNK, Stint
@@ -71,46 +74,67 @@ def _alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
 
 
 def _lanes(dtypes: Sequence[str]) -> int:
-    return _WIDEST_ACCESS // max(ITEMSIZE[dtype] for dtype in dtypes)
+    lanes = _WIDEST_ACCESS // max(ITEMSIZE[dtype] for dtype in dtypes)
+    return (
+        min(lanes, HEADER) if {*dtypes} & {*EIGHT_BIT} else lanes
+    )  # Codes are aligned as far as their headers.
+
+
+def job_addresses(first_operand: int, count: int) -> Compiled:
+    """`read(stint, jobs)`."""
+    read_cells, offset = address_reader(count), _ADDRESSES + first_operand * CELL
+    return jitable(lambda stint, jobs: read_cells(jobs + stint.job * _JOB_BYTES + offset))
+
+
+def range_walker(
+    dtypes: Sequence[str], strided: bool, visitor: Callable[[int], Compiled], team: int
+) -> Compiled:
+    """`walk(addresses, geometry, start, count, member, carry)` over one thread's part of its team's range.
+
+    `visitor(lanes)` gives `visit(addresses, index, position, carry)`, which returns the next carry. The
+    widest operand moves 128 bits a thread and the others less, so that every access is fully coalesced.
+    """
+    lanes, advance = _lanes(dtypes), advancer(len(dtypes))
+    are_aligned, visit_one, visit_many = _alignment_test(dtypes, lanes), visitor(1), visitor(lanes)
+
+    def walk_flat(addresses: Any, geometry: int, start: int, count: int, member: int, carry: Any) -> Any:
+        tail = start + (count & -lanes) if are_aligned(addresses) else start
+        index = start + member * lanes
+        while index < tail:
+            carry = visit_many(addresses, index, index, carry)
+            index += team * lanes
+        index = tail + member
+        while index < start + count:
+            carry = visit_one(addresses, index, index, carry)
+            index += team
+        return carry
+
+    def walk_strided(addresses: Any, geometry: int, start: int, count: int, member: int, carry: Any) -> Any:
+        position = start + member
+        while position < start + count:
+            carry = visit_one(advance(addresses, geometry, position), 0, position, carry)
+            position += team
+        return carry
+
+    return jitable(walk_strided if strided else walk_flat)
 
 
 def walker(
     dtypes: Sequence[str], first_operand: int, strided: bool, visitor: Callable[[int], Compiled]
 ) -> Compiled:
-    """`walk(stint, jobs, carry)` over this thread's part of this block's piece.
+    """`walk(stint, jobs, carry)` over this thread's part of this block's piece."""
+    read_addresses, walk_range = (
+        job_addresses(first_operand, len(dtypes)),
+        range_walker(dtypes, strided, visitor, BLOCK),
+    )
 
-    `visitor(lanes)` gives `visit(addresses, index, position, carry)`, which returns the next carry. The
-    widest operand moves 128 bits a thread and the others less, so that every access is fully coalesced.
-    """
-    lanes, offset = _lanes(dtypes), _ADDRESSES + first_operand * CELL
-    read_addresses, advance = address_reader(len(dtypes)), advancer(len(dtypes))
-    are_aligned = _alignment_test(dtypes, lanes)
-    visit_one, visit_many = visitor(1), visitor(lanes)
+    def walk(stint: Any, jobs: int, carry: Any) -> Any:
+        start, count = own_piece(stint, jobs)
+        return walk_range(
+            read_addresses(stint, jobs), stint.geometry, start, count, np.int64(cuda.threadIdx.x), carry
+        )
 
-    def walk_flat(stint: Any, jobs: int, carry: Any) -> Any:
-        start, count = _own_piece(stint, jobs)
-        addresses, thread = read_addresses(jobs + stint.job * _JOB_BYTES + offset), np.int64(cuda.threadIdx.x)
-        tail = start + (count & -lanes) if are_aligned(addresses) else start
-        index = start + thread * lanes
-        while index < tail:
-            carry = visit_many(addresses, index, index, carry)
-            index += BLOCK * lanes
-        index = tail + thread
-        while index < start + count:
-            carry = visit_one(addresses, index, index, carry)
-            index += BLOCK
-        return carry
-
-    def walk_strided(stint: Any, jobs: int, carry: Any) -> Any:
-        start, count = _own_piece(stint, jobs)
-        addresses = read_addresses(jobs + stint.job * _JOB_BYTES + offset)
-        position = start + np.int64(cuda.threadIdx.x)
-        while position < start + count:
-            carry = visit_one(advance(addresses, stint.geometry, position), 0, position, carry)
-            position += BLOCK
-        return carry
-
-    return jitable(walk_strided if strided else walk_flat)
+    return jitable(walk)
 
 
 @jitable
@@ -127,7 +151,7 @@ def own_stint(stints: int, count: int) -> Any:
 
 
 @jitable
-def _own_piece(stint: Any, jobs: int) -> tuple[int, int]:
+def own_piece(stint: Any, jobs: int) -> tuple[int, int]:
     """Its first element, and how many it has."""
     start = (cuda.blockIdx.x - stint.first_block) * CHUNK
     left = job_at(jobs, stint.job).size - start

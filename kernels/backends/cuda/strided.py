@@ -6,7 +6,7 @@ from numba.core import cgutils
 
 from ...codegen.intrinsics import I64, Builder, Compiled, Context, Value, cell, emits, scalar_loop
 from ...common.records import CELL
-from ...common.tables import Geometry
+from ...common.tables import IN_BLOCKS, Geometry
 
 _SIZE, _RECIPROCAL, _STRIDES = range(3)  # An axis's cells.
 
@@ -15,9 +15,13 @@ def geometry_cells(geometry: Geometry) -> list[int]:
     """The number of axes, and then each one's cells, from the innermost."""
     axes = [axis for axis in reversed(range(len(geometry.shape))) if geometry.shape[axis] > 1] or [0]
     cells = [len(axes)]
+    # 8-bit state is found from its start and the position.
+    pairs = [
+        (own, not flags & IN_BLOCKS) for own, flags in zip(geometry.strides, geometry.flags, strict=True)
+    ]
     for axis in axes:
         reciprocal = (2**64 - 1) // max(geometry.shape[axis], 2)
-        cells += (geometry.shape[axis], reciprocal, *(strides[axis] for strides in geometry.strides))
+        cells += (geometry.shape[axis], reciprocal, *(strides[axis] * moves for strides, moves in pairs))
     return cells
 
 

@@ -8,9 +8,11 @@ import numpy as np
 from numba import cuda, types
 
 from ...codegen import coefficients
-from ...codegen.element import Update, Variant
+from ...codegen.element import Update
 from ...codegen.intrinsics import Builder, Compiled, Context, Value, emits, float64s, int64s
 from ...codegen.margins import Means, advance
+from ...codegen.operands import in_blocks
+from ...codegen.variant import Variant
 from ...codegen.verdict import SUMS
 from ...common.records import CELL
 from ...common.tables import MEAN_OPERANDS, Geometry, Reduction
@@ -39,7 +41,9 @@ def survey_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
             def add(
                 context: Context, b: Builder, where: Value, index: Value, position: Value, carry: Value
             ) -> Value:
-                for terms in update.terms(context, b, where, index, b.extract_value(carry, 0), lanes):
+                for terms in update.terms(
+                    context, b, where, index, b.extract_value(carry, 0), lanes, in_blocks(b, position)
+                ):
                     for k, term in enumerate(terms):
                         carry = b.insert_value(carry, b.fadd(b.extract_value(carry, [1, k]), term), [1, k])
                 return carry
@@ -90,7 +94,7 @@ def reduction_cells(reduction: Reduction) -> tuple[list[int], int]:
     """And the blocks to launch. A team of threads takes each mean, and neighbours read side by side."""
     count, is_along = math.prod(reduction.shape), reduction.steps[1] == reduction.itemsizes[1]
     team_bits = min((reduction.length // 16).bit_length(), _BLOCK_BITS if is_along else _BLOCK_BITS - 3)
-    geometry = geometry_cells(Geometry(reduction.shape, reduction.strides, (), False))
+    geometry = geometry_cells(Geometry(reduction.shape, reduction.strides, (0,) * MEAN_OPERANDS, False))
     cells = [count, reduction.length, team_bits, is_along, *reduction.operands, *reduction.steps, *geometry]
     return cells, -(-count // (BLOCK >> team_bits))
 

@@ -1,0 +1,87 @@
+"""The CPU's update with 8-bit state. A block's new state waits on the stack until its offsets are known."""
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ...codegen import eight_bit
+from ...codegen.element import Update
+from ...codegen.formats import Formats
+from ...codegen.intrinsics import (
+    I16,
+    I32,
+    I64,
+    Builder,
+    Compiled,
+    Context,
+    Value,
+    emits,
+    raise_to,
+    scalar_loop,
+)
+from ...codegen.noise import block_hash, place_in_block, single
+from ...codegen.operands import Operands
+from ...codegen.variant import Variant
+from ...common.eight_bit import BLOCK, NOT_FINITE
+from ...common.tables import FIRST_SLOT, GRAD
+from .primitives import blocks, vector_loop
+
+
+def block_updater(variant: Variant, update: Update, width: int) -> Compiled:
+    """`run(addresses, count, constants)`, from the start of a block."""
+    dtypes, coded = variant.dtypes, variant.eight_bit_operands
+
+    @emits(types.void, types.UniTuple(types.int64, len(dtypes)), types.int64, update.constants_type)
+    def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
+        shorts = {operand: cgutils.alloca_once(b, ir.ArrayType(I16, BLOCK)) for operand in coded}
+
+        def short_at(operand: int, lane: Value) -> Value:
+            return b.gep(shorts[operand], [I64(0), lane], inbounds=True)
+
+        def keep(operand: int, lane: Value, value: Value) -> None:
+            b.store(b.trunc(short := eight_bit.short_of(b, value), I16), short_at(operand, lane))
+            raise_to(b, tops[operand], eight_bit.size_of(b, short))
+
+        def mend(lane: Value) -> None:
+            formats, names = Formats(context, b), {k: variant.slots[k - FIRST_SLOT] for k in coded}
+            grad = formats.widen(
+                Operands(b, dtypes, addresses, b.add(first, lane), 1).load(GRAD)[0], variant.grad
+            )
+            state = {names[k]: eight_bit.value_of(b, b.load(short_at(k, lane))) for k in coded}
+            for operand, value in zip(coded, update.mended(formats, grad, state).values(), strict=True):
+                keep(operand, lane, value)
+
+        with blocks(b, count) as (block, first, length):
+            tops = {operand: cgutils.alloca_once_value(b, I32(0)) for operand in coded}
+            number = update.noise_number(b, constants, first)
+            hashed, place = block_hash(b, number), place_in_block(b, number)
+            with vector_loop(b, length, width) as lane:
+                operands = Operands(b, dtypes, addresses, b.add(first, lane), 1, (block, lane))
+                columns, _ = update.results(
+                    context, b, operands, constants, *single(b, hashed, b.add(place, b.trunc(lane, I32)))
+                )
+                update.store(operands, columns)
+                for operand in coded:
+                    keep(operand, lane, columns[operand][0])
+            has_overflowed = cgutils.false_bit
+            for top in tops.values():
+                has_overflowed = b.or_(has_overflowed, b.icmp_signed(">=", b.load(top), I32(NOT_FINITE)))
+            with b.if_then(has_overflowed, likely=False):
+                for top in tops.values():
+                    b.store(I32(0), top)
+                with scalar_loop(b, length) as lane:
+                    mend(lane)
+            for operand in coded:
+                address, offset = (
+                    b.extract_value(addresses, operand),
+                    eight_bit.offset_for(b, b.load(tops[operand]), dtypes[operand]),
+                )
+                b.store(offset, eight_bit.header_of(b, address, block), align=1)
+                codes = eight_bit.codes_of(b, address, block)
+                with vector_loop(b, length, 64) as lane:
+                    code = eight_bit.code_of(
+                        b, b.load(short_at(operand, lane)), b.trunc(offset, I16), dtypes[operand]
+                    )
+                    b.store(code, b.gep(codes, [lane], inbounds=True))
+
+    return run

@@ -1,0 +1,123 @@
+"""The GPU's update with 8-bit state.
+
+A warp takes a block of codes. It works out the new state once to find the block's offsets, and then again,
+from the cache, to store it. Holding that state in between would take too many registers.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import cuda, types
+from numba.core import cgutils
+
+from ...codegen import coefficients, eight_bit
+from ...codegen.element import Update
+from ...codegen.intrinsics import I32, I64, Builder, Compiled, Context, Value, emits, higher
+from ...codegen.noise import block_hash, place_in_block, single
+from ...codegen.operands import Operands, in_blocks
+from ...codegen.variant import Variant
+from ...common import eight_bit as layout
+from ...common.records import CELL
+from .compiler import BLOCK, Capability, compile_ptx
+from .loop import INT, PASS, job_addresses, job_at, ledger_at, own_piece, own_stint, range_walker
+
+_WARP, _CODES = 32, layout.BLOCK
+_BUTTERFLY = 3  # the mode of a shuffle in which lanes swap with those a given bit away
+
+
+def _highest_in_warp(b: Builder, value: Value) -> Value:
+    kind = ir.FunctionType(ir.LiteralStructType((I32, ir.IntType(1))), [I32] * 5)
+    shuffle = cgutils.get_or_insert_function(b.module, kind, "llvm.nvvm.shfl.sync.i32")
+    for bit in range(_WARP.bit_length() - 1):
+        theirs = b.call(shuffle, [I32(-1), I32(_BUTTERFLY), value, I32(1 << bit), I32(_WARP - 1)])
+        value = higher(b, value, b.extract_value(theirs, 0))
+    return value
+
+
+def _build(variant: Variant, strided: bool) -> Any:
+    update, dtypes, coded = Update(variant), variant.dtypes, variant.eight_bit_operands
+    where, numbers = types.UniTuple(INT, len(dtypes)), types.UniTuple(types.int32, len(coded))
+    carry_type = types.Tuple((update.constants_type, numbers))  # The numbers are tops, and then offsets.
+
+    def visitor(stores: bool, lanes: int) -> Compiled:
+        @emits(carry_type, where, INT, INT, carry_type)
+        def visit(
+            context: Context, b: Builder, at: Value, index: Value, position: Value, carry: Value
+        ) -> Value:
+            fixed = b.extract_value(carry, 0)
+            number = update.noise_number(b, fixed, position)
+            hashed, place = block_hash(b, number), place_in_block(b, number)
+            noises = [single(b, hashed, b.add(place, I32(lane)))[0] for lane in range(lanes)]
+            operands = Operands(b, dtypes, at, index, lanes, in_blocks(b, position))
+            columns, _ = update.results(context, b, operands, fixed, *noises)
+            if stores:
+                update.store(operands, columns)
+            for k, operand in enumerate(coded):
+                own, shorts = (
+                    b.extract_value(carry, [1, k]),
+                    [eight_bit.short_of(b, v) for v in columns[operand]],
+                )
+                if stores:
+                    operands.store(
+                        operand, [eight_bit.code_of(b, short, own, dtypes[operand]) for short in shorts]
+                    )
+                for short in () if stores else shorts:
+                    own = higher(b, own, eight_bit.size_of(b, short))
+                carry = b.insert_value(carry, own, [1, k])
+            return carry
+
+        return visit
+
+    @emits(numbers, numbers)
+    def offsets_for(context: Context, b: Builder, tops: Value) -> Value:
+        highest = [_highest_in_warp(b, b.extract_value(tops, k)) for k in range(len(coded))]
+        offsets = [eight_bit.offset_for(b, top, dtypes[k]) for top, k in zip(highest, coded, strict=True)]
+        return context.make_tuple(b, numbers, offsets)
+
+    @emits(types.void, where, INT, numbers)
+    def store_headers(context: Context, b: Builder, at: Value, first: Value, offsets: Value) -> None:
+        for k, operand in enumerate(coded):
+            header = eight_bit.header_of(
+                b, b.extract_value(at, operand), b.lshr(first, I64(layout.BLOCK_BITS))
+            )
+            b.store(b.extract_value(offsets, k), header)
+
+    find_tops = range_walker(dtypes, strided, lambda lanes: visitor(False, lanes), _WARP)
+    store = range_walker(dtypes, strided, lambda lanes: visitor(True, lanes), _WARP)
+    read_constants, read_addresses = update.constants_reader(), job_addresses(0, len(dtypes))
+    row_bytes, no_tops = coefficients.constant_cells(variant.algorithm) * CELL, (np.int32(0),) * len(coded)
+
+    @cuda.jit
+    def update_blocks(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
+        if ledger and not ledger_at(ledger, 0).applied:
+            return
+        stint, thread = own_stint(stints, count), np.int64(cuda.threadIdx.x)
+        fixed = read_constants(rows + stint.job * row_bytes, job_at(jobs, stint.job).noise_key)
+        (start, left), addresses, lane = (
+            own_piece(stint, jobs),
+            read_addresses(stint, jobs),
+            thread & _WARP - 1,
+        )
+        while left > 0:
+            skipped = (thread - lane) * (_CODES // _WARP)
+            first, length = start + skipped, max(min(left - skipped, _CODES), 0)
+            offsets = offsets_for(
+                find_tops(addresses, stint.geometry, first, length, lane, (fixed, no_tops))[1]
+            )
+            store(addresses, stint.geometry, first, length, lane, (fixed, offsets))
+            cuda.syncwarp()  # Until here, the old offsets were in use.
+            if length and not lane:
+                store_headers(addresses, first, offsets)
+            start, left = start + BLOCK // _WARP * _CODES, left - BLOCK // _WARP * _CODES
+
+    return update_blocks
+
+
+@cache
+def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
+    identity, cacheable = ("8-bit update", variant.identity, strided), variant.algorithm.is_cacheable
+    return compile_ptx(
+        lambda: _build(variant, strided), PASS, capability, *identity, cacheable=cacheable, blocks=2
+    )

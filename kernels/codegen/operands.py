@@ -1,0 +1,105 @@
+"""Loads and stores in a tensor's buffers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from ..common.dtypes import ITEMSIZE
+from ..common.eight_bit import BLOCK, BLOCK_BITS, EIGHT_BIT
+from . import eight_bit
+from .formats import STORAGE
+from .intrinsics import (
+    I16,
+    I32,
+    I64,
+    Builder,
+    Value,
+    on_gpu,
+    pointer,
+)
+
+InBlocks = tuple[Value, Value]  # an element's block of 8-bit state, and its place there
+
+
+def in_blocks(b: Builder, position: Value) -> InBlocks:
+    return b.lshr(position, I64(BLOCK_BITS)), b.and_(position, I64(BLOCK - 1))
+
+
+class Operands:
+    """Emits loads and stores of `lanes` neighbouring elements in each of a tensor's buffers."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        dtypes: Sequence[str],
+        addresses: Value,
+        index: Value,
+        lanes: int,
+        blocks: InBlocks = (None, None),
+    ):
+        self._b, self._dtypes, self._lanes = builder, dtypes, lanes
+        self._addresses, self._index, self._blocks = addresses, index, blocks
+
+    def load(self, operand: int) -> list[Value]:
+        """As stored, but for 8-bit state, which comes as float32."""
+        b, words = self._b, []
+        for place, alignment in self._places(operand):
+            loaded = self._mark(b.load(place, align=alignment), operand)
+            if isinstance(loaded.type, ir.VectorType):
+                words += [b.extract_element(loaded, I32(lane)) for lane in range(loaded.type.count)]
+            else:
+                words.append(loaded)
+        if (dtype := self._dtypes[operand]) in EIGHT_BIT:
+            header = eight_bit.header_of(b, b.extract_value(self._addresses, operand), self._blocks[0])
+            offset = self._mark(b.load(header, align=4 if on_gpu(b) else 1), operand)
+            return [eight_bit.decoded(b, code, offset, dtype) for code in words]
+        if len(words) == self._lanes:
+            return words
+        return [b.trunc(b.lshr(word, I32(shift)), I16) for word in words for shift in (0, 16)]
+
+    def store(self, operand: int, values: Sequence[Value]) -> None:
+        b = self._b
+        if self._word(operand) == I32:
+            pairs = zip(values[::2], values[1::2], strict=True)
+            values = [b.or_(b.zext(low, I32), b.shl(b.zext(high, I32), I32(16))) for low, high in pairs]
+        remaining = iter(values)
+        for place, alignment in self._places(operand):
+            kind = place.type.pointee
+            if isinstance(kind, ir.VectorType):
+                packed = kind(ir.Undefined)
+                for lane in range(kind.count):
+                    packed = b.insert_element(packed, next(remaining), I32(lane))
+            else:
+                packed = next(remaining)
+            self._mark(b.store(packed, place, align=alignment), operand)
+
+    def _word(self, operand: int) -> Any:
+        """16-bit lanes move in pairs: NVVM splits a load that is cast to a vector of them."""
+        stored = STORAGE[self._dtypes[operand]]
+        return I32 if stored == I16 and self._lanes > 1 else stored
+
+    def _places(self, operand: int) -> list[tuple[Value, int]]:
+        """A pointer and its alignment for each access: up to 16 aligned bytes on CUDA, a word on the CPU."""
+        b, dtype, word = self._b, self._dtypes[operand], self._word(operand)
+        word_bytes, total = 4 if word == I32 else ITEMSIZE[dtype], ITEMSIZE[dtype] * self._lanes
+        address = b.extract_value(self._addresses, operand)
+        if dtype in EIGHT_BIT:
+            first = b.gep(eight_bit.codes_of(b, address, self._blocks[0]), [self._blocks[1]], inbounds=True)
+        else:
+            first = b.gep(pointer(b, address, STORAGE[dtype]), [self._index], inbounds=True)
+        size = min(total, 16) if on_gpu(b) else word_bytes
+        kind = word if size == word_bytes else ir.VectorType(word, size // word_bytes)
+        first = b.bitcast(first, kind.as_pointer(first.type.addrspace))
+        alignment = size if on_gpu(b) else 1
+        return [(b.gep(first, [I64(part)], inbounds=True), alignment) for part in range(total // size)]
+
+    def _mark(self, access: Value, operand: int) -> Value:
+        """Plans refuse overlapping buffers. Told so, LLVM vectorises without checks of its own."""
+        if not on_gpu(self._b):
+            module = self._b.module
+            domain = module.add_metadata(["operands"])
+            scopes = [module.add_metadata([f"operand {k}", domain]) for k in range(len(self._dtypes))]
+            access.set_metadata("alias.scope", module.add_metadata([scopes.pop(operand)]))
+            access.set_metadata("noalias", module.add_metadata(scopes))
+        return access

@@ -1,0 +1,119 @@
+"""The choices that a loop is compiled for."""
+
+from typing import NamedTuple
+
+from ..common.dtypes import HALVES, RESIDUAL, compute_type
+from ..common.eight_bit import EIGHT_BIT, SIGNED
+from ..common.tables import ALWAYS, IF_MAGNIFIED, NEVER, SURVEY, UPDATE
+from .definition import Algorithm, Exact, Margin, Tally
+from .sums import Transformed
+
+
+class Variant(NamedTuple):
+    """All that an update kernel is specialised on."""
+
+    algorithm: Algorithm
+    param: str
+    grad: str
+    state: str
+    slots: tuple[str, ...]
+    rounding: str = "nearest"
+    clips: bool = False
+    zero_grads: bool = False
+    l2: bool = False  # weight decay that is added to the gradient
+    ema: bool = False
+    bounded: bool = False
+
+    @property
+    def keeps_param(self) -> bool:
+        return any(isinstance(slot, Tally) for slot in self.algorithm.slots.values())
+
+    @property
+    def is_exact(self) -> bool:
+        return any(isinstance(slot, Exact) for slot in self.algorithm.slots.values())
+
+    @property
+    def compensated(self) -> bool:
+        return self.rounding == "compensated" and self.param in HALVES
+
+    @property
+    def draws_noise(self) -> bool:
+        in_state = self.rounding != "nearest" and bool(self.narrow_slots) and self.state in HALVES
+        return in_state or (self.rounding == "stochastic" and self.param in HALVES)
+
+    @property
+    def narrow_slots(self) -> tuple[str, ...]:
+        """Those in the dtype `state`, whatever that is."""
+        return tuple(name for name in self.slots if not self.algorithm.slots[name].wide)
+
+    @property
+    def has_derived(self) -> bool:
+        has_margins = any(isinstance(self.algorithm.slots[name], Margin) for name in self.slots)
+        return has_margins or isinstance(self.algorithm.sums, Transformed)
+
+    def dtype_of(self, slot: str) -> str:
+        own = self.algorithm.slots[slot]
+        return (
+            compute_type(self.param)
+            if own.wide
+            else own.eight_bit_kind
+            if self.state == SIGNED
+            else self.state
+        )
+
+    @property
+    def eight_bit_operands(self) -> list[int]:
+        return [operand for operand, dtype in enumerate(self.dtypes) if dtype in EIGHT_BIT]
+
+    def written(self, kind: int) -> tuple[bool, ...]:
+        """For each operand, whether the UPDATE or the SURVEY writes it."""
+        slots = [not isinstance(self.algorithm.slots[name], Margin) for name in self.slots]
+        kept = [not self.keeps_param, self.zero_grads, *slots, *[True] * self.ema]
+        kept += [not self.keeps_param] * self.compensated
+        derived = kind == SURVEY and isinstance(self.algorithm.sums, Transformed)
+        return (*(own and kind == UPDATE for own in kept), *[derived] * self.has_derived)
+
+    @property
+    def squared(self) -> tuple[str, ...]:
+        """The slots that hold squares of the gradient."""
+        return tuple(name for name in self.narrow_slots if self.algorithm.slots[name].squared)
+
+    @property
+    def overflows(self) -> int:
+        """When a finite gradient can become infinite on its way to the compute type."""
+        if self.param == "float64" or self.clips:
+            return NEVER
+        return ALWAYS if self.grad == "float64" else IF_MAGNIFIED
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """Of each operand."""
+        real = compute_type(self.param)
+        others = [real] * self.ema + [RESIDUAL] * self.compensated + [real] * self.has_derived
+        return (self.param, self.grad, *map(self.dtype_of, self.slots), *others)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for variants that compile to the same code, in any process."""
+        algorithm, sample = self.algorithm, self.algorithm.sample_coefficients
+        present = tuple(
+            (name in self.slots, slot.squared, slot.wide, bool(slot.when), type(slot).__name__)
+            for name, slot in algorithm.slots.items()
+        )
+        rounding = self.rounding if any(dtype in HALVES for dtype in (self.param, self.state)) else "nearest"
+        names = getattr(sample, "_fields", len(sample))
+        switches = (self.clips, self.zero_grads, self.l2, self.ema, self.bounded)
+        sums = algorithm.sums and (
+            type(algorithm.sums).__name__,
+            algorithm.sums.count,
+            algorithm.sums.squared,
+        )
+        return (
+            [function.digest for function in algorithm.elementwise],
+            sums,
+            names,
+            self.dtypes,
+            present,
+            rounding,
+            switches,
+        )
