@@ -108,6 +108,18 @@ def test_four_blocks_of_bfloat16_adam_fit_on_a_multiprocessor(arch, rounding):
     assert found["registers"] <= 64 and found["spill_bytes"] == 0
 
 
+@pytest.mark.parametrize(("dtype", "rounding"), [("float32", "nearest"), ("bfloat16", "stochastic")])
+@pytest.mark.parametrize("strided", [False, True])
+def test_the_8_bit_cuda_kernel_assembles_without_spills(dtype, rounding, strided):
+    require_cuda_compiler()
+    from fusestep.bench.inspection import examine
+    from fusestep.kernels.backends.cuda.eight_bit import update_ptx
+
+    variant = Variant(kernels.adam._algorithm, dtype, dtype, "8bit", ("exp_avg", "exp_avg_sq"), rounding)
+    found = examine(update_ptx(variant, strided, (8, 0)), "sm_80")
+    assert found["spill_bytes"] == found["f64_ops"] == 0
+
+
 @pytest.mark.parametrize("arch", FACTORS["arch"])
 def test_the_small_cuda_kernels_assemble(arch):
     require_cuda_compiler()

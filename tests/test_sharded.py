@@ -34,6 +34,7 @@ def test_job(tmp_path, ranks, job):
         (3, "every_feature_matches_one_optimizer"),
         (3, "every_feature_resumes_from_any_call"),
         (2, "options_must_agree"),
+        (2, "eight_bit_state_has_the_bits_of_one_optimizer"),
         (3, "the_other_algorithms_match_one_optimizer"),
     ],
 )

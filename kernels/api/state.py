@@ -33,9 +33,8 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     for name in options.keys() - known - algorithm.defaults.keys():
         raise TypeError(f"{algorithm.name} has no option {name!r}")
     given = algorithm.defaults | options
-    used = {
-        own for slot in algorithm.slots.values() for own in (slot.when, slot.initial)
-    } & algorithm.defaults.keys()
+    named = {own for slot in algorithm.slots.values() for own in (slot.when, slot.initial)}
+    used = [name for name in algorithm.defaults if name in named]
     values = {name: check.own_option(algorithm, name, given[name], algorithm.defaults[name]) for name in used}
     names = [name for name, slot in algorithm.slots.items() if not slot.when or values[slot.when]]
     if dtype == SIGNED:

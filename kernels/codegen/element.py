@@ -37,7 +37,7 @@ from .intrinsics import (
     raise_to,
     scalar_loop,
 )
-from .noise import Noise, block_hash, pair, place_in_block, single, spread
+from .noise import Noise, Ramp, block_hash, pair, place_in_block, single, spread
 from .operands import InBlocks, Operands
 from .snapshot import Snapshot
 from .sums import Sums, Transformed
@@ -101,7 +101,7 @@ class Update:
 
     def by_value(self, context: Context, b: Builder, values: Sequence[Value], fixed: Value) -> list[Value]:
         """One element's new weight and state, from its weight, gradient and state. None may be 16-bit."""
-        (weight, _, *state), _ = self._element(context, b, values, *single(b, I32(0), I32(0)), fixed)
+        (weight, _, *state), _ = self._element(context, b, values, single(b, I32(0), I32(0))[0], fixed)
         slots = dict(zip(self._variant.slots, state, strict=True))
         return [weight, *(slots | self.mended(Formats(context, b), values[GRAD], slots)).values()]
 
@@ -316,7 +316,8 @@ class Update:
             singles = {name: formats.convert(state[name], F32) for name in narrow}
             if on_gpu(b):  # The CPU looks for an overflow afterwards, in the whole block.
                 singles = self.mended(formats, grad, singles)
-            shaken = {name: eight_bit.shaken(b, value, noise.on_a_ramp()) for name, value in singles.items()}
+            ramp = cast(Ramp, noise)
+            shaken = {name: eight_bit.shaken(b, value, ramp.word()) for name, value in singles.items()}
             return [(state | shaken)[name] for name in variant.slots], self.no_peak
         sizes = {name: formats.size(state[name], name in variant.squared) for name in narrow}
         is_small = {name: formats.is_subnormal(sizes[name], variant.state) for name in narrow}

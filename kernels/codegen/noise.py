@@ -58,13 +58,26 @@ class Noise:
         word = b.mul(b.or_(self._hash(), I32(1)), b.xor(self._seed, b.lshr(self._seed, I32(15))))
         return b.and_(b.lshr(word, b.shl(b.and_(self._place, I32(1)), I32(4))), I32(0xFFFF))
 
-    def on_a_ramp(self) -> Value:
-        """32 bits for one addition. They are fair and new in each step, but related to the neighbours'."""
-        return self._b.add(self._hash(), self._b.mul(self._place, I32(_GOLDEN_RATIO)))
-
     def _hash(self) -> Value:
         self._stores += 1
         return _mix(self._b, self._b.add(self._block, I32(self._stores * _GOLDEN_RATIO % 2**32)))
+
+
+def ramp_at(b: Builder, place: Value) -> Value:
+    return b.mul(place, I32(_GOLDEN_RATIO))
+
+
+class Ramp(Noise):
+    """Draws that cost one addition. They are fair and new in each step, but related to the neighbours'."""
+
+    def __init__(self, b: Builder, block: Value, ramp: Value) -> None:
+        self._b, self._block, self._ramp, self._stores = b, block, ramp, 0
+
+    def __next__(self) -> Value:
+        return self._b.lshr(self.word(), I32(16))
+
+    def word(self) -> Value:
+        return self._b.add(self._hash(), self._ramp)
 
 
 def single(b: Builder, block: Value, place: Value) -> list[Noise]:

@@ -343,9 +343,11 @@ class Sharded:
             taken["state"][path][slot] = (
                 state_dicts.as_complex(whole) if path in self._shares.complex_paths else whole
             )
-        for key in ("counts", "state"):  # A path with only a sum may have been met before one with state.
-            met = {path: taken[key][path] for path in self._shares.partition.paths() if path in taken[key]}
-            taken[key] = met | taken[key]
+        for field in ("counts", "state"):  # A path with only a sum may have been met before one with state.
+            found = taken[field]
+            taken[field] = {
+                path: found[path] for path in self._shares.partition.paths() if path in found
+            } | found
         return taken
 
 

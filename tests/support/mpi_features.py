@@ -127,5 +127,26 @@ def the_other_algorithms_match_one_optimizer():
             optim.Sharded(opt, comm)
 
 
+def eight_bit_state_has_the_bits_of_one_optimizer():
+    def arrays(seed):
+        """Whole numbers, so that the mean over the ranks is exact."""
+        rng, shapes = np.random.default_rng(seed), {"w": (67, 131), "least": (4096,), "bias": (5,)}
+        return {path: rng.integers(-99, 99, shape).astype("f4") for path, shape in shapes.items()}
+
+    single, expected, params = optim.AdamW(0.1, state_dtype="8bit"), arrays(0), arrays(0)
+    sharded = optim.Sharded(optim.AdamW(0.1, state_dtype="8bit"), comm)
+    for step in range(1, 7):
+        single.step(expected, arrays(step))
+        sharded.step(params, arrays(step))
+        if step == 2:
+            sharded.save("opt.safetensors")
+            sharded = optim.Sharded(optim.load("opt.safetensors"), comm)
+        if step == 4:
+            sharded.load_state_dict(single.state_dict())
+    np.testing.assert_equal(params, expected)
+    assert sharded.state_dict()["state"]["w"] == single.state_dict()["state"]["w"]
+    assert comm.allreduce(sharded.state["w"]["exp_avg"].nbytes) == single.state["w"]["exp_avg"].nbytes
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

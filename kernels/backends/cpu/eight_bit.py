@@ -19,15 +19,17 @@ from ...codegen.intrinsics import (
     raise_to,
     scalar_loop,
 )
-from ...codegen.noise import block_hash, place_in_block, single
+from ...codegen.noise import Ramp, block_hash, place_in_block, ramp_at
 from ...codegen.operands import Operands
 from ...codegen.variant import Variant
 from ...common.eight_bit import BLOCK, NOT_FINITE
 from ...common.tables import FIRST_SLOT, GRAD
 from .primitives import blocks, vector_loop
 
+_WIDTH = 32  # The chain from a code to the next one is long, so it needs many elements in flight.
 
-def block_updater(variant: Variant, update: Update, width: int) -> Compiled:
+
+def block_updater(variant: Variant, update: Update) -> Compiled:
     """`run(addresses, count, constants)`, from the start of a block."""
     dtypes, coded = variant.dtypes, variant.eight_bit_operands
 
@@ -54,12 +56,13 @@ def block_updater(variant: Variant, update: Update, width: int) -> Compiled:
         with blocks(b, count) as (block, first, length):
             tops = {operand: cgutils.alloca_once_value(b, I32(0)) for operand in coded}
             number = update.noise_number(b, constants, first)
-            hashed, place = block_hash(b, number), place_in_block(b, number)
-            with vector_loop(b, length, width) as lane:
+            hashed = block_hash(b, number)
+            ramp = cgutils.alloca_once_value(b, ramp_at(b, place_in_block(b, number)))
+            with vector_loop(b, length, _WIDTH) as lane:
+                noise = Ramp(b, hashed, b.load(ramp))
+                b.store(b.add(b.load(ramp), ramp_at(b, I32(1))), ramp)
                 operands = Operands(b, dtypes, addresses, b.add(first, lane), 1, (block, lane))
-                columns, _ = update.results(
-                    context, b, operands, constants, *single(b, hashed, b.add(place, b.trunc(lane, I32)))
-                )
+                columns, _ = update.results(context, b, operands, constants, noise)
                 update.store(operands, columns)
                 for operand in coded:
                     keep(operand, lane, columns[operand][0])
@@ -78,7 +81,7 @@ def block_updater(variant: Variant, update: Update, width: int) -> Compiled:
                 )
                 b.store(offset, eight_bit.header_of(b, address, block), align=1)
                 codes = eight_bit.codes_of(b, address, block)
-                with vector_loop(b, length, 64) as lane:
+                with vector_loop(b, length, 2 * _WIDTH) as lane:
                     code = eight_bit.code_of(
                         b, b.load(short_at(operand, lane)), b.trunc(offset, I16), dtypes[operand]
                     )

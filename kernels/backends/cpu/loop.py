@@ -134,11 +134,7 @@ def update_loop(variant: Variant) -> Native:
     def build() -> Any:
         update = Update(variant)
         read_addresses, read_constants = tuple_reader(len(variant.dtypes)), update.constants_reader()
-        run = (
-            block_updater(variant, update, _width(variant))
-            if variant.eight_bit_operands
-            else _updater(variant, update)
-        )
+        run = block_updater(variant, update) if variant.eight_bit_operands else _updater(variant, update)
 
         def update_run(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from ...codegen import coefficients, eight_bit
 from ...codegen.element import Update
 from ...codegen.intrinsics import I32, I64, Builder, Compiled, Context, Value, emits, higher
-from ...codegen.noise import block_hash, place_in_block, single
+from ...codegen.noise import Ramp, block_hash, place_in_block, ramp_at
 from ...codegen.operands import Operands, in_blocks
 from ...codegen.variant import Variant
 from ...common import eight_bit as layout
@@ -49,7 +49,7 @@ def _build(variant: Variant, strided: bool) -> Any:
             fixed = b.extract_value(carry, 0)
             number = update.noise_number(b, fixed, position)
             hashed, place = block_hash(b, number), place_in_block(b, number)
-            noises = [single(b, hashed, b.add(place, I32(lane)))[0] for lane in range(lanes)]
+            noises = [Ramp(b, hashed, ramp_at(b, b.add(place, I32(lane)))) for lane in range(lanes)]
             operands = Operands(b, dtypes, at, index, lanes, in_blocks(b, position))
             columns, _ = update.results(context, b, operands, fixed, *noises)
             if stores:

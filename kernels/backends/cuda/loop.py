@@ -75,9 +75,8 @@ def _alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
 
 def _lanes(dtypes: Sequence[str]) -> int:
     lanes = _WIDEST_ACCESS // max(ITEMSIZE[dtype] for dtype in dtypes)
-    return (
-        min(lanes, HEADER) if {*dtypes} & {*EIGHT_BIT} else lanes
-    )  # Codes are aligned as far as their headers.
+    # Codes are aligned only as far as their headers.
+    return min(lanes, HEADER) if {*dtypes} & {*EIGHT_BIT} else lanes
 
 
 def job_addresses(first_operand: int, count: int) -> Compiled:
@@ -167,7 +166,7 @@ def _blocks(variant: Variant) -> int:
         return 2
     if len(set(dtypes)) == 1 and not variant.bounded and operands <= _OPERANDS_IN_64_REGISTERS:
         return 4
-    return 3 if _lanes(dtypes) * operands <= _VALUES_IN_80_REGISTERS else 2
+    return 3 if len(variant.slots) < 3 and _lanes(dtypes) * operands <= _VALUES_IN_80_REGISTERS else 2
 
 
 @cache
