@@ -47,7 +47,7 @@ def _partition(lr: float, **options: Any) -> optim.Optimizer:
     return optim.Partition({"*": optim.AdamW(lr), "matrix": optim.LAMB(lr)}, **options)
 
 
-_MAKERS = peers.CLASSES | {"partition": _partition, "prodigy": partial(optim.Prodigy, d0=0.1)}
+_MAKERS: dict[str, Any] = peers.CLASSES | {"partition": _partition, "prodigy": partial(optim.Prodigy, d0=0.1)}
 _FALLING = optim.schedules.linear(0.9, _STEPS, end=0.5)
 _FEATURES = {
     "AMSGrad": Case({"amsgrad": True}),
@@ -115,6 +115,15 @@ def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
     return found
 
 
+def _train_in_eight_bits(library: Library) -> Results:
+    """A tipped rounding moves a value by an eighth, so this compares means of rows, at a coarse tolerance."""
+    found = _train(Case({"state_dtype": "8bit", "clip_norm": 1}, resumes=True), library)
+    return {
+        name: np.abs(own).mean(axis=1).astype(numpy_dtype("bfloat16")) if own.ndim == 2 else own
+        for name, own in found.items()
+    }
+
+
 def _call_kernel(library: Library) -> Results:
     buffers = [[*map(library.put, _arrays("float32", seed, 1).values())] for seed in range(3)]
     kernels.sgd(*buffers, lr=0.1, momentum=0.5, grad_scale=2)
@@ -143,6 +152,7 @@ def _checks(arguments: argparse.Namespace) -> Iterator[tuple[str, Callable[[Libr
             yield f"{name}, {dtype}", partial(_train, Case({}, name, dtype)), plain
     for name, case in _FEATURES.items():
         yield name, partial(_train, case), plain
+    yield "8-bit state", _train_in_eight_bits, plain
     yield "a kernel function and grad_norm", _call_kernel, plain
     for name, library in libraries.items():
         for dtype in (dtype for dtype in arguments.dtype if dtype in library.dtypes):

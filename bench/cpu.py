@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import math
 import os
 import platform
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numba.core.registry import cpu_target
 
 from .. import kernels, optim
 from ..kernels.backends.cpu.pool import usable_cores
@@ -61,20 +63,32 @@ def _against_peers(
     name: str = "AdamW",
     dtype: str = "float32",
     clip_norm: float | None = None,
-    with_optax: bool = True,
+    may_compile: bool = True,
 ) -> Row:
+    def make() -> optim.Optimizer:
+        opt: optim.Optimizer = getattr(optim, name)(**peers.OPTIONS[name], **_LEAN, clip_norm=clip_norm)
+        stepper_of(opt).silenced.add("float16")  # The peers keep their state in it too.
+        return opt
+
     start, grads = _data(own, dtype)
-    params, opt = (
-        [array.copy() for array in start],
-        getattr(optim, name)(**peers.OPTIONS[name], **_LEAN, clip_norm=clip_norm),
-    )
-    stepper_of(opt).silenced.add("float16")  # The peers keep their state in it too.
+    params, opt = [array.copy() for array in start], make()
     ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
-    right, wrong = peers.agreeing(ours, list(peers.on_cpu(name, start, grads, clip_norm, with_optax)), start)
-    return {
-        "times": race(_with_roofline(opt, params, grads) | {peer.name: peer.step for peer in right}, rounds),
-        "left_out": wrong,
-    }
+    others = list(peers.on_cpu(name, start, grads, clip_norm, may_compile))
+    right, wrong = peers.agreeing(ours, others, start)
+    steps = _with_roofline(opt, params, grads)
+    if peers.installed("torch"):
+        steps[cpu_report.ON_TORCH] = peers.on_tensors(
+            "", lambda own: partial(make().step, own, [param.grad for param in own]), start, grads
+        ).step
+    return {"times": race(steps | {peer.name: peer.step for peer in right}, rounds), "left_out": wrong}
+
+
+def _against_bitsandbytes(rounds: int, own: Shapes) -> Row:
+    start, grads = _data(own)
+    params, opt = [array.copy() for array in start], optim.AdamW(**peers.OPTIONS["AdamW"], state_dtype="8bit")
+    ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
+    right, wrong = peers.agreeing(ours, [peers.bitsandbytes(start, grads)], start, is_coarse=True)
+    return {"times": race({peer.name: peer.step for peer in (ours, *right)}, rounds), "left_out": wrong}
 
 
 def _against_float32(
@@ -85,9 +99,18 @@ def _against_float32(
     order: Any = "C",
     **options: Any,
 ) -> Row:
-    params, grads = _data(own, dtype, grad_dtype)
-    step = partial(optim.AdamW(**options).step, params, [np.asarray(grad, order=order) for grad in grads])
-    return {"times": race({"fusestep": step, "float32": partial(optim.AdamW().step, *_data(own))}, rounds)}
+    """Also on tensors that stay in the cache, which shows what the instructions alone cost."""
+
+    def step_of(tensors: Shapes) -> Step:
+        params, grads = _data(tensors, dtype, grad_dtype)
+        return partial(optim.AdamW(**options).step, params, [np.asarray(grad, order=order) for grad in grads])
+
+    cached: Shapes = [(256, 768)] * kernels.get_num_threads()
+    steps = {"fusestep": step_of(own), "float32": partial(optim.AdamW().step, *_data(own))}
+    return {
+        "times": race(steps | {"cached": step_of(cached)}, 2 * rounds),
+        "cached_share": sum(map(math.prod, cached)) / sum(map(math.prod, own)),
+    }
 
 
 def _against_roofline(rounds: int, own: Shapes, make: Callable[[], optim.Optimizer] = optim.AdamW) -> Row:
@@ -98,11 +121,11 @@ def _against_roofline(rounds: int, own: Shapes, make: Callable[[], optim.Optimiz
     }
 
 
-def _beside_others(rounds: int, own: Shapes, name: str, with_optax: bool) -> Row:
+def _beside_others(rounds: int, own: Shapes, name: str, may_compile: bool) -> Row:
     start, grads = _data(own)
     params, opt = [array.copy() for array in start], getattr(optim, name)(**peers.options_of(name))
     ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
-    right, wrong = peers.agreeing(ours, list(peers.on_cpu(name, start, grads, None, with_optax)), start)
+    right, wrong = peers.agreeing(ours, list(peers.on_cpu(name, start, grads, None, may_compile)), start)
     steps, algorithm = {"fusestep": ours.step}, stepper_of(opt).algorithm
     if not algorithm.derives:
         steps["roofline"] = _roofline_of_passes(opt, params, grads)
@@ -118,7 +141,7 @@ def _roofline_of_passes(opt: optim.Optimizer, params: list[Any], grads: list[Any
     if not algorithm.sums:
         return roofline(tensors)
     surveyed = [
-        (*own[:2], *map(slots.get, _SURVEYED[algorithm.name]))
+        (*own[:2], *(slots[name] for name in _SURVEYED[algorithm.name]))
         for own, slots in zip(tensors, state, strict=True)
     ]
     parts = [slice(None)] if algorithm.sums.over_all else [slice(k, k + 2) for k in range(0, len(tensors), 2)]
@@ -149,7 +172,7 @@ def _between_matmuls(rounds: int, width: int) -> Row:
 def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
     rounds, blocks = (3, 1) if quick else (15, 6)
     large = shapes.gpt2_blocks(blocks)
-    versus = partial(_against_peers, rounds, with_optax=not quick)  # Compiling for optax takes minutes.
+    versus = partial(_against_peers, rounds, may_compile=not quick)  # The peers' compilers take minutes.
     yield "peers", "4 tiny tensors, 178 values", partial(versus, shapes.TINY)
     yield "peers", "MLP 784-128-64-10", partial(versus, shapes.MLP)
     yield "peers", "1,000 tensors of 256", partial(versus, shapes.MANY_SMALL)
@@ -157,6 +180,8 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
     yield "peers", "large, clip_norm", partial(versus, large, clip_norm=1.0)
     yield "peers", "large, all bfloat16", partial(versus, large, dtype="bfloat16")
     yield "peers", "large, all float16", partial(versus, large, dtype="float16")
+    if peers.installed("bitsandbytes"):
+        yield "peers", "large, 8-bit state", partial(_against_bitsandbytes, min(rounds, 7), large)
     yield "peers", "large, RMSprop with momentum", partial(versus, large, "RMSprop")
     yield "peers", "large, Adadelta", partial(versus, large, "Adadelta")
     for name, (make_loops, per_step) in loops.ROWS.items():
@@ -180,6 +205,12 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
     for name, measure in features.rows(rounds, large):
         yield "features", name, measure
     variant = partial(_against_float32, rounds, large)
+    yield "formats", "8-bit state", partial(variant, state_dtype="8bit")
+    yield (
+        "formats",
+        "bfloat16 params, stochastic, 8-bit state",
+        partial(variant, "bfloat16", state_dtype="8bit", rounding="stochastic"),
+    )
     yield (
         "formats",
         "all bfloat16, stochastic",
@@ -194,7 +225,9 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
         yield "algorithms", name, partial(_against_roofline, rounds, large, make)
     for name in _WITH_PEERS[:1] if quick else _WITH_PEERS:
         yield "algorithms", name, partial(_beside_others, min(rounds, 9), large, name, not quick)
-    matrices = [shape for shape in shapes.gpt2_blocks(1) if len(shape) == 2][quick : 2 if quick else None]
+    matrices: Shapes = [shape for shape in shapes.gpt2_blocks(1) if len(shape) == 2][
+        quick : 2 if quick else None
+    ]
     yield (
         "algorithms",
         "Muon, one block's matrices",
@@ -232,9 +265,12 @@ def _use_threads(count: int) -> None:
 def _machine() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    packages = filter(peers.installed, ("numba", "numpy", "torch", "jax", "optax"))
+    packages = filter(
+        peers.installed, ("numba", "numpy", "torch", "jax", "optax", "deepspeed", "bitsandbytes")
+    )
     return {
         "cpu": model[1] if model else platform.processor() or platform.machine(),
+        "compiled for": cpu_target.target_context.codegen().magic_tuple()[1],
         "threads": kernels.get_num_threads(),
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in packages},

@@ -8,6 +8,7 @@ from .report import duration, table
 from .timing import ratio
 
 Row = dict[str, Any]
+ON_TORCH = "fusestep on torch"
 
 
 def _ratio(row: Row, name: str, base: str) -> float:
@@ -27,7 +28,7 @@ def _fastest(row: Row, prefix: str = "") -> str | None:
     names = [
         name
         for name in row["times"]
-        if name not in ("fusestep", "roofline", "AdamW") and name.startswith(prefix)
+        if name not in ("fusestep", ON_TORCH, "roofline", "AdamW") and name.startswith(prefix)
     ]
     return min(names, key=lambda name: row["times"][name]["seconds"], default=None)
 
@@ -35,8 +36,12 @@ def _fastest(row: Row, prefix: str = "") -> str | None:
 def _peers(row: Row) -> Row:
     best = _fastest(row)
     cells = {"speed-up": f"{_ratio(row, best, 'fusestep'):.2f}x" if best else ""}
-    cells |= {name: _time(row, name) for name in ("fusestep", "roofline")}
-    for family in ("numpy", "torch", "optax"):
+    if best and ON_TORCH in row["times"]:
+        cells["on torch tensors"] = f"{_ratio(row, best, ON_TORCH):.2f}x"
+    cells["fusestep"] = _time(row, "fusestep")
+    if "roofline" in row["times"]:
+        cells["of roofline"] = f"{_ratio(row, 'roofline', 'fusestep'):.0%}"
+    for family in ("numpy", "torch", "optax", "DeepSpeed", "bitsandbytes"):
         if name := _fastest(row, family):
             cells[family] = _time(row, name) + name.removeprefix(family)
     return cells | ({"other results": ", ".join(row["left_out"])} if row["left_out"] else {})
@@ -56,6 +61,14 @@ def _roofline(row: Row) -> Row:
         "of roofline": f"{_ratio(row, 'roofline', 'fusestep'):.0%}",
         "per element": per_element,
         **_times(row),
+    }
+
+
+def _format(row: Row) -> Row:
+    return {
+        "time ratio": f"{_ratio(row, 'fusestep', 'float32'):.2f}",
+        "instructions alone": f"{_ratio(row, 'cached', 'float32') / row['cached_share']:.2f}",
+        **{name: _time(row, name) for name in ("fusestep", "float32")},
     }
 
 
@@ -84,10 +97,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
     "drop-in": ("As a torch optimizer (float32 AdamW, new gradients in every step)", _beside_one),
     "features": ("What a feature costs (float32 AdamW)", partial(_beside_one, as_cost=True)),
     "first step": ("A first step, for each tensor, by their number", _times),
-    "formats": (
-        "Beside our float32 step (large, AdamW)",
-        lambda row: {"time ratio": f"{_ratio(row, 'fusestep', 'float32'):.2f}", **_times(row)},
-    ),
+    "formats": ("Beside our float32 step (large, AdamW)", _format),
     "algorithms": ("Other algorithms (large, float32)", _algorithm),
     "scaling": ("By number of parameters (float32 AdamW)", _roofline),
     "blas": (

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ..kernels.backends.arrays import on_host
 from ..kernels.common.dtypes import FLOATS
 from ..kernels.interop.buffers import describe
+from ..kernels.interop.eight_bit import EightBitArray
 from ..kernels.interop.cuda import require_cuda
 from . import peers
 
@@ -39,7 +40,7 @@ def has_torch() -> bool:
 
 
 def read(array: Any) -> NDArray[Any]:
-    return np.array(on_host(describe(array, "an array")))
+    return np.array(array if isinstance(array, EightBitArray) else on_host(describe(array, "an array")))
 
 
 def own_array(array: NDArray[Any]) -> Any:

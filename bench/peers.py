@@ -1,7 +1,9 @@
-"""The same optimizers elsewhere, each at its best: in-place NumPy or CuPy, torch, and optax under jit."""
+"""The same optimizers elsewhere, each at its best: NumPy, CuPy, torch, optax, DeepSpeed, bitsandbytes."""
 
+import contextlib
 import importlib.util
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -117,26 +119,57 @@ def torch_tensor(array: NDArray[Any], device: str) -> Any:
     return torch.from_numpy(array.astype(np.float32)).to(device, getattr(torch, array.dtype.name))
 
 
+def on_tensors(
+    name: str,
+    make_step: Callable[[list[Any]], Step],
+    start: Arrays,
+    given: Arrays,
+    clip_norm: float | None = None,
+    device: str = "cpu",
+) -> Contender:
+    import torch
+
+    params = [torch_tensor(array, device) for array in start]
+    for param, grad in zip(params, given, strict=True):
+        param.grad = torch_tensor(grad, device)
+    step = make_step(params)
+
+    def clip_and_step() -> None:
+        torch.nn.utils.clip_grad_norm_(params, clip_norm, foreach=True)
+        step()
+
+    return Contender(name, clip_and_step if clip_norm else step, lambda k: params[k].double().cpu().numpy())
+
+
+def _torch_style(cls: Any, name: str, **switch: bool) -> Callable[[list[Any]], Step]:
+    return lambda params: cls(params, **options_of(name), **switch).step
+
+
+def deepspeed(start: Arrays, given: Arrays, clip_norm: float | None) -> Iterator[Contender]:
+    """Nothing, if its C++ cannot be built here."""
+    with contextlib.redirect_stdout(sys.stderr):  # It reports on its build there, which may be our JSON.
+        try:
+            cls = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
+            built = on_tensors("DeepSpeed", _torch_style(cls, "AdamW"), start, given, clip_norm)
+        except (ImportError, RuntimeError) as error:
+            print(f"DeepSpeed is left out: {error}")
+            return
+    yield built
+
+
+def bitsandbytes(start: Arrays, given: Arrays) -> Contender:
+    cls = importlib.import_module("bitsandbytes").optim.AdamW8bit
+    return on_tensors("bitsandbytes", _torch_style(cls, "AdamW"), start, given)
+
+
 def torch_optimizers(
     name: str, start: Arrays, given: Arrays, clip_norm: float | None, device: str = "cpu"
 ) -> Iterator[Contender]:
     import torch
 
     def contender(kind: str, **switch: bool) -> Contender:
-        params = [torch_tensor(array, device) for array in start]
-        for param, grad in zip(params, given, strict=True):
-            param.grad = torch_tensor(grad, device)
-        opt = getattr(torch.optim, name)(params, **options_of(name), **switch)
-
-        def clip_and_step() -> None:
-            torch.nn.utils.clip_grad_norm_(params, clip_norm, foreach=True)
-            opt.step()
-
-        return Contender(
-            f"torch {kind}",
-            clip_and_step if clip_norm else opt.step,
-            lambda k: params[k].double().cpu().numpy(),
-        )
+        make_step = _torch_style(getattr(torch.optim, name), name, **switch)
+        return on_tensors(f"torch {kind}", make_step, start, given, clip_norm, device)
 
     if name == "Muon":  # It iterates in bfloat16, which most CPUs emulate, unless that cast is undone.
         muon = contender("in float32")
@@ -186,21 +219,27 @@ def optax_optimizer(name: str, start: Arrays, given: Arrays, clip_norm: float | 
 
 
 def on_cpu(
-    name: str, start: Arrays, given: Arrays, clip_norm: float | None, with_optax: bool
+    name: str, start: Arrays, given: Arrays, clip_norm: float | None, may_compile: bool
 ) -> Iterator[Contender]:
     if name in BY_HAND and start[0].itemsize > 2:  # NumPy's 16-bit arithmetic is emulated, and no contender.
         yield in_place(np, name, start, given, clip_norm)
     if installed("torch"):
         yield from torch_optimizers(name, start, given, clip_norm)
-    if with_optax and name in _IN_OPTAX and installed("optax"):
+    if may_compile and name in _IN_OPTAX and installed("optax"):
         yield optax_optimizer(name, start, given, clip_norm)
+    if may_compile and name == "AdamW" and start[0].itemsize > 2 and installed("deepspeed"):
+        yield from deepspeed(start, given, clip_norm)
 
 
-def agreeing(ours: Contender, peers: Sequence[Contender], start: Arrays) -> tuple[list[Contender], list[str]]:
+def agreeing(
+    ours: Contender, peers: Sequence[Contender], start: Arrays, is_coarse: bool = False
+) -> tuple[list[Contender], list[str]]:
     """After two steps of each: the peers that moved the parameters as we did, and the names of the others."""
     for contender in (ours, *peers, ours, *peers):
         contender.step()
-    tolerance = 0.1 if start[0].itemsize == 2 else 1e-3  # Some peers round after every operation.
+    tolerance = (
+        0.1 if is_coarse or start[0].itemsize == 2 else 1e-3
+    )  # Some peers round after every operation.
 
     def agrees(peer: Contender) -> bool:
         for index in {0, len(start) // 2, len(start) - 1}:
