@@ -15,6 +15,7 @@ RUNS = {
     "bfloat16, compensated": (bfloat16, {}),
     "bfloat16, stochastic": (bfloat16, {"rounding": "stochastic"}),
     "bfloat16 state too, stochastic": (bfloat16, {"rounding": "stochastic", "state_dtype": "bfloat16"}),
+    "bfloat16, stochastic, 8-bit state": (bfloat16, {"rounding": "stochastic", "state_dtype": "8bit"}),
     "bfloat16, nearest": (bfloat16, {"rounding": "nearest"}),
 }
 
@@ -31,9 +32,9 @@ def losses(name, dtype, options):
 if __name__ == "__main__":
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for (name, run), style in zip(RUNS.items(), ("k-", "--", "-.", ":", "-"), strict=True):
+    for (name, run), style in zip(RUNS.items(), ("k-", "--", "-.", ":", ":", "-"), strict=True):
         curve = list(losses(name, *run))
-        print(f"{name:32} final loss {curve[-1]:.4f}")
+        print(f"{name:34} final loss {curve[-1]:.4f}")
         axes.semilogy(range(1, EPOCHS + 1), curve, style, label=name)
     axes.set(xlabel="epoch", ylabel="training loss", title=f"Digits, Adam at lr {LR:g}")
     axes.legend()

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from fusestep import kernels, optim
 from support.processes import ROOT, mpiexec, run
 
 EXAMPLES = ROOT / "examples"
@@ -52,7 +53,15 @@ def test_bfloat16_weights_learn_unless_rounded_to_nearest():
     exact, *learning, nearest = map(
         float, re.findall(r"loss ([\d.]+)", run(sys.executable, EXAMPLES / "precision.py"))
     )
-    assert learning == pytest.approx([exact] * 3, rel=0.05) and nearest > 3 * exact
+    assert learning == pytest.approx([exact] * 4, rel=0.05) and nearest > 3 * exact
+
+
+def test_every_algorithm_learns(tmp_path):
+    output = run(sys.executable, EXAMPLES / "compare_algorithms.py", tmp_path / "plot.png", "--quick")
+    assert {line.split()[0] for line in output.splitlines()} == {
+        name for name in optim.__all__ if hasattr(kernels, name.lower())
+    }
+    assert min(accuracies(output)) >= 80 and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 PAGES = [
@@ -63,6 +72,8 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_samples_of_a_page(tmp_path, page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    if "import torch" in code:
+        pytest.importorskip("torch")
     if "mpi4py" in code:
         (tmp_path / "sample.py").write_text(code)
         mpiexec(2, "sample.py", cwd=tmp_path)
