@@ -225,13 +225,11 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
         yield "algorithms", name, partial(_against_roofline, rounds, large, make)
     for name in _WITH_PEERS[:1] if quick else _WITH_PEERS:
         yield "algorithms", name, partial(_beside_others, min(rounds, 9), large, name, not quick)
-    matrices: Shapes = [shape for shape in shapes.gpt2_blocks(1) if len(shape) == 2][
-        quick : 2 if quick else None
-    ]
+    matrices: Shapes = [shape for shape in shapes.gpt2_blocks(1) if len(shape) == 2]
     yield (
         "algorithms",
         "Muon, one block's matrices",
-        partial(_beside_others, min(rounds, 7), matrices, "Muon", False),
+        partial(_beside_others, min(rounds, 7), matrices[1:2] if quick else matrices, "Muon", False),
     )
     for millions in (1, 4) if quick else (1, 4, 16, 40, 100, 400):
         yield (

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ..kernels.backends.arrays import on_host
 from ..kernels.common.dtypes import FLOATS
 from ..kernels.interop.buffers import describe
-from ..kernels.interop.eight_bit import EightBitArray
 from ..kernels.interop.cuda import require_cuda
+from ..kernels.interop.eight_bit import EightBitArray
 from . import peers
 
 
