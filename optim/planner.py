@@ -210,11 +210,8 @@ class Planner(OptimizerPlan):
         self, path: str, slot: str, present: Mapping[str, Any], own: PathSettings, param: Layout
     ) -> str:
         algorithm = self._algorithm
-        for sibling in (
-            ()
-            if slot in algorithm.wide_slots
-            else present.keys() & algorithm.slots.keys() - algorithm.wide_slots
-        ):
+        narrow = algorithm.slots.keys() - algorithm.wide_slots
+        for sibling in present.keys() & narrow if slot in narrow else ():
             dtype = describe(present[sibling], "").layout.dtype
             return algorithm.slots[slot].eight_bit_kind if ITEMSIZE.get(dtype) == 1 else dtype
         size = self._shares[path].whole_size if path in self._shares else param.size
@@ -244,9 +241,7 @@ class Planner(OptimizerPlan):
             is_alike = (own.dtype in PARTS) == (param.dtype in PARTS)
             dtype = state_type(param.dtype) if name in algorithm.wide_slots and is_alike else own.dtype
             is_mapped = isinstance(slots[name], np.memmap) and own.device == param.device
-            is_coded = isinstance(
-                slots[name], EightBitArray
-            )  # and so in C order, whatever the parameter's is
+            is_coded = isinstance(slots[name], EightBitArray)  # and so always in C order
             suits = dtype == own.dtype and (
                 own.device == param.device if is_coded else is_laid_out_like(own, model)
             )

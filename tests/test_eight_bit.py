@@ -188,6 +188,9 @@ def test_it_is_read_as_a_copy_and_written_by_assignment(device):
         np.asarray(first)[0] = 1
     first[...] = (values := normal(2))
     assert_rounds(np.asarray(first), values)
+    halved = first / 2
+    opt.state["0"]["exp_avg"] *= 0.5
+    assert opt.state["0"]["exp_avg"] is first and np.all(first == halved) and len(first) == len(values)
     with pytest.raises(ValueError, match="cannot be negative"):
         second[0] = -1
     assert_steps_as_float32_does(device, opt, device.put(normal(0)), steps=1)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 from ..common.eight_bit import BLOCK, decode, encode, packed_size
@@ -21,8 +22,8 @@ def as_eight_bit(packed: Buffer, shape: tuple[int, ...], dtype: str, label: str)
     return packed._replace(layout=make_layout(dtype, 1, shape, None, layout.device, layout.writable))
 
 
-class EightBitArray(OwnArray):
-    """`np.asarray` gives its values, as a read-only float32 copy, and item assignment encodes new ones."""
+class EightBitArray(OwnArray, NDArrayOperatorsMixin):
+    """`np.asarray` gives its values as a read-only float32 copy. Assignment and `*=` encode new ones."""
 
     dtype = np.dtype(np.float32)
 
@@ -64,6 +65,23 @@ class EightBitArray(OwnArray):
         values.flags.writeable = bool(copy)  # Whoever writes to what may be a view would lose the change.
         return values
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        def decoded(array: Any) -> Any:
+            return array.copy_to_host() if isinstance(array, EightBitArray) else array
+
+        if method == "at":  # It would write to a copy.
+            return NotImplemented
+        if targets := options.get("out", ()):
+            options["out"] = tuple(map(decoded, targets))
+        result = getattr(ufunc, method)(*map(decoded, inputs), **options)
+        for target, values in zip(targets, options.get("out", ()), strict=True):
+            if isinstance(target, EightBitArray):
+                target[...] = values
+        return targets[0] if len(targets) == 1 else result
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
     def __getitem__(self, index: Any) -> Any:
         return np.asarray(self)[index]
 
@@ -76,6 +94,9 @@ class EightBitArray(OwnArray):
         if not isinstance(other, EightBitArray):
             return np.asarray(self) == other
         return (self.shape, self.kind, self.tobytes()) == (other.shape, other.kind, other.tobytes())
+
+    def __ne__(self, other: object) -> Any:
+        return np.logical_not(self == other)
 
     def __reduce__(self) -> tuple[Any, ...]:
         own = self._bytes.copy() if isinstance(self._bytes, np.ndarray) else self._bytes
