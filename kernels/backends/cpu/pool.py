@@ -1,7 +1,7 @@
 """Worker threads that help the caller through a pass's tasks.
 
 Numba's `prange` is no use here: its spinning threads fight those of BLAS between matrix products, and it
-survives neither a fork nor two Python threads. These workers sleep between passes and never take the GIL.
+survives neither a fork nor two Python threads. These workers sleep between steps and never take the GIL.
 The caller works too and waits only for tasks already begun, so a worker that wakes late costs nothing.
 """
 
@@ -26,6 +26,8 @@ from .tiles import SCRATCH_BYTES
 MAX_THREADS = 1024
 _SPINS_BEFORE_NAPPING = 100_000
 _NAP_MICROSECONDS = 20
+# About 10 us: enough to catch the next pass or call, and too short to be in the way of BLAS.
+_TRIES_BEFORE_SLEEPING = 250
 
 
 @record
@@ -64,6 +66,14 @@ def _held_lock() -> int:
 
 
 @routine
+def _await_work(lock: int) -> None:
+    for _ in range(_TRIES_BEFORE_SLEEPING):
+        if PyThread_acquire_lock_timed(lock, 0, 0):
+            return
+    PyThread_acquire_lock_timed(lock, -1, 0)
+
+
+@routine
 def _serve(number: int) -> None:
     own, scratch = BOARD.workers[number], PyMem_RawMalloc(SCRATCH_BYTES)
     if not scratch:
@@ -78,7 +88,7 @@ def _serve(number: int) -> None:
             call_address(BOARD.drain, sweep, scratch, number + 1)
         exchange(own.asleep, 1)
         fetch_add(BOARD.inside, -1)
-        PyThread_acquire_lock_timed(own.lock, -1, 0)
+        _await_work(own.lock)
 
 
 def _start_worker(number: int) -> None:
