@@ -218,9 +218,12 @@ class Checks(dict[str, Check]):
 
     def at(self, name: str, value: Any, steps: int) -> Any:
         """For the step after `steps` applied ones."""
-        if not varies(value):
+        if callable(value):
+            current = value(steps)
+        elif type(value) is tuple and varies(value):
+            current = value_at(value, steps)
+        else:
             return value
-        current = value_at(value, steps)
         try:
             return check.positive(name, current) if name == "loss_scale" else self[name](current)
         except (TypeError, ValueError) as error:

@@ -150,6 +150,12 @@ def own_option(algorithm: Algorithm, name: str, value: Any, default: Any) -> Any
             )
         return word(value)
     least, limit = algorithm.range_of(name)
+    if type(value) is type(default) is tuple and len(value) == len(default):  # As a schedule gives betas.
+        for part in value:
+            if type(part) is not float or not 0 <= part < limit:
+                break
+        else:
+            return value
 
     def number(item: Any, usual: Any) -> float | None:
         if (item is None and usual is None) or (usual == math.inf and real(name, item) == usual):

@@ -161,6 +161,7 @@ class Device:
         )
         self._context = check(cu.cuDevicePrimaryCtxRetain(handle))  # The one that torch, CuPy and Numba use.
         self._lock = threading.RLock()
+        self._last_stream = DEFAULT_STREAM
         self._functions: dict[str, Any] = {}
         self._spare_blocks: dict[int, list[int]] = collections.defaultdict(list)
         self._stagings: dict[int, collections.deque[_Staging]] = collections.defaultdict(collections.deque)
@@ -192,7 +193,10 @@ class Device:
         with self._lock, self.current():
             _refuse_capture((stream, *producers))
             self.loans.release()
-            check(cu.cuStreamWaitEvent(stream, self._finished, 0))
+            # Any other handle may have passed to a new stream, or mean one for each thread.
+            if not stream == self._last_stream == DEFAULT_STREAM:
+                check(cu.cuStreamWaitEvent(stream, self._finished, 0))
+            self._last_stream = stream
             for producer in producers:
                 check(cu.cuEventRecord(self._handover, producer))
                 check(cu.cuStreamWaitEvent(stream, self._handover, 0))
