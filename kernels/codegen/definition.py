@@ -292,7 +292,9 @@ class Algorithm:
         try:
             yield
         except (NumbaError, UnsupportedBytecodeError) as error:
-            noise = ("Failed in", "During:", "No implementation", "There are", "- Of which", "raised from")
-            lines = dict.fromkeys(line.strip() for line in str(error).splitlines())
+            noise = ("Failed in", "TypingError: Failed in", "During:", "There are", "- Of which")
+            # Each caller of the function wraps its error once more.
+            innermost = str(error).rpartition("raised a specific error:")[2].partition("raised from")[0]
+            lines = dict.fromkeys(line.strip() for line in innermost.splitlines())
             cause = "\n  ".join([line for line in lines if line and not line.startswith(noise)][:10])
             raise TypeError(f"{self.name} cannot be compiled:\n  {cause}") from None
