@@ -255,7 +255,8 @@ class Driver:
         return NOT_READY if self._events[event] and not self._events[event].passed else 0
 
     def cuEventSynchronize(self, event):
-        return self._drain(self._events[event].stream, self._events[event])
+        mark = self._events[event]  # One that was never recorded has happened.
+        return mark and self._drain(mark.stream, mark)
 
     def cuEventElapsedTime(self, out, start, end):
         """Always a millisecond: this lets the benchmark's code run, and measures nothing."""
