@@ -1,5 +1,6 @@
 """A signal, another thread or a fork finds only whole steps."""
 
+import gc
 import itertools
 import os
 import signal
@@ -16,12 +17,12 @@ from support import resumable
 from support.processes import python
 
 
-def signal_at(point, action):
+def signal_at(point, action, within="fusestep."):
     """Runs `action` with SIGTERM sent before that line of fusestep's. False if it has fewer."""
     lines = itertools.count()
 
     def trace(frame, event, argument):
-        if not frame.f_globals.get("__name__", "").startswith("fusestep."):
+        if not frame.f_globals.get("__name__", "").startswith(within):
             return None
         if event == "line" and next(lines) == point:
             signal.raise_signal(signal.SIGTERM)
@@ -35,6 +36,13 @@ def signal_at(point, action):
     finally:
         sys.settrace(None)
     return next(lines) > point
+
+
+def finishes_on_another_thread(action):
+    """It would wait for ever for a lock that this thread has left held."""
+    finished = threading.Event()
+    threading.Thread(target=lambda: (action(), finished.set()), daemon=True).start()
+    return finished.wait(60)
 
 
 @pytest.fixture
@@ -86,6 +94,26 @@ def test_a_signal_at_every_point_of_a_step(device, on_sigterm, kind, interrupts)
             step()
         assert look() == after, point
     assert before in outcomes and after in outcomes and len(outcomes) > 30
+    assert finishes_on_another_thread(lambda: start()[0]())
+
+
+def test_a_handler_may_use_the_device_at_any_point_of_allocating(device, on_sigterm):
+    def handler(number, frame):
+        opt.state_dict()
+        raise KeyboardInterrupt
+
+    def make_state():
+        kept.append(optim.Adam())  # Python ignores an exception in a finalizer.
+        kept[-1].step(param, grad)
+
+    opt, kept, param, grad = optim.Adam(), [], device.full(3, 1), device.full(3, 1)
+    opt.step(device.full(3, 1), grad)
+    on_sigterm(handler)
+    gc.collect()
+    for point in itertools.count():
+        if not signal_at(point, make_state, within="fusestep.kernels.backends."):
+            break
+    assert point > 10 and finishes_on_another_thread(make_state)
 
 
 def test_ctrl_c_while_a_kernel_loads():

@@ -18,6 +18,7 @@ from ...common.counts import Counts, Receipt
 from ...common.layout import DEFAULT_STREAM, Buffer, Layout
 from ...common.records import CELL, Table, address_of, numpy_record
 from ...common.result import NORM
+from ...common.signals import signals_deferred
 from ...common.tables import (
     CLEAR,
     MARGINS,
@@ -178,7 +179,7 @@ class CudaBackend:
 
     def measure(self, work: Work) -> Squares:
         norm_count = work.job_count if work.norms else 0
-        with self._queue(work, MEASURE) as launches:
+        with signals_deferred(), self._queue(work, MEASURE) as launches:
             totals = self._totals.reserve(size := SUMS * CELL + norm_count * NORM.size)
             self._measure(work, launches, totals, totals + SUMS * CELL if norm_count else 0, decides=False)
             receipt = self._device.fetch(totals, size, self._stream)

@@ -7,7 +7,6 @@ arrays. Nothing here makes the host wait unless its docstring says so.
 import collections
 import contextlib
 import ctypes
-import functools
 import re
 import sys
 import threading
@@ -21,6 +20,7 @@ from numpy.typing import NDArray
 
 from ...common.layout import DEFAULT_STREAM
 from ...common.records import CELL, address_of
+from ...common.signals import signals_deferred
 from ...interop.cuda import NO_GRAPHS, check, current_streams
 from .compiler import BLOCK, toolchain
 
@@ -188,7 +188,8 @@ class Device:
         It also follows all our earlier work on this GPU, whatever the stream. That is what makes it safe
         to overwrite a table, or to reuse its memory, without waiting.
 
-        `keep` stays alive until the work is done.
+        `keep` stays alive until the work is done. Callers defer signals: a handler that raised on the way
+        out would leave the lock held, and every other thread waiting.
         """
         with self._lock, self.current():
             _refuse_capture((stream, *producers))
@@ -210,15 +211,14 @@ class Device:
                     self.loans.keep(keep, stream)
 
     def function(self, ptx: str) -> int:
-        with self._lock:
-            if ptx not in self._functions:
-                with self.current():
-                    loaded = cu.cuModuleLoadData(ptx.encode() + b"\0")
-                    if loaded[0] == cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
-                        loaded = cu.cuModuleLoadData(assemble(ptx, self.capability))
-                    (name,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
-                    self._functions[ptx] = check(cu.cuModuleGetFunction(check(loaded), name.encode()))
-            return int(self._functions[ptx])
+        if ptx not in self._functions:  # Two threads may both load it, to no harm.
+            with self.current():
+                loaded = cu.cuModuleLoadData(ptx.encode() + b"\0")
+                if loaded[0] == cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+                    loaded = cu.cuModuleLoadData(assemble(ptx, self.capability))
+                (name,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
+                self._functions.setdefault(ptx, check(cu.cuModuleGetFunction(check(loaded), name.encode())))
+        return int(self._functions[ptx])
 
     def allocate(self, size: int) -> int:
         with self.current():
@@ -229,14 +229,14 @@ class Device:
                 return int(check(cu.cuMemAlloc(size)))
 
     def allocate_zeros(self, size: int) -> int:
-        with self.queue(DEFAULT_STREAM):
+        with signals_deferred(), self.queue(DEFAULT_STREAM):
             check(cu.cuMemsetD8Async(address := self.allocate(size), 0, size, DEFAULT_STREAM))
         return address
 
     def fill(self, address: int, source: NDArray[Any]) -> None:
         """Memory that no one else has seen yet. Waits for our own work."""
         if source.nbytes:
-            with self.queue(DEFAULT_STREAM):
+            with signals_deferred(), self.queue(DEFAULT_STREAM):
                 check(cu.cuMemcpyHtoDAsync(address, address_of(source), source.nbytes, DEFAULT_STREAM))
                 check(cu.cuStreamSynchronize(DEFAULT_STREAM))
 
@@ -248,9 +248,9 @@ class Device:
 
     def borrow(self, size: int) -> int:
         """Memory for a table. It is reused and never freed, since freeing waits for the GPU."""
-        with self._lock:
-            spare = self._spare_blocks[size_class(size)]
-            return spare.pop() if spare else self.allocate(size_class(size))
+        with contextlib.suppress(IndexError):
+            return self._spare_blocks[size_class(size)].pop()
+        return self.allocate(size_class(size))
 
     def give_back(self, address: int, size: int) -> None:
         self._spare_blocks[size_class(size)].append(address)
@@ -327,10 +327,13 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
         nvjitlink.destroy(linker)
 
 
-_opened = functools.cache(Device)
+_opened: dict[int, Device] = {}
 _opening = threading.Lock()
 
 
 def device(ordinal: int) -> Device:
-    with _opening:  # Two of one GPU would not order their work.
-        return _opened(ordinal)
+    if ordinal not in _opened:
+        with signals_deferred(), _opening:  # Two of one GPU would not order their work.
+            if ordinal not in _opened:
+                _opened[ordinal] = Device(ordinal)
+    return _opened[ordinal]
