@@ -55,10 +55,6 @@ class Counts:
             self.catch_up()
             self._move_to(np.concatenate((self.cells, np.zeros(counters))))
 
-    def advance(self, counters: NDArray[np.int64]) -> None:
-        self.of_tensors[counters] += 1
-        self.ledger.steps += 1
-
     def catch_up(self, wait: bool = True) -> None:
         if self.in_flight:
             with signals_deferred():  # A handler that caught up in between would be set back.

@@ -16,6 +16,7 @@ from ..codegen.cpython import (
     PyDict_GetItem,
     PyList_Append,
     PyLong_AsLongLong,
+    PyLong_AsSsize_t,
     PyLong_FromLongLong,
     PyObject_CallOneArg,
     PyObject_HasAttr,
@@ -324,7 +325,7 @@ def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> No
         return
     located, reader.has_run_python = Located(), reader.has_run_python or how != _OWN
     if how == _OWN:
-        located = cast(Located, PyLong_AsLongLong(cast(OwnObject, value).located))
+        located = cast(Located, PyLong_AsSsize_t(cast(OwnObject, value).located))
     elif how == _NO_ARRAY or not reader.held.locate(value, located, use):
         reading.address = reading.kind = reading.size = reading.shape = reading.strides = 0
         return

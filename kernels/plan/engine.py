@@ -1,5 +1,6 @@
 """Runs a step's passes: the measure, the verdict, and then the update or the clearing."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +9,10 @@ from numpy.typing import NDArray
 
 from ..backends import open_backend
 from ..backends.arrays import on_host
+from ..backends.counting import count_step
 from ..backends.protocol import Backend
 from ..codegen.definition import Algorithm
-from ..codegen.routines import call_address, routine
+from ..codegen.routines import call_address, entry, routine
 from ..codegen.verdict import Squares, add_sums, decide
 from ..common.counts import Counts
 from ..common.layout import CPU
@@ -176,7 +178,7 @@ class Engine:
         if work.carried:
             self._backends[CPU].run(ONLY_COUNT, work, counts)
         else:
-            counts.advance(self._jobs.columns()["counter"][: work.job_count])
+            entry(count_step)(ctypes.addressof(work))
 
     def _result(self, norms: NDArray[Any]) -> StepResult:
         self._counts.warn_of_a_long_run()

@@ -32,6 +32,7 @@ from ...common.tables import (
     Triple,
     Work,
 )
+from ..counting import count_step
 from .pool import hire, share_out
 from .primitives import (
     DEFAULT_FLOAT_MODE,
@@ -311,9 +312,7 @@ def fill_constants(machinery: Machinery, sweep: Sweep, rows: int, with_sums: int
 def _count(machinery: Machinery, sweep: Sweep) -> None:
     work = sweep.work[0]
     counts, jobs = cast(Pointer[float], work.ledger + sizeof(Ledger)), work.jobs
-    work.ledger[0].steps += 1
-    for number in range(work.job_count):
-        counts[jobs[number].counter] += 1
+    count_step(work)
     for number in range(work.job_count if work.carried else 0):
         row = cast(
             Pointer[float], sweep.stints[number].constants + machinery.constant_bytes - work.carried * CELL

@@ -16,7 +16,7 @@ from ...codegen.variant import Variant
 from ...codegen.verdict import SUMS, Squares
 from ...common.counts import Counts, Receipt
 from ...common.layout import DEFAULT_STREAM, Buffer, Layout
-from ...common.records import CELL, Table, address_of, numpy_record
+from ...common.records import CELL, Table, address_of
 from ...common.result import NORM
 from ...common.signals import signals_deferred
 from ...common.tables import (
@@ -36,6 +36,7 @@ from ...common.tables import (
 from ...interop.cuda import stream_handle
 from ...interop.reader import Held
 from ...interop.views import flat_view
+from ..counting import count_step
 from ..protocol import CompiledStep
 from . import driver, eight_bit, loop, sums
 from .arrays import DeviceArray, Slabs, download
@@ -173,7 +174,7 @@ class CudaBackend:
         with self._queue(work, UPDATE) as launches:
             self._counts.send(counts.cells.tobytes(), self._stream)
             self._update(work, launches, counts, decided=False, counting=True)
-            counts.advance(np.frombuffer(self._table.content, numpy_record(Job), work.job_count)["counter"])
+            entry(count_step)(ctypes.addressof(work))
             self._counts.content = counts.cells.tobytes()
         return None
 
