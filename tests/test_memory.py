@@ -1,5 +1,6 @@
 """No stray access, no stale address, no leak, and no allocation that grows with the parameters."""
 
+import cProfile
 import gc
 import sys
 import tempfile
@@ -128,15 +129,12 @@ def test_100_000_steps_leak_nothing():
 def test_100_000_tensors_take_linear_work():
     def python_calls(count):
         params, grads = list(np.zeros((count, 2))), list(np.ones((count, 2)))
-        opt, calls = optim.SGD(1, momentum=1, groups={"*0": {"lr_scale": 1}}), iter(range(10**9))
-        sys.setprofile(lambda *event: next(calls))
-        try:
+        opt = optim.SGD(1, momentum=1, groups={"*0": {"lr_scale": 1}})
+        with cProfile.Profile() as profile:
             opt.step(params, grads)
             opt.step(params[::-1], grads[::-1])
-        finally:
-            sys.setprofile(None)
         assert (np.array(params) == -3).all()
-        return next(calls)
+        return sum(entry.callcount for entry in profile.getstats())
 
     python_calls(10)  # Compiles.
     assert python_calls(100_000) < 110 * python_calls(1000)
