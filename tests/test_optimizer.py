@@ -1,5 +1,6 @@
 """Trees, state, counts, groups and schedules."""
 
+import array
 import collections
 import copy
 import math
@@ -186,6 +187,18 @@ def test_one_cycle_is_torchs(steps):
 def test_adabound_needs_base_lr_with_a_schedule():
     with pytest.raises(ValueError, match="base_lr"):
         optim.AdaBound(schedules.constant(0.1))
+
+
+def test_hundreds_of_types_in_one_tree_are_each_read_in_their_own_way():
+    def leaves(value):
+        for number in range(150):
+            yield np.full(3, value, np.float32).view(type(f"View{number}", (np.ndarray,), {}))
+            yield type(f"Buffer{number}", (array.array,), {})("f", [value] * 3)
+
+    params, grads, opt = list(leaves(4.0)), list(leaves(1.0)), optim.SGD(0.5)
+    for _ in range(3):
+        opt.step(params, grads)
+    assert [list(param) for param in params] == [[2.5] * 3] * 300
 
 
 def test_subclasses_of_containers_are_branches():

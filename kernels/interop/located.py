@@ -26,6 +26,23 @@ class Located(Record):
     layout: Pointer[PackedLayout]
 
 
+@record
+class Reading(Record):
+    """An array in a fixed size. Layouts are told apart by digests of 64 bits."""
+
+    address: int
+    kind: int  # 0 if it is no array that can be used
+    size: int
+    shape: int
+    strides: int  # 0 for typed elements in C order, without gaps and in this machine's byte order
+
+
+@record
+class OwnPlace(Record):
+    located: Located
+    reading: Reading  # of that, from the first step that has read it
+
+
 def dtype_code(name: str) -> int:
     return zlib.crc32(name.encode())
 
@@ -47,7 +64,7 @@ class OwnArray:
 
     def __init__(self, address: int, layout: Layout, stream: int | None) -> None:
         self.address, self.layout, self._stream, self._packed = address, layout, stream, packed(layout)
-        self._place = Located(address, address_of(self._packed))
+        self._place = OwnPlace(Located(address, address_of(self._packed)))
         self.located = int(address_of(self._place))
 
     def buffer(self) -> Buffer:

@@ -4,8 +4,9 @@ Asking an array for its address from Python takes longer than updating a small t
 of a type goes through `describe`, and teaches the routines to read the rest directly where they can.
 """
 
+import ctypes
 import sys
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
 from numpy import ndarray
@@ -32,7 +33,7 @@ from .buffers import describe, is_inexact_scalar, is_numpy, is_torch, refuse_sca
 from .cuda import cupy_stream, is_cupy, torch_stream
 from .cuda_interface import ENTRY, INTERFACE, Found
 from .foreign import WRITABLE_IN_TORCH, bump_versions, torch_allows_writing
-from .located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnArray, OwnObject, packed
+from .located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnArray, OwnObject, OwnPlace, Reading, packed
 from .structs import (
     FOREIGN_ORDER,
     NUMPY,
@@ -50,20 +51,20 @@ LOOK, READ, WRITE, WRITE_UNNOTICED = range(4)
 _NO_ARRAY, _NUMPY_SUBCLASS, _TORCH, _OWN, _CUDA, _CUPY = range(1, 7)
 _READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, str), _NO_ARRAY)
 _MOST_TYPES = 1024  # It keeps them alive, and a program may make classes without end.
+_RECENT_CELLS, _HOW_BITS = 256, 7
 _TORCHS, _CUPYS = -1, -2  # in place of a stream: that library's current one
 _PLAIN = NUMPY_C_ORDER | NUMPY_WRITABLE
 _LOW_HALF = 0xFFFFFFFF
 
 
 @record
-class Reading(Record):
-    """An array in a fixed size. Layouts are told apart by digests of 64 bits."""
+class RecentTypes(Record):
+    """In front of `_READERS`, whose lookups would take a sixth of the reading."""
 
-    address: int
-    kind: int  # 0 if it is no array that can be used
-    size: int
-    shape: int
-    strides: int  # 0 for typed elements in C order, without gaps and in this machine's byte order
+    cells: Annotated[Pointer[int], _RECENT_CELLS]  # a type's address, plus how it is read
+
+
+_RECENT = RecentTypes()
 
 
 class Held(list[Any]):
@@ -163,8 +164,9 @@ def _learn(value: Any, buffer: Buffer) -> None:
     elif buffer.layout.device != CPU and not buffer.unordered:
         cuda_interface.learn(value, buffer.layout.dtype)
         how = _CUPY if is_cupy(value) else _CUDA
-    if how and len(_READERS) < _MOST_TYPES:
+    if how and _READERS.get(kind) != how and len(_READERS) < _MOST_TYPES:
         _READERS[kind] = how
+        ctypes.memset(address_of(_RECENT), 0, ctypes.sizeof(_RECENT))
 
 
 @inlined
@@ -312,10 +314,35 @@ def read(value: Object, reading: Reading, reader: Reader, use: int) -> None:
         _read_other(value, reading, reader, use)
 
 
+@inlined
+def _how_to_read(kind: Object) -> int:
+    """Or 0."""
+    address = cast(int, kind)
+    cell = mix(0, address) >> 32 & _RECENT_CELLS - 1
+    if _RECENT.cells[cell] | _HOW_BITS != address | _HOW_BITS:
+        known = PyDict_GetItem(_READERS, kind)
+        if not known:
+            return 0
+        _RECENT.cells[cell] = address | PyLong_AsLongLong(known)
+    return _RECENT.cells[cell] & _HOW_BITS
+
+
+@inlined
+def _read_own(array: OwnObject, reading: Reading) -> None:
+    place = cast(OwnPlace, PyLong_AsSsize_t(array.located))
+    known = place.reading
+    if not known.kind:
+        _read_located(place.located, known)
+    reading.address, reading.kind, reading.size = known.address, known.kind, known.size
+    reading.shape, reading.strides = known.shape, known.strides
+
+
 @routine
 def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> None:
-    known = PyDict_GetItem(_READERS, type_of(value))
-    how = PyLong_AsLongLong(known) if known else 0
+    how = _how_to_read(type_of(value))
+    if how == _OWN:
+        _read_own(cast(OwnObject, value), reading)
+        return
     if how == _TORCH and _read_torch(value, reading, reader, use):
         return
     if how >= _CUDA and _read_cuda(value, reading, reader, use, how):
@@ -323,10 +350,8 @@ def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> No
     on_host = how == _NUMPY_SUBCLASS and not PyObject_HasAttr(value, INTERFACE)
     if on_host and _read_numpy(cast(NumpyArray, value), reading):
         return
-    located, reader.has_run_python = Located(), reader.has_run_python or how != _OWN
-    if how == _OWN:
-        located = cast(Located, PyLong_AsSsize_t(cast(OwnObject, value).located))
-    elif how == _NO_ARRAY or not reader.held.locate(value, located, use):
+    located, reader.has_run_python = Located(), True
+    if how == _NO_ARRAY or not reader.held.locate(value, located, use):
         reading.address = reading.kind = reading.size = reading.shape = reading.strides = 0
         return
     _read_located(located, reading)

@@ -15,7 +15,8 @@ from ..codegen.routines import inlined, routine
 from ..common.layout import CPU
 from ..common.records import CELL, Object, Pointer, Record, record
 from ..common.tables import FIRST_SLOT, GRAD, PARAM, Job, Ledger
-from ..interop.reader import LOOK, READ, WRITE, WRITE_UNNOTICED, Reading, address_if_like, mix, model_of, read
+from ..interop.located import Reading
+from ..interop.reader import LOOK, READ, WRITE, WRITE_UNNOTICED, address_if_like, mix, model_of, read
 from .frame import ANOTHERS, OURS, UNASKED, Frame, Tensor
 from .rows import Rows
 from .spans import check_overlap
@@ -40,7 +41,7 @@ class Key(Record):
 def begin(frame: Frame, plan: Object, held: Object) -> None:
     frame.plan, frame.reader.held, frame.reader.stream = plan, held, 0
     frame.serial += 1
-    frame.leaf_count = frame.reader.torch_written = frame.reader.has_run_python = 0
+    frame.leaf_count = frame.last_type = frame.reader.torch_written = frame.reader.has_run_python = 0
 
 
 @inlined

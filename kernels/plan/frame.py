@@ -4,7 +4,8 @@ from typing import Annotated
 
 from ..common.records import Int32, Object, Pointer, Record, UInt8, record
 from ..common.tables import MAX_SLOTS, Work
-from ..interop.reader import Reader, Reading
+from ..interop.located import Reading
+from ..interop.reader import Reader
 
 UNASKED, OURS, ANOTHERS = range(3)
 
@@ -69,6 +70,8 @@ class Frame(Record):
     idle_count: int  # leaves that have a None of their own
     listed: int  # whether a kernel function was given lists
     containers: Object  # a dict: how each type that has been met is walked
+    last_type: Object  # that this step has looked up there, or null
+    last_role: int
 
     shares_state: int  # whether tied tensors use their owner's state, or bring their own
     borrows_state: int  # whether someone else keeps it alive, and out of autograd's sight

@@ -45,8 +45,12 @@ def _role_of(frame: Frame, value: Object) -> int:
     kind = type_of(value)
     if kind is ndarray or value is None:
         return LEAF
-    known = PyDict_GetItem(frame.containers, kind)
-    return PyLong_AsLongLong(known) if known else cast(int, frame.plan.classify(value))
+    if kind is not frame.last_type:
+        known = PyDict_GetItem(frame.containers, kind)
+        if not known:
+            return cast(int, frame.plan.classify(value))
+        frame.last_type, frame.last_role = kind, PyLong_AsLongLong(known)
+    return frame.last_role
 
 
 @inlined
