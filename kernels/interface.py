@@ -37,7 +37,7 @@ from .common.tables import GRAD, PARAM
 from .common.warning import warn_user
 from .interop.buffers import describe
 from .interop.eight_bit import EightBitArray
-from .interop.reader import Held
+from .interop.held import Held
 from .interop.views import flat_view
 from .interop.watch import Watch
 from .plan.checks import check_average, check_float, check_param

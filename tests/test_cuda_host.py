@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from fusestep.kernels.interop import dlpack, reader
+from fusestep.kernels.interop import dlpack
+from fusestep.kernels.interop.held import Held
 from support import soak
 from support.devices import Gpu, GpuArray, torch_on_the_standin
 from support.processes import python
@@ -267,7 +268,7 @@ def test_known_producers_are_read_with_no_python_of_ours(driver, monkeypatch):
         sets = [[make(gpu.full((2, 3), value, dtype)) for dtype in DTYPES] for value in (2, 3)]
         opt.step(params, sets[0])
         with monkeypatch.context() as patch:
-            patch.setattr(reader.Held, "describe", None)
+            patch.setattr(Held, "describe", None)
             opt.step(params, sets[1])
         assert all((gpu.read(getattr(param, "memory", param)) == -6).all() for param in params)
     assert driver.launch_streams[-1] == 0x60

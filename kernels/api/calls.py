@@ -16,7 +16,7 @@ from ..common.counts import Counts
 from ..common.dtypes import float_name
 from ..common.records import Table, address_of
 from ..common.tables import FIRST_SLOT
-from ..interop.reader import Held
+from ..interop.held import Held
 from ..plan.containers import lists_buffers
 from ..plan.forms import Template
 from ..plan.plan import Plan

@@ -11,7 +11,7 @@ from ..codegen.verdict import Squares
 from ..common.counts import Counts, Receipt
 from ..common.layout import Buffer, Layout
 from ..common.tables import Geometry, Reduction, Route, Work
-from ..interop.reader import Held
+from ..interop.held import Held
 
 
 class CompiledStep(NamedTuple):

@@ -74,4 +74,4 @@ class OwnArray:
 @record
 class OwnObject(Record):
     header: Header
-    located: Object  # its one slot, an int
+    located: Object  # its one slot: an OwnPlace's address, as an int

@@ -4,11 +4,8 @@ Asking an array for its address from Python takes longer than updating a small t
 of a type goes through `describe`, and teaches the routines to read the rest directly where they can.
 """
 
-import ctypes
-import sys
-from typing import Annotated, Any, cast
+from typing import cast
 
-import numpy as np
 from numpy import ndarray
 
 from ..codegen.cpython import (
@@ -16,7 +13,6 @@ from ..codegen.cpython import (
     Py_DecRef,
     PyDict_GetItem,
     PyList_Append,
-    PyLong_AsLongLong,
     PyLong_AsSsize_t,
     PyLong_FromLongLong,
     PyObject_CallOneArg,
@@ -25,15 +21,20 @@ from ..codegen.cpython import (
     type_of,
 )
 from ..codegen.routines import call_address, checked, inlined, routine
-from ..common.layout import CPU, Buffer
-from ..common.lazy import lazy
-from ..common.records import CELL, Object, Pointer, Record, address_of, record
-from . import cuda_interface, structs
-from .buffers import describe, is_inexact_scalar, is_numpy, is_torch, refuse_scalar
-from .cuda import cupy_stream, is_cupy, torch_stream
+from ..common.records import CELL, Object, Pointer, Record, record
 from .cuda_interface import ENTRY, INTERFACE, Found
-from .foreign import WRITABLE_IN_TORCH, bump_versions, torch_allows_writing
-from .located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnArray, OwnObject, OwnPlace, Reading, packed
+from .foreign import WRITABLE_IN_TORCH
+from .held import CUPYS_STREAM, LOOK, TORCHS_STREAM, WRITE
+from .known_types import (
+    CUDA_ARRAY,
+    CUPY_ARRAY,
+    NO_ARRAY,
+    NUMPY_SUBCLASS,
+    OWN_ARRAY,
+    TORCH_TENSOR,
+    how_to_read,
+)
+from .located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnObject, OwnPlace, Reading
 from .structs import (
     FOREIGN_ORDER,
     NUMPY,
@@ -45,99 +46,8 @@ from .structs import (
     NumpyArray,
 )
 
-# What a step does with an array. It joins the stream of none that it only looks at. Autograd hears
-# of each WRITE, which takes longer than updating a small tensor.
-LOOK, READ, WRITE, WRITE_UNNOTICED = range(4)
-_NO_ARRAY, _NUMPY_SUBCLASS, _TORCH, _OWN, _CUDA, _CUPY = range(1, 7)
-_READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, str), _NO_ARRAY)
-_MOST_TYPES = 1024  # It keeps them alive, and a program may make classes without end.
-_RECENT_CELLS, _HOW_BITS = 256, 7
-_TORCHS, _CUPYS = -1, -2  # in place of a stream: that library's current one
 _PLAIN = NUMPY_C_ORDER | NUMPY_WRITABLE
 _LOW_HALF = 0xFFFFFFFF
-
-
-@record
-class RecentTypes(Record):
-    """In front of `_READERS`, whose lookups would take a sixth of the reading."""
-
-    cells: Annotated[Pointer[int], _RECENT_CELLS]  # a type's address, plus how it is read
-
-
-_RECENT = RecentTypes()
-
-
-class Held(list[Any]):
-    """Keeps one step's arrays alive, and has what Python found out about those that it had to describe."""
-
-    @lazy
-    def described(self) -> dict[int, Buffer]:
-        return {}
-
-    @lazy
-    def streams(self) -> list[tuple[int, int]]:
-        """Each with its device, in the order that their arrays were read."""
-        return []
-
-    @lazy
-    def exports(self) -> list[Buffer]:
-        """Those whose producer may reuse the memory as soon as they are dropped."""
-        return []
-
-    @lazy
-    def torch_written(self) -> list[Any]:
-        return []
-
-    @lazy
-    def cleared(self) -> dict[int, Buffer]:
-        """By tensor: the values of Rows that are to be zeroed, of which the kernels see only sums."""
-        return {}
-
-    def describe(self, value: Any, label: str, use: int = READ) -> Buffer:
-        """Once a step, since each DLPack export may be other memory."""
-        if use >= WRITE:
-            refuse_scalar(value, label)
-        if (buffer := self.described.get(id(value))) is None:
-            # NumPy's arithmetic on an array without axes gives a scalar.
-            buffer = self.described[id(value)] = describe(
-                np.array(value) if is_inexact_scalar(value) else value, label
-            )
-        is_lent = use >= WRITE and buffer.layout.writable and buffer.layout.device == CPU and is_torch(value)
-        if is_lent and not torch_allows_writing(value, buffer):
-            buffer = self.described[id(value)] = buffer._replace(
-                layout=buffer.layout._replace(writable=False)
-            )
-        return buffer
-
-    def locate(self, value: Any, place: int, use: int) -> bool:
-        """Fill a `Located`, or return False. Whoever needs the array will raise, under the right name."""
-        try:
-            buffer = self.describe(value, "", use)
-        except (TypeError, ValueError):
-            return False
-        _learn(value, buffer)
-        if use != LOOK and buffer.stream:
-            self.join_stream(buffer.layout.device, buffer.stream)
-        if use != LOOK and buffer.unordered:
-            self.exports.append(buffer)
-        if use == WRITE and is_torch(value):
-            self.torch_written.append(value)
-        self.append(layout := packed(buffer.layout))
-        located = Located.from_address(place)
-        located.address, located.layout = buffer.address, address_of(layout)
-        return True
-
-    def list_for_torch(self) -> int:
-        return id(self.torch_written)
-
-    def before_writing(self) -> None:
-        if vars(self).get("torch_written"):
-            bump_versions(self.torch_written)
-
-    def join_stream(self, device: int, stream: int) -> None:
-        if stream < 0:
-            stream = torch_stream(device) if stream == _TORCHS else cupy_stream(device)
-        self.streams.append((device, stream))
 
 
 @record
@@ -147,26 +57,6 @@ class Reader(Record):
     has_run_python: int
     stream: int  # the last that `held` was told of, or 0
     stream_device: int
-
-
-def _learn(value: Any, buffer: Buffer) -> None:
-    kind, how = type(value), None
-    if is_numpy(value):
-        structs.learn_numpy_dtype(value.dtype.num, buffer.layout.dtype)
-        how = _NUMPY_SUBCLASS if kind is not ndarray and structs.numpy_is_as_expected() else None
-    elif isinstance(value, OwnArray):
-        how = _OWN if OwnObject.from_address(id(value)).located == id(value.located) else None
-    elif is_torch(value):
-        torch = sys.modules["torch"]
-        # Another subclass may answer for itself in Python.
-        is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
-        how = _TORCH if is_plain and structs.torch_is_as_expected(torch.Tensor) else None
-    elif buffer.layout.device != CPU and not buffer.unordered:
-        cuda_interface.learn(value, buffer.layout.dtype)
-        how = _CUPY if is_cupy(value) else _CUDA
-    if how and _READERS.get(kind) != how and len(_READERS) < _MOST_TYPES:
-        _READERS[kind] = how
-        ctypes.memset(address_of(_RECENT), 0, ctypes.sizeof(_RECENT))
 
 
 @inlined
@@ -270,7 +160,7 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
         return False
     device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
     if use != LOOK and device >= 0:
-        _join_stream(reader, device, _TORCHS)
+        _join_stream(reader, device, TORCHS_STREAM)
     if use >= WRITE and device < 0 and not _is_known_writable(tensor, address):
         return False
     if use == WRITE:
@@ -293,12 +183,12 @@ def _read_located(located: Located, reading: Reading) -> None:
 @inlined
 def _read_cuda(value: Object, reading: Reading, reader: Reader, use: int, how: int) -> bool:
     interface, found = attribute_or_null(value, INTERFACE), Found()
-    is_plain = call_address(ENTRY.code, value, interface, found, how != _CUPY) if interface else 0
+    is_plain = call_address(ENTRY.code, value, interface, found, how != CUPY_ARRAY) if interface else 0
     Py_DecRef(interface)
     if not checked(is_plain):
         return False
     if use != LOOK:
-        _join_stream(reader, found.device, _CUPYS if how == _CUPY else found.stream)
+        _join_stream(reader, found.device, CUPYS_STREAM if how == CUPY_ARRAY else found.stream)
     _read_located(found.located, reading)
     return True
 
@@ -315,19 +205,6 @@ def read(value: Object, reading: Reading, reader: Reader, use: int) -> None:
 
 
 @inlined
-def _how_to_read(kind: Object) -> int:
-    """Or 0."""
-    address = cast(int, kind)
-    cell = mix(0, address) >> 32 & _RECENT_CELLS - 1
-    if _RECENT.cells[cell] | _HOW_BITS != address | _HOW_BITS:
-        known = PyDict_GetItem(_READERS, kind)
-        if not known:
-            return 0
-        _RECENT.cells[cell] = address | PyLong_AsLongLong(known)
-    return _RECENT.cells[cell] & _HOW_BITS
-
-
-@inlined
 def _read_own(array: OwnObject, reading: Reading) -> None:
     place = cast(OwnPlace, PyLong_AsSsize_t(array.located))
     known = place.reading
@@ -339,19 +216,19 @@ def _read_own(array: OwnObject, reading: Reading) -> None:
 
 @routine
 def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> None:
-    how = _how_to_read(type_of(value))
-    if how == _OWN:
+    how = how_to_read(type_of(value))
+    if how == OWN_ARRAY:
         _read_own(cast(OwnObject, value), reading)
         return
-    if how == _TORCH and _read_torch(value, reading, reader, use):
+    if how == TORCH_TENSOR and _read_torch(value, reading, reader, use):
         return
-    if how >= _CUDA and _read_cuda(value, reading, reader, use, how):
+    if how >= CUDA_ARRAY and _read_cuda(value, reading, reader, use, how):
         return
-    on_host = how == _NUMPY_SUBCLASS and not PyObject_HasAttr(value, INTERFACE)
+    on_host = how == NUMPY_SUBCLASS and not PyObject_HasAttr(value, INTERFACE)
     if on_host and _read_numpy(cast(NumpyArray, value), reading):
         return
     located, reader.has_run_python = Located(), True
-    if how == _NO_ARRAY or not reader.held.locate(value, located, use):
+    if how == NO_ARRAY or not reader.held.locate(value, located, use):
         reading.address = reading.kind = reading.size = reading.shape = reading.strides = 0
         return
     _read_located(located, reading)

@@ -15,8 +15,9 @@ from ..codegen.routines import inlined, routine
 from ..common.layout import CPU
 from ..common.records import CELL, Object, Pointer, Record, record
 from ..common.tables import FIRST_SLOT, GRAD, PARAM, Job, Ledger
+from ..interop.held import LOOK, READ, WRITE, WRITE_UNNOTICED
 from ..interop.located import Reading
-from ..interop.reader import LOOK, READ, WRITE, WRITE_UNNOTICED, address_if_like, mix, model_of, read
+from ..interop.reader import address_if_like, mix, model_of, read
 from .frame import ANOTHERS, OURS, UNASKED, Frame, Tensor
 from .rows import Rows
 from .spans import check_overlap

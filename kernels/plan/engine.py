@@ -20,7 +20,7 @@ from ..common.records import Table, address_of, numpy_record
 from ..common.result import Measured, StepResult
 from ..common.signals import signals_deferred
 from ..common.tables import CLEAR, ONLY_COUNT, UPDATE, Job, Norm
-from ..interop.reader import Held
+from ..interop.held import Held
 from .frame import Frame
 from .stages import AddSums, Stages
 

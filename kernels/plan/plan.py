@@ -22,7 +22,7 @@ from ..common.records import CELL, Table, address_of, object_at
 from ..common.tables import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, SURVEY, UPDATE, Form, Job
 from ..interop.buffers import read_as
 from ..interop.eight_bit import as_eight_bit
-from ..interop.reader import READ, WRITE, Held
+from ..interop.held import READ, WRITE, Held
 from . import checks, factors, forms
 from .admission import AGAIN
 from .engine import Engine

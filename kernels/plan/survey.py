@@ -13,7 +13,8 @@ from ..common.counts import Counts
 from ..common.layout import Layout
 from ..common.records import Object, Pointer, Record, address_of, object_at, record
 from ..common.tables import GRAD, PARAM
-from ..interop.reader import WRITE, Held, read
+from ..interop.held import WRITE, Held
+from ..interop.reader import read
 from .admission import make_jobs
 from .forms import Template
 from .frame import Frame

@@ -12,7 +12,7 @@ from ..common.layout import Layout, extent, in_reals
 from ..common.records import CELL, address_of, object_at
 from ..common.tables import FIRST_SLOT, GRAD
 from ..interop.buffers import is_sparse
-from ..interop.reader import Held
+from ..interop.held import Held
 from . import checks, rows, walk
 from .admission import AGAIN
 from .containers import children_of, role_of

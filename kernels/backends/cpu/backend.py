@@ -17,7 +17,7 @@ from ...common.dtypes import numpy_dtype
 from ...common.layout import Buffer, Layout
 from ...common.records import CELL, address_of
 from ...common.tables import MEASURE, SURVEY, UPDATE, WHOLE_STEP, Geometry, Reduction, Route, Work
-from ...interop.reader import Held
+from ...interop.held import Held
 from ...interop.views import typed_view
 from ..protocol import CompiledStep
 from . import loop, means, stages, tiles

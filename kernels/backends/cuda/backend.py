@@ -34,7 +34,7 @@ from ...common.tables import (
     Work,
 )
 from ...interop.cuda import stream_handle
-from ...interop.reader import Held
+from ...interop.held import Held
 from ...interop.views import flat_view
 from ..counting import count_step
 from ..protocol import CompiledStep
