@@ -20,7 +20,8 @@ def bench(*arguments, **options):
 
 
 def test_the_quick_cpu_run(tmp_path):
-    text = bench("cpu", "--quick", "--json", "out.json", "--plot", "out.png", cwd=tmp_path)
+    # The timeout only catches a hang. On a slow, busy machine with a cold cache, the rows take four minutes.
+    text = bench("cpu", "--quick", "--json", "out.json", "--plot", "out.png", cwd=tmp_path, timeout=900)
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert all(row["name"] in text for row in rows) and not any(row.get("left_out") for row in rows)
     assert {"fusestep", "roofline", "numpy"} <= rows[0]["times"].keys()
