@@ -16,14 +16,24 @@ def folder(request):
     return request.param
 
 
-def unpickled(folder, name, key):
-    return pickle.loads(pickle.loads((folder / "pickles.pickle").read_bytes())[name][key])
+def unpickled(folder, name, key, file="pickles.pickle"):
+    return pickle.loads(pickle.loads((folder / file).read_bytes())[name][key])
 
 
 def from_state_dict(folder, name):
     opt = optim.from_config(unpickled(folder, name, "config"))
     opt.load_state_dict(unpickled(folder, name, "state_dict"))
     return opt
+
+
+def assert_includes(found, saved):
+    """A later release may add options, to a Partition's parts too."""
+    if isinstance(saved, dict | list):
+        assert isinstance(saved, dict) or len(found) == len(saved)
+        for key in saved if isinstance(saved, dict) else range(len(saved)):
+            assert_includes(found[key], saved[key])
+    else:
+        assert found == saved
 
 
 WAYS = {
@@ -42,8 +52,8 @@ WAYS = {
 def test_an_optimizer_opens_whole_and_continues(file, way):
     folder, name = file.parent, file.stem
     opt, saved = WAYS[way](folder, name), unpickled(folder, name, "state_dict")
-    assert type(opt) is type((released.OPTIMIZERS | released.SINCE_VERSION_2)[name]())
-    assert opt.get_config()["options"].items() >= unpickled(folder, name, "config")["options"].items()
+    assert type(opt) is type(released.ALL[name]())
+    assert_includes(opt.get_config(), unpickled(folder, name, "config"))
     np.testing.assert_equal({key: opt.state_dict()[key] for key in saved}, saved)
     params = released.advance(opt, unpickled(folder, name, "params"), range(3, 6))
     for found, expected in zip(
@@ -63,3 +73,24 @@ def test_other_public_objects_unpickle(folder):
 def test_state_on_a_gpu_unpickles(folder, driver):
     state = unpickled(folder, "others", "state on a GPU")
     assert state["0"]["momentum_buffer"].copy_to_host().tolist() == [3, 3]
+
+
+def test_sums_unpickle():
+    assert unpickled(TESTS / "data/released-3", "others", "sums") == kernels.Sums(max, 2, squared=True)
+
+
+@pytest.mark.parametrize("way", ["pickle", "state_dict"])
+@pytest.mark.parametrize("name", released.TORCH_CLASSES)
+@pytest.mark.parametrize(
+    "file", sorted(TESTS.glob("data/released-*/torch.pickle")), ids=lambda file: file.parent.name
+)
+def test_a_torch_class_opens_whole_and_continues(file, name, way):
+    pytest.importorskip("torch")
+    opt = unpickled(file.parent, name, "optimizer", file.name)
+    if way == "state_dict":
+        (saved_param,), opt = opt.param_groups[0]["params"], released.torch_optimizer(name)
+        opt.param_groups[0]["params"][0].data.copy_(saved_param.data)
+        opt.load_state_dict(unpickled(file.parent, name, "state_dict", file.name))
+    assert type(opt) is type(released.torch_optimizer(name))
+    later = unpickled(file.parent, name, "later", file.name)
+    np.testing.assert_array_equal(released.advance_torch(opt, range(3, 6)), later)

@@ -45,28 +45,79 @@ SINCE_VERSION_2 = {
     ),
 }
 
+SINCE_RELEASE_2 = {
+    "eight-bit": lambda: optim.AdamW(0.1, state_dtype="8bit", seed=3),
+    "partition": lambda: optim.Partition(
+        {"*": optim.Prodigy(), "layer/w": optim.Muon(0.1), "half": optim.ASGD(t0=1)}, clip_norm=2
+    ),
+    "adafactor": lambda: optim.Adafactor(0.1, accumulate=2),
+    "schedule-free": lambda: optim.ScheduleFreeAdamW(0.1),
+}
+ALL = OPTIMIZERS | SINCE_VERSION_2 | SINCE_RELEASE_2
+LARGE = {"eight-bit"}  # These also step a tensor that is large enough for 8-bit state.
+TORCH_CLASSES = {
+    "AdamW": {"lr": 0.1, "state_dtype": "8bit", "ema": 0.5},
+    "Prodigy": {"accumulate": 2, "loss_scale": "dynamic"},
+    "OwnSGD": {"lr": 0.1, "momentum": 0.5},
+}
 
-def tree(step):
+
+class OwnSGD(optim.SGD):
+    """A user's class. Its torch class, from `adapt`, is in no module, so it is pickled another way."""
+
+
+def tree(step, is_large=False):
     def values(*shape):
         return (np.arange(np.prod(shape)).reshape(shape) * (step + 3) % 7 - 2.5) / 4
 
     return {
         "layer": {"w": np.asfortranarray(values(2, 3), "f4"), "bias": values(3)},
         "half": values(5).astype("bfloat16"),
-    }
+    } | ({"large": values(4100).astype("bfloat16")} if is_large else {})
 
 
 def advance(opt, params, steps):
     for step in steps:
-        opt.step(params, tree(step + 1) | ({"half": None} if step == 1 else {}))
+        opt.step(params, tree(step + 1, "large" in params) | ({"half": None} if step == 1 else {}))
     return params
 
 
-def main(folder):
+def torch_optimizer(name):
+    import torch
+
+    import fusestep.optim.torch as ours
+
+    cls = ours.adapt(OwnSGD) if name == "OwnSGD" else getattr(ours, name)
+    size = 4100 if "state_dtype" in TORCH_CLASSES[name] else 5
+    return cls([torch.nn.Parameter(torch.linspace(-1, 1, size).bfloat16())], **TORCH_CLASSES[name])
+
+
+def advance_torch(opt, steps):
+    import torch
+
+    (param,) = opt.param_groups[0]["params"]
+    for step in steps:
+        param.grad = (torch.arange(len(param)) * (step + 3) % 7 - 2.5).bfloat16()
+        opt.step()
+    return param.detach().float().numpy()
+
+
+def save_torch_classes(folder):
     records = {}
-    for name, make in (OPTIMIZERS | SINCE_VERSION_2).items():
+    for name in TORCH_CLASSES:
+        advance_torch(opt := torch_optimizer(name), range(3))
+        opt.zero_grad()
+        records[name] = {"optimizer": pickle.dumps(opt), "state_dict": pickle.dumps(opt.state_dict())}
+        records[name]["later"] = pickle.dumps(advance_torch(opt, range(3, 6)))
+    (folder / "torch.pickle").write_bytes(pickle.dumps(records))
+
+
+def main(folder):
+    save_torch_classes(folder)
+    records = {}
+    for name, make in ALL.items():
         opt = make()
-        params = advance(opt, tree(0), range(3))
+        params = advance(opt, tree(0, name in LARGE), range(3))
         opt.save(folder / f"{name}.safetensors")
         saved = {
             "optimizer": opt,
@@ -85,6 +136,7 @@ def main(folder):
         "rows": optim.Rows([1], [2.0]),
         "result": optim.SGD(clip_norm=1).step(np.ones(1), np.full(1, 3.0)),
         "slot": kernels.Slot(when="momentum"),
+        "sums": kernels.Sums(max, 2, squared=True),
         "function": kernels.adam,
         "state on a GPU": on_gpu.state,
     }
@@ -93,4 +145,6 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    from support import released  # Pickles must name this module, and not __main__.
+
+    released.main(Path(sys.argv[1]))
