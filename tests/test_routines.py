@@ -1,15 +1,17 @@
 """Routines mean what they would in Python, and Python's exceptions pass through them."""
 
 import ctypes
+import signal
 import sys
 from typing import Annotated, cast
 
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fusestep.kernels.codegen import routines
 from fusestep.kernels.codegen.routines import entry, inlined, routine
 from fusestep.kernels.common.records import Int32, Object, Pointer, Record, UInt8, record
+from support.processes import python
 
 LIMIT = 1000
 
@@ -41,9 +43,39 @@ def medley(a: int, b: int, x: float) -> int:
     return total + max(a, 3) + (x != x) + (medley(a - 50, 0, x) if 50 <= a < 200 else 0)
 
 
-@given(st.integers(50, 500), st.integers(0, 500), st.floats())
+@given(st.integers(-500, 500), st.integers(0, 500), st.floats())
 def test_control_flow_and_arithmetic(a, b, x):
     assert entry(medley)(a, b, x) == medley(a, b, x)
+
+
+@routine
+def operators(which: int, a: int, b: int) -> int:
+    if which == 0:
+        return (a // b) * 1000 + a % b if b else -7 // 2 * 10 + -7 % 2
+    if which == 1:
+        return (a or b) * 1000 + (a and b) + (a or b or 5)
+    if which == 2:
+        return int(a / b * 64) if b else int(-float(a) / 3)
+    if which == 3:
+        return (a >> max(b, 0)) + (a << min(max(b, 0), 40)) + (a << 70 & 255)
+    return 0 != b != a // b
+
+
+@given(st.integers(0, 4), st.integers(-100, 100) | st.just(0), st.integers(-100, 100) | st.just(0))
+@settings(max_examples=500)
+def test_operators_on_numbers_of_either_sign(which, a, b):
+    assert entry(operators)(which, a, b) == operators(which, a, b)
+
+
+@routine
+def quotient(a: int, b: int) -> int:
+    return a // b
+
+
+def test_a_division_by_zero_is_never_silent():
+    code = "from test_routines import *; routines.cache.load = routines.cache.save = lambda *_: None"
+    message = python(f"{code}; entry(quotient)(1, 0)", status=-signal.SIGABRT)
+    assert f"test_routines, line {quotient.__code__.co_firstlineno + 2}: division by zero" in message
 
 
 @record
@@ -95,6 +127,9 @@ def test_python_is_called_and_may_raise():
     assert sys.getrefcount(reply) == references - 1  # That of the list has gone.
     with pytest.raises(IndexError):
         entry(ask)(host, 3)
+    host.replies = [0.5]
+    with pytest.raises(TypeError, match="float"):
+        entry(ask)(host, 0)
 
 
 @routine
@@ -102,6 +137,78 @@ def with_a_list(a: int) -> int:
     return [a][0]
 
 
-def test_what_a_routine_cannot_contain_is_named():
-    with pytest.raises(SyntaxError, match=r"\[a\]"):
-        entry(with_a_list)
+@routine
+def float_into_an_int(a: int) -> int:
+    total = 0
+    total += 0.5
+    return total
+
+
+@routine
+def float_as_an_argument(a: int) -> int:
+    return larger(a, 0.5)
+
+
+@routine
+def set_in_one_branch(a: int) -> int:
+    if a:
+        found = 1
+    return found
+
+
+@routine
+def set_in_a_loop(a: int) -> int:
+    for k in range(a):
+        a += k
+    return k
+
+
+@routine
+def without_a_result(a: int) -> int:
+    if a:
+        return 1
+
+
+@routine
+def equal_objects(a: Object, b: Object) -> int:
+    return a == b
+
+
+@routine
+def float_or_int(a: int) -> int:
+    return (a or 0.5) > 0
+
+
+@routine
+def with_a_power(a: int) -> int:
+    return a**2
+
+
+@routine
+def from_the_end(a: Pointer[int]) -> int:
+    return a[-1]
+
+
+@pytest.mark.parametrize(
+    ("function", "lines_down", "cause"),
+    [
+        (with_a_list, 2, r"\[a\]"),
+        (float_into_an_int, 3, "a float where an integer"),
+        (float_as_an_argument, 2, "a float where an integer"),
+        (set_in_one_branch, 4, "found, which may not have been set"),
+        (set_in_a_loop, 4, "k, which may not have been set"),
+        (without_a_result, 3, "without returning"),
+        (equal_objects, 2, "objects take `is`"),
+        (float_or_int, 2, "between a float and an integer"),
+        (with_a_power, 2, "Pow"),
+        (from_the_end, 2, "no end to count from"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_what_would_differ_from_python_is_refused_with_its_place(function, lines_down, cause):
+    with pytest.raises(SyntaxError, match=cause) as error:
+        entry(function)
+    assert (error.value.filename, error.value.lineno) == (
+        __file__,
+        function.__code__.co_firstlineno + lines_down,
+    )

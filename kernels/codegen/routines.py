@@ -1,15 +1,19 @@
 """Routines: the bookkeeping of a step, in a small part of Python that compiles as C would.
 
-Numba compiles all arithmetic on elements, but it takes about 9 ms a line, which for this code would triple
-the time to a first step. Routines need none of its inference, since they handle only 64-bit numbers and
-addresses, so `lowering.py` hands them straight to LLVM. A routine has:
+Numba compiles all arithmetic on elements, but at 14 ms a line it would add about 13 s to a first step if it
+compiled this code too. Routines need none of its inference, since they handle only 64-bit numbers and
+addresses, so `lowering.py` hands them straight to LLVM. A routine may contain:
 
 - annotated arguments, and locals that keep the type of their first value;
-- `if`, `while`, `for` over `range`, arithmetic that wraps, `min`, `max`, `cast` and `sizeof`;
+- `if`, `while`, `for` over `range`, arithmetic, `and`, `or`, `min`, `max`, `cast` and `sizeof`;
 - the fields of records and the elements of pointers. `SomeRecord()` is room for one on the stack;
-- module-level numbers, records and objects. An `Object` is false only if it is null;
+- module-level numbers, records and objects;
 - calls of routines, of CPython's C functions, and of Python functions and methods that return an int or
-  None. An exception in any of them passes through to the entry's caller.
+  None. An exception in any of them passes through to the entry point's caller.
+
+All of that means what it does in Python, and anything else is a SyntaxError with the file and line. There are
+three exceptions. Integers wrap at 64 bits. An object is false only if it is a null pointer. And arithmetic on
+which Python would raise, such as a division by zero, ends the process with the module and line.
 """
 
 import ctypes

@@ -1,0 +1,129 @@
+"""The values of routines, and Python's operators on them, as LLVM IR."""
+
+import ast
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from ..common.records import Object, is_record
+from .intrinsics import F64, I64, Builder, Value
+
+_ON_INTS = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.BitAnd: "and_",
+    ast.BitOr: "or_",
+    ast.BitXor: "xor",
+}
+_ON_FLOATS = {ast.Add: "fadd", ast.Sub: "fsub", ast.Mult: "fmul", ast.Div: "fdiv"}
+_BY_VALUE = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
+_BY_IDENTITY = {ast.Is: "==", ast.IsNot: "!="}
+
+
+class Unsupported(Exception):
+    """Code whose meaning in Python a routine cannot give. The compiler adds the file and the line."""
+
+
+class Typed(NamedTuple):
+    """A double if `kind` is float, and otherwise a 64-bit integer: a number, or the address of a `kind`."""
+
+    value: Value
+    kind: Any = int
+
+
+class Operators:
+    def __init__(self, builder: Builder, abort_if: Callable[[Value, str], None]) -> None:
+        """`abort_if(condition, message)` emits the check for an operand on which Python would raise."""
+        self._b, self._abort_if = builder, abort_if
+
+    def convert(self, typed: Typed, target: Any) -> Value:
+        """Return the value as the LLVM type `target`. As in ctypes, a narrower integer wraps."""
+        if typed.kind is float and target != F64:
+            raise Unsupported(
+                "a float where an integer is expected; use int(), or start the local as a float"
+            )
+        if typed.kind is float:
+            return typed.value
+        return self._b.sitofp(typed.value, F64) if target == F64 else self._b.trunc(typed.value, target)
+
+    def to_int(self, typed: Typed) -> Typed:
+        if typed.kind is not float:
+            return Typed(typed.value)
+        b, value = self._b, typed.value
+        is_outside = b.or_(
+            b.fcmp_unordered("<", value, F64(-(2.0**63))), b.fcmp_ordered(">=", value, F64(2.0**63))
+        )
+        self._abort_if(is_outside, "int() of a float that 64 bits cannot hold")
+        return Typed(b.fptosi(value, I64))
+
+    def is_true(self, typed: Typed) -> Value:
+        if typed.kind is float:
+            return self._b.fcmp_unordered("!=", typed.value, F64(0))
+        return self._b.icmp_signed("!=", typed.value, I64(0))
+
+    def negate(self, typed: Typed) -> Typed:
+        return (
+            Typed(self._b.fneg(typed.value), float)
+            if typed.kind is float
+            else Typed(self._b.neg(typed.value))
+        )
+
+    def compare(self, operator: ast.cmpop, one: Typed, other: Typed) -> Value:
+        kinds = (one.kind, other.kind)
+        have_identity = Object in kinds or all(map(is_record, kinds))
+        if type(operator) in _BY_IDENTITY and have_identity and float not in kinds:
+            return self._b.icmp_signed(_BY_IDENTITY[type(operator)], one.value, other.value)
+        if type(operator) not in _BY_VALUE or Object in kinds:
+            raise Unsupported("this comparison; objects take `is`, and numbers `==` or `<`")
+        symbol = _BY_VALUE[type(operator)]
+        if float not in kinds:
+            return self._b.icmp_signed(symbol, one.value, other.value)
+        compare = self._b.fcmp_unordered if symbol == "!=" else self._b.fcmp_ordered
+        return compare(symbol, self.convert(one, F64), self.convert(other, F64))
+
+    def binary(self, operator: ast.operator, one: Typed, other: Typed) -> Typed:
+        b, kind, kinds = self._b, type(operator), (one.kind, other.kind)
+        if Object in kinds:
+            raise Unsupported("arithmetic on an object")
+        if kind in (ast.Div, ast.FloorDiv, ast.Mod) and not _is_positive_constant(other):
+            self._abort_if(b.not_(self.is_true(other)), "division by zero")
+        if kind in _ON_FLOATS and (float in kinds or kind is ast.Div):
+            return Typed(
+                getattr(b, _ON_FLOATS[kind])(self.convert(one, F64), self.convert(other, F64)), float
+            )
+        if float not in kinds:
+            if kind in _ON_INTS:
+                return Typed(getattr(b, _ON_INTS[kind])(one.value, other.value))
+            if kind in (ast.FloorDiv, ast.Mod):
+                return Typed(self._divmod(one.value, other.value)[kind is ast.Mod])
+            if kind in (ast.LShift, ast.RShift):
+                return Typed(self._shift(kind is ast.LShift, one.value, other))
+        raise Unsupported(f"the operator {kind.__name__} on {'floats' if float in kinds else 'integers'}")
+
+    def _divmod(self, dividend: Value, divisor: Value) -> tuple[Value, Value]:
+        """LLVM rounds the quotient towards zero, and Python rounds it down."""
+        b = self._b
+        quotient, remainder = b.sdiv(dividend, divisor), b.srem(dividend, divisor)
+        was_rounded_up = b.and_(
+            b.icmp_signed("!=", remainder, I64(0)), b.icmp_signed("<", b.xor(remainder, divisor), I64(0))
+        )
+        return (
+            b.sub(quotient, b.zext(was_rounded_up, I64)),
+            b.select(was_rounded_up, b.add(remainder, divisor), remainder),
+        )
+
+    def _shift(self, is_left: bool, value: Value, count: Typed) -> Value:
+        """LLVM leaves a shift by 64 bits or more undefined."""
+        b = self._b
+        if not _is_positive_constant(count):
+            self._abort_if(b.icmp_signed("<", count.value, I64(0)), "negative shift count")
+        fits = b.icmp_signed("<", count.value, I64(64))
+        if is_left:
+            return b.select(fits, b.shl(value, count.value), I64(0))
+        return b.ashr(value, b.select(fits, count.value, I64(63)))
+
+
+def _is_positive_constant(typed: Typed) -> bool:
+    return isinstance(typed.value, ir.Constant) and typed.value.constant > 0
