@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from fusestep.kernels.interop import dlpack, structs
+from fusestep.kernels.interop import dlpack
 from support.processes import python
 
 
@@ -124,24 +124,6 @@ def test_a_step_moves_each_version_by_one_as_torch_would(torch, with_subclass):
         opt.step(params, [None if param is idle else grad for param in params])
         assert [base._version, params[1]._version, idle._version, grad._version] == [step, step, 0, 0]
         assert all(own._version == step for own in params[4:]) and unversioned[0] == 1 - step
-
-
-def test_versions_move_with_no_call_into_torch(torch, monkeypatch):
-    param, grad = torch.ones(2), torch.ones(2)
-    monkeypatch.delattr(torch.autograd.graph, "increment_version")
-    kernels.sgd(param, grad)
-    assert param._version == 1
-
-
-def test_the_version_counter_is_found_whatever_the_heap_has_held(torch, rng):
-    kernels.sgd(torch.ones(2), torch.ones(2))
-    junk, found, unshared = [], set(), set()
-    for size in rng.integers(1, 60, 2000):
-        junk[size % 7 :] = [torch.randn(size), torch.ones(2, 3).t(), *junk[: size // 2]]
-        found.add(structs.find_version_cell(torch))
-        with torch._C._AutoDispatchBelowADInplaceOrView():  # As in a C++ operator, where no view shares one.
-            unshared.add(structs.find_version_cell(torch))
-    assert found == {structs.TORCH.version_cell} != {0} == unshared
 
 
 def test_autograd_is_not_troubled_by_what_is_only_read(torch):

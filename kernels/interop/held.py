@@ -1,5 +1,6 @@
 """Python's side of reading a step's arrays: their references, streams and descriptions."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ from .cuda import cupy_stream, torch_stream
 from .foreign import torch_allows_writing
 from .known_types import learn_type
 from .located import Located, packed
-from .versions import bump_versions
 
 # What a step does with an array. It joins the stream of none that it only looks at. Autograd hears
 # of each WRITE, which takes longer than updating a small tensor.
@@ -84,10 +84,20 @@ class Held(list[Any]):
         return id(self.torch_written)
 
     def before_writing(self) -> None:
+        """Tell autograd which tensors change, so that a backward pass that saved their old values raises."""
         if vars(self).get("torch_written"):
-            bump_versions(self.torch_written)
+            _bump_versions(self.torch_written)
 
     def join_stream(self, device: int, stream: int) -> None:
         if stream < 0:
             stream = torch_stream(device) if stream == TORCHS_STREAM else cupy_stream(device)
         self.streams.append((device, stream))
+
+
+def _bump_versions(tensors: list[Any]) -> None:
+    if autograd := getattr(sys.modules["torch"], "autograd", None):
+        try:
+            autograd.graph.increment_version(tensors)
+        except (TypeError, RuntimeError):  # Before torch 2.5 it took one at a time.
+            for tensor in tensors:
+                autograd.graph.increment_version(tensor)

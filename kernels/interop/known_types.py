@@ -1,15 +1,14 @@
 """The types of array that routines can read without Python, each learnt from its first instance."""
 
-import ctypes
 import sys
-from typing import Annotated, Any, cast
+from typing import Any
 
 from numpy import ndarray
 
 from ..codegen.cpython import PyDict_GetItem, PyLong_AsLongLong
 from ..codegen.routines import inlined
 from ..common.layout import CPU, Buffer
-from ..common.records import Object, Pointer, Record, address_of, record
+from ..common.records import Object
 from . import cuda_interface, structs
 from .buffers import is_numpy, is_torch
 from .cuda import is_cupy
@@ -18,18 +17,6 @@ from .located import OwnArray, OwnObject
 NO_ARRAY, NUMPY_SUBCLASS, TORCH_TENSOR, OWN_ARRAY, CUDA_ARRAY, CUPY_ARRAY = range(1, 7)
 _READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, str), NO_ARRAY)
 _MOST_TYPES = 1024  # It keeps them alive, and a program may make classes without end.
-_RECENT_CELLS = 256
-_HOW_MASK = 7  # These bits are free in a type's address, which is aligned.
-
-
-@record
-class RecentTypes(Record):
-    """In front of `_READERS`, whose lookups would take a sixth of the reading."""
-
-    cells: Annotated[Pointer[int], _RECENT_CELLS]  # a type's address, plus how it is read
-
-
-_RECENT = RecentTypes()
 
 
 def learn_type(value: Any, buffer: Buffer) -> None:
@@ -49,17 +36,10 @@ def learn_type(value: Any, buffer: Buffer) -> None:
         how = CUPY_ARRAY if is_cupy(value) else CUDA_ARRAY
     if how and _READERS.get(kind) != how and len(_READERS) < _MOST_TYPES:
         _READERS[kind] = how
-        ctypes.memset(address_of(_RECENT), 0, ctypes.sizeof(_RECENT))
 
 
 @inlined
 def how_to_read(kind: Object) -> int:
-    """Or 0."""
-    address = cast(int, kind)
-    cell = address >> 4 & _RECENT_CELLS - 1
-    if _RECENT.cells[cell] | _HOW_MASK != address | _HOW_MASK:
-        known = PyDict_GetItem(_READERS, kind)
-        if not known:
-            return 0
-        _RECENT.cells[cell] = address | PyLong_AsLongLong(known)
-    return _RECENT.cells[cell] & _HOW_MASK
+    """Return the reader code for this array type, or 0 if the type is new."""
+    known = PyDict_GetItem(_READERS, kind)
+    return PyLong_AsLongLong(known) if known else 0

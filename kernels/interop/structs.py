@@ -17,7 +17,6 @@ NUMPY_C_ORDER, NUMPY_WRITABLE = 0x1, 0x400
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 NUMPY_TYPES, TORCH_TYPES = 512, 64  # Higher type numbers go through Python.
 _TORCH_CELLS = 22  # A tensor's C++ object has at least as many.
-VERSION_OFFSET = 2 * CELL  # of the 32-bit number in a version counter
 _READABLE = (
     "float64",
     "float32",
@@ -74,7 +73,6 @@ class TorchApi(Record):
     handle_offset: int  # in the Python object
     keys_cell: int  # in the C++ object. It has bits for lazy negation and conjugation, which no getter shows.
     lazy_bits: int
-    version_cell: int  # there too: the address of its version counter. 0 if it was not found.
     untyped_storage: Object
     strided: int
     cpu: int
@@ -132,23 +130,6 @@ def _ask_torch(getter: int, tensor: Any) -> int:
     return result.value
 
 
-def find_version_cell(torch: Any) -> int:
-    """Or 0. `detach()` shares a tensor's counter and `.data` has its own, but both share all else."""
-    with torch.inference_mode(False):
-        sample = torch.empty(1, device="cpu")
-        twins = sample, sample.detach(), sample.data
-        # From the sizes on there is padding, which holds whatever the heap did.
-        count = (_ask_torch(TORCH.get_sizes, sample) - sample._cdata) // CELL
-        rows = enumerate(zip(*map(_cells_of, twins), strict=True))
-        found = [
-            cell for cell, (own, shared, other) in rows if 0 != own == shared != other != 0 and cell < count
-        ]
-        if len(found) != 1 or count > _TORCH_CELLS or (counter := _cells_of(sample)[found[0]]) % CELL:
-            return 0
-        version = ctypes.c_uint32.from_address(counter + VERSION_OFFSET)
-        return found[0] if all(sample.zero_()._version == version.value for _ in range(3)) else 0
-
-
 def _changed_by(switch: Any, sample: Any) -> list[tuple[int, int]]:
     """Each cell in which one bit comes on, and that bit."""
     cells = _cells_of(sample)
@@ -193,11 +174,9 @@ def torch_is_as_expected(tensor_type: type) -> bool:
     for name, function in getters.items():
         setattr(TORCH, name, ctypes.cast(function, ctypes.c_void_p).value)
     TORCH.untyped_storage = id(torch.Tensor.untyped_storage)
-    is_as_expected = (
+    return (
         type(sample) is torch.Tensor  # Not so while a mode makes fake tensors.
         and [get(f"get_{name}") for name in ("data_ptr", "dim", "storage_offset", "storage_size")]
         == [sample.data_ptr(), 2, 10, 240]
         and [_pair(get("get_sizes")), _pair(get("get_strides"))] == [(3, 5), (20, 2)]
     )
-    TORCH.version_cell = find_version_cell(torch) if is_as_expected else 0
-    return is_as_expected

@@ -160,26 +160,6 @@ def _with_layout(key: int, param: Reading) -> int:
 
 
 @inlined
-def _is_as_before(frame: Frame, tensor: Tensor, job: Job) -> bool:
-    """The commonest case, at half the cost: plain NumPy arrays, of which at most the gradient has moved."""
-    model = model_of(tensor.param)
-    if not model or not tensor.ready or tensor.form != job.form + 1 or job.size != tensor.reading.size:
-        return False
-    key = _plain_key(frame, tensor, tensor.reading)
-    if frame.exact:
-        key = _with_layout(key, tensor.reading)
-    if job.addresses[PARAM] != tensor.reading.address or frame.work.forms[job.form].key != key:
-        return False
-    for slot in range(tensor.state_count):
-        if address_if_like(tensor.state[slot], model) != job.addresses[FIRST_SLOT + slot]:
-            return False
-    address = address_if_like(tensor.grad, model)
-    if address:
-        _place(frame, job, GRAD, address)
-    return address != 0
-
-
-@inlined
 def _fit(frame: Frame, index: int, tensor: Tensor, keeper: Tensor, job: Job, key: Key) -> int:
     """Read the operands. Returns their form, or AGAIN."""
     param, model = tensor.reading, model_of(tensor.param)
@@ -298,9 +278,7 @@ def make_jobs(frame: Frame) -> None:
         ):
             continue
         job = work.jobs[count]
-        is_own = job.tensor == index == tensor.owner and not tensor.row_indices
-        if not is_own or not _is_as_before(frame, tensor, job):
-            _make_job(frame, index, tensor, job)
+        _make_job(frame, index, tensor, job)
         form = work.forms[job.form]
         if is_second and _repeats(frame, job, work.jobs[owner.job]):
             continue

@@ -178,22 +178,6 @@ def _run_piece(sweep: Sweep, job: Job, stint: Stint, piece: int, scratch: int) -
 
 
 @routine
-def _update_small_tensors(work: Work, stints: Pointer[Stint], number: int, high: int) -> int:
-    """Those from `number` on that are flat and in one piece, with nothing in between. Returns the next."""
-    jobs, count, form, kernel = work.jobs, work.job_count, -1, 0
-    while number < count and stints[number].first_cost < high and stints[number].piece_count == 1:
-        job = jobs[number]
-        if job.form != form:
-            route = work.forms[job.form].routes[UPDATE]
-            if route.geometry:
-                break
-            form, kernel = job.form, route.kernel
-        call_numba(kernel, job.addresses, job.size, stints[number].constants, job.noise_key)
-        number += 1
-    return number
-
-
-@routine
 def _drain(sweep: Sweep, scratch: int, thread: int) -> None:
     work, lanes_done = sweep.work[0], 0
     while lanes_done < sweep.lane_count:
@@ -211,10 +195,6 @@ def _drain(sweep: Sweep, scratch: int, thread: int) -> None:
             else:
                 after = middle
         while number < work.job_count and sweep.stints[number].first_cost < high:
-            if sweep.kind == UPDATE and sweep.stints[number].first_cost >= low:
-                number = _update_small_tensors(work, sweep.stints, number, high)
-                if number == work.job_count or sweep.stints[number].first_cost >= high:
-                    break
             stint, piece = sweep.stints[number], 0
             if stint.first_cost < low:
                 piece = (low - stint.first_cost + stint.piece_cost - 1) // stint.piece_cost
