@@ -1,10 +1,9 @@
 """All that `optim` uses of `kernels`. It is internal, and `optim` imports no other module of this package."""
 
-from . import functions
+from . import functions, hyperparams
 from .algorithms import adabound, adadelta, adam, rmsprop, sgd
 from .algorithms.bookkeeping import add_gradient, extrapolate, replace
 from .algorithms.epsilon import beside_root
-from .api import options
 from .api.declare import algorithm, algorithm_of, spell_out
 from .api.threads import get_num_threads, set_num_threads
 from .backends import open_backend
@@ -16,7 +15,7 @@ from .codegen import coefficients as rows
 from .codegen.definition import REQUIRED, Algorithm, Anchor, Average, Options, Progress, State
 from .codegen.noise import tensor_key
 from .codegen.verdict import MAGNIFY, SHRINK, Squares, add_sums, norm_of
-from .common import eight_bit
+from .common import checks as options, eight_bit
 from .common.counts import Counts
 from .common.dtypes import FLOATS, HALVES, ITEMSIZE, PARTS, RESIDUAL, float_name, numpy_dtype, state_type
 from .common.eight_bit import EIGHT_BIT
@@ -115,6 +114,7 @@ __all__ = [
     "functions",
     "gathered",
     "get_num_threads",
+    "hyperparams",
     "in_bytes",
     "in_new_containers",
     "in_reals",

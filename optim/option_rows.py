@@ -1,22 +1,15 @@
 """Keeps a plan's rows of options up to date: one for each combination of groups that it has met."""
 
 import math
+import operator
 import weakref
 from typing import Any
 
 import numpy as np
 
-from ..kernels.interface import Template, TreePlan, rows
+from ..kernels.interface import Template, TreePlan, hyperparams, rows
 from .options import Rate, needs_steps
 from .settings import PathSettings, Settings
-
-_COMMON_CELLS = {
-    "weight_decay": rows.WEIGHT_DECAY,
-    "clip_value": rows.CLIP_VALUE,
-    "ema": rows.EMA_DECAY,
-    "bounds": rows.LOW,
-}
-_ABSENT = {"clip_value": math.inf, "ema": 1.0, "bounds": rows.UNBOUNDED}
 
 
 class Group:
@@ -28,17 +21,10 @@ class Group:
 
     def follow(self, own: PathSettings) -> bool:
         """Whether its kernels may need more than they have. They never get less: that would compile."""
-        given, before, earlier = own.given, self.template, self.own
-        self.own, self.template = (
-            own,
-            Template(
-                rounding=given["rounding"],
-                clips=before.clips or given["clip_value"] is not None,
-                l2=before.l2 or (given["weight_decay"] != 0 and not given["decoupled_weight_decay"]),
-                bounded=before.bounded or own.bounds is not None,
-            ),
-        )
-        has_more = not set(own.slots) <= set(earlier.slots) or (own.ema is not None and earlier.ema is None)
+        before, earlier = self.template, self.own
+        flags = own.flags._make(map(operator.or_, own.flags, before.flags))
+        self.own, self.template = own, Template(rounding=own.given["rounding"], flags=flags)
+        has_more = not set(own.slots) <= set(earlier.slots) or own.flags.ema > earlier.flags.ema
         return has_more or self.template != before
 
 
@@ -46,9 +32,13 @@ class OptionRows:
     def __init__(self, plan: TreePlan, settings: Settings) -> None:
         self._plan: TreePlan = weakref.proxy(plan)  # A cycle would keep freed state until a collection.
         self._settings, algorithm = settings, settings.algorithm
-        self._cells = _COMMON_CELLS | rows.first_cells(algorithm)
+        places = rows.places(algorithm)
+        self._places = {name: places[name] for name in algorithm.defaults} | {
+            option.for_classes().name: places[option.name]
+            for option in hyperparams.offered(hyperparams.CLASS | hyperparams.ROW, algorithm.features)
+        }
         self._switches = [
-            (1 << k, self._cells[slot.when]) for k, slot in enumerate(algorithm.slots.values()) if slot.when
+            (1 << k, places[slot.when].first) for k, slot in enumerate(algorithm.slots.values()) if slot.when
         ]
         self._groups: dict[tuple[int, ...], Group] = {}
         self.written_lr: Rate | None = None  # None if they have to be written in each step
@@ -116,15 +106,10 @@ class OptionRows:
 
     def _write_varying(self, group: Group, cells: Any, steps: int) -> None:
         algorithm, number = self._settings.algorithm, group.number
+        row = self._plan.options[number].data
         for name in group.own.varying:
-            if (first := self._cells.get(name)) is not None:
-                value = self._settings.checks.at(name, group.own.given[name], steps)
-                if name in algorithm.defaults:
-                    value = algorithm.as_numbers(name, value)
-                elif value is None:
-                    value = _ABSENT[name]
-                for cell, part in enumerate(value if type(value) is tuple else (value,), first):
-                    cells[number, cell] = part
+            if place := self._places.get(name):
+                place.write(row, self._settings.checks.at(name, group.own.given[name], steps))
         cells[number, rows.PAUSED] = sum([bit for bit, cell in self._switches if not cells[number, cell]])
         if algorithm.check:
             cells[number, rows.LR] = 1.0
@@ -140,16 +125,9 @@ class OptionRows:
 
     def _row(self, own: PathSettings) -> list[float]:
         """Cells that vary are written later."""
-        given: dict[str, Any] = own.given | dict.fromkeys(own.varying)
-        row = rows.options_row(
-            own.options,
-            weight_decay=given["weight_decay"] or 0.0,
-            decoupled=given["decoupled_weight_decay"],
-            maximize=given["maximize"],
-            clip_value=given["clip_value"],
-            seed=given["seed"],
-            ema_decay=self._settings.feature("ema", given),
-            bounds=self._settings.feature("bounds", given),
-        )
+        row = rows.default_row(self._settings.algorithm)
+        for name, place in self._places.items():
+            if name != "lr" and name not in own.varying:
+                place.write(row, own.given[name])
         row[rows.PAUSED] = sum([bit for bit, cell in self._switches if not row[cell]])
         return row

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ..kernels.interface import Algorithm, options as check
+from ..kernels.interface import Algorithm, hyperparams, options as check
 
 Rate = float | Callable[[int], float]  # a number or a schedule
 GroupKey = str | Callable[[str, Any], Any]
@@ -54,35 +54,27 @@ class Common(TypedDict, total=False):
     bounds: Sequence[Rate | None] | None
 
 
-COMMON_DEFAULTS: dict[str, Any] = {
-    "weight_decay": 0.0,
-    "decoupled_weight_decay": False,
-    "maximize": False,
-    "groups": None,
-    "clip_norm": None,
-    "clip_value": None,
-    "loss_scale": None,
-    "skip_nonfinite": False,
-    "state_dtype": None,
-    "rounding": "compensated",
-    "seed": 0,
+def named(scope: hyperparams.Scope, features: Collection[str] = hyperparams.FEATURES) -> dict[str, Any]:
+    """Return the defaults of the common options that have `scope`, by their names in the classes."""
+    options = [option.for_classes() for option in hyperparams.offered(scope, features)]
+    return {option.name: option.default for option in options}
+
+
+# An algorithm that uses the name of a feature itself lacks that feature.
+FEATURE_DEFAULTS = {
+    name: off for name, off in named(hyperparams.CLASS).items() if name in hyperparams.FEATURES
 }
-# An algorithm that uses one of these names itself lacks that feature.
-FEATURE_DEFAULTS: dict[str, Any] = {"ema": None, "accumulate": 1, "bounds": None}
-FIXED = ("state_dtype", "rounding", "seed")
-OF_THE_WHOLE = ("clip_norm", "clip_value", "loss_scale", "skip_nonfinite", "accumulate")  # in a Partition
-_IN_GROUPS = ("weight_decay", "decoupled_weight_decay", "maximize", "lr_scale", "state_dtype", "rounding")
-RESERVED = frozenset((*COMMON_DEFAULTS, *_IN_GROUPS))
+COMMON_DEFAULTS = {"groups": None} | named(hyperparams.CLASS, ())
+FIXED, OF_THE_WHOLE = tuple(named(hyperparams.FIXED)), tuple(named(hyperparams.WHOLE))
+RESERVED = frozenset((*COMMON_DEFAULTS, *named(hyperparams.GROUP, ())))
 
 
 def common_defaults(algorithm: Algorithm) -> dict[str, Any]:
-    return COMMON_DEFAULTS | {
-        name: off for name, off in FEATURE_DEFAULTS.items() if name in algorithm.features
-    }
+    return named(hyperparams.CLASS, algorithm.features) | {"groups": None}
 
 
 def group_options(algorithm: Algorithm) -> list[str]:
-    return [*algorithm.defaults, *_IN_GROUPS, *sorted(algorithm.features - {"accumulate"})]
+    return [*algorithm.defaults, *named(hyperparams.GROUP, algorithm.features)]
 
 
 class Current:
@@ -156,46 +148,28 @@ def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
     if value is None or isinstance(value, DynamicScale):
         return value
     if not isinstance(value, str):
-        return check.positive(name, value)
+        return hyperparams.BY_NAME[name].check(name, value)  # type: ignore[no-any-return]
     if value.lower() != "dynamic":
         raise ValueError(f'loss_scale must be a number, "dynamic" or a DynamicScale, not {value!r}')
     return DynamicScale()
 
 
-Check = Callable[[Any], Any]
-_NUMBERS: dict[str, Callable[[str, Any], Any]] = {
-    "lr": _rate,
-    "lr_scale": check.non_negative,
-    "weight_decay": check.non_negative,
-    "clip_norm": check.bound,
-    "clip_value": check.bound,
-    "loss_scale": _loss_scale,
-    "ema": check.decay,
-    "accumulate": partial(check.count, least=1),
-    "bounds": check.interval,
-}
-_OTHERS: dict[str, Callable[[str, Any], Any]] = {
-    "decoupled_weight_decay": check.flag,
-    "maximize": check.flag,
-    "skip_nonfinite": check.flag,
-    "state_dtype": check.state_dtype,
-    "rounding": lambda name, value: check.rounding(value),
-    "seed": check.integer,
-}
-
-
-class Checks(dict[str, Check]):
+class Checks(dict[str, Callable[[Any], Any]]):
     """For each option, the check of a value that is no schedule."""
 
     def __init__(self, algorithm: Algorithm) -> None:
-        own = {name: default for name, default in algorithm.defaults.items() if name != "lr"}
-        super().__init__({name: partial(function, name) for name, function in (_NUMBERS | _OTHERS).items()})
-        self.update({name: partial(check.own_option, algorithm, name, default=own[name]) for name in own})
-        self.numbers = (
-            {*_NUMBERS, *own} - {name for name in own if type(own[name]) is bool} - {*algorithm.choices}
-        )
+        common = [option.for_classes() for option in hyperparams.TABLE]
+        checks: dict[str, Any] = {option.name: option.check for option in common} | algorithm.checks
+        super().__init__({name: partial(own.__call__, name) for name, own in checks.items()})
+        self.update(lr=partial(_rate, "lr"), loss_scale=partial(_loss_scale, "loss_scale"))
+        self.numbers = {*named(hyperparams.SCHEDULE, algorithm.features)}  # the options that may be schedules
+        self.numbers |= {
+            name for name, own in algorithm.checks.items() if own.parts and own is not check.flag
+        }
         # What the members of a tuple that are schedules count as, while the others are checked.
-        self._stand_ins: dict[str, Any] = {"bounds": (None, None)} | own
+        self._stand_ins: dict[str, Any] = {
+            name: (None, None) for name, own in checks.items() if own is check.interval
+        } | algorithm.defaults
 
     def given(self, name: str, value: Any) -> Any:
         """As it is kept: in plain numbers, with any schedule or live array in its place."""

@@ -169,7 +169,7 @@ class Planner(OptimizerPlan):
         # A slot whose option has been turned off stays in the kernel, and is paused.
         template = group.template._replace(
             slots=tuple([name for name in self._algorithm.slots if name in slots]),
-            ema="ema" in slots and "ema" in self._algorithm.features,
+            flags=group.template.flags._replace(ema="ema" in slots and "ema" in self._algorithm.features),
         )
         names = (*template.state, *["residual"] * is_compensated(template, param.layout))
         self.meet(index, has_state=bool(names) and owner == index and not self._shares)
@@ -198,7 +198,7 @@ class Planner(OptimizerPlan):
                 shaped = layout._replace(shape=algorithm.shape_of(name, layout.shape) or ())
                 dtype = self._dtype_of(path, name, present, own, layout)
                 new[name] = self.allocate_like(shaped, dtype, self._initial(name, own, param), number)
-        if own.ema is not None and "ema" not in present:
+        if own.flags.ema and "ema" not in present:
             new["ema"] = self.allocate_like(
                 layout, state_type(layout.dtype), on_host(param), len(own.slots) + 1
             )

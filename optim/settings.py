@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..kernels.interface import EIGHT_BIT, REQUIRED, Algorithm, Options
+from ..kernels.interface import EIGHT_BIT, REQUIRED, Algorithm, hyperparams
 from .groups import Membership, group_pairs
 from .options import (
     FEATURE_DEFAULTS,
@@ -24,11 +24,9 @@ Groups = list[tuple[GroupKey, dict[str, Any]]]
 class PathSettings(NamedTuple):
     matches: tuple[int, ...]  # the numbers of its groups
     given: dict[str, Any]  # All the options. Its lr is None unless a group has one.
-    options: Options  # the algorithm's, with stand-ins for lr and for those that vary
     slots: tuple[str, ...]  # the algorithm's that these options need
     varying: tuple[str, ...]  # the options other than lr that have to be read at each step
-    ema: Any
-    bounds: Any
+    flags: hyperparams.Flags
 
 
 class Settings:
@@ -164,18 +162,18 @@ class Settings:
         stand_ins = {
             name: getattr(algorithm.sample_options, name) for name in varying if name in algorithm.defaults
         }
-        numbers = given | stand_ins
-        options = algorithm.options_type._make(
-            [algorithm.as_numbers(n, numbers[n]) for n in algorithm.defaults]
-        )
+        options = algorithm.options_from(given | stand_ins)
         if algorithm.check and not stand_ins:  # Otherwise each step checks them.
             algorithm.check(options)
         slots = [n for n, slot in algorithm.slots.items() if not slot.when or given[slot.when]]
         if given.get("state_dtype") in EIGHT_BIT:
             algorithm.check_eight_bit(slots)
         given["lr"] = own_lr
-        features = self.feature("ema", given), self.feature("bounds", given)
-        return PathSettings(matches, given, options, tuple(slots), varying, *features)
+        common = hyperparams.offered(hyperparams.CLASS, algorithm.features)
+        flags = hyperparams.flags_for(
+            {own.name: given.get(own.for_classes().name, own.default) for own in common}
+        )
+        return PathSettings(matches, given, tuple(slots), varying, flags)
 
 
 def _fixed_options(groups: Groups) -> list[tuple[GroupKey, str, Any]]:

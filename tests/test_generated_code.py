@@ -10,6 +10,7 @@ from fusestep import kernels
 from fusestep.bench.inspection import fullest_slots
 from fusestep.kernels.backends.cpu import loop, native
 from fusestep.kernels.codegen.variant import Variant
+from fusestep.kernels.hyperparams import Flags
 from support.devices import require_cuda_compiler
 from support.reference import DTYPES
 
@@ -55,7 +56,8 @@ every_pair = pytest.mark.parametrize(
 def variant_of(case):
     algorithm = getattr(kernels, case["name"])._algorithm
     fields = {field: value for field, value in case.items() if field in Variant._fields}
-    return Variant(algorithm, slots=fullest_slots(algorithm), **fields)
+    flags = Flags(**{field: value for field, value in case.items() if field in Flags._fields})
+    return Variant(algorithm, slots=fullest_slots(algorithm), flags=flags, **fields)
 
 
 @every_pair

@@ -30,42 +30,35 @@ from ..plan.admission import begin, make_jobs, read_params
 from ..plan.engine import NOT_RUN, run_at_once
 from ..plan.frame import Frame
 
-FIXED = (
-    "step",
-    "grad_scale",
-    "clip_value",
-    "zero_grads",
-    "rounding",
-    "seed",
-    "dtype",
-    "stream",
-    "bounds",
-    "ema_decay",
-)
-STEP, GRAD_SCALE, CLIP_VALUE, ZERO_GRADS, ROUNDING, SEED, DTYPE, STREAM, BOUNDS, EMA_DECAY, FIRST_BUFFER = (
-    range(11)
-)
-# Then the buffers, with the average and the residual last, and then the options.
-
-FLAG = -1  # in place of an option's length
-_INFINITY = float("inf")
+STEP, STREAM, FIRST_BUFFER = range(3)  # Then come the buffers, with the residual last, and then the options.
 _NOT_PLAIN = float("nan")  # Fails every test of a range.
 _MAX_COUNT = 2**53
-_CLIP_CELL, _DECAY_CELL, _DECOUPLED_CELL = (
-    coefficients.CLIP_VALUE,
-    coefficients.WEIGHT_DECAY,
-    coefficients.DECOUPLED,
-)
-_EMA_CELL, _LOW_CELL, _HIGH_CELL = coefficients.EMA_DECAY, coefficients.LOW, coefficients.HIGH
 _FIRST_OWN_CELL = coefficients.LR
 
 
 @record
-class Option(Record):
-    cell: int  # in the row of options
-    length: int  # of a tuple; 0 for a number
+class Range(Record):
+    """A `checks.Number`, as routines read it."""
+
     least: float
-    limit: float  # that it must stay below
+    greatest: float
+    if_none: float  # NaN leaves None to Python.
+    is_flag: int
+
+
+@record
+class Option(Record):
+    """One keyword of a kernel function. For `betas`, `part_count` is 2 and `is_tuple` is true."""
+
+    cell: int  # its first in the row of options
+    parts: Pointer[Range]
+    part_count: int  # 0 if only Python can check it
+    is_tuple: int
+    is_interval: int
+    sets_flag: int  # whether it chooses the kernel, as `hyperparams.flags_for` describes
+    is_optional: int  # whether None, and not 0, turns that flag off
+    unless_cell: int  # of the option that keeps that flag off, or -1
+    approved: Object  # the last value that Python has checked, if it has no parts
 
 
 @record
@@ -76,12 +69,10 @@ class Call(Record):
     buffer_count: int
     options: Pointer[Option]
     option_count: int
+    zero_grads_cell: int
     has_checks: int  # whether the algorithm has more to say about its own options than their ranges
     capacity: int  # in tensors
-    switches: int
-    rounding: Object
-    dtype: Object
-    seed: float
+    switches: int  # a bit for each flag and optional argument that `template` was made for, or 0
     template: int
 
 
@@ -109,72 +100,71 @@ def _lists_buffers(frame: Frame, value: Object) -> bool:
     return is_true(known) if known else cast(bool, frame.plan.lists_buffers(value))
 
 
+@inlined
+def _in_range(value: Object, limits: Range) -> float:
+    """Return the value as a number, or NaN if Python has to look at it."""
+    if value is None:
+        return limits.if_none
+    if limits.is_flag:
+        return float(is_true(value)) if type_of(value) is bool else _NOT_PLAIN
+    number = _number(value)
+    return number if limits.least <= number <= limits.greatest else _NOT_PLAIN
+
+
+@inlined
+def _take_option(frame: Frame, number: int, option: Option, value: Object, row: Pointer[float]) -> bool:
+    """Check an option and write it to the row. Return whether it may have changed."""
+    if not option.part_count:
+        is_same = value is option.approved or (
+            option.approved and _whole_number(value) == _whole_number(option.approved)
+        )
+        plain, changed = is_same != 0, False
+    else:
+        if option.is_tuple and type_of(value) is list:
+            value = hold(frame.reader.held, PySequence_Tuple(value))
+        has_items = option.is_tuple and type_of(value) is tuple and PyObject_Size(value) == option.part_count
+        plain, changed = has_items or not option.is_tuple or (option.is_interval and value is None), False
+        for part in range(option.part_count):
+            given = _in_range(items_of(value)[part] if has_items else value, option.parts[part])
+            plain &= given == given
+            changed |= row[option.cell + part] != given
+            row[option.cell + part] = given
+        if option.is_interval and row[option.cell] > row[option.cell + 1]:
+            plain = False
+    if not plain:
+        frame.plan.take_option(number, value)
+    return changed or not plain
+
+
 @routine
-def _take_options(call: Call, arguments: Object, row: Pointer[float]) -> bool:
-    """Whether one of the algorithm's own may have changed."""
-    changed = False
+def _take_options(call: Call, arguments: Object) -> None:
+    frame, values = call.frame[0], items_of(arguments)
+    row, first, own_changed = (
+        cast(Pointer[float], frame.work.options),
+        FIRST_BUFFER + call.buffer_count,
+        False,
+    )
     for number in range(call.option_count):
         option = call.options[number]
-        value = items_of(arguments)[FIRST_BUFFER + call.buffer_count + number]
-        if option.length > 0 and type_of(value) is list:
-            value = hold(call.frame[0].reader.held, PySequence_Tuple(value))
-        plain = option.length <= 0 or (type_of(value) is tuple and PyObject_Size(value) == option.length)
-        for part in range(max(option.length, 1) if plain else 0):
-            if option.length == FLAG:
-                given = float(is_true(value)) if type_of(value) is bool else _NOT_PLAIN
-            else:
-                given = _number(items_of(value)[part] if option.length else value)
-            plain &= option.least <= given < option.limit
-            changed |= row[option.cell + part] != given and option.cell >= _FIRST_OWN_CELL
-            row[option.cell + part] = given
-        if not plain:
-            call.frame[0].plan.take_option(number, value)
-            changed = True
-    return changed
+        if (
+            _take_option(frame, number, option, values[first + number], row)
+            and option.cell >= _FIRST_OWN_CELL
+        ):
+            own_changed = True
+    frame.work.zero_grads = row[call.zero_grads_cell] != 0
 
-
-@routine
-def _take_weight_options(frame: Frame, bounds: Object, decay: Object, row: Pointer[float]) -> None:
-    plain = bounds is None or (type_of(bounds) is tuple and PyObject_Size(bounds) == 2)
-    if plain and bounds is not None:
-        low, high = items_of(bounds)[0], items_of(bounds)[1]
-        row[_LOW_CELL] = -_INFINITY if low is None else _number(low)
-        row[_HIGH_CELL] = _INFINITY if high is None else _number(high)
-        plain = row[_LOW_CELL] < row[_HIGH_CELL]
-    row[_EMA_CELL] = 0.0 if decay is None else _number(decay)
-    if not plain or not 0 <= row[_EMA_CELL] < 1:
-        frame.plan.take_weight_options(bounds, decay)
-
-
-@routine
-def _take_settings(call: Call, arguments: Object) -> None:
-    frame = call.frame[0]
-    row, ledger = cast(Pointer[float], frame.work.options), frame.work.ledger[0]
-    changed = _take_options(call, arguments, row)
-    clip_value, zero_grads = items_of(arguments)[CLIP_VALUE], items_of(arguments)[ZERO_GRADS]
-    ledger.factor = _number(items_of(arguments)[GRAD_SCALE])
-    row[_CLIP_CELL] = _INFINITY if clip_value is None else _number(clip_value)
-    if -_INFINITY < ledger.factor < _INFINITY and row[_CLIP_CELL] > 0 and type_of(zero_grads) is bool:
-        frame.work.zero_grads = is_true(zero_grads)
-    else:
-        frame.plan.take_gradient_options(arguments)
-    seed = items_of(arguments)[SEED]
-    if _whole_number(seed) != call.seed:
-        frame.plan.take_seed(seed)
-        call.seed = _whole_number(seed)
-    bounds, decay = items_of(arguments)[BOUNDS], items_of(arguments)[EMA_DECAY]
-    if bounds is not None or decay is not None:
-        _take_weight_options(frame, bounds, decay, row)
-    switches = 32 | (bounds is None) << 4 | (decay is None) << 3
-    switches |= (clip_value is None) << 2 | (items_of(arguments)[STEP] is None) << 1
-    switches |= row[_DECAY_CELL] != 0 and not row[_DECOUPLED_CELL]
+    switches = 2 | (values[STEP] is None)
     for place in range(FIRST_SLOT, call.buffer_count):
-        switches = switches << 1 | (items_of(arguments)[FIRST_BUFFER + place] is None)
-    same = call.rounding is items_of(arguments)[ROUNDING] and call.dtype is items_of(arguments)[DTYPE]
-    if switches != call.switches or not same:
+        switches = switches << 1 | (values[FIRST_BUFFER + place] is None)
+    for number in range(call.option_count):
+        option = call.options[number]
+        if option.sets_flag:
+            is_on = values[first + number] is not None if option.is_optional else row[option.cell] != 0
+            switches = switches << 1 | (is_on and (option.unless_cell < 0 or not row[option.unless_cell]))
+    if switches != call.switches:
         frame.plan.take_template(arguments)
         call.switches = switches
-    elif changed and call.has_checks:
+    elif own_changed and call.has_checks:
         frame.plan.check_options()
 
 
@@ -232,7 +222,7 @@ def run(call: Call, plan: Object, held: Object, arguments: Object) -> int:
     """NOT_RUN leaves the frame for the engine."""
     frame = call.frame[0]
     begin(frame, plan, held)
-    _take_settings(call, arguments)
+    _take_options(call, arguments)
     _take_buffers(call, arguments)
     _take_steps(frame, items_of(arguments)[STEP])
     read_params(frame)

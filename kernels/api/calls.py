@@ -7,28 +7,22 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from .. import hyperparams
 from ..codegen import coefficients
 from ..codegen.definition import Algorithm, Options
-from ..codegen.noise import noise_key, tensor_key
+from ..codegen.noise import tensor_key
 from ..codegen.routines import entry
 from ..codegen.verdict import norm_of
+from ..common import checks
 from ..common.counts import Counts
-from ..common.dtypes import float_name
 from ..common.records import Table, address_of
 from ..common.tables import FIRST_SLOT
 from ..interop.held import Held
 from ..plan.containers import lists_buffers
 from ..plan.forms import Template
 from ..plan.plan import Plan
-from . import arguments, options
-from .arguments import FIRST_BUFFER, FIXED, FLAG, Call, Option
-
-FEATURE_KEYWORDS = {"bounds": "bounds", "ema": "ema", "ema_decay": "ema"}
-_COMMON_CELLS = {
-    "weight_decay": coefficients.WEIGHT_DECAY,
-    "decoupled_weight_decay": coefficients.DECOUPLED,
-    "maximize": coefficients.MAXIMIZE,
-}
+from . import arguments
+from .arguments import FIRST_BUFFER, Call, Option, Range
 
 
 class _ListPlan(Plan):
@@ -61,11 +55,16 @@ class Caller:
         self.algorithm, self.needs_step = algorithm, needs_step
         self.always_needs_step = parameters["step"].default is inspect.Parameter.empty
         self.buffers = ("param", "grad", *algorithm.slots, *algorithm.features & {"ema"}, "residual")
-        own = {name: default for name, default in algorithm.defaults.items() if name in parameters}
-        self.defaults = {"weight_decay": 0.0, "decoupled_weight_decay": False, "maximize": False, **own}
-        lacking = {name for name, feature in FEATURE_KEYWORDS.items() if feature not in algorithm.features}
-        self.order = (*("None" if name in lacking else name for name in FIXED), *self.buffers, *self.defaults)
-        self.order += ("carried",) * bool(algorithm.carries)
+        self.common = {own.name: own for own in hyperparams.offered(hyperparams.KERNEL, algorithm.features)}
+        self.checks = {name: own.check for name, own in self.common.items()}
+        self.checks |= {name: check for name, check in algorithm.checks.items() if name in parameters}
+        self.order = (
+            "step",
+            "stream",
+            *self.buffers,
+            *self.checks,
+            *(["carried"] if algorithm.carries else []),
+        )
         self._needs_carried = bool(algorithm.carries) and parameters["carried"].default is not None
         self._idle: list[_CallPlan] = []  # A call takes one out, so threads never share one.
 
@@ -90,19 +89,20 @@ class _CallPlan(_ListPlan):
     def __init__(self, caller: Caller) -> None:
         algorithm = caller.algorithm
         self._caller, self._algorithm = caller, algorithm
-        self._cells = _COMMON_CELLS | coefficients.first_cells(algorithm)
-        self._options = Table(Option)
-        self._call = Call(buffer_count=len(caller.buffers), option_count=len(caller.defaults), seed=math.nan)
-        self._call.options = self._options.reserve(len(caller.defaults))
-        for number, (name, default) in enumerate(caller.defaults.items()):
-            length = FLAG if isinstance(default, bool) else len(default) if isinstance(default, tuple) else 0
-            limits = (0, 0) if name in algorithm.choices else algorithm.range_of(name)  # A word is no number.
-            self._options[number] = Option(self._cells[name], length, *limits)
+        self._places, self._names = coefficients.places(algorithm), list(caller.checks)
+        self._options, self._ranges = Table(Option), list[Any]()
+        self._call = Call(buffer_count=len(caller.buffers), option_count=len(caller.checks))
+        self._call.options = self._options.reserve(len(caller.checks))
+        self._call.zero_grads_cell = self._places["zero_grads"].first
+        for number, name in enumerate(caller.checks):
+            self._options[number] = self._describe(name)
         super().__init__(algorithm, caller.buffers)
-        self.add_group(coefficients.options_row(algorithm.sample_options))
+        self.add_group(coefficients.default_row(algorithm))
         self._row: Any = memoryview(self.options[0])  # Quicker than NumPy for single cells.
         self._call.frame = address_of(self.frame)
-        self._template, self._approved = Template(), (None, None)
+        self._template = Template()
+        self._approved: dict[str, Any] = {}  # Keeps alive what `Option.approved` points to.
+        self._checked: dict[str, Any] = {}  # the options that are not in the row
         self._absent: list[str] = []
         self.listing: dict[type, bool] = {}
         self.frame.containers = id(self.listing)
@@ -113,34 +113,39 @@ class _CallPlan(_ListPlan):
         super().reserve(tensors)
         self._call.capacity = len(self.tensors)
 
-    def take_option(self, number: int, value: Any) -> None:
-        name, default = list(self._caller.defaults.items())[number]
-        for cell, part in enumerate(
-            np.ravel(
-                self._algorithm.as_numbers(name, options.own_option(self._algorithm, name, value, default))
-            ).tolist(),
-            self._cells[name],
-        ):
-            self._row[cell] = float(part)
-
-    def take_gradient_options(self, given: tuple[Any, ...]) -> None:
-        self._row[coefficients.CLIP_VALUE] = (
-            options.bound("clip_value", given[arguments.CLIP_VALUE]) or math.inf
+    def _describe(self, name: str) -> Option:
+        check, common = self._caller.checks[name], self._caller.common.get(name)
+        ranges = (Range * len(check.parts))()
+        for number, part in enumerate(check.parts):
+            if_none = math.nan if part.if_none is None else part.if_none
+            ranges[number] = Range(part.least, part.greatest, if_none, isinstance(part, checks.Flag))
+        self._ranges.append(ranges)
+        return Option(
+            cell=self._places[name].first if name in self._places else -1,
+            parts=address_of(ranges),
+            part_count=len(ranges),
+            is_tuple=isinstance(check, checks.Numbers),
+            is_interval=isinstance(check, checks.Interval),
+            sets_flag=bool(common and common.flag),
+            is_optional=bool(common and common.default is None),
+            unless_cell=self._places[common.unless].first if common and common.unless else -1,
         )
-        self.counts.ledger.factor = options.finite("grad_scale", given[arguments.GRAD_SCALE])
-        self.work.zero_grads = options.flag("zero_grads", given[arguments.ZERO_GRADS])
 
-    def take_weight_options(self, bounds: Any, decay: Any) -> None:
-        self._row[coefficients.EMA_DECAY] = options.decay("ema_decay", decay) or 0.0
-        ends = options.interval("bounds", bounds) or coefficients.UNBOUNDED
-        self._row[coefficients.LOW], self._row[coefficients.HIGH] = ends
-
-    def take_seed(self, seed: Any) -> None:
-        self._row[coefficients.SEED] = float(noise_key(options.integer("seed", seed)))
+    def take_option(self, number: int, value: Any) -> None:
+        name = self._names[number]
+        checked = self._caller.checks[name](name, value)
+        if name in self._places:
+            self._places[name].write(self._row, checked)
+        else:  # It chooses the kernel.
+            self._checked[name], self._call.switches = checked, 0
+        if value is None or isinstance(value, int | str | type | np.dtype | np.generic):  # It cannot change.
+            self._approved[name], self._options[number].approved = value, id(value)
+        else:
+            self._options[number].approved = 0
 
     def take_template(self, given: tuple[Any, ...]) -> None:
-        caller, row, all_slots = self._caller, self._row, self._algorithm.slots
-        step, _, clip_value, _, rounding, _, dtype, _, bounds, ema_decay = given[:FIRST_BUFFER]
+        caller, row, all_slots, step = self._caller, self._row, self._algorithm.slots, given[arguments.STEP]
+        common = dict(zip(caller.common, given[FIRST_BUFFER + len(caller.buffers) :], strict=False))
         buffers = zip(caller.buffers, given[FIRST_BUFFER:], strict=False)
         self.names = [
             name for place, (name, value) in enumerate(buffers) if value is not None or place < FIRST_SLOT
@@ -148,15 +153,12 @@ class _CallPlan(_ListPlan):
         slots = tuple([name for name in all_slots if name in self.names])
         self._template = Template(
             slots,
-            options.rounding(rounding),
-            clips=clip_value is not None,
-            l2=row[coefficients.WEIGHT_DECAY] != 0 and not row[coefficients.DECOUPLED],
-            untyped=None if dtype is None else float_name("dtype", dtype),
-            has_step=step is not None,
-            ema="ema" in self.names and "ema" in self._algorithm.features,
-            bounded=bounds is not None,
+            self._checked["rounding"],
+            hyperparams.flags_for(common),
+            self._checked["dtype"],
+            step is not None,
         )
-        if self._template.ema != (ema_decay is not None):
+        if self._template.flags.ema != ("ema" in self.names and "ema" in self._algorithm.features):
             raise ValueError(
                 "ema and ema_decay go together: a buffer that starts as param's copy, and its decay"
             )
@@ -164,17 +166,16 @@ class _CallPlan(_ListPlan):
             raise ValueError('residual is only used with rounding="compensated"')
         for name, slot in all_slots.items():
             if (
-                slot.when and slot.when not in caller.defaults
+                slot.when and slot.when not in caller.checks
             ):  # A variant such as AMSGrad: its buffer chooses it.
-                row[self._cells[slot.when]] = float(name in slots)
+                row[self._places[slot.when].first] = float(name in slots)
         self._absent = [name for name in all_slots if name not in (*slots, *self._algorithm.slots_by_rank)]
         self.check_options()
-        depends_on_options = any(all_slots[name].when in caller.defaults for name in self._absent)
+        depends_on_options = any(all_slots[name].when in caller.checks for name in self._absent)
         self._call.has_checks = bool(
             self._algorithm.check or depends_on_options or (step is None and caller.needs_step)
         )
-        self._call.template, self._approved = self.template_number(self._template), (rounding, dtype)
-        self._call.rounding, self._call.dtype = id(rounding), id(dtype)
+        self._call.template = self.template_number(self._template)
 
     def check_options(self) -> None:
         algorithm, caller = self._algorithm, self._caller
@@ -194,15 +195,15 @@ class _CallPlan(_ListPlan):
     def take_steps(self, step: Any) -> None:
         count = self.frame.leaf_count
         if not (isinstance(step, Sequence) or np.ndim(step)):
-            steps = [options.count("step", step, 1)] * count
-        elif len(steps := [options.count("step", one, 1) for one in step]) != count:
+            steps = [checks.count("step", step, 1)] * count
+        elif len(steps := [checks.count("step", one, 1) for one in step]) != count:
             raise ValueError(f"step has {len(steps)} entries, but there are {count} parameters")
         self.counts.rows()[:count, 0] = np.subtract(steps, 1)
 
     def take_carried(self, given: Any, is_needed: bool) -> Any:
         count, rows = self.frame.leaf_count, self.counts.rows()
-        shape = (*[count] * self.frame.listed, self.counts.carried)
-        given = options.carried(self._algorithm, given, shape, is_needed)
+        shape = (count, self.counts.carried) if self.frame.listed else (self.counts.carried,)
+        given = self._algorithm.checked_carried(given, shape, is_needed)
         rows[:count, 1:], rows[count:] = math.nan if given is None else given, 0
         return given
 
@@ -224,7 +225,7 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
 
     No intermediate overflows, and the result is the same for any number of threads. On a GPU this waits.
     """
-    template = Template(untyped=None if dtype is None else float_name("dtype", dtype))
+    template = Template(untyped=hyperparams.BY_NAME["dtype"].check("dtype", dtype))
     try:
         plan = _idle_norm_plans.pop()
     except IndexError:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypedDict, cast, get_args
 
+from .. import hyperparams
 from ..codegen.definition import REQUIRED, Algorithm, Options, Slot
 from ..codegen.intrinsics import Function
 from ..codegen.sums import Sums
 from ..common.tables import MAX_SLOTS
 from . import njit
-from .calls import FEATURE_KEYWORDS, Caller
+from .calls import Caller
 
 Buffers = Any  # one buffer, or a list of them
 Step = int | Sequence[int]  # from 1; for all tensors, or for each
@@ -36,19 +37,8 @@ class Common(TypedDict, total=False):
     stream: Any
 
 
-_COMMON_DEFAULTS: Common = {
-    "weight_decay": 0.0,
-    "decoupled_weight_decay": False,
-    "maximize": False,
-    "grad_scale": 1.0,
-    "clip_value": None,
-    "zero_grads": False,
-    "rounding": "nearest",
-    "seed": 0,
-    "residual": None,
-    "dtype": None,
-    "stream": None,
-}
+# The keywords that every kernel function has. An algorithm may take the other common ones for itself.
+_RESERVED = hyperparams.keywords(hyperparams.KERNEL, features=()) | {"stream": None}
 
 
 def spell_out(signature: inspect.Signature, defaults: Mapping[str, Any]) -> inspect.Signature:
@@ -134,9 +124,8 @@ def algorithm(
 
     def decorate(declaration: Function) -> Function:
         name, is_ours = declaration.__name__, str(declaration.__module__).startswith("fusestep.")
-        common = {
-            k: v for k, v in {**_COMMON_DEFAULTS, **(defaults or {})}.items() if k not in FEATURE_KEYWORDS
-        }
+        optional = hyperparams.keywords(hyperparams.KERNEL).keys() - _RESERVED.keys()
+        common = {k: v for k, v in {**_RESERVED, **(defaults or {})}.items() if k not in optional}
         carried = (carries,) if isinstance(carries, str) else tuple(carries)
         if sums is not None and not isinstance(sums, Sums):
             raise TypeError(f"sums must be a kernels.Sums, not {sums!r}")
@@ -160,17 +149,15 @@ def algorithm(
             raise TypeError(
                 f"{name} may have up to {MAX_SLOTS} state arguments, and `slots` may name only those"
             )
-        for slot in all_slots.keys() & _COMMON_DEFAULTS.keys():
+        for slot in all_slots.keys() & _RESERVED.keys():
             raise TypeError(f"{name} cannot call its state {slot!r}, which is a keyword of every kernel")
-        own = {
-            key: value for key, value in keywords.items() if key not in ("step", *extra, *_COMMON_DEFAULTS)
-        }
+        own = {key: value for key, value in keywords.items() if key not in ("step", *extra, *_RESERVED)}
         words = {p.name: tuple(_words_in(p.annotation)) for p in parameters if p.name in own}
         choices = {option: own for option, own in words.items() if own}
         definition = Algorithm(
             name, own, all_slots, coefficients, rule, check, not is_ours, carried, sums, decays, choices
         )
-        offered = {word: None for word, feature in FEATURE_KEYWORDS.items() if feature in definition.features}
+        offered = hyperparams.keywords(hyperparams.KERNEL, definition.features)
         signature = spell_out(
             signature, offered | {k: v for k, v in (defaults or {}).items() if k in offered}
         )

@@ -8,17 +8,16 @@ from numba import types
 from numba.core.errors import TypingError
 from numba.extending import intrinsic
 
+from .. import hyperparams
 from ..backends.cpu.loop import constants_for
 from ..codegen import coefficients as rows
 from ..codegen.definition import Algorithm
 from ..codegen.element import Update
 from ..codegen.intrinsics import Builder, Compiled, Context, Value
 from ..codegen.variant import Variant
+from ..common import checks
 from ..common.dtypes import HALVES, float_name
-from . import options
 from .declare import algorithm_of, needs_step_of
-
-_OF_BUFFERS = ("zero_grads", "rounding", "seed", "residual", "dtype", "stream")
 
 
 def scalar(
@@ -44,7 +43,9 @@ def scalar(
     for name in chosen.difference(algorithm.slots):
         raise ValueError(f"{algorithm.name} has no slot {name!r}; its slots are {', '.join(algorithm.slots)}")
     present = tuple(name for name, slot in algorithm.slots.items() if not slot.when or name in chosen)
-    variant = Variant(algorithm, dtype, dtype, dtype, present, clips=True, l2=True, bounded=True)
+    # The options come only with each call of `coefficients`, so the update is ready for all of them.
+    flags = {option.flag: True for option in hyperparams.offered(hyperparams.SCALAR) if option.flag}
+    variant = Variant(algorithm, dtype, dtype, dtype, present, flags=hyperparams.Flags(**flags))
     return _coefficients(kernel, algorithm, variant), _update(variant)
 
 
@@ -52,10 +53,16 @@ def _coefficients(
     kernel: Callable[..., None], algorithm: Algorithm, variant: Variant
 ) -> Callable[..., tuple[Any, ...]]:
     declared, needs_step = inspect.signature(kernel).parameters, needs_step_of(kernel)
-    left_out = {*_OF_BUFFERS, "ema", "ema_decay"}.difference(algorithm.defaults)
+    wanted = {
+        "step",
+        "carried",
+        *algorithm.defaults,
+        *hyperparams.keywords(hyperparams.SCALAR, algorithm.features),
+    }
     signature = inspect.Signature(
-        [p for p in declared.values() if p.kind is p.KEYWORD_ONLY and p.name not in left_out]
+        [p for p in declared.values() if p.kind is p.KEYWORD_ONLY and p.name in wanted]
     )
+    places, default_row = rows.places(algorithm), rows.default_row(algorithm)
     defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
     switches = {
         s.when: name in variant.slots
@@ -67,28 +74,24 @@ def _coefficients(
         if (given := defaults | keywords).keys() != signature.parameters.keys():
             signature.bind_partial(**keywords)  # A misspelt name, before what it left missing.
             signature.bind(**keywords)
-        chosen = options.checked_options(algorithm, algorithm.defaults | switches | given)
+        row = default_row.copy()
+        for name, value in (switches | given).items():
+            if place := places.get(name):
+                place.write(row, place.check(name, value))
+        chosen = rows.options_in(algorithm, row)
+        if algorithm.check:
+            algorithm.check(chosen)
         for name in set(algorithm.slots_for(chosen)).difference(variant.slots):
             raise ValueError(f"{algorithm.slots[name].when} needs its state: pass slots=[{name!r}] to scalar")
         if given["step"] is None and ("step" not in defaults or (needs_step and needs_step(chosen))):
             raise TypeError(f"{algorithm.name} needs step= (counted from 1) with these options")
-        row = rows.options_row(
-            chosen,
-            options.non_negative("weight_decay", given["weight_decay"]),
-            options.flag("decoupled_weight_decay", given["decoupled_weight_decay"]),
-            options.flag("maximize", given["maximize"]),
-            options.bound("clip_value", given["clip_value"]),
-            bounds=options.interval("bounds", given["bounds"]) if "bounds" in algorithm.features else None,
-        )
-        step = 1 if given["step"] is None else options.count("step", given["step"], 1)
+        step = 1 if given["step"] is None else checks.count("step", given["step"], 1)
         carried = None
         if algorithm.carries:
-            carried = options.carried(
-                algorithm, given["carried"], (len(algorithm.carries),), "carried" not in defaults
+            carried = algorithm.checked_carried(
+                given["carried"], (len(algorithm.carries),), "carried" not in defaults
             )
-        return constants_for(
-            algorithm, row, step, variant.param, options.finite("grad_scale", given["grad_scale"]), carried
-        )
+        return constants_for(algorithm, row, step, variant.param, carried)
 
     vars(coefficients).update(__signature__=signature)
     return coefficients

@@ -11,10 +11,10 @@ from ..backends.arrays import allocate_like, on_host
 from ..backends.protocol import Backend
 from ..common.dtypes import HALVES, PARTS, RESIDUAL
 from ..common.eight_bit import SIGNED
+from ..hyperparams import BY_NAME
 from ..interop.buffers import describe
 from ..plan.checks import check_float
 from ..plan.containers import lists_buffers
-from . import options as check
 from .declare import algorithm_of
 
 
@@ -27,7 +27,7 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     options: the kernel function's, and the class's that choose or fill slots, such as `amsgrad`. With
         `ema_decay` the state has `ema`, and with `rounding="compensated"` a 16-bit weight's has `residual`.
     """
-    algorithm, dtype = algorithm_of(kernel), check.state_dtype("dtype", dtype)
+    algorithm, dtype = algorithm_of(kernel), BY_NAME["state_dtype"].check("dtype", dtype)
     declared = inspect.signature(kernel).parameters
     known = {name for name, own in declared.items() if own.kind is own.KEYWORD_ONLY}
     for name in options.keys() - known - algorithm.defaults.keys():
@@ -35,12 +35,15 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     given = algorithm.defaults | options
     named = {own for slot in algorithm.slots.values() for own in (slot.when, slot.initial)}
     used = [name for name in algorithm.defaults if name in named]
-    values = {name: check.own_option(algorithm, name, given[name], algorithm.defaults[name]) for name in used}
+    values = {name: algorithm.checks[name](name, given[name]) for name in used}
     names = [name for name, slot in algorithm.slots.items() if not slot.when or values[slot.when]]
     if dtype == SIGNED:
         algorithm.check_eight_bit(names)
     names += ["ema"] * ("ema" in algorithm.features and options.get("ema_decay") is not None)
-    is_compensated = check.rounding(options.get("rounding", declared["rounding"].default)) == "compensated"
+    is_compensated = (
+        BY_NAME["rounding"].check("rounding", options.get("rounding", declared["rounding"].default))
+        == "compensated"
+    )
     backends: dict[int, Backend] = {}
 
     def slots_of(array: Any, label: str) -> dict[str, Any]:

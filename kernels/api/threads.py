@@ -1,12 +1,12 @@
 """How many threads a step on the CPU may use."""
 
 from ..backends.cpu.pool import BOARD, MAX_THREADS
-from . import options
+from ..common import checks
 
 
 def set_num_threads(n: int) -> None:
     """Use at most `n` threads, the caller's included, for CPU steps. Results do not depend on `n`."""
-    if not 1 <= (count := options.integer("the number of threads", n)) <= MAX_THREADS:
+    if not 1 <= (count := checks.integer("the number of threads", n)) <= MAX_THREADS:
         raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
     BOARD.most_threads = count
 

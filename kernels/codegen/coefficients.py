@@ -3,15 +3,19 @@
 The same code fills it on the CPU and on the GPU.
 """
 
+import collections
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba import typeof, types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
+from .. import hyperparams, update
+from ..common.checks import Check
 from ..common.tables import MAX_SUMS
 from .definition import Algorithm, Options, Progress
 from .intrinsics import (
@@ -24,59 +28,57 @@ from .intrinsics import (
     cell,
     emit_call,
     emits,
+    expanded,
     float64s,
     int64s,
 )
 from .noise import key_of_step, noise_key
 
-# A row of options, in float64. The algorithm's own follow from LR on. PAUSED has a bit for each of its slots
-# whose option is off for now: the rule sees it as absent, and it keeps its values.
-WEIGHT_DECAY, DECOUPLED, MAXIMIZE, CLIP_VALUE, SEED, EMA_DECAY, LOW, HIGH, PAUSED, LR = range(10)
-# A row of constants. From SCALE on, each cell starts with a value of the compute type.
+# A row of options is in float64: the common ones, PAUSED, and then the algorithm's own from LR on. PAUSED has
+# a bit for each slot whose option is off for now. The rule sees such a slot as absent, and its values stay.
+_IN_ROW = hyperparams.offered(hyperparams.ROW)
+_CommonOptions: Any = collections.namedtuple("CommonOptions", [option.name for option in _IN_ROW])  # type: ignore[misc]
+_COMMON_DEFAULTS = _CommonOptions._make(option.check.as_numbers(option.default) for option in _IN_ROW)
+PAUSED = sum(map(np.size, _COMMON_DEFAULTS))
+LR = PAUSED + 1
+# A row of constants. From SCALE on, each cell starts with a value of the compute type: `update.Constants`,
+# the paused slots, and then the algorithm's own coefficients.
 SCALE_IN_FLOAT64, NOISE_KEY, SCALE = range(3)
-UNBOUNDED = (-math.inf, math.inf)
+SHARED = len(update.Constants._fields) + 1
 
 
-class Shared(NamedTuple):
-    """The constants of every algorithm, from SCALE on. Its own coefficients follow."""
+class Place(NamedTuple):
+    """Where an option starts in a row of options, and the check that turns its value into numbers."""
 
-    scale: Any
-    clip: Any
-    l2: Any
-    keep: Any
-    ema_gain: Any
-    low: Any
-    high: Any
-    paused: Any
+    first: int
+    check: Check
 
-
-SHARED = len(Shared._fields)
+    def write(self, row: Any, value: Any) -> None:
+        numbers = self.check.as_numbers(value)
+        for index, number in enumerate(numbers if type(numbers) is tuple else (numbers,), self.first):
+            row[index] = float(number)
 
 
-def options_row(
-    chosen: Options,
-    weight_decay: float = 0.0,
-    decoupled: bool = False,
-    maximize: bool = False,
-    clip_value: float | None = None,
-    seed: int = 0,
-    ema_decay: float | None = None,
-    bounds: tuple[float, float] | None = None,
-) -> list[float]:
-    row = [weight_decay, decoupled, maximize, clip_value or math.inf, noise_key(seed)]
-    row += (1.0 if ema_decay is None else ema_decay, *(bounds or UNBOUNDED), 0.0)
-    for value in chosen:
-        row += value if type(value) is tuple else (value,)
+def _starts(sample: Options, first: int) -> dict[str, int]:
+    return dict(zip(sample._fields, itertools.accumulate(map(np.size, sample), initial=first), strict=False))
+
+
+def places(algorithm: Algorithm) -> dict[str, Place]:
+    """Return the place of each option that the algorithm has in a row, common or its own."""
+    common, own = _starts(_COMMON_DEFAULTS, 0), _starts(algorithm.sample_options, LR)
+    offered = hyperparams.offered(hyperparams.ROW, algorithm.features)
+    return {option.name: Place(common[option.name], option.check) for option in offered} | {
+        name: Place(first, algorithm.checks[name]) for name, first in own.items()
+    }
+
+
+def default_row(algorithm: Algorithm) -> list[float]:
+    row: list[float] = np.hstack((*_COMMON_DEFAULTS, 0.0, *algorithm.sample_options)).tolist()
     return row
 
 
-def first_cells(algorithm: Algorithm) -> dict[str, int]:
-    """Where each of the algorithm's own options starts in a row."""
-    sizes = [len(default) if isinstance(default, tuple) else 1 for default in algorithm.defaults.values()]
-    return dict(zip(algorithm.defaults, itertools.accumulate(sizes, initial=LR), strict=False))
-
-
 def options_in(algorithm: Algorithm, row: Sequence[float]) -> Options:
+    """Return the algorithm's own options, from a row."""
     values, cell = list[Any](), LR
     for default in algorithm.defaults.values():
         if type(default) is tuple:
@@ -88,7 +90,7 @@ def options_in(algorithm: Algorithm, row: Sequence[float]) -> Options:
 
 
 def option_cells(algorithm: Algorithm) -> int:
-    return len(options_row(algorithm.sample_options))
+    return len(default_row(algorithm))
 
 
 def first_carried(algorithm: Algorithm) -> int:
@@ -100,13 +102,13 @@ def constant_cells(algorithm: Algorithm) -> int:
     return first_carried(algorithm) + len(algorithm.carries)
 
 
-def options_reader(algorithm: Algorithm) -> Compiled:
-    """`read(row)`: the algorithm's named tuple of options."""
-    kind = typeof(algorithm.sample_options)
+def options_reader(sample: Options, first: int = LR) -> Compiled:
+    """Return `read(row)`, which makes a named tuple like `sample` from the cells that start at `first`."""
+    kind = typeof(sample)
 
     @emits(kind, types.int64)
     def read(context: Context, builder: Builder, row: Value) -> Value:
-        positions = iter(range(LR, option_cells(algorithm)))
+        positions = itertools.count(first)
 
         def field(member: Any) -> Value:
             if isinstance(member, types.BaseTuple):
@@ -141,27 +143,42 @@ def _cells_reader(count: int, absent: float, first: int = 0) -> Compiled:
     return read
 
 
+_read_common = options_reader(_COMMON_DEFAULTS, 0)
+_constants_for = expanded(update.constants_for)
+
+
 def row_filler(algorithm: Algorithm) -> Callable[..., None]:
     """A function to compile, whose `factor` multiplies the gradient. The last three are addresses, or 0."""
-    read_options, coefficients = options_reader(algorithm), algorithm.coefficients.compilable
+    read_options, coefficients = options_reader(algorithm.sample_options), algorithm.coefficients.compilable
     kinds = (typeof(algorithm.sample_options), typeof(algorithm.first_progress))
-    places = _carried_places(algorithm)
+    carried_places = _carried_places(algorithm)
 
     first, decays = algorithm.first_progress, algorithm.decays
-    read_carried, read_sums = _cells_reader(len(places), math.nan), _cells_reader(len(first.sums), 0.0)
+    read_carried, read_sums = (
+        _cells_reader(len(carried_places), math.nan),
+        _cells_reader(len(first.sums), 0.0),
+    )
     read_size, read_totals = _cells_reader(1, 0.0, MAX_SUMS), _cells_reader(len(first.totals), 0.0)
     read_peaks = _cells_reader(len(first.peaks), math.nan, len(first.totals))
 
-    @emits(types.void, types.int64, types.UniTuple(types.float64, SHARED), *kinds)
-    def store(context: Context, b: Builder, row: Value, common: Value, chosen: Value, at: Value) -> None:
+    @emits(
+        types.void,
+        types.int64,
+        types.NamedUniTuple(types.float64, SHARED - 1, update.Constants),
+        types.float64,
+        *kinds,
+    )
+    def store(
+        context: Context, b: Builder, row: Value, shared: Value, paused: Value, chosen: Value, at: Value
+    ) -> None:
         returned, result = emit_call(context, b, coefficients, kinds, (chosen, at))
         if not isinstance(returned, types.BaseTuple) or len(returned) != len(algorithm.sample_coefficients):
             raise TypingError(f"coefficients must always return the same tuple of numbers, not {returned}")
-        values = [b.extract_value(common, index) for index in range(SHARED)]
+        values = [*cgutils.unpack_tuple(b, shared), paused]
         for index, kind in enumerate(returned):
             values.append(context.cast(b, b.extract_value(result, index), kind, types.float64))
         _store(b, row, SCALE, values, b.extract_value(at, Progress._fields.index("in_float64")))
-        for index, place in enumerate(places, first_carried(algorithm)):
+        for index, place in enumerate(carried_places, first_carried(algorithm)):
             b.store(values[SHARED + place], cell(b, row, index, F64))
 
     def fill(
@@ -175,10 +192,8 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
         sums: int,
         overall: int,
     ) -> None:
-        row = float64s(options)
-        scale = -factor if row[MAXIMIZE] else factor
-        l2, decay = (0.0, row[WEIGHT_DECAY]) if row[DECOUPLED] else (row[WEIGHT_DECAY], 0.0)
-        keep = 1.0 if decays else 1 - row[LR] * decay
+        common, chosen = _read_common(options), read_options(options)
+        shared, decay = _constants_for(common, chosen.lr, factor, decays)
         progress = Progress(
             step,
             optimizer_step,
@@ -190,10 +205,9 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
             read_peaks(overall),
             decay,
         )
-        float64s(constants)[SCALE_IN_FLOAT64] = scale
-        int64s(constants)[NOISE_KEY] = key_of_step(row[SEED], step)
-        shared = (scale, row[CLIP_VALUE], l2, keep, 1 - row[EMA_DECAY], row[LOW], row[HIGH], row[PAUSED])
-        store(constants, shared, read_options(options), progress)
+        float64s(constants)[SCALE_IN_FLOAT64] = shared.scale
+        int64s(constants)[NOISE_KEY] = key_of_step(common.seed, step)
+        store(constants, shared, float64s(options)[PAUSED], chosen, progress)
 
     fill.__qualname__ = f"fill_{algorithm.coefficients.digest}_{noise_key(identity(algorithm))}"
     return fill

@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import dataclasses
 import math
-import sys
+import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
+from .. import hyperparams
+from ..common import checks
 from ..common.dtypes import PARTS, state_type
 from ..common.eight_bit import FEWEST_ELEMENTS, SIGNED, UNSIGNED
 from ..common.lazy import lazy
@@ -100,10 +103,6 @@ class Tally(Exact):
     """A pass's only result: an algorithm that has one leaves the parameter alone."""
 
 
-# An algorithm that has an option or a slot under one of a feature's names keeps it, and lacks the feature.
-_FEATURES = {"ema": ("ema", "ema_decay"), "bounds": ("bounds",), "accumulate": ("accumulate", "grad_sum")}
-
-
 class Algorithm:
     """One algorithm, in the form that plans and optimizers use. `kernels.algorithm` makes these."""
 
@@ -140,8 +139,14 @@ class Algorithm:
                 self.defaults.setdefault(slot.when, False)
             if slot.initial and slot.initial != "param":
                 self.defaults.setdefault(slot.initial, 0.0)
-        taken = {*self.defaults, *slots}
-        self.features = frozenset(name for name, words in _FEATURES.items() if taken.isdisjoint(words))
+        self.features = hyperparams.features_beside({*self.defaults, *slots})
+        self.checks = {name: self._check_for(name, default) for name, default in self.defaults.items()}
+        # These two kinds of slot mark the passes in algorithms/bookkeeping.py, which are no optimizers.
+        self.is_exact = any(isinstance(slot, Exact) for slot in slots.values())
+        self.keeps_param = any(isinstance(slot, Tally) for slot in slots.values())
+        self.scales_gradient = (
+            self.keeps_param or not self.is_exact
+        )  # Even a product with 1 changes some bits.
         self.options_type: Any = collections.namedtuple("Options", list(self.defaults))  # type: ignore[misc]
         self._coefficients, self._rule = coefficients, rule
 
@@ -191,19 +196,12 @@ class Algorithm:
                 return default
             return np.float64(1 if default is REQUIRED else default)
 
-        return self.options_type(*(sample(self.as_numbers(*item)) for item in self.defaults.items()))
+        numbers = [self.checks[name].as_numbers(default) for name, default in self.defaults.items()]
+        return self.options_type._make(map(sample, numbers))
 
-    def as_numbers(self, option: str, value: Any) -> Any:
-        """A checked value as the coefficients get it: None is NaN."""
-        if type(value) is tuple:
-            return tuple([math.nan if part is None else part for part in value])
-        return (
-            math.nan
-            if value is None
-            else float(self.choices[option].index(value))
-            if type(value) is str
-            else value
-        )
+    def options_from(self, values: Mapping[str, Any]) -> Options:
+        """Return the algorithm's own options, out of checked `values`, as its coefficients get them."""
+        return self.options_type._make([own.as_numbers(values[name]) for name, own in self.checks.items()])
 
     @lazy
     def sample_coefficients(self) -> tuple[float, ...]:
@@ -227,15 +225,42 @@ class Algorithm:
             raise TypeError(f"{self.name} carries {name!r}, so its coefficients need a field of that name")
         return sample
 
-    def range_of(self, option: str) -> tuple[float, float]:
-        """The least that a number may be, and what it must stay below."""
-        if option == "betas" and isinstance(self.defaults[option], tuple):
-            return 0.0, 1.0
-        is_signed = self.is_signed and option != "lr" and option in self.defaults
-        default = self.defaults.get(option)
+    def _check_for(self, option: str, default: Any) -> checks.Check:
+        """An option's default tells its kind. It may be None or infinite only where the default is."""
+        if type(default) is bool:
+            return checks.flag
+        if option in self.choices:
+            return checks.Choice(self.choices[option], may_be_none=default is None)
         parts = default if isinstance(default, tuple) else (default,)
-        is_signed |= any(isinstance(part, int | float) and part < 0 for part in parts)
-        return -sys.float_info.max if is_signed else 0.0, math.inf
+        if option == "betas" and isinstance(default, tuple):
+            usual = checks.fractions
+        elif (self.is_signed and option != "lr") or any(isinstance(p, int | float) and p < 0 for p in parts):
+            usual = checks.finite
+        else:
+            usual = checks.non_negative
+        members = tuple(
+            dataclasses.replace(
+                usual,
+                greatest=math.inf if part == math.inf else usual.greatest,
+                if_none=math.nan if part is None else None,
+            )
+            for part in parts
+        )
+        if isinstance(default, tuple):
+            return checks.Numbers(members, f"{len(default)} numbers, such as {default}")
+        return members[0]
+
+    def checked_carried(self, value: Any, shape: tuple[int, ...], is_needed: bool) -> Any:
+        """Check the array in which a kernel function keeps what each tensor carries."""
+        if value is None and not is_needed:
+            return None
+        is_array = isinstance(value, np.ndarray) and value.flags.writeable
+        if not is_array or (value.dtype, value.shape) != (np.float64, shape):
+            raise TypeError(
+                f"{self.name} keeps {', '.join(self.carries)} from step to step, so carried= must be a "
+                f"float64 array of shape {shape}, from np.zeros, not {reprlib.repr(value)}"
+            )
+        return value
 
     def slots_for(self, chosen: Options) -> tuple[str, ...]:
         return tuple(name for name, slot in self.slots.items() if not slot.when or getattr(chosen, slot.when))

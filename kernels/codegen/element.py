@@ -1,6 +1,6 @@
-"""What a step does to one element, for every algorithm and both devices.
+"""The loads and stores around `update.py`, as LLVM IR for both devices.
 
-Load and widen, scale, clip, decay, apply the rule, bound, round once, average and store. The loops only
+Each element is loaded and widened, goes through the update, and is rounded once and stored. The loops only
 decide which elements a thread takes, and how many at a time.
 """
 
@@ -11,15 +11,17 @@ from functools import partial
 from typing import Any, cast
 
 from llvmlite import ir
-from numba import types
+from numba import typeof, types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
+from .. import update as plain
 from ..common.dtypes import compute_type
 from ..common.tables import FIRST_SLOT, GRAD, PARAM, UPDATE
+from ..hyperparams import Flags
 from . import coefficients, eight_bit
-from .definition import Average, Maximum, Unfactored
-from .formats import LARGEST, STORAGE, Formats, top_binade
+from .definition import Maximum, Unfactored
+from .formats import LARGEST, ROUNDING, STORAGE, Formats, rounding_value, top_binade
 from .intrinsics import (
     F32,
     F64,
@@ -35,14 +37,15 @@ from .intrinsics import (
     higher,
     on_gpu,
     raise_to,
+    resolve_call,
     scalar_loop,
 )
 from .noise import Noise, Ramp, block_hash, pair, place_in_block, single, spread
 from .operands import InBlocks, Operands
-from .snapshot import Snapshot
 from .sums import Sums, Transformed
 from .variant import Variant
 
+_FLAGS = typeof(Flags())
 _LITERALS = "A literal such as 1 or 0.5 widens float32: pass it in as a coefficient"
 
 
@@ -55,6 +58,8 @@ class Update:
         self._count = coefficients.first_carried(variant.algorithm) - coefficients.SCALE
         # float64 gradients are scaled before they are narrowed, so that huge ones can still be clipped.
         self._scale = types.float64 if variant.grad == "float64" else self._real
+        state_count = len(variant.algorithm.slots) + variant.algorithm.derives
+        self._state_type = types.BaseTuple.from_types([self._real] * state_count)
         self.no_peak = (I64 if self._real == types.float64 else I32)(0)
         self.constants_type = types.Tuple((self._scale, types.int64, types.UniTuple(self._real, self._count)))
 
@@ -153,7 +158,7 @@ class Update:
         The loops only note the greatest size, which is far cheaper than limiting each value.
         """
         variant, formats = self._variant, Formats(context, b)
-        if not variant.narrow_slots or variant.is_exact:
+        if not variant.narrow_slots or variant.algorithm.is_exact:
             return
         with b.if_then(self.may_have_overflowed(b, peak), likely=False), scalar_loop(b, count) as turn:
             operands = Operands(b, variant.dtypes, addresses, b.add(first, turn), 1)
@@ -184,17 +189,15 @@ class Update:
         dtype = self._variant.param
         return formats.widen(stored, dtype) if residual is None else formats.join(stored, residual, dtype)
 
-    def gradient(self, formats: Formats, stored: Value, param: Value, fixed: Value) -> Value:
-        """As the rule sees it."""
-        variant, b = self._variant, formats.b
-        scale, shared = b.extract_value(fixed, 0), self._shared(b, fixed)
-        grad = formats.convert(formats.widen(stored, variant.grad), scale.type)
-        if variant.keeps_param or not variant.is_exact:  # Even a product with 1 changes some bits.
-            grad = b.fmul(grad, scale)
-        grad = formats.convert(grad, shared.scale.type)
-        if variant.clips:
-            grad = formats.limit(grad, shared.clip)
-        return b.fadd(grad, b.fmul(shared.l2, param)) if variant.l2 else grad
+    def gradient(self, context: Context, b: Builder, stored: Value, param: Value, fixed: Value) -> Value:
+        """Return the gradient as the rule will see it, for the passes that come before the update."""
+        (kind, constants), scales = (
+            self._constants(context, b, fixed),
+            self._variant.algorithm.scales_gradient,
+        )
+        given = (self._widened_gradient(context, b, stored), param, constants, self._flags(context, b))
+        kinds = (self._scale, self._real, kind, _FLAGS, types.boolean)
+        return emit_call(context, b, plain.effective_gradient, kinds, (*given, cgutils.bool_t(scales)))[1]
 
     def own_coefficients(self, context: Context, b: Builder, fixed: Value) -> tuple[Any, Value]:
         """With their type."""
@@ -220,9 +223,16 @@ class Update:
             [],
             cast(Sums, algorithm.sums),
         )
+        terms, (own_type, own) = (
+            algorithm.function_of("terms").compilable,
+            self.own_coefficients(context, b, fixed),
+        )
         for stored in zip(*map(operands.load, range(len(variant.dtypes))), strict=True):
-            returned, result = self._call(
-                context, b, algorithm.function_of("terms"), *self._inputs(formats, stored, fixed), fixed
+            param, state = self._inputs(formats, stored, fixed)
+            grad = self.gradient(context, b, stored[GRAD], param, fixed)
+            given = (param, grad, context.make_tuple(b, self._state_type, state), own)
+            returned, result = emit_call(
+                context, b, terms, (self._real, self._real, self._state_type, own_type), given
             )
             if returned != types.UniTuple(self._real, sums.count):
                 raise TypingError(
@@ -230,21 +240,34 @@ class Update:
                 )
             found.append([b.extract_value(result, k) for k in range(sums.count)])
         if isinstance(sums, Transformed):
-            operands.store(len(variant.dtypes) - 1, [own[0] for own in found])
-        wide = [[formats.convert(term, F64) for term in own] for own in found]
-        return [[b.fmul(term, term) if sums.squared else term for term in own] for own in wide]
+            operands.store(len(variant.dtypes) - 1, [lane[0] for lane in found])
+        wide = [[formats.convert(term, F64) for term in lane] for lane in found]
+        return [[b.fmul(term, term) if sums.squared else term for term in lane] for lane in wide]
 
-    def _shared(self, b: Builder, fixed: Value) -> coefficients.Shared:
-        return coefficients.Shared(*(b.extract_value(fixed, [2, k]) for k in range(coefficients.SHARED)))
+    def _flags(self, context: Context, b: Builder) -> Value:
+        return context.make_tuple(b, _FLAGS, [*map(cgutils.bool_t, self._variant.flags)])
 
-    def _inputs(
-        self, formats: Formats, stored: Sequence[Value], fixed: Value
-    ) -> tuple[Value, Value, list[Value]]:
-        """The weight, the gradient and the state."""
+    def _widened_gradient(self, context: Context, b: Builder, stored: Value) -> Value:
+        formats = Formats(context, b)
+        return formats.convert(formats.widen(stored, self._variant.grad), context.get_value_type(self._scale))
+
+    def _constants(self, context: Context, b: Builder, fixed: Value) -> tuple[Any, Value]:
+        """Return the Numba type and the value of `update.Constants`."""
+        formats, dtype, count = Formats(context, b), self._variant.param, len(plain.Constants._fields)
+        c = plain.Constants(*(b.extract_value(fixed, [2, k]) for k in range(count)))
+        # The bounds become numbers that the weight can hold, which no rounding then crosses.
+        low, high = (formats.widen(formats.narrow(end, dtype), dtype) for end in (c.low, c.high))
+        kind = types.BaseTuple.from_types([self._scale, *[self._real] * (count - 1)], plain.Constants)
+        return kind, context.make_tuple(
+            b, kind, c._replace(scale=b.extract_value(fixed, 0), low=low, high=high)
+        )
+
+    def _inputs(self, formats: Formats, stored: Sequence[Value], fixed: Value) -> tuple[Value, list[Value]]:
+        """Return the weight and the state, widened to the compute type."""
         variant, b = self._variant, formats.b
         residual = stored[-1 - variant.has_derived] if variant.compensated else None
         param = self.weight(formats, stored[PARAM], residual)
-        real, is_paused = param.type, self._paused(b, self._shared(b, fixed).paused)
+        real, is_paused = param.type, self._paused(b, fixed)
         state = {
             name: real(math.nan if isinstance(slot, Maximum | Unfactored) else 0)
             for name, slot in variant.algorithm.slots.items()
@@ -252,54 +275,80 @@ class Update:
         for name, value in zip(variant.slots, stored[FIRST_SLOT:], strict=False):
             value = formats.convert(formats.widen(value, variant.dtype_of(name)), real)
             state[name] = b.select(is_paused[name], state[name], value)
-        derived = [stored[-1] if variant.has_derived else real(0)] * variant.algorithm.derives
-        return param, self.gradient(formats, stored[GRAD], param, fixed), [*state.values(), *derived]
+        if variant.algorithm.derives:
+            return param, [*state.values(), stored[-1] if variant.has_derived else real(0)]
+        return param, [*state.values()]
 
     def _element(
         self, context: Context, b: Builder, stored: Sequence[Value], noise: Noise, fixed: Value
     ) -> tuple[list[Value], Value]:
-        """What to store in each operand, given what was there; and the greatest size in the state."""
-        variant, shared = self._variant, self._shared(b, fixed)
+        """Return what to store in each operand, given what was there, and the greatest size in the state."""
+        variant = self._variant
         formats = Formats(context, b, only_bfloat16=set(variant.dtypes) == {"bfloat16"})
-        is_paused, before = (
-            self._paused(b, shared.paused),
-            dict(zip(variant.slots, stored[FIRST_SLOT:], strict=False)),
-        )
-        param, grad, values = self._inputs(formats, stored, fixed)
-        real, param = param.type, param if variant.is_exact else b.fmul(param, shared.keep)
+        draw = next(noise) if variant.rounding == "stochastic" else None
+        param, grad, state, ema = self._update(context, formats, stored, draw, fixed)
 
-        param, state = self._apply_rule(context, b, param, grad, values, fixed)
-
-        if variant.bounded:  # By numbers that the weight can hold, which no rounding then crosses.
-            ends = (formats.narrow(end, variant.param) for end in (shared.low, shared.high))
-            param = formats.clamp(param, *(formats.widen(end, variant.param) for end in ends))
         if variant.compensated:
             weight, *residual = formats.split(param, variant.param)
         else:
-            draw = next(noise) if variant.rounding == "stochastic" else None
-            weight = formats.narrow(param, variant.param, draw, may_be_past_range=True)
-            param, residual = formats.widen(weight, variant.param), []
-        for name in variant.slots:
-            if isinstance(variant.algorithm.slots[name], Average):
-                moved = b.fadd(before[name], b.fmul(state[name], b.fsub(param, before[name])))
-                # Not a test of the gain alone, or the slot is only written, which CPUs foresee less well.
-                is_whole = b.and_(
-                    b.fcmp_ordered("==", state[name], real(1)), b.fcmp_unordered("!=", moved, param)
-                )
-                state[name] = b.select(is_whole, param, moved)
+            weight, residual = formats.narrow(param, variant.param, draw, may_be_past_range=True), []
         slots, peak = self._state_to_store(formats, state, grad, noise)
+        is_paused = self._paused(b, fixed)
         slots = [
-            b.select(is_paused[name], before[name], new) for name, new in zip(before, slots, strict=True)
+            b.select(is_paused[name], old, new)
+            for name, old, new in zip(variant.slots, stored[FIRST_SLOT:], slots, strict=False)
         ]
-        if variant.ema:
-            # Not `d * ema + (1 - d) * weight`, whose two factors do not add up to 1 once they are rounded.
-            mean = stored[FIRST_SLOT + len(slots)]
-            mean = b.fadd(mean, b.fmul(shared.ema_gain, b.fsub(param, mean)))
-            slots.append(b.select(formats.is_subnormal(formats.size(mean), str(self._real)), real(0), mean))
+        if variant.flags.ema:
+            slots.append(b.select(formats.is_subnormal(formats.size(ema), str(self._real)), ema.type(0), ema))
         return [weight, STORAGE[variant.grad](0), *slots, *residual], peak
 
-    def _paused(self, b: Builder, bits: Value) -> dict[str, Value]:
-        word = b.fptosi(bits, I32)
+    def _update(
+        self, context: Context, formats: Formats, stored: Sequence[Value], draw: Value | None, fixed: Value
+    ) -> tuple[Value, Value, dict[str, Value], Value]:
+        """Call `update.py`. Return the weight, the gradient that the rule saw, the slots and the average."""
+        variant, b, real, state_type = self._variant, formats.b, self._real, self._state_type
+        (param, state), (own_type, own) = (
+            self._inputs(formats, stored, fixed),
+            self.own_coefficients(context, b, fixed),
+        )
+        arguments = (
+            (real, param),
+            (self._scale, self._widened_gradient(context, b, stored[GRAD])),
+            (state_type, context.make_tuple(b, state_type, state)),
+            (real, stored[FIRST_SLOT + len(variant.slots)] if variant.flags.ema else param),
+            self._constants(context, b, fixed),
+            (own_type, own),
+            (_FLAGS, self._flags(context, b)),
+            (ROUNDING, rounding_value(context, b, variant.param, variant.rounding, draw)),
+        )
+        update, (kinds, values) = plain.element_update(variant.algorithm), zip(*arguments, strict=True)
+        try:
+            returned, result = emit_call(context, b, update, kinds, values)
+        except TypingError:
+            self._check_rule(context, own_type)
+            raise
+        if returned != types.BaseTuple.from_types((real, real, state_type, real)):
+            self._check_rule(context, own_type)
+        param, grad, slots, ema = cgutils.unpack_tuple(b, result, 4)
+        return (
+            param,
+            grad,
+            {name: b.extract_value(slots, k) for k, name in enumerate(variant.algorithm.slots)},
+            ema,
+        )
+
+    def _check_rule(self, context: Context, own_type: Any) -> None:
+        """Name the fault, if it lies in the types that the user's rule returns."""
+        real, state_type, rule = self._real, self._state_type, self._variant.algorithm.rule.compilable
+        returned = resolve_call(context, rule, (real, real, state_type, own_type))[1].return_type
+        if returned != types.Tuple((real, state_type)):
+            raise TypingError(
+                f"its rule must return (param, state) with {len(state_type)} state values, all {real}, "
+                f"not {returned}. {_LITERALS}"
+            )
+
+    def _paused(self, b: Builder, fixed: Value) -> dict[str, Value]:
+        word = b.fptosi(b.extract_value(fixed, [2, coefficients.SHARED - 1]), I32)
         return {
             name: cgutils.is_true(b, b.and_(word, I32(bool(slot.when) << number)))
             for number, (name, slot) in enumerate(self._variant.algorithm.slots.items())
@@ -309,7 +358,7 @@ class Update:
         self, formats: Formats, state: dict[str, Value], grad: Value, noise: Noise
     ) -> tuple[list[Value], Value]:
         variant, b, real = self._variant, formats.b, grad.type
-        if variant.is_exact:
+        if variant.algorithm.is_exact:
             return [formats.narrow(state[name], variant.state) for name in variant.slots], self.no_peak
         narrow = variant.narrow_slots
         if variant.eight_bit_operands:
@@ -338,31 +387,3 @@ class Update:
         watched = narrow if variant.state == "float16" else variant.squared or narrow
         peak = functools.reduce(partial(higher, b), [sizes[name] for name in watched], self.no_peak)
         return slots, peak
-
-    def _call(
-        self,
-        context: Context,
-        b: Builder,
-        function: Snapshot,
-        param: Value,
-        grad: Value,
-        state: list[Value],
-        fixed: Value,
-    ) -> tuple[Any, Value]:
-        real, (own_type, own) = self._real, self.own_coefficients(context, b, fixed)
-        state_type = types.BaseTuple.from_types([real] * len(state))
-        given = (param, grad, context.make_tuple(b, state_type, state), own)
-        return emit_call(context, b, function.compilable, (real, real, state_type, own_type), given)
-
-    def _apply_rule(
-        self, context: Context, b: Builder, param: Value, grad: Value, state: list[Value], fixed: Value
-    ) -> tuple[Value, dict[str, Value]]:
-        algorithm, real = self._variant.algorithm, self._real
-        returned, result = self._call(context, b, algorithm.rule, param, grad, state, fixed)
-        if returned != types.Tuple((real, types.BaseTuple.from_types([real] * len(state)))):
-            raise TypingError(
-                f"its rule must return (param, state) with {len(state)} state values, all {real}, "
-                f"not {returned}. {_LITERALS}"
-            )
-        slots = {name: b.extract_value(result, [1, index]) for index, name in enumerate(algorithm.slots)}
-        return b.extract_value(result, 0), slots

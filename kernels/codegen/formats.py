@@ -9,9 +9,12 @@ import sys
 from typing import Any
 
 from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from ..common.eight_bit import SIGNED, UNSIGNED
-from .intrinsics import F32, F64, I16, I32, I64, Builder, Context, Value, on_gpu
+from .intrinsics import F32, F64, I16, I32, I64, Builder, Compiled, Context, Value, on_gpu
 
 I8 = ir.IntType(8)
 STORAGE = {
@@ -234,3 +237,37 @@ class Formats:
         subnormal = b.bitcast(b.fmul(b.sitofp(size, single), single(2.0**-24)), word)
         bits = b.select(b.icmp_unsigned("<", size, word(0x400)), subnormal, bits)
         return b.bitcast(b.or_(bits, b.shl(b.xor(half, size), word(16))), single)
+
+
+# What `as_stored` takes: a place in _LOSSY, or -1 for a weight that is stored whole, and 16 bits of noise.
+ROUNDING = types.UniTuple(types.int32, 2)
+_LOSSY = [(dtype, rounding) for dtype in ("float16", "bfloat16") for rounding in ("nearest", "stochastic")]
+
+
+def rounding_value(context: Context, b: Builder, dtype: str, rounding: str, noise: Value | None) -> Value:
+    place = _LOSSY.index((dtype, rounding)) if (dtype, rounding) in _LOSSY else -1
+    return context.make_tuple(b, ROUNDING, (I32(place), I32(0) if noise is None else noise))
+
+
+def _as_stored(typing_context: Any, weight: Any, rounding: Any) -> Any:
+    """Return what a weight is once it is stored. LLVM drops the other formats, since each loop has one."""
+
+    def emit(context: Context, b: Builder, signature: Any, given: Any) -> Value:
+        formats, result = Formats(context, b), cgutils.alloca_once_value(b, given[0])
+        place, noise = cgutils.unpack_tuple(b, given[1], 2)
+        for number, (dtype, mode) in enumerate(_LOSSY if weight == types.float32 else ()):
+            with b.if_then(b.icmp_signed("==", place, I32(number))):
+                draw = noise if mode == "stochastic" else None
+                b.store(formats.widen(formats.narrow(given[0], dtype, draw, True), dtype), result)
+        return b.load(result)
+
+    return weight(weight, rounding), emit
+
+
+def _like(typing_context: Any, model: Any, value: Any) -> Any:
+    """Return `value` in the type of `model`."""
+    return model(model, value), lambda context, b, signature, given: context.cast(b, given[1], value, model)
+
+
+as_stored: Compiled = intrinsic(_as_stored)
+like: Compiled = intrinsic(_like)

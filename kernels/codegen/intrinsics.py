@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
+from numba import from_dtype, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
@@ -30,7 +30,14 @@ _GLOBAL_MEMORY = 1  # NVVM's address space
 
 def jitable(function: Function) -> Function:
     """Let compiled code on either target call `function`, inlined. It stays a plain function too."""
-    return cast(Function, register_jitable(error_model="numpy", forceinline=True)(function))
+    return cast(
+        Function, register_jitable(error_model="numpy", forceinline=True, no_cfunc_wrapper=True)(function)
+    )
+
+
+def expanded(function: Function) -> Function:
+    """Return a copy of `function` that Numba pastes into its caller, which saves a compilation of its own."""
+    return cast(Function, njit(inline="always")(function))
 
 
 def emits(result: Any, *arguments: Any) -> Callable[[Callable[..., Value]], Compiled]:
@@ -50,13 +57,18 @@ def emits(result: Any, *arguments: Any) -> Callable[[Callable[..., Value]], Comp
     return declare
 
 
+def resolve_call(context: Context, function: Compiled, kinds: Sequence[Any]) -> tuple[Any, Any]:
+    """Compile a jitable function for these argument types, and return its Numba type and its signature."""
+    context.typing_context.refresh()  # The function may have been registered during this compilation.
+    callee = context.typing_context.resolve_value_type(function)
+    return callee, callee.get_call_type(context.typing_context, tuple(kinds), {})
+
+
 def emit_call(
     context: Context, builder: Builder, function: Compiled, kinds: Sequence[Any], values: Sequence[Value]
 ) -> tuple[Any, Value]:
     """Call a jitable function from an intrinsic; returns the result's Numba type and its value."""
-    context.typing_context.refresh()  # The function may have been registered during this compilation.
-    callee = context.typing_context.resolve_value_type(function)
-    signature = callee.get_call_type(context.typing_context, tuple(kinds), {})
+    callee, signature = resolve_call(context, function, kinds)
     return signature.return_type, context.get_function(callee, signature)(builder, values)
 
 

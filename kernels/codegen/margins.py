@@ -50,11 +50,11 @@ class Means:
         source = self._load(b, addresses, _SOURCE, index)
         if self._of_rows:
             return formats.convert(source, F64)
-        param = None
-        if variant.l2:
+        param = STORAGE[self._dtypes[_TARGET]](0)  # Only L2 decay reads the weight.
+        if variant.flags.l2:
             residual = self._load(b, addresses, _RESIDUAL, index) if variant.compensated else None
             param = self._update.weight(formats, self._load(b, addresses, _PARAM, index), residual)
-        grad = formats.convert(self._update.gradient(formats, source, param, fixed), F64)
+        grad = formats.convert(self._update.gradient(context, b, source, param, fixed), F64)
         return b.fmul(grad, grad)
 
     def term_reader(self) -> Compiled:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from ..common.dtypes import HALVES, RESIDUAL, compute_type
 from ..common.eight_bit import EIGHT_BIT, SIGNED
 from ..common.tables import ALWAYS, IF_MAGNIFIED, NEVER, SURVEY, UPDATE
-from .definition import Algorithm, Exact, Margin, Tally
+from ..hyperparams import Flags
+from .definition import Algorithm, Margin
 from .sums import Transformed
 
 
@@ -18,19 +19,8 @@ class Variant(NamedTuple):
     state: str
     slots: tuple[str, ...]
     rounding: str = "nearest"
-    clips: bool = False
+    flags: Flags = Flags()
     zero_grads: bool = False
-    l2: bool = False  # weight decay that is added to the gradient
-    ema: bool = False
-    bounded: bool = False
-
-    @property
-    def keeps_param(self) -> bool:
-        return any(isinstance(slot, Tally) for slot in self.algorithm.slots.values())
-
-    @property
-    def is_exact(self) -> bool:
-        return any(isinstance(slot, Exact) for slot in self.algorithm.slots.values())
 
     @property
     def compensated(self) -> bool:
@@ -68,8 +58,8 @@ class Variant(NamedTuple):
     def written(self, kind: int) -> tuple[bool, ...]:
         """For each operand, whether the UPDATE or the SURVEY writes it."""
         slots = [not isinstance(self.algorithm.slots[name], Margin) for name in self.slots]
-        kept = [not self.keeps_param, self.zero_grads, *slots, *[True] * self.ema]
-        kept += [not self.keeps_param] * self.compensated
+        kept = [not self.algorithm.keeps_param, self.zero_grads, *slots, *[True] * self.flags.ema]
+        kept += [not self.algorithm.keeps_param] * self.compensated
         derived = kind == SURVEY and isinstance(self.algorithm.sums, Transformed)
         return (*(own and kind == UPDATE for own in kept), *[derived] * self.has_derived)
 
@@ -81,7 +71,7 @@ class Variant(NamedTuple):
     @property
     def overflows(self) -> int:
         """When a finite gradient can become infinite on its way to the compute type."""
-        if self.param == "float64" or self.clips:
+        if self.param == "float64" or self.flags.clips:
             return NEVER
         return ALWAYS if self.grad == "float64" else IF_MAGNIFIED
 
@@ -89,7 +79,7 @@ class Variant(NamedTuple):
     def dtypes(self) -> tuple[str, ...]:
         """Of each operand."""
         real = compute_type(self.param)
-        others = [real] * self.ema + [RESIDUAL] * self.compensated + [real] * self.has_derived
+        others = [real] * self.flags.ema + [RESIDUAL] * self.compensated + [real] * self.has_derived
         return (self.param, self.grad, *map(self.dtype_of, self.slots), *others)
 
     @property
@@ -102,7 +92,6 @@ class Variant(NamedTuple):
         )
         rounding = self.rounding if any(dtype in HALVES for dtype in (self.param, self.state)) else "nearest"
         names = getattr(sample, "_fields", len(sample))
-        switches = (self.clips, self.zero_grads, self.l2, self.ema, self.bounded)
         sums = algorithm.sums and (
             type(algorithm.sums).__name__,
             algorithm.sums.count,
@@ -115,5 +104,6 @@ class Variant(NamedTuple):
             self.dtypes,
             present,
             rounding,
-            switches,
+            self.flags,
+            self.zero_grads,
         )

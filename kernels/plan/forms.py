@@ -10,6 +10,7 @@ from ..common.dtypes import HALVES, PARTS, compute_type
 from ..common.eight_bit import EIGHT_BIT, HEADER, SIGNED
 from ..common.layout import Buffer, Layout, extent, in_bytes, in_reals, make_layout
 from ..common.tables import FIRST_SLOT, GRAD, MARGINS, MEASURE, PARAM, SURVEY, UPDATE, Form, Operand
+from ..hyperparams import Flags
 from . import checks, factors
 from .geometry import gaps, line_up
 
@@ -19,17 +20,14 @@ class Template(NamedTuple):
 
     slots: tuple[str, ...] = ()
     rounding: str = "nearest"
-    clips: bool = False
-    l2: bool = False
+    flags: Flags = Flags()
     untyped: str | None = None  # the dtype to read memory as, if it has none
     has_step: bool = True
-    ema: bool = False
-    bounded: bool = False
 
     @property
     def state(self) -> tuple[str, ...]:
         """The operands between the gradient and any residual."""
-        return (*self.slots, "ema") if self.ema else self.slots
+        return (*self.slots, "ema") if self.flags.ema else self.slots
 
 
 class Named(NamedTuple):
@@ -59,7 +57,7 @@ def checked_variant(
     if algorithm.sums:
         checks.check_for_sums(algorithm, template.slots, param, label, some_rows)
     narrow = checks.check_slots(algorithm, dict(zip(template.slots, slots, strict=True)), param)
-    if template.ema:
+    if template.flags.ema:
         checks.check_average(*layouts[FIRST_SLOT + len(slots)], param)
     given = (param.dtype, layouts[GRAD][0].dtype, narrow[0][0].dtype if narrow else compute_type(param.dtype))
     dtypes = [SIGNED if dtype in EIGHT_BIT else PARTS.get(dtype, dtype) for dtype in given]
@@ -80,9 +78,15 @@ def checked_variant(
         if len(layouts) == FIRST_SLOT + len(template.state):
             raise ValueError(f'rounding="compensated" needs residual=, int16 zeros in the shape of {label}')
         checks.check_residual(*layouts[-1], param)
-    switches = (template.clips, zero_grads, template.l2, template.ema, template.bounded)
     return Variant(
-        algorithm, dtypes[PARAM], dtypes[GRAD], dtypes[-1], template.slots, template.rounding, *switches
+        algorithm,
+        dtypes[PARAM],
+        dtypes[GRAD],
+        dtypes[-1],
+        template.slots,
+        template.rounding,
+        template.flags,
+        zero_grads,
     )
 
 

@@ -169,7 +169,7 @@ def _check_names(
 ) -> None:
     own, by_rank = part.for_path(path), part.algorithm.slots_by_rank
     needed = [name for name in own.slots if name not in by_rank or name in slots or by_rank.isdisjoint(slots)]
-    spare |= {"ema"} if own.ema is not None else set()
+    spare |= {"ema"} if own.flags.ema else set()
     check_slot_names(path, slots, needed, part.slots_in_flux(assigned), spare)
 
 

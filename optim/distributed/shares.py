@@ -107,7 +107,7 @@ class Shares:
 
     def needs_state(self, path: str) -> bool:
         own = self._stepper.settings.for_path(path)
-        return bool(own.slots) or own.ema is not None
+        return bool(own.slots) or own.flags.ema
 
     def unit_of(self, path: str, size: int, slots: Mapping[str, Any]) -> int:
         """8-bit state is split between its blocks, which are then the same on any number of ranks."""

@@ -3,13 +3,12 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ...kernels.interface import Algorithm
+from ...kernels.interface import Algorithm, hyperparams
 from ..groups import Membership
-from ..options import COMMON_DEFAULTS, FEATURE_DEFAULTS, OF_THE_WHOLE, GroupKey
+from ..options import FEATURE_DEFAULTS, GroupKey, named
 from ..settings import PathSettings, Settings
 
-_FOR_ANY_PART = ("maximize", "ema", "bounds", "state_dtype", "rounding", "seed")  # that has none of its own
-DEFAULTS = {name: (COMMON_DEFAULTS | FEATURE_DEFAULTS)[name] for name in (*OF_THE_WHOLE, *_FOR_ANY_PART)}
+DEFAULTS = named(hyperparams.WHOLE) | named(hyperparams.INHERITED)
 
 
 def shared_options(part: Settings) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ...kernels.interface import EIGHT_BIT, StepResult, options as check
+from ...kernels.interface import EIGHT_BIT, StepResult, hyperparams
 from ..optimizer import Optimizer, declaration_of
 from . import saving
 from .arguments import defaults_for, signature_for
@@ -69,7 +69,10 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
                     )
                 if (
                     is_spread(param)
-                    and check.state_dtype("state_dtype", param_group.get("state_dtype")) in EIGHT_BIT
+                    and hyperparams.BY_NAME["state_dtype"].check(
+                        "state_dtype", param_group.get("state_dtype")
+                    )
+                    in EIGHT_BIT
                 ):
                     raise ValueError(
                         "8-bit state cannot be spread by FSDP2, whose checkpoints would cut its blocks"

@@ -278,14 +278,12 @@ def norm_taker() -> Native:
 
 
 @routine
-def _fill_row(
-    fill: int, options: int, constants: int, step: float, in_float64: int, factor: float, carried: int
-) -> None:
-    call_numba(fill, options, constants, step, step, in_float64, factor, carried, 0, 0)
+def _fill_row(fill: int, options: int, constants: int, step: float, in_float64: int, carried: int) -> None:
+    call_numba(fill, options, constants, step, step, in_float64, 1.0, carried, 0, 0)
 
 
 def constants_for(
-    algorithm: Algorithm, row: Sequence[float], step: int, dtype: str, factor: float, carried: Any
+    algorithm: Algorithm, row: Sequence[float], step: int, dtype: str, carried: Any
 ) -> tuple[Any, ...]:
     """What a loop would read, as NumPy scalars. `carried` is None, or an array that moves on a step."""
     with algorithm.explaining_errors():
@@ -297,9 +295,7 @@ def constants_for(
     if carried is not None:
         tail[:] = carried
     start = address_of(cells)
-    entry(_fill_row)(
-        fill, start, start + len(row) * CELL, float(step), dtype == "float64", factor, address_of(tail)
-    )
+    entry(_fill_row)(fill, start, start + len(row) * CELL, float(step), dtype == "float64", address_of(tail))
     if carried is not None:
         carried[:] = tail
     constants = cells[len(row) :][coefficients.SCALE : coefficients.first_carried(algorithm)]

@@ -37,7 +37,7 @@ _AXES = _STEPS + MEAN_OPERANDS
 
 def reduction_cells(variant: Variant, reduction: Reduction) -> list[int]:
     shape, count, length = reduction.shape, math.prod(reduction.shape), reduction.length
-    read = [k for k in range(MEAN_OPERANDS - 1) if k == 1 or (variant.l2 and not reduction.of_rows)]
+    read = [k for k in range(MEAN_OPERANDS - 1) if k == 1 or (variant.flags.l2 and not reduction.of_rows)]
     mode, each = _SCATTERED, max(_TASK // length, 1)
     if length >= LANES and all(reduction.steps[k] == reduction.itemsizes[k] for k in read):
         mode = _ALONG

@@ -164,7 +164,7 @@ def _blocks(variant: Variant) -> int:
     operands = len(dtypes) + 1.5 * sum(bool(slots[name].when) for name in variant.slots)
     if variant.param == "float64":
         return 2
-    if len(set(dtypes)) == 1 and not variant.bounded and operands <= _OPERANDS_IN_64_REGISTERS:
+    if len(set(dtypes)) == 1 and not variant.flags.bounded and operands <= _OPERANDS_IN_64_REGISTERS:
         return 4
     return 3 if len(variant.slots) < 3 and _lanes(dtypes) * operands <= _VALUES_IN_80_REGISTERS else 2
 

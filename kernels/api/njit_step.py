@@ -1,0 +1,166 @@
+"""The step that `@njit` code takes: the checks of its arrays, and the loop over them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+
+from ..backends.cpu.primitives import stack_cells
+from ..codegen import coefficients
+from ..codegen.definition import Options
+from ..codegen.element import Update
+from ..codegen.intrinsics import F64, I64, Builder, Compiled, Context, Value, cell, emits, float64s, jitable
+from ..codegen.noise import noise_key
+from ..codegen.snapshot import Snapshot
+from ..codegen.variant import Variant
+from ..common.records import CELL
+from ..common.tables import GRAD
+
+_FINE, _SHAPES_DIFFER, _SHARED, _BROADCAST = range(4)
+
+
+def _views(context: Context, builder: Builder, kinds: Sequence[Any], arrays: Value) -> list[Any]:
+    return [
+        context.make_array(kind)(context, builder, builder.extract_value(arrays, k))
+        for k, kind in enumerate(kinds)
+    ]
+
+
+def _span(b: Builder, kind: Any, view: Any) -> tuple[Value, Value, Value]:
+    """Where the bytes that are surely the array's start and end, and whether it repeats an element.
+
+    An array with gaps may interleave with another, so only its first byte counts.
+    """
+    start, length = b.ptrtoint(view.data, I64), b.mul(view.nitems, view.itemsize)
+    repeats = cgutils.false_bit
+    if kind.layout != "A":
+        return start, b.add(start, length), repeats
+    low, high, filled = start, b.add(start, view.itemsize), cgutils.is_true(b, length)
+    for axis in range(kind.ndim):
+        last, stride = b.sub(b.extract_value(view.shape, axis), I64(1)), b.extract_value(view.strides, axis)
+        reach, backwards = b.mul(last, stride), b.icmp_signed("<", stride, I64(0))
+        low = b.select(backwards, b.add(low, reach), low)
+        high = b.select(backwards, high, b.add(high, reach))
+        repeats = b.or_(repeats, b.and_(cgutils.is_true(b, last), cgutils.is_false(b, stride)))
+    repeats = b.or_(repeats, b.icmp_signed("<", b.sub(high, low), length))
+    dense, first_end = b.icmp_signed("==", b.sub(high, low), length), b.add(start, b.zext(filled, I64))
+    return b.select(dense, low, start), b.select(dense, high, first_end), b.and_(repeats, filled)
+
+
+def _inspector(kinds: Sequence[Any], zeroes: bool) -> Compiled:
+    """`inspect(arrays)`: what is wrong with them, if anything."""
+
+    @emits(types.int64, types.Tuple(kinds))
+    def inspect_arrays(context: Context, b: Builder, arrays: Value) -> Value:
+        views, verdict = _views(context, b, kinds, arrays), I64(_FINE)
+        starts, ends, repeats = zip(
+            *(_span(b, *pair) for pair in zip(kinds, views, strict=True)), strict=True
+        )
+        for operand, repeated in enumerate(repeats):
+            if operand != GRAD or zeroes:
+                verdict = b.select(repeated, I64(_BROADCAST), verdict)
+        for one in range(len(views)):
+            for other in range(one):
+                meet = b.and_(
+                    b.icmp_signed("<", starts[one], ends[other]), b.icmp_signed("<", starts[other], ends[one])
+                )
+                verdict = b.select(meet, I64(_SHARED), verdict)
+        for view in views[1:]:
+            for axis in range(kinds[0].ndim):
+                sizes = (b.extract_value(view.shape, axis), b.extract_value(views[0].shape, axis))
+                verdict = b.select(b.icmp_signed("!=", *sizes), I64(_SHAPES_DIFFER), verdict)
+        return verdict
+
+    return inspect_arrays
+
+
+def _locator(kinds: Sequence[Any]) -> Compiled:
+    """`locate(arrays, index)`: the address of that element in each array."""
+    result, ndim = types.UniTuple(types.int64, len(kinds)), kinds[0].ndim
+
+    @emits(result, types.Tuple(kinds), types.UniTuple(types.int64, ndim))
+    def locate(context: Context, b: Builder, arrays: Value, index: Value) -> Value:
+        indices = [b.extract_value(index, axis) for axis in range(ndim)]
+        pairs = zip(kinds, _views(context, b, kinds, arrays), strict=True)
+        places = [b.ptrtoint(cgutils.get_item_pointer(context, b, *pair, indices), I64) for pair in pairs]
+        return context.make_tuple(b, result, places)
+
+    return locate
+
+
+def _never(options: Options) -> bool:
+    return False
+
+
+def compiled_step(
+    variant: Variant,
+    kinds: tuple[Any, ...],
+    zeroes: bool,
+    needs_step: Callable[[Options], bool] | None,
+) -> Compiled:
+    algorithm = variant.algorithm
+    flat = {kind.layout for kind in kinds} in ({"C"}, {"F"})
+    inspect_arrays, locate, origin = _inspector(kinds, zeroes), _locator(kinds), (0,) * kinds[0].ndim
+    check, lacks_step = (
+        Snapshot(function or _never).compilable for function in (algorithm.check, needs_step)
+    )
+    fill, read_options = (
+        jitable(coefficients.row_filler(algorithm)),
+        coefficients.options_reader(algorithm.sample_options),
+    )
+    update = Update(variant)
+    read_constants, keeping = update.constants_reader(), update.run_updater()
+    clearing = Update(variant._replace(zero_grads=True)).run_updater()
+    option_count, in_float64 = coefficients.option_cells(algorithm), variant.param == "float64"
+    first_carried = coefficients.first_carried(algorithm)
+    new_options, new_constants = (
+        stack_cells(option_count),
+        stack_cells(coefficients.constant_cells(algorithm)),
+    )
+
+    @emits(types.void, types.int64, types.UniTuple(types.float64, option_count))
+    def store_options(context: Context, builder: Builder, address: Value, row: Value) -> None:
+        for index in range(option_count):
+            builder.store(builder.extract_value(row, index), cell(builder, address, index, F64))
+
+    def run(buffers: Any, row: Any, step: float, zero_grads: bool, carried: Any) -> None:
+        verdict = inspect_arrays(buffers)
+        if verdict == _SHAPES_DIFFER:
+            raise ValueError("param, grad and state must have the same shape")
+        if verdict == _SHARED:
+            raise ValueError("param, grad and state must not share memory")
+        if verdict == _BROADCAST:
+            raise ValueError("an array that the step writes has elements that share memory; pass a copy")
+        options, constant_row = new_options(), new_constants()
+        store_options(options, row)
+        check(read_options(options))
+        if step == 0:
+            if lacks_step(read_options(options)):
+                raise TypeError("these options need step= (counted from 1)")
+            step = 1.0
+        tail = constant_row + first_carried * CELL
+        if carried is not None:
+            for k in range(len(carried)):
+                float64s(tail)[k] = carried[k]
+        fill(options, constant_row, step, step, in_float64, 1.0, 0 if carried is None else tail, 0, 0)
+        if carried is not None:
+            for k in range(len(carried)):
+                carried[k] = float64s(tail)[k]
+        constants = read_constants(constant_row, 0)
+        if flat:
+            if zeroes and zero_grads:
+                clearing(locate(buffers, origin), buffers[GRAD].size, constants)
+            else:
+                keeping(locate(buffers, origin), buffers[GRAD].size, constants)
+        else:
+            for index in np.ndindex(buffers[GRAD].shape):
+                if zeroes and zero_grads:
+                    clearing(locate(buffers, index), 1, constants)
+                else:
+                    keeping(locate(buffers, index), 1, constants)
+
+    facts = (variant.identity, coefficients.identity(algorithm), zeroes)
+    run.__qualname__ = f"run_{algorithm.rule.digest}_{noise_key(facts)}"
+    return jitable(run)

@@ -1,0 +1,194 @@
+"""Checks of single options. Each returns a plain Python value, or raises an error that names the option.
+
+A `Check` also describes its range as data. Compiled code tests the same ranges, so no entry point can accept
+what another refuses.
+"""
+
+import contextlib
+import math
+import operator
+import reprlib
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+LARGEST, TINIEST, BELOW_ONE = sys.float_info.max, math.ulp(0.0), math.nextafter(1.0, 0.0)
+_MAX_COUNT = 2**53  # Counts travel as float64.
+
+
+def real(name: str, value: Any) -> float:
+    lookalikes = (bool, np.bool_, str, bytes, bytearray, np.complexfloating)
+    try:
+        number = value.item() if is_array_of_one(value) else value
+        if not isinstance(number, lookalikes) and getattr(number, "ndim", 0) == 0:
+            return float(number)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise TypeError(f"{name} must be a real number, not {reprlib.repr(value)}")
+
+
+def is_array_of_one(value: Any) -> bool:
+    shape = getattr(value, "shape", None)
+    return isinstance(shape, tuple) and math.prod(shape) == 1 and hasattr(value, "item")
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, str | bytes | bytearray):
+        return False
+    return isinstance(value, Sequence) or (getattr(value, "ndim", 0) == 1 and hasattr(value, "__len__"))
+
+
+def integer(name: str, value: Any) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            with contextlib.suppress(TypeError):
+                if (number := real(name, value)).is_integer():
+                    return int(number)
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def count(name: str, value: Any, least: int = 0) -> int:
+    if not least <= (number := integer(name, value)) < _MAX_COUNT:
+        raise ValueError(f"{name} must be at least {least} and below 2**53, not {value!r}")
+    return number
+
+
+class Check:
+    """Called as `check(name, value)`. Only Python can apply one that has no `parts`."""
+
+    @property
+    def parts(self) -> tuple["Number", ...]:
+        """The range of each float64 that the value becomes."""
+        return ()
+
+    def __call__(self, name: str, value: Any) -> Any:
+        raise NotImplementedError
+
+    def as_numbers(self, value: Any) -> Any:
+        """Return a checked value as compiled code sees it: a number, a flag or a tuple of numbers."""
+        return value
+
+
+@dataclass(frozen=True)
+class Number(Check):
+    """A number from `least` to `greatest`, both included. It may be None if `if_none` stands in for that."""
+
+    least: float
+    greatest: float
+    rule: str  # completes "lr must ..."
+    if_none: float | None = None
+
+    @property
+    def parts(self) -> tuple["Number", ...]:
+        return (self,)
+
+    def __call__(self, name: str, value: Any) -> Any:
+        if value is None and self.if_none is not None:
+            return None
+        if (
+            not self.least
+            <= (number := value if type(value) is float else real(name, value))
+            <= self.greatest
+        ):
+            raise ValueError(f"{name} must {self.rule}, not {value!r}")
+        return number
+
+    def as_numbers(self, value: Any) -> Any:
+        return self.if_none if value is None else value
+
+
+class Flag(Number):
+    def __call__(self, name: str, value: Any) -> bool:
+        if value is True or value is False:
+            return value
+        if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
+            return bool(value)
+        raise TypeError(f"{name} must {self.rule}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Numbers(Check):
+    """A fixed count of numbers, such as `betas`."""
+
+    members: tuple[Number, ...]
+    form: str  # completes "betas must be ...", for a value of the wrong length
+
+    @property
+    def parts(self) -> tuple[Number, ...]:
+        return self.members
+
+    def __call__(self, name: str, value: Any) -> Any:
+        if not (type(value) is tuple or is_sequence(value)) or len(value) != len(self.members):
+            raise TypeError(f"{name} must be {self.form}, not {value!r}")
+        return tuple([check(name, part) for check, part in zip(self.members, value, strict=True)])
+
+    def as_numbers(self, value: Any) -> Any:
+        return tuple(map(Number.as_numbers, self.members, value)) if None in value else value
+
+
+class Interval(Numbers):
+    """A pair `(low, high)`, or None. An end that is None is open."""
+
+    rule = "be (low, high) with low at most high"
+
+    def __call__(self, name: str, value: Any) -> Any:
+        if value is None:
+            return None
+        low, high = self.as_numbers(super().__call__(name, value))
+        if low > high:
+            raise ValueError(f"{name} must {self.rule}, not {value!r}")
+        return low, high
+
+    def as_numbers(self, value: Any) -> Any:
+        return super().as_numbers(value or (None, None))
+
+
+@dataclass(frozen=True)
+class Choice(Check):
+    """One of some words, in any letter case. Compiled code sees its place among them, and NaN for None."""
+
+    words: tuple[str, ...]
+    may_be_none: bool = False
+
+    def __call__(self, name: str, value: Any) -> Any:
+        if value is None and self.may_be_none:
+            return None
+        if not isinstance(value, str) or value.lower() not in self.words:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, self.words))}, not {value!r}")
+        return value.lower()
+
+    def as_numbers(self, value: Any) -> float:
+        return math.nan if value is None else float(self.words.index(value))
+
+
+@dataclass(frozen=True)
+class Custom(Check):
+    """A check by a function of `(name, value)`."""
+
+    function: Callable[[str, Any], Any]
+    to_number: Callable[[Any], float] = float
+
+    def __call__(self, name: str, value: Any) -> Any:
+        return self.function(name, value)
+
+    def as_numbers(self, value: Any) -> float:
+        return float(self.to_number(value))
+
+
+finite = Number(-LARGEST, LARGEST, "be finite")
+non_negative = Number(0.0, LARGEST, "be finite and at least 0")
+positive = Number(TINIEST, LARGEST, "be above 0, and finite")
+fractions = Number(0.0, BELOW_ONE, "each be below 1, and at least 0")
+flag = Flag(0.0, 1.0, "be True or False")
+interval = Interval(
+    (
+        Number(-math.inf, LARGEST, Interval.rule, -math.inf),
+        Number(-LARGEST, math.inf, Interval.rule, math.inf),
+    ),
+    "(low, high), with None for an open end",
+)

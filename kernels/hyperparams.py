@@ -1,0 +1,155 @@
+"""The one table of the options that all algorithms share.
+
+Every entry point takes its keywords, defaults and checks from here: kernel functions, `kernels.jit`,
+`kernels.scalar`, the classes, their groups, `Partition` and the torch classes. To add an option, give it a
+row here, use it in `update.py`, and list it in the two TypedDicts named `Common`, which type checkers read.
+"""
+
+import enum
+import math
+import re
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from .codegen.noise import noise_key
+from .common import checks
+from .common.checks import BELOW_ONE, TINIEST, Check, Choice, Custom, Number
+from .common.dtypes import FLOATS, float_name
+from .common.eight_bit import SIGNED
+
+
+class Flags(NamedTuple):
+    """The optional parts of `update.py` that a kernel is compiled with."""
+
+    clips: bool = False
+    l2: bool = False
+    ema: bool = False
+    bounded: bool = False
+
+
+class Scope(enum.Flag):
+    """Where an option can be given, and how."""
+
+    KERNEL = enum.auto()  # to a kernel function
+    JIT = enum.auto()  # to one inside @njit
+    SCALAR = enum.auto()  # to the coefficients of `kernels.scalar`
+    CLASS = enum.auto()
+    GROUP = enum.auto()  # to one of a class's groups
+    SCHEDULE = enum.auto()  # A class takes a function of the step in place of a value.
+    FIXED = enum.auto()  # It cannot be assigned once the optimizer is made.
+    WHOLE = enum.auto()  # It belongs to a Partition, and its parts may not have it.
+    INHERITED = enum.auto()  # A Partition passes it to each part that has left it at the default.
+    ROW = enum.auto()  # Compiled code reads it from the row of options.
+
+
+KERNEL, JIT, SCALAR, CLASS, GROUP, SCHEDULE, FIXED, WHOLE, INHERITED, ROW = Scope
+_PER_ELEMENT = KERNEL | JIT | SCALAR | ROW
+
+
+class Hyperparam(NamedTuple):
+    name: str
+    default: Any
+    check: Check
+    scope: Scope
+    flag: str | None = None  # the field of Flags that is on while the option is neither None nor 0
+    unless: str | None = None  # a True or False option that keeps that flag off
+    buffer: str | None = None  # the array that comes with it
+    # A user's algorithm may have had an option or a slot of this name first. It keeps that, and lacks ours.
+    # Every new option needs this.
+    yields: bool = False
+    in_classes: Mapping[str, Any] = {}  # its `name` or `default` there, where they differ
+
+    def for_classes(self) -> "Hyperparam":
+        return self._replace(**self.in_classes)
+
+
+def _state_dtype(name: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, str) and (bare := re.sub(r"[-_ ]", "", value.lower())) in ("param", SIGNED):
+        return bare
+    try:
+        return float_name(name, value)
+    except ValueError:
+        raise ValueError(
+            f'{name} must be one of {", ".join(FLOATS)}, "{SIGNED}" or "param", not {value!r}'
+        ) from None
+
+
+def _dtype(name: str, value: Any) -> str | None:
+    return None if value is None else float_name(name, value)
+
+
+_THRESHOLD = Number(TINIEST, math.inf, "be above 0, or None for no clipping", if_none=math.inf)
+_DECAY = Number(0.0, BELOW_ONE, "be at least 0 and below 1, or None for no average", if_none=1.0)
+_ROUNDING = Choice(("nearest", "stochastic", "compensated"))
+
+# fmt: off
+TABLE = (
+    Hyperparam("weight_decay", 0.0, checks.non_negative, _PER_ELEMENT | CLASS | GROUP | SCHEDULE,
+               flag="l2", unless="decoupled_weight_decay"),
+    Hyperparam("decoupled_weight_decay", False, checks.flag, _PER_ELEMENT | CLASS | GROUP),
+    Hyperparam("maximize", False, checks.flag, _PER_ELEMENT | CLASS | GROUP | INHERITED),
+    Hyperparam("lr_scale", 1.0, checks.non_negative, GROUP | SCHEDULE),
+    Hyperparam("clip_norm", None, _THRESHOLD, CLASS | SCHEDULE | WHOLE),
+    Hyperparam("grad_scale", 1.0, checks.finite, _PER_ELEMENT),
+    Hyperparam("clip_value", None, _THRESHOLD, _PER_ELEMENT | CLASS | SCHEDULE | WHOLE, flag="clips"),
+    Hyperparam("zero_grads", False, checks.flag, KERNEL | JIT | ROW),
+    Hyperparam("loss_scale", None, checks.positive, CLASS | SCHEDULE | WHOLE),
+    Hyperparam("skip_nonfinite", False, checks.flag, CLASS | WHOLE),
+    Hyperparam("state_dtype", None, Custom(_state_dtype), CLASS | GROUP | FIXED | INHERITED),
+    Hyperparam("rounding", "nearest", _ROUNDING, KERNEL | CLASS | GROUP | FIXED | INHERITED,
+               buffer="residual", in_classes={"default": "compensated"}),
+    Hyperparam("seed", 0, Custom(checks.integer, noise_key), KERNEL | ROW | CLASS | FIXED | INHERITED),
+    Hyperparam("dtype", None, Custom(_dtype), KERNEL),
+    Hyperparam("bounds", None, checks.interval, _PER_ELEMENT | CLASS | GROUP | SCHEDULE | INHERITED,
+               flag="bounded", yields=True),
+    Hyperparam("ema_decay", None, _DECAY, KERNEL | JIT | ROW | CLASS | GROUP | SCHEDULE | INHERITED,
+               flag="ema", buffer="ema", yields=True, in_classes={"name": "ema"}),
+    Hyperparam("accumulate", 1, Custom(partial(checks.count, least=1)), CLASS | SCHEDULE | WHOLE,
+               buffer="grad_sum", yields=True),
+)
+# fmt: on
+BY_NAME = {option.name: option for option in TABLE}
+# The options that an algorithm may lack, by their names in the classes.
+FEATURES = frozenset(option.for_classes().name for option in TABLE if option.yields)
+
+
+def features_beside(taken: Collection[str]) -> frozenset[str]:
+    """Return the features of an algorithm whose own options and slots have the names in `taken`."""
+    return frozenset(
+        option.for_classes().name
+        for option in TABLE
+        if option.yields and {option.name, option.for_classes().name, option.buffer}.isdisjoint(taken)
+    )
+
+
+def offered(scope: Scope, features: Collection[str] = FEATURES) -> list[Hyperparam]:
+    """Return the options that have all of `scope`, for an algorithm that has these features."""
+    return [
+        option
+        for option in TABLE
+        if scope in option.scope and (not option.yields or option.for_classes().name in features)
+    ]
+
+
+def keywords(scope: Scope, features: Collection[str] = FEATURES) -> dict[str, Any]:
+    """Return the keywords that a kernel function has in `scope`, buffers included, with their defaults."""
+    found: dict[str, Any] = {}
+    for option in offered(scope, features):
+        if option.buffer:
+            found[option.buffer] = None
+        found[option.name] = option.default
+    return found
+
+
+def flags_for(values: Mapping[str, Any]) -> Flags:
+    """Return the flags that these common options need. One that is a schedule counts as on."""
+    flags = {}
+    for option in TABLE:
+        if option.flag:
+            value = values.get(option.name, option.default)
+            is_on = value is not None if option.default is None else value != 0
+            flags[option.flag] = bool(is_on) and not (option.unless and values.get(option.unless))
+    return Flags(**flags)

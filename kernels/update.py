@@ -1,0 +1,95 @@
+"""What a step does to one element, for every algorithm and on both devices.
+
+This is plain Python, which Numba compiles into every loop. The loops (`codegen/element.py`) load and widen
+the values before it, and round and store them after it. `flags` is a constant in each loop, so a branch that
+is off costs nothing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .codegen.definition import Algorithm, Average, State
+from .codegen.formats import as_stored, like
+from .codegen.intrinsics import jitable
+from .hyperparams import Flags
+
+
+class Constants(NamedTuple):
+    """The numbers that the common options come down to in one step. Each comment gives a typical value."""
+
+    scale: Any  # multiplies the gradient: 1.0, or -1.0 to maximize
+    clip: Any  # inf
+    l2: Any  # weight decay that is added to the gradient: 0.0
+    keep: Any  # what decoupled decay leaves of a weight: 1 - lr * weight_decay, 0.99999
+    ema_gain: Any  # 1 - ema_decay, 0.001
+    low: Any  # -inf
+    high: Any  # inf
+
+
+def constants_for(o: Any, lr: float, factor: float, rule_decays: bool) -> tuple[Constants, float]:
+    """Return the constants, and the decoupled decay for a rule that applies it itself. Runs once a step.
+
+    `o` has the common options by name, and `factor` unscales the gradients and clips their norm.
+    """
+    scale = factor * o.grad_scale
+    l2, decay = (0.0, o.weight_decay) if o.decoupled_weight_decay else (o.weight_decay, 0.0)
+    keep = 1.0 if rule_decays else 1 - lr * decay
+    scale = -scale if o.maximize else scale
+    return Constants(scale, o.clip_value, l2, keep, 1 - o.ema_decay, o.bounds[0], o.bounds[1]), decay
+
+
+@jitable
+def effective_gradient(grad: float, param: float, c: Constants, flags: Flags, scales: bool) -> float:
+    """Return the gradient as the rule sees it."""
+    # A float64 gradient is scaled before it is narrowed, so that a huge one can still be clipped.
+    grad = like(param, grad * c.scale if scales else grad)
+    if flags.clips:  # Comparisons, unlike min and max, let NaN through.
+        grad = c.clip if grad > c.clip else grad
+        grad = -c.clip if grad < -c.clip else grad
+    if flags.l2 and c.l2:  # Tested, because 0 times an infinite weight is NaN.
+        grad += c.l2 * param
+    return grad
+
+
+@functools.cache
+def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, State, float]]:
+    """Return the update of one element, with this algorithm's rule inside it."""
+    rule, scales, decays = algorithm.rule.compilable, algorithm.scales_gradient, not algorithm.is_exact
+    # ASGD keeps its evaluation weights in a slot, for which its rule returns a gain and not a value.
+    places = [place for place, slot in enumerate(algorithm.slots.values()) if isinstance(slot, Average)]
+    has_average, average, after_average = bool(places), sum(places), sum(places) + 1
+
+    def update(
+        param: float,
+        grad: float,
+        state: State,
+        ema: float,
+        c: Constants,
+        own: Any,
+        flags: Flags,
+        rounding: Any,
+    ) -> tuple[float, float, State, float]:
+        grad = effective_gradient(grad, param, c, flags, scales)
+        if decays:
+            param *= c.keep
+        param, new_state = rule(param, grad, state, own)
+        if flags.bounded:
+            param = c.high if param > c.high else param
+            param = c.low if param < c.low else param
+
+        weight = as_stored(param, rounding)  # Averages follow the weight that the model will have.
+        if flags.ema:
+            # Not `d * ema + (1 - d) * weight`, whose two factors do not add up to 1 once they are rounded.
+            ema += c.ema_gain * (weight - ema)
+        if has_average:
+            gain = new_state[average]
+            mean = state[average] + gain * (weight - state[average])
+            # Testing the gain alone would leave the slot only written, which CPUs prefetch less well.
+            mean = weight if (gain == like(gain, 1)) & (mean != weight) else mean
+            new_state = new_state[:average] + (mean,) + new_state[after_average:]  # noqa: RUF005
+        return param, grad, new_state, ema
+
+    # Machine code from different processes meets in one linker, where equal names are merged.
+    update.__qualname__ = f"update_{algorithm.rule.digest}_{scales}_{decays}_{has_average}_{average}"
+    return jitable(update)
