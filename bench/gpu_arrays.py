@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from ..kernels.backends.arrays import on_host
 from ..kernels.common.dtypes import FLOATS
+from ..kernels.interop.block_array import BlockArray
 from ..kernels.interop.buffers import describe
 from ..kernels.interop.cuda import require_cuda
-from ..kernels.interop.eight_bit import EightBitArray
 from . import peers
 
 
@@ -40,7 +40,7 @@ def has_torch() -> bool:
 
 
 def read(array: Any) -> NDArray[Any]:
-    return np.array(array if isinstance(array, EightBitArray) else on_host(describe(array, "an array")))
+    return np.array(array if isinstance(array, BlockArray) else on_host(describe(array, "an array")))
 
 
 def own_array(array: NDArray[Any]) -> Any:

@@ -23,6 +23,7 @@ from ..kernels.common.dtypes import ITEMSIZE
 from ..kernels.common.layout import CPU
 from ..kernels.common.records import Table, address_of
 from ..kernels.common.tables import CLEAR, GRAD, Form, Job, Operand, Route, Work
+from ..kernels.formats.blockwise import BLOCK
 from .timing import Step
 
 
@@ -74,7 +75,10 @@ def roofline(tensors: Sequence[Sequence[NDArray[Any]]], writes: bool = True) -> 
         # Run as the pass that has no constants, so that the loop's argument is 0.
         form.device, form.routes[CLEAR] = CPU, Route(_touching_loop(dtypes, writes).address, 0, len(arrays))
         for place, array in enumerate(arrays):
-            job.addresses[place], form.operands[place] = address_of(array), Operand(array.itemsize)
+            job.addresses[place], form.operands[place] = (
+                address_of(array),
+                Operand(array.itemsize, block_bytes=BLOCK * array.itemsize),
+            )
     step = partial(CpuBackend(CPU, None).run, CLEAR, work, counts)
     vars(step).update(tables=(jobs, forms))
     return step

@@ -15,6 +15,7 @@ from .codegen.definition import Slot as Slot
 from .codegen.sums import Sums as Sums
 from .functions import *  # noqa: F403
 
+Slot.__module__ = Sums.__module__ = __name__  # Pickles then name no internal module.
 pickled_names.register()
 
 if not TYPE_CHECKING:  # A type checker cannot read such a list, and follows the imports instead.

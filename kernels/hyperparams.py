@@ -16,7 +16,7 @@ from .codegen.noise import noise_key
 from .common import checks
 from .common.checks import BELOW_ONE, TINIEST, Check, Choice, Custom, Number
 from .common.dtypes import FLOATS, float_name
-from .common.eight_bit import SIGNED
+from .formats.blockwise import STATE_DTYPES
 
 
 class Flags(NamedTuple):
@@ -67,14 +67,13 @@ class Hyperparam(NamedTuple):
 def _state_dtype(name: str, value: Any) -> str | None:
     if value is None:
         return None
-    if isinstance(value, str) and (bare := re.sub(r"[-_ ]", "", value.lower())) in ("param", SIGNED):
+    if isinstance(value, str) and (bare := re.sub(r"[-_ ]", "", value.lower())) in ("param", *STATE_DTYPES):
         return bare
     try:
         return float_name(name, value)
     except ValueError:
-        raise ValueError(
-            f'{name} must be one of {", ".join(FLOATS)}, "{SIGNED}" or "param", not {value!r}'
-        ) from None
+        words = ", ".join((*FLOATS, *(f'"{own}"' for own in STATE_DTYPES)))
+        raise ValueError(f'{name} must be one of {words} or "param", not {value!r}') from None
 
 
 def _dtype(name: str, value: Any) -> str | None:

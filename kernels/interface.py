@@ -7,7 +7,7 @@ from .algorithms.epsilon import beside_root
 from .api.declare import algorithm, algorithm_of, spell_out
 from .api.threads import get_num_threads, set_num_threads
 from .backends import open_backend
-from .backends.arrays import Allocator, allocate_like, as_packed, is_laid_out_like, on_host
+from .backends.arrays import Allocator, allocate_like, as_packed, on_host
 from .backends.cpu.copies import RANGE, SKIP, ZEROS, converter, copy_ranges
 from .backends.cpu.pool import usable_cores
 from .backends.protocol import Backend
@@ -15,18 +15,14 @@ from .codegen import coefficients as rows
 from .codegen.definition import REQUIRED, Algorithm, Anchor, Average, Options, Progress, State
 from .codegen.noise import tensor_key
 from .codegen.verdict import MAGNIFY, SHRINK, Squares, add_sums, norm_of
-from .common import checks as options, eight_bit
+from .common import checks as options
 from .common.counts import Counts
 from .common.dtypes import FLOATS, HALVES, ITEMSIZE, PARTS, RESIDUAL, float_name, numpy_dtype, state_type
-from .common.eight_bit import EIGHT_BIT
 from .common.layout import (
     CPU,
     Buffer,
     Layout,
     dense_strides,
-    in_bytes,
-    in_reals,
-    is_c_contiguous,
     memory_order,
 )
 from .common.records import address_of
@@ -34,8 +30,9 @@ from .common.result import StepResult
 from .common.signals import signals_deferred
 from .common.tables import GRAD, PARAM
 from .common.warning import warn_user
+from .formats import blockwise
+from .interop.block_array import BlockArray
 from .interop.buffers import describe
-from .interop.eight_bit import EightBitArray
 from .interop.held import Held
 from .interop.views import flat_view
 from .interop.watch import Watch
@@ -51,7 +48,6 @@ from .plan.walk import OWN_GRADIENTS
 
 __all__ = [
     "CPU",
-    "EIGHT_BIT",
     "FLOATS",
     "GRAD",
     "HALVES",
@@ -72,9 +68,9 @@ __all__ = [
     "Anchor",
     "Average",
     "Backend",
+    "BlockArray",
     "Buffer",
     "Counts",
-    "EightBitArray",
     "Held",
     "Layout",
     "Options",
@@ -100,6 +96,7 @@ __all__ = [
     "arrays_by_path",
     "as_packed",
     "beside_root",
+    "blockwise",
     "check_average",
     "check_float",
     "check_param",
@@ -107,7 +104,6 @@ __all__ = [
     "copy_ranges",
     "dense_strides",
     "describe",
-    "eight_bit",
     "extrapolate",
     "flat_view",
     "float_name",
@@ -115,12 +111,8 @@ __all__ = [
     "gathered",
     "get_num_threads",
     "hyperparams",
-    "in_bytes",
     "in_new_containers",
-    "in_reals",
-    "is_c_contiguous",
     "is_compensated",
-    "is_laid_out_like",
     "memory_order",
     "norm_of",
     "numpy_dtype",

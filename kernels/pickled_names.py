@@ -1,4 +1,8 @@
-"""The modules that released pickles name, for classes that live elsewhere."""
+"""The names under which pickles find our classes, wherever those are defined.
+
+A public class is pickled under its public name. One that has none sets its `__module__` to this module, so
+moving it takes only an edit of `_HOMES`.
+"""
 
 import importlib
 import sys
@@ -6,22 +10,40 @@ import types
 from typing import Any
 
 _HOMES = {
-    "cuda.arrays": "backends.cuda.arrays",
-    "cuda": "backends.cuda",
-    "definition": "codegen.definition",
-    "gate": "common.result",
-    "rows": "plan.rows",
+    "BlockArray": "interop.block_array",
+    "DeviceArray": "backends.cuda.arrays",
+    "Rows": "plan.rows",
+    "Slot": "codegen.definition",
+    "StepResult": "common.result",
+    "Sums": "codegen.sums",
 }
+# What released pickles have in place of those modules and names.
+_RELEASED_MODULES = (
+    "codegen.definition",
+    "codegen.sums",
+    "cuda",
+    "cuda.arrays",
+    "definition",
+    "gate",
+    "interop",
+    "interop.eight_bit",
+    "plan",
+    "plan.rows",
+    "rows",
+)
+_RELEASED_NAMES = {"EightBitArray": "BlockArray"}
 
 
-class _Forwarding(types.ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if not name[0].isupper():  # Tools that search every loaded module must not start an import of CUDA.
-            raise AttributeError(name)
-        home = _HOMES[self.__name__.removeprefix(f"{__package__}.")]
-        return getattr(importlib.import_module(f".{home}", __package__), name)
+def __getattr__(name: str) -> Any:
+    name = _RELEASED_NAMES.get(name, name)
+    if name not in _HOMES:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __package__), name)
 
 
 def register() -> None:
-    for name in _HOMES:
-        sys.modules[f"{__package__}.{name}"] = _Forwarding(f"{__package__}.{name}")
+    """Add a stand-in for each released module that does not exist."""
+    for name in _RELEASED_MODULES:
+        stand_in = types.ModuleType(f"{__package__}.{name}")
+        vars(stand_in).update(__getattr__=__getattr__)
+        sys.modules.setdefault(stand_in.__name__, stand_in)

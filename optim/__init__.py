@@ -14,6 +14,8 @@ from .optimizer import Optimizer as Optimizer
 from .options import DynamicScale as DynamicScale
 from .partition.optimizer import Partition as Partition
 
+DynamicScale.__module__ = Partition.__module__ = __name__  # Pickles then name no internal module.
+
 if not TYPE_CHECKING:  # A type checker cannot read such a list, and follows the imports instead.
     __all__ = [
         "DynamicScale",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.interface import Held, Rows, add_gradient, algorithm_of, describe, is_laid_out_like, state_type
+from ..kernels.interface import Held, Rows, add_gradient, algorithm_of, describe, state_type
 from .options import common_defaults
 from .planner import Planner, check_tie
 from .settings import Settings
@@ -47,8 +47,8 @@ class Adder(Planner):
             path
         ):  # Empty, so it may follow any change.
             own = describe(self.state.entries[path][SUM], "").layout
-            if (own.shape, own.dtype) != (param.shape, state_type(param.dtype)) or not is_laid_out_like(
-                own, param
+            if (own.shape, own.dtype) != (param.shape, state_type(param.dtype)) or not own.is_laid_out_like(
+                param
             ):
                 del self.state.entries[path]
         super().adopt(held, index)

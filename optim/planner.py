@@ -7,20 +7,19 @@ import numpy as np
 
 from ..kernels.interface import (
     ITEMSIZE,
-    PARTS,
     RESIDUAL,
     Backend,
+    BlockArray,
     Buffer,
-    EightBitArray,
     Held,
     Layout,
     Ranks,
     StepResult,
     Template,
     TreePlan,
+    blockwise,
     describe,
     is_compensated,
-    is_laid_out_like,
     on_host,
     signals_deferred,
     state_type,
@@ -213,7 +212,11 @@ class Planner(OptimizerPlan):
         narrow = algorithm.slots.keys() - algorithm.wide_slots
         for sibling in present.keys() & narrow if slot in narrow else ():
             dtype = describe(present[sibling], "").layout.dtype
-            return algorithm.slots[slot].eight_bit_kind if ITEMSIZE.get(dtype) == 1 else dtype
+            return (
+                blockwise.slot_dtype("8bit", algorithm.slots[slot].is_signed)
+                if ITEMSIZE.get(dtype) == 1
+                else dtype
+            )
         size = self._shares[path].whole_size if path in self._shares else param.size
         return algorithm.dtype_of(slot, param.dtype, size, own.given["state_dtype"])
 
@@ -227,7 +230,7 @@ class Planner(OptimizerPlan):
             value = at("lr", rate, steps) * at("lr_scale", given["lr_scale"], steps)
         else:
             value = self._settings.checks.at(str(option), given[str(option)], steps)
-        return complex(value, value) if param.layout.dtype in PARTS else value
+        return complex(value, value) if param.layout.is_complex else value
 
     def _move_to_suit(self, path: str, slots: dict[str, Any], param: Layout) -> None:
         """Loaded state to its parameter's device and memory order, unless it maps a file.
@@ -238,12 +241,12 @@ class Planner(OptimizerPlan):
         for number, name in enumerate(list(slots)):
             buffer = describe(slots[name], f"the state {name!r} of {path!r}")
             own, model = buffer.layout, param._replace(shape=algorithm.shape_of(name, param.shape) or ())
-            is_alike = (own.dtype in PARTS) == (param.dtype in PARTS)
+            is_alike = (own.is_complex) == (param.is_complex)
             dtype = state_type(param.dtype) if name in algorithm.wide_slots and is_alike else own.dtype
             is_mapped = isinstance(slots[name], np.memmap) and own.device == param.device
-            is_coded = isinstance(slots[name], EightBitArray)  # and so always in C order
+            is_coded = isinstance(slots[name], BlockArray)  # and so always in C order
             suits = dtype == own.dtype and (
-                own.device == param.device if is_coded else is_laid_out_like(own, model)
+                own.device == param.device if is_coded else own.is_laid_out_like(model)
             )
             if not is_mapped and not suits and own.shape == model.shape:
                 slots[name] = self.allocate_like(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..kernels.interface import EIGHT_BIT, REQUIRED, Algorithm, hyperparams
+from ..kernels.interface import REQUIRED, Algorithm, hyperparams
 from .groups import Membership, group_pairs
 from .options import (
     FEATURE_DEFAULTS,
@@ -166,8 +166,7 @@ class Settings:
         if algorithm.check and not stand_ins:  # Otherwise each step checks them.
             algorithm.check(options)
         slots = [n for n, slot in algorithm.slots.items() if not slot.when or given[slot.when]]
-        if given.get("state_dtype") in EIGHT_BIT:
-            algorithm.check_eight_bit(slots)
+        algorithm.check_quantized(slots, given.get("state_dtype"))
         given["lr"] = own_lr
         common = hyperparams.offered(hyperparams.CLASS, algorithm.features)
         flags = hyperparams.flags_for(

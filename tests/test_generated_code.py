@@ -115,7 +115,7 @@ def test_four_blocks_of_bfloat16_adam_fit_on_a_multiprocessor(arch, rounding):
 def test_the_8_bit_cuda_kernel_assembles_without_spills(dtype, rounding, strided):
     require_cuda_compiler()
     from fusestep.bench.inspection import examine
-    from fusestep.kernels.backends.cuda.eight_bit import update_ptx
+    from fusestep.kernels.backends.cuda.quantized import update_ptx
 
     variant = Variant(kernels.adam._algorithm, dtype, dtype, "8bit", ("exp_avg", "exp_avg_sq"), rounding)
     found = examine(update_ptx(variant, strided, (8, 0)), "sm_80")

@@ -9,8 +9,7 @@ import numpy as np
 from ..backends import open_backend
 from ..backends.arrays import allocate_like, on_host
 from ..backends.protocol import Backend
-from ..common.dtypes import HALVES, PARTS, RESIDUAL
-from ..common.eight_bit import SIGNED
+from ..common.dtypes import HALVES, RESIDUAL
 from ..hyperparams import BY_NAME
 from ..interop.buffers import describe
 from ..plan.checks import check_float
@@ -37,8 +36,7 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     used = [name for name in algorithm.defaults if name in named]
     values = {name: algorithm.checks[name](name, given[name]) for name in used}
     names = [name for name, slot in algorithm.slots.items() if not slot.when or values[slot.when]]
-    if dtype == SIGNED:
-        algorithm.check_eight_bit(names)
+    algorithm.check_quantized(names, dtype)
     names += ["ema"] * ("ema" in algorithm.features and options.get("ema_decay") is not None)
     is_compensated = (
         BY_NAME["rounding"].check("rounding", options.get("rounding", declared["rounding"].default))
@@ -56,7 +54,7 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
             if (shape := algorithm.shape_of(name, layout.shape)) is not None:
                 initial = algorithm.slots[name].initial if name in algorithm.slots else "param"
                 content = on_host(buffer) if initial == "param" else values[initial] if initial else 0.0
-                if initial in values and layout.dtype in PARTS:
+                if initial in values and layout.is_complex:
                     content = content * (1 + 1j)
                 own = algorithm.dtype_of(name, layout.dtype, layout.size, dtype)
                 found[name] = allocate_like(

@@ -7,9 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..common.dtypes import ITEMSIZE
-from ..common.eight_bit import BLOCK, EIGHT_BIT, encode
-from ..common.layout import Buffer, Layout, dense_strides, in_bytes, make_layout, memory_order
-from ..interop.eight_bit import EightBitArray
+from ..common.layout import Buffer, Layout, dense_strides, make_layout, memory_order
+from ..formats.blockwise import (
+    BLOCK,
+    BY_NAME,
+    format_of,
+)
+from ..interop.block_array import BlockArray
 from . import backend_type
 from .protocol import Backend
 
@@ -21,14 +25,10 @@ def on_host(buffer: Buffer) -> NDArray[Any]:
     return backend_type(buffer.layout.device).on_host(buffer)
 
 
-def is_laid_out_like(layout: Layout, model: Layout) -> bool:
-    return layout.device == model.device and memory_order(layout) == memory_order(model)
-
-
 def allocate_like(backend: Backend, model: Layout, dtype: str, content: Any, number: int) -> Any:
     """The `number`-th array of state for a parameter: on its device, dense, and in its memory order."""
-    if dtype in EIGHT_BIT:
-        return EightBitArray(
+    if format_of(dtype):
+        return BlockArray(
             allocate_like(backend, *as_packed(model, dtype, content), number), model.shape, dtype
         )
     strides = dense_strides(model.shape, ITEMSIZE[dtype], memory_order(model))
@@ -38,11 +38,11 @@ def allocate_like(backend: Backend, model: Layout, dtype: str, content: Any, num
 
 def as_packed(model: Layout, dtype: str, content: Any) -> tuple[Layout, str, Any]:
     """The model, dtype and content of the bytes of 8-bit state."""
-    layout = in_bytes(model._replace(dtype=dtype))
-    if isinstance(content, EightBitArray):
+    layout = model._replace(dtype=dtype).in_bytes()
+    if isinstance(content, BlockArray):
         content = content.packed()
     elif isinstance(content, np.ndarray):
-        content = encode(content, dtype)
+        content = BY_NAME[dtype].encode(content)
     elif content != 0:
-        content = np.resize(encode(np.full(BLOCK, content), dtype), layout.size)
+        content = np.resize(BY_NAME[dtype].encode(np.full(BLOCK, content)), layout.size)
     return layout, "uint8", content

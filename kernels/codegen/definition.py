@@ -15,8 +15,12 @@ from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from .. import hyperparams
 from ..common import checks
 from ..common.dtypes import PARTS, state_type
-from ..common.eight_bit import FEWEST_ELEMENTS, SIGNED, UNSIGNED
 from ..common.lazy import lazy
+from ..formats.blockwise import (
+    FEWEST_ELEMENTS,
+    format_of,
+    slot_dtype,
+)
 from .snapshot import Snapshot
 from .sums import Factored, Sums, Transformed
 
@@ -60,8 +64,8 @@ class Slot:
     wide: bool = False
 
     @property
-    def eight_bit_kind(self) -> str:
-        return UNSIGNED if self.squared or isinstance(self, Magnitude) else SIGNED
+    def is_signed(self) -> bool:
+        return not self.squared and not isinstance(self, Magnitude)
 
 
 class Magnitude(Slot):
@@ -274,21 +278,24 @@ class Algorithm:
 
     def dtype_of(self, slot: str, param: str, size: int, wanted: str | None) -> str:
         """Of new state, for a parameter of that dtype and size."""
-        if slot in self.wide_slots or (wanted == SIGNED and (size < FEWEST_ELEMENTS or param in PARTS)):
+        if slot in self.wide_slots or (format_of(wanted) and (size < FEWEST_ELEMENTS or param in PARTS)):
             return state_type(param)
-        return self.slots[slot].eight_bit_kind if wanted == SIGNED else state_type(param, wanted)
+        return slot_dtype(state_type(param, wanted), self.slots[slot].is_signed)
 
-    def check_eight_bit(self, slots: Collection[str]) -> None:
+    def check_quantized(self, slots: Collection[str], state_dtype: str | None) -> None:
+        """Refuse slots that would not learn if `state_dtype` is a block format."""
+        if not (own := format_of(state_dtype)):
+            return
         for name in slots:
             if isinstance(slot := self.slots[name], Subtracted):
                 raise ValueError(
-                    f"{self.name} cannot learn with 8-bit state and {slot.when}: it would divide by a "
-                    "difference that is smaller than the rounding"
+                    f"{self.name} cannot learn with {own.bits}-bit state and {slot.when}: it would divide "
+                    "by a difference that is smaller than the rounding"
                 )
-            if slot.eight_bit_kind == SIGNED and not slot.wide and self._ignores_sign(name):
+            if slot.is_signed and not slot.wide and self._ignores_sign(name):
                 raise ValueError(
-                    f"{self.name} seems to keep squares in {name}, which 8-bit state could round down to 0; "
-                    f"declare it with slots={{{name!r}: kernels.Slot(squared=True)}}"
+                    f"{self.name} seems to keep squares in {name}, which {own.bits}-bit state could round "
+                    f"down to 0; declare it with slots={{{name!r}: kernels.Slot(squared=True)}}"
                 )
 
     def _ignores_sign(self, slot: str) -> bool:

@@ -18,8 +18,9 @@ from numba.core.errors import TypingError
 from .. import update as plain
 from ..common.dtypes import compute_type
 from ..common.tables import FIRST_SLOT, GRAD, PARAM, UPDATE
+from ..formats.blockwise import format_of
 from ..hyperparams import Flags
-from . import coefficients, eight_bit
+from . import coefficients
 from .definition import Maximum, Unfactored
 from .formats import LARGEST, ROUNDING, STORAGE, Formats, rounding_value, top_binade
 from .intrinsics import (
@@ -144,7 +145,7 @@ class Update:
     def store(self, operands: Operands, columns: Sequence[Sequence[Value]]) -> None:
         """All but 8-bit state, which needs its whole block."""
         for operand, values in enumerate(columns):
-            if self._variant.written(UPDATE)[operand] and operand not in self._variant.eight_bit_operands:
+            if self._variant.written(UPDATE)[operand] and operand not in self._variant.quantized_operands:
                 operands.store(operand, values)
 
     def may_have_overflowed(self, b: Builder, peak: Value) -> Value:
@@ -361,13 +362,13 @@ class Update:
         if variant.algorithm.is_exact:
             return [formats.narrow(state[name], variant.state) for name in variant.slots], self.no_peak
         narrow = variant.narrow_slots
-        if variant.eight_bit_operands:
+        if narrow and (codec := format_of(variant.state)):
             singles = {name: formats.convert(state[name], F32) for name in narrow}
             if on_gpu(b):  # The CPU looks for an overflow afterwards, in the whole block.
                 singles = self.mended(formats, grad, singles)
             ramp = cast(Ramp, noise)
-            shaken = {name: eight_bit.shaken(b, value, ramp.word()) for name, value in singles.items()}
-            return [(state | shaken)[name] for name in variant.slots], self.no_peak
+            dithered = {name: codec.dither(b, value, ramp.word()) for name, value in singles.items()}
+            return [(state | dithered)[name] for name in variant.slots], self.no_peak
         sizes = {name: formats.size(state[name], name in variant.squared) for name in narrow}
         is_small = {name: formats.is_subnormal(sizes[name], variant.state) for name in narrow}
         # A square is flushed only with what it divides: the other slots, or else the gradient.

@@ -13,25 +13,25 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..common.eight_bit import SIGNED, UNSIGNED
+from ..formats.blockwise import (
+    BY_NAME,
+)
 from .intrinsics import F32, F64, I16, I32, I64, Builder, Compiled, Context, Value, on_gpu
 
-I8 = ir.IntType(8)
 STORAGE = {
     "float64": F64,
     "float32": F32,
     "float16": I16,
     "bfloat16": I16,
     "int16": I16,
-    SIGNED: I8,
-    UNSIGNED: I8,
+    **{name: own.storage for name, own in BY_NAME.items()},
 }
 LARGEST = {
     "float64": sys.float_info.max,
     "float32": (2 - 2**-23) * 2.0**127,
     "float16": 65504.0,
     "bfloat16": (2 - 2**-7) * 2.0**127,
-    SIGNED: (2 - 2**-3) * 2.0**127,
+    **{name: own.largest for name, own in BY_NAME.items()},
 }
 
 _SIGN, _MAGNITUDE, _EXPONENT = 0x80000000, 0x7FFFFFFF, 0x7F800000

@@ -6,8 +6,11 @@ from typing import Any
 from llvmlite import ir
 
 from ..common.dtypes import ITEMSIZE
-from ..common.eight_bit import BLOCK, BLOCK_BITS, EIGHT_BIT
-from . import eight_bit
+from ..formats.blockwise import (
+    BLOCK,
+    BLOCK_BITS,
+    format_of,
+)
 from .formats import STORAGE
 from .intrinsics import (
     I16,
@@ -50,10 +53,10 @@ class Operands:
                 words += [b.extract_element(loaded, I32(lane)) for lane in range(loaded.type.count)]
             else:
                 words.append(loaded)
-        if (dtype := self._dtypes[operand]) in EIGHT_BIT:
-            header = eight_bit.header_of(b, b.extract_value(self._addresses, operand), self._blocks[0])
+        if codec := format_of(self._dtypes[operand]):
+            header = codec.header_at(b, b.extract_value(self._addresses, operand), self._blocks[0])
             offset = self._mark(b.load(header, align=4 if on_gpu(b) else 1), operand)
-            return [eight_bit.decoded(b, code, offset, dtype) for code in words]
+            return [codec.value_of(b, code, offset) for code in words]
         if len(words) == self._lanes:
             return words
         return [b.trunc(b.lshr(word, I32(shift)), I16) for word in words for shift in (0, 16)]
@@ -84,8 +87,8 @@ class Operands:
         b, dtype, word = self._b, self._dtypes[operand], self._word(operand)
         word_bytes, total = 4 if word == I32 else ITEMSIZE[dtype], ITEMSIZE[dtype] * self._lanes
         address = b.extract_value(self._addresses, operand)
-        if dtype in EIGHT_BIT:
-            first = b.gep(eight_bit.codes_of(b, address, self._blocks[0]), [self._blocks[1]], inbounds=True)
+        if codec := format_of(dtype):
+            first = b.gep(codec.codes_at(b, address, self._blocks[0]), [self._blocks[1]], inbounds=True)
         else:
             first = b.gep(pointer(b, address, STORAGE[dtype]), [self._index], inbounds=True)
         size = min(total, 16) if on_gpu(b) else word_bytes

@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 from ..common.dtypes import HALVES, RESIDUAL, compute_type
-from ..common.eight_bit import EIGHT_BIT, SIGNED
 from ..common.tables import ALWAYS, IF_MAGNIFIED, NEVER, SURVEY, UPDATE
+from ..formats.blockwise import (
+    format_of,
+    slot_dtype,
+)
 from ..hyperparams import Flags
 from .definition import Algorithm, Margin
 from .sums import Transformed
@@ -43,17 +46,11 @@ class Variant(NamedTuple):
 
     def dtype_of(self, slot: str) -> str:
         own = self.algorithm.slots[slot]
-        return (
-            compute_type(self.param)
-            if own.wide
-            else own.eight_bit_kind
-            if self.state == SIGNED
-            else self.state
-        )
+        return compute_type(self.param) if own.wide else slot_dtype(self.state, own.is_signed)
 
     @property
-    def eight_bit_operands(self) -> list[int]:
-        return [operand for operand, dtype in enumerate(self.dtypes) if dtype in EIGHT_BIT]
+    def quantized_operands(self) -> list[int]:
+        return [operand for operand, dtype in enumerate(self.dtypes) if format_of(dtype)]
 
     def written(self, kind: int) -> tuple[bool, ...]:
         """For each operand, whether the UPDATE or the SURVEY writes it."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .eight_bit import EIGHT_BIT
+from ..formats import blockwise
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 HALVES = ("float16", "bfloat16")
@@ -18,7 +18,7 @@ ITEMSIZE = {
     "bfloat16": 2,
     RESIDUAL: 2,
     "uint8": 1,
-    **dict.fromkeys(EIGHT_BIT, 1),
+    **dict.fromkeys(blockwise.BY_NAME, 1),  # Their layouts count elements, and `in_bytes` gives the bytes.
     "complex128": 16,
     "complex64": 8,
 }

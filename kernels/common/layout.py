@@ -4,8 +4,8 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+from ..formats.blockwise import BlockFormat, format_of
 from .dtypes import PARTS
-from .eight_bit import EIGHT_BIT, packed_size
 
 CPU = -1  # Any other device is a CUDA ordinal.
 DEFAULT_STREAM = 1  # CUDA's legacy stream
@@ -25,6 +25,39 @@ class Layout(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.device == CPU
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype in PARTS
+
+    @property
+    def is_c_contiguous(self) -> bool:
+        return self.strides == make_layout("", self.itemsize, self.shape).strides
+
+    @property
+    def block_format(self) -> BlockFormat | None:
+        return format_of(self.dtype)
+
+    def is_laid_out_like(self, model: "Layout") -> bool:
+        """Return whether both are on one device, with their axes in the same order in memory."""
+        return self.device == model.device and memory_order(self) == memory_order(model)
+
+    def in_reals(self) -> "Layout":
+        """Return a complex array's layout with a last axis for its two parts, and any other as it is."""
+        if not self.is_complex:
+            return self
+        half = self.itemsize // 2
+        return make_layout(PARTS[self.dtype], half, (*self.shape, 2), (*self.strides, half), *self[4:])
+
+    def in_bytes(self) -> "Layout":
+        """Return the run of bytes that quantized state takes, and any other layout as it is."""
+        if not (own := self.block_format):
+            return self
+        return make_layout("uint8", 1, (own.packed_size(self.size),), None, self.device, self.writable)
 
 
 class Buffer(NamedTuple):
@@ -64,25 +97,6 @@ def make_layout(
         stride if size > 1 and 0 not in shape else 0 for size, stride in zip(shape, strides, strict=True)
     )
     return Layout(dtype, itemsize, shape, tuple(meaningful), device, writable, swapped)
-
-
-def in_reals(layout: Layout) -> Layout:
-    """A complex array gets a last axis, of its two parts."""
-    if layout.dtype not in PARTS:
-        return layout
-    half = layout.itemsize // 2
-    return make_layout(PARTS[layout.dtype], half, (*layout.shape, 2), (*layout.strides, half), *layout[4:])
-
-
-def in_bytes(layout: Layout) -> Layout:
-    """8-bit state as the run of bytes that it takes, with its blocks' headers."""
-    if layout.dtype not in EIGHT_BIT:
-        return layout
-    return make_layout("uint8", 1, (packed_size(layout.size),), None, layout.device, layout.writable)
-
-
-def is_c_contiguous(layout: Layout) -> bool:
-    return layout.strides == make_layout("", layout.itemsize, layout.shape).strides
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,6 +13,7 @@ NORM = struct.Struct("qd")  # a `Norm` record
 class StepResult:
     """What a step did. On a GPU, reading any field waits for that step."""
 
+    __module__ = "fusestep.kernels.pickled_names"
     __slots__ = ("_applied", "_grad_norm", "_grad_norms")
 
     def __init__(

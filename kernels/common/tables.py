@@ -80,7 +80,7 @@ class Operand(Record):
     # If it has gaps, it keeps to the first `run` bytes of each `period`, counted from `low`.
     period: int
     run: int
-    header: int  # bytes before each block, if it is 8-bit
+    block_bytes: int  # that `blockwise.BLOCK` elements take. A piece starts at a multiple of those.
 
 
 @record

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..common.dtypes import ITEMSIZE
-from ..common.layout import CPU, DEFAULT_STREAM, Buffer, Layout, extent, is_c_contiguous, make_layout
+from ..common.layout import CPU, DEFAULT_STREAM, Buffer, Layout, extent, make_layout
 from . import dlpack
 from .cuda import cupy_stream, device_of, is_cupy, require_cuda, torch_stream
 from .foreign import is_immutable
@@ -81,7 +81,7 @@ def is_untyped(layout: Layout) -> bool:
 
 def _typed(layout: Layout, label: str, dtype: str, shape: tuple[int, ...] | None) -> Layout:
     size, spare = divmod(layout.size, ITEMSIZE[dtype])
-    if spare or not is_c_contiguous(layout):
+    if spare or not layout.is_c_contiguous:
         raise ValueError(f"{label} must be contiguous bytes that hold a whole number of {dtype} values")
     if shape is None or math.prod(shape) != size:
         shape = (size,)

@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from ..codegen.definition import Algorithm
 from ..codegen.sums import Transformed
 from ..common.dtypes import FLOATS, PARTS, RESIDUAL, state_type
-from ..common.eight_bit import EIGHT_BIT
-from ..common.layout import CPU, Buffer, Layout, device_name, in_reals, overlaps_itself
+from ..common.layout import CPU, Buffer, Layout, device_name, overlaps_itself
+from ..formats.blockwise import (
+    state_dtype_of,
+)
 from ..interop.buffers import is_untyped
 
 
 def check_readable(buffer: Buffer, label: str) -> None:
-    layout = in_reals(buffer.layout)
+    layout = buffer.layout.in_reals()
     if layout.device != CPU and (
         layout.swapped or math.gcd(buffer.address, *layout.strides) % layout.itemsize
     ):
@@ -20,7 +22,7 @@ def check_readable(buffer: Buffer, label: str) -> None:
 
 
 def check_float(layout: Layout, label: str) -> None:
-    if layout.dtype not in FLOATS and layout.dtype not in PARTS:
+    if layout.dtype not in FLOATS and not layout.is_complex:
         cure = "; for untyped memory, pass dtype= to a kernel function" if is_untyped(layout) else ""
         raise TypeError(
             f"{label} has dtype {layout.dtype}, but must be one of {', '.join((*FLOATS, *PARTS))}{cure}"
@@ -40,7 +42,7 @@ def check_param(layout: Layout, label: str) -> None:
 
 
 def check_alike(layout: Layout, label: str, param: Layout) -> None:
-    if (layout.dtype in PARTS) != (param.dtype in PARTS):
+    if (layout.is_complex) != (param.is_complex):
         raise TypeError(
             f"{label} is {layout.dtype}, but its parameter is {param.dtype}; both or neither must be complex"
         )
@@ -72,9 +74,9 @@ def check_slots(
     """Returns those that are not wide."""
     narrow = [own for name, own in slots.items() if not algorithm.slots[name].wide]
     for name, (layout, label) in slots.items():
-        if layout.dtype not in EIGHT_BIT:
+        if not layout.block_format:
             check_float(layout, label)
-        elif layout.dtype != algorithm.slots[name].eight_bit_kind:
+        elif layout.block_format.is_signed != algorithm.slots[name].is_signed:
             raise TypeError(f"{label} is {layout.dtype}, so it was made for another slot")
         if (shape := algorithm.shape_of(name, param.shape)) not in (param.shape, layout.shape):
             raise ValueError(
@@ -85,7 +87,7 @@ def check_slots(
         if algorithm.slots[name].wide:
             if layout.dtype != (dtype := state_type(param.dtype)):
                 raise TypeError(f"{label} has dtype {layout.dtype}, but beside {param.dtype} must be {dtype}")
-        elif layout.dtype != narrow[0][0].dtype and not {layout.dtype, narrow[0][0].dtype} <= {*EIGHT_BIT}:
+        elif state_dtype_of(layout.dtype) != state_dtype_of(narrow[0][0].dtype):
             raise TypeError(
                 f"{label} is {layout.dtype} and {narrow[0][1]} is {narrow[0][0].dtype}; "
                 "one tensor's state must share a dtype"
@@ -101,7 +103,7 @@ def check_for_sums(
         raise TypeError(
             f"{label} has Rows for a gradient, but {name} takes sums over whole tensors; pass a dense one"
         )
-    if algorithm.derives and param.dtype in PARTS:
+    if algorithm.derives and param.is_complex:
         raise TypeError(f"{label} is complex, but {name} works on real matrices")
     wanted = [
         slot

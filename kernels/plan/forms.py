@@ -7,9 +7,13 @@ from ..backends.protocol import Backend
 from ..codegen.definition import Algorithm
 from ..codegen.variant import Variant
 from ..common.dtypes import HALVES, PARTS, compute_type
-from ..common.eight_bit import EIGHT_BIT, HEADER, SIGNED
-from ..common.layout import Buffer, Layout, extent, in_bytes, in_reals, make_layout
+from ..common.layout import Buffer, Layout, extent, make_layout
 from ..common.tables import FIRST_SLOT, GRAD, MARGINS, MEASURE, PARAM, SURVEY, UPDATE, Form, Operand
+from ..formats.blockwise import (
+    BLOCK,
+    format_of,
+    state_dtype_of,
+)
 from ..hyperparams import Flags
 from . import checks, factors
 from .geometry import gaps, line_up
@@ -60,18 +64,19 @@ def checked_variant(
     if template.flags.ema:
         checks.check_average(*layouts[FIRST_SLOT + len(slots)], param)
     given = (param.dtype, layouts[GRAD][0].dtype, narrow[0][0].dtype if narrow else compute_type(param.dtype))
-    dtypes = [SIGNED if dtype in EIGHT_BIT else PARTS.get(dtype, dtype) for dtype in given]
-    if dtypes[-1] == SIGNED:
-        algorithm.check_eight_bit(template.slots)
+    dtypes = [state_dtype_of(PARTS.get(dtype, dtype)) for dtype in given]
+    if quantized := format_of(dtypes[-1]):
+        algorithm.check_quantized(template.slots, quantized.name)
         if some_rows:
             raise TypeError(
-                f"{label} has Rows for a gradient, which 8-bit state cannot take; give it another state_dtype"
+                f"{label} has Rows for a gradient, which {quantized.bits}-bit state cannot take; "
+                "give it another state_dtype"
             )
     if template.untyped and template.untyped not in dtypes:
         raise ValueError(
             f"dtype={template.untyped} is for untyped memory, but {label} is already {param.dtype}"
         )
-    is_by_chance = dtypes[-1] == SIGNED or (template.rounding == "compensated" and dtypes[-1] in HALVES)
+    is_by_chance = quantized or (template.rounding == "compensated" and dtypes[-1] in HALVES)
     if is_by_chance and not template.has_step:
         raise TypeError(f"{narrow[0][1]} is rounded stochastically, which needs step= (counted from 1)")
     if is_compensated(template, param):
@@ -101,7 +106,7 @@ def build(
 ) -> Form:
     """`any_size`: all are in C order, so the form serves for other shapes too."""
     parts = 2 if layouts[PARAM].dtype in PARTS and not some_rows else 1
-    param, layouts = in_reals(layouts[PARAM]), [*map(in_reals, layouts)]
+    param, layouts = layouts[PARAM].in_reals(), [*map(Layout.in_reals, layouts)]
     form = Form(
         device=param.device,
         size=-1 if any_size or some_rows else param.size,
@@ -112,9 +117,12 @@ def build(
         form.in_float64, form.overflows = variant.param == "float64", variant.overflows
     for place, layout in enumerate(layouts):
         follows_size = any_size or (some_rows and place == GRAD)
-        span = () if follows_size else (*extent(in_bytes(layout)), *gaps(layout))
+        span = () if follows_size else (*extent(layout.in_bytes()), *gaps(layout))
         form.operands[place] = Operand(
-            layout.itemsize, written[place], *span, header=HEADER * (layout.dtype in EIGHT_BIT)
+            layout.itemsize,
+            written[place],
+            *span,
+            block_bytes=layout.block_format.block_bytes if layout.block_format else BLOCK * layout.itemsize,
         )
     if some_rows:  # Any number of them above 1 gives the same geometry.
         layouts[GRAD] = make_layout(layouts[GRAD].dtype, layouts[GRAD].itemsize, (2, *param.shape[1:]))
@@ -122,7 +130,9 @@ def build(
         variant and variant.has_derived
     ):  # It is nobody's array, so the operands that are counted leave it out.
         layouts.append(factors.derived_layout(variant, param))
-        form.operands[len(layouts) - 1] = Operand(layouts[-1].itemsize)
+        form.operands[len(layouts) - 1] = Operand(
+            layouts[-1].itemsize, block_bytes=BLOCK * layouts[-1].itemsize
+        )
     for kind in passes if param.size else ():
         backend = backend_for(param.device)
         if kind in (UPDATE, SURVEY) and variant:

@@ -8,7 +8,6 @@ geometry has each operand's strides.
 import functools
 import math
 
-from ..common.eight_bit import EIGHT_BIT
 from ..common.layout import Layout, dense_strides, memory_order
 from ..common.tables import IN_BLOCKS, INDEXED, STAGED, SWAPPED, WRITTEN, Geometry
 
@@ -24,7 +23,7 @@ def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int
     """
     indexed = compact is not None
     full_shape = layouts[compact or 0].shape
-    coded = [layout for layout in layouts if layout.dtype in EIGHT_BIT]
+    coded = [layout for layout in layouts if layout.block_format is not None]
     axes = [
         axis for axis in memory_order((coded or layouts)[0]) if full_shape[axis] > 1 and (axis or not indexed)
     ]
@@ -49,11 +48,13 @@ def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int
     flags = []
     for number, (layout, own, itemsize) in enumerate(zip(layouts, strides, itemsizes, strict=True)):
         in_place = own == dense_strides(shape, itemsize) if whole_rows else own[-1] == itemsize
-        in_place |= layout.dtype in EIGHT_BIT or (whole_rows and shape[0] == 1 and own[1:] == (itemsize,))
+        in_place |= layout.block_format is not None or (
+            whole_rows and shape[0] == 1 and own[1:] == (itemsize,)
+        )
         flags.append(
             STAGED * (layout.swapped or not in_place)
             | SWAPPED * layout.swapped
-            | IN_BLOCKS * (layout.dtype in EIGHT_BIT)
+            | IN_BLOCKS * (layout.block_format is not None)
             | WRITTEN * written[number]
             | INDEXED * (indexed and number != compact)
         )

@@ -17,11 +17,12 @@ from ..codegen.definition import Algorithm
 from ..codegen.variant import Variant
 from ..common.counts import Counts
 from ..common.dtypes import RESIDUAL, compute_type
-from ..common.layout import Buffer, Layout, in_bytes
+from ..common.layout import Buffer, Layout
 from ..common.records import CELL, Table, address_of, object_at
 from ..common.tables import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, SURVEY, UPDATE, Form, Job
+from ..formats.blockwise import BY_NAME, STATE_DTYPES, format_by_size, slot_dtype
+from ..interop.block_array import as_quantized
 from ..interop.buffers import read_as
-from ..interop.eight_bit import as_eight_bit
 from ..interop.held import READ, WRITE, Held
 from . import checks, factors, forms
 from .admission import AGAIN
@@ -129,7 +130,7 @@ class Plan:
                 found.append((GRAD, Named(held.cleared[job.tensor], operands[GRAD].label), True))
         # Parameters come first, and explain the rest.
         found = sorted((item for item in found if item[1].buffer.layout.size), key=lambda item: item[0])
-        buffers = [named.buffer._replace(layout=in_bytes(named.buffer.layout)) for _, named, _ in found]
+        buffers = [named.buffer._replace(layout=named.buffer.layout.in_bytes()) for _, named, _ in found]
         if pair := first_clash(buffers, [written for *_, written in found]):
             one, other = (found[number][1].label for number in pair)
             raise ValueError(
@@ -165,7 +166,11 @@ class Plan:
             if (
                 own and self.frame.borrows_state and buffer.layout.dtype == "uint8"
             ):  # torch has no type for it.
-                buffer = as_eight_bit(buffer, operands[PARAM].buffer.layout.shape, own.eight_bit_kind, label)
+                param = operands[PARAM].buffer.layout
+                found = format_by_size(param.size, buffer.layout.size, own.is_signed)
+                buffer = as_quantized(
+                    buffer, param.shape, found or BY_NAME[slot_dtype(STATE_DTYPES[0], own.is_signed)], label
+                )
             if template.untyped:
                 dtype = compute_type(template.untyped) if (own.wide if own else slot) else template.untyped
                 own_shape = self.algorithm.shape_of(slot, shape) if self.algorithm and shape else shape

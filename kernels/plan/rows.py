@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ..backends.cpu.copies import convert_run, converter
 from ..codegen.routines import entry, routine
-from ..common.dtypes import PARTS, numpy_dtype
-from ..common.layout import CPU, Buffer, Layout, in_reals, is_c_contiguous
+from ..common.dtypes import numpy_dtype
+from ..common.layout import CPU, Buffer, Layout
 from ..common.records import CELL, Pointer, address_of
 from ..interop.buffers import describe
 from ..interop.views import typed_view
@@ -28,6 +28,7 @@ class Rows:
     Other rows and their state stay as they are: they get no momentum and no weight decay. CPU only.
     """
 
+    __module__ = "fusestep.optim"  # for pickles
     __slots__ = ("indices", "values")
 
     def __init__(self, indices: Any, values: Any) -> None:
@@ -73,7 +74,7 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
     if isinstance(values, list | tuple):
         _refuse_masks(values, f"the values in {label}")
         try:
-            values = np.array(values).astype("c16" if table.dtype in PARTS else "f8", casting="same_kind")
+            values = np.array(values).astype("c16" if table.is_complex else "f8", casting="same_kind")
         except (TypeError, ValueError) as error:
             raise TypeError(f"the values in {label} are not an array of numbers: {error}") from None
     buffer = describe(values, f"the array of values in {label}")
@@ -81,7 +82,7 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
     if buffer.layout.device != CPU:
         raise ValueError(f"{label} is Rows, which work on the CPU only, but its values are on CUDA")
     checks.check_alike(buffer.layout, label, table)
-    return buffer._replace(layout=in_reals(buffer.layout))
+    return buffer._replace(layout=buffer.layout.in_reals())
 
 
 def coalesce(
@@ -108,7 +109,7 @@ def coalesce(
         values.layout.dtype,
         "float64" if "float64" in (values.layout.dtype, table.dtype) else "float32",
     )
-    if values.layout.swapped or not is_c_contiguous(values.layout):
+    if values.layout.swapped or not values.layout.is_c_contiguous:
         values = describe(np.array(typed_view(values), numpy_dtype(dtype), order="C"), label)
     cells, sums = np.empty(count * (1 + 2 * _SPAN_CELLS), np.int64), np.empty((count, *row_shape), wide)
     cells[:count] = indices.reshape(-1)

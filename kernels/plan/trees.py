@@ -8,7 +8,7 @@ import numpy as np
 from ..codegen.definition import Algorithm
 from ..codegen.routines import entry
 from ..common.counts import Counts
-from ..common.layout import Layout, extent, in_reals
+from ..common.layout import Layout, extent
 from ..common.records import CELL, address_of, object_at
 from ..common.tables import FIRST_SLOT, GRAD
 from ..interop.buffers import is_sparse
@@ -101,7 +101,7 @@ class TreePlan(Plan):
         given, table = object_at(tensor.grad), self._tables[index][1]
         given = given if isinstance(given, rows.Rows) else rows.from_sparse(given, label, table)
         values = rows.describe_values(given, label, table)
-        table, tensor.cleared_high = in_reals(table), 0
+        table, tensor.cleared_high = table.in_reals(), 0
         if self.work.zero_grads:
             checks.check_writable(values.layout, f"with zero_grads, {label}")
             held.cleared[index] = values

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.interface import EIGHT_BIT, PARTS, EightBitArray, describe, in_bytes, in_reals, numpy_dtype
+from ...kernels.interface import BlockArray, blockwise, describe, numpy_dtype
 from .drafts import File, replacing
 from .state_dicts import as_complex, as_reals, host_array
 
 FORMAT, VERSION = "fusestep", 2
-_FEATURES: frozenset[str] = frozenset({"8bit"})  # that a file may require, and this version knows
+_FEATURES = frozenset(blockwise.STATE_DTYPES)  # that a file may require, and this version knows
+_QUANTIZED = "8bit"  # the key that lists the slots in any block format
 _CODES = {
     "float64": "F64",
     "float32": "F32",
@@ -65,12 +66,13 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
     progress = {key: value for key, value in state_dict.items() if key != "state"}
     metadata = {"format": FORMAT, "version": str(VERSION), "requires": "[]", "checksum": "0" * 64}
     metadata |= {"config": json.dumps(config), "progress": json.dumps(progress)}
-    if paired := [name for name, (_, layout) in arrays.items() if layout.dtype in PARTS]:
+    if paired := [name for name, (_, layout) in arrays.items() if layout.is_complex]:
         metadata["complex"] = json.dumps(paired)
-        arrays = {name: (array, in_reals(layout)) for name, (array, layout) in arrays.items()}
-    if coded := {name: [own.dtype, own.shape] for name, (_, own) in arrays.items() if own.dtype in EIGHT_BIT}:
-        metadata |= {"requires": '["8bit"]', "8bit": json.dumps(coded)}
-        arrays = {name: (array, in_bytes(layout)) for name, (array, layout) in arrays.items()}
+        arrays = {name: (array, layout.in_reals()) for name, (array, layout) in arrays.items()}
+    if coded := {name: (own.dtype, own.shape) for name, (_, own) in arrays.items() if own.block_format}:
+        required = sorted({blockwise.state_dtype_of(dtype) for dtype, _ in coded.values()})
+        metadata |= {"requires": json.dumps(required), _QUANTIZED: json.dumps(coded)}
+        arrays = {name: (array, layout.in_bytes()) for name, (array, layout) in arrays.items()}
     header: dict[str, Any] = {"__metadata__": metadata}
     order, end = sorted(arrays, key=lambda name: -arrays[name][1].itemsize), 0  # which aligns them all
     for name in order:
@@ -140,7 +142,7 @@ def read(file: File) -> Contents:
             stream.seek(_LENGTH.size + _LENGTH.unpack(stream.read(_LENGTH.size))[0])
             has_checksum = metadata["version"] != "1" or "checksum" in metadata
             paired = set(json.loads(metadata.get("complex", "[]")))
-            coded = json.loads(metadata.get("8bit", "{}"))
+            coded = json.loads(metadata.get(_QUANTIZED, "{}"))
             for name, code, shape in tensors:
                 array = np.empty(math.prod(shape), numpy_dtype(_DTYPES[code])).reshape(shape)
                 if stream.readinto(_bytes_of(array)) != array.nbytes:
@@ -148,7 +150,7 @@ def read(file: File) -> Contents:
                 path, _, slot = name.removeprefix("state/").rpartition("/")
                 fingerprints[name], own = has_checksum and _fingerprint(array), state_dict["state"][path]
                 if name in coded:
-                    own[slot] = EightBitArray(array, tuple(coded[name][1]), coded[name][0])
+                    own[slot] = BlockArray(array, tuple(coded[name][1]), coded[name][0])
                 else:
                     own[slot] = as_complex(array) if name in paired else array
             is_intact = not has_checksum or metadata["checksum"] == _checksum(metadata, fingerprints)

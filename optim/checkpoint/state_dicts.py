@@ -10,7 +10,7 @@ from ...kernels.interface import (
     CPU,
     RESIDUAL,
     Algorithm,
-    EightBitArray,
+    BlockArray,
     check_float,
     describe,
     numpy_dtype,
@@ -40,7 +40,7 @@ class Saved(NamedTuple):
 
 def _checked(array: Any, path: str, slot: str) -> Any:
     label = f"the state {slot!r} of {path!r}"
-    if not isinstance(array, EightBitArray) and (slot, (layout := describe(array, label).layout).dtype) != (
+    if not isinstance(array, BlockArray) and (slot, (layout := describe(array, label).layout).dtype) != (
         "residual",
         RESIDUAL,
     ):
@@ -51,7 +51,7 @@ def _checked(array: Any, path: str, slot: str) -> Any:
 def host_array(array: Any, copy: bool) -> Any:
     """In C order and this machine's byte order, which is all that a safetensors file can hold."""
     buffer = describe(array, "")
-    if isinstance(array, EightBitArray):
+    if isinstance(array, BlockArray):
         return array.copy() if copy or buffer.layout.device != CPU else array
     must_copy = copy and buffer.layout.device == CPU
     return np.array(on_host(buffer), numpy_dtype(buffer.layout.dtype), order="C", copy=must_copy or None)

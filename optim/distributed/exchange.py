@@ -23,8 +23,6 @@ from ...kernels.interface import (
     address_of,
     converter,
     flat_view,
-    in_reals,
-    is_c_contiguous,
     on_host,
 )
 from ..planner import check_tie
@@ -183,7 +181,7 @@ class Exchange(Survey):
             job: held.describe(self.leaf(self.stepped_as(self._active.owners[job]), operand), "")
             for job in self._active.irregular[operand]
         }
-        return {job: on_host(own._replace(layout=in_reals(own.layout))) for job, own in buffers.items()}
+        return {job: on_host(own._replace(layout=own.layout.in_reals())) for job, own in buffers.items()}
 
     def _describe(self, owners: Array, numbers: Array, content: bytes) -> _Active:
         for form in range(len(self._form_facts), len(self.form_layouts)):
@@ -254,12 +252,12 @@ class Exchange(Survey):
 
     def _meet_form(self, form: int, tensor: int) -> None:
         given, grad = self.layouts(form)
-        param, grad = in_reals(given), grad and in_reals(grad)
+        param, grad = given.in_reals(), grad and grad.in_reals()
         if param.device != CPU:
             self._refuse_cuda(tensor, PARAM)
         is_wide = "float64" in (param.dtype, grad and grad.dtype)
         regular = [
-            layout is None or (is_c_contiguous(layout) and not layout.swapped) for layout in (param, grad)
+            layout is None or (layout.is_c_contiguous and not layout.swapped) for layout in (param, grad)
         ]
         grad_dtype = FLOATS.index(grad.dtype) if grad else -1
         facts = (digest([_outline(given)]) * 2 + 1, FLOATS.index(param.dtype), is_wide, grad_dtype, regular)

@@ -10,14 +10,13 @@ import numpy as np
 
 from ...kernels.interface import (
     OWN_GRADIENTS,
-    EightBitArray,
+    BlockArray,
     Held,
     Ranks,
     Squares,
     StepResult,
     add_sums,
     address_of,
-    eight_bit,
     gathered,
     get_num_threads,
     in_new_containers,
@@ -328,9 +327,9 @@ class Sharded:
                     raise ValueError(
                         f"the state {slot!r} of {path!r} does not have the shape of this rank's share"
                     )
-            coded = {key: share.kind for key, share in shares.items() if isinstance(share, EightBitArray)}
+            coded = {key: share.format for key, share in shares.items() if isinstance(share, BlockArray)}
             for key in coded:
-                shares[key], bounds[key] = shares[key].packed(), [*map(eight_bit.packed_size, bounds[key])]
+                shares[key], bounds[key] = shares[key].packed(), [*map(coded[key].packed_size, bounds[key])]
             wholes = {key: np.empty(bounds[key][-1], share.dtype) for key, share in shares.items() if keep}
         for dtype in sorted({share.dtype.name for share in shares.values()}):
             keys = [key for key, share in shares.items() if share.dtype.name == dtype]
@@ -338,8 +337,8 @@ class Sharded:
             targets = Wholes(np.array([address_of(wholes[key]) for key in keys]), {}) if keep else None
             buckets.gather(np.array([address_of(shares[key]) for key in keys]), targets)
         for (path, slot), flat in wholes.items():
-            shape, kind = self._shares.shapes[path], coded.get((path, slot))
-            whole: Any = EightBitArray(flat, shape, kind) if kind else flat.reshape(shape)
+            shape, codec = self._shares.shapes[path], coded.get((path, slot))
+            whole: Any = BlockArray(flat, shape, codec.name) if codec else flat.reshape(shape)
             taken["state"][path][slot] = (
                 state_dicts.as_complex(whole) if path in self._shares.complex_paths else whole
             )

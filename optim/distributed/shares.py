@@ -9,13 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.interface import (
-    EIGHT_BIT,
-    PARTS,
-    EightBitArray,
+    BlockArray,
     Layout,
     Template,
-    eight_bit,
-    in_reals,
+    blockwise,
     is_compensated,
 )
 from ..planner import Share
@@ -79,7 +76,7 @@ def beside(array: Array, start: int, run: Array) -> Iterator[tuple[Array, Array]
 
 
 def flat_copy(array: Any, start: int, stop: int) -> Any:
-    if isinstance(array, EightBitArray):
+    if isinstance(array, BlockArray):
         return array.flat_copy(start, stop)
     run = np.empty(stop - start, array.dtype)
     for box, part in beside(array, start, run):
@@ -112,15 +109,13 @@ class Shares:
     def unit_of(self, path: str, size: int, slots: Mapping[str, Any]) -> int:
         """8-bit state is split between its blocks, which are then the same on any number of ranks."""
         is_due = (
-            self._stepper.settings.for_path(path).given["state_dtype"] in EIGHT_BIT
-            and size >= eight_bit.FEWEST_ELEMENTS
+            blockwise.format_of(self._stepper.settings.for_path(path).given["state_dtype"])
+            and size >= blockwise.FEWEST_ELEMENTS
         )
-        return (
-            eight_bit.BLOCK if is_due or any(isinstance(own, EightBitArray) for own in slots.values()) else 1
-        )
+        return blockwise.BLOCK if is_due or any(isinstance(own, BlockArray) for own in slots.values()) else 1
 
     def bounds_for(self, path: str, param: Layout) -> Bounds:
-        own, is_complex, param = self._stepper.settings.for_path(path), param.dtype in PARTS, in_reals(param)
+        own, is_complex, param = self._stepper.settings.for_path(path), param.is_complex, param.in_reals()
         self.check_shape(path, param.shape)
         if is_complex and own.given["state_dtype"] in ("float16", "bfloat16"):
             raise TypeError(f"parameter {path!r} is complex, so its state cannot be 16-bit; give it a group")

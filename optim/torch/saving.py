@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...kernels.interface import eight_bit
+from ...kernels.interface import blockwise
 from ..accumulation import SUM
 from ..optimizer import Optimizer, declaration_of
 from ..options import DynamicScale, needs_steps, value_at
@@ -103,7 +103,7 @@ def loaded_entry(
             getattr(value, "dtype", None) == torch.uint8
             and name in algorithm.slots.keys() - algorithm.wide_slots
         )
-        shape = (eight_bit.packed_size(param.numel()),) if is_coded else shapes[name]
+        shape = (blockwise.BY_NAME["8bit"].packed_size(param.numel()),) if is_coded else shapes[name]
         if not isinstance(value, torch.Tensor) or value.shape != shape:
             found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
             raise ValueError(

@@ -7,12 +7,12 @@ import torch
 
 from ...kernels.interface import (
     CPU,
-    EIGHT_BIT,
     ITEMSIZE,
     Backend,
     Layout,
     allocate_like,
     as_packed,
+    blockwise,
     dense_strides,
     memory_order,
 )
@@ -27,7 +27,7 @@ def _over(array: np.ndarray[Any, Any]) -> Any:
 def allocate(backend: Backend, model: Layout, dtype: str, content: Any, number: int) -> Any:
     """On a GPU from torch's pool. On the CPU from ours, which keeps a tensor's slots out of each other's way
     in the cache."""
-    if dtype in EIGHT_BIT:  # Plain bytes, which all of torch's tools can save and move.
+    if blockwise.format_of(dtype):  # Plain bytes, which all of torch's tools can save and move.
         model, dtype, content = as_packed(model, dtype, content)
     if model.device == CPU:
         return _over(allocate_like(backend, model, dtype, content, number))

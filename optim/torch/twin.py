@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ...kernels.interface import EIGHT_BIT, StepResult, hyperparams
+from ...kernels.interface import StepResult, blockwise, hyperparams
 from ..optimizer import Optimizer, declaration_of
 from . import saving
 from .arguments import defaults_for, signature_for
@@ -60,6 +60,9 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
                 param_group.setdefault(name, self.param_groups[0][name])
         super().add_param_group(param_group)
         try:
+            state_dtype = hyperparams.BY_NAME["state_dtype"].check(
+                "state_dtype", param_group.get("state_dtype")
+            )
             for param in param_group["params"]:
                 if param.device.type not in ("cpu", "cuda", "meta"):
                     raise ValueError(f"a parameter is on {param.device}; only the CPU and CUDA are supported")
@@ -67,15 +70,10 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
                     raise TypeError(
                         f"{self._original.__name__} needs whole matrices, which FSDP2 splits among the ranks"
                     )
-                if (
-                    is_spread(param)
-                    and hyperparams.BY_NAME["state_dtype"].check(
-                        "state_dtype", param_group.get("state_dtype")
-                    )
-                    in EIGHT_BIT
-                ):
+                if is_spread(param) and (codec := blockwise.format_of(state_dtype)):
                     raise ValueError(
-                        "8-bit state cannot be spread by FSDP2, whose checkpoints would cut its blocks"
+                        f"{codec.bits}-bit state cannot be spread by FSDP2, whose checkpoints would cut "
+                        "its blocks"
                     )
             Groups(self._original, [*self.param_groups[:-1][:1], param_group])
         except (TypeError, ValueError):

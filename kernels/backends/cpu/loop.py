@@ -43,7 +43,6 @@ from ...codegen.verdict import MAGNIFY, SHRINK, decide, norm_of, three_sums
 from ...common.dtypes import ITEMSIZE
 from ...common.records import CELL, address_of
 from ...common.tables import Ledger, Norm, Triple, Work
-from .eight_bit import block_updater
 from .native import Native, caller, compile_native
 from .primitives import (
     LANES,
@@ -55,6 +54,7 @@ from .primitives import (
     tuple_reader,
     vector_loop,
 )
+from .quantized import block_updater
 
 LOOP = types.void(types.int64, types.int64, types.int64, types.int64)
 call_loop = caller(LOOP)
@@ -134,7 +134,7 @@ def update_loop(variant: Variant) -> Native:
     def build() -> Any:
         update = Update(variant)
         read_addresses, read_constants = tuple_reader(len(variant.dtypes)), update.constants_reader()
-        run = block_updater(variant, update) if variant.eight_bit_operands else _updater(variant, update)
+        run = block_updater(variant, update) if variant.quantized_operands else _updater(variant, update)
 
         def update_run(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()
@@ -156,7 +156,7 @@ def survey_loop(variant: Variant) -> Native:
 
         @emits(types.void, types.int64, where, types.int64, update.constants_type)
         def add_run(context: Context, b: Builder, row: Value, at: Value, count: Value, fixed: Value) -> None:
-            is_coded = variant.eight_bit_operands
+            is_coded = variant.quantized_operands
             with (
                 blocks(b, count) if is_coded else nullcontext((None, I64(0), count)) as (block, first, length)
             ):

@@ -16,7 +16,6 @@ from ...codegen.cpython import (
     room,
 )
 from ...codegen.routines import address_of_routine, call_address, inlined, routine
-from ...common.eight_bit import BLOCK_BITS
 from ...common.layout import CPU
 from ...common.records import CELL, Object, Pointer, Record, record
 from ...common.tables import (
@@ -31,6 +30,9 @@ from ...common.tables import (
     Ledger,
     Triple,
     Work,
+)
+from ...formats.blockwise import (
+    BLOCK_BITS,
 )
 from ..counting import count_step
 from .pool import hire, share_out
@@ -158,13 +160,9 @@ def _run_piece(sweep: Sweep, job: Job, stint: Stint, piece: int, scratch: int) -
         sums = sweep.sums[stint.first_piece + piece]
         sums.plain = sums.shrunk = sums.magnified = 0.0
         sums.constants, argument = stint.constants, cast(int, sums)
-    addresses, itemsizes, start = _Cells(), _Cells(), 0 if route.geometry else piece * _PIECE
+    addresses, start = _Cells(), 0 if route.geometry else piece * _PIECE
     for k in range(route.operand_count):
-        operand = form.operands[route.first_operand + k]
-        itemsizes.at[k], skipped = (
-            operand.itemsize,
-            start * operand.itemsize + (start >> BLOCK_BITS) * operand.header,
-        )
+        skipped = (start >> BLOCK_BITS) * form.operands[route.first_operand + k].block_bytes
         addresses.at[k] = job.addresses[route.first_operand + k] + skipped
     if not route.geometry:
         call_numba(route.kernel, addresses, min(_PIECE, job.size - start), argument, job.noise_key + start)
@@ -174,7 +172,8 @@ def _run_piece(sweep: Sweep, job: Job, stint: Stint, piece: int, scratch: int) -
     rows = min(route.tile_rows, job.size // route.width - row)
     columns = min(route.tile_columns, route.width - column)
     start = row * route.width + column
-    call_numba(sweep.run_tile, job, route, addresses, itemsizes, start, rows, columns, argument, scratch)
+    operands = form.operands[route.first_operand]
+    call_numba(sweep.run_tile, job, route, addresses, operands, start, rows, columns, argument, scratch)
 
 
 @routine

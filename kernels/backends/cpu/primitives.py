@@ -23,8 +23,11 @@ from ...codegen.intrinsics import (
     pointer,
 )
 from ...codegen.routines import primitive
-from ...common.eight_bit import BLOCK, BLOCK_BITS
 from ...common.records import Pointer
+from ...formats.blockwise import (
+    BLOCK,
+    BLOCK_BITS,
+)
 
 _INT = types.int64
 LANES = 32  # of a sum. Spelt out, so that the order of additions is the same on every CPU.

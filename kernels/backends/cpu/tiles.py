@@ -26,7 +26,6 @@ from ...codegen.intrinsics import (
     record_view,
 )
 from ...codegen.strides import byte_offset, flags_cell
-from ...common.eight_bit import BLOCK_BITS, HEADER
 from ...common.tables import (
     BY_RANGES,
     IN_BLOCKS,
@@ -40,7 +39,11 @@ from ...common.tables import (
     WRITTEN,
     Geometry,
     Job,
+    Operand,
     Route,
+)
+from ...formats.blockwise import (
+    BLOCK_BITS,
 )
 from .loop import call_loop
 from .native import Native, compile_native
@@ -169,12 +172,13 @@ def _box(start: int, count: int, width: int) -> tuple[int, int]:
 
 def _build() -> Any:
     job_at, route_at, new_cells = record_view(Job), record_view(Route), stack_cells(MAX_OPERANDS)
+    operand_at = record_view(Operand)
 
     def run_tile(
         job_row: int,
         route_row: int,
         bases: int,
-        itemsizes: int,
+        operands: int,
         start: int,
         rows: int,
         columns: int,
@@ -191,7 +195,7 @@ def _build() -> Any:
         for phase in range(2):  # A loop, so that staging is compiled once and not twice.
             wanted = STAGED | WRITTEN if phase else STAGED
             for k in range(route.operand_count):
-                itemsize, done = int64s(itemsizes)[k], 0
+                itemsize, done = operand_at(operands, k).itemsize, 0
                 while geometry[flags_cell(geometry, k)] & wanted == wanted and done < rows * columns:
                     high, wide = (
                         _box(start + done, columns - done, width) if geometry[BY_RANGES] else (rows, columns)
@@ -209,12 +213,16 @@ def _build() -> Any:
                         place = scratch + k * _OPERAND_SCRATCH
                         source = int64s(bases)[k] + byte_offset(geometry, k, position, job.row_indices)
                         if not run or source != spread_from[k]:
-                            _broadcast(source, place, length, int64s(itemsizes)[k])
+                            _broadcast(source, place, length, operand_at(operands, k).itemsize)
                         spread_from[k] = source
                     elif geometry[flags_cell(geometry, k)] & IN_BLOCKS:
-                        place = int64s(bases)[k] + position + (position >> BLOCK_BITS) * HEADER
+                        place = (
+                            int64s(bases)[k] + (position >> BLOCK_BITS) * operand_at(operands, k).block_bytes
+                        )
                     elif geometry[flags_cell(geometry, k)] & STAGED:
-                        place = scratch + k * _OPERAND_SCRATCH + run * pitch * int64s(itemsizes)[k]
+                        place = (
+                            scratch + k * _OPERAND_SCRATCH + run * pitch * operand_at(operands, k).itemsize
+                        )
                     else:
                         place = int64s(bases)[k] + byte_offset(geometry, k, position, job.row_indices)
                     int64s(addresses)[k] = place
@@ -223,7 +231,8 @@ def _build() -> Any:
                             geometry, k, position + _ROWS_AHEAD * route.width, job.row_indices
                         )
                         prefetch_run(
-                            int64s(bases)[k] + ahead, min(length * int64s(itemsizes)[k], _PREFETCHED)
+                            int64s(bases)[k] + ahead,
+                            min(length * operand_at(operands, k).itemsize, _PREFETCHED),
                         )
                 call_loop(route.kernel, addresses, length, argument, job.noise_key + position)
 

@@ -57,6 +57,8 @@ class DeviceArray(OwnArray):
     or changing it first waits for the GPU.
     """
 
+    __module__ = "fusestep.kernels.pickled_names"
+
     def __init__(
         self,
         device: int,

@@ -22,7 +22,7 @@ from ...common.tables import CLEAR, MEASURE, SURVEY, UPDATE, WHOLE_STEP, Geometr
 from ...interop.cuda import stream_handle
 from ...interop.held import Held
 from ..protocol import CompiledStep
-from . import driver, eight_bit, loop, passes, sums
+from . import driver, loop, passes, quantized, sums
 from .arrays import DeviceArray, Slabs, download
 from .blocks import Block, Memory
 from .passes import Machinery, Means
@@ -59,7 +59,7 @@ class CudaBackend:
     def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
         device, machinery = self._device, self._machinery
         make: Any = {
-            UPDATE: eight_bit.update_ptx if getattr(subject, "eight_bit_operands", ()) else loop.update_ptx,
+            UPDATE: quantized.update_ptx if getattr(subject, "quantized_operands", ()) else loop.update_ptx,
             SURVEY: sums.survey_ptx,
             MEASURE: loop.norm_ptx,
             CLEAR: loop.clear_ptx,

@@ -30,9 +30,9 @@ from ...codegen.operands import Operands
 from ...codegen.variant import Variant
 from ...codegen.verdict import SUMS, Squares
 from ...common.dtypes import ITEMSIZE, compute_type
-from ...common.eight_bit import EIGHT_BIT, HEADER
 from ...common.records import CELL
 from ...common.tables import GRAD, Job, Ledger, Norm, TensorSums
+from ...formats.blockwise import HEADER, format_of
 from .batches import CHUNK, Stint
 from .compiler import BLOCK, Capability, compile_ptx
 from .strided import advancer
@@ -76,7 +76,7 @@ def _alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
 def _lanes(dtypes: Sequence[str]) -> int:
     lanes = _WIDEST_ACCESS // max(ITEMSIZE[dtype] for dtype in dtypes)
     # Codes are aligned only as far as their headers.
-    return min(lanes, HEADER) if {*dtypes} & {*EIGHT_BIT} else lanes
+    return min(lanes, HEADER) if any(map(format_of, dtypes)) else lanes
 
 
 def job_addresses(first_operand: int, count: int) -> Compiled:

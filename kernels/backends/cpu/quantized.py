@@ -1,10 +1,9 @@
-"""The CPU's update with 8-bit state. A block's new state waits on the stack until its offsets are known."""
+"""The CPU's update with quantized state. New state waits on the stack until its block's offsets are known."""
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...codegen import eight_bit
 from ...codegen.element import Update
 from ...codegen.formats import Formats
 from ...codegen.intrinsics import (
@@ -22,8 +21,11 @@ from ...codegen.intrinsics import (
 from ...codegen.noise import Ramp, block_hash, place_in_block, ramp_at
 from ...codegen.operands import Operands
 from ...codegen.variant import Variant
-from ...common.eight_bit import BLOCK, NOT_FINITE
 from ...common.tables import FIRST_SLOT, GRAD
+from ...formats.blockwise import (
+    BLOCK,
+    BY_NAME,
+)
 from .primitives import blocks, vector_loop
 
 _WIDTH = 32  # The chain from a code to the next one is long, so it needs many elements in flight.
@@ -31,25 +33,26 @@ _WIDTH = 32  # The chain from a code to the next one is long, so it needs many e
 
 def block_updater(variant: Variant, update: Update) -> Compiled:
     """`run(addresses, count, constants)`, from the start of a block."""
-    dtypes, coded = variant.dtypes, variant.eight_bit_operands
+    dtypes, coded = variant.dtypes, variant.quantized_operands
+    codecs = {operand: BY_NAME[dtypes[operand]] for operand in coded}
 
     @emits(types.void, types.UniTuple(types.int64, len(dtypes)), types.int64, update.constants_type)
     def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
-        shorts = {operand: cgutils.alloca_once(b, ir.ArrayType(I16, BLOCK)) for operand in coded}
+        waiting = {operand: cgutils.alloca_once(b, ir.ArrayType(I16, BLOCK)) for operand in coded}
 
-        def short_at(operand: int, lane: Value) -> Value:
-            return b.gep(shorts[operand], [I64(0), lane], inbounds=True)
+        def waiting_at(operand: int, lane: Value) -> Value:
+            return b.gep(waiting[operand], [I64(0), lane], inbounds=True)
 
         def keep(operand: int, lane: Value, value: Value) -> None:
-            b.store(b.trunc(short := eight_bit.short_of(b, value), I16), short_at(operand, lane))
-            raise_to(b, tops[operand], eight_bit.size_of(b, short))
+            b.store(b.trunc(bits := codecs[operand].truncate(b, value), I16), waiting_at(operand, lane))
+            raise_to(b, tops[operand], codecs[operand].magnitude(b, bits))
 
         def mend(lane: Value) -> None:
             formats, names = Formats(context, b), {k: variant.slots[k - FIRST_SLOT] for k in coded}
             grad = formats.widen(
                 Operands(b, dtypes, addresses, b.add(first, lane), 1).load(GRAD)[0], variant.grad
             )
-            state = {names[k]: eight_bit.value_of(b, b.load(short_at(k, lane))) for k in coded}
+            state = {names[k]: codecs[k].untruncate(b, b.load(waiting_at(k, lane))) for k in coded}
             for operand, value in zip(coded, update.mended(formats, grad, state).values(), strict=True):
                 keep(operand, lane, value)
 
@@ -67,8 +70,10 @@ def block_updater(variant: Variant, update: Update) -> Compiled:
                 for operand in coded:
                     keep(operand, lane, columns[operand][0])
             has_overflowed = cgutils.false_bit
-            for top in tops.values():
-                has_overflowed = b.or_(has_overflowed, b.icmp_signed(">=", b.load(top), I32(NOT_FINITE)))
+            for operand, top in tops.items():
+                has_overflowed = b.or_(
+                    has_overflowed, b.icmp_signed(">=", b.load(top), I32(codecs[operand].not_finite))
+                )
             with b.if_then(has_overflowed, likely=False):
                 for top in tops.values():
                     b.store(I32(0), top)
@@ -77,14 +82,12 @@ def block_updater(variant: Variant, update: Update) -> Compiled:
             for operand in coded:
                 address, offset = (
                     b.extract_value(addresses, operand),
-                    eight_bit.offset_for(b, b.load(tops[operand]), dtypes[operand]),
+                    codecs[operand].offset_for(b, b.load(tops[operand])),
                 )
-                b.store(offset, eight_bit.header_of(b, address, block), align=1)
-                codes = eight_bit.codes_of(b, address, block)
+                b.store(offset, codecs[operand].header_at(b, address, block), align=1)
+                codes = codecs[operand].codes_at(b, address, block)
                 with vector_loop(b, length, 2 * _WIDTH) as lane:
-                    code = eight_bit.code_of(
-                        b, b.load(short_at(operand, lane)), b.trunc(offset, I16), dtypes[operand]
-                    )
+                    code = codecs[operand].code_of(b, b.load(waiting_at(operand, lane)), b.trunc(offset, I16))
                     b.store(code, b.gep(codes, [lane], inbounds=True))
 
     return run

@@ -1,4 +1,4 @@
-"""The GPU's update with 8-bit state.
+"""The GPU's update with quantized state.
 
 A warp takes a block of codes. It works out the new state once to find the block's offsets, and then again,
 from the cache, to store it. Holding that state in between would take too many registers.
@@ -12,18 +12,18 @@ from llvmlite import ir
 from numba import cuda, types
 from numba.core import cgutils
 
-from ...codegen import coefficients, eight_bit
+from ...codegen import coefficients
 from ...codegen.element import Update
 from ...codegen.intrinsics import I32, I64, Builder, Compiled, Context, Value, emits, higher
 from ...codegen.noise import Ramp, block_hash, place_in_block, ramp_at
 from ...codegen.operands import Operands, in_blocks
 from ...codegen.variant import Variant
-from ...common import eight_bit as layout
 from ...common.records import CELL
+from ...formats import blockwise
 from .compiler import BLOCK, Capability, compile_ptx
 from .loop import INT, PASS, job_addresses, job_at, ledger_at, own_piece, own_stint, range_walker
 
-_WARP, _CODES = 32, layout.BLOCK
+_WARP, _CODES = 32, blockwise.BLOCK
 _BUTTERFLY = 3  # the mode of a shuffle in which lanes swap with those a given bit away
 
 
@@ -37,7 +37,8 @@ def _highest_in_warp(b: Builder, value: Value) -> Value:
 
 
 def _build(variant: Variant, strided: bool) -> Any:
-    update, dtypes, coded = Update(variant), variant.dtypes, variant.eight_bit_operands
+    update, dtypes, coded = Update(variant), variant.dtypes, variant.quantized_operands
+    formats = {operand: blockwise.BY_NAME[dtypes[operand]] for operand in coded}
     where, numbers = types.UniTuple(INT, len(dtypes)), types.UniTuple(types.int32, len(coded))
     carry_type = types.Tuple((update.constants_type, numbers))  # The numbers are tops, and then offsets.
 
@@ -55,16 +56,14 @@ def _build(variant: Variant, strided: bool) -> Any:
             if stores:
                 update.store(operands, columns)
             for k, operand in enumerate(coded):
-                own, shorts = (
+                own, truncated = (
                     b.extract_value(carry, [1, k]),
-                    [eight_bit.short_of(b, v) for v in columns[operand]],
+                    [formats[operand].truncate(b, v) for v in columns[operand]],
                 )
                 if stores:
-                    operands.store(
-                        operand, [eight_bit.code_of(b, short, own, dtypes[operand]) for short in shorts]
-                    )
-                for short in () if stores else shorts:
-                    own = higher(b, own, eight_bit.size_of(b, short))
+                    operands.store(operand, [formats[operand].code_of(b, bits, own) for bits in truncated])
+                for bits in () if stores else truncated:
+                    own = higher(b, own, formats[operand].magnitude(b, bits))
                 carry = b.insert_value(carry, own, [1, k])
             return carry
 
@@ -73,14 +72,14 @@ def _build(variant: Variant, strided: bool) -> Any:
     @emits(numbers, numbers)
     def offsets_for(context: Context, b: Builder, tops: Value) -> Value:
         highest = [_highest_in_warp(b, b.extract_value(tops, k)) for k in range(len(coded))]
-        offsets = [eight_bit.offset_for(b, top, dtypes[k]) for top, k in zip(highest, coded, strict=True)]
+        offsets = [formats[k].offset_for(b, top) for top, k in zip(highest, coded, strict=True)]
         return context.make_tuple(b, numbers, offsets)
 
     @emits(types.void, where, INT, numbers)
     def store_headers(context: Context, b: Builder, at: Value, first: Value, offsets: Value) -> None:
         for k, operand in enumerate(coded):
-            header = eight_bit.header_of(
-                b, b.extract_value(at, operand), b.lshr(first, I64(layout.BLOCK_BITS))
+            header = formats[operand].header_at(
+                b, b.extract_value(at, operand), b.lshr(first, I64(blockwise.BLOCK_BITS))
             )
             b.store(b.extract_value(offsets, k), header)
 
@@ -117,7 +116,7 @@ def _build(variant: Variant, strided: bool) -> Any:
 
 @cache
 def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
-    identity, cacheable = ("8-bit update", variant.identity, strided), variant.algorithm.is_cacheable
+    identity, cacheable = ("quantized update", variant.identity, strided), variant.algorithm.is_cacheable
     return compile_ptx(
         lambda: _build(variant, strided), PASS, capability, *identity, cacheable=cacheable, blocks=2
     )

@@ -1,4 +1,4 @@
-"""The arrays that hold 8-bit state."""
+"""The arrays that hold quantized state."""
 
 import math
 from typing import Any
@@ -7,32 +7,36 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
-from ..common.eight_bit import BLOCK, decode, encode, packed_size
-from ..common.layout import Buffer, is_c_contiguous, make_layout
+from ..common.layout import Buffer, make_layout
+from ..formats.blockwise import BLOCK, BY_NAME, BlockFormat
 from .buffers import describe
 from .located import OwnArray
 
 
-def as_eight_bit(packed: Buffer, shape: tuple[int, ...], dtype: str, label: str) -> Buffer:
-    layout, size = packed.layout, packed_size(math.prod(shape))
-    if (layout.dtype, layout.shape) != ("uint8", (size,)) or not is_c_contiguous(layout):
+def as_quantized(packed: Buffer, shape: tuple[int, ...], own: BlockFormat, label: str) -> Buffer:
+    """Return a buffer of bytes as quantized state of this shape."""
+    layout, size = packed.layout, own.packed_size(math.prod(shape))
+    if (layout.dtype, layout.shape) != ("uint8", (size,)) or not layout.is_c_contiguous:
         raise ValueError(
-            f"{label} is {layout.dtype}{layout.shape}, but 8-bit state of shape {shape} is {size} bytes"
+            f"{label} is {layout.dtype}{layout.shape}, but {own.bits}-bit state of shape {shape} "
+            f"is {size} bytes"
         )
-    return packed._replace(layout=make_layout(dtype, 1, shape, None, layout.device, layout.writable))
+    return packed._replace(layout=make_layout(own.name, 1, shape, None, layout.device, layout.writable))
 
 
-class EightBitArray(OwnArray, NDArrayOperatorsMixin):
+class BlockArray(OwnArray, NDArrayOperatorsMixin):
     """`np.asarray` gives its values as a read-only float32 copy. Assignment and `*=` encode new ones."""
 
+    __module__ = "fusestep.kernels.pickled_names"
     dtype = np.dtype(np.float32)
 
     def __init__(self, packed: Any, shape: tuple[int, ...], kind: str) -> None:
         """`packed` is a NumPy array of bytes, or one of ours on a GPU."""
-        buffer = as_eight_bit(describe(packed, "8-bit state"), shape, kind, "the array")
+        self.format = BY_NAME[kind]
+        buffer = as_quantized(describe(packed, "quantized state"), shape, self.format, "the array")
         super().__init__(buffer.address, buffer.layout, buffer.stream)
         self._bytes, self.shape, self.size, self.kind = packed, shape, buffer.layout.size, kind
-        self.ndim, self.nbytes = len(shape), packed_size(self.size)
+        self.ndim, self.nbytes = len(shape), self.format.packed_size(self.size)
 
     def packed(self) -> NDArray[np.uint8]:
         """Its bytes. They are a copy if it is on a GPU."""
@@ -44,30 +48,32 @@ class EightBitArray(OwnArray, NDArrayOperatorsMixin):
     def tobytes(self) -> bytes:
         return self.packed().tobytes()
 
-    def copy(self) -> "EightBitArray":
+    def copy(self) -> "BlockArray":
         """On the host."""
-        return EightBitArray(np.array(self.packed()), self.shape, self.kind)
+        return BlockArray(np.array(self.packed()), self.shape, self.kind)
 
-    def flat_copy(self, start: int, stop: int) -> "EightBitArray":
+    def flat_copy(self, start: int, stop: int) -> "BlockArray":
         """Of whole blocks."""
         assert start == stop or not start % BLOCK
-        return EightBitArray(
-            self.packed()[packed_size(start) : packed_size(stop)].copy(), (stop - start,), self.kind
+        return BlockArray(
+            self.packed()[self.format.packed_size(start) : self.format.packed_size(stop)].copy(),
+            (stop - start,),
+            self.kind,
         )
 
     def copy_to_host(self) -> NDArray[np.float32]:
-        return decode(self.packed(), self.size, self.kind).reshape(self.shape)
+        return self.format.decode(self.packed(), self.size).reshape(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
-            raise ValueError("8-bit state can only be read as a copy")
+            raise ValueError(f"{self.format.bits}-bit state can only be read as a copy")
         values = self.copy_to_host().astype(dtype or self.dtype, copy=False)
         values.flags.writeable = bool(copy)  # Whoever writes to what may be a view would lose the change.
         return values
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         def decoded(array: Any) -> Any:
-            return array.copy_to_host() if isinstance(array, EightBitArray) else array
+            return array.copy_to_host() if isinstance(array, BlockArray) else array
 
         if method == "at":  # It would write to a copy.
             return NotImplemented
@@ -75,7 +81,7 @@ class EightBitArray(OwnArray, NDArrayOperatorsMixin):
             options["out"] = tuple(map(decoded, targets))
         result = getattr(ufunc, method)(*map(decoded, inputs), **options)
         for target, values in zip(targets, options.get("out", ()), strict=True):
-            if isinstance(target, EightBitArray):
+            if isinstance(target, BlockArray):
                 target[...] = values
         return targets[0] if len(targets) == 1 else result
 
@@ -88,10 +94,10 @@ class EightBitArray(OwnArray, NDArrayOperatorsMixin):
     def __setitem__(self, index: Any, values: Any) -> None:
         edited = self.copy_to_host()
         edited[index] = values
-        self._bytes[...] = encode(edited, self.kind)
+        self._bytes[...] = self.format.encode(edited)
 
     def __eq__(self, other: object) -> Any:
-        if not isinstance(other, EightBitArray):
+        if not isinstance(other, BlockArray):
             return np.asarray(self) == other
         return (self.shape, self.kind, self.tobytes()) == (other.shape, other.kind, other.tobytes())
 
@@ -100,7 +106,7 @@ class EightBitArray(OwnArray, NDArrayOperatorsMixin):
 
     def __reduce__(self) -> tuple[Any, ...]:
         own = self._bytes.copy() if isinstance(self._bytes, np.ndarray) else self._bytes
-        return EightBitArray, (own, self.shape, self.kind)
+        return BlockArray, (own, self.shape, self.kind)
 
     def __repr__(self) -> str:
-        return f"EightBitArray(shape={self.shape}, nbytes={self.nbytes})"
+        return f"BlockArray(shape={self.shape}, nbytes={self.nbytes})"
