@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.backends.arrays import on_host
+from ..kernels.backends import on_host
 from ..kernels.common.dtypes import FLOATS
 from ..kernels.interop.block_array import BlockArray
 from ..kernels.interop.buffers import describe

@@ -10,11 +10,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.interface import Held, Rows, add_gradient, algorithm_of, describe, state_type
+from ..kernels.interface import (
+    Allocator,
+    Buffer,
+    Held,
+    PathCounts,
+    Rows,
+    TensorState,
+    algorithms,
+    declare,
+    describe,
+    dtypes,
+)
 from .options import common_defaults
-from .planner import Planner, check_tie
+from .planner import Planner
 from .settings import Settings
-from .state import PathCounts, State
+from .state import State
 
 SUM = "grad_sum"
 Indices = NDArray[np.int64]
@@ -27,36 +38,31 @@ class SavedSums(NamedTuple):
 
 
 class Adder(Planner):
-    def __init__(self, sums: State, settings: Settings, state: State) -> None:
+    """The planner of the step that adds gradients to their sums."""
+
+    def __init__(self, sums: State, settings: Settings, state: State, allocator: Allocator | None) -> None:
         """`settings` and `state` are the optimizer's."""
-        algorithm = algorithm_of(add_gradient)
+        algorithm = declare.algorithm_of(algorithms.bookkeeping.add_gradient)
         defaults = {**algorithm.defaults, **common_defaults(algorithm)}
-        super().__init__(Settings("", algorithm, defaults, {"rounding": "nearest"}), sums, {})
-        self.frame.keeps_params, self.optimizer_settings, self.optimizer_state = True, settings, state
-        self.row_gradients: dict[str, tuple[Indices, NDArray[Any]]] = {}  # this call's, summed
+        super().__init__(Settings("", algorithm, defaults, {"rounding": "nearest"}), sums, {}, allocator)
+        self.optimizer_settings, self.optimizer_state = settings, state
 
-    def has_state(self, index: int) -> bool:
-        return super().has_state(index) or self.paths[index] in self.optimizer_state.entries
+    def has_state(self, path: str) -> bool:
+        return super().has_state(path) or path in self.optimizer_state.entries
 
-    def check_tie(self, owner: int, index: int) -> None:
-        check_tie(self.optimizer_settings, self, owner, index)
+    def check_tie(self, path: str, other: str, array: Any) -> None:
+        self.optimizer_settings.check_tie(path, other, array)
 
-    def adopt(self, held: Held, index: int) -> None:
-        path, param = self.paths[self.tensors[index].owner], self.param_of(held, index).layout
-        if path in self.state.entries and not self.state.counts.of(
-            path
-        ):  # Empty, so it may follow any change.
-            own = describe(self.state.entries[path][SUM], "").layout
-            if (own.shape, own.dtype) != (param.shape, state_type(param.dtype)) or not own.is_laid_out_like(
-                param
-            ):
+    def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
+        if path in self.state.entries and not self.state.counts.of(path):
+            # The sum is empty, so it can follow any change of its parameter.
+            own, model = describe(self.state.entries[path][SUM], "").layout, param.layout
+            if (own.shape, own.dtype) != (
+                model.shape,
+                dtypes.state_type(model.dtype),
+            ) or not own.is_laid_out_like(model):
                 del self.state.entries[path]
-        super().adopt(held, index)
-
-    def sum_rows(self, held: Held, index: int) -> None:
-        super().sum_rows(held, index)
-        indices, values = held[-2:]
-        self.row_gradients[self.paths[self.tensors[index].owner]] = indices[: len(values)], values
+        return super().state_for(path, array, param)
 
 
 class Sums:
@@ -71,7 +77,7 @@ class Sums:
 
     @property
     def calls(self) -> int:
-        return int(self.state.counts.ledger.steps)
+        return self.state.counts.steps
 
     def paths(self) -> list[str]:
         """Those that have had a gradient."""
@@ -85,17 +91,16 @@ class Sums:
         }
         return SavedSums(self.calls, {path: self.state.entries[path][SUM] for path in self.paths()}, rows)
 
-    def take_adder(self, settings: Settings, state: State) -> Adder:
-        """Out until `keep`, as a stepper's plan is."""
+    def take_adder(self, settings: Settings, state: State, allocator: Allocator | None) -> Adder:
+        """Detach the cached adder. `keep` puts it back on success, so an exception discards it."""
         adder, self._adder = self._adder, None
         if adder is None or adder.optimizer_state is not state:
-            adder = Adder(self.state, settings, state)
+            adder = Adder(self.state, settings, state, allocator)
         self.state.changes.paths.clear()
-        adder.row_gradients.clear()
         return adder
 
     def keep(self, adder: Adder) -> None:
-        self._adder = None if adder.is_worn else adder
+        self._adder = None if adder.dispatcher.is_worn else adder
 
     def commit(self, adder: Adder) -> None:
         if adder.adopted:
@@ -104,28 +109,26 @@ class Sums:
 
     def gradients(self, adder: Adder, held: Held) -> dict[str, Any]:
         """By path: what will hold the sums, once the adder has run."""
-        for index in adder.leaves().tolist() if self.state.loaded else ():
-            if adder.paths[index] in self.state.loaded and adder.param_at(index) is not None:
-                adder.adopt(held, index)  # Moves it to its parameter's device.
+        if self.state.loaded:
+            adder.dispatcher.ask_for_state(held, self.state.loaded)  # That moves them to their parameters.
         is_due = self.state.counts.of_tensors > 0
-        is_due[adder.jobs.columns()["counter"][: adder.work.job_count]] = True
+        is_due[adder.dispatcher.count_offsets()] = True
         if (pattern := is_due.tobytes()) != self._gradients[0] or adder.adopted:
             slots, counters = {**self.state.entries, **adder.adopted}, self.state.counts.counters
             sums = {path: slots[path][SUM] for path, counter in counters.items() if pattern[counter]}
             self._gradients = (None if adder.adopted else pattern, sums)
         sums = self._gradients[1]
-        if not self._rows and not adder.row_gradients:
+        if not self._rows and not held.summed_rows:
             return sums
-        dense = {adder.paths[adder.tensors[adder.index_of[path]].owner] for path in adder.job_paths()}
-        dense -= adder.row_gradients.keys()
+        dense = adder.dispatcher.stepped_paths() - held.summed_rows.keys()
         return sums | {
-            path: _joined(sums[path], earlier, adder.row_gradients.get(path))
-            for path in {*self._rows, *adder.row_gradients} - dense
+            path: _joined(sums[path], earlier, held.summed_rows.get(path))
+            for path in {*self._rows, *held.summed_rows} - dense
             if (earlier := self._only_rows(path)) is not None
         }
 
-    def note_rows(self, adder: Adder) -> None:
-        for path, (indices, _) in adder.row_gradients.items():
+    def note_rows(self, held: Held) -> None:
+        for path, (indices, _) in held.summed_rows.items():
             self._rows.setdefault(path, []).append(indices.copy())
 
     def start_over(self) -> None:
@@ -134,7 +137,8 @@ class Sums:
             if (indices := self._only_rows(path)) is not None:
                 self.state.entries[path][SUM][indices] = 0
         self._rows.clear()
-        self.state.counts.of_tensors[:] = self.state.counts.ledger.steps = 0
+        self.state.counts.of_tensors[:] = 0
+        self.state.counts.write(steps=0)
 
     def _only_rows(self, path: str) -> Indices | None:
         """Those that have had a gradient, or None if one was dense."""

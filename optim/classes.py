@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Unpack
 
-from ..kernels.interface import functions, options
+from ..kernels.interface import checks, functions
 from .optimizer import Optimizer, stepper_of
 from .options import Common, Rate
 
@@ -137,7 +137,7 @@ class AdaBound(Optimizer, kernel=functions.adabound):
                 raise ValueError(
                     "with a schedule, AdaBound needs base_lr: the rate at which the bounds meet at final_lr"
                 )
-            base_lr = options.positive("lr, which is also base_lr,", lr)
+            base_lr = checks.positive("lr, which is also base_lr,", lr)
         super().__init__(
             lr,
             betas=betas,

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..kernels.interface import options as check
+from ..kernels.interface import checks
 from .options import GroupKey
 from .patterns import Patterns
 
@@ -11,8 +11,8 @@ from .patterns import Patterns
 def keyed_pairs(given: Any, kind: type) -> Sequence[tuple[GroupKey, Any]] | None:
     """A mapping's items, or a sequence of such, if each is a key and a `kind`."""
     pairs = list(given.items()) if isinstance(given, Mapping) else [] if given is None else given
-    are_right = check.is_sequence(pairs) and all(
-        check.is_sequence(pair)
+    are_right = checks.is_sequence(pairs) and all(
+        checks.is_sequence(pair)
         and len(pair) == 2
         and (isinstance(pair[0], str) or callable(pair[0]))
         and isinstance(pair[1], kind)

@@ -7,18 +7,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
-from ..kernels.interface import (
-    OWN_GRADIENTS,
-    REQUIRED,
-    Algorithm,
-    Held,
-    StepResult,
-    algorithm_of,
-    gathered,
-    in_new_containers,
-    spell_out,
-    warn_user,
-)
+from ..kernels.interface import Algorithm, Held, StepResult, declare, definition, trees, warn_user
 from . import averaging
 from .checkpoint import file as checkpoint
 from .checkpoint.config import config_of, is_ours, register
@@ -53,7 +42,7 @@ class Optimizer:
     def __init_subclass__(cls, kernel: Callable[..., None] | None = None, name: str | None = None) -> None:
         super().__init_subclass__()
         if kernel is not None:
-            algorithm, declared = algorithm_of(kernel), inspect.signature(kernel).parameters
+            algorithm, declared = declare.algorithm_of(kernel), inspect.signature(kernel).parameters
             for option in RESERVED.intersection(algorithm.defaults):
                 raise TypeError(f"{algorithm.name} has an option {option!r}, as every class does; rename it")
             decay = {
@@ -67,9 +56,9 @@ class Optimizer:
             cls._declaration = cls._declaration._replace(name=name or cls.__name__)
             register(cls, cls._declaration.name)
 
-    def __init__(self, lr: Rate = REQUIRED, **options: Any) -> None:  # type: ignore[assignment]
+    def __init__(self, lr: Rate = definition.REQUIRED, **options: Any) -> None:  # type: ignore[assignment]
         algorithm, defaults, _ = declaration_of(type(self))
-        given = options if lr is REQUIRED else {"lr": lr, **options}
+        given = options if lr is definition.REQUIRED else {"lr": lr, **options}
         settings = Settings(type(self).__name__, algorithm, defaults, given)
         self._stepper = Stepper(settings, self._clip_eps, self._never_warns_of)
 
@@ -102,7 +91,7 @@ class Optimizer:
         super().__setattr__(name, value)
 
     def step(
-        self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
+        self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
     ) -> StepResult:
         """Update `params` in place: an array, or a nest of dicts, lists and dataclasses that `grads` mirrors.
 
@@ -113,25 +102,29 @@ class Optimizer:
         if self._stepper.is_owned:
             self._refuse_if_owned("step")
         return self._stepper.step(
-            gathered(params) if grads is OWN_GRADIENTS else params, grads, zero_grads, stream
+            trees.gathered(params) if grads is trees.OWN_GRADIENTS else params, grads, zero_grads, stream
         )
 
     def bind(
-        self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
+        self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
     ) -> Callable[[], StepResult]:
         """Check these buffers now, and return a function that steps them. It keeps them alive."""
         self._refuse_if_owned("step")
-        params = gathered(params) if (are_own := grads is OWN_GRADIENTS) else params
+        params = trees.gathered(params) if (are_own := grads is trees.OWN_GRADIENTS) else params
         with self._stepper.lock:
             call = self._stepper.prepare(Held(), params, grads, zero_grads, stream)
-            plan = next(filter(None, call)).plan
-            if not are_own and not plan.work.job_count:
+            dispatcher = next(filter(None, call)).plan.dispatcher
+            if not are_own and not dispatcher.job_paths():
                 warn_user("bind got no gradient, so its steps will change nothing; bind once they exist")
             self._stepper.commit(call)
-            plan.note_gradients()
+            dispatcher.warnings.note_gradients()
             self._stepper.keep(call)
         return partial(
-            self.step, in_new_containers(params, are_own), in_new_containers(grads), zero_grads, stream=stream
+            self.step,
+            trees.in_new_containers(params, are_own),
+            trees.in_new_containers(grads),
+            zero_grads,
+            stream=stream,
         )
 
     @contextlib.contextmanager
@@ -270,5 +263,8 @@ def _show_options(cls: type[Optimizer], defaults: Mapping[str, Any]) -> None:
         cls.__init__ = __init__  # type: ignore[method-assign]
     signature = inspect.signature(cls.__init__)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-        shown = {name: signature.empty if value is REQUIRED else value for name, value in defaults.items()}
-        vars(cls.__init__)["__signature__"] = spell_out(signature, shown)
+        shown = {
+            name: signature.empty if value is definition.REQUIRED else value
+            for name, value in defaults.items()
+        }
+        vars(cls.__init__)["__signature__"] = declare.spell_out(signature, shown)

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ..kernels.interface import Algorithm, hyperparams, options as check
+from ..kernels.interface import Algorithm, checks, hyperparams
 
 Rate = float | Callable[[int], float]  # a number or a schedule
 GroupKey = str | Callable[[str, Any], Any]
@@ -26,9 +26,9 @@ class DynamicScale:
 
     def __post_init__(self) -> None:
         vars(self).update(
-            {name: check.positive(name, getattr(self, name)) for name in ("initial", "growth", "backoff")}
+            {name: checks.positive(name, getattr(self, name)) for name in ("initial", "growth", "backoff")}
         )
-        vars(self).update(interval=check.count("interval", self.interval, 1))
+        vars(self).update(interval=checks.count("interval", self.interval, 1))
         if self.growth < 1 or self.backoff > 1:
             raise ValueError(
                 f"growth must be at least 1 and backoff at most 1, not {self.growth} and {self.backoff}"
@@ -122,7 +122,7 @@ def needs_steps(value: Any) -> bool:
 def _rate(name: str, value: Any) -> float:
     if isinstance(value, list | dict | Iterator):
         raise TypeError(f"{name} must be a number or a schedule; parameters are passed to `step`, not here")
-    return check.non_negative(name, value)
+    return float(checks.non_negative(name, value))
 
 
 def _kept_live(given: Any, checked: Any) -> Any:
@@ -134,7 +134,9 @@ def _kept_live(given: Any, checked: Any) -> Any:
                 for k, part in enumerate(checked)
             ]
         )
-    is_mutable = type(checked) is float and check.is_array_of_one(given) and not isinstance(given, np.generic)
+    is_mutable = (
+        type(checked) is float and checks.is_array_of_one(given) and not isinstance(given, np.generic)
+    )
     return Live(given) if is_mutable else checked
 
 
@@ -148,7 +150,7 @@ def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
     if value is None or isinstance(value, DynamicScale):
         return value
     if not isinstance(value, str):
-        return hyperparams.BY_NAME[name].check(name, value)  # type: ignore[no-any-return]
+        return float(hyperparams.BY_NAME[name].check(name, value))
     if value.lower() != "dynamic":
         raise ValueError(f'loss_scale must be a number, "dynamic" or a DynamicScale, not {value!r}')
     return DynamicScale()
@@ -159,16 +161,16 @@ class Checks(dict[str, Callable[[Any], Any]]):
 
     def __init__(self, algorithm: Algorithm) -> None:
         common = [option.for_classes() for option in hyperparams.TABLE]
-        checks: dict[str, Any] = {option.name: option.check for option in common} | algorithm.checks
-        super().__init__({name: partial(own.__call__, name) for name, own in checks.items()})
+        by_name: dict[str, Any] = {option.name: option.check for option in common} | algorithm.checks
+        super().__init__({name: partial(own.__call__, name) for name, own in by_name.items()})
         self.update(lr=partial(_rate, "lr"), loss_scale=partial(_loss_scale, "loss_scale"))
         self.numbers = {*named(hyperparams.SCHEDULE, algorithm.features)}  # the options that may be schedules
         self.numbers |= {
-            name for name, own in algorithm.checks.items() if own.parts and own is not check.flag
+            name for name, own in algorithm.checks.items() if own.parts and own is not checks.flag
         }
         # What the members of a tuple that are schedules count as, while the others are checked.
         self._stand_ins: dict[str, Any] = {
-            name: (None, None) for name, own in checks.items() if own is check.interval
+            name: (None, None) for name, own in by_name.items() if own is checks.interval
         } | algorithm.defaults
 
     def given(self, name: str, value: Any) -> Any:
@@ -178,7 +180,7 @@ class Checks(dict[str, Callable[[Any], Any]]):
         if callable(value := unwrapped(value)) and name in self.numbers:
             return value
         stand_in = self._stand_ins.get(name)
-        if not (type(stand_in) is tuple and check.is_sequence(value) and len(value) == len(stand_in)):
+        if not (type(stand_in) is tuple and checks.is_sequence(value) and len(value) == len(stand_in)):
             return _kept_live(value, self[name](value))
         parts = self[name](
             [other if callable(part) else part for part, other in zip(value, stand_in, strict=True)]
@@ -199,7 +201,7 @@ class Checks(dict[str, Callable[[Any], Any]]):
         else:
             return value
         try:
-            return check.positive(name, current) if name == "loss_scale" else self[name](current)
+            return checks.positive(name, current) if name == "loss_scale" else self[name](current)
         except (TypeError, ValueError) as error:
             if not needs_steps(value):
                 raise

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..kernels.interface import options as _options
+from ..kernels.interface import checks as _options
 
 __all__ = [
     "constant",

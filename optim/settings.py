@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..kernels.interface import REQUIRED, Algorithm, hyperparams
+from ..kernels.interface import Algorithm, definition, hyperparams
 from .groups import Membership, group_pairs
 from .options import (
     FEATURE_DEFAULTS,
@@ -39,7 +39,7 @@ class Settings:
         refuse_unknown(given, defaults, owner)
         merged = {**defaults, **given}
         for name, value in merged.items():
-            if value is REQUIRED:
+            if value is definition.REQUIRED:
                 raise TypeError(f"{owner} needs the option {name}")
         groups = merged.pop("groups", None)
         self.assigned: set[str] = set()  # since the optimizer was made
@@ -69,6 +69,15 @@ class Settings:
 
     def meet(self, path: str, param: Any) -> None:
         self.membership.meet(path, param)
+
+    def check_tie(self, path: str, other: str, param: Any) -> None:
+        """Refuse two paths to one weight, if they would step it in different ways."""
+        self.meet(path, param)
+        self.meet(other, param)
+        if self.part_for(path) is not self.part_for(other):
+            raise ValueError(f"{path!r} and {other!r} are one tied weight, but are in different parts")
+        if self.for_path(path).given != self.for_path(other).given:
+            raise ValueError(f"{path!r} and {other!r} are one tied weight, but their groups disagree")
 
     def unmatched_patterns(self, paths: Collection[str]) -> list[str]:
         return self.membership.unmatched_patterns(paths)

@@ -5,20 +5,18 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, cast
 
 from ..kernels.interface import (
-    OWN_GRADIENTS,
-    SUSPICIONS,
-    Allocator,
-    Backend,
+    Dispatcher,
     Held,
+    PathCounts,
     Ranks,
     StepResult,
-    TreePlan,
-    options,
+    checks,
     signals_deferred,
+    trees,
     warn_user,
 )
 from .accumulation import Adder, SavedSums, Sums
@@ -27,25 +25,17 @@ from .checkpoint.config import encoded_option
 from .checkpoint.state_dicts import Saved
 from .locks import step_lock
 from .options import FIXED, OF_THE_WHOLE, DynamicScale, needs_steps
-from .planner import OptimizerPlan, Planner, Share
+from .planner import Keeper, Planner, Share
 from .settings import Settings
-from .state import PathCounts, State
+from .state import State
 
 _ONLY_ACCUMULATED = StepResult(applied=False)
-
-
-class Keeper(NamedTuple):
-    """A framework that keeps the state alive in containers of its own, and has its own idea of a mistake."""
-
-    allocate: Allocator
-    take: Callable[[Iterable[str]], None]  # the state of these paths, which has just been made or looked at
 
 
 class Stage(NamedTuple):
     """A plan that is ready to run."""
 
-    plan: OptimizerPlan
-    backends: list[Backend]
+    plan: Planner
     held: Held
 
 
@@ -65,10 +55,9 @@ class Stepper:
         settings: Settings,
         clip_eps: float,
         silenced: Collection[str],
-        make_plan: Callable[[Settings, State, Mapping[str, Share]], OptimizerPlan] = Planner,
     ) -> None:
         self.algorithm, self.settings, self.lock = settings.algorithm, settings, step_lock()
-        self.silenced = set(silenced)  # the concerns that it never warns of
+        self.silenced = set(silenced)  # the messages that it never warns of
         self.shares: dict[str, Share] | None = None  # Set while Sharded owns it.
         self.own_gradients: dict[str, Any] = {}  # that were their parameters' .grad, as weak references
         self.keeper: Keeper | None = None
@@ -77,8 +66,8 @@ class Stepper:
         self.whole: Callable[[], Stepper | None] = lambda: (
             None
         )  # that of the Partition, which keeps the counts
-        self._clip_eps, self._make_plan, self._prefix = clip_eps, make_plan, ""
-        self._plan: OptimizerPlan | None = None
+        self._clip_eps, self._prefix = clip_eps, ""
+        self._plan: Planner | None = None
         self.start_from(Saved({}, {}, {}))
 
     def step(self, params: Any, grads: Any, zero_grads: bool, stream: Any) -> StepResult:
@@ -88,12 +77,15 @@ class Stepper:
                 return self.run(self.prepare(held, params, grads, zero_grads, stream))
             # The same, without the tuples that would take a tenth of a small step's time.
             plan = self._take_plan()
-            plan.fill(held, params, grads, zero_grads is not False and options.flag("zero_grads", zero_grads))
-            backends = self._finish(plan, held, stream)
+            dispatcher = plan.dispatcher
+            dispatcher.fill(
+                held, params, grads, zero_grads is not False and checks.flag("zero_grads", zero_grads)
+            )
+            self._finish(plan, held, stream)
             if plan.adopted:
                 plan.commit()
-            result = plan.run(backends, held)
-            if self._plan is None and not plan.is_worn:
+            result = dispatcher.run(held)
+            if self._plan is None and not dispatcher.is_worn:
                 self._plan = plan
             return result
 
@@ -104,22 +96,25 @@ class Stepper:
         """
         if self.averaging:
             raise ValueError("a step inside `averaged` would be lost when the block ends; take it outside")
-        zero_grads = options.flag("zero_grads", zero_grads)
+        zero_grads = checks.flag("zero_grads", zero_grads)
         if not self.settings.accumulates and not (self.sums and self.sums.calls):
             self.sums, plan = None, self._take_plan()
-            plan.fill(held, params, grads, zero_grads)
-            return Call(None, Stage(plan, self._finish(plan, held, stream), held))
+            plan.dispatcher.fill(held, params, grads, zero_grads)
+            return Call(None, Stage(self._finish(plan, held, stream), held))
         sums = self.sums = self.sums or Sums(SavedSums())
-        adder = sums.take_adder(self.settings, self.state)
-        self._equip(adder)
-        adder.fill(held, params, grads, zero_grads)
-        adding = Stage(adder, adder.engine.choose_streams(held, stream), held)
-        self.warn_of_suspicions(adder)
+        adder = sums.take_adder(self.settings, self.state, self.keeper.allocate if self.keeper else None)
+        self.watch(adder.dispatcher)
+        adder.dispatcher.fill(held, params, grads, zero_grads)
+        adder.dispatcher.choose_streams(held, stream)
+        adding = Stage(adder, held)
+        self.give_usage_warnings(adder.dispatcher)
         if not self.applies_next():
             return Call(adding, None)
         plan, own_held = self._take_plan(), Held()
-        plan.fill_with_sums(own_held, params, grads is OWN_GRADIENTS, sums.gradients(adder, held))
-        return Call(adding, Stage(plan, self._finish(plan, own_held, stream), own_held))
+        plan.dispatcher.fill_with_sums(
+            own_held, params, grads is trees.OWN_GRADIENTS, sums.gradients(adder, held)
+        )
+        return Call(adding, Stage(self._finish(plan, own_held, stream), own_held))
 
     def applies_next(self) -> bool:
         """Whether the next call is more than an accumulation."""
@@ -139,8 +134,8 @@ class Stepper:
         """For the paths that have sums, ahead of the step that applies them."""
         if self.sums:
             plan = self._take_plan()
-            plan.fill_with_sums(Held(), params, False, dict(self.sums.saved().arrays))
-            self._warn_of_concerns(plan)
+            plan.dispatcher.fill_with_sums(Held(), params, False, dict(self.sums.saved().arrays))
+            self._warn_of_likely_mistakes(plan)
             plan.commit()
             self._plan = plan
 
@@ -150,17 +145,17 @@ class Stepper:
         result, sums = _ONLY_ACCUMULATED, self.sums
         with signals_deferred() if call.adding else contextlib.nullcontext():
             if call.adding and sums:
-                adder, backends, held = call.adding
-                adder.weigh_gradients(weight)
-                adder.engine.step(backends, held)
-                sums.note_rows(cast(Adder, adder))
+                adder, held = call.adding
+                adder.dispatcher.weigh_gradients(weight)
+                adder.dispatcher.run(held)
+                sums.note_rows(held)
             if call.update:
-                plan, backends, held = call.update
+                dispatcher, held = call.update.plan.dispatcher, call.update.held
                 if (weight := 1 / sums.calls if sums else weight) != 1:
-                    plan.weigh_gradients(weight)
-                result = plan.run(backends, held, ranks)
+                    dispatcher.weigh_gradients(weight)
+                result = dispatcher.run(held, ranks)
                 if weight != 1:
-                    plan.weigh_gradients(1.0)
+                    dispatcher.weigh_gradients(1.0)
                 if sums:
                     sums.start_over()
         self.keep(call)
@@ -170,31 +165,33 @@ class Stepper:
         """Those of its plans that have nothing left to commit."""
         if call.adding and self.sums and not call.adding.plan.adopted:
             self.sums.keep(cast(Adder, call.adding.plan))
-        if call.update and self._plan is None and not (call.update.plan.is_worn or call.update.plan.adopted):
+        if (
+            call.update
+            and self._plan is None
+            and not (call.update.plan.dispatcher.is_worn or call.update.plan.adopted)
+        ):
             self._plan = call.update.plan
 
-    def _take_plan(self) -> OptimizerPlan:
+    def _take_plan(self) -> Planner:
         plan, self._plan = self._plan, None
         if plan is None or plan.state is not self.state or not plan.refresh():
             self.state.changes.paths.clear()
             shares = {} if self.shares is None else self.shares
-            self._equip(plan := self._make_plan(self.settings, self.state, shares))
+            plan = Planner(self.settings, self.state, shares, *self.keeper or ())
+            self.watch(plan.dispatcher)
         return plan
 
-    def _equip(self, plan: OptimizerPlan) -> None:
-        plan.suspicions.gradients = self.own_gradients
-        if self.keeper:
-            plan.allocator, plan.suspicions.is_on = self.keeper.allocate, False
-            if plan.state is self.state:
-                plan.frame.borrows_state, plan.on_commit = True, self.keeper.take
+    def watch(self, dispatcher: Dispatcher) -> None:
+        """Set up a dispatcher's usage warnings. A framework that keeps the state has its own conventions."""
+        dispatcher.warnings.gradients, dispatcher.warnings.is_on = self.own_gradients, not self.keeper
 
-    def _finish(self, plan: OptimizerPlan, held: Held, stream: Any) -> list[Backend]:
-        backends = plan.make_ready(held, stream)
+    def _finish(self, plan: Planner, held: Held, stream: Any) -> Planner:
+        plan.make_ready(held, stream)
         if plan.adopted or not self._has_met_paths:
-            self._warn_of_concerns(plan)
-        if plan.suspicions.found:
-            self.warn_of_suspicions(plan)
-        return backends
+            self._warn_of_likely_mistakes(plan)
+        if plan.dispatcher.warnings.found:
+            self.give_usage_warnings(plan.dispatcher)
+        return plan
 
     def join(self, whole: Callable[[], "Stepper | None"], prefix: str) -> None:
         self.whole, self._prefix, self.is_owned = whole, prefix, True
@@ -217,9 +214,7 @@ class Stepper:
             keeper._has_met_paths = False
         elif name == "loss_scale":
             with self.lock:
-                self.state.counts.catch_up()
-                for field, number in {**self._scaling(), "good_steps": 0}.items():
-                    setattr(self.state.counts.ledger, field, number)
+                self.state.counts.write(**self._scaling(), good_steps=0)
 
     def option(self, name: str) -> Any:
         """Its value in the next step."""
@@ -242,15 +237,11 @@ class Stepper:
                 counts.catch_up()
             finally:
                 self.lock.release()
-        value: float = getattr(counts.newest_ledger(), field)
-        return value
+        return counts.read(field)
 
-    def warn_of_suspicions(self, plan: TreePlan) -> None:
-        while plan.suspicions.found:
-            kind, paths = plan.suspicions.found.popitem()
-            if new := [path for path in paths if f"{kind} {path}" not in self._warned_of]:
-                self._warned_of.update(f"{kind} {path}" for path in new)
-                warn_user(SUSPICIONS[kind].format(new[:5]))
+    def give_usage_warnings(self, dispatcher: Dispatcher) -> None:
+        for message in dispatcher.warnings.take(self._warned_of):
+            warn_user(message)
 
     def replace_state(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
         with self.lock:
@@ -317,13 +308,13 @@ class Stepper:
             self.settings.note_assigned(saved.assigned)
             self._warned_of, self._has_met_paths = set[str](), False
 
-    def _warn_of_concerns(self, plan: OptimizerPlan) -> None:
-        concerns = plan.concerns()
-        if not self._has_met_paths and (paths := plan.leaf_paths()):
+    def _warn_of_likely_mistakes(self, plan: Planner) -> None:
+        messages = plan.likely_mistakes()
+        if not self._has_met_paths and (paths := plan.dispatcher.leaf_paths()):
             for pattern in self.settings.unmatched_patterns(paths):
-                concerns[f"group {pattern}"] = f"the group {pattern!r} matches no path, such as {paths[:3]}"
+                messages[f"group {pattern}"] = f"the group {pattern!r} matches no path, such as {paths[:3]}"
             self._has_met_paths = True
-        for key, message in concerns.items():
+        for key, message in messages.items():
             if key not in self._warned_of and key not in self.silenced:
                 self._warned_of.add(key)
                 warn_user(message)

@@ -5,7 +5,7 @@ the error. The arguments come as one tuple, in the order of the constants below.
 """
 
 from ctypes import sizeof
-from typing import cast
+from typing import NoReturn, Protocol, cast
 
 from numpy import float32, ndarray
 
@@ -26,14 +26,25 @@ from ..codegen.cpython import (
 from ..codegen.routines import inlined, routine
 from ..common.records import Object, Pointer, Record, record
 from ..common.tables import FIRST_SLOT, GRAD, PARAM, Ledger
-from ..plan.admission import begin, make_jobs, read_params
-from ..plan.engine import NOT_RUN, run_at_once
+from ..plan.admission import begin, make_jobs, read_params, run_at_once
 from ..plan.frame import Frame
 
 STEP, STREAM, FIRST_BUFFER = range(3)  # Then come the buffers, with the residual last, and then the options.
 _NOT_PLAIN = float("nan")  # Fails every test of a range.
 _MAX_COUNT = 2**53
 _FIRST_OWN_CELL = coefficients.LR
+
+
+class CallerCalls(Protocol):
+    """What these routines ask of Python, for any argument that is not plain."""
+
+    def take_option(self, number: int, value: Object) -> None: ...
+    def take_template(self, given: Object) -> None: ...
+    def check_options(self) -> None: ...
+    def take_steps(self, step: Object) -> None: ...
+    def reserve(self, tensors: int) -> None: ...
+    def lists_buffers(self, value: Object) -> bool: ...
+    def refuse_lists(self, given: Object, place: int) -> NoReturn: ...
 
 
 @record
@@ -66,6 +77,8 @@ class Call(Record):
     """A kernel function's signature, and what Python has approved of its last arguments."""
 
     frame: Pointer[Frame]
+    python: CallerCalls
+    listing: Object  # a dict: whether each type that has been met lists buffers
     buffer_count: int
     options: Pointer[Option]
     option_count: int
@@ -93,11 +106,11 @@ def _whole_number(value: Object) -> float:
 
 
 @routine
-def _lists_buffers(frame: Frame, value: Object) -> bool:
+def _lists_buffers(call: Call, value: Object) -> bool:
     if type_of(value) is ndarray:
         return False
-    known = PyDict_GetItem(frame.containers, type_of(value))
-    return is_true(known) if known else cast(bool, frame.plan.lists_buffers(value))
+    known = PyDict_GetItem(call.listing, type_of(value))
+    return is_true(known) if known else call.python.lists_buffers(value)
 
 
 @inlined
@@ -112,7 +125,7 @@ def _in_range(value: Object, limits: Range) -> float:
 
 
 @inlined
-def _take_option(frame: Frame, number: int, option: Option, value: Object, row: Pointer[float]) -> bool:
+def _take_option(call: Call, number: int, option: Option, value: Object, row: Pointer[float]) -> bool:
     """Check an option and write it to the row. Return whether it may have changed."""
     if not option.part_count:
         is_same = value is option.approved or (
@@ -121,7 +134,7 @@ def _take_option(frame: Frame, number: int, option: Option, value: Object, row: 
         plain, changed = is_same != 0, False
     else:
         if option.is_tuple and type_of(value) is list:
-            value = hold(frame.reader.held, PySequence_Tuple(value))
+            value = hold(call.frame[0].reader.held, PySequence_Tuple(value))
         has_items = option.is_tuple and type_of(value) is tuple and PyObject_Size(value) == option.part_count
         plain, changed = has_items or not option.is_tuple or (option.is_interval and value is None), False
         for part in range(option.part_count):
@@ -132,7 +145,7 @@ def _take_option(frame: Frame, number: int, option: Option, value: Object, row: 
         if option.is_interval and row[option.cell] > row[option.cell + 1]:
             plain = False
     if not plain:
-        frame.plan.take_option(number, value)
+        call.python.take_option(number, value)
     return changed or not plain
 
 
@@ -140,18 +153,15 @@ def _take_option(frame: Frame, number: int, option: Option, value: Object, row: 
 def _take_options(call: Call, arguments: Object) -> None:
     frame, values = call.frame[0], items_of(arguments)
     row, first, own_changed = (
-        cast(Pointer[float], frame.work.options),
+        cast(Pointer[float], frame.parts[0].options),
         FIRST_BUFFER + call.buffer_count,
         False,
     )
     for number in range(call.option_count):
         option = call.options[number]
-        if (
-            _take_option(frame, number, option, values[first + number], row)
-            and option.cell >= _FIRST_OWN_CELL
-        ):
+        if _take_option(call, number, option, values[first + number], row) and option.cell >= _FIRST_OWN_CELL:
             own_changed = True
-    frame.work.zero_grads = row[call.zero_grads_cell] != 0
+    frame.zero_grads = row[call.zero_grads_cell] != 0
 
     switches = 2 | (values[STEP] is None)
     for place in range(FIRST_SLOT, call.buffer_count):
@@ -162,28 +172,28 @@ def _take_options(call: Call, arguments: Object) -> None:
             is_on = values[first + number] is not None if option.is_optional else row[option.cell] != 0
             switches = switches << 1 | (is_on and (option.unless_cell < 0 or not row[option.unless_cell]))
     if switches != call.switches:
-        frame.plan.take_template(arguments)
+        call.python.take_template(arguments)
         call.switches = switches
     elif own_changed and call.has_checks:
-        frame.plan.check_options()
+        call.python.check_options()
 
 
 @routine
 def _take_buffers(call: Call, arguments: Object) -> None:
     frame, params = call.frame[0], items_of(arguments)[FIRST_BUFFER]
-    listed = frame.listed = _lists_buffers(frame, params)
+    listed = frame.listed = _lists_buffers(call, params)
     count, operand = PyObject_Size(params) if listed else 1, 0
     if count > call.capacity:
-        frame.plan.reserve(count)
+        call.python.reserve(count)
     for place in range(call.buffer_count):
         given = items_of(arguments)[FIRST_BUFFER + place]
         if given is None and place >= FIRST_SLOT:
             continue
-        is_list = _lists_buffers(frame, given)
+        is_list = _lists_buffers(call, given)
         if is_list:  # A copy, which keeps the items alive and which no other thread can change.
             given = hold(frame.reader.held, PySequence_Tuple(given))
         if is_list != listed or (listed and PyObject_Size(given) != count):
-            frame.plan.refuse_lists(arguments, place)
+            call.python.refuse_lists(arguments, place)
         for index in range(count):
             tensor, value = frame.tensors[index], items_of(given)[index] if listed else given
             if operand == PARAM:
@@ -198,42 +208,43 @@ def _take_buffers(call: Call, arguments: Object) -> None:
 
 
 @routine
-def _take_steps(frame: Frame, step: Object) -> None:
+def _take_steps(call: Call, step: Object) -> None:
     """Counts stand one short of the step that is taken. The optimizer's is the first tensor's."""
+    frame = call.frame[0]
     counts, listed = (
-        cast(Pointer[float], frame.work.ledger + sizeof(Ledger)),
+        cast(Pointer[float], frame.parts[0].ledger + sizeof(Ledger)),
         type_of(step) is list or type_of(step) is tuple,
     )
     if listed:
         step = hold(frame.reader.held, PySequence_Tuple(step))
     plain = not listed or PyObject_Size(step) == frame.leaf_count
     count = 1.0 if step is None or listed else _whole_number(step)
-    for index in range(frame.leaf_count if plain else 0):
-        if listed:
+    for index in range(frame.leaf_count):
+        if listed and plain:
             count = _whole_number(items_of(step)[index])
         plain, counts[frame.tensors[index].counter] = plain and count >= 1, count - 1
     if not plain or not count >= 1:
-        frame.plan.take_steps(step)
-    frame.work.ledger[0].steps = counts[0]
+        call.python.take_steps(step)
+    frame.parts[0].ledger[0].steps = counts[0]
 
 
 @routine
-def run(call: Call, plan: Object, held: Object, arguments: Object) -> int:
-    """NOT_RUN leaves the frame for the engine."""
+def run(call: Call, held: Object, arguments: Object) -> bool:
+    """Check a call and make its tasks. Return whether the step has run too; if not, Python runs it."""
     frame = call.frame[0]
-    begin(frame, plan, held)
+    begin(frame, held)
     _take_options(call, arguments)
     _take_buffers(call, arguments)
-    _take_steps(frame, items_of(arguments)[STEP])
+    _take_steps(call, items_of(arguments)[STEP])
     read_params(frame)
     make_jobs(frame)
-    return run_at_once(frame) if items_of(arguments)[STREAM] is None else NOT_RUN
+    return items_of(arguments)[STREAM] is None and run_at_once(frame)
 
 
 @routine
-def take_gradients(frame: Frame, plan: Object, held: Object, grads: Object, template: int) -> None:
+def take_gradients(frame: Frame, held: Object, grads: Object, template: int) -> None:
     """For the norm of a tuple of them."""
-    begin(frame, plan, held)
+    begin(frame, held)
     frame.leaf_count = PyObject_Size(grads)
     for index in range(frame.leaf_count):
         tensor = frame.tensors[index]

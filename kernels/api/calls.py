@@ -1,4 +1,4 @@
-"""The Python side of a kernel function's call: its plan, and the arguments that are not plain."""
+"""The Python side of a kernel function's call: its dispatcher, and the arguments that are not plain."""
 
 import inspect
 import math
@@ -19,30 +19,22 @@ from ..common.records import Table, address_of
 from ..common.tables import FIRST_SLOT
 from ..interop.held import Held
 from ..plan.containers import lists_buffers
-from ..plan.forms import Template
-from ..plan.plan import Plan
+from ..plan.dispatcher import Dispatcher
+from ..plan.tables import Template
 from . import arguments
-from .arguments import FIRST_BUFFER, Call, Option, Range
+from .arguments import FIRST_BUFFER, Call, CallerCalls, Option, Range
 
 
-class _ListPlan(Plan):
-    """Knows its tensors by position. It holds no values between calls that a later one depends on."""
-
-    def __init__(self, algorithm: Algorithm | None, names: Sequence[str]) -> None:
-        super().__init__(algorithm, Counts(len(algorithm.carries) if algorithm else 0), guarded=False)
-        self.names = names
-
-    def reserve(self, tensors: int) -> None:
-        known, width = len(self.tensors), 1 + self.counts.carried
-        super().reserve(tensors)
-        for index in range(known, len(self.tensors)):
-            tensor = self.tensors[index]
-            tensor.ready, tensor.counter, tensor.noise_key = True, index * width, tensor_key(index)
-        self.counts.reserve(len(self.tensors) * width)
-        self.work.ledger = self.counts.address
-
-    def label(self, index: int, operand: int) -> str:
-        return f"{self.names[operand]}[{index}]" if self.frame.listed else self.names[operand]
+def _reserve(dispatcher: Dispatcher, counts: Counts, tensors: int) -> None:
+    """Make room for tensors that are known by their position, and that bring their own state."""
+    tables, width = dispatcher.tables, 1 + counts.carried
+    known = len(tables.tensors)
+    tables.reserve(tensors)
+    for index in range(known, len(tables.tensors)):
+        tensor = tables.tensors[index]
+        tensor.ready, tensor.counter, tensor.noise_key = True, index * width, tensor_key(index)
+    counts.reserve(len(tables.tensors) * width)
+    tables.parts[0].work.ledger = counts.address
 
 
 class Caller:
@@ -66,25 +58,26 @@ class Caller:
             *(["carried"] if algorithm.carries else []),
         )
         self._needs_carried = bool(algorithm.carries) and parameters["carried"].default is not None
-        self._idle: list[_CallPlan] = []  # A call takes one out, so threads never share one.
+        self._idle: list[_CallState] = []  # A call takes one out, so threads never share one.
 
     def call(self, given: tuple[Any, ...]) -> None:
         try:
-            plan = self._idle.pop()
+            state = self._idle.pop()
         except IndexError:
-            plan = _CallPlan(self)
+            state = _CallState(self)
         held = Held()
-        if plan.run(plan.call_address, plan, held, given):
-            carried = plan.take_carried(given[-1], self._needs_carried) if self.algorithm.carries else None
-            plan.engine.step(plan.engine.choose_streams(held, given[arguments.STREAM]), held)
+        if not state.run(state.address, held, given):
+            carried = state.take_carried(given[-1], self._needs_carried) if self.algorithm.carries else None
+            state.dispatcher.choose_streams(held, given[arguments.STREAM])
+            state.dispatcher.run(held)
             if carried is not None:
-                carried[...] = plan.counts.rows()[: plan.frame.leaf_count, 1:].reshape(carried.shape)
-        if not plan.is_worn:
-            self._idle.append(plan)
+                carried[...] = state.counts.rows()[: state.frame.leaf_count, 1:].reshape(carried.shape)
+        if not state.dispatcher.is_worn:
+            self._idle.append(state)
 
 
-class _CallPlan(_ListPlan):
-    """`arguments.py` calls the methods from `take_option` on."""
+class _CallState(CallerCalls):
+    """What one thread keeps between its calls of a kernel function. No result depends on it."""
 
     def __init__(self, caller: Caller) -> None:
         algorithm = caller.algorithm
@@ -96,22 +89,29 @@ class _CallPlan(_ListPlan):
         self._call.zero_grads_cell = self._places["zero_grads"].first
         for number, name in enumerate(caller.checks):
             self._options[number] = self._describe(name)
-        super().__init__(algorithm, caller.buffers)
-        self.add_group(coefficients.default_row(algorithm))
-        self._row: Any = memoryview(self.options[0])  # Quicker than NumPy for single cells.
-        self._call.frame = address_of(self.frame)
+        self.counts = Counts(len(algorithm.carries))
+        self.dispatcher = Dispatcher([algorithm], self.counts)
+        self._tables, self.frame, options = (
+            self.dispatcher.tables,
+            self.dispatcher.tables.frame,
+            self.dispatcher.options(0),
+        )
+        self._tables.argument_names = ("param", "grad")
+        group = options.add_group()
+        self._row = options.rows[group]
+        self._call.frame, self._call.python = address_of(self.frame), id(self)  # type: ignore[assignment]
         self._template = Template()
         self._approved: dict[str, Any] = {}  # Keeps alive what `Option.approved` points to.
         self._checked: dict[str, Any] = {}  # the options that are not in the row
         self._absent: list[str] = []
-        self.listing: dict[type, bool] = {}
-        self.frame.containers = id(self.listing)
+        self._listing: dict[type, bool] = {}
+        self._call.listing = id(self._listing)
         self.reserve(1)
-        self.call_address, self.run = int(address_of(self._call)), entry(arguments.run)
+        self.address, self.run = int(address_of(self._call)), entry(arguments.run)
 
     def reserve(self, tensors: int) -> None:
-        super().reserve(tensors)
-        self._call.capacity = len(self.tensors)
+        _reserve(self.dispatcher, self.counts, tensors)
+        self._call.capacity = len(self._tables.tensors)
 
     def _describe(self, name: str) -> Option:
         check, common = self._caller.checks[name], self._caller.common.get(name)
@@ -147,10 +147,10 @@ class _CallPlan(_ListPlan):
         caller, row, all_slots, step = self._caller, self._row, self._algorithm.slots, given[arguments.STEP]
         common = dict(zip(caller.common, given[FIRST_BUFFER + len(caller.buffers) :], strict=False))
         buffers = zip(caller.buffers, given[FIRST_BUFFER:], strict=False)
-        self.names = [
+        names = [
             name for place, (name, value) in enumerate(buffers) if value is not None or place < FIRST_SLOT
         ]
-        slots = tuple([name for name in all_slots if name in self.names])
+        slots = tuple([name for name in all_slots if name in names])
         self._template = Template(
             slots,
             self._checked["rounding"],
@@ -158,11 +158,11 @@ class _CallPlan(_ListPlan):
             self._checked["dtype"],
             step is not None,
         )
-        if self._template.flags.ema != ("ema" in self.names and "ema" in self._algorithm.features):
+        if self._template.flags.ema != ("ema" in names and "ema" in self._algorithm.features):
             raise ValueError(
                 "ema and ema_decay go together: a buffer that starts as param's copy, and its decay"
             )
-        if "residual" in self.names and self._template.rounding != "compensated":
+        if "residual" in names and self._template.rounding != "compensated":
             raise ValueError('residual is only used with rounding="compensated"')
         for name, slot in all_slots.items():
             if (
@@ -175,7 +175,7 @@ class _CallPlan(_ListPlan):
         self._call.has_checks = bool(
             self._algorithm.check or depends_on_options or (step is None and caller.needs_step)
         )
-        self._call.template = self.template_number(self._template)
+        self._call.template = self._tables.template_number(self._template)
 
     def check_options(self) -> None:
         algorithm, caller = self._algorithm, self._caller
@@ -208,7 +208,7 @@ class _CallPlan(_ListPlan):
         return given
 
     def lists_buffers(self, value: Any) -> bool:
-        return self.listing.setdefault(type(value), lists_buffers(value))
+        return self._listing.setdefault(type(value), lists_buffers(value))
 
     def refuse_lists(self, given: tuple[Any, ...], place: int) -> NoReturn:
         name, value, params = self._caller.buffers[place], given[FIRST_BUFFER + place], given[FIRST_BUFFER]
@@ -217,7 +217,7 @@ class _CallPlan(_ListPlan):
         raise ValueError(f"{name} has {len(value)} buffers, but param has {len(params)}")
 
 
-_idle_norm_plans: list[_ListPlan] = []
+_idle_for_norms: list[tuple[Dispatcher, Counts]] = []
 
 
 def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
@@ -227,15 +227,19 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
     """
     template = Template(untyped=hyperparams.BY_NAME["dtype"].check("dtype", dtype))
     try:
-        plan = _idle_norm_plans.pop()
+        dispatcher, counts = _idle_for_norms.pop()
     except IndexError:
-        plan = _ListPlan(None, ("grads", "grads"))
-        plan.frame.reads_only = plan.frame.skips_none = True
-    plan.frame.listed = lists_buffers(grads)
-    held, grads = Held(), tuple(grads) if plan.frame.listed else (grads,)
-    plan.reserve(len(grads) or 1)
-    entry(arguments.take_gradients)(plan.address, plan, held, grads, plan.template_number(template))
-    norm = norm_of(plan.engine.measure(plan.engine.choose_streams(held, stream)))
-    if not plan.is_worn:
-        _idle_norm_plans.append(plan)
+        dispatcher = Dispatcher([None], counts := Counts())
+        dispatcher.tables.argument_names = ("grads", "grads")
+        dispatcher.tables.frame.reads_only = dispatcher.tables.frame.skips_none = True
+    dispatcher.tables.frame.listed = is_list = lists_buffers(grads)
+    held, grads = Held(), tuple(grads) if is_list else (grads,)
+    _reserve(dispatcher, counts, len(grads) or 1)
+    entry(arguments.take_gradients)(
+        dispatcher.address, held, grads, dispatcher.tables.template_number(template)
+    )
+    dispatcher.choose_streams(held, stream)
+    norm = norm_of(dispatcher.runner.measure())
+    if not dispatcher.is_worn:
+        _idle_for_norms.append((dispatcher, counts))
     return norm

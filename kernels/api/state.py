@@ -6,14 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import open_backend
-from ..backends.arrays import allocate_like, on_host
-from ..backends.protocol import Backend
-from ..common.dtypes import HALVES, RESIDUAL
 from ..hyperparams import BY_NAME
 from ..interop.buffers import describe
 from ..plan.checks import check_float
 from ..plan.containers import lists_buffers
+from ..plan.state import StateBuilder
 from .declare import algorithm_of
 
 
@@ -37,32 +34,15 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     values = {name: algorithm.checks[name](name, given[name]) for name in used}
     names = [name for name, slot in algorithm.slots.items() if not slot.when or values[slot.when]]
     algorithm.check_quantized(names, dtype)
-    names += ["ema"] * ("ema" in algorithm.features and options.get("ema_decay") is not None)
-    is_compensated = (
-        BY_NAME["rounding"].check("rounding", options.get("rounding", declared["rounding"].default))
-        == "compensated"
-    )
-    backends: dict[int, Backend] = {}
+    has_ema = "ema" in algorithm.features and options.get("ema_decay") is not None
+    rounding = BY_NAME["rounding"].check("rounding", options.get("rounding", declared["rounding"].default))
+    builder = StateBuilder(algorithm)
 
     def slots_of(array: Any, label: str) -> dict[str, Any]:
         buffer = describe(array, label)
-        check_float(layout := buffer.layout, label)
-        if layout.device not in backends:
-            backends[layout.device] = open_backend(layout.device, None)
-        found = {}
-        for number, name in enumerate(names):
-            if (shape := algorithm.shape_of(name, layout.shape)) is not None:
-                initial = algorithm.slots[name].initial if name in algorithm.slots else "param"
-                content = on_host(buffer) if initial == "param" else values[initial] if initial else 0.0
-                if initial in values and layout.is_complex:
-                    content = content * (1 + 1j)
-                own = algorithm.dtype_of(name, layout.dtype, layout.size, dtype)
-                found[name] = allocate_like(
-                    backends[layout.device], layout._replace(shape=shape), own, content, number
-                )
-        if is_compensated and layout.dtype in HALVES:
-            found["residual"] = allocate_like(backends[layout.device], layout, RESIDUAL, 0.0, len(names))
-        return found
+        check_float(buffer.layout, label)
+        wanted = builder.slots_for(buffer.layout, names, has_ema, rounding)
+        return builder.missing(buffer, wanted, {}, dtype, values.__getitem__)
 
     if not (is_list := lists_buffers(param)):
         state = slots_of(param, "param")
@@ -72,8 +52,13 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
             raise ValueError(
                 f"{algorithm.name} has other slots below two axes, so give those tensors a call of their own"
             )
-        present = [name for name in (*names, "residual") if not each or any(name in own for own in each)]
-        state = {name: [own.get(name) for own in each] for name in present if each or name != "residual"}
+        # A tensor that needs no residual has None there. An empty list still has the algorithm's slots.
+        present = (
+            dict.fromkeys(name for own in each for name in own)
+            if each
+            else [*names, *(["ema"] if has_ema else [])]
+        )
+        state = {name: [own.get(name) for own in each] for name in present}
     if algorithm.carries:
         state["carried"] = np.zeros(
             (len(param), len(algorithm.carries)) if is_list else len(algorithm.carries)

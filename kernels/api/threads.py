@@ -1,6 +1,6 @@
 """How many threads a step on the CPU may use."""
 
-from ..backends.cpu.pool import BOARD, MAX_THREADS
+from ..backends.cpu.pool import BOARD, MAX_THREADS, usable_cores as usable_cores
 from ..common import checks
 
 

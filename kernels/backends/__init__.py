@@ -1,7 +1,11 @@
 """The devices that run a step. Nothing above this package asks which one it is on."""
 
+from typing import Any
+
+from numpy.typing import NDArray
+
 from ..codegen.definition import Algorithm
-from ..common.layout import CPU
+from ..common.layout import CPU, Buffer
 from .cpu.backend import CpuBackend
 from .protocol import Backend
 
@@ -16,3 +20,8 @@ def backend_type(device: int) -> type[Backend]:
 
 def open_backend(device: int, algorithm: Algorithm | None) -> Backend:
     return backend_type(device)(device, algorithm)
+
+
+def on_host(buffer: Buffer) -> NDArray[Any]:
+    """Return a view of a buffer on the CPU, or a copy of one on a GPU once that has finished its work."""
+    return backend_type(buffer.layout.device).on_host(buffer)

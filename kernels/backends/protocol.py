@@ -41,8 +41,8 @@ class Backend(Protocol):
     def route_means(self, variant: Variant, reductions: Sequence[Reduction]) -> Route:
         """Compile the means that come before a survey."""
 
-    def choose_stream(self, held: Held, given: Any) -> bool:
-        """Where the next calls are queued. False if this device has no streams."""
+    def choose_stream(self, held: Held, given: Any) -> None:
+        """Choose where the next calls are queued, if this device has streams."""
 
     def step(self, work: Work, counts: Counts) -> Receipt | None:
         """Every pass, and the counts, of a step that is all on this device, with no Python in between. A

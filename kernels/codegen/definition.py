@@ -315,6 +315,16 @@ class Algorithm:
         return (self.features & {"ema"}).union(name for name, slot in self.slots.items() if slot.wide)
 
     @lazy
+    def evaluation_slots(self) -> dict[str, bool]:
+        """The slots that can give the weights to evaluate with, best first, and whether each is an Anchor."""
+        own = {
+            name: isinstance(slot, Anchor)
+            for name, slot in self.slots.items()
+            if isinstance(slot, Average | Anchor)
+        }
+        return dict.fromkeys(self.features & {"ema"}, False) | own
+
+    @lazy
     def slots_by_rank(self) -> frozenset[str]:
         return frozenset(name for name, slot in self.slots.items() if isinstance(slot, Margin | Unfactored))
 

@@ -6,6 +6,7 @@ is what lets the loops vectorise.
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -16,7 +17,7 @@ from numba.extending import intrinsic
 from ..formats.blockwise import (
     BY_NAME,
 )
-from .intrinsics import F32, F64, I16, I32, I64, Builder, Compiled, Context, Value, on_gpu
+from .intrinsics import F32, F64, I16, I32, I64, Builder, Context, Value, on_gpu
 
 STORAGE = {
     "float64": F64,
@@ -269,5 +270,5 @@ def _like(typing_context: Any, model: Any, value: Any) -> Any:
     return model(model, value), lambda context, b, signature, given: context.cast(b, given[1], value, model)
 
 
-as_stored: Compiled = intrinsic(_as_stored)
-like: Compiled = intrinsic(_like)
+as_stored: Callable[[float, Any], float] = intrinsic(_as_stored)
+like: Callable[[float, float], float] = intrinsic(_like)

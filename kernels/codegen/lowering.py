@@ -336,9 +336,9 @@ class _Function:
 
     def place(self, node: ast.expr) -> Typed:
         """Return the address of a field or an element, with its annotation."""
-        address, owner = (
-            self.value(node.value) if isinstance(node, ast.Attribute | ast.Subscript) else (0, None)
-        )
+        if not isinstance(node, ast.Attribute | ast.Subscript):
+            raise Unsupported(f"an assignment to {ast.unparse(node)}")
+        address, owner = self.value(node.value)
         if isinstance(node, ast.Attribute) and is_record(owner) and hasattr(owner, node.attr):
             kind, offset = inspect.get_annotations(owner)[node.attr], I64(getattr(owner, node.attr).offset)
         elif isinstance(node, ast.Subscript) and get_origin(owner) is Pointer:

@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import math
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from .tables import Ledger
 from .warning import warn_user
 
 _LEDGER_CELLS = ctypes.sizeof(Ledger) // CELL
+Carried = Mapping[str, Mapping[str, float]]  # by path, then by name
 _LONG_RUN = 25  # A dynamic scale may skip 16 steps on its way down from 2**16.
 
 
@@ -63,12 +65,24 @@ class Counts:
                     self.in_flight.popleft()
                     self.warn_of_a_long_run()
 
-    def newest_ledger(self) -> Ledger:
-        """Changes nothing, so it needs no lock."""
+    @property
+    def steps(self) -> int:
+        """The applied steps that the host knows of."""
+        return int(self.ledger.steps)
+
+    def read(self, field: str) -> float:
+        """Return the newest value of one of the step counters. This changes nothing, so it needs no lock."""
         try:
-            return Ledger.from_buffer_copy(self.in_flight[-1].read()) if self.in_flight else self.ledger
+            newest = Ledger.from_buffer_copy(self.in_flight[-1].read()) if self.in_flight else self.ledger
         except IndexError:  # Another thread has just caught up.
-            return self.ledger
+            newest = self.ledger
+        value: float = getattr(newest, field)
+        return value
+
+    def write(self, **fields: float) -> None:
+        self.catch_up()
+        for field, value in fields.items():
+            setattr(self.ledger, field, value)
 
     def warn_of_a_long_run(self) -> None:
         if self.ledger.skips_in_a_row == _LONG_RUN:
@@ -80,3 +94,55 @@ class Counts:
 
     def _move_to(self, cells: NDArray[np.float64]) -> None:
         self.cells, self.ledger, self.address = cells, Ledger.from_buffer(cells.data), address_of(cells)
+
+
+class PathCounts(Counts):
+    """The counts of an optimizer, which knows its tensors by path."""
+
+    def __init__(
+        self,
+        by_path: Mapping[str, int],
+        carries: Sequence[str] = (),
+        carried: Carried | None = None,
+        **ledger: float,
+    ) -> None:
+        super().__init__(len(carries), **ledger)
+        self.counters: dict[str, int] = {}
+        self.known = set(by_path)  # the paths that have been stepped, or were loaded with a count
+        self._carries = carries
+        for path, count in by_path.items():
+            counter, own = self.counter(path), (carried or {}).get(path, {})
+            self.of_tensors[counter:][: 1 + self.carried] = [
+                count,
+                *(own.get(name, math.nan) for name in carries),
+            ]
+
+    def counter(self, path: str) -> int:
+        if path not in self.counters:
+            self.reserve((len(self.counters) + 1) * (1 + self.carried))
+            self.counters[path] = counter = len(self.counters) * (1 + self.carried)
+            if self.carried:  # In a Partition, it will never write those of the other parts.
+                self.catch_up()
+                self.of_tensors[counter + 1 :][: self.carried] = math.nan
+        return self.counters[path]
+
+    def carried_by(self, path: str) -> dict[str, float]:
+        values = self.of_tensors[self.counters[path] + 1 :][: self.carried].tolist() if self.of(path) else []
+        return {
+            name: value for name, value in zip(self._carries, values, strict=False) if not math.isnan(value)
+        }
+
+    def greatest_carried(self, name: str) -> float:
+        """NaN before the first step."""
+        self.catch_up()
+        rows = self.rows()
+        return float(np.fmax.reduce(rows[rows[:, 0] > 0, 1 + self._carries.index(name)], initial=math.nan))
+
+    def of(self, path: str) -> int:
+        self.catch_up()
+        return int(self.of_tensors[self.counters[path]]) if path in self.known else 0
+
+    def start_over(self, path: str) -> None:
+        if path in self.known:
+            self.catch_up()
+            self.of_tensors[self.counters[path]] = 0

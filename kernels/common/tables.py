@@ -12,6 +12,7 @@ MAX_SUMS = 3
 MEAN_OPERANDS = 4  # a parameter, a source, a residual and a target
 
 UPDATE, MEASURE, CLEAR, SURVEY, MARGINS, PASSES = range(6)
+ONLY_CPU = 1  # `Work.devices` when no GPU takes part
 WHOLE_STEP, ONLY_COUNT = -1, -2  # in place of one pass
 # When a finite gradient can become infinite on its way to the compute type.
 NEVER, IF_MAGNIFIED, ALWAYS = range(3)
@@ -179,3 +180,8 @@ class Work(Record):
     norms: Pointer[Norm]  # for the measure to fill, or null
     zero_grads: int
     overflows: int
+    made_count: int  # the jobs so far, while a step is making them
+    per_shape: int  # whether tensors in C order get a form for each shape
+    # The CPU's compiled step and its first argument, if the step needs no Python between its passes.
+    step_code: int
+    step_state: int

@@ -46,6 +46,11 @@ class Held(list[Any]):
         """By tensor: the values of Rows that are to be zeroed, of which the kernels see only sums."""
         return {}
 
+    @lazy
+    def summed_rows(self) -> dict[str, tuple[Any, Any]]:
+        """The distinct rows of each path whose gradient is `Rows`, and the summed gradient of each row."""
+        return {}
+
     def describe(self, value: Any, label: str, use: int = READ) -> Buffer:
         """Once a step, since each DLPack export may be other memory."""
         if use >= WRITE:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..common.dtypes import numpy_dtype
 from ..common.layout import Buffer
+from ..common.records import address_of as address_of
 
 _WRITE = 0x200
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(

@@ -11,19 +11,19 @@ from typing import cast
 from numpy import ndarray
 
 from ..codegen.cpython import PyType_IsSubtype, attribute_is, boolean, room, type_of
-from ..codegen.routines import inlined, routine
+from ..codegen.routines import call_address, checked, inlined, routine
 from ..common.layout import CPU
 from ..common.records import CELL, Object, Pointer, Record, record
-from ..common.tables import FIRST_SLOT, GRAD, PARAM, Job, Ledger
+from ..common.tables import FIRST_SLOT, GRAD, ONLY_CPU, PARAM, Job, Ledger, Work
 from ..interop.held import LOOK, READ, WRITE, WRITE_UNNOTICED
 from ..interop.known_types import OWN_ARRAY, how_to_read
 from ..interop.located import Reading
 from ..interop.reader import address_if_like, mix, model_of, read
-from .frame import ANOTHERS, OURS, UNASKED, Frame, Tensor
-from .rows import Rows
+from .frame import Frame, Tensor
 from .spans import check_overlap
 
 AGAIN = -1  # The plan's answer when it has changed the tensor's operands, in place of a form.
+ZEROS = ...  # a gradient that takes part in a dry run, but has no memory
 _READS, _WRITES = 1, 2  # What has moved since the last check for overlap.
 _GRAD, _REQUIRES_GRAD = map(sys.intern, ("grad", "requires_grad"))
 _SOME_ROWS = 0x524F5753
@@ -40,8 +40,8 @@ class Key(Record):
 
 
 @routine
-def begin(frame: Frame, plan: Object, held: Object) -> None:
-    frame.plan, frame.reader.held, frame.reader.stream = plan, held, 0
+def begin(frame: Frame, held: Object) -> None:
+    frame.reader.held, frame.reader.stream = held, 0
     frame.serial += 1
     frame.leaf_count = frame.last_type = frame.reader.torch_written = frame.reader.has_run_python = 0
 
@@ -67,7 +67,7 @@ def read_params(frame: Frame) -> None:
         if tensor.reading.address != address:
             frame.may_tie = True
             if tensor.is_followed and tensor.grad is not None:
-                frame.plan.param_moved(frame.leaves[leaf])
+                frame.warnings.param_moved(frame.leaves[leaf])
     if (
         (frame.may_tie or frame.leaf_count > frame.distinct_count)
         and frame.leaf_count > 1
@@ -104,14 +104,20 @@ def _find_ties(frame: Frame) -> None:
             continue
         tied, tensor.first_of_tie = True, by_address[place]
         first = frame.tensors[tensor.first_of_tie]
-        if frame.shares_state and not frame.plan.has_state(first.owner) and frame.plan.has_state(index):
+        if (
+            frame.shares_state
+            and not frame.dispatcher.has_state(first.owner)
+            and frame.dispatcher.has_state(index)
+        ):
             first.owner = index
-    for leaf in range(frame.leaf_count if tied else 0):
+    if not tied:
+        return
+    for leaf in range(frame.leaf_count):
         index = frame.leaves[leaf]
         tensor = frame.tensors[index]
         tensor.owner = frame.tensors[tensor.first_of_tie].owner
         if frame.shares_state and tensor.owner != index and tensor.agreed_owner != tensor.owner + 1:
-            frame.plan.check_tie(tensor.owner, index)
+            frame.dispatcher.check_tie(tensor.owner, index)
             tensor.agreed_owner = tensor.owner + 1
 
 
@@ -120,7 +126,7 @@ def _place(frame: Frame, job: Job, operand: int, address: int) -> None:
     """Jobs are written only where they differ from the last step's, which keeps them in a worker's cache."""
     if job.addresses[operand] != address:
         job.addresses[operand] = address
-        frame.moved |= _READS if operand == GRAD and not frame.work.zero_grads else _WRITES
+        frame.moved |= _READS if operand == GRAD and not frame.zero_grads else _WRITES
 
 
 @routine
@@ -129,7 +135,7 @@ def _read_operand(frame: Frame, tensor: Tensor, operand: int, value: Object, job
     param, reading, is_rows = tensor.reading, Reading(), operand == GRAD and tensor.row_indices
     use = WRITE_UNNOTICED if frame.borrows_state else WRITE
     if operand == GRAD:
-        use = WRITE if frame.work.zero_grads else READ
+        use = WRITE if frame.zero_grads else READ
     read(tensor.row_sums if is_rows else value, reading, frame.reader, use)
     _place(frame, job, operand, reading.address)
     key.lacks_address |= not reading.address
@@ -151,7 +157,7 @@ def _read_operand(frame: Frame, tensor: Tensor, operand: int, value: Object, job
 @inlined
 def _plain_key(frame: Frame, keeper: Tensor, param: Reading) -> int:
     """Of the form in which every operand is in C order, and has the parameter's dtype."""
-    return mix(mix(-1, keeper.template << 8 | keeper.state_count << 1 | frame.work.zero_grads), param.kind)
+    return mix(mix(-1, keeper.template << 8 | keeper.state_count << 1 | frame.zero_grads), param.kind)
 
 
 @inlined
@@ -164,7 +170,10 @@ def _fit(frame: Frame, index: int, tensor: Tensor, keeper: Tensor, job: Job, key
     """Read the operands. Returns their form, or AGAIN."""
     param, model = tensor.reading, model_of(tensor.param)
     key.digest = _plain_key(frame, keeper, param)
-    key.any_size, key.size = param.size != 0 and not param.strides and not frame.exact, param.size
+    key.any_size, key.size = (
+        param.size != 0 and not param.strides and not frame.parts[keeper.part].per_shape,
+        param.size,
+    )
     key.lacks_address = not param.address
     _place(frame, job, PARAM, param.address)
     address = param.address if frame.reads_only else address_if_like(tensor.grad, model)
@@ -191,8 +200,8 @@ def _fit(frame: Frame, index: int, tensor: Tensor, keeper: Tensor, job: Job, key
             is_settled = how_to_read(type_of(keeper.state[slot])) == OWN_ARRAY
     tensor.settled_for = outline if is_settled else 0
     digest = key.digest if key.any_size else _with_layout(key.digest, param)
-    if not tensor.form or frame.work.forms[tensor.form - 1].key != digest:
-        tensor.form = frame.plan.form_for(frame.reader.held, index, digest, key.any_size) + 1
+    if not tensor.form or frame.forms[tensor.form - 1].key != digest:
+        tensor.form = frame.dispatcher.form_for(frame.reader.held, index, digest, key.any_size) + 1
     return tensor.form - 1
 
 
@@ -201,31 +210,29 @@ def _ask_autograd(frame: Frame, index: int, tensor: Tensor) -> None:
     if type_of(tensor.param) is not tensor.learner_type:  # Rebound to one that may lack these attributes.
         tensor.may_freeze = tensor.own_gradient = 0
     if tensor.may_freeze and attribute_is(tensor.param, _REQUIRES_GRAD, boolean(False)):
-        frame.plan.is_frozen(index)
+        frame.warnings.is_frozen(index)
     if tensor.grad is tensor.own_gradient and not attribute_is(tensor.param, _GRAD, tensor.grad):
-        frame.plan.gradient_differs(index)
+        frame.warnings.gradient_differs(index)
 
 
 @routine
-def _make_job(frame: Frame, index: int, tensor: Tensor, job: Job) -> None:
-    keeper, key, number = frame.tensors[tensor.owner] if frame.shares_state else tensor, Key(), AGAIN
-    if not keeper.ready:
-        frame.plan.adopt(frame.reader.held, index)
+def _make_job(frame: Frame, work: Work, index: int, keeper: Tensor, job: Job) -> None:
+    tensor, key, number = frame.tensors[index], Key(), AGAIN
     tensor.row_indices, kind = 0, type_of(tensor.grad)
-    if kind is not ndarray and frame.shares_state and PyType_IsSubtype(kind, Rows):
-        frame.plan.sum_rows(frame.reader.held, index)
+    if kind is not ndarray and frame.rows_type and PyType_IsSubtype(kind, frame.rows_type):
+        frame.dispatcher.sum_rows(frame.reader.held, index)
     while number == AGAIN:
         number = _fit(frame, index, tensor, keeper, job, key)
     if tensor.may_freeze or tensor.grad is tensor.own_gradient:
         _ask_autograd(frame, index, tensor)
-    form = frame.work.forms[number]
+    form = frame.forms[number]
     if tensor.row_indices:
-        frame.moved |= _WRITES if frame.work.zero_grads else _READS
+        frame.moved |= _WRITES if frame.zero_grads else _READS
     size = form.size if form.size >= 0 else key.size * form.parts
     if job.form != number or job.size != size:
         frame.moved |= _READS if job.form == number and tensor.row_indices else _WRITES
         job.form, job.size = number, size
-        frame.work.version += 1
+        work.version += 1
     alike = job.tensor == index and job.group == keeper.group and job.counter == keeper.counter
     if (
         not alike
@@ -240,53 +247,69 @@ def _make_job(frame: Frame, index: int, tensor: Tensor, job: Job) -> None:
             form.in_float64,
         )
         job.noise_key, job.row_indices = keeper.noise_key, tensor.row_indices
-    for operand in range(form.operand_count if size and (key.lacks_address or form.device != CPU) else 0):
-        address = job.addresses[operand]
-        if not address or (form.device != CPU and address & form.operands[operand].itemsize - 1):
-            frame.plan.refuse_address(frame.reader.held, index, operand)
+    if size and (key.lacks_address or form.device != CPU):
+        for operand in range(form.operand_count):
+            address = job.addresses[operand]
+            if not address or (form.device != CPU and address & form.operands[operand].itemsize - 1):
+                frame.dispatcher.refuse_address(frame.reader.held, index, operand)
 
 
 @routine
 def _repeats(frame: Frame, job: Job, earlier: Job) -> bool:
-    counts = cast(Pointer[float], frame.work.ledger + sizeof(Ledger))
+    counts = cast(Pointer[float], frame.parts[0].ledger + sizeof(Ledger))
     same = job.form == earlier.form and job.size == earlier.size
-    for operand in range(frame.work.forms[job.form].operand_count):
+    for operand in range(frame.forms[job.form].operand_count):
         same &= job.addresses[operand] == earlier.addresses[operand]
     return same and (frame.shares_state != 0 or counts[job.counter] == counts[earlier.counter])
 
 
 @routine
 def make_jobs(frame: Frame) -> None:
-    """One for each leaf that has a gradient, but for a tied weight that repeats another's exactly."""
-    work, count, devices, overflows = frame.work, 0, 0, 0
+    """Give each leaf that has a gradient a job in its part, unless it repeats a tied weight's exactly."""
     frame.moved = 0
+    for part in range(frame.part_count):
+        work = frame.parts[part]
+        work.made_count = work.devices = work.overflows = 0
+        work.zero_grads = frame.zero_grads
     for leaf in range(frame.leaf_count):
         index = frame.leaves[leaf]
         tensor = frame.tensors[index]
         if tensor.grad is None and frame.skips_none:
             continue
-        if frame.is_part and tensor.claim == UNASKED:
-            tensor.claim = OURS if frame.plan.claims(index) else ANOTHERS
-        if tensor.claim == ANOTHERS:
-            continue
         owner = frame.tensors[tensor.owner]
-        is_second = owner.job_serial == frame.serial
+        keeper = owner if frame.shares_state else tensor
+        if not keeper.ready:
+            frame.dispatcher.adopt(frame.reader.held, index)
+        work, is_second = frame.parts[keeper.part], owner.job_serial == frame.serial
         if (
             is_second
             and frame.shares_state
             and tensor.grad is frame.tensors[work.jobs[owner.job].tensor].grad
         ):
             continue
-        job = work.jobs[count]
-        _make_job(frame, index, tensor, job)
-        form = work.forms[job.form]
+        job = work.jobs[work.made_count]
+        _make_job(frame, work, index, keeper, job)
         if is_second and _repeats(frame, job, work.jobs[owner.job]):
             continue
-        owner.job_serial, owner.job = frame.serial, count
-        devices |= (job.size != 0) << form.device + 1
-        overflows, count = max(overflows, form.overflows), count + 1
-    if count != work.job_count:
-        frame.moved, work.version = _WRITES, work.version + 1
-    work.job_count, work.devices, work.overflows = count, devices, overflows
+        form = frame.forms[job.form]
+        owner.job_serial, owner.job = frame.serial, work.made_count
+        work.devices |= (job.size != 0) << form.device + 1
+        work.overflows, work.made_count = max(work.overflows, form.overflows), work.made_count + 1
+    for part in range(frame.part_count):
+        work = frame.parts[part]
+        if work.made_count != work.job_count:
+            frame.moved, work.job_count, work.version = _WRITES, work.made_count, work.version + 1
     if frame.moved and not frame.reads_only:
         check_overlap(frame, frame.moved & _WRITES != 0)
+
+
+@routine
+def run_at_once(frame: Frame) -> bool:
+    """Run a step of one part with no return to Python, if it is all on the CPU. Return whether it ran."""
+    work = frame.parts[0]
+    if not work.step_code or work.devices != ONLY_CPU:
+        return False
+    if frame.reader.torch_written or frame.reader.has_run_python:
+        frame.reader.held.before_writing()
+    checked(call_address(work.step_code, work.step_state, work))
+    return True

@@ -12,7 +12,7 @@ import numpy as np
 import optree
 
 from ..interop.buffers import describe, is_buffer
-from .walk import DICT, HOLDER, LEAF, NO_ROOT, OTHER_BRANCH, SEQUENCE
+from .walk import DICT, HOLDER, LEAF, NO_ROOT, OTHER_BRANCH, OWN_GRADIENTS as OWN_GRADIENTS, SEQUENCE
 
 _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, array.array, range)
 _SETTINGS = (int, str, type, enum.Enum, np.dtype, np.ufunc, types.FunctionType, types.BuiltinFunctionType)

@@ -14,33 +14,15 @@ from ..formats.blockwise import (
     format_of,
     state_dtype_of,
 )
-from ..hyperparams import Flags
 from . import checks, factors
 from .geometry import gaps, line_up
-
-
-class Template(NamedTuple):
-    """What a tensor's options settle about its kernel, before its arrays are known."""
-
-    slots: tuple[str, ...] = ()
-    rounding: str = "nearest"
-    flags: Flags = Flags()
-    untyped: str | None = None  # the dtype to read memory as, if it has none
-    has_step: bool = True
-
-    @property
-    def state(self) -> tuple[str, ...]:
-        """The operands between the gradient and any residual."""
-        return (*self.slots, "ema") if self.flags.ema else self.slots
+from .state import needs_residual
+from .tables import Template
 
 
 class Named(NamedTuple):
     buffer: Buffer
     label: str
-
-
-def is_compensated(template: Template, param: Layout) -> bool:
-    return template.rounding == "compensated" and param.dtype in HALVES
 
 
 def checked_variant(
@@ -79,7 +61,7 @@ def checked_variant(
     is_by_chance = quantized or (template.rounding == "compensated" and dtypes[-1] in HALVES)
     if is_by_chance and not template.has_step:
         raise TypeError(f"{narrow[0][1]} is rounded stochastically, which needs step= (counted from 1)")
-    if is_compensated(template, param):
+    if needs_residual(template.rounding, param):
         if len(layouts) == FIRST_SLOT + len(template.state):
             raise ValueError(f'rounding="compensated" needs residual=, int16 zeros in the shape of {label}')
         checks.check_residual(*layouts[-1], param)

@@ -1,13 +1,47 @@
-"""The records that a plan's routines work on."""
+"""The records that a dispatcher's routines work on, and the Python methods that they may call."""
 
-from typing import Annotated
+from typing import Annotated, NoReturn, Protocol
 
 from ..common.records import Int32, Object, Pointer, Record, UInt8, record
-from ..common.tables import MAX_SLOTS, Work
+from ..common.tables import MAX_SLOTS, Form, Work
 from ..interop.located import Reading
 from ..interop.reader import Reader
 
-UNASKED, OURS, ANOTHERS = range(3)
+
+class DispatcherCalls(Protocol):
+    """What routines ask of the dispatcher. Tensors go by their index in the table of tensors."""
+
+    def adopt(self, held: Object, index: int) -> None: ...
+    def has_state(self, index: int) -> bool: ...
+    def check_tie(self, owner: int, index: int) -> None: ...
+    def sum_rows(self, held: Object, index: int) -> None: ...
+    def form_for(self, held: Object, index: int, key: int, any_size: int) -> int: ...
+    def refuse_address(self, held: Object, index: int, operand: int) -> NoReturn: ...
+    def check_overlap(self, held: Object) -> None: ...
+
+
+class TreeCalls(Protocol):
+    """What the walk over two trees asks of the index of paths."""
+
+    def classify(self, value: Object) -> int: ...
+    def as_dict(self, held: Object, branch: Object, side: int) -> int: ...
+    def child(self, parent: int, key: Object) -> int: ...
+    def item(self, parent: int, position: int) -> int: ...
+    def refuse_root(self, side: int, tree: Object) -> NoReturn: ...
+    def refuse_leaf(self, index: int, leaf: Object) -> NoReturn: ...
+    def refuse_cycle(self, side: int) -> NoReturn: ...
+    def refuse_repeated_path(self, side: int, index: int) -> NoReturn: ...
+    def refuse_lone_array(self, side: int) -> NoReturn: ...
+    def refuse_missing_gradient(self, index: int) -> NoReturn: ...
+    def refuse_stray_gradient(self) -> NoReturn: ...
+
+
+class WarningCalls(Protocol):
+    """The signs of a likely mistake that routines report."""
+
+    def param_moved(self, index: int) -> None: ...
+    def gradient_differs(self, index: int) -> None: ...
+    def is_frozen(self, index: int) -> None: ...
 
 
 @record
@@ -35,7 +69,7 @@ class Tensor(Record):
     state_count: UInt8
     is_followed: UInt8  # whether the plan wants to hear when the parameter moves
     may_freeze: UInt8
-    claim: UInt8  # in a plan that is one part of several: UNASKED, OURS or ANOTHERS
+    part: Int32  # which of the step's algorithms updates it
     template: Int32
     group: Int32
     counter: Int32
@@ -49,6 +83,7 @@ class Tensor(Record):
     first_item: Int32  # the child that came first last time, or 0
     children: Object  # a dict from keys to tensors, or null
     learner_type: Object
+    adopted_serial: int
     first_of_tie: Int32
     agreed_owner: Int32  # the last whose options were compared with its own, plus 1
     # With row indices: the summed gradient, and the bytes that zero_grads will clear.
@@ -59,10 +94,16 @@ class Tensor(Record):
 
 @record
 class Frame(Record):
-    """All that changes from step to step. Routines fill it, and call `plan` for what is new to them."""
+    """All that changes from step to step. Routines fill it, and call Python for what is new to them."""
 
-    work: Work
-    plan: Object
+    parts: Pointer[Work]  # one for each algorithm: only a Partition has several
+    part_count: int
+    forms: Pointer[Form]
+    dispatcher: DispatcherCalls
+    tree: TreeCalls
+    warnings: WarningCalls
+    rows_type: Object  # the class `Rows`, or null if gradients cannot be given so
+    zero_grads: int
     reader: Reader
     serial: int
     tensors: Pointer[Tensor]
@@ -78,13 +119,11 @@ class Frame(Record):
 
     shares_state: int  # whether tied tensors use their owner's state, or bring their own
     borrows_state: int  # whether someone else keeps it alive, and out of autograd's sight
-    is_part: int  # whether other plans step some of the paths
     skips_none: int  # whether a gradient of None leaves its tensor out, or is an error
     reads_only: int
     keeps_params: int  # whether the step leaves them as they are
     has_own_gradients: int  # whether this step's leaves bring them, in attributes
     has_sums: int  # whether this step's gradients are a flat dict, of some of the paths
-    exact: int  # whether tensors in C order get a form for each shape
 
     # False while the leaves are those of the last step, at the same addresses, and no two had one address.
     may_tie: int
@@ -94,8 +133,3 @@ class Frame(Record):
     span_memory: Object  # a bytearray
     spans: int  # those that the last step wrote, in order
     span_count: int
-
-    # The back end's compiled step, if it has one and the step is all on `step_devices`.
-    step_code: int
-    step_state: int
-    step_devices: int

@@ -10,7 +10,7 @@ from typing import cast
 from ..codegen.cpython import room
 from ..codegen.routines import routine
 from ..common.records import Pointer, Record, record
-from ..common.tables import GRAD, MAX_OPERANDS, Job
+from ..common.tables import GRAD, MAX_OPERANDS, Job, Work
 from .frame import Frame
 
 _SOLID = -1
@@ -26,7 +26,7 @@ class Span(Record):
 
 @routine
 def _span_of(frame: Frame, job: Job, place: int, span: Span) -> None:
-    operand, address = frame.work.forms[job.form].operands[place], job.addresses[place]
+    operand, address = frame.forms[job.form].operands[place], job.addresses[place]
     span.low = address + operand.low
     span.high = address + (operand.high if operand.high else job.size * operand.itemsize)
     span.operand = job.form * MAX_OPERANDS + place if operand.period else _SOLID
@@ -37,8 +37,8 @@ def _interleave(frame: Frame, one: Span, other: Span) -> bool:
     """Whether each keeps to the other's gaps, as two blocks of columns of one matrix do."""
     if one.operand == _SOLID or other.operand == _SOLID:
         return False
-    first = frame.work.forms[one.operand // MAX_OPERANDS].operands[one.operand % MAX_OPERANDS]
-    second = frame.work.forms[other.operand // MAX_OPERANDS].operands[other.operand % MAX_OPERANDS]
+    first = frame.forms[one.operand // MAX_OPERANDS].operands[one.operand % MAX_OPERANDS]
+    second = frame.forms[other.operand // MAX_OPERANDS].operands[other.operand % MAX_OPERANDS]
     period, rest, shift = first.period, second.period, other.low - one.low
     while rest != period and rest:
         period, rest = rest, period % rest
@@ -68,27 +68,31 @@ def sort_spans(source: Pointer[Span], target: Pointer[Span], count: int) -> Poin
 
 
 @routine
-def _writes_may_meet(frame: Frame) -> bool:
-    work, count = frame.work, 0
-    most = 1
-    for number in range(work.job_count):
-        most += work.forms[work.jobs[number].form].operand_count + 1
-    spans = cast(Pointer[Span], room(frame.span_memory, 2 * most * sizeof(Span)))
+def _list_writes(frame: Frame, work: Work, spans: Pointer[Span], count: int) -> int:
+    """Add the spans that one part writes after the first `count`, and return how many there are then."""
     for number in range(work.job_count):
         job = work.jobs[number]
-        form, tensor = work.forms[job.form], frame.tensors[job.tensor]
+        form, tensor = frame.forms[job.form], frame.tensors[job.tensor]
         for place in range(form.operand_count):
             # A table counts as written even in a step that names none of its rows.
             if form.operands[place].written and (job.size or form.operands[place].high):
                 _span_of(frame, job, place, spans[count])
                 count += 1
         if job.row_indices and tensor.cleared_high:
-            spans[count].low, spans[count].high, spans[count].operand = (
-                tensor.cleared_low,
-                tensor.cleared_high,
-                _SOLID,
-            )
-            count += 1
+            span, count = spans[count], count + 1
+            span.low, span.high, span.operand = tensor.cleared_low, tensor.cleared_high, _SOLID
+    return count
+
+
+@routine
+def _writes_may_meet(frame: Frame) -> bool:
+    most, count = 1, 0
+    for part in range(frame.part_count):
+        for number in range(frame.parts[part].job_count):
+            most += frame.forms[frame.parts[part].jobs[number].form].operand_count + 1
+    spans = cast(Pointer[Span], room(frame.span_memory, 2 * most * sizeof(Span)))
+    for part in range(frame.part_count):
+        count = _list_writes(frame, frame.parts[part], spans, count)
     ordered, reach = sort_spans(spans, cast(Pointer[Span], spans + most * sizeof(Span)), count), 0
     frame.spans, frame.span_count = ordered, count
     for number in range(count):
@@ -103,9 +107,9 @@ def _writes_may_meet(frame: Frame) -> bool:
 
 
 @routine
-def _reads_may_meet(frame: Frame) -> bool:
-    work, spans, count, read = frame.work, cast(Pointer[Span], frame.spans), frame.span_count, Span()
-    for number in range(work.job_count if count else 0):
+def _reads_may_meet(frame: Frame, work: Work) -> bool:
+    spans, count, read = cast(Pointer[Span], frame.spans), frame.span_count, Span()
+    for number in range(work.job_count):
         job = work.jobs[number]
         form = work.forms[job.form]
         if not job.size or form.operand_count <= GRAD or form.operands[GRAD].written:
@@ -124,5 +128,8 @@ def _reads_may_meet(frame: Frame) -> bool:
 
 @routine
 def check_overlap(frame: Frame, writes_moved: bool) -> None:
-    if (writes_moved and _writes_may_meet(frame)) or _reads_may_meet(frame):
-        frame.plan.check_overlap(frame.reader.held)
+    may_meet = writes_moved and _writes_may_meet(frame)
+    for part in range(frame.part_count):
+        may_meet = may_meet or (frame.span_count != 0 and _reads_may_meet(frame, frame.parts[part]))
+    if may_meet:
+        frame.dispatcher.check_overlap(frame.reader.held)

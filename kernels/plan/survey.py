@@ -1,4 +1,4 @@
-"""A plan that checks two trees as a step would and says where their arrays are, but updates nothing.
+"""A dry run: it checks two trees as a step would and says where their arrays are, but updates nothing.
 
 It lists the tensors by path, so that processes with the same paths agree on the order.
 """
@@ -11,15 +11,13 @@ from numpy.typing import NDArray
 from ..codegen.routines import entry, routine
 from ..common.counts import Counts
 from ..common.layout import Layout
-from ..common.records import Object, Pointer, Record, address_of, object_at, record
+from ..common.records import Object, Pointer, Record, address_of, record
 from ..common.tables import GRAD, PARAM
 from ..interop.held import WRITE, Held
 from ..interop.reader import read
-from .admission import make_jobs
-from .forms import Template
+from .admission import ZEROS, make_jobs
+from .dispatcher import Dispatcher, StateSource
 from .frame import Frame
-from .plan import ZEROS
-from .trees import TreePlan
 
 Array = NDArray[Any]
 
@@ -52,8 +50,8 @@ def _list_leaves(frame: Frame, lists: _Lists) -> None:
 
 
 @routine
-def _list_jobs(frame: Frame, lists: _Lists, plan: Object, held: Object, wanted: Pointer[int]) -> None:
-    frame.plan, frame.reader.held, count = plan, held, 0
+def _list_jobs(frame: Frame, lists: _Lists, held: Object, wanted: Pointer[int]) -> None:
+    frame.reader.held, count = held, 0
     for leaf in range(frame.leaf_count):
         if wanted[leaf] and not lists.present[leaf]:
             tensor = frame.tensors[lists.leaves[leaf]]
@@ -63,7 +61,7 @@ def _list_jobs(frame: Frame, lists: _Lists, plan: Object, held: Object, wanted: 
     for leaf in range(frame.leaf_count):
         tensor = frame.tensors[lists.leaves[leaf]]
         if tensor.job_serial == frame.serial:
-            job = frame.work.jobs[tensor.job]
+            job = frame.parts[0].jobs[tensor.job]
             lists.job_owners[count], lists.job_forms[count] = lists.leaves[leaf], job.form
             lists.params[count], lists.grads[count], count = (
                 job.addresses[PARAM],
@@ -72,45 +70,55 @@ def _list_jobs(frame: Frame, lists: _Lists, plan: Object, held: Object, wanted: 
             )
 
 
-class Survey(TreePlan):
-    """The arrays that it returns last until its next step."""
+class Inspection:
+    """It takes only dense gradients on the CPU. The arrays that it returns last until its next step."""
 
-    def __init__(self) -> None:
-        super().__init__(None, Counts(), guarded=False)
-        self.frame.exact = True
-        self.template_number(Template())
+    def __init__(self, source: StateSource, user: str) -> None:
+        """`user` names, in error messages, what refuses other gradients."""
+        self.dispatcher = dispatcher = Dispatcher([None], Counts(), source)
+        self._tables, self._work, self.paths = (
+            dispatcher.tables,
+            dispatcher.tables.parts[0].work,
+            dispatcher.tables.paths,
+        )
+        dispatcher.only_dense_on_cpu_for, self._work.per_shape = user, True
         self._lists = _Lists()
-
-    def adopt(self, held: Held, index: int) -> None:
-        self.tensors[self.tensors[index].owner].ready = True
 
     def list_leaves(self, held: Held, params: Any, grads: Any, zero_grads: bool) -> tuple[Array, Array]:
         """Two rows, of the leaves and of their owners; and whether each owns a weight that has a gradient."""
-        self.fill(held, params, grads, zero_grads, with_jobs=False)
+        self.dispatcher.fill(held, params, grads, zero_grads, with_jobs=False)
         if self._lists.path_count != len(self.paths):
             self._cells = np.zeros((len(_Lists.__annotations__) - 1, len(self.paths)), np.int64)
             self._cells[0] = np.argsort(np.array(self.paths, object))
             self._lists = _Lists(len(self.paths), *map(address_of, self._cells))
             self._lists_address = address_of(self._lists)
-        entry(_list_leaves)(self.address, self._lists_address)
-        return self._cells[1:3, : self.frame.leaf_count], self._cells[3, : self.frame.leaf_count]
+        entry(_list_leaves)(self.dispatcher.address, self._lists_address)
+        return self._cells[1:3, : self._tables.frame.leaf_count], self._cells[
+            3, : self._tables.frame.leaf_count
+        ]
 
     def list_jobs(self, held: Held, wanted: NDArray[np.int64]) -> tuple[Array, Array]:
         """Two rows, of the owners and their forms; and two of the parameters' and the gradients' addresses.
 
         A leaf that is `wanted` gets a job even if it has no gradient.
         """
-        entry(_list_jobs)(self.address, self._lists_address, self, held, address_of(wanted))
-        return self._cells[4:6, : self.work.job_count], self._cells[6:, : self.work.job_count]
+        entry(_list_jobs)(self.dispatcher.address, self._lists_address, held, address_of(wanted))
+        return self._cells[4:6, : self._work.job_count], self._cells[6:, : self._work.job_count]
+
+    @property
+    def form_count(self) -> int:
+        return len(self.dispatcher.forms.layouts)
 
     def layouts(self, form: int) -> tuple[Layout, Layout | None]:
-        """Of the parameter and the gradient."""
-        layouts = self.form_layouts[form]
+        """Return the layouts of the parameter and of any gradient."""
+        layouts = self.dispatcher.forms.layouts[form]
         return layouts[PARAM], layouts[GRAD] if len(layouts) > GRAD else None
 
-    def leaf(self, index: int, operand: int) -> Any:
-        return object_at(self.tensors[index].grad if operand == GRAD else self.tensors[index].param)
+    def arrays(self, owner: int) -> tuple[Any, Any]:
+        """Return the parameter and the gradient of an owner's task, which may be those of a tied leaf."""
+        leaf = self._tables.parts[0].jobs[self._tables.tensors[owner].job].tensor
+        return self._tables.param(leaf), self._tables.grad(leaf)
 
-    def stepped_as(self, owner: int) -> int:
-        """The leaf whose arrays an owner's job has."""
-        return self.jobs[self.tensors[owner].job].tensor
+    def clear_gradients(self, held: Held) -> None:
+        self.dispatcher.choose_streams(held, None)
+        self.dispatcher.runner.clear()

@@ -5,9 +5,10 @@ from typing import Any
 
 from ..common.records import object_at
 from ..interop.buffers import describe, is_torch
-from .frame import Tensor
+from .frame import WarningCalls
+from .tables import Tables
 
-MESSAGES = {
+_MESSAGES = {
     "shared": "the paths {} have gone back to arrays that they had before, so several arrays share one "
     "state; step them together in one list or dict, under names of their own, or with an optimizer each",
     "stale": "the gradients bound or passed for {} were those parameters' .grad, but are not any more, as "
@@ -61,26 +62,47 @@ class _History:
         return self._deaths < _DEATHS and len(self._owners) < _MOST_ARRAYS
 
 
-class Suspicions:
-    def __init__(self) -> None:
+class Suspicions(WarningCalls):
+    def __init__(self, tables: Tables) -> None:
+        self._paths, self._tensors, self._tables = tables.paths, tables.tensors, tables
         self.is_on = True
         self.found: dict[str, list[str]] = {}  # paths, by the key of their message
         self._histories: dict[str, _History] = {}
         self._learners: dict[str, weakref.ref[Any]] = {}
         self.gradients: dict[str, weakref.ref[Any]] = {}  # Whoever outlasts a plan may hand these on.
 
-    def meet(self, path: str, tensor: Tensor, has_state: bool, brings_gradient: bool) -> None:
+    def take(self, given_already: set[str]) -> list[str]:
+        """Return a message for each new finding, and add it to `given_already`."""
+        messages = []
+        while self.found:
+            kind, paths = self.found.popitem()
+            if new := [path for path in paths if f"{kind} {path}" not in given_already]:
+                given_already.update(f"{kind} {path}" for path in new)
+                messages.append(_MESSAGES[kind].format(new[:5]))
+        return messages
+
+    def note_gradients(self) -> None:
+        """Start watching this step's gradients, which will be passed again."""
+        for index in self._tables.leaves():
+            self._note_gradient(index)
+
+    def meet(self, index: int, has_state: bool, brings_gradient: bool) -> None:
+        """Start looking out for mistakes with a tensor that has just been given its state."""
+        if not self.is_on:
+            return
+        path, tensor = self._paths[index], self._tensors[index]
         param = object_at(tensor.param)
         if has_state and path not in self._histories:
             self._histories[path] = _History()
-            self.param_moved(path, tensor)
+            self.param_moved(index)
         if brings_gradient:  # Then that is never stale, nor that of a frozen layer.
             return
         if is_torch(param) and (getattr(param, "requires_grad", False) or _is_parameter(param)):
             self._learners[path], tensor.may_freeze = weakref.ref(param), True
-        self.note_gradient(path, tensor)
+        self._note_gradient(index)
 
-    def note_gradient(self, path: str, tensor: Tensor) -> None:
+    def _note_gradient(self, index: int) -> None:
+        path, tensor = self._paths[index], self._tensors[index]
         param, grad = object_at(tensor.param), object_at(tensor.grad)
         if tensor.learner_type != id(type(param)):
             tensor.learner_type, tensor.may_freeze = id(type(param)), tensor.may_freeze and is_torch(param)
@@ -88,7 +110,8 @@ class Suspicions:
         if is_torch(param) and type(grad).__weakrefoffset__ and (was_own or _is_own_gradient(param, grad)):
             self.gradients[path], tensor.own_gradient = weakref.ref(grad), id(grad)
 
-    def param_moved(self, path: str, tensor: Tensor) -> None:
+    def param_moved(self, index: int) -> None:
+        path, tensor = self._paths[index], self._tensors[index]
         history, tensor.is_followed = self._histories[path], False
         if tensor.reading.size:
             owner, place = _memory_of(object_at(tensor.param), tensor.reading.address)
@@ -97,7 +120,8 @@ class Suspicions:
                 return
         tensor.is_followed = history.is_worth_keeping
 
-    def gradient_differs(self, path: str, tensor: Tensor) -> None:
+    def gradient_differs(self, index: int) -> None:
+        path, tensor = self._paths[index], self._tensors[index]
         grad = object_at(tensor.grad)
         if self.gradients[path]() is not grad:  # Another object, where that one was.
             tensor.own_gradient = 0
@@ -105,7 +129,8 @@ class Suspicions:
             tensor.own_gradient = 0
             self.found.setdefault("stale", []).append(path)
 
-    def is_frozen(self, path: str, tensor: Tensor) -> None:
+    def is_frozen(self, index: int) -> None:
+        path, tensor = self._paths[index], self._tensors[index]
         param = object_at(tensor.param)
         if self._learners[path]() is not param and not _is_parameter(param):
             tensor.may_freeze = False

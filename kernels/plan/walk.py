@@ -48,7 +48,7 @@ def _role_of(frame: Frame, value: Object) -> int:
     if kind is not frame.last_type:
         known = PyDict_GetItem(frame.containers, kind)
         if not known:
-            return cast(int, frame.plan.classify(value))
+            return frame.tree.classify(value)
         frame.last_type, frame.last_role = kind, PyLong_AsLongLong(known)
     return frame.last_role
 
@@ -57,7 +57,7 @@ def _role_of(frame: Frame, value: Object) -> int:
 def _take_leaf(frame: Frame, side: int, index: int, value: Object) -> None:
     tensor = frame.tensors[index]
     if (tensor.param_serial if side == PARAMS else tensor.grad_serial) == frame.serial:
-        frame.plan.refuse_repeated_path(side, index)
+        frame.tree.refuse_repeated_path(side, index)
     if side == PARAMS:
         tensor.param_serial, tensor.param = frame.serial, value
         frame.may_tie |= frame.leaves[frame.leaf_count] != index
@@ -80,7 +80,7 @@ def _take_with_gradient(frame: Frame, index: int, leaf: Object, role: int) -> No
     else:
         grad = optional_attribute(leaf, _GRAD)
         if not grad:
-            frame.plan.refuse_leaf(index, leaf)
+            frame.tree.refuse_leaf(index, leaf)
         if _role_of(frame, hold(held, grad)) == HOLDER:
             grad = hold(held, PyObject_GetAttr(grad, _DATA))
     _take_leaf(frame, PARAMS, index, hold(held, PyObject_GetAttr(leaf, _DATA)) if role == HOLDER else leaf)
@@ -112,7 +112,7 @@ def _look_up(frame: Frame, parent: int, previous: int, key: Object) -> int:
         key = hold(frame.reader.held, PyObject_Str(key))
     children = frame.tensors[parent].children
     known = PyDict_GetItem(children, key) if children else children
-    index = PyLong_AsLongLong(known) if known else cast(int, frame.plan.child(parent, key))
+    index = PyLong_AsLongLong(known) if known else frame.tree.child(parent, key)
     return _follows(frame, parent, previous, index)
 
 
@@ -130,17 +130,17 @@ def _item(frame: Frame, parent: int, previous: int, position: int) -> int:
     guess = frame.tensors[previous].next_item if previous else frame.tensors[parent].first_item
     if frame.tensors[guess].position == position + 1 and frame.tensors[guess].parent == parent:
         return guess
-    return _follows(frame, parent, previous, frame.plan.item(parent, position))
+    return _follows(frame, parent, previous, frame.tree.item(parent, position))
 
 
 @routine
 def _walk(frame: Frame, side: int, parent: int, branch: Object, role: int, depth: int) -> None:
     """Over a copy, which keeps the leaves alive and which no other thread can change."""
     if depth > _DEEPEST:
-        frame.plan.refuse_cycle(side)
+        frame.tree.refuse_cycle(side)
     held, out, index = frame.reader.held, Out(), 0
     if role == OTHER_BRANCH:
-        branch = cast(Object, frame.plan.as_dict(held, branch, side))
+        branch = cast(Object, frame.tree.as_dict(held, branch, side))
     else:
         branch = hold(held, PyDict_Copy(branch) if role == DICT else PySequence_Tuple(branch))
     out.number[0], length = 0, PyObject_Size(branch)
@@ -163,7 +163,7 @@ def _walk_root(frame: Frame, side: int, tree: Object) -> bool:
     role = _role_of(frame, tree)
     PyList_Append(frame.reader.held, tree)
     if role == NO_ROOT:
-        frame.plan.refuse_root(side, tree)
+        frame.tree.refuse_root(side, tree)
     elif role < NO_ROOT:
         _take(frame, side, ROOT if side == GRADS and tree is None else _item(frame, ROOT, 0, 0), tree, role)
     else:
@@ -172,9 +172,9 @@ def _walk_root(frame: Frame, side: int, tree: Object) -> bool:
 
 
 @routine
-def _pair(frame: Frame) -> None:
-    """A None may stand for a whole branch."""
-    for leaf in range(frame.leaf_count if frame.paired_count + frame.idle_count < frame.leaf_count else 0):
+def _pair_the_rest(frame: Frame) -> None:
+    """Give None to each leaf that has no gradient of its own, if a None stands for its whole branch."""
+    for leaf in range(frame.leaf_count):
         tensor = frame.tensors[frame.leaves[leaf]]
         if tensor.grad_serial == frame.serial:
             continue
@@ -184,18 +184,14 @@ def _pair(frame: Frame) -> None:
         branch = frame.tensors[above]
         is_missing = branch.grad_serial != frame.serial or branch.grad is not None
         if is_missing and tensor.param is not None and not frame.has_sums:
-            frame.plan.refuse_missing_gradient(frame.leaves[leaf])
+            frame.tree.refuse_missing_gradient(frame.leaves[leaf])
         tensor.grad = None
-    if frame.paired_count != frame.grad_count:
-        frame.plan.refuse_stray_gradient()
 
 
 @routine
-def fill(
-    frame: Frame, plan: Object, held: Object, params: Object, grads: Object, zero_grads: int, with_jobs: int
-) -> None:
-    begin(frame, plan, held)
-    frame.work.zero_grads = zero_grads
+def fill(frame: Frame, held: Object, params: Object, grads: Object, zero_grads: int, with_jobs: int) -> None:
+    begin(frame, held)
+    frame.zero_grads = zero_grads
     frame.grad_count = frame.paired_count = frame.idle_count = 0
     params_are_lone = _walk_root(frame, PARAMS, params)
     if frame.has_sums:
@@ -205,8 +201,11 @@ def fill(
         and _walk_root(frame, GRADS, grads) != params_are_lone
         and grads is not None
     ):
-        frame.plan.refuse_lone_array(PARAMS if params_are_lone else GRADS)
-    _pair(frame)
+        frame.tree.refuse_lone_array(PARAMS if params_are_lone else GRADS)
+    if frame.paired_count + frame.idle_count < frame.leaf_count:
+        _pair_the_rest(frame)
+    if frame.paired_count != frame.grad_count:
+        frame.tree.refuse_stray_gradient()
     read_params(frame)
     if with_jobs:
         make_jobs(frame)

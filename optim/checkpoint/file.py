@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.interface import BlockArray, blockwise, describe, numpy_dtype
+from ...kernels.interface import BlockArray, blockwise, describe, dtypes
 from .drafts import File, replacing
 from .state_dicts import as_complex, as_reals, host_array
 
@@ -144,7 +144,7 @@ def read(file: File) -> Contents:
             paired = set(json.loads(metadata.get("complex", "[]")))
             coded = json.loads(metadata.get(_QUANTIZED, "{}"))
             for name, code, shape in tensors:
-                array = np.empty(math.prod(shape), numpy_dtype(_DTYPES[code])).reshape(shape)
+                array = np.empty(math.prod(shape), dtypes.numpy_dtype(_DTYPES[code])).reshape(shape)
                 if stream.readinto(_bytes_of(array)) != array.nbytes:
                     raise ValueError("it is cut short")
                 path, _, slot = name.removeprefix("state/").rpartition("/")

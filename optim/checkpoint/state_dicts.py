@@ -6,21 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.interface import (
-    CPU,
-    RESIDUAL,
-    Algorithm,
-    BlockArray,
-    check_float,
-    describe,
-    numpy_dtype,
-    on_host,
-    options,
-)
+from ...kernels.interface import Algorithm, BlockArray, checks, describe, dtypes, on_host, validate
 from ..accumulation import SUM, SavedSums
 from ..settings import Settings
-from ..state import State, check_slot_names, lasting_slots
+from ..state import State
 from .config import assigned_options
+from .slots import check_names, checked_dtypes, lasting_slots, parameter_shape
 
 _COUNTERS = ("steps", "good_steps", "skips_in_a_row")
 _KEYS = ("algorithm", *_COUNTERS, "loss_scale", "counts", "state")
@@ -42,9 +33,9 @@ def _checked(array: Any, path: str, slot: str) -> Any:
     label = f"the state {slot!r} of {path!r}"
     if not isinstance(array, BlockArray) and (slot, (layout := describe(array, label).layout).dtype) != (
         "residual",
-        RESIDUAL,
+        dtypes.RESIDUAL,
     ):
-        check_float(layout, label)
+        validate.check_float(layout, label)
     return array
 
 
@@ -52,9 +43,11 @@ def host_array(array: Any, copy: bool) -> Any:
     """In C order and this machine's byte order, which is all that a safetensors file can hold."""
     buffer = describe(array, "")
     if isinstance(array, BlockArray):
-        return array.copy() if copy or buffer.layout.device != CPU else array
-    must_copy = copy and buffer.layout.device == CPU
-    return np.array(on_host(buffer), numpy_dtype(buffer.layout.dtype), order="C", copy=must_copy or None)
+        return array.copy() if copy or not buffer.layout.is_on_cpu else array
+    must_copy = copy and buffer.layout.is_on_cpu
+    return np.array(
+        on_host(buffer), dtypes.numpy_dtype(buffer.layout.dtype), order="C", copy=must_copy or None
+    )
 
 
 def as_reals(array: NDArray[Any]) -> NDArray[Any]:
@@ -76,14 +69,14 @@ def on_the_host(state_dict: dict[str, Any], copy: bool) -> dict[str, Any]:
 def take(settings: Settings, state: State, sums: SavedSums) -> dict[str, Any]:
     """With the live arrays."""
     state.counts.catch_up()
-    ledger, entries = state.counts.ledger, dict(state.entries)
+    entries = dict(state.entries)
     for path, array in sums.arrays.items():
         entries[path] = {**entries.get(path, {}), SUM: array}
     carried = {path: state.counts.carried_by(path) for path in state.entries if state.counts.carried}
     return {
         "algorithm": settings.algorithm.name,
-        **{name: int(getattr(ledger, name)) for name in _COUNTERS},
-        "loss_scale": None if settings.values["loss_scale"] is None else ledger.loss_scale,
+        **{name: int(state.counts.read(name)) for name in _COUNTERS},
+        "loss_scale": None if settings.values["loss_scale"] is None else state.counts.read("loss_scale"),
         **({"assigned": assigned} if (assigned := assigned_options(settings)) else {}),
         **({"accumulated": sums.calls, "summed_rows": sums.rows} if sums.calls else {}),
         **({"carried": carried} if any(carried.values()) else {}),
@@ -122,16 +115,16 @@ def read(
         paths = f" (paths {list(given['state'])[:3]})" if given["state"] else ""
         raise ValueError(f"the state{paths} is for the algorithm {given['algorithm']}, not {algorithm.name}")
     try:
-        ledger: dict[str, float] = {name: options.count(name, given[name]) for name in _COUNTERS}
+        ledger: dict[str, float] = {name: checks.count(name, given[name]) for name in _COUNTERS}
         if given["loss_scale"] is not None:
-            ledger["loss_scale"] = options.positive("loss_scale", given["loss_scale"])
+            ledger["loss_scale"] = checks.positive("loss_scale", given["loss_scale"])
         if unpaired := given["counts"].keys() ^ given["state"].keys():
             raise ValueError(f"only one of counts and state has {sorted(unpaired)[:5]}")
         counts = {
-            path: options.count(f"the count of {path!r}", count) for path, count in given["counts"].items()
+            path: checks.count(f"the count of {path!r}", count) for path, count in given["counts"].items()
         }
         entries, assigned = {}, dict(given.get("assigned", {}))
-        accumulated = options.count("accumulated", given.get("accumulated", 0))
+        accumulated = checks.count("accumulated", given.get("accumulated", 0))
         for path, slots in given["state"].items():
             entries[path] = {
                 slot: host_array(_checked(array, path, slot), copy) for slot, array in slots.items()
@@ -144,19 +137,16 @@ def read(
                 _check_names(
                     path, slots, part, {*assigned, *part.assigned}, spare | ({SUM} if accumulated else set())
                 )
-            _check_entry(path, entries[path], present.get(path, {}), part.algorithm)
-            entries[path] = _in_one_dtype(
-                entries[path], part.algorithm.slots.keys() - part.algorithm.wide_slots
-            )
+            entries[path] = _checked_entry(path, entries[path], present.get(path, {}), part.algorithm)
         rows = {
-            path: [options.count(f"a summed row of {path!r}", row) for row in own]
+            path: [checks.count(f"a summed row of {path!r}", row) for row in own]
             for path, own in given.get("summed_rows", {}).items()
         }
         for path, indices in rows.items():
             if SUM not in entries.get(path, ()) or max(indices, default=-1) >= len(entries[path][SUM]):
                 raise ValueError(f"the summed rows of {path!r} are not those of a sum")
         carried = {
-            path: {name: options.real(f"the {name} of {path!r}", value) for name, value in own.items()}
+            path: {name: checks.real(f"the {name} of {path!r}", value) for name, value in own.items()}
             for path, own in given.get("carried", {}).items()
         }
         return Saved(entries, counts, ledger, assigned, accumulated, rows, carried)
@@ -170,27 +160,19 @@ def _check_names(
     own, by_rank = part.for_path(path), part.algorithm.slots_by_rank
     needed = [name for name in own.slots if name not in by_rank or name in slots or by_rank.isdisjoint(slots)]
     spare |= {"ema"} if own.flags.ema else set()
-    check_slot_names(path, slots, needed, part.slots_in_flux(assigned), spare)
+    check_names(path, slots, needed, part.slots_in_flux(assigned), spare)
 
 
-def _check_entry(
-    path: str, slots: Mapping[str, NDArray[Any]], present: Mapping[str, Any], algorithm: Algorithm
-) -> None:
-    named = [(name, tuple(np.shape(array))) for name, array in (*slots.items(), *present.items())]
-    shapes = {shape for _, shape in named}
-    if len({len(shape) for shape in shapes}) == 1:
-        whole = tuple(max(sizes) if min(sizes) else 0 for sizes in zip(*shapes, strict=True))
-        shapes = {whole} if all(shape == algorithm.shape_of(name, whole) for name, shape in named) else shapes
-    if len(shapes) > 1:
-        raise ValueError(f"the state of {path!r}, loaded and present, has different shapes: {sorted(shapes)}")
-    if "residual" in slots and slots["residual"].dtype != RESIDUAL:
-        raise ValueError(f"the residual of {path!r} must be {RESIDUAL}")
-
-
-def _in_one_dtype(slots: dict[str, NDArray[Any]], names: Collection[str]) -> dict[str, NDArray[Any]]:
-    """Those that are named, in the narrowest that holds them all."""
-    dtypes = {array.dtype.name for slot, array in slots.items() if slot in names}
-    if len(dtypes) < 2:
-        return slots
-    wide = np.result_type("float32", *(dtype for dtype in dtypes if dtype != "bfloat16"))
-    return {slot: np.asarray(array, wide) if slot in names else array for slot, array in slots.items()}
+def _checked_entry(
+    path: str, slots: dict[str, Any], present: Mapping[str, Any], algorithm: Algorithm
+) -> dict[str, Any]:
+    """No parameter is at hand, so its shape is taken from the state that is present, or else the loaded."""
+    layouts = {name: describe(array, "").layout for name, array in slots.items()}
+    shape = parameter_shape([tuple(np.shape(array)) for array in (present or slots).values()])
+    wanted = checked_dtypes(
+        path, {name: (own.dtype, own.shape) for name, own in layouts.items()}, algorithm, shape
+    )
+    return {
+        name: array if wanted[name] == layouts[name].dtype else np.asarray(array, wanted[name])
+        for name, array in slots.items()
+    }

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ...kernels.interface import Options, Progress, adam, algorithm, beside_root
+from ...kernels.interface import algorithms, declare, definition
 from ..optimizer import Optimizer
 
 ASKED_FOR = ("float16",)  # Whoever asks for another system's numbers has asked for its float16 state too.
@@ -21,7 +21,9 @@ class Recipe(NamedTuple):
     translate: Callable[..., Mapping[str, Any]] = dict  # from those, as keywords, to our options
 
 
-def adam_kernel(name: str, coefficients: Callable[[Options, Progress], adam.Coefficients]) -> Any:
+def adam_kernel(
+    name: str, coefficients: Callable[[definition.Options, definition.Progress], algorithms.adam.Coefficients]
+) -> Any:
     """Our Adam's rule and state, under another system's coefficients."""
 
     def declaration(
@@ -39,14 +41,20 @@ def adam_kernel(name: str, coefficients: Callable[[Options, Progress], adam.Coef
     ) -> None: ...
 
     declaration.__name__ = name  # Checkpoints tell algorithms apart by it.
-    return algorithm(coefficients, adam.rule, slots=adam.SLOTS)(declaration)
+    return declare.algorithm(coefficients, algorithms.adam.rule, slots=algorithms.adam.SLOTS)(declaration)
 
 
-def uncorrected_eps(o: Options, progress: Progress) -> adam.Coefficients:
+def uncorrected_eps(o: definition.Options, progress: definition.Progress) -> algorithms.adam.Coefficients:
     """Adam by the optimizer's count, with the bias corrections in the rate alone."""
-    c = adam.corrected(o.lr, o.betas, 0.0, 0.0, progress.optimizer_step, progress)
-    return adam.Coefficients(
-        c.beta1, c.gain1, c.beta2, c.gain2, c.rate, beside_root(o.eps, progress), o.eps_root
+    c = algorithms.adam.corrected(o.lr, o.betas, 0.0, 0.0, progress.optimizer_step, progress)
+    return algorithms.adam.Coefficients(
+        c.beta1,
+        c.gain1,
+        c.beta2,
+        c.gain2,
+        c.rate,
+        algorithms.epsilon.beside_root(o.eps, progress),
+        o.eps_root,
     )
 
 

@@ -5,35 +5,42 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.interface import Options, Progress, adam, algorithm, beside_root, functions, rmsprop
+from ...kernels.interface import algorithms, declare, definition, functions
 from .base import Foreign, Recipe, adam_kernel
 
 
-def _narrowed(value: float, progress: Progress) -> float:
+def _narrowed(value: float, progress: definition.Progress) -> float:
     """1 - 0.999 differs in its fifth digit when 0.999 is a float32."""
     return value if progress.in_float64 else np.float64(np.float32(value))
 
 
-def _adam_coefficients(o: Options, progress: Progress) -> adam.Coefficients:
+def _adam_coefficients(o: definition.Options, progress: definition.Progress) -> algorithms.adam.Coefficients:
     betas = _narrowed(o.betas[0], progress), _narrowed(o.betas[1], progress)
-    return adam.corrected(o.lr, betas, o.eps, o.eps_root, progress.optimizer_step, progress)
+    return algorithms.adam.corrected(o.lr, betas, o.eps, o.eps_root, progress.optimizer_step, progress)
 
 
-def _rmsprop_coefficients(o: Options, progress: Progress) -> rmsprop.Coefficients:
+def _rmsprop_coefficients(
+    o: definition.Options, progress: definition.Progress
+) -> algorithms.rmsprop.Coefficients:
     alpha = _narrowed(o.alpha, progress)
-    return rmsprop.Coefficients(
+    return algorithms.rmsprop.Coefficients(
         alpha,
         1 - alpha,
         1 - alpha if o.centered else 0.0,
         o.momentum,
         o.lr,
-        beside_root(0.0, progress),
+        algorithms.epsilon.beside_root(0.0, progress),
         o.eps,
-        rmsprop.largest(progress),
+        algorithms.rmsprop.largest(progress),
     )
 
 
-@algorithm(_rmsprop_coefficients, rmsprop.rule, slots=rmsprop.SLOTS, check=rmsprop.check)
+@declare.algorithm(
+    _rmsprop_coefficients,
+    algorithms.rmsprop.rule,
+    slots=algorithms.rmsprop.SLOTS,
+    check=algorithms.rmsprop.check,
+)
 def dfdx_rmsprop(
     param: Any,
     grad: Any,

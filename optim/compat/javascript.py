@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
-from ...kernels.interface import Options, Progress, State, adadelta, adam, algorithm
+from ...kernels.interface import algorithms, declare, definition
 from .base import Foreign, Recipe, adam_kernel, adam_options
 
 
-def _tfjs_rule(param: float, grad: float, state: State, c: adadelta.Coefficients) -> tuple[float, State]:
+def _tfjs_rule(
+    param: float, grad: float, state: definition.State, c: algorithms.adadelta.Coefficients
+) -> tuple[float, definition.State]:
     square, past_deltas = state
     delta = math.sqrt(past_deltas + c.eps) / math.sqrt(square + c.eps) * grad
     return param - c.lr * delta, (
@@ -16,11 +18,13 @@ def _tfjs_rule(param: float, grad: float, state: State, c: adadelta.Coefficients
     )
 
 
-def _tensor_js_coefficients(o: Options, progress: Progress) -> adam.Coefficients:
-    return adam.corrected(o.lr, o.betas, o.eps, o.eps_root, progress.optimizer_step, progress)
+def _tensor_js_coefficients(
+    o: definition.Options, progress: definition.Progress
+) -> algorithms.adam.Coefficients:
+    return algorithms.adam.corrected(o.lr, o.betas, o.eps, o.eps_root, progress.optimizer_step, progress)
 
 
-@algorithm(adadelta.coefficients, _tfjs_rule, check=adadelta.check)
+@declare.algorithm(algorithms.adadelta.coefficients, _tfjs_rule, check=algorithms.adadelta.check)
 def tfjs_adadelta(
     param: Any, grad: Any, square_avg: Any, acc_delta: Any, *, step: int, lr: float, rho: float, eps: float
 ) -> None: ...

@@ -2,36 +2,47 @@
 
 from typing import Any
 
-from ...kernels.interface import Options, Progress, adabound, adam, algorithm, functions, sgd
+from ...kernels.interface import algorithms, declare, definition, functions
 from .base import Foreign, Recipe, adam_kernel, adam_options, uncorrected_eps
 
 
-def _sgd_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
-    return sgd.Coefficients(o.momentum, o.lr, 1.0, 0.0)
+def _sgd_coefficients(o: definition.Options, progress: definition.Progress) -> algorithms.sgd.Coefficients:
+    return algorithms.sgd.Coefficients(o.momentum, o.lr, 1.0, 0.0)
 
 
-def _nesterov_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
-    return sgd.Coefficients(o.momentum, -o.lr, -o.momentum * o.momentum, (1 + o.momentum) * o.lr)
+def _nesterov_coefficients(
+    o: definition.Options, progress: definition.Progress
+) -> algorithms.sgd.Coefficients:
+    return algorithms.sgd.Coefficients(o.momentum, -o.lr, -o.momentum * o.momentum, (1 + o.momentum) * o.lr)
 
 
-def _adabound_coefficients(o: Options, progress: Progress) -> adabound.Coefficients:
-    correction = adam.corrected(1.0, o.betas, 0.0, 0.0, progress.optimizer_step, progress).rate
-    return adabound.bounded(o, o.lr * correction, o.final_lr * correction, progress.optimizer_step, progress)
+def _adabound_coefficients(
+    o: definition.Options, progress: definition.Progress
+) -> algorithms.adabound.Coefficients:
+    correction = algorithms.adam.corrected(1.0, o.betas, 0.0, 0.0, progress.optimizer_step, progress).rate
+    return algorithms.adabound.bounded(
+        o, o.lr * correction, o.final_lr * correction, progress.optimizer_step, progress
+    )
 
 
-@algorithm(_sgd_coefficients, sgd.rule, slots=sgd.SLOTS)
+@declare.algorithm(_sgd_coefficients, algorithms.sgd.rule, slots=algorithms.sgd.SLOTS)
 def ruby_dnn_sgd(
     param: Any, grad: Any, momentum_buffer: Any, *, step: int, lr: float, momentum: float
 ) -> None: ...
 
 
-@algorithm(_nesterov_coefficients, sgd.rule)
+@declare.algorithm(_nesterov_coefficients, algorithms.sgd.rule)
 def ruby_dnn_nesterov(
     param: Any, grad: Any, momentum_buffer: Any, *, step: int, lr: float, momentum: float
 ) -> None: ...
 
 
-@algorithm(_adabound_coefficients, adabound.rule, slots=adam.SLOTS, check=adabound.check_gamma)
+@declare.algorithm(
+    _adabound_coefficients,
+    algorithms.adabound.rule,
+    slots=algorithms.adam.SLOTS,
+    check=algorithms.adabound.check_gamma,
+)
 def ruby_dnn_adabound(
     param: Any,
     grad: Any,

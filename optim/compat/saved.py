@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.interface import options
+from ...kernels.interface import checks
 from ..optimizer import Optimizer, stepper_of
 from .base import Foreign
 from .ruby_dnn import DUMPED_SLOTS
@@ -151,7 +151,7 @@ def load_state(
         )
     if isinstance(paths, str):
         raise TypeError("paths must be a list of paths, not one string")
-    steps = None if steps is None else options.count("steps", steps)
+    steps = None if steps is None else checks.count("steps", steps)
     try:
         found = _READERS[system](saved, opt)
         total = (found.steps or 0) if steps is None else steps

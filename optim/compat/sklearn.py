@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from ...kernels.interface import Options, Progress, algorithm, sgd
+from ...kernels.interface import algorithms, declare, definition
 from .base import Foreign, Recipe, adam_kernel, adam_options, uncorrected_eps
 
 
-def _sgd_coefficients(o: Options, progress: Progress) -> sgd.Coefficients:
+def _sgd_coefficients(o: definition.Options, progress: definition.Progress) -> algorithms.sgd.Coefficients:
     if o.nesterov:
-        return sgd.Coefficients(o.momentum, -o.lr, -o.momentum, o.lr)
-    return sgd.Coefficients(o.momentum, -o.lr, -1.0, 0.0)
+        return algorithms.sgd.Coefficients(o.momentum, -o.lr, -o.momentum, o.lr)
+    return algorithms.sgd.Coefficients(o.momentum, -o.lr, -1.0, 0.0)
 
 
-@algorithm(_sgd_coefficients, sgd.rule, slots=sgd.SLOTS)
+@declare.algorithm(_sgd_coefficients, algorithms.sgd.rule, slots=algorithms.sgd.SLOTS)
 def sklearn_sgd(
     param: Any,
     grad: Any,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.interface import RANGE, copy_ranges, numpy_dtype
+from ...kernels.interface import Ranges, dtypes
 from .shares import Array, beside
 
 BUCKET_BYTES = 32 << 20
@@ -27,7 +27,7 @@ class Memory:
 
     def take(self, purpose: str, dtype: str, size: int) -> Array:
         if len(self._arrays.get((purpose, dtype), ())) <= size:
-            self._arrays[purpose, dtype] = np.empty(size + 1, numpy_dtype(dtype))
+            self._arrays[purpose, dtype] = np.empty(size + 1, dtypes.numpy_dtype(dtype))
         return self._arrays[purpose, dtype][:size]
 
 
@@ -37,14 +37,9 @@ class Buckets:
     def __init__(self, comm: Any, bounds: Array, dtype: str, memory: Memory) -> None:
         """Rank r owns a tensor's elements from `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
         self._comm, self._rank, self._ranks = comm, comm.Get_rank(), comm.Get_size()
-        itemsize = numpy_dtype(dtype).itemsize
+        itemsize = dtypes.numpy_dtype(dtype).itemsize
         self._window = max(BUCKET_BYTES // itemsize // self._ranks, 1)
-        self.ranges = np.zeros((self._ranks, len(bounds)), RANGE)
-        self.ranges["start"], self.ranges["stop"], self.ranges["itemsize"] = (
-            bounds.T[:-1],
-            bounds.T[1:],
-            itemsize,
-        )
+        self.ranges, self._bounds = Ranges(bounds, dtype), bounds
         sizes = bounds.T[1:] - bounds.T[:-1]
         self._offsets = np.cumsum(sizes, axis=1) - sizes  # of each tensor, among each rank's elements
         self._totals: list[int] = sizes.sum(axis=1).tolist()
@@ -56,7 +51,7 @@ class Buckets:
         """Fill `shares` with this rank's elements of the mean. Each is divided first, so no sum overflows."""
         for skipped, counts, runs in self._buckets:
             for rank, run in enumerate(runs):
-                copy_ranges(wholes.addresses, self.ranges[rank], skipped, run, True, self._ranks)
+                self.ranges.copy(rank, wholes.addresses, skipped, run, True, self._ranks)
                 for box, part in self._boxes(wholes, rank, skipped, run):
                     with np.errstate(all="ignore"):  # A gradient that is not finite is for the step to judge.
                         np.divide(box, self._ranks, out=part, dtype=part.dtype)
@@ -70,17 +65,17 @@ class Buckets:
         """
         from mpi4py import MPI
 
-        own, itemsize = self.ranges[self._rank], self._memory.itemsize
-        origins = share_addresses - own["start"] * itemsize
+        itemsize = self._memory.itemsize
+        origins = share_addresses - self._bounds[:, self._rank] * itemsize
         for skipped, counts, runs in self._buckets:
-            copy_ranges(origins, own, skipped, runs[self._rank], True)
+            self.ranges.copy(self._rank, origins, skipped, runs[self._rank], True)
             in_bytes = [count * itemsize for count in counts]  # MPI has no 16-bit floats.
             self._comm.Allgatherv(MPI.IN_PLACE, [self._memory.view(np.uint8).data, in_bytes, MPI.BYTE])
             if wholes is None:
                 continue
             for rank, run in enumerate(runs):
                 if rank != self._rank or not is_in_place:
-                    copy_ranges(wholes.addresses, self.ranges[rank], skipped, run, False)
+                    self.ranges.copy(rank, wholes.addresses, skipped, run, False)
                 for box, part in self._boxes(wholes, rank, skipped, run):
                     box[...] = part
 
@@ -97,7 +92,7 @@ class Buckets:
 
     def _boxes(self, wholes: Wholes, rank: int, skipped: int, run: Array) -> Iterator[tuple[Array, Array]]:
         for tensor, whole in wholes.irregular.items():
-            start, stop = self.ranges[rank, tensor][["start", "stop"]].tolist()
+            start, stop = self._bounds[tensor, rank : rank + 2].tolist()
             place = int(self._offsets[rank, tensor]) - skipped
             low, high = max(place, 0), min(place + stop - start, len(run))
             if low < high:

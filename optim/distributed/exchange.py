@@ -5,34 +5,19 @@ Python looks at a tensor when it is new, or is not in C order. All else is done 
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.interface import (
-    CPU,
-    FLOATS,
-    GRAD,
-    ITEMSIZE,
-    PARAM,
-    SKIP,
-    ZEROS,
-    Held,
-    Layout,
-    Survey,
-    address_of,
-    converter,
-    flat_view,
-    on_host,
-)
-from ..planner import check_tie
+from ...kernels.interface import Buffer, Held, Inspection, Layout, Ranges, TensorState, dtypes, on_host, views
 from ..stepper import Stepper
 from .agreement import Facts, digest
 from .buckets import Buckets, Memory, Wholes
 from .shares import Array, Bounds, flat_copy
 
+PARAM, GRAD = range(2)
 _REDUCED = ("float32", "float64")  # A gradient's dtype on its way between ranks.
-_ITEMSIZES = np.array([ITEMSIZE[dtype] for dtype in FLOATS])
+_ITEMSIZES = np.array([dtypes.ITEMSIZE[dtype] for dtype in dtypes.FLOATS])
 _FORM = np.dtype(
     [
         ("digest", np.uint64),  # of the parameter's dtype and shape
@@ -65,14 +50,17 @@ class _Class(NamedTuple):
     buckets: Buckets
 
 
-class Exchange(Survey):
+class Exchange:
+    """It is the `StateSource` of a dry run over the whole trees."""
+
     _met_as: Array
     _viewed_at: Array
 
     def __init__(self, comm: Any, stepper: Stepper, bounds_for: Callable[[str, Layout], Bounds]) -> None:
-        super().__init__()
+        self.inspection = Inspection(self, "Sharded")
+        self.dispatcher, self.paths = self.inspection.dispatcher, self.inspection.paths
         self._comm, self._stepper, self._bounds_for, self._memory = comm, stepper, bounds_for, Memory()
-        self.suspicions.gradients = stepper.own_gradients
+        stepper.watch(self.dispatcher)
         self._form_facts = np.zeros(0, _FORM)
         self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
         # By tensor: the digest of the form that it was split in, each rank's share, and a view of this one's.
@@ -80,28 +68,19 @@ class Exchange(Survey):
         self._views, self._viewed_at = np.zeros(0, object), np.zeros(0, np.int64)
         self._active, self._arranged_for = _Active(None), tuple[bytes | None, ...]()
 
-    def has_state(self, index: int) -> bool:
-        return self.paths[index] in self._stepper.state.entries
+    def has_state(self, path: str) -> bool:
+        return path in self._stepper.state.entries
 
-    def check_tie(self, owner: int, index: int) -> None:
-        check_tie(self._stepper.settings, self, owner, index)
+    def check_tie(self, path: str, other: str, array: Any) -> None:
+        self._stepper.settings.check_tie(path, other, array)
 
-    def sum_rows(self, held: Held, index: int) -> NoReturn:
-        raise TypeError(
-            f"{self.label(index, GRAD)} is Rows, which Sharded does not take; pass a dense gradient"
-        )
-
-    def adopt(self, held: Held, index: int) -> None:
-        for operand in (PARAM, GRAD):
-            if hasattr(self.leaf(index, operand), "__cuda_array_interface__"):
-                self._refuse_cuda(index, operand)
-        super().adopt(held, index)
-        self._stepper.settings.meet(self.paths[self.tensors[index].owner], self.param_at(index))
-        self.meet(index, has_state=bool(self._stepper.settings.for_path(self.paths[index]).slots))
+    def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
+        self._stepper.settings.meet(path, array)
+        return TensorState(is_stateful=bool(self._stepper.settings.for_path(path).slots))
 
     def read_trees(self, held: Held, params: Any, grads: Any, zero_grads: bool, facts: Facts) -> None:
         """The flags say whether each leaf owns a weight that has a gradient."""
-        (leaves, owners), facts.flags = self.list_leaves(held, params, grads, zero_grads)
+        (leaves, owners), facts.flags = self.inspection.list_leaves(held, params, grads, zero_grads)
         if len(self._names) != len(self.paths):
             self._meet_paths()
         self._sorted_leaves, names, sums = leaves, self._names, self._stepper.sums
@@ -117,14 +96,14 @@ class Exchange(Survey):
 
     def read_tensors(self, held: Held, anywhere: Array, facts: Facts) -> None:
         """Checks all that any rank has a gradient for. The flags say whether each needs float64."""
-        jobs, self._addresses = self.list_jobs(held, anywhere)
+        jobs, self._addresses = self.inspection.list_jobs(held, anywhere)
         if (content := jobs.tobytes()) != self._active.content:
             self._active = self._describe(jobs[0].copy(), jobs[1].copy(), content)
         owners, numbers = self._active.owners, self._active.form_numbers
         facts.summarise(
             self._active.digest,
             lambda: (
-                f"{self.paths[a]}: {_outline(self.layouts(b)[0])}"
+                f"{self.paths[a]}: {_outline(self.inspection.layouts(b)[0])}"
                 for a, b in zip(owners, numbers, strict=True)
             ),
         )
@@ -140,7 +119,7 @@ class Exchange(Survey):
         self._share_addresses = addresses = self._addresses[PARAM] + self._start_bytes
         for job, whole in self._irregular(held, PARAM).items():
             held.append(flat_copy(whole, self._starts[job], self._starts[job] + self._sizes[job]))
-            addresses[job] = address_of(held[-1])
+            addresses[job] = views.address_of(held[-1])
         # A view keeps nothing alive, and is used only in a step that has found its parameter there.
         moved = (self._viewed_at[owners] != addresses).nonzero()[0]
         if is_new or len(moved):
@@ -148,7 +127,10 @@ class Exchange(Survey):
             for owner, address, size, dtype in zip(
                 *(column[moved].tolist() for column in columns), strict=True
             ):
-                self._views[owner], self._viewed_at[owner] = flat_view(address, size, FLOATS[dtype]), address
+                self._views[owner], self._viewed_at[owner] = (
+                    views.flat_view(address, size, dtypes.FLOATS[dtype]),
+                    address,
+                )
             # Idle paths are listed too, for the warnings about groups and loaded state.
             self._params = dict.fromkeys(self._grads)
             self._params.update(zip(self._names[owners].tolist(), self._views[owners].tolist(), strict=True))
@@ -161,7 +143,7 @@ class Exchange(Survey):
         return self._active.content, self._sorted_leaves.tobytes(), is_wide.tobytes()
 
     def average_gradients(self, held: Held) -> None:
-        self._addresses[GRAD, self._active.without_gradient] = ZEROS
+        self._addresses[GRAD, self._active.without_gradient] = Ranges.ZEROS
         for (_, jobs, buckets), shares in zip(self._averages, self._grad_shares, strict=True):
             buckets.average(self._wholes(held, GRAD, jobs), shares)
 
@@ -173,19 +155,19 @@ class Exchange(Survey):
         addresses, arrays = self._addresses[operand][jobs], {}
         for job, array in self._irregular(held, operand).items():
             if (place := int(jobs.searchsorted(job))) < len(jobs) and jobs[place] == job:
-                addresses[place], arrays[place] = SKIP, array
+                addresses[place], arrays[place] = Ranges.SKIP, array
         return Wholes(addresses, arrays)
 
     def _irregular(self, held: Held, operand: int) -> dict[int, Array]:
         buffers = {
-            job: held.describe(self.leaf(self.stepped_as(self._active.owners[job]), operand), "")
+            job: held.describe(self.inspection.arrays(self._active.owners[job])[operand], "")
             for job in self._active.irregular[operand]
         }
         return {job: on_host(own._replace(layout=own.layout.in_reals())) for job, own in buffers.items()}
 
     def _describe(self, owners: Array, numbers: Array, content: bytes) -> _Active:
-        for form in range(len(self._form_facts), len(self.form_layouts)):
-            self._meet_form(form, int(owners[np.argmax(numbers == form)]))
+        for form in range(len(self._form_facts), self.inspection.form_count):
+            self._meet_form(form)
         forms = self._form_facts.take(numbers)
         return _Active(
             content,
@@ -201,7 +183,7 @@ class Exchange(Survey):
     def _arrange(self, is_wide: Array) -> None:
         _, owners, numbers, forms, *_ = self._active
         for job in np.flatnonzero(self._met_as[owners] != forms["digest"]).tolist():
-            owner, param = owners[job], self.layouts(numbers[job])[0]
+            owner, param = owners[job], self.inspection.layouts(numbers[job])[0]
             self._bounds[owner], self._viewed_at[owner] = self._bounds_for(self.paths[owner], param), -1
         self._met_as[owners] = forms["digest"]
         self._starts, stops = (self._bounds[owners, self._comm.Get_rank() + k] for k in (0, 1))
@@ -211,23 +193,18 @@ class Exchange(Survey):
         )
         self._start_bytes = self._starts * _ITEMSIZES[forms["dtype"]]
         self._gathers, self._averages = (
-            self._classes(forms["dtype"], FLOATS),
+            self._classes(forms["dtype"], dtypes.FLOATS),
             self._classes(is_wide, _REDUCED),
         )
         self._grad_shares = [
             self._memory.take("shares", dtype, buckets.own_total) for dtype, _, buckets in self._averages
         ]
-        for (dtype, jobs, buckets), shares in zip(self._averages, self._grad_shares, strict=True):
+        for (_, jobs, buckets), shares in zip(self._averages, self._grad_shares, strict=True):
             edges = pairwise([*buckets.own_offsets.tolist(), len(shares)])
             self._grads.update(
                 zip(self._names[owners[jobs]].tolist(), [shares[a:b] for a, b in edges], strict=True)
             )
-            sources = forms["grad_dtype"][jobs]
-            used = np.bincount(sources + 1, minlength=len(FLOATS) + 1)[1:]
-            dividers = np.array(
-                [count and converter(source, dtype) for source, count in zip(FLOATS, used, strict=True)]
-            )
-            buckets.ranges["divider"], buckets.ranges["itemsize"] = dividers[sources], _ITEMSIZES[sources]
+            buckets.ranges.convert_from(forms["grad_dtype"][jobs])
 
     def _classes(self, numbers: Array, dtypes: tuple[str, ...]) -> list[_Class]:
         members = {
@@ -250,21 +227,22 @@ class Exchange(Survey):
             for column in (self._met_as, self._viewed_at, self._views, self._bounds)
         )
 
-    def _meet_form(self, form: int, tensor: int) -> None:
-        given, grad = self.layouts(form)
+    def _meet_form(self, form: int) -> None:
+        given, grad = self.inspection.layouts(form)
         param, grad = given.in_reals(), grad and grad.in_reals()
-        if param.device != CPU:
-            self._refuse_cuda(tensor, PARAM)
         is_wide = "float64" in (param.dtype, grad and grad.dtype)
         regular = [
             layout is None or (layout.is_c_contiguous and not layout.swapped) for layout in (param, grad)
         ]
-        grad_dtype = FLOATS.index(grad.dtype) if grad else -1
-        facts = (digest([_outline(given)]) * 2 + 1, FLOATS.index(param.dtype), is_wide, grad_dtype, regular)
+        grad_dtype = dtypes.FLOATS.index(grad.dtype) if grad else -1
+        facts = (
+            digest([_outline(given)]) * 2 + 1,
+            dtypes.FLOATS.index(param.dtype),
+            is_wide,
+            grad_dtype,
+            regular,
+        )
         self._form_facts = np.append(self._form_facts, np.array(facts, _FORM))
-
-    def _refuse_cuda(self, index: int, operand: int) -> NoReturn:
-        raise TypeError(f"{self.label(index, operand)} is a CUDA array, and Sharded works on the CPU only")
 
 
 def _outline(layout: Layout) -> str:

@@ -9,21 +9,16 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from ...kernels.interface import (
-    OWN_GRADIENTS,
     BlockArray,
     Held,
     Ranks,
-    Squares,
     StepResult,
-    add_sums,
-    address_of,
-    gathered,
-    get_num_threads,
-    in_new_containers,
-    options,
-    set_num_threads,
+    checks,
+    norms,
     signals_deferred,
-    usable_cores,
+    threads,
+    trees,
+    views,
 )
 from .. import averaging
 from ..accumulation import SUM
@@ -40,7 +35,7 @@ from .shares import Array, Shares, flat_copy
 class _Ready(NamedTuple):
     exchange: Exchange
     call: Call
-    varying_cells: list[float]
+    scheduled_values: list[float]
 
 
 class Sharded:
@@ -93,27 +88,27 @@ class Sharded:
         self._stepper.shares, self._stepper.is_owned = self._shares.by_path, True
         _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
 
-    def step(self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False) -> StepResult:
+    def step(self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False) -> StepResult:
         """Step on the mean of the ranks' gradients. All ranks end with the same bits in what was updated."""
         stepper, comm, held = self._stepper, self._comm, Held()
         params = self._listed(params, grads)
         with stepper.lock:
             ready = self._is_steady and self._prepare_as_last_time(held, params, grads, zero_grads)
             held = held if ready else Held()
-            exchange, call, varying_cells = ready or self._prepare(held, params, grads, zero_grads)
-            require_close(comm, varying_cells, "the schedules' rates")
+            exchange, call, scheduled_values = ready or self._prepare(held, params, grads, zero_grads)
+            require_close(comm, scheduled_values, "the schedules' rates")
             with signals_deferred():
                 exchange.average_gradients(held)
                 result = stepper.run(call, Ranks(self._add_norms, self._add_sums))
                 if result.applied:
                     exchange.gather_params(held)
                 if zero_grads:
-                    exchange.engine.clear(exchange.engine.choose_streams(held, None))
-            self._exchange = None if exchange.is_worn else exchange
+                    exchange.inspection.clear_gradients(held)
+            self._exchange = None if exchange.dispatcher.is_worn else exchange
             return result
 
     def bind(
-        self, params: Any, grads: Any = OWN_GRADIENTS, zero_grads: bool = False
+        self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False
     ) -> Callable[[], StepResult]:
         """A function that steps these buffers. Ranks must agree at every step, so each step checks them."""
         params = self._listed(params, grads)
@@ -122,10 +117,10 @@ class Sharded:
             exchange, is_wide = self._agree_on_trees(held, params, grads, zero_grads)
             with together(self._comm):
                 exchange.shares(held, is_wide)
-            exchange.note_gradients()
+            exchange.dispatcher.warnings.note_gradients()
             self._exchange = exchange
-        params = in_new_containers(params, grads is OWN_GRADIENTS)
-        return partial(self.step, params, in_new_containers(grads), zero_grads)
+        params = trees.in_new_containers(params, grads is trees.OWN_GRADIENTS)
+        return partial(self.step, params, trees.in_new_containers(grads), zero_grads)
 
     @contextlib.contextmanager
     def averaged(self, params: Any) -> Iterator[None]:
@@ -255,7 +250,7 @@ class Sharded:
     ) -> None:
         if isinstance(params, Exception):
             raise params
-        exchange.read_trees(held, params, grads, options.flag("zero_grads", zero_grads), facts)
+        exchange.read_trees(held, params, grads, checks.flag("zero_grads", zero_grads), facts)
         settings, sums = self._stepper.settings, self._stepper.sums
         lr, calls = settings.values.get("lr"), sums.calls if sums else 0
         facts += [f"steps={self.steps}", f"accumulated={calls}", f"lr={'a schedule' if callable(lr) else lr}"]
@@ -265,16 +260,16 @@ class Sharded:
     def _listed(params: Any, grads: Any) -> Any:
         """Or the error, for all ranks to raise together."""
         try:
-            return gathered(params) if grads is OWN_GRADIENTS else params
+            return trees.gathered(params) if grads is trees.OWN_GRADIENTS else params
         except Exception as error:
             return error
 
     def _prepare_shares(self, held: Held, exchange: Exchange, is_wide: Array, facts: Facts) -> _Ready:
-        self._stepper.warn_of_suspicions(exchange)
+        self._stepper.give_usage_warnings(exchange.dispatcher)
         call = self._stepper.prepare(held, *exchange.shares(held, is_wide), False, None)
-        cells = call.update.plan.varying_cells() if call.update else []
-        facts.append(f"{len(cells)} scheduled rates" if call.update else "no step")
-        return _Ready(exchange, call, cells)
+        values = call.update.plan.scheduled_values() if call.update else []
+        facts.append(f"{len(values)} scheduled rates" if call.update else "no step")
+        return _Ready(exchange, call, values)
 
     def _agree_on_trees(
         self, held: Held, params: Any, grads: Any, zero_grads: bool
@@ -298,12 +293,12 @@ class Sharded:
         with np.errstate(all="ignore"):
             sums[:] = everyones.sum(axis=0)
 
-    def _add_norms(self, sums: Squares, norms: Array) -> Squares:
-        everyones = np.empty((self._comm.Get_size(), len(sums) + len(norms)))
-        self._comm.Allgather(np.append(sums, norms), everyones)
+    def _add_norms(self, sums: norms.Squares, job_norms: Array) -> norms.Squares:
+        everyones = np.empty((self._comm.Get_size(), len(sums) + len(job_norms)))
+        self._comm.Allgather(np.append(sums, job_norms), everyones)
         with np.errstate(all="ignore"):
-            norms[:] = np.hypot.reduce(everyones[:, len(sums) :])
-        return add_sums(everyones[:, : len(sums)].tolist())
+            job_norms[:] = np.hypot.reduce(everyones[:, len(sums) :])
+        return norms.add_sums(everyones[:, : len(sums)].tolist())
 
     def _gather_state(self, keep: bool, only: Collection[str] | None = None) -> dict[str, Any]:
         with together(self._comm) as facts:
@@ -334,8 +329,8 @@ class Sharded:
         for dtype in sorted({share.dtype.name for share in shares.values()}):
             keys = [key for key, share in shares.items() if share.dtype.name == dtype]
             buckets = Buckets(self._comm, np.array([bounds[key] for key in keys]), dtype, Memory())
-            targets = Wholes(np.array([address_of(wholes[key]) for key in keys]), {}) if keep else None
-            buckets.gather(np.array([address_of(shares[key]) for key in keys]), targets)
+            targets = Wholes(np.array([views.address_of(wholes[key]) for key in keys]), {}) if keep else None
+            buckets.gather(np.array([views.address_of(shares[key]) for key in keys]), targets)
         for (path, slot), flat in wholes.items():
             shape, codec = self._shares.shapes[path], coded.get((path, slot))
             whole: Any = BlockArray(flat, shape, codec.name) if codec else flat.reshape(shape)
@@ -360,7 +355,7 @@ def _inventory(entries: Mapping[str, Mapping[str, Array]], counts: Mapping[str, 
 
 def _share_cores(machine: Any) -> None:
     """Ranks that may run on the same cores divide them up."""
-    cores = usable_cores()
+    cores = threads.usable_cores()
     rivals = sum(1 for theirs in machine.allgather(cores) if theirs & cores)
     machine.Free()
-    set_num_threads(max(1, min(get_num_threads(), len(cores) // rivals)))
+    threads.set_num_threads(max(1, min(threads.get_num_threads(), len(cores) // rivals)))

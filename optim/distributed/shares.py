@@ -8,13 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.interface import (
-    BlockArray,
-    Layout,
-    Template,
-    blockwise,
-    is_compensated,
-)
+from ...kernels.interface import BlockArray, Layout, StateBuilder, blockwise
 from ..planner import Share
 from ..stepper import Stepper
 
@@ -120,7 +114,7 @@ class Shares:
         if is_complex and own.given["state_dtype"] in ("float16", "bfloat16"):
             raise TypeError(f"parameter {path!r} is complex, so its state cannot be 16-bit; give it a group")
         (self.complex_paths.add if is_complex else self.complex_paths.discard)(path)
-        has_residual = is_compensated(Template(rounding=own.given["rounding"]), param)
+        has_residual = StateBuilder.needs_residual(own.given["rounding"], param)
         bounds = self.partition.bounds(
             path, param.size, self.needs_state(path) or has_residual, self.unit_of(path, param.size, {})
         )

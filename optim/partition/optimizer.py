@@ -10,7 +10,6 @@ from ..groups import keyed_pairs
 from ..optimizer import Optimizer, stepper_of
 from ..options import OF_THE_WHOLE, GroupKey
 from ..stepper import Stepper
-from .plan import PartitionPlan
 from .settings import DEFAULTS, PartitionSettings, shared_options
 
 Parts = Mapping[Any, Optimizer] | Sequence[tuple[GroupKey, Optimizer]]
@@ -39,7 +38,7 @@ class Partition(Optimizer):
         settings = PartitionSettings([(key, stepper_of(part).settings) for key, part in pairs], options)
         self._pairs, self._stepper = (
             [(key, part) for key, part in pairs],
-            Stepper(settings, 0.0, (), PartitionPlan),
+            Stepper(settings, 0.0, ()),
         )
         for part, own in zip(dict.fromkeys(part for _, part in pairs), settings.parts(), strict=True):
             stepper_of(part).join(weakref.ref(self._stepper), own.prefix)

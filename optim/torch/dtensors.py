@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...kernels.interface import MAGNIFY, SHRINK, Squares, add_sums, norm_of
+from ...kernels.interface import norms
 
 
 def is_spread(tensor: Any) -> bool:
@@ -63,9 +63,11 @@ class Sums:
         sums[:] = rows[places]
         return rows
 
-    def add_norms(self, paths: Sequence[str], sums: Squares, norms: NDArray[np.float64]) -> Squares:
+    def add_norms(
+        self, paths: Sequence[str], sums: norms.Squares, job_norms: NDArray[np.float64]
+    ) -> norms.Squares:
         with np.errstate(all="ignore"):
-            squares = np.square(np.outer(norms, (1, SHRINK, MAGNIFY)))
+            squares = np.square(np.outer(job_norms, (1, norms.SHRINK, norms.MAGNIFY)))
         rows = self.add(paths, squares)
-        norms[:] = [norm_of(tuple(row)) for row in squares.tolist()]
-        return add_sums(rows.tolist())
+        job_norms[:] = [norms.norm_of(tuple(row)) for row in squares.tolist()]
+        return norms.add_sums(rows.tolist())

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...kernels.interface import REQUIRED, Watch
+from ...kernels.interface import Watch, definition
 from ..optimizer import Optimizer, declaration_of, stepper_of
 from ..options import Current, group_options, needs_steps
 from ..stepper import Stepper
@@ -32,7 +32,7 @@ class Groups:
         # Options that have changed once will again, so the stepper reads those itself.
         self._moving = [set() if needs_steps(group.get("lr")) else {"lr"} for group in groups]
         optimizer, first = original.__new__(original), groups[0] if groups else {}
-        required = {name: first[name] for name, default in declared.items() if default is REQUIRED}
+        required = {name: first[name] for name, default in declared.items() if default is definition.REQUIRED}
         # The groups override these, but a property such as Prodigy's `d` may read them.
         in_all = [
             name for name in algorithm.defaults if groups and all(type(g.get(name)) is float for g in groups)

@@ -11,7 +11,7 @@ from .. import averaging
 from ..accumulation import SUM, SavedSums, Sums
 from ..checkpoint.state_dicts import Saved
 from ..optimizer import Optimizer
-from ..stepper import Keeper
+from ..planner import Keeper
 from . import dtensors, tensors
 from .arguments import torchs_class
 from .groups import Group, Groups
@@ -94,7 +94,7 @@ class Link:
         call = stepper.prepare(Held(), params, grads, False, None)
         ranks = None
         if self._spread and call.update:
-            paths = call.update.plan.job_paths()
+            paths = call.update.plan.dispatcher.job_paths()
             ranks = Ranks(partial(self._spread.add_norms, paths), partial(self._spread.add, paths))
         has_new_sums = bool(call.adding and call.adding.plan.adopted and not call.update)
         result = stepper.run(call, ranks, weight)

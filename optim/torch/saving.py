@@ -4,15 +4,16 @@ Sums of gradients are the state `grad_sum`. The rest is JSON under the key `prog
 """
 
 import dataclasses
-import functools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ...kernels.interface import blockwise
+from ...kernels.interface import Algorithm, blockwise
 from ..accumulation import SUM
+from ..checkpoint.slots import Shape, check_names, checked_dtypes
 from ..optimizer import Optimizer, declaration_of
 from ..options import DynamicScale, needs_steps, value_at
 from ..stepper import Stepper
@@ -90,52 +91,49 @@ def loaded_entry(
     saved: Any, param: Any, path: str, present: Mapping[str, Any], stepper: Stepper
 ) -> dict[str, Any]:
     """With copies of the slots, on the parameter's device and in their own dtype."""
-    entry, label = dict(saved), f"the loaded state of {path!r}"
+    entry, algorithm, shape = dict(saved), stepper.algorithm, tuple(param.shape)
     if "residual" in entry and torch.is_floating_point(entry["residual"]):  # torch's class has cast it.
         del entry["residual"]
-    slots: dict[str, Any] = {
-        name: entry[name] for name in (*slot_names(stepper), SUM) if entry.get(name) is not None
-    }
-    algorithm = stepper.algorithm
-    shapes = {name: algorithm.shape_of(name, tuple(param.shape)) for name in (*slot_names(stepper), SUM)}
+    slots = {name: entry[name] for name in (*slot_names(stepper), SUM) if entry.get(name) is not None}
+    given = {name: _outline(value, name, path, algorithm, shape) for name, value in slots.items()}
+    wanted = checked_dtypes(path, given, algorithm, shape)
+    if entry:
+        found = [name for name, own in entry.items() if own is not None]
+        needed = [
+            own for own in stepper.settings.for_path(path).slots if algorithm.shape_of(own, shape) is not None
+        ]
+        # torch makes an optional slot only when it is first used. But a key that we do not know is suspect.
+        optional = [name for name in needed if algorithm.slots[name].when and {*found} <= {*slots, "step"}]
+        check_names(path, found, needed, optional, spare=found)
     for name, value in slots.items():
-        is_coded = (
-            getattr(value, "dtype", None) == torch.uint8
-            and name in algorithm.slots.keys() - algorithm.wide_slots
-        )
-        shape = (blockwise.BY_NAME["8bit"].packed_size(param.numel()),) if is_coded else shapes[name]
-        if not isinstance(value, torch.Tensor) or value.shape != shape:
-            found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
-            raise ValueError(
-                f"{name} in {label} is {found}, but the parameter has shape {tuple(param.shape)}"
-            )
-    others = {name for name, own in entry.items() if own is not None} - {*slots, "step"}
-    missing = [
-        name
-        for name in stepper.settings.for_path(path).slots
-        if name not in slots and shapes[name] is not None
-    ]
-    if any(others or (entry and not algorithm.slots[name].when) for name in missing):
-        raise ValueError(
-            f"{label} has {list(saved)}, but {algorithm.name} needs {missing}; is it another optimizer's?"
-        )
-    narrow = [name for name in algorithm.slots if name in slots and name not in algorithm.wide_slots]
-    dtypes = {
-        name: functools.reduce(torch.promote_types, [slots[n].dtype for n in narrow]) for name in narrow
-    }
-    dtypes |= dict.fromkeys(algorithm.wide_slots, torch.promote_types(param.dtype, torch.float32))
-    for name, value in slots.items():
-        dtype = torch.int16 if name == "residual" else dtypes.get(name, value.dtype)
+        if name in algorithm.wide_slots:
+            dtype = torch.promote_types(param.dtype, torch.float32)
+        elif not blockwise.format_of(given[name][0]):
+            dtype = getattr(torch, wanted[name])
+        elif wanted[name] == given[name][0]:
+            dtype = torch.uint8
+        else:
+            raise ValueError(f"the loaded state of {path!r} is quantized only in part")
         if value.dtype != dtype or value is not present.get(name):
             source = dtensors.placed_like(param, value.to_dense() if value.is_sparse else value.detach())
-            model, device = (
-                param if source.shape == param.shape else source,
-                (source if param.is_meta else param).device,
-            )
+            model = param if source.shape == param.shape else source
+            device = source.device if param.is_meta else param.device
             entry[name] = torch.empty_like(model, dtype=dtype, device=device, requires_grad=False).copy_(
                 source
             )
     return entry
+
+
+def _outline(value: Any, name: str, path: str, algorithm: Algorithm, param_shape: Shape) -> tuple[str, Shape]:
+    """Return a loaded slot's dtype and shape. torch has quantized state as a flat tensor of bytes."""
+    if not isinstance(value, torch.Tensor):
+        raise ValueError(f"the loaded state {name!r} of {path!r} is a {type(value).__name__}, not a tensor")
+    is_narrow = name in algorithm.slots and name not in algorithm.wide_slots
+    if is_narrow and value.dtype == torch.uint8 and value.ndim == 1:
+        codec = blockwise.format_by_size(math.prod(param_shape), len(value), algorithm.slots[name].is_signed)
+        if codec:
+            return codec.name, param_shape
+    return str(value.dtype).removeprefix("torch."), tuple(value.shape)
 
 
 def take_progress(groups: Sequence[Group], state: TorchState) -> Progress:

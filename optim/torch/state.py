@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...kernels.interface import Watch, options
+from ...kernels.interface import Watch, checks
 from ..stepper import Stepper
 from .dtensors import is_spread, local, spread_like
 
@@ -159,4 +159,4 @@ class StateMirror:
 
 
 def _count(step: Any, path: str) -> int:
-    return options.count(f"the step of {path!r}", step)
+    return checks.count(f"the step of {path!r}", step)

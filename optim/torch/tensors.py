@@ -1,21 +1,12 @@
 """State as torch tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...kernels.interface import (
-    CPU,
-    ITEMSIZE,
-    Backend,
-    Layout,
-    allocate_like,
-    as_packed,
-    blockwise,
-    dense_strides,
-    memory_order,
-)
+from ...kernels.interface import Layout
 
 
 def _over(array: np.ndarray[Any, Any]) -> Any:
@@ -24,19 +15,13 @@ def _over(array: np.ndarray[Any, Any]) -> Any:
     return torch.from_numpy(array)
 
 
-def allocate(backend: Backend, model: Layout, dtype: str, content: Any, number: int) -> Any:
-    """On a GPU from torch's pool. On the CPU from ours, which keeps a tensor's slots out of each other's way
-    in the cache."""
-    if blockwise.format_of(dtype):  # Plain bytes, which all of torch's tools can save and move.
-        model, dtype, content = as_packed(model, dtype, content)
-    if model.device == CPU:
-        return _over(allocate_like(backend, model, dtype, content, number))
-    strides = [
-        stride // ITEMSIZE[dtype]
-        for stride in dense_strides(model.shape, ITEMSIZE[dtype], memory_order(model))
-    ]
+def allocate(layout: Layout, content: Any, ours: Callable[[], Any]) -> Any:
+    """Take GPU memory from torch's pool. On the CPU, ours keeps a tensor's slots apart in the cache."""
+    if layout.is_on_cpu:
+        return _over(ours())
+    strides = [stride // layout.itemsize or 1 for stride in layout.strides]
     tensor = torch.empty_strided(
-        model.shape, strides, dtype=getattr(torch, dtype), device=f"cuda:{model.device}"
+        layout.shape, strides, dtype=getattr(torch, layout.dtype), device=f"cuda:{layout.device}"
     )
     return (
         tensor.copy_(_over(np.array(content))) if isinstance(content, np.ndarray) else tensor.fill_(content)

@@ -74,8 +74,8 @@ class CpuBackend:
         self._geometries.append(np.array([*cells, 0], np.int64))
         return Route(geometry=address_of(self._geometries[-1]))
 
-    def choose_stream(self, held: Held, given: Any) -> bool:
-        return False
+    def choose_stream(self, held: Held, given: Any) -> None:
+        """The CPU has no streams."""
 
     def step(self, work: Work, counts: Counts) -> None:
         if work.norms and not self._machinery.decide:

@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -11,11 +12,12 @@ from numpy.typing import NDArray
 from ...codegen.formats import STORAGE, Formats
 from ...codegen.intrinsics import I64, Builder, Context, Value, emits, pointer
 from ...codegen.routines import entry, primitive, routine
+from ...common.dtypes import FLOATS, ITEMSIZE
 from ...common.records import Pointer, Record, address_of, numpy_record, record
 from .native import compile_native
 from .primitives import call_numba
 
-SKIP, ZEROS = 0, 1  # in place of an address
+_SKIP, _ZEROS = 0, 1  # in place of an address
 _BYTE = ir.IntType(8)
 
 
@@ -25,9 +27,6 @@ class _Range(Record):
     divider: int  # the loop that converts and divides it, or 0 for a plain copy
     start: int
     stop: int
-
-
-RANGE = numpy_record(_Range)
 
 
 @primitive
@@ -86,36 +85,46 @@ def _copy(
         start = min(own.start + skipped, own.stop)
         size, skipped = min(own.stop - start, length), skipped - (start - own.start)
         place = address + start * own.itemsize
-        if address == ZEROS:
+        if address == _ZEROS:
             _zero_bytes(run, size * itemsize)
-        elif address != SKIP and own.divider:
+        elif address != _SKIP and own.divider:
             call_numba(own.divider, place, run, size, divisor)
-        elif address != SKIP:
+        elif address != _SKIP:
             _move_bytes(run if inwards else place, place if inwards else run, size * itemsize)
         run, length = run + size * itemsize, length - size
 
 
-def copy_ranges(
-    addresses: NDArray[Any],
-    ranges: NDArray[Any],
-    skipped: int,
-    run: NDArray[Any],
-    inwards: bool,
-    divisor: float = 1.0,
-) -> None:
-    """Laid end to end, the `ranges` of the tensors at `addresses`, from element number `skipped`
-    on, go into `run` or come out of it."""
-    entry(_copy)(
-        address_of(addresses),
-        address_of(ranges),
-        len(ranges),
-        skipped,
-        address_of(run),
-        len(run),
-        run.itemsize,
-        divisor,
-        inwards,
-    )
+class Ranges:
+    """For each rank, a range of each tensor's elements. A rank's ranges, end to end, make up its run."""
+
+    SKIP, ZEROS = _SKIP, _ZEROS  # in place of a tensor's address: leave its part alone, or fill it with 0
+
+    def __init__(self, bounds: NDArray[Any], dtype: str) -> None:
+        """Rank r has a tensor's elements from `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
+        self._dtype, self._table = dtype, np.zeros(bounds.T[1:].shape, numpy_record(_Range))
+        self._table["start"], self._table["stop"] = bounds.T[:-1], bounds.T[1:]
+        self._table["itemsize"] = ITEMSIZE[dtype]
+
+    def convert_from(self, sources: NDArray[Any]) -> None:
+        """Have `copy` convert and divide. `sources` has each tensor's dtype as its place in FLOATS, or -1."""
+        used = np.bincount(sources + 1, minlength=len(FLOATS) + 1)[1:]
+        loops = [count and converter(source, self._dtype) for source, count in zip(FLOATS, used, strict=True)]
+        self._table["divider"] = np.array(loops)[sources]
+        self._table["itemsize"] = np.array([ITEMSIZE[dtype] for dtype in FLOATS])[sources]
+
+    def copy(
+        self,
+        rank: int,
+        addresses: NDArray[Any],
+        skipped: int,
+        run: NDArray[Any],
+        inwards: bool,
+        divisor: float = 1.0,
+    ) -> None:
+        """Copy a rank's elements, from number `skipped` on, into `run` or out of it."""
+        ranges = self._table[rank]
+        tensors = (address_of(addresses), address_of(ranges), len(ranges))
+        entry(_copy)(*tensors, skipped, address_of(run), len(run), run.itemsize, divisor, inwards)
 
 
 @routine

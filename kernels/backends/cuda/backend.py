@@ -95,7 +95,7 @@ class CudaBackend:
             self._kept[key] = block.address
         return self._kept[key]
 
-    def choose_stream(self, held: Held, given: Any) -> bool:
+    def choose_stream(self, held: Held, given: Any) -> None:
         """The stream that is given, or else the first array's. The others are joined to it by events."""
         handle = None if given is None else stream_handle(given)
         if (handle, held.streams) != self._chosen_for or self._has_new_state:
@@ -112,7 +112,6 @@ class CudaBackend:
                 self._device.refuse_capture((stream, *others))
             self._chosen_for, self._has_new_state = (handle, held.streams.copy()), False
         self._held = weakref.ref(held)
-        return True
 
     def step(self, work: Work, counts: Counts) -> Receipt | None:
         self._queue(work, WHOLE_STEP, counts.cells.nbytes, bool(counts.in_flight))
