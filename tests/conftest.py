@@ -55,6 +55,15 @@ def set_threads():
     kernels.set_num_threads(before)
 
 
+def pytest_collection_modifyitems(items):
+    """A case marked `cpu_only` has no form on a GPU. test_algorithms.py checks that a GPU refuses it."""
+    items[:] = [
+        item
+        for item in items
+        if not item.get_closest_marker("cpu_only") or item.callspec.params.get("device", "cpu") == "cpu"
+    ]
+
+
 def pytest_runtest_logstart():
     """Numba and torch keep millions of objects, which each full collection would take seconds to visit."""
     gc.collect()

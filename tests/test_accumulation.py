@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fusestep import optim
+from support.algorithms import every_case
 from support.lessons import lessons
-from support.reference import CASES, DTYPES
+from support.reference import DTYPES
 
 
 def test_the_calls_between_move_nothing(device):
@@ -21,10 +22,9 @@ def test_the_calls_between_move_nothing(device):
 
 
 @pytest.mark.parametrize("guards", [{}, {"clip_norm": 2, "loss_scale": 4, "clip_value": 0.2}])
-@pytest.mark.parametrize("case", CASES)
-def test_it_matches_a_step_on_the_mean(device, rng, case, guards):
-    name, options = CASES[case]
-    opt, plain = (getattr(optim, name)(**options, **guards, accumulate=k) for k in (3, 1))
+@every_case(plain=True)
+def test_it_matches_a_step_on_the_mean(device, rng, algorithm, options, guards):
+    opt, plain = (algorithm.cls(**options, **guards, accumulate=k) for k in (3, 1))
     expected = {path: rng.normal(size=(5, 9)) for path in "abc"}
     params = {path: device.put(array) for path, array in expected.items()}
     for step in range(4):

@@ -6,16 +6,17 @@ from numba import njit
 
 from fusestep import kernels, optim
 from support import reference
+from support.algorithms import cases
 
 
 @pytest.mark.parametrize("bounds", [(-0.5, 0.25), (0, None), [None, 0], np.array([0.5, 0.5])], ids=str)
 def test_each_step_is_clamped_and_the_state_is_not(device, rng, bounds):
-    name, options = reference.CASES["adamw"]
+    algorithm, options = cases()["adamw"]
     opt, expected, state = optim.AdamW(**options, bounds=bounds), rng.normal(size=99), {}
     param = device.put(expected)
     for step in range(1, 4):
         opt.step(param, device.put(grad := rng.normal(size=99)))
-        expected, state = reference.step(name, expected, grad, state, step, **options)
+        expected, state = algorithm.reference_step(expected, grad, state, step, **options)
         expected = np.clip(expected, *bounds)
     np.testing.assert_allclose(device.get(param), expected, rtol=0, atol=1e-14)
     np.testing.assert_allclose(device.get(opt.state["0"]["exp_avg"]), state["exp_avg"], rtol=0, atol=1e-14)

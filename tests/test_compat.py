@@ -6,6 +6,7 @@ from sklearn.neural_network import _stochastic_optimizers
 
 from fusestep import optim
 from fusestep.optim.compat import like, load_state
+from support.algorithms import ALGORITHMS, where
 from support.recorded import recorded, recording, replay
 
 
@@ -106,8 +107,8 @@ def test_resuming_a_luma_state_dict(device):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("SGD", {"momentum": 0.9, "dampening": 0.5}), ("SGD", {}), ("Adam", {"amsgrad": True, "foreach": True})]
-    + [(name, {}) for name in ("Adagrad", "RMSprop", "Adadelta", "AdamW", "NAdam", "RAdam", "Adamax")],
+    [("SGD", {"momentum": 0.9, "dampening": 0.5}), ("Adam", {"amsgrad": True, "foreach": True})]
+    + [(row.name, {}) for row in where(plain=True, in_torch=True)],
 )
 def test_taking_over_from_live_torch(device, rng, name, options):
     torch = pytest.importorskip("torch")
@@ -126,7 +127,7 @@ def test_taking_over_from_live_torch(device, rng, name, options):
             )
     for param, tensor in zip(params.values(), tensors, strict=True):
         np.testing.assert_allclose(
-            device.get(param), tensor.numpy(), rtol=0, atol=1e-9 if name == "NAdam" else 1e-13
+            device.get(param), tensor.numpy(), rtol=0, atol=1e-9 if ALGORITHMS[name].torch_rounds else 1e-13
         )
 
 

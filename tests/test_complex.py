@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
+from support.algorithms import every_algorithm
 
-TORCHS = {
+# These algorithms have more to show than their defaults do.
+OPTIONS = {
     "SGD": {"momentum": 0.8, "nesterov": True},
     "Adagrad": {"initial_accumulator_value": 0.5},
     "RMSprop": {"centered": True, "momentum": 0.5},
     "Adam": {"amsgrad": True, "maximize": True},
-    **{name: {} for name in ("Adadelta", "AdamW", "RAdam", "Adamax", "NAdam")},
 }
 
 
@@ -19,18 +20,17 @@ def values(rng, dtype="complex128", shape=(5, 7)):
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
-@pytest.mark.parametrize("name", TORCHS)
-def test_they_match_torch(device, rng, name, dtype):
+@every_algorithm(plain=True, in_torch=True)
+def test_they_match_torch(device, rng, algorithm, dtype):
     torch = pytest.importorskip("torch")
-    start, options = values(rng, dtype), {"lr": 0.05, "weight_decay": 0.1, **TORCHS[name]}
+    start, options = values(rng, dtype), {"lr": 0.05, "weight_decay": 0.1, **OPTIONS.get(algorithm.name, {})}
     param, tensor = device.put(start), torch.tensor(start)
-    ours, theirs = getattr(optim, name)(**options), getattr(torch.optim, name)([tensor], **options)
+    ours, theirs = algorithm.cls(**options), getattr(torch.optim, algorithm.name)([tensor], **options)
     for _ in range(7):
         tensor.grad = torch.tensor(grad := values(rng, dtype))
         theirs.step()
         ours.step(param, device.put(grad))
-    # torch keeps NAdam's product in float32.
-    tolerance = 1e-5 if dtype == "complex64" else 1e-7 if name == "NAdam" else 1e-12
+    tolerance = 1e-5 if dtype == "complex64" else 1e-7 if algorithm.torch_rounds else 1e-12
     np.testing.assert_allclose(device.get(param), tensor, rtol=0, atol=tolerance)
     for slot, array in ours.state["0"].items():
         np.testing.assert_allclose(device.get(array), theirs.state[tensor][slot], rtol=0, atol=tolerance)

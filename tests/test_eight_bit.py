@@ -10,17 +10,12 @@ import pytest
 import safetensors
 
 from fusestep import kernels, optim
-from support import adabelief, modern
+from support import adabelief
+from support.algorithms import every_algorithm
 
 SHAPE = (67, 131)  # The last block is short, and rows end within blocks.
-OPTIONS = {name: {} for name in ("Adagrad", "Adadelta", "AdaBound", "Lion", "NAdam", "RAdam", "Adamax")} | {
-    "SGD": {"momentum": 0.9},
-    "RMSprop": {"momentum": 0.9},
-    "Adam": {"amsgrad": True},
-    "AdamW": {},
-    **modern.CASES,
-}
-EXACT = {"ax", "z", "p0", "step_size", "row_var", "col_var", "ema", "residual"}
+# A plain algorithm runs with its defaults, apart from these, which turn on a slot.
+WITH_SLOTS = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.9}, "Adam": {"amsgrad": True}}
 
 
 def normal(seed, shape=SHAPE, dtype="float32"):
@@ -61,21 +56,12 @@ def assert_steps_as_float32_does(device, opt, param, put_grad=None, steps=3):
                 np.testing.assert_allclose(device.get(array), twin.state["0"][name], rtol=2e-5, atol=2e-6)
 
 
-def test_every_class_is_covered():
-    assert OPTIONS.keys() == {name for name in optim.__all__ if hasattr(kernels, name.lower())}
-
-
-@pytest.mark.parametrize("name", OPTIONS)
-def test_every_algorithm(device, name):
-    opt = getattr(optim, name)(**OPTIONS[name], state_dtype="8bit")
-    if name == "Muon" and device.is_gpu:
-        with pytest.raises(ValueError, match="CPU"):
-            opt.step(device.put(normal(0)), device.put(normal(1)))
-        return
+@every_algorithm()
+def test_every_algorithm(device, algorithm):
+    options = WITH_SLOTS.get(algorithm.name, {}) if algorithm.plain else next(iter(algorithm.cases.values()))
+    opt = algorithm.cls(**options, state_dtype="8bit")
     assert_steps_as_float32_does(device, opt, device.put(normal(0)))
-    assert {slot for slot, own in opt.state["0"].items() if not is_coded(own)} == opt.state[
-        "0"
-    ].keys() & EXACT
+    assert {slot for slot, own in opt.state["0"].items() if not is_coded(own)} == set(algorithm.exact_slots)
 
 
 def test_with_the_other_features(device):

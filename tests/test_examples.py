@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fusestep import kernels, optim
+from support.algorithms import ALGORITHMS
 from support.processes import ROOT, mpiexec, run
 
 EXAMPLES = ROOT / "examples"
@@ -58,9 +58,7 @@ def test_bfloat16_weights_learn_unless_rounded_to_nearest():
 
 def test_every_algorithm_learns(tmp_path):
     output = run(sys.executable, EXAMPLES / "compare_algorithms.py", tmp_path / "plot.png", "--quick")
-    assert {line.split()[0] for line in output.splitlines()} == {
-        name for name in optim.__all__ if hasattr(kernels, name.lower())
-    }
+    assert {line.split()[0] for line in output.splitlines()} == ALGORITHMS.keys()
     assert min(accuracies(output)) >= 80 and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 

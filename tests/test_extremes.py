@@ -7,12 +7,9 @@ import pytest
 
 from fusestep import kernels, optim
 from fusestep.optim import compat
-from support import reference
+from support.algorithms import ALGORITHMS, every_case
 from support.processes import python
-from support.reference import CASES, DTYPES
-
-WITH_EPS = {key: case for key, case in CASES.items() if case[0] not in ("SGD", "Lion")}
-cases_with_eps = pytest.mark.parametrize(("name", "options"), WITH_EPS.values(), ids=WITH_EPS)
+from support.reference import DTYPES
 
 
 def state_is_finite(device, opt):
@@ -23,7 +20,7 @@ def test_a_second_moment_lives_as_long_as_the_first(device):
     opt, param, expected, state = optim.Adam(eps=1e-30), device.full(40, 0), 0.0, {}
     for step, grad in enumerate([3e-18] + [0] * 9, 1):
         opt.step(param, device.full(40, grad))
-        expected, state = reference.step("Adam", expected, grad, state, step, lr=1e-3, eps=1e-30)
+        expected, state = ALGORITHMS["Adam"].reference_step(expected, grad, state, step, lr=1e-3, eps=1e-30)
     assert device.get(param) == pytest.approx(expected, rel=0.01) and expected == pytest.approx(
         -0.0042, abs=1e-4
     )
@@ -39,18 +36,19 @@ def test_a_second_moment_lives_as_long_as_the_first(device):
     ],
 )
 def test_squares_below_the_normal_range_still_add_up(device, name, own):
-    opt, param, expected, state = getattr(optim, name)(0.01, eps=1e-30, **own), device.full(3, 0), 0.0, {}
+    algorithm = ALGORITHMS[name]
+    opt, param, expected, state = algorithm.cls(0.01, eps=1e-30, **own), device.full(3, 0), 0.0, {}
     for step in range(1, 11):
         opt.step(param, device.full(3, 1e-19))
-        expected, state = reference.step(name, expected, 1e-19, state, step, lr=0.01, eps=1e-30, **own)
+        expected, state = algorithm.reference_step(expected, 1e-19, state, step, lr=0.01, eps=1e-30, **own)
     assert device.get(param) == pytest.approx(expected, rel=0.05)
 
 
-@cases_with_eps
+@every_case(having="eps", plain=True)
 @pytest.mark.parametrize(("dtype", "eps"), [("f4", 0), ("f4", 1e-44), ("f8", 0)])
-def test_no_epsilon_is_too_small(device, name, options, dtype, eps):
+def test_no_epsilon_is_too_small(device, algorithm, options, dtype, eps):
     options = {key: value for key, value in options.items() if key != "eps_root"}
-    opt = getattr(optim, name)(**options | {"eps": eps, "lr": 1e-3, "weight_decay": 0})
+    opt = algorithm.cls(**options | {"eps": eps, "lr": 1e-3, "weight_decay": 0})
     param = device.full(4, 1, dtype)
     for _ in range(8):
         opt.step(param, device.array([0, 1e-23, 1e-30, 1e-170], dtype))
@@ -68,10 +66,10 @@ def test_no_epsilon_is_too_small_in_other_systems_formulas():
         assert (param == 1).all()
 
 
-@pytest.mark.parametrize(("name", "options"), CASES.values(), ids=CASES)
+@every_case(plain=True)
 @pytest.mark.parametrize(("dtype", "huge"), [("f4", 1e21), ("f4", 3e38), ("f8", 1e308)])
-def test_a_huge_gradient_leaves_finite_state(device, name, options, dtype, huge):
-    opt, param = getattr(optim, name)(**options), device.full(40, 0, dtype)
+def test_a_huge_gradient_leaves_finite_state(device, algorithm, options, dtype, huge):
+    opt, param = algorithm.cls(**options), device.full(40, 0, dtype)
     for grad in (huge, huge, -huge, 1):
         opt.step(param, device.array([1] * 37 + [grad, -grad, 1], dtype))
         assert not any(np.isinf(device.read(array)).any() for array in opt.state["0"].values())

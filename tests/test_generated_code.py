@@ -11,11 +11,12 @@ from fusestep.bench.inspection import fullest_slots
 from fusestep.kernels.backends.cpu import loop, native
 from fusestep.kernels.codegen.variant import Variant
 from fusestep.kernels.hyperparams import Flags
+from support.algorithms import where
 from support.devices import require_cuda_compiler
 from support.reference import DTYPES
 
 FACTORS = {
-    "name": [*kernels.jit.__all__, "lamb", "lars", "prodigy", "adafactor"],
+    "name": [row.kernel.__name__ for row in where(cpu_only=False)],
     "param": DTYPES,
     "grad": DTYPES,
     "state": DTYPES,

@@ -1,33 +1,57 @@
 """The updates inside users' own compiled loops."""
 
+import copy
+import inspect
+import textwrap
+
 import numba
 import numpy as np
 import pytest
 
 from fusestep import kernels
 from fusestep.kernels import jit
+from support.algorithms import carried_for, every_algorithm
 
 
-def every_update(p, g, a, b, c, t):
-    jit.sgd(p, g, lr=0.1)
+@every_algorithm(takes_sums=False)
+def test_every_update_gives_the_bits_it_gives_outside(rng, algorithm):
+    kernel, options = algorithm.kernel, algorithm.keywords(next(iter(algorithm.cases.values())))
+    names = [
+        name
+        for name, own in inspect.signature(kernel).parameters.items()
+        if own.kind is not own.KEYWORD_ONLY and own.default is own.empty
+    ]
+    inside = dict(zip(names, rng.uniform(0.5, 1, (len(names), 3, 70)).astype("f4"), strict=True))
+    inside |= carried_for(kernel)
+    outside = copy.deepcopy(inside)
+    # Numba cannot unpack keywords, so the call is written out.
+    arguments = [*names, *(f"{name}={name}" for name in carried_for(kernel))]
+    arguments += [f"{key}={value!r}" for key, value in options.items() if key != "lr"]
+    source = f"""
+        def steps({", ".join(inside)}):
+            for t in (1, 2, 3, 9):
+                jit.{kernel.__name__}({", ".join(arguments)}, step=t, lr=0.1 / t)
+    """
+    exec(textwrap.dedent(source), scope := {"jit": jit})
+    start = inside["param"].copy()
+    numba.njit(scope["steps"])(**inside)
+    scope["steps"](**outside)
+    np.testing.assert_equal(inside, outside)
+    assert (inside["param"] != start).any() and all(np.isfinite(own).all() for own in inside.values())
+
+
+def every_way_to_call(p, g, a, b, c, t):
     jit.sgd(p, g, a, step=t, momentum=0.5, dampening=0.5, weight_decay=0.1, maximize=True)
     jit.adagrad(p, g, b, lr=1, grad_scale=0.5, clip_value=0.25)
     jit.rmsprop(p, g, b, grad_avg=a, momentum_buffer=c, momentum=0.5, eps=0.1)
-    jit.lion(p, g, c, weight_decay=1)
-    jit.adamw(p, g, a, b, c, step=t, betas=(0, 0.5))
-    jit.adadelta(p, g, b, c)
-    jit.adabound(p, g, a, b, step=t, base_lr=0.1)
-    jit.nadam(p, g, a, b, step=t)
-    jit.radam(p, g, a, b, step=t)
-    jit.adamax(p, g, a, c, step=t)
-    jit.adam(p, g, a, b, step=t, zero_grads=True)
+    jit.adamw(p, g, a, b, c, step=t, betas=(0, 0.5), weight_decay=1, zero_grads=True)
 
 
-def test_every_update_gives_the_bits_it_gives_outside(rng):
+def test_optional_slots_and_common_options_give_the_bits_they_give_outside(rng):
     start = rng.uniform(0.5, 1, (5, 3, 70)).astype("f4")
     inside, outside = start.copy(), start.copy()
-    numba.njit(every_update)(*inside, 9)
-    every_update(*outside, 9)
+    numba.njit(every_way_to_call)(*inside, 9)
+    every_way_to_call(*outside, 9)
     np.testing.assert_array_equal(inside, outside)
     assert not inside[1].any() and np.isfinite(inside).all()
 
@@ -91,3 +115,8 @@ def test_a_fractional_step_and_a_flag_that_is_no_flag_are_refused():
         step_rows(*np.ones((4, 2, 3), "f4"), (0, 1), 1.5, 0.1)
     with pytest.raises(TypeError, match="maximize"):
         numba.njit(lambda p, g: jit.sgd(p, g, maximize=0.5))(*np.ones((2, 3)))
+
+
+def test_an_update_that_takes_sums_is_refused():
+    with pytest.raises(numba.TypingError, match="lamb takes sums over whole tensors"):
+        numba.njit(lambda p, g, m, v: kernels.lamb(p, g, m, v, step=1))(*np.ones((4, 70), "f4"))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from fusestep import kernels, optim
-from support import reference
+from support.algorithms import ALGORITHMS
 from support.reference import DTYPES, assert_rounded_once
 
 
@@ -61,7 +61,7 @@ def test_any_layout(device, data, shape, mix, zero_grads):
     kernels.adam(*buffers, step=3, lr=0.1, zero_grads=zero_grads)
 
     p, g, m, v = (array.astype("f8") for array in values)
-    p, state = reference.step("Adam", p, g, {"exp_avg": m, "exp_avg_sq": v}, 3, lr=0.1)
+    p, state = ALGORITHMS["Adam"].reference_step(p, g, {"exp_avg": m, "exp_avg_sq": v}, 3, lr=0.1)
     for expected, (before, view), backing in zip(
         (p, g * (not zero_grads), *state.values()), hosts, backings, strict=True
     ):
@@ -133,7 +133,9 @@ def test_one_step_count_for_each_tensor(device):
     buffers = [[device.full(2, 1, "f8") for _ in steps] for _ in range(4)]
     kernels.adam(*buffers, step=steps, lr=0.1)
     for step, param in zip(steps, buffers[0], strict=True):
-        expected, _ = reference.step("Adam", 1.0, 1.0, {"exp_avg": 1.0, "exp_avg_sq": 1.0}, step, lr=0.1)
+        expected, _ = ALGORITHMS["Adam"].reference_step(
+            1.0, 1.0, {"exp_avg": 1.0, "exp_avg_sq": 1.0}, step, lr=0.1
+        )
         np.testing.assert_allclose(device.get(param), expected, rtol=1e-13)
 
 

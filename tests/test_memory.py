@@ -14,7 +14,7 @@ import pytest
 from hypothesis import settings, stateful, strategies as st
 
 from fusestep import kernels, optim
-from support import reference
+from support.algorithms import ALGORITHMS
 from support.processes import run
 
 
@@ -174,7 +174,7 @@ def test_any_sequence_of_use_follows_the_reference(device):
                 for path, grad in grads.items():
                     param, state, count = self.expected[path]
                     self.expected[path] = (
-                        *reference.step("AdamW", param, grad, state, count + 1, **OPTIONS),
+                        *ALGORITHMS["AdamW"].reference_step(param, grad, state, count + 1, **OPTIONS),
                         count + 1,
                     )
 

@@ -1,61 +1,24 @@
 """LAMB, LARS, Adafactor, Muon, Prodigy, schedule-free AdamW, AdEMAMix, ASGD and Rprop."""
 
 import collections
-import inspect
+import contextlib
 import math
 import pickle
 import tracemalloc
 
-import numba
 import numpy as np
 import pytest
 
 from fusestep import kernels, optim
+from support.algorithms import ALGORITHMS, every_algorithm, every_case, marks_of
 from support.devices import Cpu
-from support.modern import CASES, WITH_SUMS, Reference
 from support.recorded import recorded
 from support.reference import DTYPES, assert_rounded_once
-
-every_name = pytest.mark.parametrize("name", CASES)
-MATRICES = [(7, 33), (40, 3), (2, 5, 3), (1, 4)]
+from support.runs import MATRICES, arrays, bits, shapes_for, take_steps
 
 
-def shapes_for(name, *others):
-    return [*others, *MATRICES, *[(37,), ()] * (name != "Muon")]
-
-
-def refuses_muon(device, name):
-    """Whether there is nothing more to test."""
-    if device.is_gpu and name == "Muon":
-        with pytest.raises(ValueError, match="'0' is on CUDA device 0, but muon runs on the CPU only"):
-            optim.Muon().step(device.full((2, 2), 1), device.full((2, 2), 1))
-    return device.is_gpu and name == "Muon"
-
-
-def arrays(shapes, seed, dtype="f4", mean=0.0):
-    rng = np.random.default_rng(seed)
-    return [np.asarray(rng.normal(mean, size=shape)).astype(dtype) for shape in shapes]
-
-
-def run(device, name, steps=range(4), opt=None, params=None, shapes=None, dtype="f4", **options):
-    shapes = shapes or shapes_for(name)
-    opt = opt or getattr(optim, name)(**CASES[name] | options)
-    params = params or [*map(device.put, arrays(shapes, 99, dtype))]
-    for step in steps:
-        opt.step(params, [*map(device.put, arrays(shapes, step, dtype, 0.5))])
-    return opt, params
-
-
-def bits(device, opt, params):
-    saved = opt.state_dict()
-    state = {path: {k: a.tobytes() for k, a in own.items()} for path, own in saved["state"].items()}
-    return [device.get(p).tobytes() for p in params], state, saved["counts"], saved.get("carried")
-
-
-@recorded("modern")
-def test_recordings(device, case):
-    if refuses_muon(device, case["class"]):
-        return
+@recorded("modern", marks=lambda case: marks_of(ALGORITHMS[case["class"]]))
+def test_recorded_from_each_algorithms_own_library(device, case):
     options, rates = dict(case["options"]), case.get("lr_by_step")
     if rates:
         options["lr"] = rates[0]
@@ -77,14 +40,15 @@ def test_recordings(device, case):
         compare(case["expected"][step])
 
 
-@every_name
+@every_case(plain=False)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_matches_the_reference_on_tensors_of_many_pieces(device, name, dtype):
+def test_matches_the_reference_on_tensors_of_many_pieces(device, algorithm, options, dtype):
     """Each step starts the reference from what is stored, so that the bound stays one rounding."""
-    if refuses_muon(device, name):
-        return
-    shapes, compute = shapes_for(name, (131, 523)), "float64" if dtype == "float64" else "float32"
-    opt, reference = getattr(optim, name)(**CASES[name], rounding="nearest"), Reference(name, len(shapes))
+    shapes, compute = shapes_for(algorithm, (131, 523)), "float64" if dtype == "float64" else "float32"
+    opt, reference = (
+        algorithm.cls(**options, rounding="nearest"),
+        algorithm.reference_run(len(shapes), options),
+    )
     params = [*map(device.put, arrays(shapes, 99, dtype))]
     for step in range(4):
         grads = arrays(shapes, step, dtype, 0.5)
@@ -94,52 +58,28 @@ def test_matches_the_reference_on_tensors_of_many_pieces(device, name, dtype):
             assert_rounded_once(device.get(param), expected[index], compute, f"step {step}, tensor {index}")
             assert opt.state[str(index)].keys() == state.keys()
             for slot, array in opt.state[str(index)].items():
-                unit = reference.units.get(slot, 1) if name == "Prodigy" else 1
+                unit = reference.units.get(slot, 1)
                 if slot == "ax" and dtype != compute:  # It takes in the weight as that was rounded.
-                    state[slot] += (device.read(param) - expected[index]) / max(1, step - CASES[name]["t0"])
+                    state[slot] += (device.read(param) - expected[index]) / max(1, step - options["t0"])
                 assert_rounded_once(device.get(array), state[slot] / unit, compute, slot)
                 state[slot] = device.read(array) * unit
-    if name == "Prodigy":
-        assert opt.d == pytest.approx(reference.d, rel=1e-5) and opt.d > 1.5 * CASES[name]["d0"]
+    if algorithm.cls is optim.Prodigy:
+        assert opt.d == pytest.approx(reference.d, rel=1e-5) and opt.d > 1.5 * options["d0"]
 
 
-@every_name
-def test_each_option_changes_the_result(name):
-    def final(**options):
-        opt = getattr(optim, name)(**options)
-        params = [p / 2 for p in arrays([(9, 7)], 99, "f8")]
-        for step in range(8):
-            opt.step(params, arrays([(9, 7)], step, "f8", 0.5))
-        return np.append(params[0], opt.state["0"].get("ax", ()))
-
-    for dropped in CASES[name]:
-        rest = {option: value for option, value in CASES[name].items() if option != dropped}
-        assert np.abs(final(**CASES[name]) - final(**rest)).max() > 1e-4, dropped
-
-
-@every_name
-def test_the_class_and_the_function_have_the_same_defaults(name):
-    of_class, of_function = (
-        inspect.signature(own).parameters for own in (getattr(optim, name), getattr(kernels, name.lower()))
-    )
-    for option in {*CASES[name], "weight_decay", "decoupled_weight_decay"}:
-        assert of_class[option].default == of_function[option].default, option
-
-
-@pytest.mark.parametrize("name", WITH_SUMS)
-def test_any_number_of_threads_gives_the_same_bits(set_threads, name):
+@every_case(takes_sums=True)
+def test_sums_have_the_same_bits_on_any_number_of_threads(set_threads, algorithm, options):
+    shapes = shapes_for(algorithm, (200, 2100), (3, 900, 70))
 
     def final(threads):
         set_threads(threads)
-        return bits(Cpu(), *run(Cpu(), name, range(3), shapes=shapes_for(name, (200, 2100), (3, 900, 70))))
+        return bits(Cpu(), *take_steps(Cpu(), algorithm.cls(**options), shapes, range(3)))
 
     assert final(1) == final(2) == final(5)
 
 
-@every_name
-def test_any_layout(device, name):
-    if refuses_muon(device, name):
-        return
+@every_case(plain=False)
+def test_the_layout_does_not_change_a_run(device, algorithm, options):
     shapes = [(37, 150), (3, 20, 40), (150, 37)]
 
     def scattered(array):
@@ -150,14 +90,14 @@ def test_any_layout(device, name):
         )
 
     swapped = np.asfortranarray if device.is_gpu else lambda array: array.astype(">f8")
-    _, expected = run(device, name, shapes=shapes, dtype="f8")
+    _, expected = take_steps(device, algorithm.cls(**options), shapes, dtype="f8")
     for of_param, of_grad in (
         (np.asfortranarray, scattered),
         (scattered, np.asfortranarray),
         (swapped, swapped),
     ):
         opt, params = (
-            getattr(optim, name)(**CASES[name]),
+            algorithm.cls(**options),
             [device.put(of_param(p)) for p in arrays(shapes, 99, "f8")],
         )
         for step in range(4):
@@ -166,12 +106,10 @@ def test_any_layout(device, name):
             np.testing.assert_allclose(device.read(param), device.read(right), rtol=0, atol=1e-12)
 
 
-@every_name
-def test_clipping_scaling_and_accumulating_act_on_the_gradient_and_a_skip_leaves_no_trace(device, name):
-    if refuses_muon(device, name):
-        return
-    shapes, cls = shapes_for(name), getattr(optim, name)
-    options = {
+@every_case(plain=False)
+def test_guards_and_accumulation_act_on_the_gradient_and_a_skip_leaves_no_trace(device, algorithm, options):
+    shapes, cls = shapes_for(algorithm), algorithm.cls
+    features = {
         "clip_norm": 9,
         "clip_value": 0.8,
         "loss_scale": 4,
@@ -179,7 +117,7 @@ def test_clipping_scaling_and_accumulating_act_on_the_gradient_and_a_skip_leaves
         "accumulate": 2,
         "ema": 0.5,
     }
-    opt, plain = cls(**CASES[name], **options), cls(**CASES[name], ema=0.5)
+    opt, plain = cls(**options, **features), cls(**options, ema=0.5)
     params, expected = ([*map(device.put, arrays(shapes, 99, "f8"))] for _ in range(2))
     for step in range(4):
         halves = [arrays(shapes, 2 * step + half, "f8") for half in (0, 1)]
@@ -198,111 +136,93 @@ def test_clipping_scaling_and_accumulating_act_on_the_gradient_and_a_skip_leaves
             np.testing.assert_allclose(device.read(param), device.read(right), rtol=0, atol=1e-12)
 
 
-@every_name
-def test_a_run_resumes_to_the_same_bits(device, tmp_path, name):
-    if refuses_muon(device, name):
-        return
-    options = {
-        "lr": optim.schedules.cosine(CASES[name]["lr"], 9),
+@every_case(plain=False)
+def test_a_bfloat16_run_resumes_from_a_file_and_a_pickle(device, tmp_path, algorithm, options):
+    def run(opt, steps, params=None):
+        return take_steps(device, opt, shapes_for(algorithm), steps, params, "bfloat16")
+
+    options = options | {
+        "lr": optim.schedules.cosine(options["lr"], 9),
         "groups": {"1": {"lr_scale": 0.5}},
         "state_dtype": "bfloat16",
-        "dtype": "bfloat16",
     }
-    straight = bits(device, *run(device, name, range(5), **options))
-    opt, params = run(device, name, range(2), **options)
+    straight = bits(device, *run(algorithm.cls(**options), range(5)))
+    opt, params = run(algorithm.cls(**options), range(2))
     opt.save(tmp_path / "opt")
-    opt, _ = run(device, name, [2], optim.load(tmp_path / "opt"), params, dtype="bfloat16")
-    resumed = run(device, name, [3, 4], pickle.loads(pickle.dumps(opt)), params, dtype="bfloat16")
-    assert bits(device, *resumed) == straight
+    opt, _ = run(optim.load(tmp_path / "opt"), [2], params)
+    assert bits(device, *run(pickle.loads(pickle.dumps(opt)), [3, 4], params)) == straight
 
 
-@every_name
-def test_a_16_bit_weight_is_seen_with_its_residual(device, name):
-    if refuses_muon(device, name):
-        return
-    shapes, found = shapes_for(name), []
+@every_case(plain=False)
+def test_a_16_bit_weight_is_seen_with_its_residual(device, algorithm, options):
+    shapes, found = shapes_for(algorithm), []
     for dtype in ("bfloat16", "float32"):
-        opt = getattr(optim, name)(**CASES[name])
+        opt = algorithm.cls(**options)
         params = [device.put(p.astype(dtype)) for p in arrays(shapes, 99, "bfloat16")]
         for step in range(4):
             opt.step(params, [*map(device.put, arrays(shapes, step, "bfloat16", 0.5))])
         found.append({slot: device.get(own) for slot, own in opt.state["0"].items() if slot != "residual"})
-        with opt.averaged(params) if name in ("ASGD", "ScheduleFreeAdamW") else np.errstate():
+        with opt.averaged(params) if algorithm.averages else contextlib.nullcontext():
             found[-1]["weight"] = device.get(params[0]).astype("bfloat16").astype("f4")
     for slot, array in found[0].items():
         np.testing.assert_allclose(array, found[1][slot], rtol=1e-5, atol=1e-6, err_msg=slot)
 
 
-@every_name
-def test_the_function_gives_the_bits_of_the_class(device, name):
-    if refuses_muon(device, name):
-        return
-    kernel, (opt, expected) = getattr(kernels, name.lower()), run(device, name, shapes=MATRICES)
+@every_case(plain=False)
+def test_the_function_gives_the_bits_of_the_class_on_lists_with_new_state(device, algorithm, options):
+    kernel, (opt, expected) = algorithm.kernel, take_steps(device, algorithm.cls(**options), MATRICES)
     params = [*map(device.put, arrays(MATRICES, 99))]
-    state = kernels.new_state(kernel, params, **CASES[name])
+    state = kernels.new_state(kernel, params, **options)
     for step in range(4):
         kernel(
             params,
             [*map(device.put, arrays(MATRICES, step, mean=0.5))],
             **state,
             step=step + 1,
-            **CASES[name],
+            **algorithm.keywords(options),
         )
     np.testing.assert_equal([*map(device.get, params)], [*map(device.get, expected)])
     for slot, array in opt.state["1"].items():
         np.testing.assert_array_equal(device.get(state[slot][1]), device.get(array))
 
 
-def test_the_elementwise_ones_inside_njit(rng):
-    def steps(p, g, a, b, c, carried):
-        for t in range(1, 4):
-            kernels.jit.ademamix(p, g, a, b, c, step=t, alpha=2)
-            kernels.jit.asgd(p, g, a, step=t, t0=0)
-            kernels.jit.rprop(p, g, a, c, etas=(0.3, 1.1))
-            kernels.jit.schedulefreeadamw(p, g, a, b, step=t, carried=carried, lr=0.1 / t)
-
-    inside = [*rng.uniform(0.5, 1, (5, 70)).astype("f4"), np.zeros(3)]
-    outside = [array.copy() for array in inside]
-    numba.njit(steps)(*inside)
-    steps(*outside)
-    np.testing.assert_equal(inside, outside)
-    with pytest.raises(numba.TypingError, match="lamb takes sums over whole tensors"):
-        numba.njit(lambda p, g, m, v: kernels.lamb(p, g, m, v, step=1))(*inside[:4])
-    with pytest.raises(TypeError, match="lars takes sums over a whole tensor"):
-        kernels.scalar(kernels.lars)
-
-
-@every_name
-def test_rows_and_complex_numbers(name):
-    table, opt = np.ones((5, 3)), getattr(optim, name)(**CASES[name])
-    if name in WITH_SUMS:
-        with pytest.raises(TypeError, match=f"has Rows for a gradient, but {name.lower()} takes sums"):
-            opt.step(table, optim.Rows([1], np.ones((1, 3))))
-        assert not opt.state
-    else:
-        opt.step(table, optim.Rows([1], np.ones((1, 3))))
-        getattr(optim, name)(**CASES[name]).step(row := np.ones(3), np.ones(3))
-        np.testing.assert_array_equal(table, [[1] * 3, row, *[[1] * 3] * 3])
-    (reals, grad), opts = (
-        arrays([(4, 6)] * 2, 0, "f8"),
-        [getattr(optim, name)(**CASES[name]) for _ in range(2)],
+@every_case(takes_sums=True)
+def test_rows_are_refused_where_sums_are_taken(algorithm, options):
+    opt, message = (
+        algorithm.cls(**options),
+        f"has Rows for a gradient, but {algorithm.kernel.__name__} takes sums",
     )
-    numbers = reals.copy().view("c16")
-    if name in ("Adafactor", "Muon"):
-        with pytest.raises(TypeError, match="is complex, but .* works on real matrices"):
-            opts[0].step(numbers, grad.view("c16"))
-        return
+    with pytest.raises(TypeError, match=message):
+        opt.step(np.ones((5, 3)), optim.Rows([1], np.ones((1, 3))))
+    assert not opt.state
+
+
+@every_case(takes_sums=False)
+def test_a_touched_row_moves_as_a_tensor_of_its_own(algorithm, options):
+    algorithm.cls(**options).step(table := np.ones((5, 3)), optim.Rows([1], np.ones((1, 3))))
+    algorithm.cls(**options).step(row := np.ones(3), np.ones(3))
+    np.testing.assert_array_equal(table, [[1] * 3, row, *[[1] * 3] * 3])
+
+
+@every_case(needs_whole_matrices=False)
+def test_they_get_the_bits_of_their_parts(algorithm, options):
+    reals, grad = arrays([(4, 6)] * 2, 0, "f8")
+    numbers, opts = reals.copy().view("c16"), [algorithm.cls(**options) for _ in range(2)]
     for _ in range(3):
         opts[0].step(numbers, grad.view("c16"))
         opts[1].step(reals, grad)
     np.testing.assert_array_equal(numbers.view("f8"), reals)
 
 
-@every_name
-def test_empty_tensors_zero_gradients_and_nan(device, name):
-    if refuses_muon(device, name):
-        return
-    opt, shapes = getattr(optim, name)(), [(0, 3), (3, 0), (4, 2)]
+@every_case(needs_whole_matrices=True)
+def test_an_algorithm_for_real_matrices_refuses_them(algorithm, options):
+    with pytest.raises(TypeError, match="is complex, but .* works on real matrices"):
+        algorithm.cls(**options).step(np.ones((4, 3), "c16"), np.ones((4, 3), "c16"))
+
+
+@every_algorithm(plain=False)
+def test_empty_tensors_zero_gradients_and_nan(device, algorithm):
+    opt, shapes = algorithm.cls(), [(0, 3), (3, 0), (4, 2)]
     params = [device.full(shape, 0) for shape in shapes]
     for _ in range(2):
         opt.step(params, [device.full(shape, 0) for shape in shapes])
@@ -324,7 +244,7 @@ def test_lambs_ratio(device, start, grad, expected):
 
 @pytest.mark.parametrize("name", ["LAMB", "LARS"])
 def test_a_ratio_to_a_vanishing_norm_stays_finite(device, name):
-    getattr(optim, name)(1.0).step(param := device.full(4, 1e6), device.full(4, 1e-40))
+    ALGORITHMS[name].cls(1.0).step(param := device.full(4, 1e6), device.full(4, 1e-40))
     assert np.isfinite(device.get(param)).all()
 
 
@@ -380,9 +300,9 @@ def test_prodigy_counts_an_idle_tensor_as_it_last_stood(device):
     )  # Without the idle one's denominator, it would be 1,000 times as much.
 
 
-@pytest.mark.parametrize("name", sorted(set(CASES) - {"Muon"}))
-def test_no_step_makes_a_temporary(name):
-    step = getattr(optim, name)().bind(*arrays([(1000, 1000)] * 2, 0))
+@every_algorithm(multiplies_matrices=False)
+def test_no_step_makes_a_temporary(algorithm):
+    step = algorithm.cls().bind(*arrays([(1000, 1000)] * 2, 0))
     step()
     tracemalloc.start()
     step()
@@ -419,7 +339,7 @@ def test_no_step_makes_a_temporary(name):
         ),
     ],
 )
-def test_mistakes_are_named_and_nothing_is_written(mistake, cause):
+def test_mistakes_with_an_algorithms_own_options_and_slots_write_nothing(mistake, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         mistake(param := np.ones((2, 3), "f4"))
     assert (param == 1).all()

@@ -9,7 +9,7 @@ import pytest
 
 from fusestep import kernels, optim
 from fusestep.optim import schedules
-from support import reference
+from support.algorithms import every_algorithm, every_case
 from support.lessons import lessons
 
 
@@ -26,13 +26,12 @@ def as_schedule(value):
 
 
 @pytest.mark.parametrize("how", ["schedule", "assignment", "group"])
-@pytest.mark.parametrize("case", sorted(reference.CASES.keys() - {"nadam"}))  # See the next test.
-def test_every_option_may_change_in_every_step(device, rng, case, how):
-    name, options = reference.CASES[case]
+@every_case(plain=True, remembers_options=False)  # The next test has the others.
+def test_every_option_may_change_in_every_step(device, rng, algorithm, options, how):
     options = {"weight_decay": 0.1} | options
     varying = {key: as_schedule(value) for key, value in options.items()}
     given = {"schedule": varying, "assignment": options, "group": options | {"groups": {"0": varying}}}[how]
-    opt, expected, state = getattr(optim, name)(**given), rng.normal(size=19), {}
+    opt, expected, state = algorithm.cls(**given), rng.normal(size=19), {}
     param = device.put(expected)
     for step in range(7):
         now, grad = {key: scaled(value, step) for key, value in options.items()}, rng.normal(size=19)
@@ -40,40 +39,28 @@ def test_every_option_may_change_in_every_step(device, rng, case, how):
             setattr(opt, key, now[key])
         assert how == "group" or {key: getattr(opt, key) for key in now} == now
         opt.step(param, device.put(grad))
-        expected, state = reference.step(name, expected, grad, state, step + 1, **now)
+        expected, state = algorithm.reference_step(expected, grad, state, step + 1, **now)
     np.testing.assert_allclose(device.get(param), expected, rtol=0, atol=1e-12)
 
 
-TORCH_CHANGES = {
-    "AdamW": {"betas": [(0.9, 0.999), (0.5, 0.9), (0.7, 0.8)], "weight_decay": [0, 0.3, 0.1]},
-    "Adam": {"weight_decay": [0, 0.3, 0], "eps": [1e-8, 0.1, 1e-3], "maximize": [False, True, False]},
-    "SGD": {"momentum": [0, 0.9, 0, 0.5], "lr": [0.1, 0.2, 0.05]},
-    "RMSprop": {"alpha": [0.9, 0.5, 0.99], "momentum": [0.5, 0, 0.9]},
-    "Adagrad": {"lr_decay": [0, 0.5, 0.1]},
-    "Adadelta": {"rho": [0.9, 0.5], "eps": [1e-6, 1e-2]},
-    "RAdam": {"betas": [(0.9, 0.99), (0.5, 0.9)]},
-    "NAdam": {"betas": [(0.9, 0.99), (0.5, 0.9), (0.8, 0.9)], "momentum_decay": [4e-3, 0.1]},
-    "Adamax": {"betas": [(0.9, 0.99), (0.5, 0.9)]},
-}
-
-
 @pytest.mark.parametrize("guards", [{}, {"skip_nonfinite": True}])
-@pytest.mark.parametrize("name", TORCH_CHANGES)
-def test_changing_options_match_torch(device, rng, name, guards):
+@every_algorithm(plain=True, in_torch=True)
+def test_changing_options_match_torch(device, rng, algorithm, guards):
     torch = pytest.importorskip("torch")
-    start, first = rng.normal(size=19), {key: values[0] for key, values in TORCH_CHANGES[name].items()}
+    start, first = rng.normal(size=19), {key: values[0] for key, values in algorithm.torch_changes.items()}
     param, tensor = device.put(start), torch.tensor(start)
-    ours, theirs = getattr(optim, name)(**first, **guards), getattr(torch.optim, name)([tensor], **first)
+    ours, theirs = algorithm.cls(**first, **guards), getattr(torch.optim, algorithm.name)([tensor], **first)
     for step in range(9):
-        for key, values in TORCH_CHANGES[name].items():
+        for key, values in algorithm.torch_changes.items():
             theirs.param_groups[0][key] = value = values[step % len(values)]
             setattr(ours, key, value)
         tensor.grad = torch.tensor(grad := rng.normal(size=19))
         theirs.step()
         ours.step(param, device.put(grad))
         ours = copy.copy(ours) if step == 4 else ours
-        # torch keeps NAdam's product in float32.
-        np.testing.assert_allclose(device.get(param), tensor, rtol=0, atol=1e-8 if name == "NAdam" else 1e-12)
+        np.testing.assert_allclose(
+            device.get(param), tensor, rtol=0, atol=1e-8 if algorithm.torch_rounds else 1e-12
+        )
 
 
 def test_the_guards_may_be_schedules_too(device):

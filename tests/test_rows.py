@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fusestep import optim
-from support import devices, reference
-from support.reference import CASES, assert_rounded_once
+from support import devices
+from support.algorithms import every_case
+from support.reference import assert_rounded_once
 
 
 def test_repeated_indices_are_summed_before_the_rule():
@@ -16,16 +17,16 @@ def test_repeated_indices_are_summed_before_the_rule():
     assert opt.state["0"]["sum"].tolist() == [0, 9, 0] and param == pytest.approx([0, -0.1, 0])
 
 
-@pytest.mark.parametrize(("name", "options"), CASES.values(), ids=CASES)
+@every_case(plain=True)
 @pytest.mark.parametrize(("shape", "order"), [((9, 5), "C"), ((900, 200), "F"), ((40, 3, 4), "F")])
-def test_touched_rows_follow_the_reference(rng, name, options, shape, order):
-    opt, table = getattr(optim, name)(**options), np.array(rng.normal(size=shape), order=order)
+def test_touched_rows_follow_the_reference(rng, algorithm, options, shape, order):
+    opt, table = algorithm.cls(**options), np.array(rng.normal(size=shape), order=order)
     state = {}
     for n in (1, 2):
         indices = rng.integers(1, len(table), (2, len(table) // 2))
         values, dense = rng.normal(size=(*indices.shape, *shape[1:])), np.zeros(shape)
         np.add.at(dense, indices, values)
-        expected, new_state = reference.step(name, table.copy(), dense, state, n, **options)
+        expected, new_state = algorithm.reference_step(table.copy(), dense, state, n, **options)
         untouched = np.setdiff1d(np.arange(len(table)), indices)
         expected[untouched] = table[untouched]
         opt.step(table, optim.Rows(indices, values))

@@ -9,10 +9,11 @@ import pytest
 from fusestep import kernels
 from support import devices
 from support.adabelief import adabelief
+from support.algorithms import carried_for, every_algorithm, where
 
 COMMON = {"step": 7, "lr": 0.1, "weight_decay": 0.1, "maximize": True, "grad_scale": 2, "clip_value": 1.5}
-OWN = {"adabound": {"base_lr": 0.1}, "sgd": {"momentum": 0.5}, "rmsprop": {"momentum": 0.5}}
-KERNELS = [*(getattr(kernels, name) for name in kernels.jit.__all__), adabelief]
+# A row's last option set is the one with the most slots.
+OPTIONS = {row.kernel: row.keywords([*row.cases.values()][-1]) for row in where(takes_sums=False)}
 
 
 def slots_of(kernel):
@@ -21,17 +22,17 @@ def slots_of(kernel):
     ]
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.__name__)
+@pytest.mark.parametrize("kernel", [*OPTIONS, adabelief], ids=lambda kernel: kernel.__name__)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_in_njit_it_gives_the_kernel_functions_bits(rng, kernel, dtype):
-    slots, options = slots_of(kernel), COMMON | OWN.get(kernel.__name__, {})
+    slots, options = slots_of(kernel), OPTIONS.get(kernel, {}) | COMMON
     coefficients, update = kernels.scalar(kernel, dtype, slots=slots)
     one = numba.njit(lambda param, grad, state, c: update(param, grad, state, c))
     buffers = rng.uniform(0.1, 1, (2 + len(slots), 9)).astype(dtype)
-    carried = np.array([0.2, 0.3, 0.0])
-    fresh = (lambda: {"carried": carried.copy()}) if kernel is kernels.schedulefreeadamw else dict
-    found = [one(p, g, tuple(state), coefficients(**options, **fresh())) for p, g, *state in buffers.T]
-    kernel(*buffers, **options, **fresh())
+    found = [
+        one(p, g, tuple(state), coefficients(**options, **carried_for(kernel))) for p, g, *state in buffers.T
+    ]
+    kernel(*buffers, **options, **carried_for(kernel))
     assert [[p, *state] for p, state in found] == np.delete(buffers, 1, 0).T.tolist()
 
 
@@ -91,3 +92,9 @@ def test_the_examples_kernel_has_no_float64_and_matches_the_kernel_function(driv
         Launcher()(device.function(ptx), 3, arguments + np.array(c).view("u4").tolist())
     kernels.adamw(start[0], (images.T @ errors).ravel(), *start[1:], step=3, lr=0.1)
     np.testing.assert_allclose([*map(gpu.get, arrays[:3])], start, rtol=1e-5, atol=1e-6)
+
+
+@every_algorithm(takes_sums=True)
+def test_a_rule_that_takes_sums_is_refused(algorithm):
+    with pytest.raises(TypeError, match=f"{algorithm.kernel.__name__} takes sums over a whole tensor"):
+        kernels.scalar(algorithm.kernel)

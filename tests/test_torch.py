@@ -12,6 +12,7 @@ import pytest
 
 from fusestep import optim
 from support import adabelief, devices
+from support.algorithms import ALGORITHMS, where
 from support.lessons import lessons
 
 torch = pytest.importorskip("torch")
@@ -20,8 +21,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook  # noqa: E402
 
 from fusestep.optim import torch as twins  # noqa: E402
 
-ALL = [name for name in twins.__all__ if name != "adapt"]
-TORCHS = [name for name in ALL if hasattr(torch.optim, name)]
+TORCHS = [row.name for row in where(in_torch=True)]
+
+
+def test_the_table_names_every_twin_and_those_that_torch_has():
+    assert ALGORITHMS.keys() == set(twins.__all__) - {"adapt"}
+    assert [name for name in ALGORITHMS if hasattr(torch.optim, name)] == TORCHS
 
 
 def tensors(seed, dtype=torch.float64, shapes=((3, 4), (5,), ())):
@@ -30,7 +35,7 @@ def tensors(seed, dtype=torch.float64, shapes=((3, 4), (5,), ())):
 
 
 def parameters(dtype=torch.float64, name=None):
-    shapes = [((3, 4), (5, 2), (1, 3))] * (name == "Muon")
+    shapes = [((3, 4), (5, 2), (1, 3))] if name and ALGORITHMS[name].multiplies_matrices else []
     return [torch.nn.Parameter(tensor) for tensor in tensors(0, dtype, *shapes)]
 
 
@@ -74,8 +79,9 @@ def through_a_file(state_dict):
 
 
 def tolerance_of(name, dtype=torch.float64):
-    """torch keeps NAdam's product, ASGD's rate, and a rate that is a tensor, in float32."""
-    return 1e-5 if dtype in (torch.float32, torch.complex64) else 1e-7 if name in ("NAdam", "ASGD") else 1e-12
+    if dtype in (torch.float32, torch.complex64):
+        return 1e-5
+    return 1e-7 if ALGORITHMS[name].torch_rounds else 1e-12
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128], ids=str)
@@ -337,7 +343,7 @@ def test_bfloat16_state_from_torchs_class_and_a_residual_that_it_spoiled():
     assert advance(ours, [3]).state[params[0]]["step"] == 4
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_twin_has_the_bits_of_its_class(name):
     options = {"lr": 0.1, "clip_norm": 1, "ema": 0.5, "accumulate": 2, "bounds": (-1, 1), "weight_decay": 0.1}
     twin, core, params = (

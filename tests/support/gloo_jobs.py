@@ -14,7 +14,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from fusestep import optim
-from fusestep.optim.torch import LAMB, LARS, Adafactor, AdamW, Muon, NAdam, Prodigy
+from fusestep.optim import torch as twins
+from fusestep.optim.torch import AdamW, NAdam
+
+from .algorithms import where
 
 RANKS = 2
 
@@ -68,11 +71,11 @@ def matches_one_process(wrap, cls=AdamW):
 
 
 def sums_span_the_ranks(wrap):
-    for cls in (LAMB, LARS, Prodigy):
-        matches_one_process(wrap, cls)
-    for cls in (Muon, Adafactor):
+    for row in where(takes_sums=True, needs_whole_matrices=False):
+        matches_one_process(wrap, getattr(twins, row.name))
+    for row in where(needs_whole_matrices=True):
         with pytest.raises(TypeError, match="needs whole matrices, which FSDP2 splits"):
-            cls(wrap(network()).parameters())
+            getattr(twins, row.name)(wrap(network()).parameters())
 
 
 def a_grad_scaler_skips_on_both(wrap):

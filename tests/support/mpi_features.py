@@ -10,7 +10,7 @@ import pytest
 
 from fusestep import optim
 
-from .modern import CASES
+from .algorithms import ALGORITHMS, cases, where
 from .mpi_jobs import assert_close, assert_same_everywhere, comm, grads_of, mean_grads, tree
 
 GROUPS = {lambda path, param: param.ndim < 2: {"weight_decay": 0, "bounds": (0, None)}}
@@ -97,11 +97,7 @@ def the_other_algorithms_match_one_optimizer():
         }
         return optim.Partition(parts, **options)
 
-    makers = [
-        partial(getattr(optim, name), **own)
-        for name, own in CASES.items()
-        if name not in ("Muon", "Adafactor")
-    ]
+    makers = [partial(row.cls, **own) for row, own in cases(plain=False, needs_whole_matrices=False).values()]
     for make, options in itertools.product([*makers, partition], ({}, {"clip_norm": 2, "accumulate": 2})):
         single, sharded, expected, params = (
             make(**options),
@@ -119,10 +115,11 @@ def the_other_algorithms_match_one_optimizer():
         assert_same_everywhere(params)
         if isinstance(single, optim.Prodigy):
             assert sharded.d == pytest.approx(single.d)
-        if isinstance(single, optim.ASGD | optim.ScheduleFreeAdamW | optim.Partition):
+        if make is partition or ALGORITHMS[type(single).__name__].averages:
             with sharded.averaged(params), single.averaged(expected):
                 assert_close(params, expected)
-    for opt in (optim.Muon(), optim.Adafactor(), optim.Partition({"*": optim.Muon()})):
+    unsplittable = [row.cls() for row in where(needs_whole_matrices=True)]
+    for opt in (*unsplittable, optim.Partition({"*": optim.Muon()})):
         with pytest.raises(TypeError, match="needs whole matrices, which Sharded splits"):
             optim.Sharded(opt, comm)
 

@@ -15,8 +15,8 @@ from mpi4py import MPI
 from fusestep import kernels, optim
 from fusestep.optim.distributed import buckets
 
+from .algorithms import cases
 from .lessons import lessons
-from .reference import CASES
 
 comm = MPI.COMM_WORLD
 SHAPES = {"w": (37, 11), "cube": (3, 5, 7), "bias": (5,), "scalar": (), "empty": (0, 2), "late": (10,)}
@@ -46,13 +46,13 @@ def mean_grads(step, ranks):
     return {path: np.asarray(sum(found) / ranks) if found else None for path, found in present.items()}
 
 
-def featured(name, options):
+def featured(algorithm, options):
     features = {
         "clip_norm": 2,
         "loss_scale": optim.DynamicScale(4, interval=2),
         "groups": {"late": {"lr_scale": 3}},
     }
-    return getattr(optim, name)(**options | {"lr": optim.schedules.cosine(0.1, 9)}, **features)
+    return algorithm.cls(**options | {"lr": optim.schedules.cosine(0.1, 9)}, **features)
 
 
 def assert_same_everywhere(params):
@@ -66,7 +66,7 @@ def assert_close(params, expected):
 
 def matches_one_optimizer():
     buckets.BUCKET_BYTES = 1000  # Several buckets, with tensors across their edges.
-    for number, case in enumerate(CASES.values()):
+    for number, case in enumerate(cases(plain=True).values()):
         single, sharded = featured(*case), optim.Sharded(featured(*case), comm)
         expected, params = tree(0), tree(0, order="CF"[number % 2])
         for step in range(7):
@@ -272,7 +272,7 @@ def a_steady_run_still_notices_one_ranks_change():
 
 
 def start_and_save():
-    sharded, params = optim.Sharded(featured(*CASES["amsgrad"]), comm), tree(0)
+    sharded, params = optim.Sharded(featured(*cases()["amsgrad"]), comm), tree(0)
     for step in range(5):
         sharded.step(params, grads_of(comm.rank, step))
     sharded.save("opt.safetensors")
@@ -281,7 +281,7 @@ def start_and_save():
 
 
 def resume():
-    single, expected = featured(*CASES["amsgrad"]), tree(0)
+    single, expected = featured(*cases()["amsgrad"]), tree(0)
     sharded, params = (
         optim.Sharded(optim.load("opt.safetensors"), comm),
         pickle.loads(Path("params.pickle").read_bytes()),

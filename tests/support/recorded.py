@@ -12,9 +12,9 @@ def recording(system):
     return json.loads((TESTS / "data" / f"{system}.json").read_text())
 
 
-def recorded(system):
-    cases = recording(system)["cases"]
-    return pytest.mark.parametrize("case", cases, ids=[case["name"] for case in cases])
+def recorded(system, marks=lambda case: ()):
+    cases = [pytest.param(case, id=case["name"], marks=marks(case)) for case in recording(system)["cases"]]
+    return pytest.mark.parametrize("case", cases)
 
 
 def replay(device, opt, case, tolerance):

@@ -1,53 +1,39 @@
-"""Every algorithm in float64 NumPy, as plain formulas that share nothing with the library."""
+"""Every algorithm in float64 NumPy, written from the papers' formulas and sharing nothing with the library.
+
+A reference takes the parameter `p`, its gradient `g`, its state `s` and the step's number `n`, from 1.
+It updates `s` and returns the new parameter.
+"""
+
+import functools
 
 import ml_dtypes
 import numpy as np
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 
-# Each variant, with values far enough from the defaults to show in a few steps.
-CASES = {
-    "sgd": ("SGD", {"lr": 0.1}),
-    "momentum": ("SGD", {"lr": 0.1, "momentum": 0.8, "dampening": 0.3}),
-    "nesterov": ("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True}),
-    "adagrad": (
-        "Adagrad",
-        {"lr": 0.1, "lr_decay": 0.2, "initial_accumulator_value": 0.25, "eps": 0.02, "eps_root": 0.05},
-    ),
-    "rmsprop": (
-        "RMSprop",
-        {"lr": 0.1, "alpha": 0.8, "eps": 0.02, "eps_root": 0.05, "initial_square_avg": 0.5},
-    ),
-    "centered": ("RMSprop", {"lr": 0.1, "alpha": 0.8, "eps": 0.02, "centered": True}),
-    "rmsprop-momentum": ("RMSprop", {"lr": 0.1, "alpha": 0.8, "eps": 0.02, "momentum": 0.7}),
-    "centered-momentum": (
-        "RMSprop",
-        {"lr": 0.1, "alpha": 0.8, "eps": 0.02, "momentum": 0.7, "centered": True},
-    ),
-    "adadelta": ("Adadelta", {"lr": 0.7, "rho": 0.8, "eps": 0.02}),
-    "adam": ("Adam", {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.02, "eps_root": 0.05}),
-    "amsgrad": ("Adam", {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.02, "amsgrad": True}),
-    "adamw": ("AdamW", {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.02, "weight_decay": 0.2}),
-    "adabound": (
-        "AdaBound",
-        {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.02, "final_lr": 0.2, "gamma": 0.5, "base_lr": 0.2},
-    ),
-    "amsbound": (
-        "AdaBound",
-        {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.02, "gamma": 0.5, "base_lr": 0.05, "amsgrad": True},
-    ),
-    # With a round beta1, a blend of 16-bit values can be exactly 0, where the sign depends on rounding.
-    "lion": ("Lion", {"lr": 0.1, "betas": (0.8137, 0.7), "weight_decay": 0.2}),
-    "nadam": ("NAdam", {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.02, "momentum_decay": 0.5}),
-    "radam": ("RAdam", {"lr": 0.1, "betas": (0.8, 0.99), "eps": 0.02}),
-    "adamax": ("Adamax", {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.02}),
-}
+norm = np.linalg.norm
 
 
 def average(old, weight, new):
     return weight * old + (1 - weight) * new
 
 
+def plain(change, decoupled=False):
+    """Make a reference, with weight decay and `maximize`, from a formula for the change that needs no `p`."""
+
+    def step(p, g, s, n, *, weight_decay=0, decoupled_weight_decay=decoupled, maximize=False, **options):
+        g = -g if maximize else g
+        if decoupled_weight_decay:
+            p = p * (1 - options["lr"] * weight_decay)
+        else:
+            g = g + weight_decay * p
+        return p - change(g, s, n, **options)
+
+    step.is_plain = True
+    return step
+
+
+@plain
 def sgd(g, s, n, lr, momentum=0, dampening=0, nesterov=False):
     if not momentum:
         return lr * g
@@ -55,11 +41,13 @@ def sgd(g, s, n, lr, momentum=0, dampening=0, nesterov=False):
     return lr * (g + momentum * b if nesterov else b)
 
 
+@plain
 def adagrad(g, s, n, lr, eps, lr_decay=0, initial_accumulator_value=0, eps_root=0):
     s["sum"] = s.get("sum", initial_accumulator_value) + g**2
     return lr / (1 + (n - 1) * lr_decay) * g / (np.sqrt(s["sum"] + eps_root) + eps)
 
 
+@plain
 def rmsprop(g, s, n, lr, alpha, eps, eps_root=0, momentum=0, centered=False, initial_square_avg=0):
     variance = s["square_avg"] = average(s.get("square_avg", initial_square_avg), alpha, g**2)
     if centered:
@@ -71,6 +59,7 @@ def rmsprop(g, s, n, lr, alpha, eps, eps_root=0, momentum=0, centered=False, ini
     return lr * direction
 
 
+@plain
 def adadelta(g, s, n, lr, rho, eps):
     s["square_avg"] = average(s.get("square_avg", 0), rho, g**2)
     delta = np.sqrt((s.get("acc_delta", 0) + eps) / (s["square_avg"] + eps)) * g
@@ -86,14 +75,15 @@ def moments(g, s, n, betas, amsgrad=False):
     return m, v, 1 - betas[0] ** n, 1 - betas[1] ** n
 
 
-def adam(g, s, n, lr, betas=(0.9, 0.999), eps=1e-8, eps_root=0, amsgrad=False):
+def adam_change(g, s, n, lr, betas=(0.9, 0.999), eps=1e-8, eps_root=0, amsgrad=False):
     m, v, c1, c2 = moments(g, s, n, betas, amsgrad)
     return lr * (m / c1) / (np.sqrt(v / c2 + eps_root) + eps)
 
 
-adamw = adam
+adam, adamw = plain(adam_change), plain(adam_change, decoupled=True)
 
 
+@plain
 def adabound(g, s, n, lr, betas, eps, gamma, base_lr, final_lr=0.1, amsgrad=False):
     m, v, c1, c2 = moments(g, s, n, betas, amsgrad)
     final = final_lr * lr / base_lr
@@ -101,12 +91,14 @@ def adabound(g, s, n, lr, betas, eps, gamma, base_lr, final_lr=0.1, amsgrad=Fals
     return np.clip(lr * np.sqrt(c2) / c1 / (np.sqrt(v) + eps), *bounds) * m
 
 
+@functools.partial(plain, decoupled=True)
 def lion(g, s, n, lr, betas):
     direction = np.sign(average(s.get("exp_avg", 0), betas[0], g))
     s["exp_avg"] = average(s.get("exp_avg", 0), betas[1], g)
     return lr * direction
 
 
+@plain
 def nadam(g, s, n, lr, betas, eps, momentum_decay):
     m, v, _, c2 = moments(g, s, n, betas)
     mu = betas[0] * (1 - 0.5 * 0.96 ** (np.arange(1, n + 2) * momentum_decay))
@@ -114,6 +106,7 @@ def nadam(g, s, n, lr, betas, eps, momentum_decay):
     return lr * blend / (np.sqrt(v / c2) + eps)
 
 
+@plain
 def radam(g, s, n, lr, betas, eps):
     m, v, c1, c2 = moments(g, s, n, betas)
     limit = 2 / (1 - betas[1]) - 1
@@ -124,20 +117,129 @@ def radam(g, s, n, lr, betas, eps):
     return lr * m / c1 * rectifier * np.sqrt(c2) / (np.sqrt(v) + eps)
 
 
+@plain
 def adamax(g, s, n, lr, betas, eps):
     s["exp_avg"] = average(s.get("exp_avg", 0), betas[0], g)
     s["exp_inf"] = np.maximum(betas[1] * s.get("exp_inf", 0), np.abs(g) + eps)
     return lr / (1 - betas[0] ** n) * s["exp_avg"] / s["exp_inf"]
 
 
-def step(name, p, g, state, n, *, weight_decay=0, decoupled_weight_decay=None, maximize=False, **options):
-    """The new parameter and state."""
-    state, g = dict(state), -g if maximize else g
-    if name in ("AdamW", "Lion") if decoupled_weight_decay is None else decoupled_weight_decay:
-        p = p * (1 - options["lr"] * weight_decay)
+def rms(x):
+    return norm(x) / np.sqrt(x.size)
+
+
+def lamb(p, g, s, n, lr, betas, eps, eps_root, weight_decay):
+    m, v, c1, c2 = moments(g, s, n, betas)
+    u = m / c1 / (np.sqrt(v / c2 + eps_root) + eps) + weight_decay * p
+    return p - lr * norm(p) / norm(u) * u
+
+
+def lars(p, g, s, n, lr, momentum, nesterov, trust_coefficient, eps, weight_decay):
+    u = g + weight_decay * p
+    d = lr * trust_coefficient * norm(p) / (norm(u) + eps) * u
+    b = s["momentum_buffer"] = momentum * s.get("momentum_buffer", 0) + d
+    return p - (d + momentum * b if nesterov else b)
+
+
+def adafactor(p, g, s, n, lr, beta2_decay, eps, d, weight_decay):
+    beta = 1 - n**beta2_decay
+    if p.ndim < 2:
+        v = s["variance"] = average(s.get("variance", 0), beta, g**2)
     else:
-        g = g + weight_decay * p
-    return p - globals()[name.lower()](g, state, n, **options), state
+        for slot, axis in (("row_var", -1), ("col_var", -2)):
+            s[slot] = average(s.get(slot, 0), beta, np.mean(g**2, axis, keepdims=True))
+        v = s["row_var"] * s["col_var"] / np.maximum(s["row_var"].mean(-2, keepdims=True), eps[0])
+    u = g / np.sqrt(np.maximum(v, eps[0] ** 2))
+    return p * (1 - lr * weight_decay) - min(lr, n**-0.5) * max(eps[1], rms(p)) * u / max(1, rms(u) / d)
+
+
+def muon(p, g, s, n, lr, momentum, ns_coefficients, ns_steps, eps, adjust_lr_fn, weight_decay):
+    m = s["momentum_buffer"] = average(s.get("momentum_buffer", 0), momentum, g)
+    x, (a, b, c) = average(m, momentum, g).reshape(len(p), -1), ns_coefficients
+    left, values, right = np.linalg.svd(x / max(norm(x), eps), full_matrices=False)
+    for _ in range(ns_steps):
+        values = a * values + b * values**3 + c * values**5
+    change = (left * values @ right).reshape(p.shape)
+    return p * (1 - lr * weight_decay) - lr * 0.2 * np.sqrt(max(x.shape)) * change
+
+
+def schedulefreeadamw(p, g, s, n, lr, betas, eps, warmup_steps, r, weight_lr_power, weight_decay):
+    steps = np.arange(1, n + 1)
+    rates = lr * np.minimum(1, steps / warmup_steps)
+    weights = steps**r * rates**weight_lr_power
+    c, z = weights[-1] / weights.sum(), s.get("z", p)
+    v = s["exp_avg_sq"] = average(s.get("exp_avg_sq", 0), betas[1], g**2)
+    s["z"] = z - rates[-1] * (g / (np.sqrt(v / (1 - betas[1] ** n)) + eps) + weight_decay * p)
+    x = (p - (1 - betas[0]) * z) / betas[0]
+    return average(average(x, 1 - c, s["z"]), betas[0], s["z"])
+
+
+def ademamix(p, g, s, n, lr, betas, alpha, eps, eps_root, weight_decay):
+    m, v, c1, c2 = moments(g, s, n, betas)
+    slow = s["exp_avg_slow"] = average(s.get("exp_avg_slow", 0), betas[2], g)
+    return p - lr * ((m / c1 + alpha * slow) / (np.sqrt(v / c2 + eps_root) + eps) + weight_decay * p)
+
+
+def asgd(p, g, s, n, lr, lambd, alpha, t0, weight_decay):
+    eta = lr / (1 + lambd * lr * (n - 1)) ** alpha
+    p = p * (1 - lambd * eta) - eta * (g + weight_decay * p)
+    s["ax"] = average(p, 1 / max(1, n - 1 - t0), s.get("ax", 0))
+    return p
+
+
+def rprop(p, g, s, n, lr, etas, step_sizes):
+    turn = g * s.get("prev", 0)
+    s["step_size"] = np.clip(
+        s.get("step_size", lr) * np.select([turn > 0, turn < 0], etas[::-1], 1), *step_sizes
+    )
+    s["prev"] = np.where(turn < 0, 0, g)
+    return p - np.sign(s["prev"]) * s["step_size"]
+
+
+class EachTensor:
+    """A run over a list of tensors, all of which have a gradient and none of which affects another."""
+
+    def __init__(self, formula, count, options):
+        self.formula, self.options, self.states, self.n = formula, options, [{} for _ in range(count)], 0
+        self.units = {}  # The library keeps a slot that is named here in multiples of this value.
+
+    def step(self, params, grads):
+        self.n += 1
+        return [
+            self.formula(*own, self.n, **self.options) for own in zip(params, grads, self.states, strict=True)
+        ]
+
+
+class Prodigy:
+    """A run like `EachTensor`, with a step size `d` that all the tensors share."""
+
+    def __init__(self, count, options):
+        self.options, self.states, self.n = options, [{} for _ in range(count)], 0
+        self.d = self.d_max = options["d0"]
+        self.numerator = 0
+
+    def step(self, params, grads):
+        self.n += 1
+        return self.formula([*zip(params, grads, self.states, strict=True)], **self.options)
+
+    def formula(
+        self, tensors, lr, betas, beta3, eps, use_bias_correction, d0, d_coef, growth_rate, weight_decay
+    ):
+        d = self.d
+        rate = d * lr * np.sqrt(1 - betas[1] ** self.n) / (1 - betas[0] ** self.n)
+        dot = sum(np.sum(g * (s.setdefault("p0", p) - p)) for p, g, s in tensors)
+        self.numerator = beta3 * self.numerator + d / d0 * rate * dot
+        for _, g, s in tensors:
+            moments(d * g, s, self.n, betas)
+            s["s"] = beta3 * s.get("s", 0) + d / d0 * rate * g
+        guess = d_coef * self.numerator / sum(np.abs(s["s"]).sum() for *_, s in tensors)
+        self.d_max = max(self.d_max, guess)
+        self.d = min(self.d_max, growth_rate * (max(d, guess) if d == d0 else d))
+        self.units = {"exp_avg": d, "exp_avg_sq": d * d, "s": d * d / d0}
+        return [
+            p * (1 - rate * weight_decay) - rate * s["exp_avg"] / (np.sqrt(s["exp_avg_sq"]) + self.d * eps)
+            for p, _, s in tensors
+        ]
 
 
 def assert_rounded_once(actual, expected, compute_dtype, label=""):

@@ -5,10 +5,11 @@ import numpy as np
 from fusestep import optim
 
 from . import adabelief
-from .reference import CASES, DTYPES
+from .algorithms import cases
+from .reference import DTYPES
 
 RUNS = {
-    **{key: (getattr(optim, name), options) for key, (name, options) in CASES.items()},
+    **{key: (row.cls, options) for key, (row, options) in cases(plain=True).items()},
     "own": (adabelief.AdaBelief, {}),
 }
 ROUNDINGS = ("nearest", "stochastic", "compensated")
