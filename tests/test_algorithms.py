@@ -1,4 +1,4 @@
-"""Every algorithm, option and dtype against the float64 reference and against recorded trajectories."""
+"""Every algorithm, option and dtype against the float64 reference, and each class against its function."""
 
 import inspect
 
@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from support.algorithms import ALGORITHMS, SLOT_OPTIONS, cases, every_algorithm, every_case, where
-from support.recorded import recorded, replay
+from support.algorithms import SLOT_OPTIONS, cases, every_algorithm, every_case, where
 from support.reference import DTYPES, assert_rounded_once
-from support.runs import arrays
+from support.runs import MATRICES, arrays, shapes_for, take_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:state in float16")
 
@@ -116,61 +115,6 @@ def test_signatures_show_every_option_with_one_default(algorithm):
         assert of_class[option].default == of_function[option].default, option
 
 
-@recorded("torch")
-def test_recorded_from_torch(device, case):
-    algorithm = ALGORITHMS[case["optimizer"]]
-    opt = algorithm.cls(**case["config"])
-    tolerance = 2e-6 if case["dtype"] == "float32" else 1e-9 if algorithm.torch_rounds else 1e-13
-    replay(device, opt, case, tolerance)
-    for slot in case["state"].keys() - {"step", "mu_product"}:
-        for name, expected in case["state"][slot].items():
-            np.testing.assert_allclose(
-                device.get(opt.state[name][slot]), expected, rtol=10 * tolerance, atol=1e-12
-            )
-
-
-@recorded("optax")
-def test_recorded_from_optax(device, case):
-    config = case["config"]
-    opt = optim.Lion(
-        config["learning_rate"], betas=(config["b1"], config["b2"]), weight_decay=config["weight_decay"]
-    )
-    replay(device, opt, case, 2e-6 if case["dtype"] == "float32" else 1e-13)
-
-
-@pytest.mark.parametrize("step", [40, 70, 5000])
-@pytest.mark.parametrize("momentum_decay", [0.004, 30.0])
-def test_nadam_late_in_a_run(device, step, momentum_decay):
-    options = {"lr": 0.1, "betas": (0.99, 0.999), "eps": 1e-8, "momentum_decay": momentum_decay}
-    buffers = [device.full(1, value, "f8") for value in (1, 2, 3, 4)]
-    kernels.nadam(*buffers, step=step, **options)
-    expected, _ = ALGORITHMS["NAdam"].reference_step(
-        1.0, 2.0, {"exp_avg": 3.0, "exp_avg_sq": 4.0}, step, **options
-    )
-    np.testing.assert_allclose(device.get(buffers[0]), expected, rtol=1e-12)
-
-
-@pytest.mark.parametrize(("eps", "eps_root", "expected"), [(1, 0, -0.759747), (0, 1, -0.953463)])
-def test_rmsprop_eps_placement(device, eps, eps_root, expected):
-    param = device.full(1, 0)
-    optim.RMSprop(1, alpha=0.9, eps=eps, eps_root=eps_root).step(param, device.full(1, 1))
-    assert device.get(param)[0] == pytest.approx(expected, abs=1e-6)
-
-
-def test_adabound_bounds_follow_the_rate(device):
-    param = device.full(1, 0)
-    optim.AdaBound(1e-4, base_lr=1e-3).step(param, device.full(1, 1000))
-    assert device.get(param)[0] == pytest.approx(-9.99e-4, rel=1e-4)
-
-
-def test_centered_variance_is_clamped(device):
-    param = device.full(64, 0)
-    step = optim.RMSprop(alpha=0.9, centered=True).bind(param, device.array(np.linspace(0.1, 10, 64)))
-    for _ in range(3000):
-        step()
-    assert np.isfinite(device.get(param)).all()
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_decaying_state_reaches_zero(device, dtype):
     opt, param = optim.Adam(betas=(0.6, 0.6)), device.full(20, 1, dtype)
@@ -189,7 +133,46 @@ def test_a_nan_gradient_is_not_hidden(device, algorithm, options):
     assert np.isnan(device.get(param)).all()
 
 
-def test_lion_stands_still_without_a_gradient(device):
-    param = device.full(9, 1)
-    optim.Lion().step(param, device.full(9, 0))
-    assert (device.get(param) == 1).all()
+@every_case(plain=False)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_matches_the_reference_on_tensors_of_many_pieces(device, algorithm, options, dtype):
+    """Each step starts the reference from what is stored, so that the bound stays one rounding."""
+    shapes, compute = shapes_for(algorithm, (131, 523)), "float64" if dtype == "float64" else "float32"
+    opt, reference = (
+        algorithm.cls(**options, rounding="nearest"),
+        algorithm.reference_run(len(shapes), options),
+    )
+    params = [*map(device.put, arrays(shapes, 99, dtype))]
+    for step in range(4):
+        grads = arrays(shapes, step, dtype, 0.5)
+        expected = reference.step([*map(device.read, params)], [grad.astype("f8") for grad in grads])
+        opt.step(params, [*map(device.put, grads)])
+        for index, (param, state) in enumerate(zip(params, reference.states, strict=True)):
+            assert_rounded_once(device.get(param), expected[index], compute, f"step {step}, tensor {index}")
+            assert opt.state[str(index)].keys() == state.keys()
+            for slot, array in opt.state[str(index)].items():
+                unit = reference.units.get(slot, 1)
+                if slot == "ax" and dtype != compute:  # It takes in the weight as that was rounded.
+                    state[slot] += (device.read(param) - expected[index]) / max(1, step - options["t0"])
+                assert_rounded_once(device.get(array), state[slot] / unit, compute, slot)
+                state[slot] = device.read(array) * unit
+    if algorithm.cls is optim.Prodigy:
+        assert opt.d == pytest.approx(reference.d, rel=1e-5) and opt.d > 1.5 * options["d0"]
+
+
+@every_case(plain=False)
+def test_the_function_gives_the_bits_of_the_class_on_lists_with_new_state(device, algorithm, options):
+    kernel, (opt, expected) = algorithm.kernel, take_steps(device, algorithm.cls(**options), MATRICES)
+    params = [*map(device.put, arrays(MATRICES, 99))]
+    state = kernels.new_state(kernel, params, **options)
+    for step in range(4):
+        kernel(
+            params,
+            [*map(device.put, arrays(MATRICES, step, mean=0.5))],
+            **state,
+            step=step + 1,
+            **algorithm.keywords(options),
+        )
+    np.testing.assert_equal([*map(device.get, params)], [*map(device.get, expected)])
+    for slot, array in opt.state["1"].items():
+        np.testing.assert_array_equal(device.get(state[slot][1]), device.get(array))

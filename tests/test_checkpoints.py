@@ -12,7 +12,9 @@ import safetensors.numpy
 
 from fusestep import optim
 from support import devices, resumable
+from support.algorithms import every_case
 from support.processes import TESTS, python
+from support.runs import bits, shapes_for, take_steps
 
 CPU = devices.Cpu()
 
@@ -258,3 +260,20 @@ def test_unpickled_state_is_not_the_pickles_memory():
 def test_a_config_may_have_its_groups_as_a_dict():
     opt = optim.from_config({"class": "SGD", "options": {"groups": {"*": {"lr": 2}}}})
     assert opt.get_config() == optim.SGD(groups={"*": {"lr": 2}}).get_config()
+
+
+@every_case(plain=False)
+def test_a_bfloat16_run_resumes_from_a_file_and_a_pickle(device, tmp_path, algorithm, options):
+    def run(opt, steps, params=None):
+        return take_steps(device, opt, shapes_for(algorithm), steps, params, "bfloat16")
+
+    options = options | {
+        "lr": optim.schedules.cosine(options["lr"], 9),
+        "groups": {"1": {"lr_scale": 0.5}},
+        "state_dtype": "bfloat16",
+    }
+    straight = bits(device, *run(algorithm.cls(**options), range(5)))
+    opt, params = run(algorithm.cls(**options), range(2))
+    opt.save(tmp_path / "opt")
+    opt, _ = run(optim.load(tmp_path / "opt"), [2], params)
+    assert bits(device, *run(pickle.loads(pickle.dumps(opt)), [3, 4], params)) == straight

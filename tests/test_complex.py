@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from support.algorithms import every_algorithm
+from support.algorithms import every_algorithm, every_case
+from support.runs import arrays
 
 # These algorithms have more to show than their defaults do.
 OPTIONS = {
@@ -93,3 +94,19 @@ def test_real_and_complex_do_not_mix(device):
         with pytest.raises(TypeError, match="gradient 'w'.*complex"):
             optim.SGD().step({"w": param}, {"w": grad})
     assert (device.get(real) == 1).all() and (device.get(paired) == 1).all()
+
+
+@every_case(needs_whole_matrices=False)
+def test_they_get_the_bits_of_their_parts(algorithm, options):
+    reals, grad = arrays([(4, 6)] * 2, 0, "f8")
+    numbers, opts = reals.copy().view("c16"), [algorithm.cls(**options) for _ in range(2)]
+    for _ in range(3):
+        opts[0].step(numbers, grad.view("c16"))
+        opts[1].step(reals, grad)
+    np.testing.assert_array_equal(numbers.view("f8"), reals)
+
+
+@every_case(needs_whole_matrices=True)
+def test_an_algorithm_for_real_matrices_refuses_them(algorithm, options):
+    with pytest.raises(TypeError, match="is complex, but .* works on real matrices"):
+        algorithm.cls(**options).step(np.ones((4, 3), "c16"), np.ones((4, 3), "c16"))

@@ -298,3 +298,37 @@ def test_a_mapping_that_hands_out_copies_is_refused(tmp_path):
         for params, grads in ((weights, {"w": np.ones(2)}), ([weights], [{"w": np.ones(2)}])):
             with pytest.raises((TypeError, ValueError), match="params|parameter"):
                 optim.SGD().step(params, grads)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (
+            lambda p: optim.Muon().step([p, p[0].copy()], [p * 1, p[0] * 1]),
+            r"'1' has shape \(3,\).*optim.Partition",
+        ),
+        (lambda p: optim.Muon(adjust_lr_fn="rms"), "adjust_lr_fn must be one of 'original'"),
+        (lambda p: kernels.muon(p, p * 1, p * 0, adjust_lr_fn=1), "adjust_lr_fn must be one of"),
+        (lambda p: optim.Muon(ns_steps=2.5), "ns_steps must be an integer"),
+        (lambda p: optim.Adafactor(beta2_decay=0.8), "beta2_decay must be at most 0"),
+        (lambda p: optim.Adafactor(eps=(1e-30, None)), "eps must be a real number"),
+        (lambda p: optim.Rprop(etas=(1.2, 0.5)), "etas must be a factor between 0 and 1"),
+        (lambda p: optim.ScheduleFreeAdamW(betas=(0, 0.9)), r"betas\[0\] must be above 0"),
+        (lambda p: optim.Prodigy(d0=0), "d0 must be above 0"),
+        (lambda p: optim.AdEMAMix(betas=(0.9, 0.999)), "betas must be 3 numbers"),
+        (lambda p: kernels.adafactor(p, p * 1, p * 0, step=1), r"state must be \['row_var', 'col_var'\]"),
+        (
+            lambda p: kernels.adafactor(p, p * 1, None, p * 0, p * 0, step=1),
+            r"row_var has shape \(2, 3\), but must",
+        ),
+        (lambda p: kernels.asgd(p, p * 1, p.astype("f2"), step=1), "ax has dtype float16, but .* float32"),
+        (
+            lambda p: kernels.schedulefreeadamw(p, p * 1, p * 1, p * 0, step=1, carried=[0] * 3),
+            "float64 array",
+        ),
+    ],
+)
+def test_mistakes_with_an_algorithms_own_options_and_slots_write_nothing(mistake, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        mistake(param := np.ones((2, 3), "f4"))
+    assert (param == 1).all()

@@ -7,7 +7,7 @@ import pytest
 
 from fusestep import kernels, optim
 from fusestep.optim import compat
-from support.algorithms import ALGORITHMS, every_case
+from support.algorithms import ALGORITHMS, every_algorithm, every_case
 from support.processes import python
 from support.reference import DTYPES
 
@@ -189,3 +189,29 @@ def test_a_refusal_inside_prange_is_heard():
                     print(any("prange" in str(w.message) and "lr must be" in str(w.message) for w in caught))
     """
     assert python(code, NUMBA_NUM_THREADS=2).split() == ["True"] * 4
+
+
+@every_algorithm(plain=False)
+def test_empty_tensors_zero_gradients_and_nan(device, algorithm):
+    opt, shapes = algorithm.cls(), [(0, 3), (3, 0), (4, 2)]
+    params = [device.full(shape, 0) for shape in shapes]
+    for _ in range(2):
+        opt.step(params, [device.full(shape, 0) for shape in shapes])
+    assert not device.get(params[2]).any()
+    opt.load_state_dict(opt.state_dict())
+    opt.step(params, [device.full(shape, np.nan) for shape in shapes])
+    assert np.isnan(device.get(params[2])).all()
+    opt.load_state_dict(opt.state_dict())
+
+
+@pytest.mark.parametrize("name", ["LAMB", "LARS"])
+def test_a_ratio_to_a_vanishing_norm_stays_finite(device, name):
+    ALGORITHMS[name].cls(1.0).step(param := device.full(4, 1e6), device.full(4, 1e-40))
+    assert np.isfinite(device.get(param)).all()
+
+
+def test_adafactor_with_squares_beyond_float32(device):
+    opt, param = optim.Adafactor(), device.full((2, 3), 1)
+    for grad in (1e30, 1):
+        opt.step(param, device.full((2, 3), grad))
+    assert all(np.isfinite(device.get(own)).all() for own in (param, *opt.state["0"].values()))

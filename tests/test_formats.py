@@ -1,11 +1,15 @@
 """The 16-bit conversions and the three roundings, seen through SGD."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from fusestep import kernels, optim
+from support.algorithms import every_case
 from support.processes import python
+from support.runs import arrays, shapes_for
 
 halves = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 
@@ -186,3 +190,18 @@ def test_a_second_moment_in_float16_warns_once(device):
             opt.step({size: device.full(size, 1, "f2")}, {size: device.full(size, 1, "f2")})
     assert len(caught) == 1
     optim.SGD(momentum=0.9, state_dtype="param").step(device.full(3, 1, "f2"), device.full(3, 1, "f2"))
+
+
+@every_case(plain=False)
+def test_a_16_bit_weight_is_seen_with_its_residual(device, algorithm, options):
+    shapes, found = shapes_for(algorithm), []
+    for dtype in ("bfloat16", "float32"):
+        opt = algorithm.cls(**options)
+        params = [device.put(p.astype(dtype)) for p in arrays(shapes, 99, "bfloat16")]
+        for step in range(4):
+            opt.step(params, [*map(device.put, arrays(shapes, step, "bfloat16", 0.5))])
+        found.append({slot: device.get(own) for slot, own in opt.state["0"].items() if slot != "residual"})
+        with opt.averaged(params) if algorithm.averages else contextlib.nullcontext():
+            found[-1]["weight"] = device.get(params[0]).astype("bfloat16").astype("f4")
+    for slot, array in found[0].items():
+        np.testing.assert_allclose(array, found[1][slot], rtol=1e-5, atol=1e-6, err_msg=slot)

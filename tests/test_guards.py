@@ -1,10 +1,14 @@
 """Clipping, loss scaling and skipped steps."""
 
+import math
+
 import numpy as np
 import pytest
 
 from fusestep import kernels, optim
+from support.algorithms import every_case
 from support.reference import DTYPES
+from support.runs import arrays, bits, shapes_for
 
 
 @pytest.mark.parametrize(
@@ -121,3 +125,33 @@ def test_a_gradient_that_is_infinite_in_the_compute_type_skips(device):
         assert optim.Adam(skip_nonfinite=True, **options).step(param, grad).applied is applied
         assert device.get(param) == pytest.approx([-1e-3 * applied] * 2)
     assert not optim.SGD(loss_scale=2**-10).step(device.full(1, 0), device.full(1, 1e37)).applied
+
+
+@every_case(plain=False)
+def test_guards_and_accumulation_act_on_the_gradient_and_a_skip_leaves_no_trace(device, algorithm, options):
+    shapes, cls = shapes_for(algorithm), algorithm.cls
+    features = {
+        "clip_norm": 9,
+        "clip_value": 0.8,
+        "loss_scale": 4,
+        "maximize": True,
+        "accumulate": 2,
+        "ema": 0.5,
+    }
+    opt, plain = cls(**options, **features), cls(**options, ema=0.5)
+    params, expected = ([*map(device.put, arrays(shapes, 99, "f8"))] for _ in range(2))
+    for step in range(4):
+        halves = [arrays(shapes, 2 * step + half, "f8") for half in (0, 1)]
+        if step == 2:
+            halves[0][0][0, 0], before = np.nan, bits(device, opt, params)
+        results = [opt.step(params, [device.put(np.asarray(4 * g)) for g in half]) for half in halves]
+        if step == 2:
+            assert not results[1].applied and bits(device, opt, params) == before
+            continue
+        means = [(a + b) / 2 for a, b in zip(*halves, strict=True)]
+        factor = 9 / math.sqrt(sum(np.sum(g * g) for g in means))
+        assert factor < 1
+        plain.step(expected, [device.put(np.asarray(-np.clip(g * factor, -0.8, 0.8))) for g in means])
+    with opt.averaged(params), plain.averaged(expected):
+        for param, right in zip(params, expected, strict=True):
+            np.testing.assert_allclose(device.read(param), device.read(right), rtol=0, atol=1e-12)

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from fusestep import kernels, optim
-from support.algorithms import ALGORITHMS
+from support.algorithms import ALGORITHMS, every_case
 from support.reference import DTYPES, assert_rounded_once
+from support.runs import arrays, take_steps
 
 
 @st.composite
@@ -144,3 +145,31 @@ def test_more_than_two_to_the_31_elements():
     param = np.zeros(2**31 + 8, "f2")
     kernels.sgd(param, np.ones(param.shape, "f2"), lr=1)
     assert param.view("u2").min() == param.view("u2").max() == np.float16(-1).view("u2")
+
+
+@every_case(plain=False)
+def test_the_layout_does_not_change_a_run(device, algorithm, options):
+    shapes = [(37, 150), (3, 20, 40), (150, 37)]
+
+    def scattered(array):
+        return (
+            np.repeat(array, 2, -1)[..., ::2][::-1].copy()[::-1]
+            if array.ndim < 3
+            else np.repeat(array, 2, 1)[:, ::2]
+        )
+
+    swapped = np.asfortranarray if device.is_gpu else lambda array: array.astype(">f8")
+    _, expected = take_steps(device, algorithm.cls(**options), shapes, dtype="f8")
+    for of_param, of_grad in (
+        (np.asfortranarray, scattered),
+        (scattered, np.asfortranarray),
+        (swapped, swapped),
+    ):
+        opt, params = (
+            algorithm.cls(**options),
+            [device.put(of_param(p)) for p in arrays(shapes, 99, "f8")],
+        )
+        for step in range(4):
+            opt.step(params, [device.put(of_grad(g)) for g in arrays(shapes, step, "f8", 0.5)])
+        for param, right in zip(params, expected, strict=True):
+            np.testing.assert_allclose(device.read(param), device.read(right), rtol=0, atol=1e-12)

@@ -14,8 +14,9 @@ import pytest
 from hypothesis import settings, stateful, strategies as st
 
 from fusestep import kernels, optim
-from support.algorithms import ALGORITHMS
+from support.algorithms import ALGORITHMS, every_algorithm
 from support.processes import run
+from support.runs import arrays
 
 
 def test_buffers_against_guard_pages():
@@ -111,6 +112,13 @@ def test_a_step_allocates_nothing_that_grows(dtype):
     for _ in range(2):
         opt.step(params, grads, zero_grads=True)
     assert traced(lambda: opt.step(params, grads, zero_grads=True))[1] < 10_000
+
+
+@every_algorithm(multiplies_matrices=False)
+def test_no_step_makes_a_temporary(algorithm):
+    step = algorithm.cls().bind(*arrays([(1000, 1000)] * 2, 0))
+    step()
+    assert traced(step)[1] < 100_000
 
 
 def test_100_000_steps_leak_nothing():

@@ -1,5 +1,6 @@
 """Users' algorithms, through the mechanism of the built-in ones."""
 
+import collections
 import inspect
 import math
 
@@ -10,6 +11,7 @@ import pytest
 from fusestep import kernels, optim
 from support.adabelief import AdaBelief, adabelief
 from support.reference import DTYPES, assert_rounded_once
+from support.runs import arrays
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -142,3 +144,37 @@ def test_mistakes_in_a_declaration_are_named():
 
     with pytest.raises(TypeError, match="coefficients of clashing_option.*weight_decay"):
         declare(clashing_option)(np.ones(1), np.ones(1))
+
+
+NovoGradCoefficients = collections.namedtuple("NovoGradCoefficients", "beta scale lr v")
+
+
+def novograd_coefficients(o, progress):
+    (before,), square = progress.carried, progress.sums[0]
+    v = square if progress.step == 1 else o.betas[1] * before + (1 - o.betas[1]) * square
+    return NovoGradCoefficients(o.betas[0], 1 / (math.sqrt(v) + o.eps), o.lr, v)
+
+
+def novograd_rule(param, grad, state, c):
+    m = c.beta * state[0] + c.scale * grad
+    return param - c.lr * m, (m,)
+
+
+def test_novograd_through_the_public_interface(device):
+    sums = kernels.Sums(lambda param, grad, state, c: (grad,), squared=True)
+
+    @kernels.algorithm(novograd_coefficients, novograd_rule, sums=sums, carries=["v"])
+    def novograd(param, grad, exp_avg, *, step, lr=0.1, betas=(0.9, 0.25), eps=1e-8): ...
+
+    class NovoGrad(optim.Optimizer, kernel=novograd): ...
+
+    for options in ({}, {"skip_nonfinite": True}):
+        opt, expected, m, v = NovoGrad(**options), np.ones(40_000), 0, None
+        param = device.put(expected)
+        for step in range(4):
+            (grad,) = arrays([expected.shape], step, "f8", step)
+            v = grad @ grad if v is None else 0.25 * v + 0.75 * (grad @ grad)
+            m = 0.9 * m + grad / (math.sqrt(v) + 1e-8)
+            expected = expected - 0.1 * m
+            opt.step(param, device.put(grad))
+        np.testing.assert_allclose(device.get(param), expected, rtol=1e-13)

@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
+from support.algorithms import every_case
+from support.devices import Cpu
 from support.processes import python, run
+from support.runs import bits, shapes_for, take_steps
 
 LARGE = 2**22
 
@@ -176,3 +179,14 @@ def test_an_edit_anywhere_in_an_algorithm_takes_effect(tmp_path):
         )
         (tmp_path / "settings.py").write_text(f"SCALE = {edits['setting']}.0\n")
         assert float(python(code.format(**edits), cwd=tmp_path, PYTHONDONTWRITEBYTECODE=1)) == expected
+
+
+@every_case(takes_sums=True)
+def test_sums_have_the_same_bits_on_any_number_of_threads(set_threads, algorithm, options):
+    shapes = shapes_for(algorithm, (200, 2100), (3, 900, 70))
+
+    def final(threads):
+        set_threads(threads)
+        return bits(Cpu(), *take_steps(Cpu(), algorithm.cls(**options), shapes, range(3)))
+
+    assert final(1) == final(2) == final(5)

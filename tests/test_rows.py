@@ -93,3 +93,21 @@ def test_memory_follows_the_rows_touched():
 def test_rows_on_cuda_are_refused(driver):
     with pytest.raises(ValueError, match="CPU only"):
         optim.SGD().step(devices.Gpu().full(3, 0), optim.Rows([0], [1]))
+
+
+@every_case(takes_sums=True)
+def test_rows_are_refused_where_sums_are_taken(algorithm, options):
+    opt, message = (
+        algorithm.cls(**options),
+        f"has Rows for a gradient, but {algorithm.kernel.__name__} takes sums",
+    )
+    with pytest.raises(TypeError, match=message):
+        opt.step(np.ones((5, 3)), optim.Rows([1], np.ones((1, 3))))
+    assert not opt.state
+
+
+@every_case(takes_sums=False)
+def test_a_touched_row_moves_as_a_tensor_of_its_own(algorithm, options):
+    algorithm.cls(**options).step(table := np.ones((5, 3)), optim.Rows([1], np.ones((1, 3))))
+    algorithm.cls(**options).step(row := np.ones(3), np.ones(3))
+    np.testing.assert_array_equal(table, [[1] * 3, row, *[[1] * 3] * 3])
