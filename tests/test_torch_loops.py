@@ -1,0 +1,149 @@
+"""The torch classes in a training loop: schedulers, closures, hooks, GradScaler and torch.compile."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from support.lessons import lessons
+
+torch = pytest.importorskip("torch")
+from torch.optim import lr_scheduler  # noqa: E402
+from torch.optim.optimizer import register_optimizer_step_pre_hook  # noqa: E402
+
+from fusestep.optim import torch as twins  # noqa: E402
+from support.torch_runs import (  # noqa: E402
+    advance,
+    assert_alike,
+    one,
+    parameters,
+    params_of,
+    tolerance_of,
+)
+
+SCHEDULERS = {
+    "LambdaLR": {"lr_lambda": lambda n: 1 / (1 + n)},
+    "MultiplicativeLR": {"lr_lambda": lambda n: 0.9},
+    "StepLR": {"step_size": 2},
+    "MultiStepLR": {"milestones": [2, 5]},
+    "ConstantLR": {},
+    "LinearLR": {},
+    "ExponentialLR": {"gamma": 0.8},
+    "PolynomialLR": {"power": 2},
+    "CosineAnnealingLR": {"T_max": 4},
+    "CosineAnnealingWarmRestarts": {"T_0": 3},
+    "CyclicLR": {"base_lr": 0.01, "max_lr": 0.1, "step_size_up": 2},
+    "OneCycleLR": {"max_lr": 0.1, "total_steps": 10},
+    "ReduceLROnPlateau": {"patience": 1},
+    "SequentialLR": {"milestones": [3]},
+    "ChainedScheduler": {},
+    "SWALR": {"swa_lr": 0.01},
+}
+
+
+def scheduler_for(opt, kind):
+    options = SCHEDULERS[kind]
+    if kind in ("SequentialLR", "ChainedScheduler"):
+        options = options | {
+            "schedulers": [scheduler_for(opt, part) for part in ("LinearLR", "ExponentialLR")]
+        }
+    return getattr(torch.optim.swa_utils if kind == "SWALR" else lr_scheduler, kind)(optimizer=opt, **options)
+
+
+@pytest.mark.parametrize(
+    "rate", [float, lambda lr: torch.tensor(lr, dtype=torch.float64)], ids=["float", "tensor"]
+)
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "NAdam", "RMSprop"])
+@pytest.mark.parametrize("kind", SCHEDULERS)
+def test_every_scheduler(kind, name, rate):
+    assert SCHEDULERS.keys() >= set(lr_scheduler.__all__) - {"LRScheduler"}
+
+    def run(module):
+        first, *rest = parameters()
+        opt = getattr(module, name)([{"params": first}, {"params": rest, "lr": rate(0.02)}], rate(0.05))
+        return advance(opt, range(9), scheduler_for(opt, kind))
+
+    assert_alike(run(twins), run(torch.optim), tolerance_of(name))
+
+
+def test_a_scheduler_costs_no_plan():
+    opt = twins.AdamW(parameters())
+    scheduler = scheduler_for(opt, "OneCycleLR")
+    advance(opt, range(3), scheduler)
+    with lessons() as learnt, mock.patch("fusestep.optim.stepper.Stepper.assign") as assign:
+        advance(opt, range(3, 9), scheduler)
+    assert not learnt and not assign.called
+
+
+def test_a_closure_runs_once_first_and_with_gradients():
+    param = one()
+    opt = twins.SGD([param], 0.1)
+
+    def closure():
+        opt.zero_grad()
+        (loss := param.square().sum()).backward()
+        return loss
+
+    with torch.no_grad():
+        assert opt.step(spy := mock.Mock(side_effect=closure)) == 1
+    assert param.item() == pytest.approx(0.8) and spy.call_count == 1
+
+
+def test_hooks():
+    opt, calls = twins.Adam(parameters(torch.bfloat16)), []
+    for kind in ("step", "state_dict", "load_state_dict"):
+        for when in ("pre", "post"):
+            getattr(opt, f"register_{kind}_{when}_hook")(
+                lambda *given, key=(kind, when): calls.append((key, given))
+            )
+    opt.load_state_dict(advance(opt, [1]).state_dict())
+    assert [key for key, _ in calls] == [
+        (k, w) for k in ("step", "state_dict", "load_state_dict") for w in ("pre", "post")
+    ]
+    assert calls[4][1][1]["state"][0]["exp_avg"].dtype == torch.float32
+
+
+def test_a_subclass_runs_each_hook_once_and_the_profiler_sees_the_step():
+    class Mine(twins.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    for cls in (Mine, twins.SGD):
+        with register_optimizer_step_pre_hook(hook := mock.Mock(return_value=None)):
+            cls([one()]).step()
+        assert hook.call_count == 1
+    with torch.profiler.profile(acc_events=True) as profile:
+        twins.SGD([one()]).step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 1}, {"accumulate": 2}])
+@pytest.mark.parametrize("unscales", [False, True])
+def test_a_grad_scaler_hands_over_its_scale(unscales, options):
+    opt, plain = (twins.Adam(parameters(torch.float32), 0.1, eps=1, **options) for _ in range(2))
+    scaler = torch.amp.GradScaler("cpu", init_scale=8, growth_interval=2)
+    for step in range(7):
+        for own in (opt, plain):
+            own.zero_grad()
+            loss = sum(param.square().sum() for param in params_of(own)) * (np.inf if step == 3 else 1)
+            (scaler.scale(loss) if own is opt else loss).backward()
+        if unscales:
+            scaler.unscale_(opt)
+        given = params_of(opt)[0].grad.clone()
+        scaler.step(opt)
+        scaler.update()
+        torch.testing.assert_close(params_of(opt)[0].grad, given, equal_nan=True, rtol=0, atol=0)
+        if step == 3:
+            assert not opt.result.applied
+        else:
+            plain.step()
+            assert opt.result.grad_norm == plain.result.grad_norm
+    assert_alike(opt, plain, tolerance=0)
+    assert scaler.get_scale() == 16
+
+
+def test_under_torch_compile_the_step_runs_eagerly():
+    opt = twins.SGD([param := one()], 0.25, momentum=0.5)
+    torch.compile(opt.step, backend="eager")()
+    torch.compile(lambda: (param.grad.mul_(2), opt.step()), backend="eager")()
+    assert param.item() == 1 - 0.25 - 0.25 * 2.5
