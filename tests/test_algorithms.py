@@ -15,7 +15,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:state in float16")
 
 def test_the_table_names_exactly_the_public_classes_and_functions():
     classes = [own for name in optim.__all__ if isinstance(own := getattr(optim, name), type)]
-    built_in = {cls for cls in classes if issubclass(cls, optim.Optimizer)} - {optim.Optimizer}
+    built_in = {cls for cls in classes if issubclass(cls, optim.Optimizer)} - {
+        optim.Optimizer,
+        optim.Partition,
+    }
     functions = {own for name in kernels.__all__ if hasattr(own := getattr(kernels, name), "_algorithm")}
     assert {row.cls for row in where()} == built_in and {row.kernel for row in where()} == functions
     assert all(row.kernel.__name__ == row.name.lower() for row in where()) and len(where()) == len(built_in)
