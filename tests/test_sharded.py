@@ -8,38 +8,37 @@ from fusestep import optim
 from fusestep.optim.distributed.shares import flat_copy
 from support.processes import mpiexec
 
+# Starting the ranks costs more than a short job does, so short jobs share a launch.
+SHORT_JOBS = [
+    "sixteen_bits",
+    "traffic_and_memory",
+    "errors_reach_every_rank",
+    "changing_loops",
+    "a_steady_run_still_notices_one_ranks_change",
+    "a_rank_without_gradients_at_first",
+    "resumes_to_the_same_bits",
+]
+
 
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize(
-    "job",
-    [
-        "matches_one_optimizer",
-        "sixteen_bits",
-        "traffic_and_memory",
-        "errors_reach_every_rank",
-        "changing_loops",
-        "a_steady_run_still_notices_one_ranks_change",
-        "a_rank_without_gradients_at_first",
-        "resumes_to_the_same_bits",
-    ],
+    "jobs", [["matches_one_optimizer"], SHORT_JOBS], ids=["matches_one_optimizer", "short"]
 )
-def test_job(tmp_path, ranks, job):
-    mpiexec(ranks, "-m", "support.mpi_jobs", job, cwd=tmp_path)
+def test_jobs(tmp_path, ranks, jobs):
+    mpiexec(ranks, "-m", "support.mpi_jobs", *jobs, cwd=tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "job"),
+    ("ranks", "jobs"),
     [
-        (2, "every_feature_matches_one_optimizer"),
-        (3, "every_feature_matches_one_optimizer"),
-        (3, "every_feature_resumes_from_any_call"),
-        (2, "options_must_agree"),
+        (2, "every_feature_matches_one_optimizer options_must_agree"),
+        (3, "every_feature_matches_one_optimizer every_feature_resumes_from_any_call"),
         (2, "eight_bit_state_has_the_bits_of_one_optimizer"),
         (3, "the_other_algorithms_match_one_optimizer"),
     ],
 )
-def test_features(tmp_path, ranks, job):
-    mpiexec(ranks, "-m", "support.mpi_features", job, cwd=tmp_path)
+def test_features(tmp_path, ranks, jobs):
+    mpiexec(ranks, "-m", "support.mpi_features", *jobs.split(), cwd=tmp_path)
 
 
 def test_with_torch(tmp_path):

@@ -146,4 +146,5 @@ def eight_bit_state_has_the_bits_of_one_optimizer():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    for job in sys.argv[1:]:
+        globals()[job]()
