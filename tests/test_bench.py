@@ -19,6 +19,7 @@ def bench(*arguments, **options):
     return run(sys.executable, "-m", "fusestep.bench", *arguments, **options)
 
 
+@pytest.mark.integration
 def test_the_quick_cpu_run(tmp_path):
     # The timeout only catches a hang. On a slow, busy machine with a cold cache, the rows take four minutes.
     text = bench("cpu", "--quick", "--json", "out.json", "--plot", "out.png", cwd=tmp_path, timeout=900)

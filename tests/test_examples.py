@@ -8,6 +8,7 @@ import pytest
 from support.algorithms import ALGORITHMS
 from support.processes import ROOT, mpiexec, run
 
+pytestmark = pytest.mark.integration
 EXAMPLES = ROOT / "examples"
 
 

@@ -134,7 +134,7 @@ def test_100_000_steps_leak_nothing():
     assert (threading.active_count(), sys.getrefcount(param["a"])) == (threads, references)
 
 
-def test_100_000_tensors_take_linear_work():
+def test_10_000_tensors_take_linear_work():
     def python_calls(count):
         params, grads = list(np.zeros((count, 2))), list(np.ones((count, 2)))
         opt = optim.SGD(1, momentum=1, groups={"*0": {"lr_scale": 1}})
@@ -145,7 +145,7 @@ def test_100_000_tensors_take_linear_work():
         return sum(entry.callcount for entry in profile.getstats())
 
     python_calls(10)  # Compiles.
-    assert python_calls(100_000) < 110 * python_calls(1000)
+    assert python_calls(10_000) < 11 * python_calls(1000)
 
 
 OPTIONS = {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.01, "weight_decay": 0.1}

@@ -54,9 +54,12 @@ def on_sigterm():
     signal.signal(signal.SIGTERM, before)
 
 
+@pytest.mark.parametrize(
+    "sampled", [True, pytest.param(False, marks=pytest.mark.integration)], ids=["sampled", "all"]
+)
 @pytest.mark.parametrize("interrupts", [False, True], ids=["saving", "interrupting"])
 @pytest.mark.parametrize("kind", ["applied", "skipped", "unguarded", "two devices or rows"])
-def test_a_signal_at_every_point_of_a_step(device, on_sigterm, kind, interrupts):
+def test_a_signal_at_every_point_of_a_step(device, on_sigterm, kind, interrupts, sampled):
     def start():
         scale = None if kind == "unguarded" else optim.DynamicScale(4, interval=2)
         opt, params = optim.Adam(loss_scale=scale), {"a": device.full(3, 1), "b": device.full(3, 1)}
@@ -85,16 +88,21 @@ def test_a_signal_at_every_point_of_a_step(device, on_sigterm, kind, interrupts)
     step, look = start()
     before, _, after = look(), step(), look()
     on_sigterm(handler)
-    outcomes = []
-    for point in itertools.count(0, 4 if device.is_gpu else 1):  # The emulator is slow.
+    outcomes, point, finest = [], 0, 4 if device.is_gpu else 1  # The emulator is slow.
+    stride = 12 if sampled else finest
+    while True:
         (step, look), seen = start(), []
-        if not signal_at(point, step):
+        if signal_at(point, step):
+            outcomes += seen or [look()]
+            assert outcomes[-1] in (before, after), point
+            if look() == before:
+                step()
+            assert look() == after, point
+        elif stride == finest:
             break
-        outcomes += seen or [look()]
-        assert outcomes[-1] in (before, after), point
-        if look() == before:
-            step()
-        assert look() == after, point
+        else:  # Only the last few lines follow the update, so a sample goes back for them.
+            point, stride = point - stride, finest
+        point += stride
     assert before in outcomes and after in outcomes and len(outcomes) > 30
     assert finishes_on_another_thread(lambda: start()[0]())
 
