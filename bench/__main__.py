@@ -6,7 +6,7 @@ import re
 import sys
 
 from .. import kernels
-from ..kernels.common.dtypes import FLOATS
+from ..kernels.formats.dtypes import FLOATS
 from . import algorithms, report, shapes
 
 

@@ -2,7 +2,7 @@
 
 from ..kernels import functions
 from ..kernels.api.declare import algorithm_of, kernels_in
-from ..kernels.codegen.sums import Transformed
+from ..kernels.sums import Transformed
 
 KERNELS = kernels_in(functions)
 IN_SCALAR_PEER = [name for name, kernel in KERNELS.items() if not algorithm_of(kernel).sums]

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import kernels, optim
-from ..kernels.common.dtypes import PARTS, numpy_dtype
+from ..kernels.formats.dtypes import PARTS, numpy_dtype
 from . import gpu_arrays, peers, report
 from .gpu_arrays import Library, read
 

@@ -17,7 +17,7 @@ from numba.core.registry import cpu_target
 
 from .. import kernels, optim
 from ..kernels.backends.cpu.pool import usable_cores
-from ..kernels.common.dtypes import numpy_dtype
+from ..kernels.formats.dtypes import numpy_dtype
 from ..optim.optimizer import stepper_of
 from . import cpu_report, features, footprint, loops, peers, report, shapes, sharded
 from .peers import Contender, random_arrays

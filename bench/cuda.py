@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import optim
-from ..kernels.common.dtypes import numpy_dtype
-from ..kernels.common.layout import DEFAULT_STREAM
+from ..kernels.formats.dtypes import numpy_dtype
+from ..kernels.formats.layout import DEFAULT_STREAM
 from ..optim.optimizer import stepper_of
 from . import cuda_host, gpu_arrays, peers, report, shapes
 from .algorithms import IN_SCALAR_PEER

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import kernels, optim
-from ..kernels.codegen.routines import address_of_routine, entry, routine
+from ..kernels.compiler.routines import address_of_routine, entry, routine
 from .gpu_arrays import Library
 from .loops import Loop
 from .shapes import Shapes

@@ -11,10 +11,10 @@ from numba import cuda
 
 from .. import kernels
 from ..kernels.api.declare import algorithm_of
+from ..kernels.arrays.cuda import check
 from ..kernels.backends.cuda.compiler import BLOCK, compile_ptx
-from ..kernels.common.layout import DEFAULT_STREAM
 from ..kernels.common.records import CELL, address_of
-from ..kernels.interop.cuda import check
+from ..kernels.formats.layout import DEFAULT_STREAM
 from .gpu_arrays import own_array, read
 from .peers import Arrays, Contender
 

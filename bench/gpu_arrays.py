@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..kernels.arrays.block_array import BlockArray
+from ..kernels.arrays.buffers import describe
+from ..kernels.arrays.cuda import require_cuda
 from ..kernels.backends import on_host
-from ..kernels.common.dtypes import FLOATS
-from ..kernels.interop.block_array import BlockArray
-from ..kernels.interop.buffers import describe
-from ..kernels.interop.cuda import require_cuda
+from ..kernels.formats.dtypes import FLOATS
 from . import peers
 
 

@@ -12,9 +12,9 @@ from typing import Any
 from .. import kernels
 from ..kernels.api.declare import algorithm_of
 from ..kernels.backends.cuda.compiler import toolchain
-from ..kernels.codegen.definition import Algorithm
 from ..kernels.codegen.variant import Variant
-from ..kernels.common.dtypes import FLOATS
+from ..kernels.definition import Algorithm
+from ..kernels.formats.dtypes import FLOATS
 from . import report
 
 

@@ -13,17 +13,17 @@ from numba import njit, types
 from numpy.typing import NDArray
 
 from ..kernels.backends.cpu.backend import CpuBackend
+from ..kernels.backends.cpu.compiler import Native
 from ..kernels.backends.cpu.loop import LOOP
-from ..kernels.backends.cpu.native import Native
 from ..kernels.backends.cpu.primitives import prefer_wide_vectors, tuple_reader
-from ..kernels.codegen.intrinsics import I32, Builder, Context, Value, emits, int64s
 from ..kernels.codegen.operands import Operands
 from ..kernels.common.counts import Counts
-from ..kernels.common.dtypes import ITEMSIZE
-from ..kernels.common.layout import CPU
 from ..kernels.common.records import Table, address_of
-from ..kernels.common.tables import CLEAR, GRAD, Form, Job, Operand, Route, Work
+from ..kernels.common.work import CLEAR, GRAD, Form, Job, Operand, Route, Work
+from ..kernels.compiler.intrinsics import I32, Builder, Context, Value, emits, int64s
 from ..kernels.formats.blockwise import BLOCK
+from ..kernels.formats.dtypes import ITEMSIZE
+from ..kernels.formats.layout import CPU
 from .timing import Step
 
 

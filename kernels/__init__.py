@@ -6,14 +6,14 @@ Only the names in `__all__` are public.
 from typing import TYPE_CHECKING
 
 from . import functions, jit as jit, pickled_names
-from .api.calls import grad_norm as grad_norm
 from .api.declare import algorithm as algorithm, kernels_in
+from .api.function import grad_norm as grad_norm
 from .api.scalar import scalar as scalar
 from .api.state import new_state as new_state
 from .api.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
-from .codegen.definition import Slot as Slot
-from .codegen.sums import Sums as Sums
+from .definition import Slot as Slot
 from .functions import *  # noqa: F403
+from .sums import Sums as Sums
 
 Slot.__module__ = Sums.__module__ = __name__  # Pickles then name no internal module.
 pickled_names.register()

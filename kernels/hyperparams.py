@@ -12,11 +12,11 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from .codegen.noise import noise_key
 from .common import checks
 from .common.checks import BELOW_ONE, TINIEST, Check, Choice, Custom, Number
-from .common.dtypes import FLOATS, float_name
 from .formats.blockwise import STATE_DTYPES
+from .formats.dtypes import FLOATS, float_name
+from .formats.noise import noise_key
 
 
 class Flags(NamedTuple):

@@ -1,29 +1,29 @@
 """All that `optim` uses of `kernels`. It is internal, and `optim` imports no other module of this package."""
 
-from . import algorithms, functions, hyperparams
+from . import algorithms, definition, functions, hyperparams
 from .api import declare, threads
+from .arrays import views
+from .arrays.block_array import BlockArray
+from .arrays.buffers import describe
 from .backends import on_host
 from .backends.cpu.copies import Ranges
-from .codegen import definition, verdict as norms
-from .codegen.definition import Algorithm
-from .common import checks, dtypes
+from .codegen import decision as norms
+from .common import checks
 from .common.counts import PathCounts
-from .common.layout import Buffer, Layout
 from .common.result import StepResult
 from .common.signals import signals_deferred
 from .common.warning import warn_user
-from .formats import blockwise
-from .interop import views
-from .interop.block_array import BlockArray
-from .interop.buffers import describe
-from .interop.held import Held
-from .interop.watch import Watch
-from .plan import checks as validate, containers as trees
-from .plan.dispatcher import Dispatcher, TensorState
-from .plan.engine import Ranks
-from .plan.rows import Rows
-from .plan.state import Allocator, StateBuilder
-from .plan.survey import Inspection
+from .definition import Algorithm
+from .dispatch import containers as trees, validate
+from .dispatch.dispatcher import Dispatcher, TensorState
+from .dispatch.inspection import Inspection
+from .dispatch.rows import Rows
+from .dispatch.run import Ranks
+from .dispatch.state import Allocator, StateBuilder
+from .formats import blockwise, dtypes
+from .formats.layout import Buffer, Layout
+from .native.keep_alive import Held
+from .native.watch import Watch
 
 __all__ = [
     "Algorithm",

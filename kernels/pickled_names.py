@@ -10,12 +10,12 @@ import types
 from typing import Any
 
 _HOMES = {
-    "BlockArray": "interop.block_array",
+    "BlockArray": "arrays.block_array",
     "DeviceArray": "backends.cuda.arrays",
-    "Rows": "plan.rows",
-    "Slot": "codegen.definition",
+    "Rows": "dispatch.rows",
+    "Slot": "definition",
     "StepResult": "common.result",
-    "Sums": "codegen.sums",
+    "Sums": "sums",
 }
 # What released pickles have in place of those modules and names.
 _RELEASED_MODULES = (
@@ -23,7 +23,6 @@ _RELEASED_MODULES = (
     "codegen.sums",
     "cuda",
     "cuda.arrays",
-    "definition",
     "gate",
     "interop",
     "interop.eight_bit",

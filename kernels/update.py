@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .codegen.definition import Algorithm, Average, State
-from .codegen.formats import as_stored, like
-from .codegen.intrinsics import jitable
+from .compiler.intrinsics import jitable
+from .definition import Algorithm, Average, State
+from .formats.floats import as_stored, like
 from .hyperparams import Flags
 
 

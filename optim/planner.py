@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..kernels.interface import Allocator, Buffer, Dispatcher, Held, TensorState, signals_deferred
-from .checkpoint.slots import check_names, lasting_slots
 from .option_rows import OptionRows
 from .settings import PathSettings, Settings
+from .slots import check_names, lasting_slots
 from .state import State
 
 _SPARE_PATHS = 4096

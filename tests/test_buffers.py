@@ -104,11 +104,11 @@ def test_torch_tensors_without_plain_memory_are_refused():
 
 
 def test_python_describes_the_arrays_where_structs_are_unknown():
-    from fusestep.kernels.interop import structs
+    from fusestep.kernels.native import structs
 
     assert structs.numpy_is_as_expected()
     code = """
-        from fusestep.kernels.interop import structs
+        from fusestep.kernels.native import structs
         structs.numpy_is_as_expected = lambda: False
         opt, param = optim.SGD(1), np.zeros(3)
         for grad in [np.full(3, value) for value in (1.0, 2.0, 4.0)]:

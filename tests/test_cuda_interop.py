@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from fusestep.kernels.interop import dlpack
-from fusestep.kernels.interop.held import Held
+from fusestep.kernels.arrays import dlpack
+from fusestep.kernels.native.keep_alive import Held
 from support.devices import Gpu, GpuArray, tensors, torch_on_the_standin
 from support.reference import DTYPES
 

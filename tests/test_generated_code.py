@@ -8,7 +8,7 @@ from numba.core.registry import cpu_target
 
 from fusestep import kernels
 from fusestep.bench.inspection import fullest_slots
-from fusestep.kernels.backends.cpu import loop, native
+from fusestep.kernels.backends.cpu import compiler, loop
 from fusestep.kernels.codegen.variant import Variant
 from fusestep.kernels.hyperparams import Flags
 from support.algorithms import where
@@ -63,8 +63,8 @@ def variant_of(case):
 
 @every_pair
 def test_cpu_loops_are_vectorised_and_call_nothing(monkeypatch, case):
-    monkeypatch.setattr(native, "_loaded", {})  # Code from the cache has no IR to read.
-    monkeypatch.setattr(native.cache, "load", lambda name: None)
+    monkeypatch.setattr(compiler, "_loaded", {})  # Code from the cache has no IR to read.
+    monkeypatch.setattr(compiler.cache, "load", lambda name: None)
     code = loop.update_loop.__wrapped__(variant_of(case)).library.get_llvm_str()
     (body,) = re.findall(r"^define [^\n]*update_run.*?^}", code, re.S | re.M)
     real = "double" if case["param"] == "float64" else "float"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from fusestep.kernels.interop import dlpack
+from fusestep.kernels.arrays import dlpack
 from support.processes import python
 
 

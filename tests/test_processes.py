@@ -111,8 +111,8 @@ def test_the_package_imports_its_parts_at_first_use():
 def test_importing_is_light():
     code = """
         import sys
-        from fusestep.kernels.backends.cpu import native
-        assert not native._loaded
+        from fusestep.kernels.backends.cpu import compiler
+        assert not compiler._loaded
         optim.Adam().step(np.ones(3, "f2"), np.ones(3, "f2"))
         heavy = {"torch", "cupy", "cuda", "numba.cuda", "mpi4py", "ml_dtypes", "safetensors"}
         print(sorted(heavy & set(sys.modules)))

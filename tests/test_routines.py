@@ -8,9 +8,9 @@ from typing import Annotated, cast
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from fusestep.kernels.codegen import routines
-from fusestep.kernels.codegen.routines import entry, inlined, routine
 from fusestep.kernels.common.records import Int32, Object, Pointer, Record, UInt8, record
+from fusestep.kernels.compiler import routines
+from fusestep.kernels.compiler.routines import entry, inlined, routine
 from support.processes import python
 
 LIMIT = 1000

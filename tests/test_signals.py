@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from fusestep import optim
-from fusestep.kernels.codegen import cache
+from fusestep.kernels.compiler import cache
 from support import resumable
 from support.processes import python
 
@@ -129,7 +129,7 @@ def test_a_handler_may_use_the_device_at_any_point_of_allocating(device, on_sigt
 def test_ctrl_c_while_a_kernel_loads():
     code = """
         import signal, sys
-        from fusestep.kernels.backends.cpu import loop, native
+        from fusestep.kernels.backends.cpu import compiler, loop
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
 
@@ -142,7 +142,7 @@ def test_ctrl_c_while_a_kernel_loads():
 
         optim.SGD().step(np.ones(3), np.ones(3))
         for point in range(1000):
-            native._loaded.clear()
+            compiler._loaded.clear()
             loop.update_loop.cache_clear()
             calls, param = iter(range(10**9)), np.ones(3)
             sys.settrace(interrupt_at(point))

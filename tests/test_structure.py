@@ -2,9 +2,11 @@
 
 import ast
 import shutil
+import sys
 
 import pytest
 
+from fusestep import optim
 from support.processes import ROOT
 
 SOURCES = sorted(path for folder in ("kernels", "optim", "bench") for path in (ROOT / folder).rglob("*.py"))
@@ -51,10 +53,10 @@ FOLDERS = sorted({path.parent.relative_to(ROOT) for path in SOURCES if path.is_r
 @pytest.mark.parametrize("folder", FOLDERS, ids=str)
 def test_an_edit_in_any_folder_changes_the_cache_key(tmp_path, folder):
     shutil.copytree(ROOT / "kernels", tmp_path / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
-    source = (tmp_path / "kernels/codegen/cache.py").read_text()
+    source = (tmp_path / "kernels/compiler/cache.py").read_text()
 
     def key():
-        scope = {"__file__": str(tmp_path / "kernels/codegen/cache.py")}
+        scope = {"__file__": str(tmp_path / "kernels/compiler/cache.py")}
         exec(source, scope)
         return scope["key"]("a kernel")
 
@@ -62,3 +64,21 @@ def test_an_edit_in_any_folder_changes_the_cache_key(tmp_path, folder):
     assert key() == before
     edited.write_text(edited.read_text() + "\n# An edit.\n")
     assert key() != before
+
+
+def test_routines_live_apart_from_ordinary_python():
+    homes = {path.relative_to(ROOT).parent.as_posix() for path in SOURCES if "\n@routine" in path.read_text()}
+    assert homes == {"kernels/native", "kernels/backends/cpu", "kernels/backends/cuda"}
+
+
+def test_optim_subclasses_nothing_of_kernels():
+    classes = [
+        value
+        for name, module in list(sys.modules.items())
+        if name.startswith("fusestep.optim.")
+        for value in vars(module).values()
+        if isinstance(value, type) and value.__module__.startswith("fusestep.optim")
+    ]
+    bases = {base for cls in classes for base in cls.__mro__[1:]}
+    assert optim.Optimizer in bases
+    assert not [base for base in bases if base.__module__.startswith("fusestep.kernels")]

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Margin, Options, Progress, State, Unfactored
-from ..codegen.sums import Factored
+from ..definition import Margin, Options, Progress, State, Unfactored
+from ..sums import Factored
 from .epsilon import under_root
 
 

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Maximum, Options, Progress, Slot, State
+from ..definition import Maximum, Options, Progress, Slot, State
 from .epsilon import beside_root
 
 

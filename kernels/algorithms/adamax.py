@@ -3,7 +3,7 @@
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Magnitude, Options, Progress, State
+from ..definition import Magnitude, Options, Progress, State
 from .epsilon import beside_root
 
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Average, Options, Progress, State
+from ..definition import Average, Options, Progress, State
 
 
 class Coefficients(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Exact, Options, Progress, State, Tally
+from ..definition import Exact, Options, Progress, State, Tally
 
 
 def _no_coefficients(o: Options, progress: Progress) -> tuple[float]:

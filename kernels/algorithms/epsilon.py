@@ -3,7 +3,7 @@
 Below that epsilon, a gradient whose square underflows would be divided by next to nothing, and 0 by 0.
 """
 
-from ..codegen.definition import Progress
+from ..definition import Progress
 
 
 def beside_root(eps: float, progress: Progress) -> float:

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Options, Progress, Slot, State
-from ..codegen.sums import Sums
+from ..definition import Options, Progress, Slot, State
+from ..sums import Sums
 from .adam import corrected, moments
 from .epsilon import within_range
 

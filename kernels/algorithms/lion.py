@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Options, Progress, State
+from ..definition import Options, Progress, State
 
 
 class Coefficients(NamedTuple):

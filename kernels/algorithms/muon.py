@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Options, Progress, State
-from ..codegen.sums import Transformed
+from ..definition import Options, Progress, State
+from ..sums import Transformed
 
 Adjustment = Literal["original", "match_rms_adamw"]
 

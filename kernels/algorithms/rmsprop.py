@@ -6,7 +6,7 @@ from typing import NamedTuple, Unpack
 import numpy as np
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..codegen.definition import Options, Progress, Slot, State, Subtracted
+from ..definition import Options, Progress, Slot, State, Subtracted
 from .epsilon import beside_root
 
 ZERO: float = np.float32(0)  # type: ignore[assignment]  # A plain 0 would widen float32 arithmetic.

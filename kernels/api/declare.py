@@ -7,12 +7,12 @@ from types import ModuleType
 from typing import Any, TypedDict, cast, get_args
 
 from .. import hyperparams
-from ..codegen.definition import REQUIRED, Algorithm, Options, Slot
-from ..codegen.intrinsics import Function
-from ..codegen.sums import Sums
-from ..common.tables import MAX_SLOTS
+from ..common.work import MAX_SLOTS
+from ..compiler.intrinsics import Function
+from ..definition import REQUIRED, Algorithm, Options, Slot
+from ..sums import Sums
 from . import njit
-from .calls import Caller
+from .function import Caller
 
 Buffers = Any  # one buffer, or a list of them
 Step = int | Sequence[int]  # from 1; for all tensors, or for each

@@ -12,9 +12,9 @@ from numba.extending import overload
 
 from .. import hyperparams
 from ..codegen import coefficients
-from ..codegen.definition import Algorithm, Options
 from ..codegen.variant import Variant
 from ..common.checks import Check, Flag, Interval, Numbers
+from ..definition import Algorithm, Options
 from .njit_step import compiled_step
 from .prange import aloud
 

@@ -9,14 +9,14 @@ from numba.core import cgutils
 
 from ..backends.cpu.primitives import stack_cells
 from ..codegen import coefficients
-from ..codegen.definition import Options
 from ..codegen.element import Update
-from ..codegen.intrinsics import F64, I64, Builder, Compiled, Context, Value, cell, emits, float64s, jitable
-from ..codegen.noise import noise_key
-from ..codegen.snapshot import Snapshot
 from ..codegen.variant import Variant
 from ..common.records import CELL
-from ..common.tables import GRAD
+from ..common.work import GRAD
+from ..compiler.intrinsics import F64, I64, Builder, Compiled, Context, Value, cell, emits, float64s, jitable
+from ..compiler.snapshot import Snapshot
+from ..definition import Options
+from ..formats.noise import noise_key
 
 _FINE, _SHAPES_DIFFER, _SHARED, _BROADCAST = range(4)
 

@@ -8,7 +8,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..codegen.intrinsics import I32, I64, Builder, Compiled, Context, Value
+from ..compiler.intrinsics import I32, I64, Builder, Compiled, Context, Value
 
 
 def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> None:

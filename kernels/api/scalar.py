@@ -11,12 +11,12 @@ from numba.extending import intrinsic
 from .. import hyperparams
 from ..backends.cpu.loop import constants_for
 from ..codegen import coefficients as rows
-from ..codegen.definition import Algorithm
 from ..codegen.element import Update
-from ..codegen.intrinsics import Builder, Compiled, Context, Value
 from ..codegen.variant import Variant
 from ..common import checks
-from ..common.dtypes import HALVES, float_name
+from ..compiler.intrinsics import Builder, Compiled, Context, Value
+from ..definition import Algorithm
+from ..formats.dtypes import HALVES, float_name
 from .declare import algorithm_of, needs_step_of
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays.buffers import describe
+from ..dispatch.containers import lists_buffers
+from ..dispatch.state import StateBuilder
+from ..dispatch.validate import check_float
 from ..hyperparams import BY_NAME
-from ..interop.buffers import describe
-from ..plan.checks import check_float
-from ..plan.containers import lists_buffers
-from ..plan.state import StateBuilder
 from .declare import algorithm_of
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..codegen.definition import Algorithm
-from ..common.layout import CPU, Buffer
+from ..definition import Algorithm
+from ..formats.layout import CPU, Buffer
 from .cpu.backend import CpuBackend
 from .protocol import Backend
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from ..codegen.definition import Algorithm
+from ..codegen.decision import Squares
 from ..codegen.variant import Variant
-from ..codegen.verdict import Squares
 from ..common.counts import Counts, Receipt
-from ..common.layout import Buffer, Layout
-from ..common.tables import Geometry, Reduction, Route, Work
-from ..interop.held import Held
+from ..common.work import Geometry, Reduction, Route, Work
+from ..definition import Algorithm
+from ..formats.layout import Buffer, Layout
+from ..native.keep_alive import Held
 
 
 class CompiledStep(NamedTuple):
@@ -38,7 +38,7 @@ class Backend(Protocol):
     def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
         """Compile a pass: the update or the survey of a variant, or another over gradients of a dtype."""
 
-    def route_means(self, variant: Variant, reductions: Sequence[Reduction]) -> Route:
+    def route_means(self, variant: Variant, axis_means: Sequence[Reduction]) -> Route:
         """Compile the means that come before a survey."""
 
     def choose_stream(self, held: Held, given: Any) -> None:

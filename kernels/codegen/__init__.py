@@ -1,1 +1,1 @@
-"""What becomes machine code on either device, and the disk cache that keeps it."""
+"""Build the code that both back ends compile: the loads and stores around the update of an element."""

@@ -16,9 +16,8 @@ from numba.core.errors import TypingError
 
 from .. import hyperparams, update
 from ..common.checks import Check
-from ..common.tables import MAX_SUMS
-from .definition import Algorithm, Options, Progress
-from .intrinsics import (
+from ..common.work import MAX_SUMS
+from ..compiler.intrinsics import (
     F32,
     F64,
     Builder,
@@ -32,7 +31,8 @@ from .intrinsics import (
     float64s,
     int64s,
 )
-from .noise import key_of_step, noise_key
+from ..definition import Algorithm, Options, Progress
+from ..formats.noise import key_of_step, noise_key
 
 # A row of options is in float64: the common ones, PAUSED, and then the algorithm's own from LR on. PAUSED has
 # a bit for each slot whose option is off for now. The rule sees such a slot as absent, and its values stay.

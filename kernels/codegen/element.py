@@ -10,21 +10,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
-from llvmlite import ir
 from numba import typeof, types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
 from .. import update as plain
-from ..common.dtypes import compute_type
-from ..common.tables import FIRST_SLOT, GRAD, PARAM, UPDATE
-from ..formats.blockwise import format_of
-from ..hyperparams import Flags
-from . import coefficients
-from .definition import Maximum, Unfactored
-from .formats import LARGEST, ROUNDING, STORAGE, Formats, rounding_value, top_binade
-from .intrinsics import (
-    F32,
+from ..common.work import FIRST_SLOT, GRAD, PARAM, UPDATE
+from ..compiler.intrinsics import (
     F64,
     I32,
     I64,
@@ -36,14 +28,18 @@ from .intrinsics import (
     emit_call,
     emits,
     higher,
-    on_gpu,
     raise_to,
     resolve_call,
-    scalar_loop,
 )
-from .noise import Noise, Ramp, block_hash, pair, place_in_block, single, spread
+from ..definition import Maximum, Unfactored
+from ..formats.dtypes import compute_type
+from ..formats.floats import ROUNDING, STORAGE, Formats, rounding_value
+from ..formats.noise import Noise, block_hash, pair, place_in_block, single, spread
+from ..hyperparams import Flags
+from ..sums import Sums, Transformed
+from . import coefficients
 from .operands import InBlocks, Operands
-from .sums import Sums, Transformed
+from .state_stores import StateStores
 from .variant import Variant
 
 _FLAGS = typeof(Flags())
@@ -61,7 +57,7 @@ class Update:
         self._scale = types.float64 if variant.grad == "float64" else self._real
         state_count = len(variant.algorithm.slots) + variant.algorithm.derives
         self._state_type = types.BaseTuple.from_types([self._real] * state_count)
-        self.no_peak = (I64 if self._real == types.float64 else I32)(0)
+        self.stores = StateStores(variant)
         self.constants_type = types.Tuple((self._scale, types.int64, types.UniTuple(self._real, self._count)))
 
     def constants_reader(self) -> Compiled:
@@ -98,7 +94,7 @@ class Update:
             noises = single(b, block, place) if lanes == 1 else []
             for lane in range(0, lanes - 1, 2):
                 noises += pair(b, block, b.add(b.add(block, spread(b, place)), spread(b, I32(lane))))
-            self.mend(
+            self.stores.mend(
                 context, b, where, index, I64(lanes), self.emit(context, b, where, index, fixed, *noises)
             )
             return fixed
@@ -109,7 +105,7 @@ class Update:
         """One element's new weight and state, from its weight, gradient and state. None may be 16-bit."""
         (weight, _, *state), _ = self._element(context, b, values, single(b, I32(0), I32(0))[0], fixed)
         slots = dict(zip(self._variant.slots, state, strict=True))
-        return [weight, *(slots | self.mended(Formats(context, b), values[GRAD], slots)).values()]
+        return [weight, *(slots | self.stores.mended(Formats(context, b), values[GRAD], slots)).values()]
 
     def run_updater(self) -> Compiled:
         """`update(addresses, count, constants)` for a run of elements that draw no noise."""
@@ -117,10 +113,10 @@ class Update:
 
         @emits(types.void, addresses, types.int64, self.constants_type)
         def update(context: Context, b: Builder, where: Value, count: Value, fixed: Value) -> None:
-            peak = cgutils.alloca_once_value(b, self.no_peak)
+            peak = cgutils.alloca_once_value(b, self.stores.no_peak)
             with cgutils.for_range(b, count) as loop:
                 raise_to(b, peak, self.emit(context, b, where, loop.index, fixed, *single(b, I32(0), I32(0))))
-            self.mend(context, b, where, I64(0), count, b.load(peak))
+            self.stores.mend(context, b, where, I64(0), count, b.load(peak))
 
         return update
 
@@ -147,44 +143,6 @@ class Update:
         for operand, values in enumerate(columns):
             if self._variant.written(UPDATE)[operand] and operand not in self._variant.quantized_operands:
                 operands.store(operand, values)
-
-    def may_have_overflowed(self, b: Builder, peak: Value) -> Value:
-        return b.icmp_signed(">=", peak, peak.type(top_binade(self._variant.state, peak.type.width)))
-
-    def mend(
-        self, context: Context, b: Builder, addresses: Value, first: Value, count: Value, peak: Value
-    ) -> None:
-        """Replace any infinity that a finite gradient left in the state by the largest number.
-
-        The loops only note the greatest size, which is far cheaper than limiting each value.
-        """
-        variant, formats = self._variant, Formats(context, b)
-        if not variant.narrow_slots or variant.algorithm.is_exact:
-            return
-        with b.if_then(self.may_have_overflowed(b, peak), likely=False), scalar_loop(b, count) as turn:
-            operands = Operands(b, variant.dtypes, addresses, b.add(first, turn), 1)
-            grad, *state = (
-                formats.widen(operands.load(place)[0], variant.dtypes[place])
-                for place in range(GRAD, FIRST_SLOT + len(variant.slots))
-            )
-            for name, value in self.mended(
-                formats, grad, dict(zip(variant.slots, state, strict=True))
-            ).items():
-                operands.store(FIRST_SLOT + variant.slots.index(name), [formats.narrow(value, variant.state)])
-
-    def mended(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
-        variant, b = self._variant, formats.b
-        largest = min(LARGEST[variant.state], LARGEST[str(self._real)])
-        slots = {name: state[name] for name in variant.narrow_slots}
-        is_finite = b.fcmp_ordered("==", b.fsub(grad, grad), grad.type(0))
-        cut = [b.fcmp_ordered(">", slots[name], slots[name].type(largest)) for name in variant.squared]
-        is_cut, mended = functools.reduce(b.or_, cut, ir.IntType(1)(0)), {}
-        for name, value in slots.items():
-            # Beside a square that has been cut short, a moment that has not would give a huge step.
-            lower = largest if name in variant.squared else 2.0 ** (math.frexp(largest)[1] // 2)
-            limit = b.select(is_cut, value.type(lower), value.type(largest))
-            mended[name] = b.select(is_finite, formats.limit(value, limit), value)
-        return mended
 
     def weight(self, formats: Formats, stored: Value, residual: Value | None) -> Value:
         dtype = self._variant.param
@@ -293,7 +251,7 @@ class Update:
             weight, *residual = formats.split(param, variant.param)
         else:
             weight, residual = formats.narrow(param, variant.param, draw, may_be_past_range=True), []
-        slots, peak = self._state_to_store(formats, state, grad, noise)
+        slots, peak = self.stores.rounded(formats, state, grad, noise)
         is_paused = self._paused(b, fixed)
         slots = [
             b.select(is_paused[name], old, new)
@@ -354,37 +312,3 @@ class Update:
             name: cgutils.is_true(b, b.and_(word, I32(bool(slot.when) << number)))
             for number, (name, slot) in enumerate(self._variant.algorithm.slots.items())
         }
-
-    def _state_to_store(
-        self, formats: Formats, state: dict[str, Value], grad: Value, noise: Noise
-    ) -> tuple[list[Value], Value]:
-        variant, b, real = self._variant, formats.b, grad.type
-        if variant.algorithm.is_exact:
-            return [formats.narrow(state[name], variant.state) for name in variant.slots], self.no_peak
-        narrow = variant.narrow_slots
-        if narrow and (codec := format_of(variant.state)):
-            singles = {name: formats.convert(state[name], F32) for name in narrow}
-            if on_gpu(b):  # The CPU looks for an overflow afterwards, in the whole block.
-                singles = self.mended(formats, grad, singles)
-            ramp = cast(Ramp, noise)
-            dithered = {name: codec.dither(b, value, ramp.word()) for name, value in singles.items()}
-            return [(state | dithered)[name] for name in variant.slots], self.no_peak
-        sizes = {name: formats.size(state[name], name in variant.squared) for name in narrow}
-        is_small = {name: formats.is_subnormal(sizes[name], variant.state) for name in narrow}
-        # A square is flushed only with what it divides: the other slots, or else the gradient.
-        others = [is_small[name] for name in narrow if name not in variant.squared]
-        is_idle = functools.reduce(b.and_, others) if others else b.fcmp_ordered("==", grad, real(0))
-        slots = []
-        for name in variant.slots:
-            if name not in narrow:
-                slots.append(state[name])
-                continue
-            vanishes = b.and_(is_small[name], is_idle) if name in variant.squared else is_small[name]
-            value = b.select(vanishes, real(0), state[name])
-            slots.append(
-                formats.narrow(value, variant.state, None if variant.rounding == "nearest" else next(noise))
-            )
-        # With one range for all, a square overflows before the moments of the same gradient do.
-        watched = narrow if variant.state == "float16" else variant.squared or narrow
-        peak = functools.reduce(partial(higher, b), [sizes[name] for name in watched], self.no_peak)
-        return slots, peak

@@ -5,22 +5,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..common.dtypes import ITEMSIZE
-from ..formats.blockwise import (
-    BLOCK,
-    BLOCK_BITS,
-    format_of,
-)
-from .formats import STORAGE
-from .intrinsics import (
-    I16,
-    I32,
-    I64,
-    Builder,
-    Value,
-    on_gpu,
-    pointer,
-)
+from ..compiler.intrinsics import I16, I32, I64, Builder, Value, on_gpu, pointer
+from ..formats.blockwise import BLOCK, BLOCK_BITS, format_of
+from ..formats.dtypes import ITEMSIZE
+from ..formats.floats import STORAGE
 
 InBlocks = tuple[Value, Value]  # an element's block of 8-bit state, and its place there
 

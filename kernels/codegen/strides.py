@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..common.tables import INDEXED, NDIM, SHAPE
-from .intrinsics import int64s, jitable, quotient
+from ..common.work import INDEXED, NDIM, SHAPE
+from ..compiler.intrinsics import int64s, jitable, quotient
 
 
 @jitable

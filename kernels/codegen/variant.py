@@ -2,15 +2,12 @@
 
 from typing import NamedTuple
 
-from ..common.dtypes import HALVES, RESIDUAL, compute_type
-from ..common.tables import ALWAYS, IF_MAGNIFIED, NEVER, SURVEY, UPDATE
-from ..formats.blockwise import (
-    format_of,
-    slot_dtype,
-)
+from ..common.work import ALWAYS, IF_MAGNIFIED, NEVER, SURVEY, UPDATE
+from ..definition import Algorithm, Margin
+from ..formats.blockwise import format_of, slot_dtype
+from ..formats.dtypes import HALVES, RESIDUAL, compute_type
 from ..hyperparams import Flags
-from .definition import Algorithm, Margin
-from .sums import Transformed
+from ..sums import Transformed
 
 
 class Variant(NamedTuple):
@@ -55,10 +52,15 @@ class Variant(NamedTuple):
     def written(self, kind: int) -> tuple[bool, ...]:
         """For each operand, whether the UPDATE or the SURVEY writes it."""
         slots = [not isinstance(self.algorithm.slots[name], Margin) for name in self.slots]
-        kept = [not self.algorithm.keeps_param, self.zero_grads, *slots, *[True] * self.flags.ema]
-        kept += [not self.algorithm.keeps_param] * self.compensated
-        derived = kind == SURVEY and isinstance(self.algorithm.sums, Transformed)
-        return (*(own and kind == UPDATE for own in kept), *[derived] * self.has_derived)
+        by_update = [not self.algorithm.keeps_param, self.zero_grads, *slots]
+        if self.flags.ema:
+            by_update.append(True)
+        if self.compensated:
+            by_update.append(not self.algorithm.keeps_param)
+        written = [own and kind == UPDATE for own in by_update]
+        if self.has_derived:
+            written.append(kind == SURVEY and isinstance(self.algorithm.sums, Transformed))
+        return tuple(written)
 
     @property
     def squared(self) -> tuple[str, ...]:
@@ -76,7 +78,8 @@ class Variant(NamedTuple):
     def dtypes(self) -> tuple[str, ...]:
         """Of each operand."""
         real = compute_type(self.param)
-        others = [real] * self.flags.ema + [RESIDUAL] * self.compensated + [real] * self.has_derived
+        optional = [(real, self.flags.ema), (RESIDUAL, self.compensated), (real, self.has_derived)]
+        others = [dtype for dtype, is_present in optional if is_present]
         return (self.param, self.grad, *map(self.dtype_of, self.slots), *others)
 
     @property

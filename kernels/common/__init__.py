@@ -1,1 +1,1 @@
-"""What several layers share: dtypes, layouts, and the records that compiled code reads."""
+"""The argument checks, the step counters and the records that several layers share."""

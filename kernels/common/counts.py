@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from .records import CELL, address_of
 from .signals import signals_deferred
-from .tables import Ledger
 from .warning import warn_user
+from .work import Ledger
 
 _LEDGER_CELLS = ctypes.sizeof(Ledger) // CELL
 Carried = Mapping[str, Mapping[str, float]]  # by path, then by name

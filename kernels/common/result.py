@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .counts import Receipt
-from .tables import Ledger
+from .work import Ledger
 
 NORM = struct.Struct("qd")  # a `Norm` record
 

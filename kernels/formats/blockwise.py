@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from ..codegen.intrinsics import F32, I32, I64, Builder, Value, higher, on_gpu, pointer
+from ..compiler.intrinsics import F32, I32, I64, Builder, Value, higher, on_gpu, pointer
 
 BLOCK_BITS = 8
 BLOCK = 1 << BLOCK_BITS  # elements in a block, in every format

@@ -72,9 +72,10 @@ def _decode(name: str, value: Any, keyword: str) -> Any:
 
 
 def _decode_groups(groups: Any) -> list[tuple[Any, dict[str, Any]]]:
-    for pair in groups if isinstance(groups, list | tuple) else ():
-        if isinstance(pair, list | tuple) and pair and isinstance(pair[0], Mapping):
-            _decode("group's key", pair[0], "groups")  # Says that it was a function.
+    if isinstance(groups, list | tuple):
+        for pair in groups:
+            if isinstance(pair, list | tuple) and pair and isinstance(pair[0], Mapping):
+                _decode("group's key", pair[0], "groups")  # Says that it was a function.
     return [(key, {k: _decode(k, v, "groups") for k, v in own.items()}) for key, own in group_pairs(groups)]
 
 

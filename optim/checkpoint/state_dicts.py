@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from ...kernels.interface import Algorithm, BlockArray, checks, describe, dtypes, on_host, validate
 from ..accumulation import SUM, SavedSums
 from ..settings import Settings
+from ..slots import check_names, checked_dtypes, lasting_slots, parameter_shape
 from ..state import State
 from .config import assigned_options
-from .slots import check_names, checked_dtypes, lasting_slots, parameter_shape
 
 _COUNTERS = ("steps", "good_steps", "skips_in_a_row")
 _KEYS = ("algorithm", *_COUNTERS, "loss_scale", "counts", "state")

@@ -42,8 +42,9 @@ def _ruby_dnn(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
     entries: dict[Any, dict[str, Any]] = {}
     status = saved.get("status", saved)
     for theirs, by_name in status.items():
-        for name, values in (by_name or {}).items() if theirs != "t" else ():
-            entries.setdefault(name, {})[slots[theirs]] = _floats(values, "float32")
+        if theirs != "t":
+            for name, values in (by_name or {}).items():
+                entries.setdefault(name, {})[slots[theirs]] = _floats(values, "float32")
     return _Saved(entries, status.get("t") or None)  # Its dumps say 0 however long the run was.
 
 

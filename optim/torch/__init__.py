@@ -6,7 +6,7 @@ Only the names in `__all__` are public.
 from typing import TYPE_CHECKING
 
 from .. import classes as _ours
-from .twin import Twin, adapt as adapt
+from .optimizer import Twin, adapt as adapt
 
 if not TYPE_CHECKING:  # A type checker cannot read such a list, and takes all that is defined here.
     __all__ = [*_ours.__all__, "adapt"]

@@ -59,7 +59,8 @@ def defaults_for(
     ours = {name: value for name, value in given.items() if name != "params" and name not in _WITHOUT_EFFECT}
     values = stepper_of(original(**ours)).settings.values
     always = theirs.keys() or {*algorithm.defaults, "weight_decay", "maximize"}
-    always = {*always, *["decoupled_weight_decay"] * (original is classes.AdamW)}  # As torch's has it.
+    if original is classes.AdamW:  # torch's AdamW keeps this key in every group.
+        always = {*always, "decoupled_weight_decay"}
     found = {
         name: int(value) if _is_count(declared[name], value) else unwrapped(value)
         for name, value in values.items()

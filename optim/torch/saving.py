@@ -13,9 +13,9 @@ import torch
 
 from ...kernels.interface import Algorithm, blockwise
 from ..accumulation import SUM
-from ..checkpoint.slots import Shape, check_names, checked_dtypes
 from ..optimizer import Optimizer, declaration_of
 from ..options import DynamicScale, needs_steps, value_at
+from ..slots import Shape, check_names, checked_dtypes
 from ..stepper import Stepper
 from . import dtensors
 from .groups import Group
@@ -77,7 +77,7 @@ def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Gro
     """An option stays as it is here if it is a schedule, or if the saver did not have it."""
     declared = declaration_of(original).defaults
     # torch's AdamW stays decoupled, even with the groups of an Adam.
-    lasting = ["decoupled_weight_decay"] * declared["decoupled_weight_decay"]
+    lasting = ["decoupled_weight_decay"] if declared["decoupled_weight_decay"] else []
     own = {name: value for name, value in present.items() if name in declared}
     group = (
         own | saved | {name: value for name, value in own.items() if needs_steps(value) or name in lasting}

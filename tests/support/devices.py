@@ -10,8 +10,8 @@ import weakref
 import numpy as np
 import pytest
 
-from fusestep.kernels.interop import dlpack
-from fusestep.kernels.interop.cuda import require_cuda
+from fusestep.kernels.arrays import dlpack
+from fusestep.kernels.arrays.cuda import require_cuda
 
 from .standin import Driver
 

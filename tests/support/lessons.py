@@ -3,7 +3,7 @@
 import collections
 from unittest import mock
 
-from fusestep.kernels.plan import dispatcher
+from fusestep.kernels.dispatch import dispatcher
 
 
 def lessons():

@@ -8,7 +8,7 @@ import contextlib
 import pytest
 
 from fusestep.bench import __main__ as bench, gpu_arrays, peers
-from fusestep.kernels.common.dtypes import FLOATS
+from fusestep.kernels.formats.dtypes import FLOATS
 
 from . import devices
 

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...arrays.views import typed_view
 from ...codegen import coefficients
-from ...codegen.definition import Algorithm
-from ...codegen.routines import entry
+from ...codegen.decision import Squares
 from ...codegen.variant import Variant
-from ...codegen.verdict import Squares
 from ...common.counts import Counts
-from ...common.dtypes import numpy_dtype
-from ...common.layout import Buffer, Layout
 from ...common.records import CELL, address_of
-from ...common.tables import MEASURE, SURVEY, UPDATE, WHOLE_STEP, Geometry, Reduction, Route, Work
-from ...interop.held import Held
-from ...interop.views import typed_view
+from ...common.work import MEASURE, SURVEY, UPDATE, WHOLE_STEP, Geometry, Reduction, Route, Work
+from ...compiler.routines import entry
+from ...definition import Algorithm
+from ...formats.dtypes import numpy_dtype
+from ...formats.layout import Buffer, Layout
+from ...native.keep_alive import Held
 from ..protocol import CompiledStep
-from . import loop, means, stages, tiles
+from . import loop, means, reductions, tiles
 from .passes import Machinery, run_or_locate
 
 _LINE, _PAGE = 64, 4096
@@ -58,7 +58,7 @@ class CpuBackend:
         if isinstance(subject, Variant):
             route = Route(kernel=(loop.update_loop if kind == UPDATE else loop.survey_loop)(subject).address)
             if kind == SURVEY:
-                self._machinery.run_stages = entry(stages.locate)()
+                self._machinery.run_stages = entry(reductions.locate)()
             self._load_filler(subject.algorithm)
         else:
             route = Route(kernel=(loop.norm_loop if kind == MEASURE else loop.clear_loop)(subject).address)
@@ -69,8 +69,8 @@ class CpuBackend:
             route.width, route.tile_rows, route.tile_columns = tiles.tiling(geometry)
         return route
 
-    def route_means(self, variant: Variant, reductions: Sequence[Reduction]) -> Route:
-        cells = [cell for own in reductions for cell in means.reduction_cells(variant, own)]
+    def route_means(self, variant: Variant, axis_means: Sequence[Reduction]) -> Route:
+        cells = [cell for own in axis_means for cell in means.reduction_cells(variant, own)]
         self._geometries.append(np.array([*cells, 0], np.int64))
         return Route(geometry=address_of(self._geometries[-1]))
 

@@ -4,41 +4,17 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
-from ...codegen.formats import STORAGE, Formats
-from ...codegen.intrinsics import I64, Builder, Context, Value, emits, pointer
-from ...codegen.routines import entry, primitive, routine
-from ...common.dtypes import FLOATS, ITEMSIZE
-from ...common.records import Pointer, Record, address_of, numpy_record, record
-from .native import compile_native
-from .primitives import call_numba
-
-_SKIP, _ZEROS = 0, 1  # in place of an address
-_BYTE = ir.IntType(8)
-
-
-@record
-class _Range(Record):
-    itemsize: int
-    divider: int  # the loop that converts and divides it, or 0 for a plain copy
-    start: int
-    stop: int
-
-
-@primitive
-def _move_bytes(b: Builder, target: Value, source: Value, count: Value) -> Value:
-    cgutils.raw_memmove(b, pointer(b, target, _BYTE), pointer(b, source, _BYTE), count, 1)
-    return I64(0)
-
-
-@primitive
-def _zero_bytes(b: Builder, target: Value, count: Value) -> Value:
-    cgutils.memset(b, pointer(b, target, _BYTE), count, 0)
-    return I64(0)
+from ...common.records import address_of, numpy_record
+from ...compiler.intrinsics import Builder, Context, Value, emits, pointer
+from ...compiler.routines import entry
+from ...formats.dtypes import FLOATS, ITEMSIZE
+from ...formats.floats import STORAGE, Formats
+from ...native import copies
+from .compiler import compile_native
 
 
 @cache
@@ -68,40 +44,17 @@ def converter(source: str, target: str, adds: bool = False) -> int:
     return compile_native(lambda: convert, signature, "convert", source, target, adds).address
 
 
-@routine
-def _copy(
-    addresses: Pointer[int],
-    ranges: Pointer[_Range],
-    count: int,
-    skipped: int,
-    run: int,
-    length: int,
-    itemsize: int,
-    divisor: float,
-    inwards: int,
-) -> None:
-    for number in range(count):
-        own, address = ranges[number], addresses[number]
-        start = min(own.start + skipped, own.stop)
-        size, skipped = min(own.stop - start, length), skipped - (start - own.start)
-        place = address + start * own.itemsize
-        if address == _ZEROS:
-            _zero_bytes(run, size * itemsize)
-        elif address != _SKIP and own.divider:
-            call_numba(own.divider, place, run, size, divisor)
-        elif address != _SKIP:
-            _move_bytes(run if inwards else place, place if inwards else run, size * itemsize)
-        run, length = run + size * itemsize, length - size
-
-
 class Ranges:
     """For each rank, a range of each tensor's elements. A rank's ranges, end to end, make up its run."""
 
-    SKIP, ZEROS = _SKIP, _ZEROS  # in place of a tensor's address: leave its part alone, or fill it with 0
+    SKIP, ZEROS = (
+        copies.SKIP,
+        copies.ZEROS,
+    )  # in place of a tensor's address: leave its part alone, or fill it with 0
 
     def __init__(self, bounds: NDArray[Any], dtype: str) -> None:
         """Rank r has a tensor's elements from `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
-        self._dtype, self._table = dtype, np.zeros(bounds.T[1:].shape, numpy_record(_Range))
+        self._dtype, self._table = dtype, np.zeros(bounds.T[1:].shape, numpy_record(copies.Range))
         self._table["start"], self._table["stop"] = bounds.T[:-1], bounds.T[1:]
         self._table["itemsize"] = ITEMSIZE[dtype]
 
@@ -124,9 +77,6 @@ class Ranges:
         """Copy a rank's elements, from number `skipped` on, into `run` or out of it."""
         ranges = self._table[rank]
         tensors = (address_of(addresses), address_of(ranges), len(ranges))
-        entry(_copy)(*tensors, skipped, address_of(run), len(run), run.itemsize, divisor, inwards)
-
-
-@routine
-def convert_run(loop: int, origin: int, run: int, count: int) -> None:
-    call_numba(loop, origin, run, count, 1.0)
+        entry(copies.copy_ranges)(
+            *tensors, skipped, address_of(run), len(run), run.itemsize, divisor, inwards
+        )

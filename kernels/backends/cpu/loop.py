@@ -16,10 +16,12 @@ from numba import types
 from numba.core import cgutils
 
 from ...codegen import coefficients
-from ...codegen.definition import Algorithm
+from ...codegen.decision import MAGNIFY, SHRINK, decide, norm_of, three_sums
 from ...codegen.element import Update
-from ...codegen.formats import STORAGE, Formats, shaped_like
-from ...codegen.intrinsics import (
+from ...codegen.variant import Variant
+from ...common.records import CELL, address_of
+from ...common.work import Ledger, Norm, Triple, Work
+from ...compiler.intrinsics import (
     F64,
     I32,
     I64,
@@ -36,24 +38,14 @@ from ...codegen.intrinsics import (
     raise_to,
     record_view,
 )
-from ...codegen.noise import BLOCK, block_hash, pair, place_in_block, single, spread
-from ...codegen.routines import entry, routine
-from ...codegen.variant import Variant
-from ...codegen.verdict import MAGNIFY, SHRINK, decide, norm_of, three_sums
-from ...common.dtypes import ITEMSIZE
-from ...common.records import CELL, address_of
-from ...common.tables import Ledger, Norm, Triple, Work
-from .native import Native, caller, compile_native
-from .primitives import (
-    LANES,
-    add_lanes,
-    blocks,
-    call_numba,
-    lane_sums,
-    prefer_wide_vectors,
-    tuple_reader,
-    vector_loop,
-)
+from ...compiler.routines import entry
+from ...definition import Algorithm
+from ...formats.dtypes import ITEMSIZE
+from ...formats.floats import STORAGE, Formats, shaped_like
+from ...formats.noise import BLOCK, block_hash, pair, place_in_block, single, spread
+from ...native.copies import fill_row
+from .compiler import Native, caller, compile_native
+from .primitives import LANES, add_lanes, blocks, lane_sums, prefer_wide_vectors, tuple_reader, vector_loop
 from .quantized import block_updater
 
 LOOP = types.void(types.int64, types.int64, types.int64, types.int64)
@@ -113,7 +105,7 @@ def _updater(variant: Variant, update: Update) -> Compiled:
 
     @emits(types.void, types.UniTuple(types.int64, len(variant.dtypes)), types.int64, update.constants_type)
     def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
-        peak = cgutils.alloca_once_value(b, update.no_peak)
+        peak = cgutils.alloca_once_value(b, update.stores.no_peak)
         if variant.draws_noise:
             lead = b.zext(place_in_block(b, update.noise_number(b, constants, I64(0))), I64)
             with cgutils.for_range_slice(b, b.neg(lead), count, I64(BLOCK)) as (start, _):
@@ -122,7 +114,7 @@ def _updater(variant: Variant, update: Update) -> Compiled:
                 update_stretch(context, b, addresses, first, b.sub(end, first), constants, peak)
         else:
             update_stretch(context, b, addresses, I64(0), count, constants, peak)
-        update.mend(context, b, addresses, I64(0), count, b.load(peak))
+        update.stores.mend(context, b, addresses, I64(0), count, b.load(peak))
 
     return run
 
@@ -277,11 +269,6 @@ def norm_taker() -> Native:
     return compile_native(build, types.void(types.int64, types.int64, *[types.float64] * 3), "take_norm")
 
 
-@routine
-def _fill_row(fill: int, options: int, constants: int, step: float, in_float64: int, carried: int) -> None:
-    call_numba(fill, options, constants, step, step, in_float64, 1.0, carried, 0, 0)
-
-
 def constants_for(
     algorithm: Algorithm, row: Sequence[float], step: int, dtype: str, carried: Any
 ) -> tuple[Any, ...]:
@@ -295,7 +282,7 @@ def constants_for(
     if carried is not None:
         tail[:] = carried
     start = address_of(cells)
-    entry(_fill_row)(fill, start, start + len(row) * CELL, float(step), dtype == "float64", address_of(tail))
+    entry(fill_row)(fill, start, start + len(row) * CELL, float(step), dtype == "float64", address_of(tail))
     if carried is not None:
         carried[:] = tail
     constants = cells[len(row) :][coefficients.SCALE : coefficients.first_carried(algorithm)]

@@ -2,37 +2,25 @@
 
 import math
 from functools import cache
-from typing import Annotated, Any, cast
+from typing import Any
 
 from numba import types
 
-from ...codegen.intrinsics import F64, Builder, Context, Value, emits, float64s, int64s, pointer, quotient
-from ...codegen.margins import ADDRESSES, Means, advance
-from ...codegen.routines import address_of_routine, routine
+from ...codegen.means import ADDRESSES, Means, advance
 from ...codegen.variant import Variant
-from ...common.records import CELL, Pointer, Record, record
-from ...common.tables import MEAN_OPERANDS, Job, Reduction
-from .native import Native, compile_native
-from .pool import share_out
-from .primitives import (
-    LANES,
-    Atomic,
-    call_numba,
-    fetch_add,
-    lane_sums,
-    prefer_wide_vectors,
-    stack_cells,
-    tuple_reader,
-    vector_loop,
-)
+from ...common.records import CELL
+from ...common.work import MEAN_OPERANDS, Reduction
+from ...compiler.intrinsics import F64, Builder, Context, Value, emits, float64s, int64s, pointer, quotient
+from .compiler import Native, compile_native
+from .primitives import LANES, lane_sums, prefer_wide_vectors, stack_cells, tuple_reader, vector_loop
 
 # Which run of memory the source has: none, the summed axis, or the last of the others.
 _SCATTERED, _ALONG, _ACROSS = range(3)
 _STRIP, _TASK = 1536, 1 << 15  # means that are taken together; elements
 # A reduction's cells. Then come each other axis's size and strides, from the innermost.
-_KERNEL, _COUNT, _EACH, _LENGTH, _MODE, _NDIM, _OPERANDS = range(7)
-_STEPS = _OPERANDS + MEAN_OPERANDS
-_AXES = _STEPS + MEAN_OPERANDS
+KERNEL, COUNT, EACH, _LENGTH, _MODE, NDIM, OPERANDS = range(7)
+_STEPS = OPERANDS + MEAN_OPERANDS
+AXES = _STEPS + MEAN_OPERANDS
 
 
 def reduction_cells(variant: Variant, reduction: Reduction) -> list[int]:
@@ -78,8 +66,8 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
             length, mode, steps = cells[_LENGTH], cells[_MODE], read(row + _STEPS * CELL)
             while number < end:
                 at, rest, width = read(bases), number, 1
-                for axis in range(cells[_NDIM]):
-                    own = _AXES + axis * (1 + MEAN_OPERANDS)
+                for axis in range(cells[NDIM]):
+                    own = AXES + axis * (1 + MEAN_OPERANDS)
                     outer = quotient(rest, cells[own])
                     index, rest = rest - outer * cells[own], outer
                     at = advance(at, read(row + (own + 1) * CELL), index)
@@ -96,7 +84,7 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
                 else:
                     float64s(totals)[0] = sum_of_run(at, length, fixed)
                 for k in range(width):
-                    store(advance(at, read(row + (_AXES + 1) * CELL), k), float64s(totals)[k] / length, fixed)
+                    store(advance(at, read(row + (AXES + 1) * CELL), k), float64s(totals)[k] / length, fixed)
                 number += width
 
         return take_means
@@ -105,42 +93,3 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
     return compile_native(
         build, types.void(*[types.int64] * 5), *identity, cacheable=variant.algorithm.is_cacheable
     )
-
-
-@record
-class _Share(Record):
-    cells: Pointer[int]
-    bases: Annotated[Pointer[int], MEAN_OPERANDS]
-    constants: int
-    taken: Atomic
-
-
-@routine
-def _drain(share: _Share, scratch: int, thread: int) -> None:
-    cells = share.cells
-    while True:
-        first = fetch_add(share.taken, cells[_EACH])
-        if first >= cells[_COUNT]:
-            return
-        call_numba(
-            cells[_KERNEL],
-            cells,
-            share.bases,
-            share.constants,
-            first,
-            min(first + cells[_EACH], cells[_COUNT]),
-        )
-
-
-@routine
-def take_means(cells: Pointer[int], job: Job, constants: int, helpers: int) -> None:
-    """Of each reduction in a row of them, which ends with a 0."""
-    share = _Share()
-    while cells[_KERNEL]:
-        share.cells, share.constants, share.taken[0] = cells, constants, 0
-        for k in range(MEAN_OPERANDS):
-            share.bases[k] = job.addresses[cells[_OPERANDS + k]]
-        share_out(
-            address_of_routine(_drain), cast(int, share), 0, helpers if cells[_COUNT] > cells[_EACH] else 0
-        )
-        cells = cast(Pointer[int], cells + (_AXES + cells[_NDIM] * (1 + MEAN_OPERANDS)) * CELL)

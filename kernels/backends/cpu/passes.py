@@ -7,18 +7,8 @@ stand in a line, by cost, and a task is the pieces that start in one stretch of 
 from ctypes import sizeof
 from typing import Annotated, cast
 
-from ...codegen.cpython import (
-    PyErr_NoMemory,
-    PyEval_RestoreThread,
-    PyEval_SaveThread,
-    PyMem_RawFree,
-    PyMem_RawMalloc,
-    room,
-)
-from ...codegen.routines import address_of_routine, call_address, inlined, routine
-from ...common.layout import CPU
 from ...common.records import CELL, Object, Pointer, Record, record
-from ...common.tables import (
+from ...common.work import (
     CLEAR,
     MAX_OPERANDS,
     MEASURE,
@@ -31,19 +21,20 @@ from ...common.tables import (
     Triple,
     Work,
 )
-from ...formats.blockwise import (
-    BLOCK_BITS,
+from ...compiler.routines import address_of_routine, call_address, call_numba, inlined, routine
+from ...formats.blockwise import BLOCK_BITS
+from ...formats.layout import CPU
+from ...native.capi import (
+    PyErr_NoMemory,
+    PyEval_RestoreThread,
+    PyEval_SaveThread,
+    PyMem_RawFree,
+    PyMem_RawMalloc,
+    room,
 )
-from ..counting import count_step
+from ...native.tasks import count_step
 from .pool import hire, share_out
-from .primitives import (
-    DEFAULT_FLOAT_MODE,
-    Atomic,
-    call_numba,
-    exchange,
-    fetch_add,
-    swap_float_mode,
-)
+from .primitives import DEFAULT_FLOAT_MODE, Atomic, exchange, fetch_add, swap_float_mode
 from .tiles import SCRATCH_BYTES, TILE
 
 _PIECE = 1 << 14  # elements of a flat tensor
@@ -230,13 +221,14 @@ def _measure(machinery: Machinery, sweep: Sweep) -> None:
     share_pass(sweep, MEASURE)
     add_up(sweep, 0, sweep.line[0].piece_count, machinery.total)
     work, own = sweep.work[0], Triple()
-    for number in range(work.job_count if work.norms else 0):
-        job, stint = work.jobs[number], sweep.stints[number]
-        if work.forms[job.form].device == CPU:
-            add_up(sweep, stint.first_piece, stint.piece_count, own)
-            call_numba(
-                machinery.take_norm, work.norms[number], job.tensor, own.plain, own.shrunk, own.magnified
-            )
+    if work.norms:
+        for number in range(work.job_count):
+            job, stint = work.jobs[number], sweep.stints[number]
+            if work.forms[job.form].device == CPU:
+                add_up(sweep, stint.first_piece, stint.piece_count, own)
+                call_numba(
+                    machinery.take_norm, work.norms[number], job.tensor, own.plain, own.shrunk, own.magnified
+                )
 
 
 @inlined
@@ -292,7 +284,9 @@ def _count(machinery: Machinery, sweep: Sweep) -> None:
     work = sweep.work[0]
     counts, jobs = cast(Pointer[float], work.ledger + sizeof(Ledger)), work.jobs
     count_step(work)
-    for number in range(work.job_count if work.carried else 0):
+    if not work.carried:
+        return
+    for number in range(work.job_count):
         row = cast(
             Pointer[float], sweep.stints[number].constants + machinery.constant_bytes - work.carried * CELL
         )

@@ -11,15 +11,15 @@ import os
 import threading
 from typing import Annotated
 
-from ...codegen.cpython import (
+from ...common.records import Pointer, Record, record
+from ...compiler.routines import call_address, entry, lasting, routine
+from ...native.capi import (
     PyEval_SaveThread,
     PyMem_RawMalloc,
     PyThread_acquire_lock_timed,
     PyThread_allocate_lock,
     PyThread_release_lock,
 )
-from ...codegen.routines import call_address, entry, lasting, routine
-from ...common.records import Pointer, Record, record
 from .primitives import DEFAULT_FLOAT_MODE, Atomic, atomic_load, exchange, fetch_add, swap_float_mode
 from .tiles import SCRATCH_BYTES
 

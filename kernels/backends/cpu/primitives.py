@@ -9,7 +9,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...codegen.intrinsics import (
+from ...common.records import Pointer
+from ...compiler.intrinsics import (
     F64,
     I32,
     I64,
@@ -22,12 +23,8 @@ from ...codegen.intrinsics import (
     hinted_loop,
     pointer,
 )
-from ...codegen.routines import primitive
-from ...common.records import Pointer
-from ...formats.blockwise import (
-    BLOCK,
-    BLOCK_BITS,
-)
+from ...compiler.routines import primitive
+from ...formats.blockwise import BLOCK, BLOCK_BITS
 
 _INT = types.int64
 LANES = 32  # of a sum. Spelt out, so that the order of additions is the same on every CPU.
@@ -49,14 +46,6 @@ def exchange(b: Builder, address: Value, operand: Value) -> Value:
 @primitive
 def atomic_load(b: Builder, address: Value) -> Value:
     return b.load_atomic(pointer(b, address, I64), "seq_cst", 8)
-
-
-@primitive
-def call_numba(b: Builder, address: Value, *values: Value) -> Value:
-    """Numba's functions first take room for their result and for an exception, which these never have."""
-    room = b.ptrtoint(cgutils.alloca_once(b, I64), I64)
-    kind = ir.FunctionType(I32, [I64, I64, *(value.type for value in values)])
-    return b.zext(b.call(b.inttoptr(address, kind.as_pointer()), [room, room, *values]), I64)
 
 
 def stack_cells(count: int) -> Compiled:

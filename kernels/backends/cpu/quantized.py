@@ -5,8 +5,10 @@ from numba import types
 from numba.core import cgutils
 
 from ...codegen.element import Update
-from ...codegen.formats import Formats
-from ...codegen.intrinsics import (
+from ...codegen.operands import Operands
+from ...codegen.variant import Variant
+from ...common.work import FIRST_SLOT, GRAD
+from ...compiler.intrinsics import (
     I16,
     I32,
     I64,
@@ -18,14 +20,9 @@ from ...codegen.intrinsics import (
     raise_to,
     scalar_loop,
 )
-from ...codegen.noise import Ramp, block_hash, place_in_block, ramp_at
-from ...codegen.operands import Operands
-from ...codegen.variant import Variant
-from ...common.tables import FIRST_SLOT, GRAD
-from ...formats.blockwise import (
-    BLOCK,
-    BY_NAME,
-)
+from ...formats.blockwise import BLOCK, BY_NAME
+from ...formats.floats import Formats
+from ...formats.noise import Ramp, block_hash, place_in_block, ramp_at
 from .primitives import blocks, vector_loop
 
 _WIDTH = 32  # The chain from a code to the next one is long, so it needs many elements in flight.
@@ -53,7 +50,9 @@ def block_updater(variant: Variant, update: Update) -> Compiled:
                 Operands(b, dtypes, addresses, b.add(first, lane), 1).load(GRAD)[0], variant.grad
             )
             state = {names[k]: codecs[k].untruncate(b, b.load(waiting_at(k, lane))) for k in coded}
-            for operand, value in zip(coded, update.mended(formats, grad, state).values(), strict=True):
+            for operand, value in zip(
+                coded, update.stores.mended(formats, grad, state).values(), strict=True
+            ):
                 keep(operand, lane, value)
 
         with blocks(b, count) as (block, first, length):

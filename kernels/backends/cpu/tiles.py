@@ -12,21 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...codegen.intrinsics import (
-    I32,
-    I64,
-    Builder,
-    Context,
-    Value,
-    emits,
-    int64s,
-    jitable,
-    pointer,
-    quotient,
-    record_view,
-)
 from ...codegen.strides import byte_offset, flags_cell
-from ...common.tables import (
+from ...common.work import (
     BY_RANGES,
     IN_BLOCKS,
     INDEXED,
@@ -42,11 +29,22 @@ from ...common.tables import (
     Operand,
     Route,
 )
-from ...formats.blockwise import (
-    BLOCK_BITS,
+from ...compiler.intrinsics import (
+    I32,
+    I64,
+    Builder,
+    Context,
+    Value,
+    emits,
+    int64s,
+    jitable,
+    pointer,
+    quotient,
+    record_view,
 )
+from ...formats.blockwise import BLOCK_BITS
+from .compiler import Native, compile_native
 from .loop import call_loop
-from .native import Native, compile_native
 from .primitives import prefer_wide_vectors, prefetch, prefetch_run, stack_cells
 
 TILE = 1 << 16  # elements
@@ -137,9 +135,10 @@ def _stage(
     width, step, flags = geometry[SHAPE + ndim - 1], geometry[at + ndim], geometry[at]
     block_rows = block_columns = 0
     if _is_one_to_a_row(geometry, operand):
-        for row in range(rows if geometry[WHOLE_ROWS] else 0):
-            first = base + byte_offset(geometry, operand, start + row * width, row_indices)
-            _broadcast(first, scratch + row * pitch, columns, itemsize)
+        if geometry[WHOLE_ROWS]:
+            for row in range(rows):
+                first = base + byte_offset(geometry, operand, start + row * width, row_indices)
+                _broadcast(first, scratch + row * pitch, columns, itemsize)
         return
     if ndim == 2 and geometry[at + 1] == itemsize and not flags & (SWAPPED | INDEXED):
         block_rows, block_columns = rows & -_BLOCK, columns & -_BLOCK
@@ -206,7 +205,9 @@ def _build() -> Any:
                     )
                     _stage(geometry, k, int64s(bases)[k], itemsize, tile, own, pitch * itemsize, phase == 1)
                     done += high * wide
-            for run in range(0 if phase else runs):
+            if phase:  # The second phase only copies back.
+                continue
+            for run in range(runs):
                 position = start + run * route.width
                 for k in range(route.operand_count):
                     if _is_one_to_a_row(geometry, k) and not geometry[WHOLE_ROWS]:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...common.dtypes import ITEMSIZE, numpy_dtype
-from ...common.layout import DEFAULT_STREAM, Buffer, dense_strides, extent, make_layout, memory_order
+from ...arrays.cuda import require_cuda
+from ...arrays.located import OwnArray
+from ...arrays.views import typed_view
 from ...common.records import address_of
-from ...interop.cuda import require_cuda
-from ...interop.located import OwnArray
-from ...interop.views import typed_view
+from ...formats.dtypes import ITEMSIZE, numpy_dtype
+from ...formats.layout import DEFAULT_STREAM, Buffer, dense_strides, extent, make_layout, memory_order
 from . import driver
 
 _ALIGNMENT, _SMALLEST_SLAB, _LARGEST_SLAB = 256, 1 << 16, 1 << 26  # bytes

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...arrays.cuda import stream_handle
 from ...codegen import coefficients
-from ...codegen.definition import Algorithm
-from ...codegen.routines import entry
+from ...codegen.decision import Squares
 from ...codegen.variant import Variant
-from ...codegen.verdict import Squares
 from ...common.counts import Counts, Receipt
-from ...common.layout import DEFAULT_STREAM, Buffer, Layout
 from ...common.records import CELL, address_of
 from ...common.result import NORM
 from ...common.signals import signals_deferred
-from ...common.tables import CLEAR, MEASURE, SURVEY, UPDATE, WHOLE_STEP, Geometry, Reduction, Route, Work
-from ...interop.cuda import stream_handle
-from ...interop.held import Held
+from ...common.work import CLEAR, MEASURE, SURVEY, UPDATE, WHOLE_STEP, Geometry, Reduction, Route, Work
+from ...compiler.routines import entry
+from ...definition import Algorithm
+from ...formats.layout import DEFAULT_STREAM, Buffer, Layout
+from ...native.keep_alive import Held
 from ..protocol import CompiledStep
-from . import driver, loop, passes, quantized, sums
+from . import driver, loop, passes, quantized, reductions
 from .arrays import DeviceArray, Slabs, download
 from .blocks import Block, Memory
 from .passes import Machinery, Means
@@ -60,7 +60,7 @@ class CudaBackend:
         device, machinery = self._device, self._machinery
         make: Any = {
             UPDATE: quantized.update_ptx if getattr(subject, "quantized_operands", ()) else loop.update_ptx,
-            SURVEY: sums.survey_ptx,
+            SURVEY: reductions.survey_ptx,
             MEASURE: loop.norm_ptx,
             CLEAR: loop.clear_ptx,
         }[kind]
@@ -71,16 +71,16 @@ class CudaBackend:
         if kind == MEASURE:
             machinery.decide = device.function(loop.decide_ptx(device.capability))
         elif kind == SURVEY:
-            machinery.add_pieces = device.function(sums.add_pieces_ptx(device.capability))
+            machinery.add_pieces = device.function(reductions.add_pieces_ptx(device.capability))
         if geometry is not None:
             route.geometry = self._keep(geometry_cells(geometry))
         return route
 
-    def route_means(self, variant: Variant, reductions: Sequence[Reduction]) -> Route:
-        launches, device = (Means * (len(reductions) + 1))(), self._device
-        for number, own in enumerate(reductions):
-            cells, blocks = sums.reduction_cells(own)
-            kernel = device.function(sums.means_ptx(variant, own.of_rows, device.capability))
+    def route_means(self, variant: Variant, axis_means: Sequence[Reduction]) -> Route:
+        launches, device = (Means * (len(axis_means) + 1))(), self._device
+        for number, own in enumerate(axis_means):
+            cells, blocks = reductions.reduction_cells(own)
+            kernel = device.function(reductions.means_ptx(variant, own.of_rows, device.capability))
             launches[number] = Means(kernel, blocks, self._keep(cells))
         self._in_use.append(launches)
         return Route(geometry=address_of(launches))

@@ -1,8 +1,8 @@
 """Sorts a pass's jobs into launches: one for each kernel, with a block for each piece of each job."""
 
-from ...codegen.routines import routine
 from ...common.records import Pointer, Record, record
-from ...common.tables import Work
+from ...common.work import Work
+from ...compiler.routines import routine
 
 CHUNK = 8192  # elements for a block: few enough that the last blocks leave little of the GPU idle
 

@@ -5,9 +5,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from ...codegen.routines import inlined, routine
 from ...common.records import CELL, Object, Pointer, Record, address_of, record
 from ...common.signals import signals_deferred
+from ...compiler.routines import inlined, routine
 from . import driver
 from .queues import Turn, copy, send
 

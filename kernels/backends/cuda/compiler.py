@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...codegen import cache as disk
-from ...codegen.compiling import compiling
+from ...compiler import cache as disk
+from ...compiler.lock import compiling
 
 BLOCK = 256  # threads
 Capability = tuple[int, int]

@@ -18,10 +18,10 @@ from typing import Any, NoReturn
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from ...codegen.routines import entry, lasting
+from ...arrays.cuda import NO_GRAPHS, check, current_streams, error_for
 from ...common.records import address_of
 from ...common.signals import signals_deferred
-from ...interop.cuda import NO_GRAPHS, check, current_streams, error_for
+from ...compiler.routines import entry, lasting
 from . import queues
 from .compiler import toolchain
 from .queues import NOT_READY, Queue, Staging

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 from numba import cuda, types
 
-from ...codegen import coefficients, verdict
-from ...codegen.definition import Algorithm
+from ...codegen import coefficients, decision
+from ...codegen.decision import SUMS, Squares
 from ...codegen.element import Update
-from ...codegen.formats import STORAGE, Formats
-from ...codegen.intrinsics import (
+from ...codegen.operands import Operands
+from ...codegen.variant import Variant
+from ...common.records import CELL
+from ...common.work import GRAD, Job, Ledger, Norm, TensorSums
+from ...compiler.intrinsics import (
     I64,
     Builder,
     Compiled,
@@ -26,13 +29,10 @@ from ...codegen.intrinsics import (
     jitable,
     record_view,
 )
-from ...codegen.operands import Operands
-from ...codegen.variant import Variant
-from ...codegen.verdict import SUMS, Squares
-from ...common.dtypes import ITEMSIZE, compute_type
-from ...common.records import CELL
-from ...common.tables import GRAD, Job, Ledger, Norm, TensorSums
+from ...definition import Algorithm
 from ...formats.blockwise import HEADER, format_of
+from ...formats.dtypes import ITEMSIZE, compute_type
+from ...formats.floats import STORAGE, Formats
 from .batches import CHUNK, Stint
 from .compiler import BLOCK, Capability, compile_ptx
 from .strided import advancer
@@ -242,14 +242,14 @@ def _widened(sums: Squares) -> Squares:
         plain = magnified * _MAGNIFY32**-2
     elif not plain < math.inf:
         plain = shrunk * _SHRINK32**-2
-    return verdict.three_sums(plain)
+    return decision.three_sums(plain)
 
 
 @cache
 def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
     """Writes each piece's three sums to a row of its own."""
     narrow, real = dtype != "float64", getattr(types, compute_type(dtype))
-    scales = (1.0, _SHRINK32, _MAGNIFY32) if narrow else (1.0, verdict.SHRINK, verdict.MAGNIFY)
+    scales = (1.0, _SHRINK32, _MAGNIFY32) if narrow else (1.0, decision.SHRINK, decision.MAGNIFY)
     triple = types.UniTuple(real, SUMS)
 
     def adder(lanes: int) -> Compiled:
@@ -315,10 +315,10 @@ def _decide(
         return
     if number >= 0:
         norm = _norm_at(norms, number)
-        norm.tensor, norm.value = job_at(jobs, number).tensor, verdict.norm_of(total)
+        norm.tensor, norm.value = job_at(jobs, number).tensor, decision.norm_of(total)
     elif decides:
         ledger = ledger_at(result, 0)
-        verdict.decide(ledger, total, overflows, clip_norm, weight)
+        decision.decide(ledger, total, overflows, clip_norm, weight)
         ledger.steps += ledger.applied
     else:
         row = float64s(result)

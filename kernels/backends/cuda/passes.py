@@ -3,11 +3,9 @@
 from ctypes import sizeof
 from typing import Annotated, cast
 
-from ...codegen.cpython import room
-from ...codegen.routines import inlined, routine
-from ...codegen.verdict import SUMS
+from ...codegen.decision import SUMS
 from ...common.records import CELL, Object, Pointer, Record, record
-from ...common.tables import (
+from ...common.work import (
     CLEAR,
     MARGINS,
     MEASURE,
@@ -21,7 +19,9 @@ from ...common.tables import (
     Triple,
     Work,
 )
-from ..counting import count_step
+from ...compiler.routines import inlined, routine
+from ...native.capi import room
+from ...native.tasks import count_step
 from .batches import Batch, Stint, arrange, count_pieces
 from .blocks import Block, forget, put, reserve, send_changes, unsent_size
 from .compiler import BLOCK
@@ -280,8 +280,9 @@ def _await_reply(machinery: Machinery, work: Work, kind: int, size: int) -> None
     else:
         copy(cast(int, total), staging.address, _ROW_OF_SUMS)
         norms = cast(Pointer[Norm], staging.address + _ROW_OF_SUMS)
-        for number in range(work.job_count if work.norms else 0):
-            work.norms[number].value += norms[number].value  # Those of other devices' jobs are 0 here.
+        if work.norms:
+            for number in range(work.job_count):
+                work.norms[number].value += norms[number].value  # Those of other devices' jobs are 0 here.
     staging.is_lent = False
 
 

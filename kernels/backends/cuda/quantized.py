@@ -14,12 +14,12 @@ from numba.core import cgutils
 
 from ...codegen import coefficients
 from ...codegen.element import Update
-from ...codegen.intrinsics import I32, I64, Builder, Compiled, Context, Value, emits, higher
-from ...codegen.noise import Ramp, block_hash, place_in_block, ramp_at
 from ...codegen.operands import Operands, in_blocks
 from ...codegen.variant import Variant
 from ...common.records import CELL
+from ...compiler.intrinsics import I32, I64, Builder, Compiled, Context, Value, emits, higher
 from ...formats import blockwise
+from ...formats.noise import Ramp, block_hash, place_in_block, ramp_at
 from .compiler import BLOCK, Capability, compile_ptx
 from .loop import INT, PASS, job_addresses, job_at, ledger_at, own_piece, own_stint, range_walker
 

@@ -9,7 +9,11 @@ import functools
 from ctypes import sizeof
 from typing import Annotated, cast
 
-from ...codegen.cpython import (
+from ...arrays.cuda import driver_function
+from ...common.records import CELL, Pointer, Record, record
+from ...compiler.routines import call_address, inlined, routine
+from ...formats.layout import DEFAULT_STREAM
+from ...native.capi import (
     Out,
     PyEval_RestoreThread,
     PyEval_SaveThread,
@@ -19,10 +23,6 @@ from ...codegen.cpython import (
     PyThread_allocate_lock,
     PyThread_release_lock,
 )
-from ...codegen.routines import call_address, inlined, routine
-from ...common.layout import DEFAULT_STREAM
-from ...common.records import CELL, Pointer, Record, record
-from ...interop.cuda import driver_function
 from .compiler import BLOCK
 
 # The driver's numbers.

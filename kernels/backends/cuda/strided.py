@@ -4,9 +4,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...codegen.intrinsics import I64, Builder, Compiled, Context, Value, cell, emits, scalar_loop
 from ...common.records import CELL
-from ...common.tables import IN_BLOCKS, Geometry
+from ...common.work import IN_BLOCKS, Geometry
+from ...compiler.intrinsics import I64, Builder, Compiled, Context, Value, cell, emits, scalar_loop
 
 _SIZE, _RECIPROCAL, _STRIDES = range(3)  # An axis's cells.
 

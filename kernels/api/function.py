@@ -1,0 +1,245 @@
+"""The Python side of a kernel function's call: its dispatcher, and the arguments that are not plain."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .. import hyperparams
+from ..codegen import coefficients
+from ..codegen.decision import norm_of
+from ..common import checks
+from ..common.counts import Counts
+from ..common.records import Table, address_of
+from ..common.work import FIRST_SLOT
+from ..compiler.routines import entry
+from ..definition import Algorithm, Options
+from ..dispatch.containers import lists_buffers
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.tables import Template
+from ..formats.noise import tensor_key
+from ..native import arguments
+from ..native.arguments import FIRST_BUFFER, Call, CallerCalls, Option, Range
+from ..native.keep_alive import Held
+
+
+def _reserve(dispatcher: Dispatcher, counts: Counts, tensors: int) -> None:
+    """Make room for tensors that are known by their position, and that bring their own state."""
+    tables, width = dispatcher.tables, 1 + counts.carried
+    known = len(tables.tensors)
+    tables.reserve(tensors)
+    for index in range(known, len(tables.tensors)):
+        tensor = tables.tensors[index]
+        tensor.ready, tensor.counter, tensor.noise_key = True, index * width, tensor_key(index)
+    counts.reserve(len(tables.tensors) * width)
+    tables.parts[0].work.ledger = counts.address
+
+
+class Caller:
+    """One kernel function. `order` names the items of the tuple that `call` takes."""
+
+    def __init__(
+        self, algorithm: Algorithm, signature: inspect.Signature, needs_step: Callable[[Options], bool] | None
+    ) -> None:
+        parameters = signature.parameters
+        self.algorithm, self.needs_step = algorithm, needs_step
+        self.always_needs_step = parameters["step"].default is inspect.Parameter.empty
+        self.buffers = ("param", "grad", *algorithm.slots, *algorithm.features & {"ema"}, "residual")
+        self.common = {own.name: own for own in hyperparams.offered(hyperparams.KERNEL, algorithm.features)}
+        self.checks = {name: own.check for name, own in self.common.items()}
+        self.checks |= {name: check for name, check in algorithm.checks.items() if name in parameters}
+        self.order = (
+            "step",
+            "stream",
+            *self.buffers,
+            *self.checks,
+            *(["carried"] if algorithm.carries else []),
+        )
+        self._needs_carried = bool(algorithm.carries) and parameters["carried"].default is not None
+        self._idle: list[_CallState] = []  # A call takes one out, so threads never share one.
+
+    def call(self, given: tuple[Any, ...]) -> None:
+        try:
+            state = self._idle.pop()
+        except IndexError:
+            state = _CallState(self)
+        held = Held()
+        if not state.run(state.address, held, given):
+            carried = state.take_carried(given[-1], self._needs_carried) if self.algorithm.carries else None
+            state.dispatcher.choose_streams(held, given[arguments.STREAM])
+            state.dispatcher.run(held)
+            if carried is not None:
+                carried[...] = state.counts.rows()[: state.frame.leaf_count, 1:].reshape(carried.shape)
+        if not state.dispatcher.is_worn:
+            self._idle.append(state)
+
+
+class _CallState(CallerCalls):
+    """What one thread keeps between its calls of a kernel function. No result depends on it."""
+
+    def __init__(self, caller: Caller) -> None:
+        algorithm = caller.algorithm
+        self._caller, self._algorithm = caller, algorithm
+        self._places, self._names = coefficients.places(algorithm), list(caller.checks)
+        self._options, self._ranges = Table(Option), list[Any]()
+        self._call = Call(buffer_count=len(caller.buffers), option_count=len(caller.checks))
+        self._call.options = self._options.reserve(len(caller.checks))
+        self._call.zero_grads_cell = self._places["zero_grads"].first
+        for number, name in enumerate(caller.checks):
+            self._options[number] = self._describe(name)
+        self.counts = Counts(len(algorithm.carries))
+        self.dispatcher = Dispatcher([algorithm], self.counts)
+        self._tables, self.frame, options = (
+            self.dispatcher.tables,
+            self.dispatcher.tables.frame,
+            self.dispatcher.options(0),
+        )
+        self._tables.argument_names = ("param", "grad")
+        group = options.add_group()
+        self._row = options.rows[group]
+        self._call.frame, self._call.python = address_of(self.frame), id(self)  # type: ignore[assignment]
+        self._template = Template()
+        self._approved: dict[str, Any] = {}  # Keeps alive what `Option.approved` points to.
+        self._checked: dict[str, Any] = {}  # the options that are not in the row
+        self._absent: list[str] = []
+        self._listing: dict[type, bool] = {}
+        self._call.listing = id(self._listing)
+        self.reserve(1)
+        self.address, self.run = int(address_of(self._call)), entry(arguments.run)
+
+    def reserve(self, tensors: int) -> None:
+        _reserve(self.dispatcher, self.counts, tensors)
+        self._call.capacity = len(self._tables.tensors)
+
+    def _describe(self, name: str) -> Option:
+        check, common = self._caller.checks[name], self._caller.common.get(name)
+        ranges = (Range * len(check.parts))()
+        for number, part in enumerate(check.parts):
+            if_none = math.nan if part.if_none is None else part.if_none
+            ranges[number] = Range(part.least, part.greatest, if_none, isinstance(part, checks.Flag))
+        self._ranges.append(ranges)
+        return Option(
+            cell=self._places[name].first if name in self._places else -1,
+            parts=address_of(ranges),
+            part_count=len(ranges),
+            is_tuple=isinstance(check, checks.Numbers),
+            is_interval=isinstance(check, checks.Interval),
+            sets_flag=bool(common and common.flag),
+            is_optional=bool(common and common.default is None),
+            unless_cell=self._places[common.unless].first if common and common.unless else -1,
+        )
+
+    def take_option(self, number: int, value: Any) -> None:
+        name = self._names[number]
+        checked = self._caller.checks[name](name, value)
+        if name in self._places:
+            self._places[name].write(self._row, checked)
+        else:  # It chooses the kernel.
+            self._checked[name], self._call.switches = checked, 0
+        if value is None or isinstance(value, int | str | type | np.dtype | np.generic):  # It cannot change.
+            self._approved[name], self._options[number].approved = value, id(value)
+        else:
+            self._options[number].approved = 0
+
+    def take_template(self, given: tuple[Any, ...]) -> None:
+        caller, row, all_slots, step = self._caller, self._row, self._algorithm.slots, given[arguments.STEP]
+        common = dict(zip(caller.common, given[FIRST_BUFFER + len(caller.buffers) :], strict=False))
+        buffers = zip(caller.buffers, given[FIRST_BUFFER:], strict=False)
+        names = [
+            name for place, (name, value) in enumerate(buffers) if value is not None or place < FIRST_SLOT
+        ]
+        slots = tuple([name for name in all_slots if name in names])
+        self._template = Template(
+            slots,
+            self._checked["rounding"],
+            hyperparams.flags_for(common),
+            self._checked["dtype"],
+            step is not None,
+        )
+        if self._template.flags.ema != ("ema" in names and "ema" in self._algorithm.features):
+            raise ValueError(
+                "ema and ema_decay go together: a buffer that starts as param's copy, and its decay"
+            )
+        if "residual" in names and self._template.rounding != "compensated":
+            raise ValueError('residual is only used with rounding="compensated"')
+        for name, slot in all_slots.items():
+            if (
+                slot.when and slot.when not in caller.checks
+            ):  # A variant such as AMSGrad: its buffer chooses it.
+                row[self._places[slot.when].first] = float(name in slots)
+        self._absent = [name for name in all_slots if name not in (*slots, *self._algorithm.slots_by_rank)]
+        self.check_options()
+        depends_on_options = any(all_slots[name].when in caller.checks for name in self._absent)
+        self._call.has_checks = bool(
+            self._algorithm.check or depends_on_options or (step is None and caller.needs_step)
+        )
+        self._call.template = self._tables.template_number(self._template)
+
+    def check_options(self) -> None:
+        algorithm, caller = self._algorithm, self._caller
+        chosen = coefficients.options_in(algorithm, self._row.tolist())
+        if algorithm.check:
+            algorithm.check(chosen)
+        for name in self._absent:
+            if not (when := algorithm.slots[name].when) or getattr(chosen, when):
+                raise ValueError(f"{when or algorithm.name} needs the buffer {name}")
+        if not self._template.has_step and (
+            caller.always_needs_step
+            or self._template.rounding == "stochastic"
+            or (caller.needs_step and caller.needs_step(chosen))
+        ):
+            raise TypeError(f"{algorithm.name} needs step= (counted from 1) with these options")
+
+    def take_steps(self, step: Any) -> None:
+        count = self.frame.leaf_count
+        if not (isinstance(step, Sequence) or np.ndim(step)):
+            steps = [checks.count("step", step, 1)] * count
+        elif len(steps := [checks.count("step", one, 1) for one in step]) != count:
+            raise ValueError(f"step has {len(steps)} entries, but there are {count} parameters")
+        self.counts.rows()[:count, 0] = np.subtract(steps, 1)
+
+    def take_carried(self, given: Any, is_needed: bool) -> Any:
+        count, rows = self.frame.leaf_count, self.counts.rows()
+        shape = (count, self.counts.carried) if self.frame.listed else (self.counts.carried,)
+        given = self._algorithm.checked_carried(given, shape, is_needed)
+        rows[:count, 1:], rows[count:] = math.nan if given is None else given, 0
+        return given
+
+    def lists_buffers(self, value: Any) -> bool:
+        return self._listing.setdefault(type(value), lists_buffers(value))
+
+    def refuse_lists(self, given: tuple[Any, ...], place: int) -> NoReturn:
+        name, value, params = self._caller.buffers[place], given[FIRST_BUFFER + place], given[FIRST_BUFFER]
+        if lists_buffers(value) != lists_buffers(params):
+            raise TypeError(f"{name} and param must both be single buffers, or both lists of buffers")
+        raise ValueError(f"{name} has {len(value)} buffers, but param has {len(params)}")
+
+
+_idle_for_norms: list[tuple[Dispatcher, Counts]] = []
+
+
+def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
+    """The L2 norm of one buffer, or of a list of them together; entries that are None are left out.
+
+    No intermediate overflows, and the result is the same for any number of threads. On a GPU this waits.
+    """
+    template = Template(untyped=hyperparams.BY_NAME["dtype"].check("dtype", dtype))
+    try:
+        dispatcher, counts = _idle_for_norms.pop()
+    except IndexError:
+        dispatcher = Dispatcher([None], counts := Counts())
+        dispatcher.tables.argument_names = ("grads", "grads")
+        dispatcher.tables.frame.reads_only = dispatcher.tables.frame.skips_none = True
+    dispatcher.tables.frame.listed = is_list = lists_buffers(grads)
+    held, grads = Held(), tuple(grads) if is_list else (grads,)
+    _reserve(dispatcher, counts, len(grads) or 1)
+    entry(arguments.take_gradients)(
+        dispatcher.address, held, grads, dispatcher.tables.template_number(template)
+    )
+    dispatcher.choose_streams(held, stream)
+    norm = norm_of(dispatcher.runner.measure())
+    if not dispatcher.is_worn:
+        _idle_for_norms.append((dispatcher, counts))
+    return norm

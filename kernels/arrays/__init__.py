@@ -1,0 +1,1 @@
+"""Describe any array by its address, dtype, shape, strides, device and stream."""

@@ -1,0 +1,193 @@
+"""Any array as an address, a dtype, a shape, strides and a device. Nothing is copied."""
+
+import functools
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from ..formats.dtypes import ITEMSIZE
+from ..formats.layout import CPU, DEFAULT_STREAM, Buffer, Layout, extent, make_layout
+from . import dlpack
+from .cuda import cupy_stream, device_of, is_cupy, require_cuda, torch_stream
+from .foreign import is_immutable
+from .located import OwnArray
+
+_BYTES = ("uint8", "int8", "bytes8", "void8")
+_WORDS = ("uint16", "int16", "void16")
+
+
+def is_numpy(value: Any) -> bool:
+    """Numba's managed and mapped arrays are NumPy arrays too, but a GPU may be at work on them."""
+    return type(value) is np.ndarray or (
+        isinstance(value, np.ndarray) and not hasattr(value, "__cuda_array_interface__")
+    )
+
+
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_sparse(value: Any) -> bool:
+    return is_torch(value) and getattr(value, "is_sparse", False)
+
+
+def is_buffer(value: Any) -> bool:
+    """Of a kind that can be one, whatever may be wrong with this one."""
+    if isinstance(value, np.ndarray | OwnArray) or is_torch(value) or hasattr(value, "__dlpack__"):
+        return True
+    try:
+        return hasattr(value, "__cuda_array_interface__") or memoryview(value) is not None
+    except TypeError:
+        return False
+
+
+def describe(value: Any, label: str) -> Buffer:
+    buffer = _as_it_is(value, label)
+    if not buffer.address and 0 not in buffer.layout.shape:
+        raise ValueError(f"{label} has no memory of its own; pass a plain, dense array")
+    return buffer
+
+
+def is_inexact_scalar(value: Any) -> bool:
+    return isinstance(value, float | complex | np.inexact) or (
+        isinstance(value, np.generic) and value.dtype.name == "bfloat16"
+    )
+
+
+def refuse_scalar(value: Any, label: str) -> None:
+    if isinstance(value, np.generic | int | float | complex):
+        raise TypeError(
+            f"{label} is a scalar ({type(value).__name__}), not an array; use an array of shape (), "
+            "such as np.array(1.0)"
+        )
+
+
+def read_as(buffer: Buffer, label: str, dtype: str, shape: tuple[int, ...] | None) -> Buffer:
+    """Untyped memory becomes `dtype`, and takes `shape` if that holds as many elements."""
+    layout = buffer.layout
+    if layout.dtype in _BYTES:
+        return buffer._replace(layout=_typed(layout, label, dtype, shape))
+    if layout.dtype in _WORDS and ITEMSIZE[dtype] == 2:
+        return buffer._replace(layout=layout._replace(dtype=dtype))
+    return buffer
+
+
+def is_untyped(layout: Layout) -> bool:
+    return layout.dtype in _BYTES + _WORDS
+
+
+def _typed(layout: Layout, label: str, dtype: str, shape: tuple[int, ...] | None) -> Layout:
+    size, spare = divmod(layout.size, ITEMSIZE[dtype])
+    if spare or not layout.is_c_contiguous:
+        raise ValueError(f"{label} must be contiguous bytes that hold a whole number of {dtype} values")
+    if shape is None or math.prod(shape) != size:
+        shape = (size,)
+    return make_layout(dtype, ITEMSIZE[dtype], shape, None, layout.device, layout.writable)
+
+
+@functools.lru_cache(maxsize=256)
+def _name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy builds this string afresh, slowly.
+
+
+def _as_it_is(value: Any, label: str) -> Buffer:
+    if is_numpy(value):
+        return _from_numpy(value, label)
+    if is_torch(value):
+        return _from_torch(value, label)
+    if isinstance(value, OwnArray):
+        return value.buffer()
+    refuse_scalar(value, label)
+    if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
+        return _from_cuda_interface(value, interface, label)
+    try:
+        return _from_numpy(np.asarray(memoryview(value)), label)
+    except (TypeError, ValueError, BufferError, NotImplementedError):
+        if hasattr(value, "__dlpack__"):
+            return _from_dlpack(value, label)
+    raise TypeError(
+        f"{label} is a {type(value).__name__}, not an array; pass a NumPy array, a torch tensor, "
+        "a CUDA array, or an object with the buffer protocol or DLPack"
+    )
+
+
+def _from_numpy(array: np.ndarray[Any, Any], label: str) -> Buffer:
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise TypeError(
+            f"{label} is a masked array, whose mask would be ignored; pass its .data or .filled()"
+        )
+    dtype = array.dtype
+    address, read_only = array.__array_interface__["data"]
+    layout = make_layout(
+        _name(dtype), dtype.itemsize, array.shape, array.strides, CPU, not read_only, not dtype.isnative
+    )
+    return Buffer(address, layout, array)
+
+
+def _from_torch(tensor: Any, label: str) -> Buffer:
+    """Not through DLPack or the array interface: both refuse a Parameter, and one mistypes bfloat16."""
+    if not (tensor.is_cpu or tensor.is_cuda) or (tensor.is_cuda and sys.modules["torch"].version.hip):
+        raise TypeError(f"{label} is on the device {tensor.device}; only the CPU and CUDA are supported")
+    if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_neg():
+        raise TypeError(f"{label} is a sparse, nested or lazily negated tensor; pass a plain dense one")
+    if "complex" in str(tensor.dtype) and tensor.is_conj():  # As autograd may leave a gradient.
+        copy = _from_torch(tensor.resolve_conj(), label)
+        return copy._replace(layout=copy.layout._replace(writable=False))
+    device, itemsize = tensor.get_device(), tensor.element_size()
+    if device != CPU:
+        require_cuda(label)
+    strides = tuple([stride * itemsize for stride in tensor.stride()])
+    layout = make_layout(
+        str(tensor.dtype).removeprefix("torch."), itemsize, tuple(tensor.shape), strides, device
+    )
+    try:
+        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        end = storage.data_ptr() + storage.nbytes()  # It can shrink under its views, even without moving.
+    except RuntimeError:  # A wrapper, as inside torch.func.
+        address = end = 0
+    if address and 0 not in layout.shape and address + extent(layout)[1] > end:
+        raise ValueError(f"{label} reaches past the end of its storage, which has been shrunk or freed")
+    return Buffer(address, layout, tensor, None if device == CPU else torch_stream(device))
+
+
+def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> Buffer:
+    require_cuda(label)
+    if interface.get("mask") is not None:
+        raise TypeError(f"{label} is a masked array, whose mask would be ignored")
+    (address, read_only), shape = interface["data"], tuple(interface["shape"])
+    if interface.get("version", 0) < 3 and hasattr(value, "__dlpack__"):
+        # Before version 3 the interface says nothing of pending work. JAX has some.
+        buffer = _from_dlpack(value, label)
+        return buffer._replace(layout=buffer.layout._replace(writable=False)) if read_only else buffer
+    dtype = np.dtype(interface["typestr"])
+    # The interface has no name for bfloat16, and calls it two opaque bytes.
+    is_bfloat16 = dtype.kind == "V" and "bfloat16" in str(getattr(value, "dtype", ""))
+    name = "bfloat16" if is_bfloat16 else _name(dtype)
+    device = device_of(address, label) if address and 0 not in shape else 0
+    strides = interface.get("strides")
+    if strides is None and isinstance(own := getattr(value, "strides", None), tuple) and 0 in own:
+        strides = own  # Numba's interface calls a broadcast array contiguous.
+    strides = None if strides is None else tuple(strides)
+    layout = make_layout(name, dtype.itemsize, shape, strides, device, not read_only, not dtype.isnative)
+    # CuPy names the current device's stream, and not that of the array's.
+    stream = cupy_stream(device) if is_cupy(value) else interface.get("stream")
+    return Buffer(address or 0, layout, value, stream or DEFAULT_STREAM)
+
+
+def _from_dlpack(value: Any, label: str) -> Buffer:
+    kind, ordinal = value.__dlpack_device__()
+    if kind not in dlpack.HOST_DEVICES + dlpack.CUDA_DEVICES:
+        raise TypeError(f"{label} is on DLPack device type {int(kind)}; only the CPU and CUDA are supported")
+    if on_gpu := kind in dlpack.CUDA_DEVICES:
+        require_cuda(label)
+    try:
+        found = dlpack.export(value, on_gpu)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"{label} cannot be shared through DLPack: {error}") from None
+    device = int(ordinal) if on_gpu else CPU
+    writable = not is_immutable(value, found.address, on_gpu) if found.writable is None else found.writable
+    layout = make_layout(found.dtype, found.itemsize, found.shape, found.strides, device, writable)
+    return Buffer(found.address, layout, found.capsule, DEFAULT_STREAM if on_gpu else None, on_gpu)

@@ -1,0 +1,54 @@
+"""Whether memory that another library lends may be written, where its own interface does not say."""
+
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+
+from ..formats.layout import Buffer, extent
+from .views import memory_at
+
+# The torch storages that are known to be writable, by the address of a tensor in them.
+WRITABLE_IN_TORCH: dict[int, Any] = {}
+
+
+def is_immutable(value: Any, address: int, on_gpu: bool) -> bool:
+    """For an array whose DLPack capsule is too old to have a flag for that, as JAX's are."""
+    if type(value).__module__.partition(".")[0] in ("jax", "jaxlib", "tensorflow"):
+        return True
+    if on_gpu or not hasattr(value, "__array__"):
+        return False
+    try:
+        view = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    return view.ctypes.data == address and not view.flags.writeable
+
+
+def system_allows_writing(buffer: Buffer) -> bool:
+    """A system call that writes to a protected page fails, where the kernels would crash."""
+    if os.name != "posix" or not buffer.layout.size:
+        return True
+    (low, high), (outlet, inlet) = extent(buffer.layout), os.pipe()
+    try:
+        for address in (buffer.address + low, buffer.address + high - 1):
+            byte = memory_at(address, 1)
+            os.write(inlet, byte)
+            os.readv(outlet, [byte])  # The byte that is there.
+    except OSError:
+        return False
+    finally:
+        os.close(outlet)
+        os.close(inlet)
+    return True
+
+
+def torch_allows_writing(tensor: Any, buffer: Buffer) -> bool:
+    """torch has no read-only tensors, even over a file that is mapped so. Its own memory needs no test."""
+    address, storage = buffer.address, tensor.untyped_storage()
+    if address not in WRITABLE_IN_TORCH:
+        if not storage.resizable() and not system_allows_writing(buffer):
+            return False
+        WRITABLE_IN_TORCH[address] = weakref.ref(storage, lambda _: WRITABLE_IN_TORCH.pop(address, None))
+    return True

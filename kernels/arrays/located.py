@@ -1,0 +1,77 @@
+"""An address and a layout in the form that routines read, and our own arrays, which come in that form."""
+
+import ctypes
+import functools
+import zlib
+from typing import Annotated
+
+from ..common.records import Header, Object, Pointer, Record, address_of, record
+from ..formats.layout import Buffer, Layout
+
+# An element's kind is its dtype's code, these flags, and the device's ordinal plus 1 from DEVICE_SHIFT up.
+WRITABLE, SWAPPED, DEVICE_SHIFT = 1 << 32, 1 << 33, 34
+
+
+@record
+class PackedLayout(Record):
+    kind: int
+    itemsize: int
+    ndim: int
+    axes: Annotated[Pointer[int], 0]  # the shape, then the strides
+
+
+@record
+class Located(Record):
+    address: int
+    layout: Pointer[PackedLayout]
+
+
+@record
+class Reading(Record):
+    """An array in a fixed size. Layouts are told apart by digests of 64 bits."""
+
+    address: int
+    kind: int  # 0 if it is no array that can be used
+    size: int
+    shape: int
+    strides: int  # 0 for typed elements in C order, without gaps and in this machine's byte order
+
+
+@record
+class OwnPlace(Record):
+    located: Located
+    reading: Reading  # of that, from the first step that has read it
+
+
+def dtype_code(name: str) -> int:
+    return zlib.crc32(name.encode())
+
+
+@functools.lru_cache(maxsize=4096)
+def packed(layout: Layout) -> ctypes.Array[ctypes.c_int64]:
+    flags = WRITABLE * layout.writable | SWAPPED * layout.swapped | layout.device + 1 << DEVICE_SHIFT
+    head = PackedLayout(
+        kind=dtype_code(layout.dtype) | flags, itemsize=layout.itemsize, ndim=len(layout.shape)
+    )
+    cells = (*memoryview(bytes(head)).cast("q"), *layout.shape, *layout.strides)
+    return (ctypes.c_int64 * len(cells))(*cells)
+
+
+class OwnArray:
+    """Memory that fusestep allocated, whose address and layout never change."""
+
+    __slots__ = ("__dict__", "located")
+
+    def __init__(self, address: int, layout: Layout, stream: int | None) -> None:
+        self.address, self.layout, self._stream, self._packed = address, layout, stream, packed(layout)
+        self._place = OwnPlace(Located(address, address_of(self._packed)))
+        self.located = int(address_of(self._place))
+
+    def buffer(self) -> Buffer:
+        return Buffer(self.address, self.layout, self, self._stream)
+
+
+@record
+class OwnObject(Record):
+    header: Header
+    located: Object  # its one slot: an OwnPlace's address, as an int

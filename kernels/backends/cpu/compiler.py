@@ -1,0 +1,72 @@
+"""Compiles functions of scalars for this CPU, through the disk cache."""
+
+import contextlib
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from numba import njit, types
+from numba.core import serialize
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
+
+from ...compiler import cache
+from ...compiler.intrinsics import Builder, Compiled, Context, Value, emits
+from ...compiler.lock import compiling
+
+_loaded: dict[str, "Native"] = {}
+
+
+class Native:
+    """Machine code: `address` is for other compiled code to call."""
+
+    def __init__(self, result: Any) -> None:
+        self.library = result.library
+        self.address: int = result.library.get_pointer_to_function(result.fndesc.mangled_name)
+        self._result = result
+
+
+def compile_native(
+    build: Callable[[], Any],
+    signature: Any,
+    *identity: object,
+    cacheable: bool = True,
+) -> Native:
+    """Compile `build()`, which `identity` and the library's own source must fully describe.
+
+    No fast-math flag is set, not even contraction: results are the same bits on every CPU and at every place
+    in a vector.
+    """
+    with compiling():
+        context = cpu_target.target_context
+        key = cache.key(identity, context.codegen().magic_tuple())
+        if key in _loaded:
+            return _loaded[key]
+        result = None
+        if cacheable and (payload := cache.load(key)):
+            with contextlib.suppress(Exception):  # Whatever is wrong with an entry, compiling cures it.
+                result = CompileResult._rebuild(context, *pickle.loads(payload))
+        if result is None:
+            function = build()
+            function.__qualname__ = f"{function.__name__}_{key}"  # The linker merges equal names.
+            flags = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+            dispatcher = njit(error_model="numpy", **flags)(function)
+            dispatcher.compile(signature)
+            result = dispatcher.overloads[signature.args]
+            if cacheable and not result.library.has_dynamic_globals:
+                with contextlib.suppress(Exception):
+                    cache.save(key, serialize.dumps(result._reduce()))
+        _loaded[key] = Native(result)
+        return _loaded[key]
+
+
+def caller(signature: Any) -> Compiled:
+    """`call(address, *arguments)`, for any compiled function with this signature that returns nothing."""
+
+    @emits(types.void, types.int64, *signature.args)
+    def call(context: Context, builder: Builder, address: Value, *arguments: Value) -> None:
+        kind = context.call_conv.get_function_type(types.void, signature.args)
+        callee = builder.inttoptr(address, kind.as_pointer())
+        context.call_conv.call_function(builder, callee, types.void, signature.args, arguments)
+
+    return call

@@ -1,0 +1,78 @@
+"""Whether a step goes ahead, and by what factor its gradients are scaled.
+
+The same functions run in Python, compiled for the CPU, and on the GPU, where the host need not wait for them.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ..common.work import ALWAYS, IF_MAGNIFIED, Ledger
+from ..compiler.intrinsics import jitable
+
+# A sum of squares is kept three times: as it is, of the values times SHRINK, and of the values times
+# MAGNIFY. One of the three is in range for any finite float64, so a single read of them is enough.
+SHRINK, MAGNIFY = 2.0**-600, 2.0**600
+SUMS = 3
+_LEAST_ACCURATE_SUM = 2.0**-900
+_LOWEST_SCALE, _HIGHEST_SCALE = 2.0**-24, 2.0**64
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+Squares = tuple[float, float, float]
+
+
+@jitable
+def three_sums(squares: float) -> Squares:
+    """From a sum of squares that is known to be in range."""
+    return squares, squares * SHRINK * SHRINK, squares * MAGNIFY * MAGNIFY
+
+
+@jitable
+def root_and_unit(sums: Squares) -> tuple[float, float]:
+    """The norm as two factors. The first is finite exactly when all the values were."""
+    plain, shrunk, magnified = sums
+    if plain < _LEAST_ACCURATE_SUM:
+        return math.sqrt(magnified), SHRINK
+    if plain < math.inf:
+        return math.sqrt(plain), 1.0
+    return math.sqrt(shrunk), MAGNIFY
+
+
+@jitable
+def norm_of(sums: Squares) -> float:
+    root, unit = root_and_unit(sums)
+    return root * unit
+
+
+@jitable
+def decide(ledger: Ledger, sums: Squares, overflows: int, clip_norm: float, weight: float) -> None:
+    """Record the verdict and move the loss scale. The step is counted by whoever applies it."""
+    root, unit = root_and_unit(sums)
+    factor = ledger.unscale = weight / ledger.loss_scale
+    norm = root * factor * unit
+    if norm > clip_norm:
+        factor = clip_norm / (root + ledger.clip_eps / factor / unit) / unit
+    ledger.norm, ledger.factor = norm, factor
+    may_magnify = ledger.loss_scale < 1 or ledger.backoff < 1
+    at_risk = overflows == ALWAYS or (overflows == IF_MAGNIFIED and may_magnify)
+    if root < math.inf and not (at_risk and root * factor * unit > _LARGEST_FLOAT32):
+        ledger.applied, ledger.skips_in_a_row = 1, 0.0
+        ledger.good_steps += 1
+        if ledger.good_steps >= ledger.interval:
+            ledger.good_steps = 0.0
+            if ledger.loss_scale < _HIGHEST_SCALE:
+                ledger.loss_scale *= ledger.growth
+    else:
+        ledger.applied, ledger.good_steps = 0, 0.0
+        ledger.skips_in_a_row += 1
+        if ledger.loss_scale > _LOWEST_SCALE:
+            ledger.loss_scale *= ledger.backoff
+
+
+def add_sums(parts: Iterable[Sequence[float]]) -> Squares:
+    """In the order given, so that everyone who adds the same parts gets the same bits."""
+    plain = shrunk = magnified = 0.0
+    for part in parts:
+        plain, shrunk, magnified = plain + part[0], shrunk + part[1], magnified + part[2]
+    return plain, shrunk, magnified

@@ -1,0 +1,97 @@
+"""How new state is stored: it is rounded, flushed to 0 when subnormal, and saturated when it overflows."""
+
+import functools
+import math
+from functools import partial
+from typing import cast
+
+from llvmlite import ir
+
+from ..common.work import FIRST_SLOT, GRAD
+from ..compiler.intrinsics import F32, I32, I64, Builder, Context, Value, higher, on_gpu, scalar_loop
+from ..formats.blockwise import format_of
+from ..formats.dtypes import compute_type
+from ..formats.floats import LARGEST, Formats, top_binade
+from ..formats.noise import Noise, Ramp
+from .operands import Operands
+from .variant import Variant
+
+
+class StateStores:
+    """A loop tracks a `peak`, the greatest magnitude that it has stored, to know whether any overflowed."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._variant, self._real = variant, compute_type(variant.param)
+        self.no_peak = (I64 if self._real == "float64" else I32)(0)
+
+    def rounded(
+        self, formats: Formats, state: dict[str, Value], grad: Value, noise: Noise
+    ) -> tuple[list[Value], Value]:
+        variant, b, real = self._variant, formats.b, grad.type
+        if variant.algorithm.is_exact:
+            return [formats.narrow(state[name], variant.state) for name in variant.slots], self.no_peak
+        narrow = variant.narrow_slots
+        if narrow and (codec := format_of(variant.state)):
+            singles = {name: formats.convert(state[name], F32) for name in narrow}
+            if on_gpu(b):  # The CPU looks for an overflow afterwards, in the whole block.
+                singles = self.mended(formats, grad, singles)
+            ramp = cast(Ramp, noise)
+            dithered = {name: codec.dither(b, value, ramp.word()) for name, value in singles.items()}
+            return [(state | dithered)[name] for name in variant.slots], self.no_peak
+        sizes = {name: formats.size(state[name], name in variant.squared) for name in narrow}
+        is_small = {name: formats.is_subnormal(sizes[name], variant.state) for name in narrow}
+        # A square is flushed only with what it divides: the other slots, or else the gradient.
+        others = [is_small[name] for name in narrow if name not in variant.squared]
+        is_idle = functools.reduce(b.and_, others) if others else b.fcmp_ordered("==", grad, real(0))
+        slots = []
+        for name in variant.slots:
+            if name not in narrow:
+                slots.append(state[name])
+                continue
+            vanishes = b.and_(is_small[name], is_idle) if name in variant.squared else is_small[name]
+            value = b.select(vanishes, real(0), state[name])
+            slots.append(
+                formats.narrow(value, variant.state, None if variant.rounding == "nearest" else next(noise))
+            )
+        # With one range for all, a square overflows before the moments of the same gradient do.
+        watched = narrow if variant.state == "float16" else variant.squared or narrow
+        peak = functools.reduce(partial(higher, b), [sizes[name] for name in watched], self.no_peak)
+        return slots, peak
+
+    def _may_have_overflowed(self, b: Builder, peak: Value) -> Value:
+        return b.icmp_signed(">=", peak, peak.type(top_binade(self._variant.state, peak.type.width)))
+
+    def mend(
+        self, context: Context, b: Builder, addresses: Value, first: Value, count: Value, peak: Value
+    ) -> None:
+        """Replace any infinity that a finite gradient left in the state by the largest number.
+
+        The loops only note the greatest size, which is far cheaper than limiting each value.
+        """
+        variant, formats = self._variant, Formats(context, b)
+        if not variant.narrow_slots or variant.algorithm.is_exact:
+            return
+        with b.if_then(self._may_have_overflowed(b, peak), likely=False), scalar_loop(b, count) as turn:
+            operands = Operands(b, variant.dtypes, addresses, b.add(first, turn), 1)
+            grad, *state = (
+                formats.widen(operands.load(place)[0], variant.dtypes[place])
+                for place in range(GRAD, FIRST_SLOT + len(variant.slots))
+            )
+            for name, value in self.mended(
+                formats, grad, dict(zip(variant.slots, state, strict=True))
+            ).items():
+                operands.store(FIRST_SLOT + variant.slots.index(name), [formats.narrow(value, variant.state)])
+
+    def mended(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
+        variant, b = self._variant, formats.b
+        largest = min(LARGEST[variant.state], LARGEST[self._real])
+        slots = {name: state[name] for name in variant.narrow_slots}
+        is_finite = b.fcmp_ordered("==", b.fsub(grad, grad), grad.type(0))
+        cut = [b.fcmp_ordered(">", slots[name], slots[name].type(largest)) for name in variant.squared]
+        is_cut, mended = functools.reduce(b.or_, cut, ir.IntType(1)(0)), {}
+        for name, value in slots.items():
+            # Beside a square that has been cut short, a moment that has not would give a huge step.
+            lower = largest if name in variant.squared else 2.0 ** (math.frexp(largest)[1] // 2)
+            limit = b.select(is_cut, value.type(lower), value.type(largest))
+            mended[name] = b.select(is_finite, formats.limit(value, limit), value)
+        return mended

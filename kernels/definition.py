@@ -1,0 +1,338 @@
+"""What an algorithm is: options, state slots, coefficients and a rule."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import reprlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.core.errors import NumbaError, UnsupportedBytecodeError
+
+from . import hyperparams
+from .common import checks
+from .common.lazy import lazy
+from .compiler.snapshot import Snapshot
+from .formats.blockwise import FEWEST_ELEMENTS, format_of, slot_dtype
+from .formats.dtypes import PARTS, state_type
+from .sums import Factored, Sums, Transformed
+
+Options = Any  # a named tuple of one algorithm's options
+State = tuple[float, ...]
+REQUIRED = object()  # the default of an option that has none
+
+
+class Progress(NamedTuple):
+    """Where a tensor stands in training. Counts include the step being taken, so they start at 1."""
+
+    step: float  # steps in which this tensor had a gradient
+    optimizer_step: float
+    in_float64: bool  # whether the rule will compute in float64
+    # The coefficients that the algorithm `carries`, from the tensor's last step. NaN where nobody kept them.
+    carried: tuple[float, ...] = ()
+    sums: tuple[float, ...] = ()
+    size: float = 0.0  # of the whole tensor, once the sums are taken
+    # With `over_all`, each carried number over all tensors, idle ones too: its sum, with this step's values,
+    # and its greatest before this step, or NaN.
+    totals: tuple[float, ...] = ()
+    peaks: tuple[float, ...] = ()
+    weight_decay: float = 0.0  # the decoupled one, if the rule `decays` for itself
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """What is special about one state array.
+
+    when: the option that must be true or non-zero for the slot to exist. Without the slot, the rule
+        reads 0 and what it returns for the slot is dropped, so no memory moves.
+    initial: the name of a class option that holds the starting value, which is otherwise 0; or
+        "param", for a copy of the parameter.
+    squared: the slot holds squared gradients, whose range float16 lacks. It is never negative.
+    wide: the slot is kept in the type of the arithmetic, whatever the other state's dtype is.
+    """
+
+    when: str | None = None
+    initial: str | None = None
+    squared: bool = False
+    wide: bool = False
+
+    @property
+    def is_signed(self) -> bool:
+        return not self.squared and not isinstance(self, Magnitude)
+
+
+class Magnitude(Slot):
+    """A divisor that is never negative, though it is no square."""
+
+
+class Subtracted(Slot):
+    """Its square is taken from another slot, and the difference is a divisor."""
+
+
+class Maximum(Slot):
+    """An optional running maximum. Absent, it reads NaN, so that comparing with it compiles to nothing."""
+
+
+class Average(Slot):
+    """The evaluation weights. The rule returns not its value, but how far it moves towards the new weight."""
+
+
+class Anchor(Slot):
+    """The evaluation weights are `param + pull * (slot - param)`, with the `pull` that the tensor carries."""
+
+
+class Unfactored(Slot):
+    """Stands in for the margins of a tensor that has fewer than two axes. Absent, it reads NaN."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Margin(Slot):
+    """Has one element along `axis`. Only the means write it."""
+
+    axis: int
+
+
+class Exact(Slot):
+    """Keeps subnormal and infinite values as they come."""
+
+
+class Tally(Exact):
+    """A pass's only result: an algorithm that has one leaves the parameter alone."""
+
+
+class Algorithm:
+    """One algorithm, in the form that plans and optimizers use. `kernels.algorithm` makes these."""
+
+    def __init__(
+        self,
+        name: str,
+        defaults: Mapping[str, Any],
+        slots: Mapping[str, Slot],
+        coefficients: Callable[..., Any],
+        rule: Callable[..., Any],
+        check: Callable[[Options], None] | None,
+        is_signed: bool = False,
+        carries: tuple[str, ...] = (),
+        sums: Sums | None = None,
+        decays: bool = False,
+        choices: Mapping[str, tuple[str, ...]] | None = None,
+    ) -> None:
+        """`is_signed`: its options may be negative, apart from `lr` and `betas`.
+
+        `choices`: the words that an option may be. It reaches the coefficients as its place among them.
+        """
+        self.name, self.slots, self.check, self.is_signed = name, dict(slots), check, is_signed
+        self.carries, self.sums, self.decays, self.choices = carries, sums, decays, choices or {}
+        self.derives = isinstance(sums, Factored | Transformed)
+        unknown, one = (np.float64(math.nan),) * len(carries), np.float64(1)
+        overall = unknown if sums and sums.over_all else ()
+        self.first_progress = Progress(
+            1.0, 1.0, True, unknown, (one,) * (sums.count if sums else 0), one, overall, overall
+        )
+        self._functions: dict[str, Snapshot] = {}
+        self.defaults = {"lr": defaults["lr"], **defaults}  # Tables keep the learning rate first.
+        for slot in slots.values():
+            if slot.when:
+                self.defaults.setdefault(slot.when, False)
+            if slot.initial and slot.initial != "param":
+                self.defaults.setdefault(slot.initial, 0.0)
+        self.features = hyperparams.features_beside({*self.defaults, *slots})
+        self.checks = {name: self._check_for(name, default) for name, default in self.defaults.items()}
+        # These two kinds of slot mark the passes in algorithms/bookkeeping.py, which are no optimizers.
+        self.is_exact = any(isinstance(slot, Exact) for slot in slots.values())
+        self.keeps_param = any(isinstance(slot, Tally) for slot in slots.values())
+        self.scales_gradient = (
+            self.keeps_param or not self.is_exact
+        )  # Even a product with 1 changes some bits.
+        self.options_type: Any = collections.namedtuple("Options", list(self.defaults))  # type: ignore[misc]
+        self._coefficients, self._rule = coefficients, rule
+
+    # Taken at first use, by when any helper further down the user's file exists.
+    @lazy
+    def coefficients(self) -> Snapshot:
+        return self._snapshot(self._coefficients)
+
+    @lazy
+    def rule(self) -> Snapshot:
+        return self._snapshot(self._rule)
+
+    def function_of(self, name: str) -> Snapshot:
+        """One of those that its sums have."""
+        if name not in self._functions:
+            self._functions[name] = self._snapshot(getattr(self.sums, name))
+        return self._functions[name]
+
+    @lazy
+    def elementwise(self) -> list[Snapshot]:
+        """Every function that goes into a loop."""
+        return [
+            self.rule,
+            *(self.function_of(n) for n in ("terms", "fold", "derive") if hasattr(self.sums, n)),
+        ]
+
+    @property
+    def is_cacheable(self) -> bool:
+        return all(function.cacheable for function in self.elementwise)
+
+    def _snapshot(self, function: Callable[..., Any]) -> Snapshot:
+        if (snapshot := Snapshot(function)).raises:
+            raise TypeError(
+                f"{self.name} has a raise or assert in {function.__name__} or a helper, which a kernel "
+                "cannot report; refuse options with `check=` instead"
+            )
+        return snapshot
+
+    @lazy
+    def sample_options(self) -> Options:
+        """Options of the right kinds, in NumPy scalars so that arithmetic on them cannot raise."""
+
+        def sample(default: Any) -> Any:
+            if isinstance(default, tuple):
+                return tuple(map(np.float64, default))
+            if isinstance(default, bool):
+                return default
+            return np.float64(1 if default is REQUIRED else default)
+
+        numbers = [self.checks[name].as_numbers(default) for name, default in self.defaults.items()]
+        return self.options_type._make(map(sample, numbers))
+
+    def options_from(self, values: Mapping[str, Any]) -> Options:
+        """Return the algorithm's own options, out of checked `values`, as its coefficients get them."""
+        return self.options_type._make([own.as_numbers(values[name]) for name, own in self.checks.items()])
+
+    @lazy
+    def sample_coefficients(self) -> tuple[float, ...]:
+        """Tells how many coefficients there are, and their names, without compiling anything."""
+        required = [name for name, default in self.defaults.items() if default is REQUIRED]
+        for guess in (1, 0.5, 2):  # An option without a default may be a fraction, or a count.
+            chosen = self.sample_options._replace(**dict.fromkeys(required, np.float64(guess)))
+            try:
+                with np.errstate(all="ignore"):
+                    sample = self._coefficients(chosen, self.first_progress)
+                break
+            except Exception as error:
+                failure = error
+        else:
+            raise TypeError(
+                f"the coefficients of {self.name} fail at step 1 with {chosen}: {failure!r}"
+            ) from failure
+        if not isinstance(sample, tuple) or not sample or any(np.ndim(value) for value in sample):
+            raise TypeError(f"the coefficients of {self.name} must be a tuple of numbers, not {sample!r}")
+        for name in set(self.carries).difference(getattr(sample, "_fields", ())):
+            raise TypeError(f"{self.name} carries {name!r}, so its coefficients need a field of that name")
+        return sample
+
+    def _check_for(self, option: str, default: Any) -> checks.Check:
+        """An option's default tells its kind. It may be None or infinite only where the default is."""
+        if type(default) is bool:
+            return checks.flag
+        if option in self.choices:
+            return checks.Choice(self.choices[option], may_be_none=default is None)
+        parts = default if isinstance(default, tuple) else (default,)
+        if option == "betas" and isinstance(default, tuple):
+            usual = checks.fractions
+        elif (self.is_signed and option != "lr") or any(isinstance(p, int | float) and p < 0 for p in parts):
+            usual = checks.finite
+        else:
+            usual = checks.non_negative
+        members = tuple(
+            dataclasses.replace(
+                usual,
+                greatest=math.inf if part == math.inf else usual.greatest,
+                if_none=math.nan if part is None else None,
+            )
+            for part in parts
+        )
+        if isinstance(default, tuple):
+            return checks.Numbers(members, f"{len(default)} numbers, such as {default}")
+        return members[0]
+
+    def checked_carried(self, value: Any, shape: tuple[int, ...], is_needed: bool) -> Any:
+        """Check the array in which a kernel function keeps what each tensor carries."""
+        if value is None and not is_needed:
+            return None
+        is_array = isinstance(value, np.ndarray) and value.flags.writeable
+        if not is_array or (value.dtype, value.shape) != (np.float64, shape):
+            raise TypeError(
+                f"{self.name} keeps {', '.join(self.carries)} from step to step, so carried= must be a "
+                f"float64 array of shape {shape}, from np.zeros, not {reprlib.repr(value)}"
+            )
+        return value
+
+    def slots_for(self, chosen: Options) -> tuple[str, ...]:
+        return tuple(name for name, slot in self.slots.items() if not slot.when or getattr(chosen, slot.when))
+
+    def shape_of(self, slot: str, param: tuple[int, ...]) -> tuple[int, ...] | None:
+        """None if a tensor of this rank does not have the slot."""
+        own = self.slots.get(slot)
+        if isinstance(own, Margin) and len(param) >= 2:
+            return tuple(1 if axis == len(param) + own.axis else size for axis, size in enumerate(param))
+        return None if isinstance(own, Margin) or (isinstance(own, Unfactored) and len(param) >= 2) else param
+
+    def dtype_of(self, slot: str, param: str, size: int, wanted: str | None) -> str:
+        """Of new state, for a parameter of that dtype and size."""
+        if slot in self.wide_slots or (format_of(wanted) and (size < FEWEST_ELEMENTS or param in PARTS)):
+            return state_type(param)
+        return slot_dtype(state_type(param, wanted), self.slots[slot].is_signed)
+
+    def check_quantized(self, slots: Collection[str], state_dtype: str | None) -> None:
+        """Refuse slots that would not learn if `state_dtype` is a block format."""
+        if not (own := format_of(state_dtype)):
+            return
+        for name in slots:
+            if isinstance(slot := self.slots[name], Subtracted):
+                raise ValueError(
+                    f"{self.name} cannot learn with {own.bits}-bit state and {slot.when}: it would divide "
+                    "by a difference that is smaller than the rounding"
+                )
+            if slot.is_signed and not slot.wide and self._ignores_sign(name):
+                raise ValueError(
+                    f"{self.name} seems to keep squares in {name}, which {own.bits}-bit state could round "
+                    f"down to 0; declare it with slots={{{name!r}: kernels.Slot(squared=True)}}"
+                )
+
+    def _ignores_sign(self, slot: str) -> bool:
+        """Whether a gradient and its negative leave the same positive value there."""
+        zeros, place = (np.float64(0),) * (len(self.slots) + self.derives), [*self.slots].index(slot)
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):  # Its rule may run only compiled.
+            one, other = (
+                self._rule(np.float64(0), np.float64(grad), zeros, self.sample_coefficients)[1][place]
+                for grad in (1, -1)
+            )
+            return bool(one == other > 0)
+        return False
+
+    @lazy
+    def wide_slots(self) -> frozenset[str]:
+        """With the average of the weights."""
+        return (self.features & {"ema"}).union(name for name, slot in self.slots.items() if slot.wide)
+
+    @lazy
+    def evaluation_slots(self) -> dict[str, bool]:
+        """The slots that can give the weights to evaluate with, best first, and whether each is an Anchor."""
+        own = {
+            name: isinstance(slot, Anchor)
+            for name, slot in self.slots.items()
+            if isinstance(slot, Average | Anchor)
+        }
+        return dict.fromkeys(self.features & {"ema"}, False) | own
+
+    @lazy
+    def slots_by_rank(self) -> frozenset[str]:
+        return frozenset(name for name, slot in self.slots.items() if isinstance(slot, Margin | Unfactored))
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Turn Numba's pages of traceback about a user's function into the few lines that matter."""
+        try:
+            yield
+        except (NumbaError, UnsupportedBytecodeError) as error:
+            noise = ("Failed in", "TypingError: Failed in", "During:", "There are", "- Of which")
+            # Each caller of the function wraps its error once more.
+            innermost = str(error).rpartition("raised a specific error:")[2].partition("raised from")[0]
+            lines = dict.fromkeys(line.strip() for line in innermost.splitlines())
+            cause = "\n  ".join([line for line in lines if line and not line.startswith(noise)][:10])
+            raise TypeError(f"{self.name} cannot be compiled:\n  {cause}") from None

@@ -1,0 +1,141 @@
+"""Which objects are branches of a tree, and what their children are."""
+
+import array
+import dataclasses
+import enum
+import sys
+import types
+from collections.abc import Iterator, Mapping, MappingView, Sequence
+from typing import Any, cast
+
+import numpy as np
+import optree
+
+from ..arrays.buffers import describe, is_buffer
+from ..native.walk import DICT, HOLDER, LEAF, NO_ROOT, OTHER_BRANCH, OWN_GRADIENTS as OWN_GRADIENTS, SEQUENCE
+
+_FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, array.array, range)
+_SETTINGS = (int, str, type, enum.Enum, np.dtype, np.ufunc, types.FunctionType, types.BuiltinFunctionType)
+_ARRAY_PROTOCOLS = ("__array_interface__", "__cuda_array_interface__", "__dlpack__")
+
+
+def _is_torchs(value: Any, name: str) -> bool:
+    """Its containers of parameters are modules, and neither mappings nor sequences."""
+    return isinstance(value, getattr(getattr(sys.modules.get("torch"), "nn", None), name, ()))
+
+
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping) or _is_torchs(value, "ParameterDict")
+
+
+def lists_buffers(value: Any) -> bool:
+    if isinstance(value, list | tuple) or _is_torchs(value, "ParameterList"):
+        return True
+    is_flat = isinstance(value, _FLAT_SEQUENCES) or any(
+        hasattr(type(value), name) for name in _ARRAY_PROTOCOLS
+    )
+    return isinstance(value, Sequence) and not is_flat
+
+
+def _registration(value: Any) -> Any:
+    """In any of optree's namespaces, which only its own table lists."""
+    kind, table = type(value), getattr(optree.registry, "_NODETYPE_REGISTRY", {})
+    for namespace in ("", *(key[0] for key in list(table) if type(key) is tuple and key[1] is kind)):
+        found = optree.register_pytree_node.get(kind, namespace=namespace)
+        if found is not None and found.kind == optree.PyTreeKind.CUSTOM:
+            return found
+    return None
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) and not is_buffer(value)
+
+
+def role_of(value: Any, has_own_gradients: bool) -> int:
+    """The same for every object of its type."""
+    if type(value) is dict:
+        return DICT
+    if (
+        has_own_gradients
+        and not _is_mapping(value)
+        and not is_buffer(value)
+        and not isinstance(value, np.generic)
+    ):
+        # A constant may have no `.grad`, so `.data` is enough, unless it is just a branch's field.
+        is_branch = role_of(value, False) > NO_ROOT
+        if hasattr(value, "data") and (
+            not is_branch or hasattr(value, "grad") or hasattr(value, "requires_grad")
+        ):
+            return HOLDER
+    if _registration(value) or _is_mapping(value) or _is_record(value):
+        return OTHER_BRANCH
+    if lists_buffers(value):
+        return SEQUENCE
+    return NO_ROOT if isinstance(value, Iterator | MappingView) else LEAF
+
+
+def children_of(branch: Any, are_written: bool, has_own_gradients: bool) -> dict[Any, Any]:
+    """By key, in the user's order, so that a tied weight's first path is the one that was written first."""
+    if registration := _registration(branch):
+        namespace = registration.namespace
+        values, _, keys, *_ = optree.tree_flatten_one_level(branch, none_is_leaf=True, namespace=namespace)
+        return dict(zip(keys, values, strict=True))
+    if _is_record(branch) and not _is_mapping(branch):  # Its sizes, names and functions are no parameters.
+        settings = (*_SETTINGS, float) if has_own_gradients else _SETTINGS
+        fields = {field.name: getattr(branch, field.name) for field in dataclasses.fields(branch)}
+        return {name: value for name, value in fields.items() if not isinstance(value, settings)}
+    if not _is_mapping(branch):
+        return dict(enumerate(branch))
+    children = {key: branch[key] for key in branch}
+    if are_written and not isinstance(branch, dict):
+        for key, child in children.items():
+            if (again := branch[key]) is not child and _are_copies(child, again):
+                raise TypeError(
+                    f"params has a {type(branch).__name__}, which hands out copies, so that updating {key!r} "
+                    "would change nothing; make it a dict first"
+                )
+    return children
+
+
+def _are_copies(one: Any, other: Any) -> bool:
+    try:
+        first, second = describe(one, ""), describe(other, "")
+    except (TypeError, ValueError):  # A branch, or something that will be refused for what it is.
+        return False
+    return first.address != second.address and first.layout.size > 0
+
+
+def gathered(params: Any) -> Any:
+    """An iterator as a list, or as a dict if it yields names and leaves."""
+    if not isinstance(params, Iterator | MappingView):
+        return params
+    if not (items := list(cast(Iterator[Any], params))):
+        raise ValueError(
+            "params is an iterator with nothing left in it; make a new one for each step, or a list"
+        )
+    if type(items[0]) is tuple and all(
+        type(item) is tuple and len(item) == 2 and isinstance(item[0], str) for item in items
+    ):
+        if len(named := dict(items)) < len(items):
+            raise ValueError("params yields one name twice; rename one")
+        return named
+    return items
+
+
+def in_new_containers(tree: Any, has_own_gradients: bool = False) -> Any:
+    """The same leaves under the same paths. The tree must have been walked, which finds any cycle."""
+    if (role := role_of(tree, has_own_gradients)) <= NO_ROOT:
+        return tree
+    children = children_of(tree, False, has_own_gradients)
+    children = {key: in_new_containers(child, has_own_gradients) for key, child in children.items()}
+    return list(children.values()) if role == SEQUENCE else children
+
+
+def arrays_by_path(tree: Any, path: str | None = None) -> dict[str, Any]:
+    """Of a tree of parameters, whether or not they bring their gradients."""
+    if (role := role_of(tree, True)) <= NO_ROOT:
+        return {"0" if path is None else path: tree.data if role == HOLDER else tree}
+    found: dict[str, Any] = {}
+    for key, child in children_of(tree, True, True).items():
+        found |= arrays_by_path(child, str(key) if path is None else f"{path}/{key}")
+    return found

@@ -1,0 +1,73 @@
+"""How the operands of one tensor line up in memory.
+
+Elements are visited in the first operand's memory order, or with 8-bit state in that state's, which is C's.
+When every operand is dense in that order, the tensor is flat and the loop needs only addresses. Otherwise a
+geometry has each operand's strides.
+"""
+
+import functools
+import math
+
+from ..common.work import IN_BLOCKS, INDEXED, STAGED, SWAPPED, WRITTEN, Geometry
+from ..formats.layout import Layout, dense_strides, memory_order
+
+_SHORT_ROW = 128  # Below this, a call of the loop for each row costs more than copying the rows together.
+
+
+@functools.lru_cache(maxsize=4096)
+def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int | None) -> Geometry | None:
+    """None for a flat tensor.
+
+    When only some rows are updated, operand number `compact` holds those rows alone, and the first axis of
+    every other operand goes through an index.
+    """
+    indexed = compact is not None
+    full_shape = layouts[compact or 0].shape
+    coded = [layout for layout in layouts if layout.block_format is not None]
+    axes = [
+        axis for axis in memory_order((coded or layouts)[0]) if full_shape[axis] > 1 and (axis or not indexed)
+    ]
+    merged: list[tuple[int, tuple[int, ...]]] = []  # Each axis's size, and its stride in each operand.
+    for axis in axes:
+        size, inner = full_shape[axis], tuple(layout.strides[axis] for layout in layouts)
+        if merged and merged[-1][1] == tuple(stride * size for stride in inner):
+            size *= merged.pop()[0]
+        merged.append((size, inner))
+    itemsizes = tuple(layout.itemsize for layout in layouts)
+    merged = merged or [(1, itemsizes)]
+    if indexed:
+        merged.insert(0, (full_shape[0], tuple(layout.strides[0] for layout in layouts)))
+    elif len(merged) == 1:
+        if merged[0][1] == itemsizes and not any(layout.swapped for layout in layouts):
+            return None
+        merged.insert(0, (1, (0,) * len(layouts)))
+
+    shape = tuple(size for size, _ in merged)
+    strides = tuple(zip(*(per_operand for _, per_operand in merged), strict=True))
+    whole_rows = bool(coded) or (shape[-1] < _SHORT_ROW and not indexed)
+    flags = []
+    for number, (layout, own, itemsize) in enumerate(zip(layouts, strides, itemsizes, strict=True)):
+        in_place = own == dense_strides(shape, itemsize) if whole_rows else own[-1] == itemsize
+        in_place |= layout.block_format is not None or (
+            whole_rows and shape[0] == 1 and own[1:] == (itemsize,)
+        )
+        flags.append(
+            STAGED * (layout.swapped or not in_place)
+            | SWAPPED * layout.swapped
+            | IN_BLOCKS * (layout.block_format is not None)
+            | WRITTEN * written[number]
+            | INDEXED * (indexed and number != compact)
+        )
+    return Geometry(shape, strides, tuple(flags), whole_rows)
+
+
+def gaps(layout: Layout) -> tuple[int, int]:
+    """A period, and the run of bytes at the start of each that holds the elements. (0, 0) without gaps."""
+    run, period = layout.itemsize, 0
+    for axis in reversed(memory_order(layout)):
+        stride = abs(layout.strides[axis])
+        if stride == run and not period:
+            run *= layout.shape[axis]
+        else:
+            period = math.gcd(period, stride)
+    return (period, run) if period > run else (0, 0)

@@ -1,0 +1,157 @@
+"""Runs a step's passes in order: measure the norm, decide, and then update or clear."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends import on_host
+from ..codegen.decision import Squares, add_sums, decide
+from ..common.counts import Counts
+from ..common.records import address_of
+from ..common.result import Measured, StepResult
+from ..common.signals import signals_deferred
+from ..common.work import CLEAR, ONLY_COUNT, ONLY_CPU, UPDATE
+from ..compiler.routines import entry
+from ..formats.layout import CPU
+from ..native.keep_alive import Held
+from ..native.tasks import count_step
+from .reductions import AddSums
+from .tables import Part, Tables
+
+_UNMEASURED = StepResult()
+
+
+class Ranks(NamedTuple):
+    """Functions that add in the shares of the tensors that other processes hold."""
+
+    # It returns the sums of squares over all ranks, and completes each task's norm in place.
+    add_norms: Callable[[Squares, NDArray[np.float64]], Squares]
+    add_sums: AddSums
+
+
+class Runner:
+    def __init__(self, tables: Tables, counts: Counts) -> None:
+        self._parts, self._counts, self._paths = tables.parts, counts, tables.paths
+
+    def choose_streams(self, held: Held, stream: Any) -> None:
+        """Get the back ends that this step needs ready to run it. This is the last thing that can fail."""
+        for part in self._parts:
+            if part.stages:
+                part.stages.prepare(part.backend_for)
+            if (devices := part.work.devices) != part.backends_are_for:
+                part.choose_backends()
+            if devices > ONLY_CPU:
+                for backend in part.backends:
+                    backend.choose_stream(held, stream)
+        if stream is not None and any(part.backends for part in self._parts):
+            gpus = max((part.work.devices >> 1).bit_count() for part in self._parts)
+            if gpus != 1:
+                raise ValueError(f"stream= needs arrays on exactly one GPU, but these are on {gpus}")
+
+    def step(self, held: Held, ranks: Ranks | None = None) -> StepResult:
+        """Hand the whole step to its back end, if it has one and needs nothing of the host in between."""
+        part, counts = self._parts[0], self._counts
+        work, backends, stages = part.work, part.backends, part.stages
+        guarded = work.guarded
+        if (
+            len(backends) != 1
+            or len(self._parts) != 1
+            or (ranks and (guarded or stages))
+            or (stages and stages.needs_host)
+            or (work.carried and not guarded and not backends[0].compiled_step)
+        ):
+            return self._step_from_the_host(held, ranks)
+        if guarded and len(part.norms) <= work.job_count:
+            _make_room_for_norms(part)
+        has_receipt = guarded and not backends[0].compiled_step
+        if has_receipt or counts.in_flight or (work.zero_grads and held.cleared):
+            with signals_deferred():
+                counts.catch_up(wait=not has_receipt or counts.sender is not backends[0])
+                work.ledger = counts.address
+                held.before_writing()
+                if receipt := backends[0].step(work, counts):
+                    counts.sender = backends[0]
+                    counts.in_flight.append(receipt)
+                    return Measured(receipt, work.job_count, self._paths)
+                _clear_rows(held)
+        else:
+            work.ledger = counts.address
+            if vars(held):
+                held.before_writing()
+            backends[0].step(work, counts)
+        return self._result(part.norms[: work.job_count]) if guarded else _UNMEASURED
+
+    def measure(self) -> Squares:
+        """Return the sums of the gradients' squares."""
+        return add_sums(map(self._measure, self._parts))
+
+    def clear(self) -> None:
+        for part in self._parts:
+            part.work.ledger = self._counts.address
+            for backend in part.backends:
+                backend.run(CLEAR, part.work, self._counts)
+
+    def _step_from_the_host(self, held: Held, ranks: Ranks | None) -> StepResult:
+        """The host decides and counts, between passes on several devices, ranks or algorithms."""
+        work, counts = self._parts[0].work, self._counts
+        with signals_deferred():
+            counts.catch_up()
+            held.before_writing()
+            if work.guarded:
+                each = [*map(_empty_norms, self._parts)]
+                sums, norms = self.measure(), np.concatenate(each)
+                sums = ranks.add_norms(sums, norms["value"]) if ranks else sums
+                overflows = max(part.work.overflows for part in self._parts)
+                decide(counts.ledger, sums, overflows, work.clip_norm, work.weight)
+            if not work.guarded or counts.ledger.applied:
+                steps = counts.ledger.steps
+                for part in self._parts:
+                    counts.ledger.steps = steps  # Each part counts the step, but it is one.
+                    self._update(part, ranks)
+            elif work.zero_grads:
+                self.clear()
+            _clear_rows(held)
+        return self._result(norms) if work.guarded else _UNMEASURED
+
+    def _measure(self, part: Part) -> Squares:
+        part.work.ledger = self._counts.address
+        return add_sums([backend.measure(part.work) for backend in part.backends])
+
+    def _update(self, part: Part, ranks: Ranks | None) -> None:
+        work, counts = part.work, self._counts
+        work.ledger = counts.address
+        if part.stages:
+            part.stages.update(part.backends, part.backend_for, ranks.add_sums if ranks else None)
+        else:
+            for backend in part.backends:
+                backend.run(UPDATE, work, counts)
+        if work.carried:
+            part.backend_for(CPU).run(ONLY_COUNT, work, counts)
+        else:
+            entry(count_step)(ctypes.addressof(work))
+
+    def _result(self, norms: NDArray[Any]) -> StepResult:
+        self._counts.warn_of_a_long_run()
+        return Measured(bytes(self._counts.ledger) + norms.tobytes(), len(norms), self._paths)
+
+
+def _make_room_for_norms(part: Part) -> None:
+    part.norms = np.zeros(len(part.jobs) + 1, part.norms.dtype)
+    part.work.norms = address_of(part.norms)
+
+
+def _empty_norms(part: Part) -> NDArray[Any]:
+    """Return a zero for each task's norm, which the back ends add to."""
+    if len(part.norms) <= part.work.job_count:
+        _make_room_for_norms(part)
+    norms = part.norms[: part.work.job_count]
+    norms["tensor"], norms["value"] = part.job_column("tensor"), 0
+    return norms
+
+
+def _clear_rows(held: Held) -> None:
+    for values in held.cleared.values():
+        on_host(values)[...] = 0

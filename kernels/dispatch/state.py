@@ -1,0 +1,138 @@
+"""The one place where state is made: for `kernels.new_state`, the classes and the torch classes."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from ..arrays.block_array import BlockArray
+from ..arrays.buffers import describe
+from ..backends import on_host, open_backend
+from ..backends.protocol import Backend
+from ..definition import Algorithm
+from ..formats import blockwise
+from ..formats.dtypes import HALVES, ITEMSIZE, RESIDUAL, state_type
+from ..formats.layout import Buffer, Layout, dense_strides, make_layout, memory_order
+
+# A framework's own `allocate(layout, content, ours)`. `ours()` makes the array that it takes the place of.
+Allocator = Callable[[Layout, Any, Callable[[], Any]], Any]
+
+
+def needs_residual(rounding: str, param: Layout) -> bool:
+    return rounding == "compensated" and param.dtype in HALVES
+
+
+class StateBuilder:
+    needs_residual = staticmethod(needs_residual)
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        backend_for: Callable[[int], Backend] | None = None,
+        allocator: Allocator | None = None,
+    ) -> None:
+        """An `allocator` gets quantized state as plain bytes."""
+        self._algorithm, self._allocator = algorithm, allocator
+        self._backend_for = backend_for or cache(partial(open_backend, algorithm=None))
+
+    def slots_for(self, param: Layout, own: Collection[str], has_ema: bool, rounding: str) -> list[str]:
+        """Return every slot that a tensor needs, given the algorithm's `own` that its options turn on."""
+        names = [name for name in own if self._algorithm.shape_of(name, param.shape) is not None]
+        if has_ema:
+            names.append("ema")
+        if needs_residual(rounding, param):
+            names.append("residual")
+        return names
+
+    def missing(
+        self,
+        param: Buffer,
+        names: Collection[str],
+        present: Mapping[str, Any],
+        state_dtype: str | None,
+        option_value: Callable[[str], float],
+        whole_size: int | None = None,
+    ) -> dict[str, Any]:
+        """Return a new array, at its starting value, for each slot in `names` that is not `present`.
+
+        `option_value` reads an option that a slot starts at. `whole_size` is that of the tensor of which
+        `param` is one rank's share.
+        """
+        algorithm, layout, new = self._algorithm, param.layout, {}
+        size = layout.size if whole_size is None else whole_size
+        for number, name in enumerate(names):
+            if name in present:
+                continue
+            if name == "residual":
+                dtype, content = RESIDUAL, 0.0
+            else:
+                dtype = self._dtype_beside(name, present, size) or algorithm.dtype_of(
+                    name, layout.dtype, size, state_dtype
+                )
+                content = self._starting_value(name, param, option_value)
+            new[name] = self.like(
+                layout._replace(shape=algorithm.shape_of(name, layout.shape) or ()), dtype, content, number
+            )
+        return new
+
+    def moved_to(self, param: Layout, name: str, array: Any, label: str, number: int) -> Any:
+        """Return a loaded slot on its parameter's device and in its memory order, copying only if it must."""
+        algorithm, buffer = self._algorithm, describe(array, label)
+        own, model = buffer.layout, param._replace(shape=algorithm.shape_of(name, param.shape) or ())
+        is_wide = name in algorithm.wide_slots and own.is_complex == param.is_complex
+        dtype = state_type(param.dtype) if is_wide else own.dtype
+        is_in_place = own.device == param.device if own.block_format else own.is_laid_out_like(model)
+        maps_a_file = isinstance(array, np.memmap) and own.device == param.device
+        if maps_a_file or (dtype == own.dtype and is_in_place) or own.shape != model.shape:
+            return array  # The step refuses a wrong shape, by name.
+        return self.like(model, dtype, array if own.block_format else on_host(buffer), number)
+
+    def like(self, model: Layout, dtype: str, content: Any, number: int = 0) -> Any:
+        """Return a dense array on the model's device and in its memory order.
+
+        `number` counts one tensor's arrays, which the CPU keeps out of each other's way in its cache.
+        """
+        strides = dense_strides(model.shape, ITEMSIZE[dtype], memory_order(model))
+        layout = make_layout(dtype, ITEMSIZE[dtype], model.shape, strides, model.device)
+        if codec := layout.block_format:
+            content = _packed(codec, content, layout.size)
+        allocate = partial(self._backend_for(model.device).allocate, layout.in_bytes(), content, number)
+        if self._allocator:
+            return self._allocator(layout.in_bytes(), content, allocate)
+        return BlockArray(allocate(), model.shape, dtype) if codec else allocate()
+
+    def _dtype_beside(self, name: str, present: Mapping[str, Any], size: int) -> str | None:
+        """Return the dtype that a slot must have to match its tensor's other narrow slots, if it has any."""
+        slots, narrow = self._algorithm.slots, self._algorithm.slots.keys() - self._algorithm.wide_slots
+        if name in narrow:
+            for sibling in present.keys() & narrow:
+                own = describe(present[sibling], "").layout
+                codec = (
+                    blockwise.format_by_size(size, own.size, slots[sibling].is_signed)
+                    if own.dtype == "uint8"
+                    else None
+                )
+                return blockwise.slot_dtype(
+                    blockwise.state_dtype_of(codec.name if codec else own.dtype), slots[name].is_signed
+                )
+        return None
+
+    def _starting_value(self, name: str, param: Buffer, option_value: Callable[[str], float]) -> Any:
+        initial = self._algorithm.slots[name].initial if name in self._algorithm.slots else "param"
+        if initial is None:
+            return 0.0
+        if initial == "param":
+            return on_host(param)
+        value = option_value(initial)
+        return complex(value, value) if param.layout.is_complex else value
+
+
+def _packed(codec: blockwise.BlockFormat, content: Any, size: int) -> Any:
+    if isinstance(content, BlockArray):
+        return content.packed()
+    if isinstance(content, np.ndarray):
+        return codec.encode(content)
+    if content == 0:
+        return 0.0
+    return np.resize(codec.encode(np.full(blockwise.BLOCK, content)), codec.packed_size(size))

@@ -1,0 +1,140 @@
+"""The memory a dispatcher shares with its routines: the tensors it has met, and each part's tasks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends import open_backend
+from ..backends.protocol import Backend
+from ..common.counts import Counts
+from ..common.lazy import lazy
+from ..common.records import Table, address_of, numpy_record, object_at
+from ..common.work import FIRST_SLOT, GRAD, Job, Norm, Work
+from ..definition import Algorithm
+from ..formats.layout import CPU
+from ..hyperparams import Flags
+from ..native.context import Frame, Tensor
+from .option_table import OptionTable
+from .reductions import Stages
+
+
+class Template(NamedTuple):
+    """What a tensor's options settle about its kernel, before its arrays are known."""
+
+    slots: tuple[str, ...] = ()
+    rounding: str = "nearest"
+    flags: Flags = Flags()
+    untyped: str | None = None  # the dtype to read memory as, if it has none
+    has_step: bool = True
+    part: int = 0
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        """The operands between the gradient and any residual."""
+        return (*self.slots, "ema") if self.flags.ema else self.slots
+
+
+class Part:
+    """One algorithm's share of a step. With no algorithm, it only measures or clears gradients."""
+
+    def __init__(self, algorithm: Algorithm | None, work: Work, counts: Counts, first_carried: int) -> None:
+        self.algorithm, self.work, self.jobs = algorithm, work, Table(Job)
+        self.stages = Stages(algorithm, work, self.jobs, counts) if algorithm and algorithm.sums else None
+        self.norms = np.zeros(0, numpy_record(Norm))
+        self.backends: list[Backend] = []  # those that have work in this step
+        self.backends_are_for = 0  # the `work.devices` that those were chosen for
+        self._opened: dict[int, Backend] = {}
+        work.carried, work.first_carried = len(algorithm.carries) if algorithm else 0, first_carried
+        work.per_shape, work.clip_norm, work.weight = bool(algorithm and algorithm.derives), math.inf, 1.0
+        if work.carried:  # The host works those numbers out too, rather than wait for a GPU's.
+            self.backend_for(CPU)
+
+    @lazy
+    def options(self) -> OptionTable:
+        assert self.algorithm
+        return OptionTable(self.algorithm, self.work)
+
+    def backend_for(self, device: int) -> Backend:
+        if device not in self._opened:
+            self._opened[device] = backend = open_backend(device, self.algorithm)
+            if backend.compiled_step and not self.stages and not self.work.carried:
+                self.work.step_code, self.work.step_state = backend.compiled_step
+        return self._opened[device]
+
+    def choose_backends(self) -> None:
+        self.backends_are_for = devices = self.work.devices
+        self.backends = [own for device, own in sorted(self._opened.items()) if devices >> device + 1 & 1]
+
+    def job_column(self, field: str) -> NDArray[np.int64]:
+        column: NDArray[np.int64] = self.jobs.columns()[field][: self.work.job_count]
+        return column
+
+
+class Tables:
+    """A tensor's index is its place in `tensors`. In a tree, that is the place of its path in `paths`."""
+
+    def __init__(self, algorithms: Sequence[Algorithm | None], counts: Counts) -> None:
+        self.tensors, self.paths, self.templates = Table(Tensor), [""], list[Template]()
+        self.argument_names: tuple[str, str] | None = None  # in place of paths, for a kernel function
+        self._template_numbers: dict[Template, int] = {}
+        self._leaves, self._sorting_memory = np.zeros(0, np.int64), (bytearray(), bytearray())
+        self._works = (Work * len(algorithms))()
+        self.frame = Frame(
+            parts=address_of(self._works),
+            part_count=len(algorithms),
+            tie_memory=id(self._sorting_memory[0]),
+            span_memory=id(self._sorting_memory[1]),
+        )
+        self.parts: list[Part] = []
+        for algorithm, work in zip(algorithms, self._works, strict=True):
+            # A tensor's count is followed by the numbers that each part carries, one part after another.
+            self.parts.append(Part(algorithm, work, counts, 1 + sum(own.work.carried for own in self.parts)))
+
+    def reserve(self, tensors: int) -> None:
+        if tensors > len(self.tensors):
+            self.frame.tensors = self.tensors.reserve(tensors)
+            for part in self.parts:
+                part.work.jobs = part.jobs.reserve(tensors)
+            self._leaves = np.resize(self._leaves, len(self.tensors))
+            self.frame.leaves = address_of(self._leaves)
+
+    def leaves(self) -> list[int]:
+        """Return this step's tensors in order, with or without a gradient."""
+        found: list[int] = self._leaves[: self.frame.leaf_count].tolist()
+        return found
+
+    def keeper(self, index: int) -> Tensor:
+        """Return the tensor whose state this one is stepped with: itself, unless it is tied to another."""
+        return self.tensors[self.tensors[index].owner if self.frame.shares_state else index]
+
+    def owner_path(self, index: int) -> str:
+        return self.paths[self.tensors[index].owner]
+
+    def param(self, index: int) -> Any:
+        return object_at(self.tensors[index].param)
+
+    def grad(self, index: int) -> Any:
+        return object_at(self.tensors[index].grad)
+
+    def template_number(self, template: Template) -> int:
+        if template not in self._template_numbers:
+            self._template_numbers[template] = len(self.templates)
+            self.templates.append(template)
+        return self._template_numbers[template]
+
+    def label(self, index: int, operand: int) -> str:
+        """Return what an error message calls one of a tensor's arrays."""
+        slot = (
+            ""
+            if operand < FIRST_SLOT
+            else (*self.templates[self.keeper(index).template].state, "residual")[operand - FIRST_SLOT]
+        )
+        if self.argument_names:
+            name = slot or self.argument_names[operand]
+            return f"{name}[{index}]" if self.frame.listed else name
+        if slot:
+            return f"the state {slot!r} of {self.owner_path(index)!r}"
+        return f"{'gradient' if operand == GRAD else 'parameter'} {self.paths[index]!r}"

@@ -1,0 +1,108 @@
+"""The index of a tree's paths. The walk, a routine, calls it for a path or a type that is new."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..common.records import object_at
+from ..native import walk
+from ..native.context import TreeCalls
+from ..native.keep_alive import Held
+from .containers import children_of, role_of
+from .tables import Tables
+
+_SIDES = {walk.PARAMS: "params", walk.GRADS: "grads"}
+
+
+class PathIndex(TreeCalls):
+    def __init__(self, tables: Tables) -> None:
+        self._tables, self._frame, self._tensors, self._paths = (
+            tables,
+            tables.frame,
+            tables.tensors,
+            tables.paths,
+        )
+        self.index_of: dict[str, int] = {}
+        self._tries: list[dict[str, int]] = []
+        self._containers: tuple[dict[type, int], ...] = ({}, {})  # without and with own gradients
+        self.expect(has_own_gradients=False, has_sums=False)
+
+    def expect(self, has_own_gradients: bool, has_sums: bool) -> None:
+        """Say where the next walk will find the gradients: in a tree, in the leaves, or in a dict of sums."""
+        self.has_own_gradients = self._frame.has_own_gradients = has_own_gradients
+        self._frame.containers, self._frame.has_sums = id(self._containers[has_own_gradients]), has_sums
+
+    def classify(self, value: Any) -> int:
+        own = self.has_own_gradients
+        return self._containers[own].setdefault(type(value), role_of(value, own))
+
+    def as_dict(self, held: Held, branch: Any, side: int) -> int:
+        held.append(children_of(branch, side == walk.PARAMS, self.has_own_gradients))
+        return id(held[-1])
+
+    def child(self, parent: int, key: str) -> int:
+        index = self._index(str.__str__(key) if parent == walk.ROOT else f"{self._paths[parent]}/{key}")
+        tensor = self._tensors[parent]
+        if not tensor.children:
+            self._tries.append({})
+            tensor.children = id(self._tries[-1])
+        object_at(tensor.children)[key] = index
+        if not self._tensors[index].key and self._tensors[index].parent == parent:
+            self._tensors[index].key = id(key)  # The dict above keeps it alive.
+        return index
+
+    def item(self, parent: int, position: int) -> int:
+        index = self._index(str(position) if parent == walk.ROOT else f"{self._paths[parent]}/{position}")
+        self._tensors[index].position = position + 1
+        return index
+
+    def _index(self, path: str) -> int:
+        if path not in self.index_of:
+            above, slash, _ = path.rpartition("/")
+            parent = self._index(above) if slash else walk.ROOT  # A key may itself have slashes.
+            self.index_of[path] = len(self._paths)
+            self._paths.append(path)
+            self._tables.reserve(len(self._paths))
+            self._tensors[len(self._paths) - 1].parent = parent
+        return self.index_of[path]
+
+    def refuse_root(self, side: int, tree: Any) -> NoReturn:
+        raise TypeError(f"{_SIDES[side]} is a {type(tree).__name__}; make it a list or a dict first")
+
+    def refuse_leaf(self, index: int, leaf: Any) -> NoReturn:
+        raise TypeError(
+            f"parameter {self._paths[index]!r} is a {type(leaf).__name__}, which has no .grad; pass the "
+            "gradients too, as in step(params, grads), or leaves with their own, as in model.parameters()"
+        )
+
+    def refuse_cycle(self, side: int) -> NoReturn:
+        raise ValueError(f"{_SIDES[side]} contains itself (a cycle), or is nested too deeply")
+
+    def refuse_repeated_path(self, side: int, index: int) -> NoReturn:
+        raise ValueError(
+            f"two leaves of {_SIDES[side]} have the same path {self._paths[index]!r}; rename one"
+        )
+
+    def refuse_lone_array(self, side: int) -> NoReturn:
+        raise ValueError(
+            f"{_SIDES[side]} is a single array (path '0'), but {_SIDES[1 - side]} is a nest; "
+            "they must mirror each other"
+        )
+
+    def refuse_missing_gradient(self, index: int) -> NoReturn:
+        raise ValueError(f"grads has no entry for parameter {self._paths[index]!r}; pass None to skip it")
+
+    def refuse_stray_gradient(self) -> NoReturn:
+        tensors, serial = self._tensors.columns(), self._frame.serial
+        stray = (
+            (tensors["grad_serial"] == serial)
+            & (tensors["param_serial"] != serial)
+            & (tensors["grad"] != id(None))
+        )
+        path = self._paths[np.argmax(stray)]
+        if self._frame.has_sums:
+            raise ValueError(
+                f"earlier calls have summed gradients for {path!r}, but the call that applies them lacks "
+                "that parameter; pass it, with None for its gradient"
+            )
+        raise ValueError(f"grads has an entry {path!r}, but params has none")

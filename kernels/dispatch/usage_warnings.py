@@ -1,0 +1,139 @@
+"""Steps that are allowed, but most likely a mistake. Routines notice the signs; this looks into them."""
+
+import weakref
+from typing import Any
+
+from ..arrays.buffers import describe, is_torch
+from ..common.records import object_at
+from ..native.context import WarningCalls
+from .tables import Tables
+
+_MESSAGES = {
+    "shared": "the paths {} have gone back to arrays that they had before, so several arrays share one "
+    "state; step them together in one list or dict, under names of their own, or with an optimizer each",
+    "stale": "the gradients bound or passed for {} were those parameters' .grad, but are not any more, as "
+    "after zero_grad(), so old values are applied; pass the current .grad at each step, or clear the "
+    "gradients with zero_grads=True",
+    "frozen": "the parameters {} have requires_grad=False, but go on moving, since they are stepped with "
+    "their .grad; set it to None, or pass None for them",
+}
+_MOST_ARRAYS, _DEATHS = 1024, 8
+
+
+def _memory_of(array: Any, address: int) -> tuple[Any, int]:
+    """What owns an array's memory, and a place in it. Views of both come and go."""
+    if is_torch(array):
+        return array.untyped_storage(), address - array.untyped_storage().data_ptr()
+    while (base := getattr(array, "base", None)) is not None and type(base).__weakrefoffset__:
+        array = base
+    return array, address
+
+
+def _is_own_gradient(param: Any, grad: Any) -> bool:
+    if not getattr(param, "is_leaf", True) or (own := getattr(param, "grad", None)) is None:
+        return False
+    try:
+        return own is grad or describe(own, "").address == describe(grad, "").address
+    except (TypeError, ValueError):
+        return False
+
+
+def _is_parameter(tensor: Any) -> bool:
+    return any(kind.__name__ == "Parameter" for kind in type(tensor).__mro__)
+
+
+class _History:
+    """The arrays that a path has had."""
+
+    def __init__(self) -> None:
+        self._owners: dict[tuple[int, int], weakref.ref[Any]] = {}
+        self._last, self._deaths = (0, 0), 0
+
+    def has_returned(self, owner: Any, place: int) -> bool:
+        key, last = (id(owner), place), self._owners.get(self._last)
+        self._deaths = self._deaths + 1 if last is not None and last() is None else 0
+        returned = key != self._last and key in self._owners and self._owners[key]() is owner
+        self._owners[key], self._last = weakref.ref(owner), key
+        return returned
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Not once it is plain that every step brings a new array."""
+        return self._deaths < _DEATHS and len(self._owners) < _MOST_ARRAYS
+
+
+class Suspicions(WarningCalls):
+    def __init__(self, tables: Tables) -> None:
+        self._paths, self._tensors, self._tables = tables.paths, tables.tensors, tables
+        self.is_on = True
+        self.found: dict[str, list[str]] = {}  # paths, by the key of their message
+        self._histories: dict[str, _History] = {}
+        self._learners: dict[str, weakref.ref[Any]] = {}
+        self.gradients: dict[str, weakref.ref[Any]] = {}  # Whoever outlasts a plan may hand these on.
+
+    def take(self, given_already: set[str]) -> list[str]:
+        """Return a message for each new finding, and add it to `given_already`."""
+        messages = []
+        while self.found:
+            kind, paths = self.found.popitem()
+            if new := [path for path in paths if f"{kind} {path}" not in given_already]:
+                given_already.update(f"{kind} {path}" for path in new)
+                messages.append(_MESSAGES[kind].format(new[:5]))
+        return messages
+
+    def note_gradients(self) -> None:
+        """Start watching this step's gradients, which will be passed again."""
+        for index in self._tables.leaves():
+            self._note_gradient(index)
+
+    def meet(self, index: int, has_state: bool, brings_gradient: bool) -> None:
+        """Start looking out for mistakes with a tensor that has just been given its state."""
+        if not self.is_on:
+            return
+        path, tensor = self._paths[index], self._tensors[index]
+        param = object_at(tensor.param)
+        if has_state and path not in self._histories:
+            self._histories[path] = _History()
+            self.param_moved(index)
+        if brings_gradient:  # Then that is never stale, nor that of a frozen layer.
+            return
+        if is_torch(param) and (getattr(param, "requires_grad", False) or _is_parameter(param)):
+            self._learners[path], tensor.may_freeze = weakref.ref(param), True
+        self._note_gradient(index)
+
+    def _note_gradient(self, index: int) -> None:
+        path, tensor = self._paths[index], self._tensors[index]
+        param, grad = object_at(tensor.param), object_at(tensor.grad)
+        if tensor.learner_type != id(type(param)):
+            tensor.learner_type, tensor.may_freeze = id(type(param)), tensor.may_freeze and is_torch(param)
+        was_own = path in self.gradients and self.gradients[path]() is grad
+        if is_torch(param) and type(grad).__weakrefoffset__ and (was_own or _is_own_gradient(param, grad)):
+            self.gradients[path], tensor.own_gradient = weakref.ref(grad), id(grad)
+
+    def param_moved(self, index: int) -> None:
+        path, tensor = self._paths[index], self._tensors[index]
+        history, tensor.is_followed = self._histories[path], False
+        if tensor.reading.size:
+            owner, place = _memory_of(object_at(tensor.param), tensor.reading.address)
+            if type(owner).__weakrefoffset__ and history.has_returned(owner, place):
+                self.found.setdefault("shared", []).append(path)
+                return
+        tensor.is_followed = history.is_worth_keeping
+
+    def gradient_differs(self, index: int) -> None:
+        path, tensor = self._paths[index], self._tensors[index]
+        grad = object_at(tensor.grad)
+        if self.gradients[path]() is not grad:  # Another object, where that one was.
+            tensor.own_gradient = 0
+        elif not _is_own_gradient(object_at(tensor.param), grad):
+            tensor.own_gradient = 0
+            self.found.setdefault("stale", []).append(path)
+
+    def is_frozen(self, index: int) -> None:
+        path, tensor = self._paths[index], self._tensors[index]
+        param = object_at(tensor.param)
+        if self._learners[path]() is not param and not _is_parameter(param):
+            tensor.may_freeze = False
+        elif _is_own_gradient(param, object_at(tensor.grad)):
+            tensor.may_freeze = False
+            self.found.setdefault("frozen", []).append(path)

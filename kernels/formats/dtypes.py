@@ -1,0 +1,57 @@
+"""The element types that kernels read and write, known by their NumPy names."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from . import blockwise
+
+FLOATS = ("float64", "float32", "float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
+RESIDUAL = "int16"
+PARTS = {"complex128": "float64", "complex64": "float32"}  # A complex number is stepped as two reals.
+ITEMSIZE = {
+    "float64": 8,
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    RESIDUAL: 2,
+    "uint8": 1,
+    **dict.fromkeys(blockwise.BY_NAME, 1),  # Their layouts count elements, and `in_bytes` gives the bytes.
+    "complex128": 16,
+    "complex64": 8,
+}
+
+
+def compute_type(param_dtype: str) -> str:
+    """The type that a parameter's arithmetic is done in."""
+    return "float64" if param_dtype in ("float64", "complex128") else "float32"
+
+
+def state_type(param_dtype: str, wanted: str | None = None) -> str:
+    """By default the compute type. A complex parameter's is complex, and so never has 16-bit parts."""
+    dtype = param_dtype if wanted == "param" else wanted or compute_type(param_dtype)
+    if param_dtype in PARTS:
+        return "complex128" if compute_type(dtype) == "float64" else "complex64"
+    return dtype
+
+
+def float_name(option: str, dtype: Any) -> str:
+    """The name of a float dtype that is given as a string, a NumPy type or a torch dtype."""
+    name = str(dtype).lower().removeprefix("torch.")
+    if name not in FLOATS and dtype is not None:
+        try:
+            name = np.dtype(dtype).name
+        except (TypeError, ValueError):
+            name = ""
+    if name not in FLOATS:
+        raise ValueError(f"{option} must be one of {', '.join(FLOATS)}, not {dtype!r}")
+    return name
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        # Registers the name. It takes most of a second, so only users of bfloat16 pay for it.
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)

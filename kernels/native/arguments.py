@@ -1,0 +1,254 @@
+"""One compiled call that takes a kernel function's arguments, checks them and runs the step.
+
+It takes plain numbers that are in range, and leaves every other value to Python, which converts it or words
+the error. The arguments come as one tuple, in the order of the constants below.
+"""
+
+from ctypes import sizeof
+from typing import NoReturn, Protocol, cast
+
+from numpy import float32, ndarray
+
+from ..codegen import coefficients
+from ..common.records import Object, Pointer, Record, record
+from ..common.work import FIRST_SLOT, GRAD, PARAM, Ledger
+from ..compiler.routines import inlined, routine
+from .capi import (
+    Out,
+    PyDict_GetItem,
+    PyFloat_AsDouble,
+    PyLong_AsLongLongAndOverflow,
+    PyObject_Size,
+    PySequence_Tuple,
+    PyType_IsSubtype,
+    hold,
+    is_true,
+    items_of,
+    type_of,
+)
+from .context import Frame
+from .tasks import begin, make_jobs, read_params, run_at_once
+
+STEP, STREAM, FIRST_BUFFER = range(3)  # Then come the buffers, with the residual last, and then the options.
+_NOT_PLAIN = float("nan")  # Fails every test of a range.
+_MAX_COUNT = 2**53
+_FIRST_OWN_CELL = coefficients.LR
+
+
+class CallerCalls(Protocol):
+    """What these routines ask of Python, for any argument that is not plain."""
+
+    def take_option(self, number: int, value: Object) -> None: ...
+    def take_template(self, given: Object) -> None: ...
+    def check_options(self) -> None: ...
+    def take_steps(self, step: Object) -> None: ...
+    def reserve(self, tensors: int) -> None: ...
+    def lists_buffers(self, value: Object) -> bool: ...
+    def refuse_lists(self, given: Object, place: int) -> NoReturn: ...
+
+
+@record
+class Range(Record):
+    """A `checks.Number`, as routines read it."""
+
+    least: float
+    greatest: float
+    if_none: float  # NaN leaves None to Python.
+    is_flag: int
+
+
+@record
+class Option(Record):
+    """One keyword of a kernel function. For `betas`, `part_count` is 2 and `is_tuple` is true."""
+
+    cell: int  # its first in the row of options
+    parts: Pointer[Range]
+    part_count: int  # 0 if only Python can check it
+    is_tuple: int
+    is_interval: int
+    sets_flag: int  # whether it chooses the kernel, as `hyperparams.flags_for` describes
+    is_optional: int  # whether None, and not 0, turns that flag off
+    unless_cell: int  # of the option that keeps that flag off, or -1
+    approved: Object  # the last value that Python has checked, if it has no parts
+
+
+@record
+class Call(Record):
+    """A kernel function's signature, and what Python has approved of its last arguments."""
+
+    frame: Pointer[Frame]
+    python: CallerCalls
+    listing: Object  # a dict: whether each type that has been met lists buffers
+    buffer_count: int
+    options: Pointer[Option]
+    option_count: int
+    zero_grads_cell: int
+    has_checks: int  # whether the algorithm has more to say about its own options than their ranges
+    capacity: int  # in tensors
+    switches: int  # a bit for each flag and optional argument that `template` was made for, or 0
+    template: int
+
+
+@inlined
+def _number(value: Object) -> float:
+    kind = type_of(value)
+    if kind is int:
+        number = PyLong_AsLongLongAndOverflow(value, Out().number)
+        return float(number) if number != -1 and -_MAX_COUNT < number < _MAX_COUNT else _NOT_PLAIN
+    if kind is float or kind is float32 or PyType_IsSubtype(kind, float):
+        return PyFloat_AsDouble(value)
+    return _NOT_PLAIN
+
+
+@routine
+def _whole_number(value: Object) -> float:
+    return _number(value) if type_of(value) is int else _NOT_PLAIN
+
+
+@routine
+def _lists_buffers(call: Call, value: Object) -> bool:
+    if type_of(value) is ndarray:
+        return False
+    known = PyDict_GetItem(call.listing, type_of(value))
+    return is_true(known) if known else call.python.lists_buffers(value)
+
+
+@inlined
+def _in_range(value: Object, limits: Range) -> float:
+    """Return the value as a number, or NaN if Python has to look at it."""
+    if value is None:
+        return limits.if_none
+    if limits.is_flag:
+        return float(is_true(value)) if type_of(value) is bool else _NOT_PLAIN
+    number = _number(value)
+    return number if limits.least <= number <= limits.greatest else _NOT_PLAIN
+
+
+@inlined
+def _take_option(call: Call, number: int, option: Option, value: Object, row: Pointer[float]) -> bool:
+    """Check an option and write it to the row. Return whether it may have changed."""
+    if not option.part_count:
+        is_same = value is option.approved or (
+            option.approved and _whole_number(value) == _whole_number(option.approved)
+        )
+        plain, changed = is_same != 0, False
+    else:
+        if option.is_tuple and type_of(value) is list:
+            value = hold(call.frame[0].reader.held, PySequence_Tuple(value))
+        has_items = option.is_tuple and type_of(value) is tuple and PyObject_Size(value) == option.part_count
+        plain, changed = has_items or not option.is_tuple or (option.is_interval and value is None), False
+        for part in range(option.part_count):
+            given = _in_range(items_of(value)[part] if has_items else value, option.parts[part])
+            plain &= given == given
+            changed |= row[option.cell + part] != given
+            row[option.cell + part] = given
+        if option.is_interval and row[option.cell] > row[option.cell + 1]:
+            plain = False
+    if not plain:
+        call.python.take_option(number, value)
+    return changed or not plain
+
+
+@routine
+def _take_options(call: Call, arguments: Object) -> None:
+    frame, values = call.frame[0], items_of(arguments)
+    row, first, own_changed = (
+        cast(Pointer[float], frame.parts[0].options),
+        FIRST_BUFFER + call.buffer_count,
+        False,
+    )
+    for number in range(call.option_count):
+        option = call.options[number]
+        if _take_option(call, number, option, values[first + number], row) and option.cell >= _FIRST_OWN_CELL:
+            own_changed = True
+    frame.zero_grads = row[call.zero_grads_cell] != 0
+
+    switches = 2 | (values[STEP] is None)
+    for place in range(FIRST_SLOT, call.buffer_count):
+        switches = switches << 1 | (values[FIRST_BUFFER + place] is None)
+    for number in range(call.option_count):
+        option = call.options[number]
+        if option.sets_flag:
+            is_on = values[first + number] is not None if option.is_optional else row[option.cell] != 0
+            switches = switches << 1 | (is_on and (option.unless_cell < 0 or not row[option.unless_cell]))
+    if switches != call.switches:
+        call.python.take_template(arguments)
+        call.switches = switches
+    elif own_changed and call.has_checks:
+        call.python.check_options()
+
+
+@routine
+def _take_buffers(call: Call, arguments: Object) -> None:
+    frame, params = call.frame[0], items_of(arguments)[FIRST_BUFFER]
+    listed = frame.listed = _lists_buffers(call, params)
+    count, operand = PyObject_Size(params) if listed else 1, 0
+    if count > call.capacity:
+        call.python.reserve(count)
+    for place in range(call.buffer_count):
+        given = items_of(arguments)[FIRST_BUFFER + place]
+        if given is None and place >= FIRST_SLOT:
+            continue
+        is_list = _lists_buffers(call, given)
+        if is_list:  # A copy, which keeps the items alive and which no other thread can change.
+            given = hold(frame.reader.held, PySequence_Tuple(given))
+        if is_list != listed or (listed and PyObject_Size(given) != count):
+            call.python.refuse_lists(arguments, place)
+        for index in range(count):
+            tensor, value = frame.tensors[index], items_of(given)[index] if listed else given
+            if operand == PARAM:
+                tensor.param, tensor.template, frame.leaves[index] = value, call.template, index
+            elif operand == GRAD:
+                tensor.grad, tensor.state_count = value, 0
+            else:
+                tensor.state[tensor.state_count] = value
+                tensor.state_count += 1
+        operand += 1
+    frame.leaf_count = count
+
+
+@routine
+def _take_steps(call: Call, step: Object) -> None:
+    """Counts stand one short of the step that is taken. The optimizer's is the first tensor's."""
+    frame = call.frame[0]
+    counts, listed = (
+        cast(Pointer[float], frame.parts[0].ledger + sizeof(Ledger)),
+        type_of(step) is list or type_of(step) is tuple,
+    )
+    if listed:
+        step = hold(frame.reader.held, PySequence_Tuple(step))
+    plain = not listed or PyObject_Size(step) == frame.leaf_count
+    count = 1.0 if step is None or listed else _whole_number(step)
+    for index in range(frame.leaf_count):
+        if listed and plain:
+            count = _whole_number(items_of(step)[index])
+        plain, counts[frame.tensors[index].counter] = plain and count >= 1, count - 1
+    if not plain or not count >= 1:
+        call.python.take_steps(step)
+    frame.parts[0].ledger[0].steps = counts[0]
+
+
+@routine
+def run(call: Call, held: Object, arguments: Object) -> bool:
+    """Check a call and make its tasks. Return whether the step has run too; if not, Python runs it."""
+    frame = call.frame[0]
+    begin(frame, held)
+    _take_options(call, arguments)
+    _take_buffers(call, arguments)
+    _take_steps(call, items_of(arguments)[STEP])
+    read_params(frame)
+    make_jobs(frame)
+    return items_of(arguments)[STREAM] is None and run_at_once(frame)
+
+
+@routine
+def take_gradients(frame: Frame, held: Object, grads: Object, template: int) -> None:
+    """For the norm of a tuple of them."""
+    begin(frame, held)
+    frame.leaf_count = PyObject_Size(grads)
+    for index in range(frame.leaf_count):
+        tensor = frame.tensors[index]
+        tensor.param = tensor.grad = items_of(grads)[index]
+        tensor.template, frame.leaves[index] = template, index
+    read_params(frame)
+    make_jobs(frame)

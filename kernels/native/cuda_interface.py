@@ -1,0 +1,148 @@
+"""Reads the plain cases of the CUDA array interface from a routine, as `buffers.py` would in Python.
+
+It is compiled on its own and called by address, so that a program without a GPU never waits for it.
+"""
+
+import functools
+import sys
+from collections.abc import Hashable
+from typing import Annotated, Any, cast
+
+import numpy as np
+
+from ..arrays.cuda import DEVICE_ORDINAL, driver_function
+from ..arrays.located import DEVICE_SHIFT, WRITABLE, Located, PackedLayout, dtype_code
+from ..common.records import Object, Pointer, Record, record
+from ..compiler.routines import address_of_routine, call_address, entry, inlined, routine
+from ..formats.dtypes import ITEMSIZE
+from ..formats.layout import DEFAULT_STREAM
+from .capi import (
+    Out,
+    Py_DecRef,
+    PyDict_GetItem,
+    PyLong_AsLongLong,
+    PyLong_AsLongLongAndOverflow,
+    PyObject_Size,
+    attribute_or_null,
+    is_true,
+    items_of,
+    type_of,
+)
+
+INTERFACE, _VERSION, _MASK, _DATA, _SHAPE, _STRIDES, _TYPESTR, _STREAM, _DTYPE = map(
+    sys.intern,
+    ("__cuda_array_interface__", "version", "mask", "data", "shape", "strides", "typestr", "stream", "dtype"),
+)
+_MOST_AXES = 16
+_LOW_HALF = 0xFFFFFFFF
+# Each is a dtype's code times 256, plus its size.
+_BY_TYPESTR = {
+    np.dtype(name).str: dtype_code(name) << 8 | size
+    for name, size in ITEMSIZE.items()
+    if size > 1 and name != "bfloat16"
+}
+_BY_DTYPE: dict[Any, int] = {}  # for bfloat16, which the interface cannot name
+
+
+@record
+class Found(Record):
+    located: Located
+    device: int
+    stream: int
+    layout: PackedLayout
+    axes: Annotated[Pointer[int], 2 * _MOST_AXES]  # the layout's
+
+
+@record
+class Entry(Record):
+    code: int  # `read(value, interface, found, asks_for_strides)`
+    pointer_attribute: int
+
+
+ENTRY = Entry()
+
+
+@inlined
+def _whole(value: Object) -> int:
+    """Or -1."""
+    return PyLong_AsLongLongAndOverflow(value, Out().number) if value and type_of(value) is int else -1
+
+
+@inlined
+def _length(value: Object) -> int:
+    """Of a tuple, or -1."""
+    return PyObject_Size(value) if value and type_of(value) is tuple else -1
+
+
+@routine
+def _element(value: Object, interface: Object) -> int:
+    typestr = PyDict_GetItem(interface, _TYPESTR)
+    known = PyDict_GetItem(_BY_TYPESTR, typestr) if typestr else typestr
+    if not known:
+        dtype = attribute_or_null(value, _DTYPE)
+        known = PyDict_GetItem(_BY_DTYPE, dtype) if dtype else dtype
+        Py_DecRef(dtype)
+    return PyLong_AsLongLong(known) if known else 0
+
+
+@routine
+def _is_broadcast(value: Object) -> bool:
+    """Numba's interface calls such an array contiguous."""
+    strides, found = attribute_or_null(value, _STRIDES), False
+    for axis in range(_length(strides)):
+        found |= _whole(items_of(strides)[axis]) <= 0
+    Py_DecRef(strides)
+    return found
+
+
+@routine
+def _read(value: Object, interface: Object, found: Found, asks_for_strides: int) -> bool:
+    if type_of(interface) is not dict or _whole(PyDict_GetItem(interface, _VERSION)) < 3:
+        return False
+    data, shape = PyDict_GetItem(interface, _DATA), PyDict_GetItem(interface, _SHAPE)
+    mask, ndim, element = PyDict_GetItem(interface, _MASK), _length(shape), _element(value, interface)
+    if (mask and mask is not None) or _length(data) != 2 or not 0 <= ndim <= _MOST_AXES or not element:
+        return False
+    strides, stream = PyDict_GetItem(interface, _STRIDES), PyDict_GetItem(interface, _STREAM)
+    is_dense = not strides or strides is None
+    if (asks_for_strides and _is_broadcast(value)) if is_dense else _length(strides) != ndim:
+        return False
+    axis, dense = ndim, element & 255
+    while axis:
+        axis -= 1
+        size, stride = _whole(items_of(shape)[axis]), dense if is_dense else _whole(items_of(strides)[axis])
+        if size < 1 or stride == -1:
+            return False
+        found.axes[axis], found.axes[ndim + axis], dense = size, stride, dense * size
+    address, out = _whole(items_of(data)[0]), Out()
+    found.stream = _whole(stream) if stream and stream is not None else DEFAULT_STREAM
+    if address <= 0 or found.stream <= 0 or type_of(items_of(data)[1]) is not bool:
+        return False
+    # In every step, since freed addresses may come back on another GPU.
+    if call_address(ENTRY.pointer_attribute, out.int32, DEVICE_ORDINAL, address) & _LOW_HALF:
+        return False
+    found.device, found.layout.itemsize, found.layout.ndim = out.int32[0], element & 255, ndim
+    writable = 0 if is_true(items_of(data)[1]) else WRITABLE
+    found.layout.kind = element >> 8 | writable | found.device + 1 << DEVICE_SHIFT
+    found.located.address, found.located.layout = address, cast(Pointer[PackedLayout], found.layout)
+    return True
+
+
+@routine
+def _locate_code() -> int:
+    return address_of_routine(_read)
+
+
+@functools.cache
+def _compile() -> None:
+    ENTRY.pointer_attribute, ENTRY.code = driver_function("cuPointerGetAttribute"), entry(_locate_code)()
+
+
+def learn(value: Any, dtype: str) -> None:
+    _compile()
+    if (
+        dtype == "bfloat16"
+        and (own := getattr(value, "dtype", None)) is not None
+        and isinstance(own, Hashable)
+    ):
+        _BY_DTYPE[own] = dtype_code(dtype) << 8 | 2

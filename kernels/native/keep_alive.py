@@ -1,0 +1,108 @@
+"""Python's side of reading a step's arrays: their references, streams and descriptions."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ..arrays.buffers import describe, is_inexact_scalar, is_torch, refuse_scalar
+from ..arrays.cuda import cupy_stream, torch_stream
+from ..arrays.foreign import torch_allows_writing
+from ..arrays.located import Located, packed
+from ..common.lazy import lazy
+from ..common.records import address_of
+from ..formats.layout import CPU, Buffer
+from .known_types import learn_type
+
+# What a step does with an array. It joins the stream of none that it only looks at. Autograd hears
+# of each WRITE, which takes longer than updating a small tensor.
+LOOK, READ, WRITE, WRITE_UNNOTICED = range(4)
+TORCHS_STREAM, CUPYS_STREAM = -1, -2  # in place of a stream: that library's current one
+
+
+class Held(list[Any]):
+    """Keeps one step's arrays alive, and has what Python found out about those that it had to describe."""
+
+    @lazy
+    def described(self) -> dict[int, Buffer]:
+        return {}
+
+    @lazy
+    def streams(self) -> list[tuple[int, int]]:
+        """Each with its device, in the order that their arrays were read."""
+        return []
+
+    @lazy
+    def exports(self) -> list[Buffer]:
+        """Those whose producer may reuse the memory as soon as they are dropped."""
+        return []
+
+    @lazy
+    def torch_written(self) -> list[Any]:
+        return []
+
+    @lazy
+    def cleared(self) -> dict[int, Buffer]:
+        """By tensor: the values of Rows that are to be zeroed, of which the kernels see only sums."""
+        return {}
+
+    @lazy
+    def summed_rows(self) -> dict[str, tuple[Any, Any]]:
+        """The distinct rows of each path whose gradient is `Rows`, and the summed gradient of each row."""
+        return {}
+
+    def describe(self, value: Any, label: str, use: int = READ) -> Buffer:
+        """Once a step, since each DLPack export may be other memory."""
+        if use >= WRITE:
+            refuse_scalar(value, label)
+        if (buffer := self.described.get(id(value))) is None:
+            # NumPy's arithmetic on an array without axes gives a scalar.
+            buffer = self.described[id(value)] = describe(
+                np.array(value) if is_inexact_scalar(value) else value, label
+            )
+        is_lent = use >= WRITE and buffer.layout.writable and buffer.layout.device == CPU and is_torch(value)
+        if is_lent and not torch_allows_writing(value, buffer):
+            buffer = self.described[id(value)] = buffer._replace(
+                layout=buffer.layout._replace(writable=False)
+            )
+        return buffer
+
+    def locate(self, value: Any, place: int, use: int) -> bool:
+        """Fill a `Located`, or return False. Whoever needs the array will raise, under the right name."""
+        try:
+            buffer = self.describe(value, "", use)
+        except (TypeError, ValueError):
+            return False
+        learn_type(value, buffer)
+        if use != LOOK and buffer.stream:
+            self.join_stream(buffer.layout.device, buffer.stream)
+        if use != LOOK and buffer.unordered:
+            self.exports.append(buffer)
+        if use == WRITE and is_torch(value):
+            self.torch_written.append(value)
+        self.append(layout := packed(buffer.layout))
+        located = Located.from_address(place)
+        located.address, located.layout = buffer.address, address_of(layout)
+        return True
+
+    def list_for_torch(self) -> int:
+        return id(self.torch_written)
+
+    def before_writing(self) -> None:
+        """Tell autograd which tensors change, so that a backward pass that saved their old values raises."""
+        if vars(self).get("torch_written"):
+            _bump_versions(self.torch_written)
+
+    def join_stream(self, device: int, stream: int) -> None:
+        if stream < 0:
+            stream = torch_stream(device) if stream == TORCHS_STREAM else cupy_stream(device)
+        self.streams.append((device, stream))
+
+
+def _bump_versions(tensors: list[Any]) -> None:
+    if autograd := getattr(sys.modules["torch"], "autograd", None):
+        try:
+            autograd.graph.increment_version(tensors)
+        except (TypeError, RuntimeError):  # Before torch 2.5 it took one at a time.
+            for tensor in tensors:
+                autograd.graph.increment_version(tensor)

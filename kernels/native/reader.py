@@ -1,0 +1,256 @@
+"""Reads any array from a routine. Every step reads every array, so no stale address is ever used.
+
+Asking an array for its address from Python takes longer than updating a small tensor. So the first array
+of a type goes through `describe`, and teaches the routines to read the rest directly where they can.
+"""
+
+from typing import cast
+
+from numpy import ndarray
+
+from ..arrays.foreign import WRITABLE_IN_TORCH
+from ..arrays.located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnObject, OwnPlace, Reading
+from ..common.records import CELL, Object, Pointer, Record, record
+from ..compiler.routines import call_address, checked, inlined, routine
+from .capi import (
+    Out,
+    Py_DecRef,
+    PyDict_GetItem,
+    PyList_Append,
+    PyLong_AsSsize_t,
+    PyLong_FromLongLong,
+    PyObject_CallOneArg,
+    PyObject_HasAttr,
+    attribute_or_null,
+    type_of,
+)
+from .cuda_interface import ENTRY, INTERFACE, Found
+from .keep_alive import CUPYS_STREAM, LOOK, TORCHS_STREAM, WRITE
+from .known_types import (
+    CUDA_ARRAY,
+    CUPY_ARRAY,
+    NO_ARRAY,
+    NUMPY_SUBCLASS,
+    OWN_ARRAY,
+    TORCH_TENSOR,
+    how_to_read,
+)
+from .structs import (
+    FOREIGN_ORDER,
+    NUMPY,
+    NUMPY_C_ORDER,
+    NUMPY_TYPES,
+    NUMPY_WRITABLE,
+    TORCH,
+    TORCH_TYPES,
+    NumpyArray,
+)
+
+_PLAIN = NUMPY_C_ORDER | NUMPY_WRITABLE
+_LOW_HALF = 0xFFFFFFFF
+
+
+@record
+class Reader(Record):
+    held: Object
+    torch_written: Object  # `held`'s list, or null
+    has_run_python: int
+    stream: int  # the last that `held` was told of, or 0
+    stream_device: int
+
+
+@inlined
+def mix(digest: int, value: int) -> int:
+    digest = (digest ^ value) * 0x9E3779B97F4A7C15
+    return (digest ^ digest >> 32 & _LOW_HALF) * 0xD6E8FEB86659FD93
+
+
+@inlined
+def _summarise_shape(reading: Reading, ndim: int, shape: Pointer[int]) -> None:
+    size, digest = 1, (ndim + 1) * 0x2545F4914F6CDD1D
+    for axis in range(ndim):
+        size, digest = size * shape[axis], mix(digest, shape[axis])
+    reading.size, reading.shape, reading.strides = size, digest, 0
+
+
+@routine
+def _summarise(
+    reading: Reading, ndim: int, shape: Pointer[int], strides: Pointer[int], unit: int, itemsize: int
+) -> None:
+    """`strides` count in `unit` bytes."""
+    _summarise_shape(reading, ndim, shape)
+    irregular, dense, digest = itemsize == 1 or reading.kind & SWAPPED != 0, itemsize, reading.shape
+    while ndim:
+        ndim -= 1
+        if shape[ndim] != 1:
+            irregular |= strides[ndim] * unit != dense
+            dense, digest = dense * shape[ndim], mix(digest, strides[ndim] * unit)
+    if irregular and reading.size:
+        reading.strides = digest | 1
+
+
+@inlined
+def _read_numpy(array: NumpyArray, reading: Reading) -> bool:
+    dtype = array.dtype[0]
+    if not 0 <= dtype.number < NUMPY_TYPES or not NUMPY.by_number[dtype.number] or not array.data:
+        return False
+    writable = WRITABLE if array.flags & NUMPY_WRITABLE else 0
+    reading.kind = (
+        NUMPY.by_number[dtype.number] | writable | (SWAPPED if dtype.byte_order == FOREIGN_ORDER else 0)
+    )
+    reading.address = array.data
+    if array.flags & NUMPY_C_ORDER and dtype.itemsize > 1 and dtype.byte_order != FOREIGN_ORDER:
+        _summarise_shape(reading, array.ndim, array.shape)
+    else:
+        _summarise(reading, array.ndim, array.shape, array.strides, 1, dtype.itemsize)
+    return True
+
+
+@inlined
+def _ask(getter: int, handle: int) -> int:
+    """Or -1."""
+    out = Out()
+    return -1 if call_address(getter, handle, out.number) & _LOW_HALF else out.number[0]
+
+
+@inlined
+def _ask_int32(getter: int, handle: int) -> int:
+    out = Out()
+    return -1 if call_address(getter, handle, out.int32) & _LOW_HALF else out.int32[0]
+
+
+@routine
+def _is_known_writable(tensor: Object, address: int) -> bool:
+    key = PyLong_FromLongLong(address)
+    known = PyDict_GetItem(WRITABLE_IN_TORCH, key)
+    Py_DecRef(key)
+    if known:
+        return True
+    storage = PyObject_CallOneArg(TORCH.untyped_storage, tensor)
+    is_torchs_own = cast(bool, storage.resizable())
+    Py_DecRef(storage)
+    return is_torchs_own
+
+
+@inlined
+def _join_stream(reader: Reader, device: int, stream: int) -> None:
+    if stream != reader.stream or device != reader.stream_device:
+        reader.stream, reader.stream_device = stream, device
+        reader.held.join_stream(device, stream)
+
+
+@routine
+def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> bool:
+    handle = cast(int, tensor) + TORCH.handle_offset
+    dtype, place = _ask_int32(TORCH.get_dtype, handle), _ask_int32(TORCH.get_device_type, handle)
+    if not 0 <= dtype < TORCH_TYPES or not TORCH.codes[dtype] or (place != TORCH.cpu and place != TORCH.cuda):
+        return False
+    if _ask_int32(TORCH.get_layout, handle) != TORCH.strided:
+        return False
+    address, shape = _ask(TORCH.get_data_ptr, handle), _ask(TORCH.get_sizes, handle)
+    if address == 0 or address == -1 or shape == -1:
+        return False
+    is_lazy = cast(Pointer[Pointer[int]], handle)[0][TORCH.keys_cell] & TORCH.lazy_bits
+    sizes, strides = cast(Pointer[int], shape), cast(Pointer[int], _ask(TORCH.get_strides, handle))
+    ndim, last = _ask(TORCH.get_dim, handle), _ask(TORCH.get_storage_offset, handle)
+    for axis in range(ndim):
+        last += (sizes[axis] - 1) * strides[axis]
+    itemsize = TORCH.itemsizes[dtype]
+    if is_lazy or (last + 1) * itemsize > _ask(TORCH.get_storage_size, handle):
+        return False
+    device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
+    if use != LOOK and device >= 0:
+        _join_stream(reader, device, TORCHS_STREAM)
+    if use >= WRITE and device < 0 and not _is_known_writable(tensor, address):
+        return False
+    if use == WRITE:
+        if not reader.torch_written:
+            reader.torch_written = reader.held.list_for_torch()
+        PyList_Append(reader.torch_written, tensor)
+    reading.address, reading.kind = address, TORCH.codes[dtype] | WRITABLE | device + 1 << DEVICE_SHIFT
+    _summarise(reading, ndim, sizes, strides, itemsize, itemsize)
+    return True
+
+
+@routine
+def _read_located(located: Located, reading: Reading) -> None:
+    layout = located.layout[0]
+    reading.address, reading.kind = located.address, layout.kind
+    strides = cast(Pointer[int], layout.axes + layout.ndim * CELL)
+    _summarise(reading, layout.ndim, layout.axes, strides, 1, layout.itemsize)
+
+
+@inlined
+def _read_cuda(value: Object, reading: Reading, reader: Reader, use: int, how: int) -> bool:
+    interface, found = attribute_or_null(value, INTERFACE), Found()
+    is_plain = call_address(ENTRY.code, value, interface, found, how != CUPY_ARRAY) if interface else 0
+    Py_DecRef(interface)
+    if not checked(is_plain):
+        return False
+    if use != LOOK:
+        _join_stream(reader, found.device, CUPYS_STREAM if how == CUPY_ARRAY else found.stream)
+    _read_located(found.located, reading)
+    return True
+
+
+@inlined
+def read(value: Object, reading: Reading, reader: Reader, use: int) -> None:
+    """May run Python."""
+    if (
+        type_of(value) is not ndarray
+        or not NUMPY.is_known
+        or not _read_numpy(cast(NumpyArray, value), reading)
+    ):
+        _read_other(value, reading, reader, use)
+
+
+@inlined
+def _read_own(array: OwnObject, reading: Reading) -> None:
+    place = cast(OwnPlace, PyLong_AsSsize_t(array.located))
+    known = place.reading
+    if not known.kind:
+        _read_located(place.located, known)
+    reading.address, reading.kind, reading.size = known.address, known.kind, known.size
+    reading.shape, reading.strides = known.shape, known.strides
+
+
+@routine
+def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> None:
+    how = how_to_read(type_of(value))
+    if how == OWN_ARRAY:
+        _read_own(cast(OwnObject, value), reading)
+        return
+    if how == TORCH_TENSOR and _read_torch(value, reading, reader, use):
+        return
+    if how >= CUDA_ARRAY and _read_cuda(value, reading, reader, use, how):
+        return
+    on_host = how == NUMPY_SUBCLASS and not PyObject_HasAttr(value, INTERFACE)
+    if on_host and _read_numpy(cast(NumpyArray, value), reading):
+        return
+    located, reader.has_run_python = Located(), True
+    if how == NO_ARRAY or not reader.held.locate(value, located, use):
+        reading.address = reading.kind = reading.size = reading.shape = reading.strides = 0
+        return
+    _read_located(located, reading)
+
+
+@inlined
+def model_of(value: Object) -> NumpyArray:
+    """For `address_if_like`, or null."""
+    array = cast(NumpyArray, value)
+    is_plain = type_of(value) is ndarray and NUMPY.is_known and array.flags & _PLAIN == _PLAIN
+    return array if is_plain else cast(NumpyArray, 0)
+
+
+@inlined
+def address_if_like(value: Object, model: NumpyArray) -> int:
+    """The short way with the common case: a NumPy array that would read as the model does. Otherwise 0."""
+    array = cast(NumpyArray, value)
+    if not model or type_of(value) is not ndarray:
+        return 0
+    if array.dtype != model.dtype or array.flags & _PLAIN != _PLAIN or array.ndim != model.ndim:
+        return 0
+    for axis in range(array.ndim):
+        if array.shape[axis] != model.shape[axis]:
+            return 0
+    return array.data

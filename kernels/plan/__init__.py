@@ -1,1 +1,0 @@
-"""From arrays to checked work, and the engine that runs its passes."""
