@@ -27,7 +27,7 @@ from .timing import Step, race
 
 Row = dict[str, Any]
 _LEAN = {"state_dtype": "param", "rounding": "nearest"}
-_SURVEYED = {
+_REDUCING = {
     "lamb": ("exp_avg", "exp_avg_sq"),
     "lars": (),
     "prodigy": ("s", "p0"),
@@ -140,13 +140,13 @@ def _roofline_of_passes(opt: optim.Optimizer, params: list[Any], grads: list[Any
     tensors = [(p, g, *slots.values()) for p, g, slots in zip(params, grads, state, strict=True)]
     if not algorithm.sums:
         return roofline(tensors)
-    surveyed = [
-        (*own[:2], *(slots[name] for name in _SURVEYED[algorithm.name]))
+    reducing = [
+        (*own[:2], *(slots[name] for name in _REDUCING[algorithm.name]))
         for own, slots in zip(tensors, state, strict=True)
     ]
     parts = [slice(None)] if algorithm.sums.over_all else [slice(k, k + 2) for k in range(0, len(tensors), 2)]
     return in_turn(
-        [step for k in parts for step in (roofline(surveyed[k], writes=False), roofline(tensors[k]))]
+        [step for k in parts for step in (roofline(reducing[k], writes=False), roofline(tensors[k]))]
     )
 
 

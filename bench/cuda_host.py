@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import kernels, optim
-from ..kernels.compiler.routines import address_of_routine, entry, routine
+from ..kernels.compiler.routines import address_of_routine, entry_point, routine
 from .gpu_arrays import Library
 from .loops import Loop
 from .shapes import Shapes
@@ -45,11 +45,11 @@ def _locate_stub() -> int:
 @contextlib.contextmanager
 def launches_stubbed(driver: Any) -> Iterator[None]:
     functions = driver.queues.DRIVER
-    launch, functions.cuLaunchKernel = functions.cuLaunchKernel, entry(_locate_stub)()
+    launch_kernel, functions.cuLaunchKernel = functions.cuLaunchKernel, entry_point(_locate_stub)()
     try:
         yield
     finally:
-        functions.cuLaunchKernel = launch
+        functions.cuLaunchKernel = launch_kernel
 
 
 def _read_interfaces(*lists: list[Any]) -> None:

@@ -13,7 +13,7 @@ from .. import kernels
 from ..kernels.api.declare import algorithm_of
 from ..kernels.arrays.cuda import check
 from ..kernels.backends.cuda.compiler import BLOCK, compile_ptx
-from ..kernels.common.records import CELL, address_of
+from ..kernels.common.records import WORD, address_of
 from ..kernels.formats.layout import DEFAULT_STREAM
 from .gpu_arrays import own_array, read
 from .peers import Arrays, Contender
@@ -52,12 +52,12 @@ class Launcher:
     """For kernels of any signature, on the default stream of the current context."""
 
     def __init__(self, most_arguments: int = 64) -> None:
-        self._cells = np.zeros(most_arguments, np.int64)
-        self._pointers = address_of(self._cells) + CELL * np.arange(most_arguments)
+        self._words = np.zeros(most_arguments, np.int64)
+        self._pointers = address_of(self._words) + WORD * np.arange(most_arguments)
         self._address = int(address_of(self._pointers))
 
     def __call__(self, kernel: int, blocks: int, arguments: list[int]) -> None:
-        self._cells[: len(arguments)] = arguments
+        self._words[: len(arguments)] = arguments
         check(cu.cuLaunchKernel(kernel, blocks, 1, 1, BLOCK, 1, 1, 0, DEFAULT_STREAM, self._address, 0))
 
 
@@ -80,7 +80,7 @@ def contender(
         for p, g in zip(start, given, strict=True)
     ]
     launches = [
-        (-(-own[0].size // BLOCK), [cell for array in own for cell in _as_numba_passes(array)])
+        (-(-own[0].size // BLOCK), [word for array in own for word in _as_numba_passes(array)])
         for own in tensors
     ]
 

@@ -225,7 +225,7 @@ def drop_in(own: Shapes, cycles: bool = False) -> Loops:
     """`cycles`: a scheduler changes the rate and a beta, outside the clock."""
     import torch
 
-    from ..optim import torch as twins
+    from ..optim import torch as drop_ins
 
     def loop(cls: Any) -> Loop:
         params = [torch.nn.Parameter(torch_tensor(a, "cpu")) for a in random_arrays(own, np.float32, 0, 1.0)]
@@ -242,7 +242,7 @@ def drop_in(own: Shapes, cycles: bool = False) -> Loops:
         return Loop(backward, opt.step, [param.detach().numpy() for param in params])
 
     grads = [torch_tensor(array, "cpu") for array in random_arrays(own, np.float32, 1, 1.0)]
-    return {"fusestep": loop(twins.AdamW), "torch fused": loop(torch.optim.AdamW)}
+    return {"fusestep": loop(drop_ins.AdamW), "torch fused": loop(torch.optim.AdamW)}
 
 
 def first_steps(rounds: int) -> Row:

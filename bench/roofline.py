@@ -19,7 +19,7 @@ from ..kernels.backends.cpu.primitives import prefer_wide_vectors, tuple_reader
 from ..kernels.codegen.operands import Operands
 from ..kernels.common.counts import Counts
 from ..kernels.common.records import Table, address_of
-from ..kernels.common.work import CLEAR, GRAD, Form, Job, Operand, Route, Work
+from ..kernels.common.work import CLEAR, GRAD, DispatchEntry, Launch, Operand, Task, Work
 from ..kernels.compiler.intrinsics import I32, Builder, Context, Value, emits, int64s
 from ..kernels.formats.blockwise import BLOCK
 from ..kernels.formats.dtypes import ITEMSIZE
@@ -64,23 +64,28 @@ def _touching_loop(dtypes: tuple[str, ...], writes: bool) -> Native:
 
 def roofline(tensors: Sequence[Sequence[NDArray[Any]]], writes: bool = True) -> Step:
     """Each tensor is its parameter, gradient and state, all dense. The caller keeps them alive."""
-    jobs, forms, counts = Table(Job), Table(Form), Counts()
-    work = Work(jobs.reserve(len(tensors)), len(tensors), forms.reserve(len(tensors)), ledger=counts.address)
+    tasks, entries, counts = Table(Task), Table(DispatchEntry), Counts()
+    work = Work(
+        tasks.reserve(len(tensors)), len(tensors), entries.reserve(len(tensors)), counters=counts.address
+    )
     numbers: dict[tuple[str, ...], int] = {}
     for index, arrays in enumerate(tensors):
         dtypes = tuple(array.dtype.name for array in arrays)
-        job = jobs[index]
-        job.form, job.size = numbers.setdefault(dtypes, len(numbers)), arrays[0].size
-        form = forms[job.form]
+        task = tasks[index]
+        task.entry, task.size = numbers.setdefault(dtypes, len(numbers)), arrays[0].size
+        entry = entries[task.entry]
         # Run as the pass that has no constants, so that the loop's argument is 0.
-        form.device, form.routes[CLEAR] = CPU, Route(_touching_loop(dtypes, writes).address, 0, len(arrays))
+        entry.device, entry.launches[CLEAR] = (
+            CPU,
+            Launch(_touching_loop(dtypes, writes).address, 0, len(arrays)),
+        )
         for place, array in enumerate(arrays):
-            job.addresses[place], form.operands[place] = (
+            task.addresses[place], entry.operands[place] = (
                 address_of(array),
                 Operand(array.itemsize, block_bytes=BLOCK * array.itemsize),
             )
     step = partial(CpuBackend(CPU, None).run, CLEAR, work, counts)
-    vars(step).update(tables=(jobs, forms))
+    vars(step).update(tables=(tasks, entries))
     return step
 
 

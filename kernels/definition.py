@@ -89,7 +89,7 @@ class Unfactored(Slot):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Margin(Slot):
+class FactoredMoment(Slot):
     """Has one element along `axis`. Only the means write it."""
 
     axis: int
@@ -268,9 +268,13 @@ class Algorithm:
     def shape_of(self, slot: str, param: tuple[int, ...]) -> tuple[int, ...] | None:
         """None if a tensor of this rank does not have the slot."""
         own = self.slots.get(slot)
-        if isinstance(own, Margin) and len(param) >= 2:
+        if isinstance(own, FactoredMoment) and len(param) >= 2:
             return tuple(1 if axis == len(param) + own.axis else size for axis, size in enumerate(param))
-        return None if isinstance(own, Margin) or (isinstance(own, Unfactored) and len(param) >= 2) else param
+        return (
+            None
+            if isinstance(own, FactoredMoment) or (isinstance(own, Unfactored) and len(param) >= 2)
+            else param
+        )
 
     def dtype_of(self, slot: str, param: str, size: int, wanted: str | None) -> str:
         """Of new state, for a parameter of that dtype and size."""
@@ -322,7 +326,9 @@ class Algorithm:
 
     @lazy
     def slots_by_rank(self) -> frozenset[str]:
-        return frozenset(name for name, slot in self.slots.items() if isinstance(slot, Margin | Unfactored))
+        return frozenset(
+            name for name, slot in self.slots.items() if isinstance(slot, FactoredMoment | Unfactored)
+        )
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:

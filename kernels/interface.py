@@ -22,7 +22,7 @@ from .dispatch.run import Ranks
 from .dispatch.state import Allocator, StateBuilder
 from .formats import blockwise, dtypes
 from .formats.layout import Buffer, Layout
-from .native.keep_alive import Held
+from .native.keep_alive import KeepAlive
 from .native.watch import Watch
 
 __all__ = [
@@ -31,8 +31,8 @@ __all__ = [
     "BlockArray",
     "Buffer",
     "Dispatcher",
-    "Held",
     "Inspection",
+    "KeepAlive",
     "Layout",
     "PathCounts",
     "Ranges",

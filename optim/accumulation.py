@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ..kernels.interface import (
     Allocator,
     Buffer,
-    Held,
+    KeepAlive,
     PathCounts,
     Rows,
     TensorState,
@@ -65,7 +65,7 @@ class Adder(Planner):
         return super().state_for(path, array, param)
 
 
-class Sums:
+class GradientSums:
     """Its counts say how many calls there have been, and how many of them each path had a gradient in."""
 
     def __init__(self, saved: SavedSums) -> None:
@@ -82,7 +82,9 @@ class Sums:
     def paths(self) -> list[str]:
         """Those that have had a gradient."""
         counts = self.state.counts.of_tensors.tolist()
-        return [path for path, counter in self.state.counts.counters.items() if counts[counter]]
+        return [
+            path for path, count_offset in self.state.counts.count_offsets.items() if counts[count_offset]
+        ]
 
     def saved(self) -> SavedSums:
         """With the live arrays."""
@@ -100,35 +102,44 @@ class Sums:
         return adder
 
     def keep(self, adder: Adder) -> None:
-        self._adder = None if adder.dispatcher.is_worn else adder
+        self._adder = None if adder.dispatcher.is_stale else adder
 
     def commit(self, adder: Adder) -> None:
-        if adder.adopted:
+        if adder.uncommitted:
             self._gradients = (None, {})
             adder.commit()
 
-    def gradients(self, adder: Adder, held: Held) -> dict[str, Any]:
+    def gradients(self, adder: Adder, keep_alive: KeepAlive) -> dict[str, Any]:
         """By path: what will hold the sums, once the adder has run."""
         if self.state.loaded:
-            adder.dispatcher.ask_for_state(held, self.state.loaded)  # That moves them to their parameters.
+            adder.dispatcher.ask_for_state(
+                keep_alive, self.state.loaded
+            )  # That moves them to their parameters.
         is_due = self.state.counts.of_tensors > 0
         is_due[adder.dispatcher.count_offsets()] = True
-        if (pattern := is_due.tobytes()) != self._gradients[0] or adder.adopted:
-            slots, counters = {**self.state.entries, **adder.adopted}, self.state.counts.counters
-            sums = {path: slots[path][SUM] for path, counter in counters.items() if pattern[counter]}
-            self._gradients = (None if adder.adopted else pattern, sums)
+        if (pattern := is_due.tobytes()) != self._gradients[0] or adder.uncommitted:
+            slots, count_offsets = (
+                {**self.state.entries, **adder.uncommitted},
+                self.state.counts.count_offsets,
+            )
+            sums = {
+                path: slots[path][SUM]
+                for path, count_offset in count_offsets.items()
+                if pattern[count_offset]
+            }
+            self._gradients = (None if adder.uncommitted else pattern, sums)
         sums = self._gradients[1]
-        if not self._rows and not held.summed_rows:
+        if not self._rows and not keep_alive.summed_rows:
             return sums
-        dense = adder.dispatcher.stepped_paths() - held.summed_rows.keys()
+        dense = adder.dispatcher.stepped_paths() - keep_alive.summed_rows.keys()
         return sums | {
-            path: _joined(sums[path], earlier, held.summed_rows.get(path))
-            for path in {*self._rows, *held.summed_rows} - dense
+            path: _joined(sums[path], earlier, keep_alive.summed_rows.get(path))
+            for path in {*self._rows, *keep_alive.summed_rows} - dense
             if (earlier := self._only_rows(path)) is not None
         }
 
-    def note_rows(self, held: Held) -> None:
-        for path, (indices, _) in held.summed_rows.items():
+    def note_rows(self, keep_alive: KeepAlive) -> None:
+        for path, (indices, _) in keep_alive.summed_rows.items():
             self._rows.setdefault(path, []).append(indices.copy())
 
     def start_over(self) -> None:

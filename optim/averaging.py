@@ -45,7 +45,7 @@ def _mean(
             return builder.like(param, dtype, on_host(own))
         return slots[name]
 
-    stepper.settings.meet(path, weight)
+    stepper.settings.register(path, weight)
     part, counts = stepper.settings.part_for(path) or stepper.settings, stepper.state.counts
     name = next((name for name in part.algorithm.evaluation_slots if name in slots), None)
     if name is None or (name in part.algorithm.slots and not counts.of(path)):

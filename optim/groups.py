@@ -40,7 +40,7 @@ class Membership:
             (number, key, answered.get(id(key), {})) for number, key in enumerate(keys) if callable(key)
         ]
 
-    def meet(self, path: str, param: Any) -> None:
+    def register(self, path: str, param: Any) -> None:
         """Ask each function, unless it has answered for this path."""
         for _, function, answers in self._functions:
             if path not in answers:
@@ -51,7 +51,7 @@ class Membership:
                     )
                 answers[path] = bool(answer)
 
-    def has_met(self, path: str) -> bool:
+    def has_registered(self, path: str) -> bool:
         return all(path in answers for *_, answers in self._functions)
 
     def of(self, path: str) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
-from ..kernels.interface import Algorithm, Held, StepResult, declare, definition, trees, warn_user
+from ..kernels.interface import Algorithm, KeepAlive, StepResult, declare, definition, trees, warn_user
 from . import averaging
 from .checkpoint import file as checkpoint
 from .checkpoint.config import config_of, is_ours, register
@@ -112,9 +112,9 @@ class Optimizer:
         self._refuse_if_owned("step")
         params = trees.gathered(params) if (are_own := grads is trees.OWN_GRADIENTS) else params
         with self._stepper.lock:
-            call = self._stepper.prepare(Held(), params, grads, zero_grads, stream)
+            call = self._stepper.prepare(KeepAlive(), params, grads, zero_grads, stream)
             dispatcher = next(filter(None, call)).plan.dispatcher
-            if not are_own and not dispatcher.job_paths():
+            if not are_own and not dispatcher.task_paths():
                 warn_user("bind got no gradient, so its steps will change nothing; bind once they exist")
             self._stepper.commit(call)
             dispatcher.warnings.note_gradients()
@@ -152,7 +152,7 @@ class Optimizer:
     @property
     def steps(self) -> int:
         """The number of applied steps."""
-        return int(self._stepper.read_ledger("steps"))
+        return int(self._stepper.read_counters("steps"))
 
     @property
     def loss_scale(self) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..kernels.interface import Allocator, Buffer, Dispatcher, Held, TensorState, signals_deferred
+from ..kernels.interface import Allocator, Buffer, Dispatcher, KeepAlive, TensorState, signals_deferred
 from .option_rows import OptionRows
 from .settings import PathSettings, Settings
 from .slots import check_names, lasting_slots
@@ -40,7 +40,9 @@ class Planner:
     ) -> None:
         """With `on_commit`, whoever is called keeps the state alive."""
         self.state, self._settings, self._shares, self._on_commit = state, settings, shares, on_commit
-        self.adopted: dict[str, Mapping[str, Any]] = {}  # the paths that this step has met, with their state
+        self.uncommitted: dict[
+            str, Mapping[str, Any]
+        ] = {}  # the paths that this step has met, with their state
         parts, self._deleted = settings.parts(), 0
         self.dispatcher = dispatcher = Dispatcher(
             [part.algorithm for part in parts], state.counts, self, settings.is_guarded, on_commit is not None
@@ -64,15 +66,15 @@ class Planner:
             self.dispatcher.forget_state(path := changed.pop())
             self._deleted += path not in self.state.entries
             if not changed and self._deleted > _SPARE_PATHS + len(self.state.entries):
-                self.dispatcher.is_worn = True
+                self.dispatcher.is_stale = True
         return True
 
-    def make_ready(self, held: Held, stream: Any) -> None:
+    def make_ready(self, keep_alive: KeepAlive, stream: Any) -> None:
         """Write this step's options, and choose its streams."""
         for rows in self._rows:
             if (lr := rows.settings.values["lr"]) is not rows.written_lr:
                 rows.write(lr)
-        self.dispatcher.choose_streams(held, stream)
+        self.dispatcher.choose_streams(keep_alive, stream)
 
     def scheduled_values(self) -> list[float]:
         """Return the values that processes which step together should agree on."""
@@ -86,9 +88,9 @@ class Planner:
                 "state in float16 cannot hold the square of a gradient below about 2e-4, so steps may be "
                 'far too large; state_dtype="bfloat16" has the range in the same memory'
             )
-        if missing := state.missing_counts(self.adopted):
+        if missing := state.missing_counts(self.uncommitted):
             found[missing] = missing
-        fresh = [path for path in self.adopted if path not in state.entries]
+        fresh = [path for path in self.uncommitted if path not in state.entries]
         waiting = state.loaded.intersection(state.entries) if fresh and state.loaded else set()
         if waiting and (unclaimed := sorted(waiting.difference(self.dispatcher.leaf_paths()))):
             found[f"unclaimed {unclaimed[:5]}"] = (
@@ -99,11 +101,11 @@ class Planner:
 
     def commit(self) -> None:
         """Hand the state that filling has made over to the optimizer."""
-        if not self.adopted:
+        if not self.uncommitted:
             return
         state = self.state
         with signals_deferred():
-            for path, slots in self.adopted.items():
+            for path, slots in self.uncommitted.items():
                 if path not in state.entries:
                     state.counts.start_over(path)
                 state.counts.known.add(path)
@@ -112,8 +114,8 @@ class Planner:
                     state.changes.paths.discard(path)
                 state.loaded.discard(path)
             if self._on_commit:
-                self._on_commit(self.adopted)
-            self.adopted.clear()
+                self._on_commit(self.uncommitted)
+            self.uncommitted.clear()
 
     # For the dispatcher
 
@@ -124,17 +126,17 @@ class Planner:
         self._settings.check_tie(path, other, array)
 
     def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
-        self._settings.meet(path, array)
+        self._settings.register(path, array)
         part = self._settings.part_for(path) or self._settings
         number, own = self._part_numbers[part], part.for_path(path)
         group = self._rows[number].group_for(own)
         group.paths.add(path)
-        self.adopted[path] = slots = self._slots(path, param, part, own)
+        self.uncommitted[path] = slots = self._slots(path, param, part, own)
         return TensorState(
             slots,
             number,
             group.number,
-            self.state.counts.counter(path),
+            self.state.counts.count_offset(path),
             own.given["rounding"],
             group.flags,
             first_element=self._shares[path].first if path in self._shares else 0,

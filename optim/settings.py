@@ -67,13 +67,13 @@ class Settings:
         """None while a function has yet to say."""
         return self
 
-    def meet(self, path: str, param: Any) -> None:
-        self.membership.meet(path, param)
+    def register(self, path: str, param: Any) -> None:
+        self.membership.register(path, param)
 
     def check_tie(self, path: str, other: str, param: Any) -> None:
         """Refuse two paths to one weight, if they would step it in different ways."""
-        self.meet(path, param)
-        self.meet(other, param)
+        self.register(path, param)
+        self.register(other, param)
         if self.part_for(path) is not self.part_for(other):
             raise ValueError(f"{path!r} and {other!r} are one tied weight, but are in different parts")
         if self.for_path(path).given != self.for_path(other).given:

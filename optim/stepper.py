@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 from ..kernels.interface import (
     Dispatcher,
-    Held,
+    KeepAlive,
     PathCounts,
     Ranks,
     StepResult,
@@ -19,7 +19,7 @@ from ..kernels.interface import (
     trees,
     warn_user,
 )
-from .accumulation import Adder, SavedSums, Sums
+from .accumulation import Adder, GradientSums, SavedSums
 from .checkpoint import state_dicts
 from .checkpoint.config import encoded_option
 from .checkpoint.state_dicts import Saved
@@ -36,7 +36,7 @@ class Stage(NamedTuple):
     """A plan that is ready to run."""
 
     plan: Planner
-    held: Held
+    keep_alive: KeepAlive
 
 
 class Call(NamedTuple):
@@ -48,7 +48,7 @@ class Call(NamedTuple):
 
 class Stepper:
     state: State
-    sums: Sums | None
+    sums: GradientSums | None
 
     def __init__(
         self,
@@ -72,24 +72,24 @@ class Stepper:
 
     def step(self, params: Any, grads: Any, zero_grads: bool, stream: Any) -> StepResult:
         with self.lock:
-            held = Held()
+            keep_alive = KeepAlive()
             if self.sums or self.settings.accumulates or self.averaging:
-                return self.run(self.prepare(held, params, grads, zero_grads, stream))
+                return self.run(self.prepare(keep_alive, params, grads, zero_grads, stream))
             # The same, without the tuples that would take a tenth of a small step's time.
             plan = self._take_plan()
             dispatcher = plan.dispatcher
             dispatcher.fill(
-                held, params, grads, zero_grads is not False and checks.flag("zero_grads", zero_grads)
+                keep_alive, params, grads, zero_grads is not False and checks.flag("zero_grads", zero_grads)
             )
-            self._finish(plan, held, stream)
-            if plan.adopted:
+            self._finish(plan, keep_alive, stream)
+            if plan.uncommitted:
                 plan.commit()
-            result = dispatcher.run(held)
-            if self._plan is None and not dispatcher.is_worn:
+            result = dispatcher.run(keep_alive)
+            if self._plan is None and not dispatcher.is_stale:
                 self._plan = plan
             return result
 
-    def prepare(self, held: Held, params: Any, grads: Any, zero_grads: bool, stream: Any) -> Call:
+    def prepare(self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, stream: Any) -> Call:
         """Plans whose frames have these arrays and this step's options. Everything that can be refused is.
 
         They are taken out until `keep`, so one that an exception leaves half filled is never used again.
@@ -99,28 +99,28 @@ class Stepper:
         zero_grads = checks.flag("zero_grads", zero_grads)
         if not self.settings.accumulates and not (self.sums and self.sums.calls):
             self.sums, plan = None, self._take_plan()
-            plan.dispatcher.fill(held, params, grads, zero_grads)
-            return Call(None, Stage(self._finish(plan, held, stream), held))
-        sums = self.sums = self.sums or Sums(SavedSums())
+            plan.dispatcher.fill(keep_alive, params, grads, zero_grads)
+            return Call(None, Stage(self._finish(plan, keep_alive, stream), keep_alive))
+        sums = self.sums = self.sums or GradientSums(SavedSums())
         adder = sums.take_adder(self.settings, self.state, self.keeper.allocate if self.keeper else None)
         self.watch(adder.dispatcher)
-        adder.dispatcher.fill(held, params, grads, zero_grads)
-        adder.dispatcher.choose_streams(held, stream)
-        adding = Stage(adder, held)
+        adder.dispatcher.fill(keep_alive, params, grads, zero_grads)
+        adder.dispatcher.choose_streams(keep_alive, stream)
+        adding = Stage(adder, keep_alive)
         self.give_usage_warnings(adder.dispatcher)
         if not self.applies_next():
             return Call(adding, None)
-        plan, own_held = self._take_plan(), Held()
+        plan, own_keep_alive = self._take_plan(), KeepAlive()
         plan.dispatcher.fill_with_sums(
-            own_held, params, grads is trees.OWN_GRADIENTS, sums.gradients(adder, held)
+            own_keep_alive, params, grads is trees.OWN_GRADIENTS, sums.gradients(adder, keep_alive)
         )
-        return Call(adding, Stage(self._finish(plan, own_held, stream), own_held))
+        return Call(adding, Stage(self._finish(plan, own_keep_alive, stream), own_keep_alive))
 
     def applies_next(self) -> bool:
         """Whether the next call is more than an accumulation."""
         count = self.settings.feature("accumulate")
         if callable(count):
-            count = self.settings.checks.at("accumulate", count, int(self.read_ledger("steps")))
+            count = self.settings.checks.at("accumulate", count, int(self.read_counters("steps")))
         return bool((self.sums.calls if self.sums else 0) + 1 >= count)
 
     def commit(self, call: Call) -> None:
@@ -134,7 +134,7 @@ class Stepper:
         """For the paths that have sums, ahead of the step that applies them."""
         if self.sums:
             plan = self._take_plan()
-            plan.dispatcher.fill_with_sums(Held(), params, False, dict(self.sums.saved().arrays))
+            plan.dispatcher.fill_with_sums(KeepAlive(), params, False, dict(self.sums.saved().arrays))
             self._warn_of_likely_mistakes(plan)
             plan.commit()
             self._plan = plan
@@ -145,15 +145,15 @@ class Stepper:
         result, sums = _ONLY_ACCUMULATED, self.sums
         with signals_deferred() if call.adding else contextlib.nullcontext():
             if call.adding and sums:
-                adder, held = call.adding
+                adder, keep_alive = call.adding
                 adder.dispatcher.weigh_gradients(weight)
-                adder.dispatcher.run(held)
-                sums.note_rows(held)
+                adder.dispatcher.run(keep_alive)
+                sums.note_rows(keep_alive)
             if call.update:
-                dispatcher, held = call.update.plan.dispatcher, call.update.held
+                dispatcher, keep_alive = call.update.plan.dispatcher, call.update.keep_alive
                 if (weight := 1 / sums.calls if sums else weight) != 1:
                     dispatcher.weigh_gradients(weight)
-                result = dispatcher.run(held, ranks)
+                result = dispatcher.run(keep_alive, ranks)
                 if weight != 1:
                     dispatcher.weigh_gradients(1.0)
                 if sums:
@@ -163,12 +163,12 @@ class Stepper:
 
     def keep(self, call: Call) -> None:
         """Those of its plans that have nothing left to commit."""
-        if call.adding and self.sums and not call.adding.plan.adopted:
+        if call.adding and self.sums and not call.adding.plan.uncommitted:
             self.sums.keep(cast(Adder, call.adding.plan))
         if (
             call.update
             and self._plan is None
-            and not (call.update.plan.dispatcher.is_worn or call.update.plan.adopted)
+            and not (call.update.plan.dispatcher.is_stale or call.update.plan.uncommitted)
         ):
             self._plan = call.update.plan
 
@@ -185,9 +185,9 @@ class Stepper:
         """Set up a dispatcher's usage warnings. A framework that keeps the state has its own conventions."""
         dispatcher.warnings.gradients, dispatcher.warnings.is_on = self.own_gradients, not self.keeper
 
-    def _finish(self, plan: Planner, held: Held, stream: Any) -> Planner:
-        plan.make_ready(held, stream)
-        if plan.adopted or not self._has_met_paths:
+    def _finish(self, plan: Planner, keep_alive: KeepAlive, stream: Any) -> Planner:
+        plan.make_ready(keep_alive, stream)
+        if plan.uncommitted or not self._has_known_paths:
             self._warn_of_likely_mistakes(plan)
         if plan.dispatcher.warnings.found:
             self.give_usage_warnings(plan.dispatcher)
@@ -211,7 +211,7 @@ class Stepper:
             raise AttributeError(f"{name} belongs to the whole; set it on the Partition")
         self.settings.assign(name, value, has_state=bool(keeper.state.entries))
         if name == "groups":
-            keeper._has_met_paths = False
+            keeper._has_known_paths = False
         elif name == "loss_scale":
             with self.lock:
                 self.state.counts.write(**self._scaling(), good_steps=0)
@@ -220,17 +220,17 @@ class Stepper:
         """Its value in the next step."""
         value = self.settings.values[name]
         return self.settings.checks.at(
-            name, value, int(self.read_ledger("steps")) if needs_steps(value) else 0
+            name, value, int(self.read_counters("steps")) if needs_steps(value) else 0
         )
 
     def loss_scale(self) -> float:
         is_scheduled = callable(self.settings.values["loss_scale"])
-        return float(self.option("loss_scale")) if is_scheduled else self.read_ledger("loss_scale")
+        return float(self.option("loss_scale")) if is_scheduled else self.read_counters("loss_scale")
 
-    def read_ledger(self, field: str) -> float:
+    def read_counters(self, field: str) -> float:
         """Never waits for another thread's step, whose schedule may be waiting for this thread's."""
         if self.is_owned and (whole := self.whole()):
-            return whole.read_ledger(field)
+            return whole.read_counters(field)
         counts = self.state.counts
         if counts.in_flight and self.lock.acquire(blocking=False):
             try:
@@ -290,30 +290,30 @@ class Stepper:
 
     def start_from(self, saved: Saved) -> None:
         if isinstance(self.settings.values["loss_scale"], DynamicScale):
-            ledger = self._scaling() | saved.ledger
+            counters = self._scaling() | saved.counters
         else:  # A fixed scale is an option, which no loaded state overrides.
-            ledger = saved.ledger | self._scaling()
+            counters = saved.counters | self._scaling()
         entries, counts, sums = state_dicts.without_sums(saved)
         with self.lock, signals_deferred():
             self.state, self._plan = (
                 State(
                     entries,
                     PathCounts(
-                        counts, self.algorithm.carries, saved.carried, clip_eps=self._clip_eps, **ledger
+                        counts, self.algorithm.carries, saved.carried, clip_eps=self._clip_eps, **counters
                     ),
                 ),
                 None,
             )
-            self.sums = Sums(sums) if sums.calls else None
+            self.sums = GradientSums(sums) if sums.calls else None
             self.settings.note_assigned(saved.assigned)
-            self._warned_of, self._has_met_paths = set[str](), False
+            self._warned_of, self._has_known_paths = set[str](), False
 
     def _warn_of_likely_mistakes(self, plan: Planner) -> None:
         messages = plan.likely_mistakes()
-        if not self._has_met_paths and (paths := plan.dispatcher.leaf_paths()):
+        if not self._has_known_paths and (paths := plan.dispatcher.leaf_paths()):
             for pattern in self.settings.unmatched_patterns(paths):
                 messages[f"group {pattern}"] = f"the group {pattern!r} matches no path, such as {paths[:3]}"
-            self._has_met_paths = True
+            self._has_known_paths = True
         for key, message in messages.items():
             if key not in self._warned_of and key not in self.silenced:
                 self._warned_of.add(key)

@@ -37,7 +37,7 @@ def nested(flat, as_none):
 @pytest.mark.filterwarnings("ignore:the group", "ignore:no parameter claims")  # A step may have any subset.
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_live_optimizer_gives_the_bits_of_one_that_is_reloaded_before_every_step(device, dtype):
-    class Twins(stateful.RuleBasedStateMachine):
+    class Pairs(stateful.RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
             self.rng = np.random.default_rng(0)
@@ -105,7 +105,7 @@ def test_a_live_optimizer_gives_the_bits_of_one_that_is_reloaded_before_every_st
 
     examples = 12 if device.is_gpu else 40
     stateful.run_state_machine_as_test(
-        Twins, settings=settings(max_examples=examples, stateful_step_count=30)
+        Pairs, settings=settings(max_examples=examples, stateful_step_count=30)
     )
 
 
@@ -128,14 +128,14 @@ def test_only_the_tensor_that_changes_is_examined(device):
     grads = {path: device.full((2, 3), 1) for path in params}
     with lessons() as learnt:
         opt.step(params, grads)
-    assert learnt == {"plans": 1, "adoptions": 20, "forms": 1}
+    assert learnt == {"plans": 1, "states": 20, "entries": 1}
     with lessons() as learnt:
         for _ in range(3):
             opt.step(params, grads)
             opt.step(params, grads | {"w3": device.put(np.ones((2, 3), "f4", order="F"))})
         del opt.state["w5"]
         opt.step(params, grads)
-    assert learnt == {"adoptions": 2, "forms": 1}
+    assert learnt == {"states": 2, "entries": 1}
 
 
 def test_idle_branches_rebinding_ties_and_interleaved_views_plan_nothing(device, rng):

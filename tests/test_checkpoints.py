@@ -53,12 +53,12 @@ def through_a_file(opt, folder):
 
 
 def through_json(opt, folder):
-    twin = optim.from_config(json.loads(json.dumps(opt.get_config(), allow_nan=False)))
-    twin.load_state_dict(opt.state_dict())
-    return twin
+    clone = optim.from_config(json.loads(json.dumps(opt.get_config(), allow_nan=False)))
+    clone.load_state_dict(opt.state_dict())
+    return clone
 
 
-TWINS = {
+COPIES = {
     "file": through_a_file,
     "state_dict": through_json,
     "pickle": lambda opt, folder: pickle.loads(pickle.dumps(opt)),
@@ -67,18 +67,18 @@ TWINS = {
 }
 
 
-@pytest.mark.parametrize("make_twin", TWINS.values(), ids=TWINS)
-def test_a_twin_continues_alike_and_shares_nothing(device, tmp_path, make_twin):
+@pytest.mark.parametrize("make_copy", COPIES.values(), ids=COPIES)
+def test_a_copy_continues_alike_and_shares_nothing(device, tmp_path, make_copy):
     opt, params = trained(device)
     before = resumable.fingerprint(device, opt, params)
-    twin, twin_params = (
-        make_twin(opt, tmp_path),
+    clone, copied_params = (
+        make_copy(opt, tmp_path),
         {path: device.put(device.get(p)) for path, p in params.items()},
     )
-    resumable.advance(device, twin, twin_params, range(5, 11))
+    resumable.advance(device, clone, copied_params, range(5, 11))
     assert resumable.fingerprint(device, opt, params) == before
     resumable.advance(device, opt, params, range(5, 11))
-    assert resumable.fingerprint(device, opt, params) == resumable.fingerprint(device, twin, twin_params)
+    assert resumable.fingerprint(device, opt, params) == resumable.fingerprint(device, clone, copied_params)
 
 
 def test_state_moves_between_devices(device, tmp_path):
@@ -252,9 +252,9 @@ def test_state_from_an_unscaled_run_leaves_a_dynamic_scale_at_its_start():
 def test_unpickled_state_is_not_the_pickles_memory():
     opt, buffers = optim.SGD(momentum=0.5), []
     opt.step(np.ones(2), np.ones(2))
-    twin = pickle.loads(pickle.dumps(opt, 5, buffer_callback=buffers.append), buffers=map(bytes, buffers))
-    twin.step(np.ones(2), np.ones(2))
-    assert buffers and (twin.state["0"]["momentum_buffer"] == 1.5).all()
+    clone = pickle.loads(pickle.dumps(opt, 5, buffer_callback=buffers.append), buffers=map(bytes, buffers))
+    clone.step(np.ones(2), np.ones(2))
+    assert buffers and (clone.state["0"]["momentum_buffer"] == 1.5).all()
 
 
 def test_a_config_may_have_its_groups_as_a_dict():

@@ -11,7 +11,7 @@ import pytest
 
 from fusestep import kernels, optim
 from fusestep.kernels.arrays import dlpack
-from fusestep.kernels.native.keep_alive import Held
+from fusestep.kernels.native.keep_alive import KeepAlive
 from support.devices import Gpu, GpuArray, tensors, torch_on_the_standin
 from support.reference import DTYPES
 
@@ -112,7 +112,7 @@ def test_known_producers_are_read_with_no_python_of_ours(driver, monkeypatch):
         sets = [[make(gpu.full((2, 3), value, dtype)) for dtype in DTYPES] for value in (2, 3)]
         opt.step(params, sets[0])
         with monkeypatch.context() as patch:
-            patch.setattr(Held, "describe", None)
+            patch.setattr(KeepAlive, "describe", None)
             opt.step(params, sets[1])
         assert all((gpu.read(getattr(param, "memory", param)) == -6).all() for param in params)
     assert driver.launch_streams[-1] == 0x60

@@ -86,7 +86,7 @@ def test_a_users_class_does_not_displace_a_built_in_one():
 
 def test_classes_of_one_name_are_never_confused():
     def define(module):
-        return type("Twin", (optim.SGD,), {"__module__": module})
+        return type("Namesake", (optim.SGD,), {"__module__": module})
 
     first = define("first")
     saved_while_alone, second = first().get_config(), define("second")

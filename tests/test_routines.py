@@ -10,7 +10,7 @@ from hypothesis import given, settings, strategies as st
 
 from fusestep.kernels.common.records import Int32, Object, Pointer, Record, UInt8, record
 from fusestep.kernels.compiler import routines
-from fusestep.kernels.compiler.routines import entry, inlined, routine
+from fusestep.kernels.compiler.routines import entry_point, inlined, routine
 from support.processes import python
 
 LIMIT = 1000
@@ -45,7 +45,7 @@ def medley(a: int, b: int, x: float) -> int:
 
 @given(st.integers(-500, 500), st.integers(0, 500), st.floats())
 def test_control_flow_and_arithmetic(a, b, x):
-    assert entry(medley)(a, b, x) == medley(a, b, x)
+    assert entry_point(medley)(a, b, x) == medley(a, b, x)
 
 
 @routine
@@ -64,7 +64,7 @@ def operators(which: int, a: int, b: int) -> int:
 @given(st.integers(0, 4), st.integers(-100, 100) | st.just(0), st.integers(-100, 100) | st.just(0))
 @settings(max_examples=500)
 def test_operators_on_numbers_of_either_sign(which, a, b):
-    assert entry(operators)(which, a, b) == operators(which, a, b)
+    assert entry_point(operators)(which, a, b) == operators(which, a, b)
 
 
 @routine
@@ -103,11 +103,11 @@ def shuffle(outer: Outer) -> int:
 
 
 def test_records_have_the_layout_of_ctypes():
-    cells = (ctypes.c_int32 * 3)(1, 2, 3)
-    outer = Outer(inner=Inner(200, -6), elsewhere=ctypes.addressof(cells))
+    words = (ctypes.c_int32 * 3)(1, 2, 3)
+    outer = Outer(inner=Inner(200, -6), elsewhere=ctypes.addressof(words))
     outer.items[0].signed = -1
-    assert entry(shuffle)(ctypes.addressof(outer)) == 199
-    assert (outer.items[2].real, outer.items[1].small, list(cells)) == (-1.5, 44, [1, -6, 3])
+    assert entry_point(shuffle)(ctypes.addressof(outer)) == 199
+    assert (outer.items[2].real, outer.items[1].small, list(words)) == (-1.5, 44, [1, -6, 3])
 
 
 @routine
@@ -123,13 +123,13 @@ def test_python_is_called_and_may_raise():
 
     host, reply = Host(), 10**15
     host.replies, references = [None, reply], sys.getrefcount(reply)
-    assert (entry(ask)(host, 3), entry(ask)(host, 2)) == (reply + 3, 2)
+    assert (entry_point(ask)(host, 3), entry_point(ask)(host, 2)) == (reply + 3, 2)
     assert sys.getrefcount(reply) == references - 1  # That of the list has gone.
     with pytest.raises(IndexError):
-        entry(ask)(host, 3)
+        entry_point(ask)(host, 3)
     host.replies = [0.5]
     with pytest.raises(TypeError, match="float"):
-        entry(ask)(host, 0)
+        entry_point(ask)(host, 0)
 
 
 @routine
@@ -207,7 +207,7 @@ def from_the_end(a: Pointer[int]) -> int:
 )
 def test_what_would_differ_from_python_is_refused_with_its_place(function, lines_down, cause):
     with pytest.raises(SyntaxError, match=cause) as error:
-        entry(function)
+        entry_point(function)
     assert (error.value.filename, error.value.lineno) == (
         __file__,
         function.__code__.co_firstlineno + lines_down,

@@ -12,7 +12,7 @@ from support.algorithms import ALGORITHMS, where
 
 torch = pytest.importorskip("torch")
 
-from fusestep.optim import torch as twins  # noqa: E402
+from fusestep.optim import torch as drop_ins  # noqa: E402
 from support.torch_runs import (  # noqa: E402
     advance,
     assert_alike,
@@ -34,8 +34,8 @@ def muon_at_full_precision(request, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
 
 
-def test_the_table_names_every_twin_and_those_that_torch_has():
-    assert ALGORITHMS.keys() == set(twins.__all__) - {"adapt"}
+def test_the_table_names_every_torch_class_and_those_that_torch_has():
+    assert ALGORITHMS.keys() == set(drop_ins.__all__) - {"adapt"}
     assert [name for name in ALGORITHMS if hasattr(torch.optim, name)] == TORCHS
 
 
@@ -48,7 +48,7 @@ def test_every_configuration_in_torchs_own_table(name, dtype):
     (info,) = [info for info in table.optim_db if info.optim_cls.__name__ == name]
     if dtype.is_complex and not info.supports_complex:
         with pytest.raises(TypeError, match="works on real matrices"):
-            advance(getattr(twins, name)(parameters(dtype, name)), [0])
+            advance(getattr(drop_ins, name)(parameters(dtype, name)), [0])
         return
     configs = [own.kwargs for own in info.optim_inputs_func(device="cpu", dtype=dtype)]
     everyway = table._get_optim_inputs_including_global_cliquey_kwargs(
@@ -56,7 +56,7 @@ def test_every_configuration_in_torchs_own_table(name, dtype):
     )
     assert len(configs) >= 4
     for options in configs + [own.kwargs for own in everyway]:
-        ours = advance(getattr(twins, name)(parameters(dtype, name), **options), range(8))
+        ours = advance(getattr(drop_ins, name)(parameters(dtype, name), **options), range(8))
         plain = {key: value for key, value in options.items() if key not in ("foreach", "fused")}
         theirs = advance(getattr(torch.optim, name)(parameters(dtype, name), **plain), range(8))
         has_tensors = any(map(torch.is_tensor, torch.utils._pytree.tree_leaves(options)))
@@ -65,21 +65,21 @@ def test_every_configuration_in_torchs_own_table(name, dtype):
 
 @pytest.mark.parametrize("name", TORCHS)
 def test_the_arguments_and_groups_are_torchs(name):
-    ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (twins, torch.optim))
+    ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (drop_ins, torch.optim))
     assert [(p.name, p.kind, p.default) for p in ours.values()][: len(theirs)] == [
         (p.name, p.kind, p.default) for p in theirs.values()
     ]
     assert "clip_norm" in ours
     groups = [
         getattr(module, name)(parameters(name=name)).state_dict()["param_groups"]
-        for module in (twins, torch.optim)
+        for module in (drop_ins, torch.optim)
     ]
     assert groups[0] == groups[1]
 
 
 def test_a_tensor_with_a_gradient_is_stepped_even_if_frozen():
     params = [one().requires_grad_(False), torch.ones(1, dtype=torch.int8)]
-    twins.SGD(params, 0.25).step()
+    drop_ins.SGD(params, 0.25).step()
     assert params[0].item() == 0.75
 
 
@@ -88,7 +88,7 @@ def test_a_run_moves_to_torchs_class_and_back(name):
     options = {"lr": 0.1} | ({"momentum": 0.5, "dampening": 0.5} if name == "SGD" else {})
     params = parameters(name=name)
     opt = advance(getattr(torch.optim, name)(params, **options), range(1))
-    for turn, module in enumerate((twins, torch.optim, twins)):
+    for turn, module in enumerate((drop_ins, torch.optim, drop_ins)):
         saved, opt = through_a_file(opt.state_dict()), getattr(module, name)(params)
         opt.load_state_dict(saved)
         advance(opt, range(1 + 2 * turn, 3 + 2 * turn))
@@ -100,19 +100,19 @@ def test_a_run_moves_to_torchs_class_and_back(name):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_twin_has_the_bits_of_its_class(name):
+def test_a_torch_class_has_the_bits_of_its_plain_class(name):
     options = {"lr": 0.1, "clip_norm": 1, "ema": 0.5, "accumulate": 2, "bounds": (-1, 1), "weight_decay": 0.1}
-    twin, core, params = (
-        getattr(twins, name)(parameters(name=name), **options),
+    drop_in, core, params = (
+        getattr(drop_ins, name)(parameters(name=name), **options),
         getattr(optim, name)(**options),
         parameters(name=name),
     )
     for step in range(6):
-        result = core.step([params], [[p.grad for p in params_of(advance(twin, [step]))]])
-        assert (twin.result.applied, twin.result.grad_norms) == (result.applied, result.grad_norms)
-    with twin.averaged(), core.averaged([params]):
-        torch.testing.assert_close(params_of(twin), params, rtol=0, atol=0)
-    torch.testing.assert_close(params_of(twin), params, rtol=0, atol=0)
+        result = core.step([params], [[p.grad for p in params_of(advance(drop_in, [step]))]])
+        assert (drop_in.result.applied, drop_in.result.grad_norms) == (result.applied, result.grad_norms)
+    with drop_in.averaged(), core.averaged([params]):
+        torch.testing.assert_close(params_of(drop_in), params, rtol=0, atol=0)
+    torch.testing.assert_close(params_of(drop_in), params, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad"])
@@ -127,23 +127,23 @@ def test_sparse_gradients(name):
             opt.step()
         return opt
 
-    assert_alike(run(twins), run(torch.optim))
+    assert_alike(run(drop_ins), run(torch.optim))
 
 
 def test_what_cannot_be_done_is_refused_when_it_is_made():
     first, second, _ = parameters()
     for make, message in (
-        (lambda: twins.Adam([first], differentiable=True), "differentiable=True needs torch's own class"),
-        (lambda: twins.Adam([first], groups={}), "pass param groups"),
-        (lambda: twins.Adam([first], weight_decya=1), "did you mean 'weight_decay'"),
-        (lambda: twins.Adam([{"params": first, "eps": -1}]), "eps must be"),
-        (lambda: twins.SGD([{"params": first, "nesterov": True}]), "nesterov"),
+        (lambda: drop_ins.Adam([first], differentiable=True), "differentiable=True needs torch's own class"),
+        (lambda: drop_ins.Adam([first], groups={}), "pass param groups"),
+        (lambda: drop_ins.Adam([first], weight_decya=1), "did you mean 'weight_decay'"),
+        (lambda: drop_ins.Adam([{"params": first, "eps": -1}]), "eps must be"),
+        (lambda: drop_ins.SGD([{"params": first, "nesterov": True}]), "nesterov"),
         (
-            lambda: twins.Adam([{"params": first}, {"params": second, "clip_norm": 1}]),
+            lambda: drop_ins.Adam([{"params": first}, {"params": second, "clip_norm": 1}]),
             "clip_norm applies to the whole",
         ),
-        (lambda: twins.adapt(torch.optim.Adam), "subclass of fusestep.optim.Optimizer"),
-        (lambda: twins.adapt(type("Mine", (optim.Adam,), {"step": None})), "step of its own"),
+        (lambda: drop_ins.adapt(torch.optim.Adam), "subclass of fusestep.optim.Optimizer"),
+        (lambda: drop_ins.adapt(type("Mine", (optim.Adam,), {"step": None})), "step of its own"),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             make()
@@ -162,7 +162,7 @@ def test_on_the_emulated_gpu(driver, monkeypatch, options):
 
     monkeypatch.setattr(torch, "empty_strided", empty_strided)
     param, expected = as_torch(gpu.full((2, 3), 1)), np.ones((2, 3), "f4")
-    opt, core = twins.NAdam([param], 0.1, **options), optim.NAdam(0.1, **options)
+    opt, core = drop_ins.NAdam([param], 0.1, **options), optim.NAdam(0.1, **options)
     for step in range(3):
         param.grad = grad = as_torch(gpu.full((2, 3), step + 1))
         driver.calls.clear()

@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 from torch.optim import lr_scheduler  # noqa: E402
 from torch.optim.optimizer import register_optimizer_step_pre_hook  # noqa: E402
 
-from fusestep.optim import torch as twins  # noqa: E402
+from fusestep.optim import torch as drop_ins  # noqa: E402
 from support.torch_runs import (  # noqa: E402
     advance,
     assert_alike,
@@ -63,11 +63,11 @@ def test_every_scheduler(kind, name, rate):
         opt = getattr(module, name)([{"params": first}, {"params": rest, "lr": rate(0.02)}], rate(0.05))
         return advance(opt, range(9), scheduler_for(opt, kind))
 
-    assert_alike(run(twins), run(torch.optim), tolerance_of(name))
+    assert_alike(run(drop_ins), run(torch.optim), tolerance_of(name))
 
 
 def test_a_scheduler_costs_no_plan():
-    opt = twins.AdamW(parameters())
+    opt = drop_ins.AdamW(parameters())
     scheduler = scheduler_for(opt, "OneCycleLR")
     advance(opt, range(3), scheduler)
     with lessons() as learnt, mock.patch("fusestep.optim.stepper.Stepper.assign") as assign:
@@ -77,7 +77,7 @@ def test_a_scheduler_costs_no_plan():
 
 def test_a_closure_runs_once_first_and_with_gradients():
     param = one()
-    opt = twins.SGD([param], 0.1)
+    opt = drop_ins.SGD([param], 0.1)
 
     def closure():
         opt.zero_grad()
@@ -90,7 +90,7 @@ def test_a_closure_runs_once_first_and_with_gradients():
 
 
 def test_hooks():
-    opt, calls = twins.Adam(parameters(torch.bfloat16)), []
+    opt, calls = drop_ins.Adam(parameters(torch.bfloat16)), []
     for kind in ("step", "state_dict", "load_state_dict"):
         for when in ("pre", "post"):
             getattr(opt, f"register_{kind}_{when}_hook")(
@@ -104,23 +104,23 @@ def test_hooks():
 
 
 def test_a_subclass_runs_each_hook_once_and_the_profiler_sees_the_step():
-    class Mine(twins.SGD):
+    class Mine(drop_ins.SGD):
         def step(self, closure=None):
             return super().step(closure)
 
-    for cls in (Mine, twins.SGD):
+    for cls in (Mine, drop_ins.SGD):
         with register_optimizer_step_pre_hook(hook := mock.Mock(return_value=None)):
             cls([one()]).step()
         assert hook.call_count == 1
     with torch.profiler.profile(acc_events=True) as profile:
-        twins.SGD([one()]).step()
+        drop_ins.SGD([one()]).step()
     assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
 
 
 @pytest.mark.parametrize("options", [{}, {"clip_norm": 1}, {"accumulate": 2}])
 @pytest.mark.parametrize("unscales", [False, True])
 def test_a_grad_scaler_hands_over_its_scale(unscales, options):
-    opt, plain = (twins.Adam(parameters(torch.float32), 0.1, eps=1, **options) for _ in range(2))
+    opt, plain = (drop_ins.Adam(parameters(torch.float32), 0.1, eps=1, **options) for _ in range(2))
     scaler = torch.amp.GradScaler("cpu", init_scale=8, growth_interval=2)
     for step in range(7):
         for own in (opt, plain):
@@ -143,7 +143,7 @@ def test_a_grad_scaler_hands_over_its_scale(unscales, options):
 
 
 def test_under_torch_compile_the_step_runs_eagerly():
-    opt = twins.SGD([param := one()], 0.25, momentum=0.5)
+    opt = drop_ins.SGD([param := one()], 0.25, momentum=0.5)
     torch.compile(opt.step, backend="eager")()
     torch.compile(lambda: (param.grad.mul_(2), opt.step()), backend="eager")()
     assert param.item() == 1 - 0.25 - 0.25 * 2.5

@@ -11,13 +11,13 @@ from support import adabelief
 
 torch = pytest.importorskip("torch")
 
-from fusestep.optim import torch as twins  # noqa: E402
+from fusestep.optim import torch as drop_ins  # noqa: E402
 from support.torch_runs import advance, assert_alike, one, parameters, params_of, through_a_file, tolerance_of  # noqa: E402
 
 
 def test_groups_are_live_after_loading():
     param = one()
-    first, second = (twins.AdamW([param], lr, weight_decay=0) for lr in (0.1, 0.5))
+    first, second = (drop_ins.AdamW([param], lr, weight_decay=0) for lr in (0.1, 0.5))
     first.step()
     second.load_state_dict(first.state_dict())
     assert second.param_groups[0]["lr"] == 0.1
@@ -46,7 +46,7 @@ def test_any_option_in_a_group_may_be_edited():
         opt.param_groups = [group | {"eps": 0.5}]
         return advance(opt, [6])
 
-    assert_alike(run(twins), run(torch.optim))
+    assert_alike(run(drop_ins), run(torch.optim))
 
 
 @pytest.mark.parametrize("name", ["Adam", "NAdam", "SGD"])
@@ -75,7 +75,7 @@ def test_the_state_and_the_parameters_may_be_edited(name):
         opt.state.clear()
         return snapshot, advance(opt, [8])
 
-    for ours, theirs in zip(run(twins), run(torch.optim), strict=True):
+    for ours, theirs in zip(run(drop_ins), run(torch.optim), strict=True):
         assert_alike(ours, theirs, tolerance_of(name))
 
 
@@ -98,7 +98,7 @@ WAYS = {"pickle": lambda opt: pickle.loads(pickle.dumps(opt)), "deepcopy": copy.
 @pytest.mark.parametrize("features", FEATURES)
 @pytest.mark.parametrize("name", ["AdamW", "NAdam", "SGD", "AdaBelief", "Adafactor", "Prodigy"])
 def test_a_bfloat16_run_resumes_to_the_same_bits(name, features, way):
-    cls = twins.adapt(getattr(optim, name, adabelief.AdaBelief))
+    cls = drop_ins.adapt(getattr(optim, name, adabelief.AdaBelief))
     straight = advance(cls(parameters(torch.bfloat16), **FEATURES[features]), range(9))
     opt = cls(parameters(torch.bfloat16), **FEATURES[features])
     for step in range(9):
@@ -111,14 +111,14 @@ def test_a_bfloat16_run_resumes_to_the_same_bits(name, features, way):
 
 
 def test_prodigys_step_size_can_be_read():
-    opt = twins.Prodigy(parameters(), d0=0.01)
-    assert opt.d == 0.01 and not hasattr(twins.Adam(parameters()), "d")
+    opt = drop_ins.Prodigy(parameters(), d0=0.01)
+    assert opt.d == 0.01 and not hasattr(drop_ins.Adam(parameters()), "d")
     assert advance(opt, [1] * 9).d == float(opt.state[params_of(opt)[0]]["d"]) > 0.01
 
 
 def test_bfloat16_state_from_torchs_class_and_a_residual_that_it_spoiled():
     params = parameters(torch.bfloat16)
-    ours, theirs = advance(twins.Adam(params), range(2)), torch.optim.Adam(params)
+    ours, theirs = advance(drop_ins.Adam(params), range(2)), torch.optim.Adam(params)
     assert {own.dtype for own in ours.state[params[0]].values()} == {torch.float32, torch.int16}
     theirs.load_state_dict(through_a_file(ours.state_dict()))
     ours.load_state_dict(through_a_file(advance(theirs, [2]).state_dict()))
@@ -127,15 +127,15 @@ def test_bfloat16_state_from_torchs_class_and_a_residual_that_it_spoiled():
 
 
 def test_our_options_outlast_a_state_dict_of_torchs():
-    opt = twins.AdamW([param := one(grad=10)], 1, clip_norm=1)
+    opt = drop_ins.AdamW([param := one(grad=10)], 1, clip_norm=1)
     opt.load_state_dict(torch.optim.Adam([param], 0.1, weight_decay=0.5).state_dict())
     opt.step()
     assert opt.state[param]["exp_avg"].item() == pytest.approx(0.1) and param.item() == pytest.approx(0.85)
 
 
 def test_a_refusal_changes_nothing():
-    opt = advance(twins.Adam(parameters()), range(2))
-    other_shapes = advance(twins.Adam(parameters()[::-1], 0.5), [1]).state_dict()
+    opt = advance(drop_ins.Adam(parameters()), range(2))
+    other_shapes = advance(drop_ins.Adam(parameters()[::-1], 0.5), [1]).state_dict()
     other_kind = advance(torch.optim.Adamax(parameters(), 0.5), [1]).state_dict()
     before = copy.deepcopy(opt)
     for saved, message in ((other_shapes, "has shape"), (other_kind, "another optimizer's")):
@@ -151,21 +151,21 @@ def test_a_refusal_changes_nothing():
 
 
 def test_state_that_is_moved_or_dropped_is_freed_at_once():
-    opt, twin = (advance(twins.Adam(parameters()), range(1, 3)) for _ in range(2))
+    opt, drop_in = (advance(drop_ins.Adam(parameters()), range(1, 3)) for _ in range(2))
     first, second, _ = params_of(opt)
     alive = [
         weakref.ref(own) for own in (opt.state[first]["exp_avg"], opt.state[second]["exp_avg"], first.grad)
     ]
     moved, opt.state[first]["exp_avg"] = opt.state[first]["exp_avg"].clone(), None
-    del opt.state[second], twin.state[params_of(twin)[1]]
+    del opt.state[second], drop_in.state[params_of(drop_in)[1]]
     opt.zero_grad()
     assert [ref() for ref in alive] == [None] * 3
     opt.state[first]["exp_avg"] = moved
-    assert_alike(advance(opt, [4]), advance(twin, [4]), tolerance=0)
+    assert_alike(advance(opt, [4]), advance(drop_in, [4]), tolerance=0)
 
 
 def test_a_parameter_can_still_be_swapped():
-    opt = twins.Adam([param := one()])
+    opt = drop_ins.Adam([param := one()])
     opt.step()
     torch.utils.swap_tensors(param, one(5))  # As `model.to` may do. It refuses a tensor that has any.
     opt.step()

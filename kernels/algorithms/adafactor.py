@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..definition import Margin, Options, Progress, State, Unfactored
+from ..definition import FactoredMoment, Options, Progress, State, Unfactored
 from ..sums import Factored
 from .epsilon import under_root
 
@@ -68,8 +68,8 @@ def check(o: Options) -> None:
     rule,
     slots={
         "variance": Unfactored(squared=True),
-        "row_var": Margin(axis=-1, wide=True),
-        "col_var": Margin(axis=-2, wide=True),
+        "row_var": FactoredMoment(axis=-1, wide=True),
+        "col_var": FactoredMoment(axis=-2, wide=True),
     },
     check=check,
     sums=Factored(terms, 2, fold=fold, derive=reciprocal),

@@ -14,15 +14,15 @@ from ..common import checks
 from ..common.counts import Counts
 from ..common.records import Table, address_of
 from ..common.work import FIRST_SLOT
-from ..compiler.routines import entry
+from ..compiler.routines import entry_point
 from ..definition import Algorithm, Options
 from ..dispatch.containers import lists_buffers
 from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.tables import Template
+from ..dispatch.tables import KernelSpec
 from ..formats.noise import tensor_key
 from ..native import arguments
-from ..native.arguments import FIRST_BUFFER, Call, CallerCalls, Option, Range
-from ..native.keep_alive import Held
+from ..native.arguments import FIRST_BUFFER, CallerCalls, KernelCall, Option, Range
+from ..native.keep_alive import KeepAlive
 
 
 def _reserve(dispatcher: Dispatcher, counts: Counts, tensors: int) -> None:
@@ -32,9 +32,9 @@ def _reserve(dispatcher: Dispatcher, counts: Counts, tensors: int) -> None:
     tables.reserve(tensors)
     for index in range(known, len(tables.tensors)):
         tensor = tables.tensors[index]
-        tensor.ready, tensor.counter, tensor.noise_key = True, index * width, tensor_key(index)
+        tensor.ready, tensor.count_offset, tensor.noise_key = True, index * width, tensor_key(index)
     counts.reserve(len(tables.tensors) * width)
-    tables.parts[0].work.ledger = counts.address
+    tables.parts[0].work.counters = counts.address
 
 
 class Caller:
@@ -65,14 +65,14 @@ class Caller:
             state = self._idle.pop()
         except IndexError:
             state = _CallState(self)
-        held = Held()
-        if not state.run(state.address, held, given):
+        keep_alive = KeepAlive()
+        if not state.run(state.address, keep_alive, given):
             carried = state.take_carried(given[-1], self._needs_carried) if self.algorithm.carries else None
-            state.dispatcher.choose_streams(held, given[arguments.STREAM])
-            state.dispatcher.run(held)
+            state.dispatcher.choose_streams(keep_alive, given[arguments.STREAM])
+            state.dispatcher.run(keep_alive)
             if carried is not None:
-                carried[...] = state.counts.rows()[: state.frame.leaf_count, 1:].reshape(carried.shape)
-        if not state.dispatcher.is_worn:
+                carried[...] = state.counts.rows()[: state.context.leaf_count, 1:].reshape(carried.shape)
+        if not state.dispatcher.is_stale:
             self._idle.append(state)
 
 
@@ -84,30 +84,30 @@ class _CallState(CallerCalls):
         self._caller, self._algorithm = caller, algorithm
         self._places, self._names = coefficients.places(algorithm), list(caller.checks)
         self._options, self._ranges = Table(Option), list[Any]()
-        self._call = Call(buffer_count=len(caller.buffers), option_count=len(caller.checks))
+        self._call = KernelCall(buffer_count=len(caller.buffers), option_count=len(caller.checks))
         self._call.options = self._options.reserve(len(caller.checks))
-        self._call.zero_grads_cell = self._places["zero_grads"].first
+        self._call.zero_grads_word = self._places["zero_grads"].first
         for number, name in enumerate(caller.checks):
             self._options[number] = self._describe(name)
         self.counts = Counts(len(algorithm.carries))
         self.dispatcher = Dispatcher([algorithm], self.counts)
-        self._tables, self.frame, options = (
+        self._tables, self.context, options = (
             self.dispatcher.tables,
-            self.dispatcher.tables.frame,
+            self.dispatcher.tables.context,
             self.dispatcher.options(0),
         )
         self._tables.argument_names = ("param", "grad")
         group = options.add_group()
         self._row = options.rows[group]
-        self._call.frame, self._call.python = address_of(self.frame), id(self)  # type: ignore[assignment]
-        self._template = Template()
+        self._call.context, self._call.python = address_of(self.context), id(self)  # type: ignore[assignment]
+        self._spec = KernelSpec()
         self._approved: dict[str, Any] = {}  # Keeps alive what `Option.approved` points to.
         self._checked: dict[str, Any] = {}  # the options that are not in the row
         self._absent: list[str] = []
         self._listing: dict[type, bool] = {}
         self._call.listing = id(self._listing)
         self.reserve(1)
-        self.address, self.run = int(address_of(self._call)), entry(arguments.run)
+        self.address, self.run = int(address_of(self._call)), entry_point(arguments.run)
 
     def reserve(self, tensors: int) -> None:
         _reserve(self.dispatcher, self.counts, tensors)
@@ -121,14 +121,14 @@ class _CallState(CallerCalls):
             ranges[number] = Range(part.least, part.greatest, if_none, isinstance(part, checks.Flag))
         self._ranges.append(ranges)
         return Option(
-            cell=self._places[name].first if name in self._places else -1,
+            word=self._places[name].first if name in self._places else -1,
             parts=address_of(ranges),
             part_count=len(ranges),
             is_tuple=isinstance(check, checks.Numbers),
             is_interval=isinstance(check, checks.Interval),
             sets_flag=bool(common and common.flag),
             is_optional=bool(common and common.default is None),
-            unless_cell=self._places[common.unless].first if common and common.unless else -1,
+            unless_word=self._places[common.unless].first if common and common.unless else -1,
         )
 
     def take_option(self, number: int, value: Any) -> None:
@@ -143,7 +143,7 @@ class _CallState(CallerCalls):
         else:
             self._options[number].approved = 0
 
-    def take_template(self, given: tuple[Any, ...]) -> None:
+    def take_spec(self, given: tuple[Any, ...]) -> None:
         caller, row, all_slots, step = self._caller, self._row, self._algorithm.slots, given[arguments.STEP]
         common = dict(zip(caller.common, given[FIRST_BUFFER + len(caller.buffers) :], strict=False))
         buffers = zip(caller.buffers, given[FIRST_BUFFER:], strict=False)
@@ -151,18 +151,18 @@ class _CallState(CallerCalls):
             name for place, (name, value) in enumerate(buffers) if value is not None or place < FIRST_SLOT
         ]
         slots = tuple([name for name in all_slots if name in names])
-        self._template = Template(
+        self._spec = KernelSpec(
             slots,
             self._checked["rounding"],
             hyperparams.flags_for(common),
             self._checked["dtype"],
             step is not None,
         )
-        if self._template.flags.ema != ("ema" in names and "ema" in self._algorithm.features):
+        if self._spec.flags.ema != ("ema" in names and "ema" in self._algorithm.features):
             raise ValueError(
                 "ema and ema_decay go together: a buffer that starts as param's copy, and its decay"
             )
-        if "residual" in names and self._template.rounding != "compensated":
+        if "residual" in names and self._spec.rounding != "compensated":
             raise ValueError('residual is only used with rounding="compensated"')
         for name, slot in all_slots.items():
             if (
@@ -175,7 +175,7 @@ class _CallState(CallerCalls):
         self._call.has_checks = bool(
             self._algorithm.check or depends_on_options or (step is None and caller.needs_step)
         )
-        self._call.template = self._tables.template_number(self._template)
+        self._call.spec = self._tables.spec_number(self._spec)
 
     def check_options(self) -> None:
         algorithm, caller = self._algorithm, self._caller
@@ -185,15 +185,15 @@ class _CallState(CallerCalls):
         for name in self._absent:
             if not (when := algorithm.slots[name].when) or getattr(chosen, when):
                 raise ValueError(f"{when or algorithm.name} needs the buffer {name}")
-        if not self._template.has_step and (
+        if not self._spec.has_step and (
             caller.always_needs_step
-            or self._template.rounding == "stochastic"
+            or self._spec.rounding == "stochastic"
             or (caller.needs_step and caller.needs_step(chosen))
         ):
             raise TypeError(f"{algorithm.name} needs step= (counted from 1) with these options")
 
     def take_steps(self, step: Any) -> None:
-        count = self.frame.leaf_count
+        count = self.context.leaf_count
         if not (isinstance(step, Sequence) or np.ndim(step)):
             steps = [checks.count("step", step, 1)] * count
         elif len(steps := [checks.count("step", one, 1) for one in step]) != count:
@@ -201,8 +201,8 @@ class _CallState(CallerCalls):
         self.counts.rows()[:count, 0] = np.subtract(steps, 1)
 
     def take_carried(self, given: Any, is_needed: bool) -> Any:
-        count, rows = self.frame.leaf_count, self.counts.rows()
-        shape = (count, self.counts.carried) if self.frame.listed else (self.counts.carried,)
+        count, rows = self.context.leaf_count, self.counts.rows()
+        shape = (count, self.counts.carried) if self.context.listed else (self.counts.carried,)
         given = self._algorithm.checked_carried(given, shape, is_needed)
         rows[:count, 1:], rows[count:] = math.nan if given is None else given, 0
         return given
@@ -225,21 +225,21 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
 
     No intermediate overflows, and the result is the same for any number of threads. On a GPU this waits.
     """
-    template = Template(untyped=hyperparams.BY_NAME["dtype"].check("dtype", dtype))
+    spec = KernelSpec(untyped=hyperparams.BY_NAME["dtype"].check("dtype", dtype))
     try:
         dispatcher, counts = _idle_for_norms.pop()
     except IndexError:
         dispatcher = Dispatcher([None], counts := Counts())
         dispatcher.tables.argument_names = ("grads", "grads")
-        dispatcher.tables.frame.reads_only = dispatcher.tables.frame.skips_none = True
-    dispatcher.tables.frame.listed = is_list = lists_buffers(grads)
-    held, grads = Held(), tuple(grads) if is_list else (grads,)
+        dispatcher.tables.context.reads_only = dispatcher.tables.context.skips_none = True
+    dispatcher.tables.context.listed = is_list = lists_buffers(grads)
+    keep_alive, grads = KeepAlive(), tuple(grads) if is_list else (grads,)
     _reserve(dispatcher, counts, len(grads) or 1)
-    entry(arguments.take_gradients)(
-        dispatcher.address, held, grads, dispatcher.tables.template_number(template)
+    entry_point(arguments.take_gradients)(
+        dispatcher.address, keep_alive, grads, dispatcher.tables.spec_number(spec)
     )
-    dispatcher.choose_streams(held, stream)
+    dispatcher.choose_streams(keep_alive, stream)
     norm = norm_of(dispatcher.runner.measure())
-    if not dispatcher.is_worn:
+    if not dispatcher.is_stale:
         _idle_for_norms.append((dispatcher, counts))
     return norm

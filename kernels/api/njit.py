@@ -144,22 +144,22 @@ def _write_option(name: str, kind: Any, check: Check, row: list[Any], first: int
     lines, items = [], [(name, kind)]
     if isinstance(check, Numbers):
         count, is_tuple = len(check.parts), isinstance(kind, types.BaseTuple)
-        lines.append(f"if len({name}) != {count}: raise ValueError({f'{name} must be {check.form}'!r})")
+        lines.append(f"if len({name}) != {count}: raise ValueError({f'{name} must be {check.expected}'!r})")
         if is_tuple and len(kind) != count:
             return lines
         items = [(f"{name}[{k}]", kind[k] if is_tuple else kind) for k in range(count)]
-    for cell, ((item, item_kind), part) in enumerate(zip(items, check.parts, strict=True), first):
+    for word, ((item, item_kind), part) in enumerate(zip(items, check.parts, strict=True), first):
         if item_kind == types.none:
-            row[cell] = part.as_numbers(_checked_constant(name, None, part))
+            row[word] = part.as_numbers(_checked_constant(name, None, part))
             continue
         error = f"{'TypeError' if isinstance(part, Flag) else 'ValueError'}({f'{name} must {part.rule}'!r})"
         is_wrong = f"not {part.least} <= {item} <= {part.greatest}"
         if isinstance(part, Flag):
             is_wrong = f"{item} != 0 and {item} != 1"
-        row[cell] = f"np.float64({item})"
+        row[word] = f"np.float64({item})"
         if isinstance(item_kind, types.Optional) and part.if_none is not None:
             is_wrong = f"{item} is not None and {is_wrong}"
-            row[cell] = f"np.float64({part.if_none} if {item} is None else {item})"
+            row[word] = f"np.float64({part.if_none} if {item} is None else {item})"
         lines.append(f"if {is_wrong}: raise {error}")
     if isinstance(check, Interval):
         lines.append(f"if {row[first]} > {row[first + 1]}: raise ValueError({f'{name} must {check.rule}'!r})")

@@ -7,13 +7,13 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from ..backends.cpu.primitives import stack_cells
+from ..backends.cpu.primitives import stack_words
 from ..codegen import coefficients
 from ..codegen.element import Update
 from ..codegen.variant import Variant
-from ..common.records import CELL
+from ..common.records import WORD
 from ..common.work import GRAD
-from ..compiler.intrinsics import F64, I64, Builder, Compiled, Context, Value, cell, emits, float64s, jitable
+from ..compiler.intrinsics import F64, I64, Builder, Compiled, Context, Value, emits, float64s, jitable, word
 from ..compiler.snapshot import Snapshot
 from ..definition import Options
 from ..formats.noise import noise_key
@@ -54,24 +54,24 @@ def _inspector(kinds: Sequence[Any], zeroes: bool) -> Compiled:
 
     @emits(types.int64, types.Tuple(kinds))
     def inspect_arrays(context: Context, b: Builder, arrays: Value) -> Value:
-        views, verdict = _views(context, b, kinds, arrays), I64(_FINE)
+        views, decision = _views(context, b, kinds, arrays), I64(_FINE)
         starts, ends, repeats = zip(
             *(_span(b, *pair) for pair in zip(kinds, views, strict=True)), strict=True
         )
         for operand, repeated in enumerate(repeats):
             if operand != GRAD or zeroes:
-                verdict = b.select(repeated, I64(_BROADCAST), verdict)
+                decision = b.select(repeated, I64(_BROADCAST), decision)
         for one in range(len(views)):
             for other in range(one):
-                meet = b.and_(
+                register = b.and_(
                     b.icmp_signed("<", starts[one], ends[other]), b.icmp_signed("<", starts[other], ends[one])
                 )
-                verdict = b.select(meet, I64(_SHARED), verdict)
+                decision = b.select(register, I64(_SHARED), decision)
         for view in views[1:]:
             for axis in range(kinds[0].ndim):
                 sizes = (b.extract_value(view.shape, axis), b.extract_value(views[0].shape, axis))
-                verdict = b.select(b.icmp_signed("!=", *sizes), I64(_SHAPES_DIFFER), verdict)
-        return verdict
+                decision = b.select(b.icmp_signed("!=", *sizes), I64(_SHAPES_DIFFER), decision)
+        return decision
 
     return inspect_arrays
 
@@ -113,25 +113,25 @@ def compiled_step(
     update = Update(variant)
     read_constants, keeping = update.constants_reader(), update.run_updater()
     clearing = Update(variant._replace(zero_grads=True)).run_updater()
-    option_count, in_float64 = coefficients.option_cells(algorithm), variant.param == "float64"
+    option_count, in_float64 = coefficients.option_words(algorithm), variant.param == "float64"
     first_carried = coefficients.first_carried(algorithm)
     new_options, new_constants = (
-        stack_cells(option_count),
-        stack_cells(coefficients.constant_cells(algorithm)),
+        stack_words(option_count),
+        stack_words(coefficients.constant_words(algorithm)),
     )
 
     @emits(types.void, types.int64, types.UniTuple(types.float64, option_count))
     def store_options(context: Context, builder: Builder, address: Value, row: Value) -> None:
         for index in range(option_count):
-            builder.store(builder.extract_value(row, index), cell(builder, address, index, F64))
+            builder.store(builder.extract_value(row, index), word(builder, address, index, F64))
 
     def run(buffers: Any, row: Any, step: float, zero_grads: bool, carried: Any) -> None:
-        verdict = inspect_arrays(buffers)
-        if verdict == _SHAPES_DIFFER:
+        decision = inspect_arrays(buffers)
+        if decision == _SHAPES_DIFFER:
             raise ValueError("param, grad and state must have the same shape")
-        if verdict == _SHARED:
+        if decision == _SHARED:
             raise ValueError("param, grad and state must not share memory")
-        if verdict == _BROADCAST:
+        if decision == _BROADCAST:
             raise ValueError("an array that the step writes has elements that share memory; pass a copy")
         options, constant_row = new_options(), new_constants()
         store_options(options, row)
@@ -140,7 +140,7 @@ def compiled_step(
             if lacks_step(read_options(options)):
                 raise TypeError("these options need step= (counted from 1)")
             step = 1.0
-        tail = constant_row + first_carried * CELL
+        tail = constant_row + first_carried * WORD
         if carried is not None:
             for k in range(len(carried)):
                 float64s(tail)[k] = carried[k]

@@ -1,6 +1,6 @@
 """How many threads a step on the CPU may use."""
 
-from ..backends.cpu.pool import BOARD, MAX_THREADS, usable_cores as usable_cores
+from ..backends.cpu.pool import MAX_THREADS, POOL, usable_cores as usable_cores
 from ..common import checks
 
 
@@ -8,9 +8,9 @@ def set_num_threads(n: int) -> None:
     """Use at most `n` threads, the caller's included, for CPU steps. Results do not depend on `n`."""
     if not 1 <= (count := checks.integer("the number of threads", n)) <= MAX_THREADS:
         raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
-    BOARD.most_threads = count
+    POOL.most_threads = count
 
 
 def get_num_threads() -> int:
     """The most threads that a CPU step uses: at first, the number of cores this process may run on."""
-    return BOARD.most_threads
+    return POOL.most_threads

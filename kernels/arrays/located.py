@@ -53,8 +53,8 @@ def packed(layout: Layout) -> ctypes.Array[ctypes.c_int64]:
     head = PackedLayout(
         kind=dtype_code(layout.dtype) | flags, itemsize=layout.itemsize, ndim=len(layout.shape)
     )
-    cells = (*memoryview(bytes(head)).cast("q"), *layout.shape, *layout.strides)
-    return (ctypes.c_int64 * len(cells))(*cells)
+    words = (*memoryview(bytes(head)).cast("q"), *layout.shape, *layout.strides)
+    return (ctypes.c_int64 * len(words))(*words)
 
 
 class OwnArray:

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from ..codegen.decision import Squares
 from ..codegen.variant import Variant
-from ..common.counts import Counts, Receipt
-from ..common.work import Geometry, Reduction, Route, Work
+from ..common.counts import Counts, Readback
+from ..common.work import AxisMean, Geometry, Launch, Work
 from ..definition import Algorithm
 from ..formats.layout import Buffer, Layout
-from ..native.keep_alive import Held
+from ..native.keep_alive import KeepAlive
 
 
 class CompiledStep(NamedTuple):
@@ -35,16 +35,16 @@ class Backend(Protocol):
     def on_host(buffer: Buffer) -> NDArray[Any]:
         """A view if the host can read it, and else a copy, once the device has finished its work."""
 
-    def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
+    def compile_pass(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Launch:
         """Compile a pass: the update or the survey of a variant, or another over gradients of a dtype."""
 
-    def route_means(self, variant: Variant, axis_means: Sequence[Reduction]) -> Route:
+    def compile_means(self, variant: Variant, axis_means: Sequence[AxisMean]) -> Launch:
         """Compile the means that come before a survey."""
 
-    def choose_stream(self, held: Held, given: Any) -> None:
+    def choose_stream(self, keep_alive: KeepAlive, given: Any) -> None:
         """Choose where the next calls are queued, if this device has streams."""
 
-    def step(self, work: Work, counts: Counts) -> Receipt | None:
+    def step(self, work: Work, counts: Counts) -> Readback | None:
         """Every pass, and the counts, of a step that is all on this device, with no Python in between. A
         receipt if the host must wait to learn the verdict."""
 

@@ -24,12 +24,12 @@ from ..compiler.intrinsics import (
     Compiled,
     Context,
     Value,
-    cell,
     emit_call,
     emits,
     expanded,
     float64s,
     int64s,
+    word,
 )
 from ..definition import Algorithm, Options, Progress
 from ..formats.noise import key_of_step, noise_key
@@ -79,17 +79,17 @@ def default_row(algorithm: Algorithm) -> list[float]:
 
 def options_in(algorithm: Algorithm, row: Sequence[float]) -> Options:
     """Return the algorithm's own options, from a row."""
-    values, cell = list[Any](), LR
+    values, word = list[Any](), LR
     for default in algorithm.defaults.values():
         if type(default) is tuple:
-            values.append(tuple(row[cell : (cell := cell + len(default))]))
+            values.append(tuple(row[word : (word := word + len(default))]))
         else:
-            values.append(row[cell] != 0 if type(default) is bool else row[cell])
-            cell += 1
+            values.append(row[word] != 0 if type(default) is bool else row[word])
+            word += 1
     return algorithm.options_type._make(values)
 
 
-def option_cells(algorithm: Algorithm) -> int:
+def option_words(algorithm: Algorithm) -> int:
     return len(default_row(algorithm))
 
 
@@ -98,7 +98,7 @@ def first_carried(algorithm: Algorithm) -> int:
     return SCALE + SHARED + len(algorithm.sample_coefficients)
 
 
-def constant_cells(algorithm: Algorithm) -> int:
+def constant_words(algorithm: Algorithm) -> int:
     return first_carried(algorithm) + len(algorithm.carries)
 
 
@@ -113,7 +113,7 @@ def options_reader(sample: Options, first: int = LR) -> Compiled:
         def field(member: Any) -> Value:
             if isinstance(member, types.BaseTuple):
                 return context.make_tuple(builder, member, [field(item) for item in member])
-            number = builder.load(cell(builder, row, next(positions), F64))
+            number = builder.load(word(builder, row, next(positions), F64))
             return context.cast(builder, number, types.float64, member)
 
         return field(kind)
@@ -126,19 +126,19 @@ def _store(builder: Builder, row: Value, first: int, values: Sequence[Value], in
         for branch, kind in zip(branches, (F64, F32), strict=True):
             with branch:
                 for index, value in enumerate(values, first):
-                    builder.store(builder.fptrunc(value, kind), cell(builder, row, index, kind))
+                    builder.store(builder.fptrunc(value, kind), word(builder, row, index, kind))
 
 
-def _cells_reader(count: int, absent: float, first: int = 0) -> Compiled:
+def _words_reader(count: int, absent: float, first: int = 0) -> Compiled:
     kind = types.BaseTuple.from_types([types.float64] * count)
 
     @emits(kind, types.int64)
     def read(context: Context, b: Builder, address: Value) -> Value:
-        cells = [cgutils.alloca_once_value(b, F64(absent)) for _ in range(count)]
+        words = [cgutils.alloca_once_value(b, F64(absent)) for _ in range(count)]
         with b.if_then(cgutils.is_true(b, address)):
-            for index, own in enumerate(cells, first):
-                b.store(b.load(cell(b, address, index, F64)), own)
-        return context.make_tuple(b, kind, [*map(b.load, cells)])
+            for index, own in enumerate(words, first):
+                b.store(b.load(word(b, address, index, F64)), own)
+        return context.make_tuple(b, kind, [*map(b.load, words)])
 
     return read
 
@@ -155,11 +155,11 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
 
     first, decays = algorithm.first_progress, algorithm.decays
     read_carried, read_sums = (
-        _cells_reader(len(carried_places), math.nan),
-        _cells_reader(len(first.sums), 0.0),
+        _words_reader(len(carried_places), math.nan),
+        _words_reader(len(first.sums), 0.0),
     )
-    read_size, read_totals = _cells_reader(1, 0.0, MAX_SUMS), _cells_reader(len(first.totals), 0.0)
-    read_peaks = _cells_reader(len(first.peaks), math.nan, len(first.totals))
+    read_size, read_totals = _words_reader(1, 0.0, MAX_SUMS), _words_reader(len(first.totals), 0.0)
+    read_peaks = _words_reader(len(first.peaks), math.nan, len(first.totals))
 
     @emits(
         types.void,
@@ -179,7 +179,7 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
             values.append(context.cast(b, b.extract_value(result, index), kind, types.float64))
         _store(b, row, SCALE, values, b.extract_value(at, Progress._fields.index("in_float64")))
         for index, place in enumerate(carried_places, first_carried(algorithm)):
-            b.store(values[SHARED + place], cell(b, row, index, F64))
+            b.store(values[SHARED + place], word(b, row, index, F64))
 
     def fill(
         options: int,

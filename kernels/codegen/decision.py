@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..common.work import ALWAYS, IF_MAGNIFIED, Ledger
+from ..common.work import ALWAYS, IF_MAGNIFIED, StepCounters
 from ..compiler.intrinsics import jitable
 
 # A sum of squares is kept three times: as it is, of the values times SHRINK, and of the values times
@@ -46,28 +46,28 @@ def norm_of(sums: Squares) -> float:
 
 
 @jitable
-def decide(ledger: Ledger, sums: Squares, overflows: int, clip_norm: float, weight: float) -> None:
+def decide(counters: StepCounters, sums: Squares, overflows: int, clip_norm: float, weight: float) -> None:
     """Record the verdict and move the loss scale. The step is counted by whoever applies it."""
     root, unit = root_and_unit(sums)
-    factor = ledger.unscale = weight / ledger.loss_scale
+    factor = counters.unscale = weight / counters.loss_scale
     norm = root * factor * unit
     if norm > clip_norm:
-        factor = clip_norm / (root + ledger.clip_eps / factor / unit) / unit
-    ledger.norm, ledger.factor = norm, factor
-    may_magnify = ledger.loss_scale < 1 or ledger.backoff < 1
+        factor = clip_norm / (root + counters.clip_eps / factor / unit) / unit
+    counters.norm, counters.factor = norm, factor
+    may_magnify = counters.loss_scale < 1 or counters.backoff < 1
     at_risk = overflows == ALWAYS or (overflows == IF_MAGNIFIED and may_magnify)
     if root < math.inf and not (at_risk and root * factor * unit > _LARGEST_FLOAT32):
-        ledger.applied, ledger.skips_in_a_row = 1, 0.0
-        ledger.good_steps += 1
-        if ledger.good_steps >= ledger.interval:
-            ledger.good_steps = 0.0
-            if ledger.loss_scale < _HIGHEST_SCALE:
-                ledger.loss_scale *= ledger.growth
+        counters.applied, counters.skips_in_a_row = 1, 0.0
+        counters.good_steps += 1
+        if counters.good_steps >= counters.interval:
+            counters.good_steps = 0.0
+            if counters.loss_scale < _HIGHEST_SCALE:
+                counters.loss_scale *= counters.growth
     else:
-        ledger.applied, ledger.good_steps = 0, 0.0
-        ledger.skips_in_a_row += 1
-        if ledger.loss_scale > _LOWEST_SCALE:
-            ledger.loss_scale *= ledger.backoff
+        counters.applied, counters.good_steps = 0, 0.0
+        counters.skips_in_a_row += 1
+        if counters.loss_scale > _LOWEST_SCALE:
+            counters.loss_scale *= counters.backoff
 
 
 def add_sums(parts: Iterable[Sequence[float]]) -> Squares:

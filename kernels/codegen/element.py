@@ -24,12 +24,12 @@ from ..compiler.intrinsics import (
     Compiled,
     Context,
     Value,
-    cell,
     emit_call,
     emits,
     higher,
     raise_to,
     resolve_call,
+    word,
 )
 from ..definition import Maximum, Unfactored
 from ..formats.dtypes import compute_type
@@ -66,10 +66,10 @@ class Update:
         @emits(self.constants_type, types.int64, types.int64)
         def read(context: Context, b: Builder, row: Value, key: Value) -> Value:
             real = context.get_value_type(self._real)
-            values = [b.load(cell(b, row, coefficients.SCALE + k, real)) for k in range(self._count)]
+            values = [b.load(word(b, row, coefficients.SCALE + k, real)) for k in range(self._count)]
             wide = self._scale == types.float64
-            scale = b.load(cell(b, row, coefficients.SCALE_IN_FLOAT64, F64)) if wide else values[0]
-            key = b.add(key, b.load(cell(b, row, coefficients.NOISE_KEY, I64)))
+            scale = b.load(word(b, row, coefficients.SCALE_IN_FLOAT64, F64)) if wide else values[0]
+            key = b.add(key, b.load(word(b, row, coefficients.NOISE_KEY, I64)))
             packed = context.make_tuple(b, self.constants_type[2], values)
             return context.make_tuple(b, self.constants_type, (scale, key, packed))
 
@@ -94,7 +94,7 @@ class Update:
             noises = single(b, block, place) if lanes == 1 else []
             for lane in range(0, lanes - 1, 2):
                 noises += pair(b, block, b.add(b.add(block, spread(b, place)), spread(b, I32(lane))))
-            self.stores.mend(
+            self.stores.saturate(
                 context, b, where, index, I64(lanes), self.emit(context, b, where, index, fixed, *noises)
             )
             return fixed
@@ -105,7 +105,7 @@ class Update:
         """One element's new weight and state, from its weight, gradient and state. None may be 16-bit."""
         (weight, _, *state), _ = self._element(context, b, values, single(b, I32(0), I32(0))[0], fixed)
         slots = dict(zip(self._variant.slots, state, strict=True))
-        return [weight, *(slots | self.stores.mended(Formats(context, b), values[GRAD], slots)).values()]
+        return [weight, *(slots | self.stores.saturated(Formats(context, b), values[GRAD], slots)).values()]
 
     def run_updater(self) -> Compiled:
         """`update(addresses, count, constants)` for a run of elements that draw no noise."""
@@ -116,7 +116,7 @@ class Update:
             peak = cgutils.alloca_once_value(b, self.stores.no_peak)
             with cgutils.for_range(b, count) as loop:
                 raise_to(b, peak, self.emit(context, b, where, loop.index, fixed, *single(b, I32(0), I32(0))))
-            self.stores.mend(context, b, where, I64(0), count, b.load(peak))
+            self.stores.saturate(context, b, where, I64(0), count, b.load(peak))
 
         return update
 

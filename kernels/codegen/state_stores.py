@@ -34,7 +34,7 @@ class StateStores:
         if narrow and (codec := format_of(variant.state)):
             singles = {name: formats.convert(state[name], F32) for name in narrow}
             if on_gpu(b):  # The CPU looks for an overflow afterwards, in the whole block.
-                singles = self.mended(formats, grad, singles)
+                singles = self.saturated(formats, grad, singles)
             ramp = cast(Ramp, noise)
             dithered = {name: codec.dither(b, value, ramp.word()) for name, value in singles.items()}
             return [(state | dithered)[name] for name in variant.slots], self.no_peak
@@ -61,7 +61,7 @@ class StateStores:
     def _may_have_overflowed(self, b: Builder, peak: Value) -> Value:
         return b.icmp_signed(">=", peak, peak.type(top_binade(self._variant.state, peak.type.width)))
 
-    def mend(
+    def saturate(
         self, context: Context, b: Builder, addresses: Value, first: Value, count: Value, peak: Value
     ) -> None:
         """Replace any infinity that a finite gradient left in the state by the largest number.
@@ -71,27 +71,27 @@ class StateStores:
         variant, formats = self._variant, Formats(context, b)
         if not variant.narrow_slots or variant.algorithm.is_exact:
             return
-        with b.if_then(self._may_have_overflowed(b, peak), likely=False), scalar_loop(b, count) as turn:
-            operands = Operands(b, variant.dtypes, addresses, b.add(first, turn), 1)
+        with b.if_then(self._may_have_overflowed(b, peak), likely=False), scalar_loop(b, count) as iteration:
+            operands = Operands(b, variant.dtypes, addresses, b.add(first, iteration), 1)
             grad, *state = (
                 formats.widen(operands.load(place)[0], variant.dtypes[place])
                 for place in range(GRAD, FIRST_SLOT + len(variant.slots))
             )
-            for name, value in self.mended(
+            for name, value in self.saturated(
                 formats, grad, dict(zip(variant.slots, state, strict=True))
             ).items():
                 operands.store(FIRST_SLOT + variant.slots.index(name), [formats.narrow(value, variant.state)])
 
-    def mended(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
+    def saturated(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
         variant, b = self._variant, formats.b
         largest = min(LARGEST[variant.state], LARGEST[self._real])
         slots = {name: state[name] for name in variant.narrow_slots}
         is_finite = b.fcmp_ordered("==", b.fsub(grad, grad), grad.type(0))
         cut = [b.fcmp_ordered(">", slots[name], slots[name].type(largest)) for name in variant.squared]
-        is_cut, mended = functools.reduce(b.or_, cut, ir.IntType(1)(0)), {}
+        is_cut, saturated = functools.reduce(b.or_, cut, ir.IntType(1)(0)), {}
         for name, value in slots.items():
             # Beside a square that has been cut short, a moment that has not would give a huge step.
             lower = largest if name in variant.squared else 2.0 ** (math.frexp(largest)[1] // 2)
             limit = b.select(is_cut, value.type(lower), value.type(largest))
-            mended[name] = b.select(is_finite, formats.limit(value, limit), value)
-        return mended
+            saturated[name] = b.select(is_finite, formats.limit(value, limit), value)
+        return saturated

@@ -7,7 +7,7 @@ from ..compiler.intrinsics import int64s, jitable, quotient
 
 
 @jitable
-def flags_cell(geometry: Any, operand: int) -> int:
+def flags_word(geometry: Any, operand: int) -> int:
     """Where an operand's flags are. Its strides follow them."""
     ndim: int = geometry[NDIM]
     return SHAPE + ndim + operand * (ndim + 1)
@@ -16,7 +16,7 @@ def flags_cell(geometry: Any, operand: int) -> int:
 @jitable
 def byte_offset(geometry: Any, operand: int, position: int, row_indices: int) -> int:
     """From an operand's address to the element that is visited at `position`."""
-    flags = flags_cell(geometry, operand)
+    flags = flags_word(geometry, operand)
     offset, axis = 0, geometry[NDIM] - 1
     while axis > 0:
         size = geometry[SHAPE + axis]

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ..common.work import ALWAYS, IF_MAGNIFIED, NEVER, SURVEY, UPDATE
-from ..definition import Algorithm, Margin
+from ..common.work import ALWAYS, IF_MAGNIFIED, NEVER, REDUCE, UPDATE
+from ..definition import Algorithm, FactoredMoment
 from ..formats.blockwise import format_of, slot_dtype
 from ..formats.dtypes import HALVES, RESIDUAL, compute_type
 from ..hyperparams import Flags
@@ -38,8 +38,10 @@ class Variant(NamedTuple):
 
     @property
     def has_derived(self) -> bool:
-        has_margins = any(isinstance(self.algorithm.slots[name], Margin) for name in self.slots)
-        return has_margins or isinstance(self.algorithm.sums, Transformed)
+        has_factored_moments = any(
+            isinstance(self.algorithm.slots[name], FactoredMoment) for name in self.slots
+        )
+        return has_factored_moments or isinstance(self.algorithm.sums, Transformed)
 
     def dtype_of(self, slot: str) -> str:
         own = self.algorithm.slots[slot]
@@ -51,7 +53,7 @@ class Variant(NamedTuple):
 
     def written(self, kind: int) -> tuple[bool, ...]:
         """For each operand, whether the UPDATE or the SURVEY writes it."""
-        slots = [not isinstance(self.algorithm.slots[name], Margin) for name in self.slots]
+        slots = [not isinstance(self.algorithm.slots[name], FactoredMoment) for name in self.slots]
         by_update = [not self.algorithm.keeps_param, self.zero_grads, *slots]
         if self.flags.ema:
             by_update.append(True)
@@ -59,7 +61,7 @@ class Variant(NamedTuple):
             by_update.append(not self.algorithm.keeps_param)
         written = [own and kind == UPDATE for own in by_update]
         if self.has_derived:
-            written.append(kind == SURVEY and isinstance(self.algorithm.sums, Transformed))
+            written.append(kind == REDUCE and isinstance(self.algorithm.sums, Transformed))
         return tuple(written)
 
     @property

@@ -116,7 +116,7 @@ class Numbers(Check):
     """A fixed count of numbers, such as `betas`."""
 
     members: tuple[Number, ...]
-    form: str  # completes "betas must be ...", for a value of the wrong length
+    expected: str  # completes "betas must be ...", for a value of the wrong length
 
     @property
     def parts(self) -> tuple[Number, ...]:
@@ -124,7 +124,7 @@ class Numbers(Check):
 
     def __call__(self, name: str, value: Any) -> Any:
         if not (type(value) is tuple or is_sequence(value)) or len(value) != len(self.members):
-            raise TypeError(f"{name} must be {self.form}, not {value!r}")
+            raise TypeError(f"{name} must be {self.expected}, not {value!r}")
         return tuple([check(name, part) for check, part in zip(self.members, value, strict=True)])
 
     def as_numbers(self, value: Any) -> Any:

@@ -9,17 +9,17 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .records import CELL, address_of
+from .records import WORD, address_of
 from .signals import signals_deferred
 from .warning import warn_user
-from .work import Ledger
+from .work import StepCounters
 
-_LEDGER_CELLS = ctypes.sizeof(Ledger) // CELL
+_COUNTERS_WORDS = ctypes.sizeof(StepCounters) // WORD
 Carried = Mapping[str, Mapping[str, float]]  # by path, then by name
 _LONG_RUN = 25  # A dynamic scale may skip 16 steps on its way down from 2**16.
 
 
-class Receipt(Protocol):
+class Readback(Protocol):
     """A copy of the counts, and then of the jobs' norms, that is on its way back from a device."""
 
     def done(self) -> bool: ...
@@ -29,10 +29,10 @@ class Receipt(Protocol):
 class Counts:
     """While `in_flight` has receipts, `sender`'s device is ahead of this copy."""
 
-    def __init__(self, carried: int = 0, **ledger: float) -> None:
+    def __init__(self, carried: int = 0, **counters: float) -> None:
         """`carried`: how many coefficients follow each count."""
         self.carried = carried
-        self.in_flight: collections.deque[Receipt] = collections.deque()
+        self.in_flight: collections.deque[Readback] = collections.deque()
         self.sender: object = None
         defaults = {
             "loss_scale": 1,
@@ -41,59 +41,65 @@ class Counts:
             "backoff": 1,
             "interval": math.inf,
         }
-        self._move_to(np.frombuffer(bytearray(Ledger(**defaults | ledger))))
+        self._move_to(np.frombuffer(bytearray(StepCounters(**defaults | counters))))
 
     @property
     def of_tensors(self) -> NDArray[np.float64]:
         """By counter: the steps in which each tensor has had a gradient."""
-        return self.cells[_LEDGER_CELLS:]
+        return self.words[_COUNTERS_WORDS:]
 
     def rows(self) -> NDArray[np.float64]:
         """For each tensor: its count, and what it carries."""
         return self.of_tensors.reshape(-1, 1 + self.carried)
 
-    def reserve(self, counters: int) -> None:
-        if counters > len(self.cells) - _LEDGER_CELLS:
+    def reserve(self, count_offsets: int) -> None:
+        if count_offsets > len(self.words) - _COUNTERS_WORDS:
             self.catch_up()
-            self._move_to(np.concatenate((self.cells, np.zeros(counters))))
+            self._move_to(np.concatenate((self.words, np.zeros(count_offsets))))
 
     def catch_up(self, wait: bool = True) -> None:
         if self.in_flight:
             with signals_deferred():  # A handler that caught up in between would be set back.
                 while self.in_flight and (wait or self.in_flight[0].done()):
-                    self.cells[:] = np.frombuffer(self.in_flight[0].read(), count=len(self.cells))
+                    self.words[:] = np.frombuffer(self.in_flight[0].read(), count=len(self.words))
                     self.in_flight.popleft()
                     self.warn_of_a_long_run()
 
     @property
     def steps(self) -> int:
         """The applied steps that the host knows of."""
-        return int(self.ledger.steps)
+        return int(self.counters.steps)
 
     def read(self, field: str) -> float:
         """Return the newest value of one of the step counters. This changes nothing, so it needs no lock."""
         try:
-            newest = Ledger.from_buffer_copy(self.in_flight[-1].read()) if self.in_flight else self.ledger
+            newest = (
+                StepCounters.from_buffer_copy(self.in_flight[-1].read()) if self.in_flight else self.counters
+            )
         except IndexError:  # Another thread has just caught up.
-            newest = self.ledger
+            newest = self.counters
         value: float = getattr(newest, field)
         return value
 
     def write(self, **fields: float) -> None:
         self.catch_up()
         for field, value in fields.items():
-            setattr(self.ledger, field, value)
+            setattr(self.counters, field, value)
 
     def warn_of_a_long_run(self) -> None:
-        if self.ledger.skips_in_a_row == _LONG_RUN:
+        if self.counters.skips_in_a_row == _LONG_RUN:
             warn_user(
                 f"the last {_LONG_RUN} steps were all skipped because a gradient was NaN or infinite; "
                 "the model is not learning",
                 RuntimeWarning,
             )
 
-    def _move_to(self, cells: NDArray[np.float64]) -> None:
-        self.cells, self.ledger, self.address = cells, Ledger.from_buffer(cells.data), address_of(cells)
+    def _move_to(self, words: NDArray[np.float64]) -> None:
+        self.words, self.counters, self.address = (
+            words,
+            StepCounters.from_buffer(words.data),
+            address_of(words),
+        )
 
 
 class PathCounts(Counts):
@@ -104,30 +110,32 @@ class PathCounts(Counts):
         by_path: Mapping[str, int],
         carries: Sequence[str] = (),
         carried: Carried | None = None,
-        **ledger: float,
+        **counters: float,
     ) -> None:
-        super().__init__(len(carries), **ledger)
-        self.counters: dict[str, int] = {}
+        super().__init__(len(carries), **counters)
+        self.count_offsets: dict[str, int] = {}
         self.known = set(by_path)  # the paths that have been stepped, or were loaded with a count
         self._carries = carries
         for path, count in by_path.items():
-            counter, own = self.counter(path), (carried or {}).get(path, {})
-            self.of_tensors[counter:][: 1 + self.carried] = [
+            count_offset, own = self.count_offset(path), (carried or {}).get(path, {})
+            self.of_tensors[count_offset:][: 1 + self.carried] = [
                 count,
                 *(own.get(name, math.nan) for name in carries),
             ]
 
-    def counter(self, path: str) -> int:
-        if path not in self.counters:
-            self.reserve((len(self.counters) + 1) * (1 + self.carried))
-            self.counters[path] = counter = len(self.counters) * (1 + self.carried)
+    def count_offset(self, path: str) -> int:
+        if path not in self.count_offsets:
+            self.reserve((len(self.count_offsets) + 1) * (1 + self.carried))
+            self.count_offsets[path] = count_offset = len(self.count_offsets) * (1 + self.carried)
             if self.carried:  # In a Partition, it will never write those of the other parts.
                 self.catch_up()
-                self.of_tensors[counter + 1 :][: self.carried] = math.nan
-        return self.counters[path]
+                self.of_tensors[count_offset + 1 :][: self.carried] = math.nan
+        return self.count_offsets[path]
 
     def carried_by(self, path: str) -> dict[str, float]:
-        values = self.of_tensors[self.counters[path] + 1 :][: self.carried].tolist() if self.of(path) else []
+        values = (
+            self.of_tensors[self.count_offsets[path] + 1 :][: self.carried].tolist() if self.of(path) else []
+        )
         return {
             name: value for name, value in zip(self._carries, values, strict=False) if not math.isnan(value)
         }
@@ -140,9 +148,9 @@ class PathCounts(Counts):
 
     def of(self, path: str) -> int:
         self.catch_up()
-        return int(self.of_tensors[self.counters[path]]) if path in self.known else 0
+        return int(self.of_tensors[self.count_offsets[path]]) if path in self.known else 0
 
     def start_over(self, path: str) -> None:
         if path in self.known:
             self.catch_up()
-            self.of_tensors[self.counters[path]] = 0
+            self.of_tensors[self.count_offsets[path]] = 0

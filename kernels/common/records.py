@@ -21,7 +21,7 @@ Object = Any  # a PyObject*; Python stores it as `id(value)`
 Int32 = Annotated[int, ctypes.c_int32]
 UInt16 = Annotated[int, ctypes.c_uint16]
 UInt8 = Annotated[int, ctypes.c_uint8]
-CELL = 8  # bytes in an int, a float or an address
+WORD = 8  # bytes in an int, a float or an address
 
 
 class Pointer(int, Generic[T]):
@@ -33,7 +33,7 @@ class Pointer(int, Generic[T]):
         def __setitem__(self, index: int, value: T) -> None: ...
 
 
-Header = Annotated[Pointer[int], object.__basicsize__ // CELL]  # of any Python object
+Header = Annotated[Pointer[int], object.__basicsize__ // WORD]  # of any Python object
 
 
 def is_record(annotation: Any) -> bool:

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from .counts import Receipt
-from .work import Ledger
+from .counts import Readback
+from .work import StepCounters
 
 NORM = struct.Struct("qd")  # a `Norm` record
 
@@ -46,29 +46,29 @@ class StepResult:
 class Measured(StepResult):
     """Reads its fields from bytes that start with the ledger and end with the jobs' norms."""
 
-    __slots__ = ("_job_count", "_paths", "_report")
+    __slots__ = ("_paths", "_report", "_task_count")
 
-    def __init__(self, report: bytes | Receipt, job_count: int, paths: Sequence[str]) -> None:
-        self._report, self._job_count, self._paths, self._grad_norms = report, job_count, paths, None
+    def __init__(self, report: bytes | Readback, task_count: int, paths: Sequence[str]) -> None:
+        self._report, self._task_count, self._paths, self._grad_norms = report, task_count, paths, None
 
     def _read(self) -> bytes:
         return self._report if isinstance(self._report, bytes) else self._report.read()
 
     @property
     def applied(self) -> bool:
-        return bool(Ledger.from_buffer_copy(self._read()).applied)
+        return bool(StepCounters.from_buffer_copy(self._read()).applied)
 
     @property
     def grad_norm(self) -> float:
-        return Ledger.from_buffer_copy(self._read()).norm
+        return StepCounters.from_buffer_copy(self._read()).norm
 
     @property
     def grad_norms(self) -> dict[str, float]:
         if self._grad_norms is None:
             report = self._read()
             unscale, norms = (
-                Ledger.from_buffer_copy(report).unscale,
-                report[len(report) - self._job_count * NORM.size :],
+                StepCounters.from_buffer_copy(report).unscale,
+                report[len(report) - self._task_count * NORM.size :],
             )
             self._grad_norms = {
                 self._paths[tensor]: norm * unscale for tensor, norm in NORM.iter_unpack(norms)

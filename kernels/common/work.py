@@ -11,7 +11,7 @@ MAX_OPERANDS = FIRST_SLOT + MAX_SLOTS + 2
 MAX_SUMS = 3
 MEAN_OPERANDS = 4  # a parameter, a source, a residual and a target
 
-UPDATE, MEASURE, CLEAR, SURVEY, MARGINS, PASSES = range(6)
+UPDATE, MEASURE, CLEAR, REDUCE, MEANS, PASSES = range(6)
 ONLY_CPU = 1  # `Work.devices` when no GPU takes part
 WHOLE_STEP, ONLY_COUNT = -1, -2  # in place of one pass
 # When a finite gradient can become infinite on its way to the compute type.
@@ -38,14 +38,14 @@ class Geometry(NamedTuple):
         """Whether a tile is a range of elements, which may start in the middle of a row."""
         return any(flags & IN_BLOCKS for flags in self.flags)
 
-    def cells(self) -> list[int]:
-        cells = [len(self.shape), self.whole_rows, self.by_ranges, *self.shape]
+    def words(self) -> list[int]:
+        words = [len(self.shape), self.whole_rows, self.by_ranges, *self.shape]
         for flags, strides in zip(self.flags, self.strides, strict=True):
-            cells += (flags, *strides)
-        return cells
+            words += (flags, *strides)
+        return words
 
 
-class Reduction(NamedTuple):
+class AxisMean(NamedTuple):
     """Means along one axis of a tensor. Each tuple but `shape` has an item for each operand."""
 
     operands: tuple[int, ...]  # their places in the job
@@ -59,7 +59,7 @@ class Reduction(NamedTuple):
 
 
 @record
-class Route(Record):
+class Launch(Record):
     """How a back end runs one pass over the tensors of one form."""
 
     kernel: int
@@ -85,7 +85,7 @@ class Operand(Record):
 
 
 @record
-class Form(Record):
+class DispatchEntry(Record):
     """A combination of operands that has been checked, and how to run each pass over it."""
 
     key: int
@@ -95,19 +95,19 @@ class Form(Record):
     in_float64: int
     overflows: int
     operand_count: int
-    routes: Annotated[Pointer[Route], PASSES]
+    launches: Annotated[Pointer[Launch], PASSES]
     operands: Annotated[Pointer[Operand], MAX_OPERANDS]
 
 
 @record
-class Job(Record):
+class Task(Record):
     """One tensor's part in one step."""
 
     tensor: int
-    form: int
+    entry: int
     size: int  # elements to visit
     group: int  # its row of options
-    counter: int  # its place among the counts
+    count_offset: int  # its place among the counts
     in_float64: int
     noise_key: int
     row_indices: int  # the address of the rows to update, when they are not all
@@ -139,7 +139,7 @@ class Norm(Record):
 
 
 @record
-class Ledger(Record):
+class StepCounters(Record):
     """An optimizer's progress, the last verdict, and the rules for the next. Each tensor's count follows."""
 
     steps: float
@@ -160,19 +160,19 @@ class Ledger(Record):
 class Work(Record):
     """One step."""
 
-    jobs: Pointer[Job]
-    job_count: int
-    forms: Pointer[Form]
+    tasks: Pointer[Task]
+    task_count: int
+    entries: Pointer[DispatchEntry]
     version: int  # changes with the number of jobs, or with the form or size of any
     devices: int  # bit `device + 1` for each one that has elements to visit
     options: int
     option_bytes: int  # in each group's row
     group_count: int
-    ledger: Pointer[Ledger]
+    counters: Pointer[StepCounters]
     carried: int  # how many coefficients each tensor keeps
     first_carried: int  # in cells after its count
     sums: Pointer[TensorSums]  # for each job, if the algorithm takes any
-    is_surveyed: int  # whether the host has filled those in
+    is_reduced: int  # whether the host has filled those in
     overall: int  # the address of the totals and then the peaks of what the tensors carry, or 0
     guarded: int  # whether the norm is measured first, and decides the step
     clip_norm: float

@@ -15,7 +15,7 @@ from numba import from_dtype, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from ..common.records import CELL, Record, numpy_record
+from ..common.records import WORD, Record, numpy_record
 
 Builder = Any  # llvmlite.ir.IRBuilder
 Context = Any  # Numba's target context, for the CPU or for CUDA
@@ -81,9 +81,9 @@ def pointer(builder: Builder, address: Value, element: Any) -> Value:
     return builder.inttoptr(address, element.as_pointer(_GLOBAL_MEMORY if on_gpu(builder) else 0))
 
 
-def cell(builder: Builder, address: Value, index: int, element: Any) -> Value:
+def word(builder: Builder, address: Value, index: int, element: Any) -> Value:
     """A pointer to one entry of a table's row."""
-    return pointer(builder, builder.add(address, I64(index * CELL)), element)
+    return pointer(builder, builder.add(address, I64(index * WORD)), element)
 
 
 def _view_as(element: Any) -> Compiled:

@@ -153,7 +153,7 @@ def _compile(function: Callable[..., Any], name: str) -> bytes:
 
 
 @functools.cache
-def entry(function: Callable[..., int | None]) -> Callable[..., int]:
+def entry_point(function: Callable[..., int | None]) -> Callable[..., int]:
     """A routine for Python to call, by position and with the addresses of any records. It has the GIL."""
     name = f"{function.__module__}.{function.__name__}.entry"
     with compiling():

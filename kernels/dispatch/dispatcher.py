@@ -14,27 +14,27 @@ from numpy.typing import NDArray
 
 from ..arrays.buffers import is_sparse
 from ..common.counts import Counts
-from ..common.records import CELL, address_of
+from ..common.records import WORD, address_of
 from ..common.work import GRAD, PARAM
-from ..compiler.routines import entry
+from ..compiler.routines import entry_point
 from ..definition import Algorithm
 from ..formats.layout import Buffer, Layout, extent
 from ..formats.noise import tensor_key
 from ..hyperparams import Flags
 from ..native import walk
 from ..native.context import DispatcherCalls
-from ..native.keep_alive import WRITE, Held
+from ..native.keep_alive import WRITE, KeepAlive
 from ..native.tasks import AGAIN
 from . import rows, validate
-from .entries import FormCache
+from .entries import DispatchCache
 from .option_table import OptionTable
 from .run import Runner
 from .state import Allocator, StateBuilder, needs_residual
-from .tables import Tables, Template
+from .tables import KernelSpec, Tables
 from .trees import PathIndex
-from .usage_warnings import Suspicions
+from .usage_warnings import UsageWarnings
 
-_SPARE_FORMS = 4096
+_SPARE_ENTRIES = 4096
 # How often steps have had to come to Python, and why. Tests use it to show that a steady step never does.
 SLOW_PATH_CALLS: collections.Counter[str] = collections.Counter()
 
@@ -82,40 +82,44 @@ class Dispatcher(DispatcherCalls):
         """
         SLOW_PATH_CALLS["plans"] += 1
         self.tables = tables = Tables(algorithms, counts)
-        self.can_guard, self.forms = can_guard, FormCache(tables, can_guard)
-        self.tree, self.warnings = PathIndex(tables), Suspicions(tables)
+        self.can_guard, self.entries = can_guard, DispatchCache(tables, can_guard)
+        self.tree, self.warnings = PathIndex(tables), UsageWarnings(tables)
         self.runner = Runner(tables, counts)
         self.choose_streams, self.run = self.runner.choose_streams, self.runner.step
-        self.is_worn = False  # whether it holds so much that is unused that it should be rebuilt
+        self.is_stale = False  # whether it holds so much that is unused that it should be rebuilt
         self.only_dense_on_cpu_for: str | None = None  # the name of a user that takes nothing else
         self._counts, self._state_arrays = counts, dict[int, Sequence[Any]]()
         self._row_tables: dict[int, tuple[bytes, Layout]] = {}  # the parameters that Rows have come for
-        frame = self._frame = tables.frame
-        frame.dispatcher, frame.tree, frame.warnings = map(id, (self, self.tree, self.warnings))  # type: ignore[assignment]
-        frame.borrows_state, frame.keeps_params = (
+        context = self._context = tables.context
+        context.dispatcher, context.tree, context.warnings = map(id, (self, self.tree, self.warnings))  # type: ignore[assignment]
+        context.borrows_state, context.keeps_params = (
             borrows_state,
             all(own and own.keeps_param for own in algorithms),
         )
-        self.address = int(address_of(frame))
+        self.address = int(address_of(context))
         self.guard(can_guard)
         if source is not None:
             self._source: StateSource = weakref.proxy(source)  # A cycle would keep freed state alive.
-            frame.shares_state, frame.skips_none, frame.rows_type = True, True, id(rows.Rows)
+            context.shares_state, context.skips_none, context.rows_type = True, True, id(rows.Rows)
             tables.reserve(2)
-            self._fill = entry(walk.fill)
+            self._fill = entry_point(walk.fill)
 
     # For the optimizer
 
-    def fill(self, held: Held, params: Any, grads: Any, zero_grads: bool, with_jobs: bool = True) -> None:
+    def fill(
+        self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, with_tasks: bool = True
+    ) -> None:
         """Walk the two trees, check everything, and make this step's tasks. Nothing is written."""
-        if (grads is walk.OWN_GRADIENTS) is not self.tree.has_own_gradients or self._frame.has_sums:
+        if (grads is walk.OWN_GRADIENTS) is not self.tree.has_own_gradients or self._context.has_sums:
             self.tree.expect(grads is walk.OWN_GRADIENTS, has_sums=False)
-        self._fill(self.address, held, params, grads, zero_grads, with_jobs)
+        self._fill(self.address, keep_alive, params, grads, zero_grads, with_tasks)
 
-    def fill_with_sums(self, held: Held, params: Any, has_own_gradients: bool, sums: dict[str, Any]) -> None:
+    def fill_with_sums(
+        self, keep_alive: KeepAlive, params: Any, has_own_gradients: bool, sums: dict[str, Any]
+    ) -> None:
         """Like `fill`, with gradients by path that the step clears. A path that has none is left out."""
         self.tree.expect(has_own_gradients, has_sums=True)
-        self._fill(self.address, held, params, sums, True, True)
+        self._fill(self.address, keep_alive, params, sums, True, True)
 
     def options(self, part: int) -> OptionTable:
         return self.tables.parts[part].options
@@ -142,64 +146,64 @@ class Dispatcher(DispatcherCalls):
             self.tables.tensors[index].ready = False
             self._state_arrays.pop(index, None)
 
-    def ask_for_state(self, held: Held, paths: Collection[str]) -> None:
+    def ask_for_state(self, keep_alive: KeepAlive, paths: Collection[str]) -> None:
         """Ask the source now about those of `paths` that are in this step, with or without a gradient."""
         for index in self.tables.leaves():
             if self.tables.paths[index] in paths and self.tables.param(index) is not None:
-                self.adopt(held, index)
+                self.init_state(keep_alive, index)
 
     def leaf_paths(self) -> list[str]:
         return [self.tables.paths[index] for index in self.tables.leaves()]
 
-    def job_paths(self) -> list[str]:
+    def task_paths(self) -> list[str]:
         """Return the path of each task, in the order in which the step reports their norms."""
-        return [self.tables.paths[index] for index in self._job_column("tensor").tolist()]
+        return [self.tables.paths[index] for index in self._task_column("tensor").tolist()]
 
     def stepped_paths(self) -> set[str]:
         """Return the paths whose state this step uses."""
-        return set(map(self.tables.owner_path, self._job_column("tensor").tolist()))
+        return set(map(self.tables.owner_path, self._task_column("tensor").tolist()))
 
     def count_offsets(self) -> NDArray[np.int64]:
         """Return where the count of each task's tensor is."""
-        return self._job_column("counter")
+        return self._task_column("count_offset")
 
     @property
     def has_squares_in_float16(self) -> bool:
-        return any(variant.state == "float16" and variant.squared for variant in self.forms.variants)
+        return any(variant.state == "float16" and variant.squared for variant in self.entries.variants)
 
-    def _job_column(self, field: str) -> NDArray[np.int64]:
-        columns = [part.job_column(field) for part in self.tables.parts]
+    def _task_column(self, field: str) -> NDArray[np.int64]:
+        columns = [part.task_column(field) for part in self.tables.parts]
         return columns[0] if len(columns) == 1 else np.concatenate(columns)
 
     # For the routines
 
-    def adopt(self, held: Held, index: int) -> None:
+    def init_state(self, keep_alive: KeepAlive, index: int) -> None:
         """Give the tensor that owns this one's weight its state, its options and its count."""
-        SLOW_PATH_CALLS["adoptions"] += 1
+        SLOW_PATH_CALLS["states"] += 1
         tables, owner = self.tables, self.tables.tensors[index].owner
         if self.only_dense_on_cpu_for:
             self._refuse_cuda(index, (tables.param(index), tables.grad(index)))
-        path, param = tables.paths[owner], self._param(held, index)
+        path, param = tables.paths[owner], self._param(keep_alive, index)
         state = self._source.state_for(path, tables.param(index), param)
         algorithm = tables.parts[state.part].algorithm
         # A slot whose option has been turned off stays in the kernel, and is paused.
         slots = tuple([name for name in algorithm.slots if name in state.slots]) if algorithm else ()
         has_ema = algorithm is not None and "ema" in state.slots and "ema" in algorithm.features
-        template = Template(slots, state.rounding, state.flags._replace(ema=has_ema), part=state.part)
-        arrays = [state.slots[name] for name in template.state]
+        spec = KernelSpec(slots, state.rounding, state.flags._replace(ema=has_ema), part=state.part)
+        arrays = [state.slots[name] for name in spec.state]
         if needs_residual(state.rounding, param.layout):
             arrays.append(state.slots["residual"])
-        self.warnings.meet(index, state.is_stateful and owner == index, self.tree.has_own_gradients)
-        self._state_arrays[owner] = () if self._frame.borrows_state else arrays
+        self.warnings.register(index, state.is_stateful and owner == index, self.tree.has_own_gradients)
+        self._state_arrays[owner] = () if self._context.borrows_state else arrays
         tensor: Any = tables.tensors[owner]
-        tensor.template, tensor.part, tensor.group = tables.template_number(template), state.part, state.group
-        tensor.counter, tensor.noise_key = state.count_offset, tensor_key(path, state.first_element)
+        tensor.spec, tensor.part, tensor.group = tables.spec_number(spec), state.part, state.group
+        tensor.count_offset, tensor.noise_key = state.count_offset, tensor_key(path, state.first_element)
         tensor.state[: len(arrays)] = [*map(id, arrays)]
-        tensor.state_count, tensor.ready, tensor.form, tensor.adopted_serial = (
+        tensor.state_count, tensor.ready, tensor.entry, tensor.init_serial = (
             len(arrays),
             True,
             0,
-            self._frame.serial,
+            self._context.serial,
         )
 
     def has_state(self, index: int) -> bool:
@@ -208,58 +212,58 @@ class Dispatcher(DispatcherCalls):
     def check_tie(self, owner: int, index: int) -> None:
         self._source.check_tie(self.tables.paths[owner], self.tables.paths[index], self.tables.param(index))
 
-    def form_for(self, held: Held, index: int, key: int, any_size: int) -> int:
+    def entry_for(self, keep_alive: KeepAlive, index: int, key: int, any_size: int) -> int:
         """Return the dispatch entry for a tensor's layouts, or AGAIN if its operands have just changed."""
-        tables, frame = self.tables, self._frame
-        if frame.rows_type and not tables.tensors[index].row_indices and is_sparse(tables.grad(index)):
-            self.sum_rows(held, index)
+        tables, context = self.tables, self._context
+        if context.rows_type and not tables.tensors[index].row_indices and is_sparse(tables.grad(index)):
+            self.sum_rows(keep_alive, index)
             return AGAIN
-        if key in self.forms.by_key:
-            return self.forms.by_key[key]
-        if frame.shares_state and tables.keeper(index).adopted_serial != frame.serial:
-            self.adopt(held, index)  # A parameter that has become 16-bit needs a residual.
+        if key in self.entries.by_key:
+            return self.entries.by_key[key]
+        if context.shares_state and tables.keeper(index).init_serial != context.serial:
+            self.init_state(keep_alive, index)  # A parameter that has become 16-bit needs a residual.
             return AGAIN
-        SLOW_PATH_CALLS["forms"] += 1
-        number = self.forms.add(held, index, key, bool(any_size))
-        self.is_worn |= number > _SPARE_FORMS + 4 * len(tables.tensors)
-        if self.only_dense_on_cpu_for and not self.forms.layouts[number][PARAM].is_on_cpu:
+        SLOW_PATH_CALLS["entries"] += 1
+        number = self.entries.add(keep_alive, index, key, bool(any_size))
+        self.is_stale |= number > _SPARE_ENTRIES + 4 * len(tables.tensors)
+        if self.only_dense_on_cpu_for and not self.entries.layouts[number][PARAM].is_on_cpu:
             raise TypeError(self._not_on_cpu(index, PARAM))
         return number
 
-    def sum_rows(self, held: Held, index: int) -> None:
+    def sum_rows(self, keep_alive: KeepAlive, index: int) -> None:
         """Add up the repeated rows of a `Rows` gradient, or of a sparse tensor."""
         tensor, label = self.tables.tensors[index], self.tables.label(index, GRAD)
         if name := self.only_dense_on_cpu_for:
             raise TypeError(f"{label} is Rows, which {name} does not take; pass a dense gradient")
-        outline = bytes(tensor.reading)[CELL:]  # all but the address
+        outline = bytes(tensor.reading)[WORD:]  # all but the address
         if self._row_tables.get(index, (b"",))[0] != outline:
-            self._row_tables[index] = outline, self._param(held, index).layout
+            self._row_tables[index] = outline, self._param(keep_alive, index).layout
         given, table = self.tables.grad(index), self._row_tables[index][1]
         given = given if isinstance(given, rows.Rows) else rows.from_sparse(given, label, table)
         values, tensor.cleared_high = rows.describe_values(given, label, table), 0
-        if self._frame.zero_grads:
+        if self._context.zero_grads:
             validate.check_writable(values.layout, f"with zero_grads, {label}")
-            held.cleared[index] = values
+            keep_alive.cleared[index] = values
             if values.layout.size:
                 tensor.cleared_low, tensor.cleared_high = (
                     values.address + end for end in extent(values.layout)
                 )
         indices, sums = rows.coalesce(given.indices, values, label, table.in_reals())
-        held += (indices, sums)
-        held.summed_rows[self.tables.owner_path(index)] = indices[: len(sums)], sums
+        keep_alive += (indices, sums)
+        keep_alive.summed_rows[self.tables.owner_path(index)] = indices[: len(sums)], sums
         tensor.row_indices, tensor.row_sums = address_of(indices), id(sums)
 
-    def refuse_address(self, held: Held, index: int, operand: int) -> NoReturn:
-        self.forms.operands(held, index)  # It names the usual causes.
+    def refuse_address(self, keep_alive: KeepAlive, index: int, operand: int) -> NoReturn:
+        self.entries.operands(keep_alive, index)  # It names the usual causes.
         raise ValueError(f"{self.tables.label(index, operand)} changed while the step was reading it")
 
-    def check_overlap(self, held: Held) -> None:
+    def check_overlap(self, keep_alive: KeepAlive) -> None:
         SLOW_PATH_CALLS["exact overlap checks"] += 1
-        self.forms.check_overlap(held)
+        self.entries.check_overlap(keep_alive)
 
-    def _param(self, held: Held, index: int) -> Buffer:
+    def _param(self, keep_alive: KeepAlive, index: int) -> Buffer:
         label = self.tables.label(index, PARAM)
-        param = held.describe(self.tables.param(index), label, WRITE)
+        param = keep_alive.describe(self.tables.param(index), label, WRITE)
         validate.check_param(param.layout, label)
         return param
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from ..common.counts import Counts
 from ..common.records import address_of
 from ..common.work import GRAD, PARAM
-from ..compiler.routines import entry
+from ..compiler.routines import entry_point
 from ..formats.layout import Layout
 from ..native import listing
-from ..native.keep_alive import Held
+from ..native.keep_alive import KeepAlive
 from ..native.listing import Lists
 from .dispatcher import Dispatcher, StateSource
 
@@ -35,41 +35,45 @@ class Inspection:
         dispatcher.only_dense_on_cpu_for, self._work.per_shape = user, True
         self._lists = Lists()
 
-    def list_leaves(self, held: Held, params: Any, grads: Any, zero_grads: bool) -> tuple[Array, Array]:
+    def list_leaves(
+        self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool
+    ) -> tuple[Array, Array]:
         """Two rows, of the leaves and of their owners; and whether each owns a weight that has a gradient."""
-        self.dispatcher.fill(held, params, grads, zero_grads, with_jobs=False)
+        self.dispatcher.fill(keep_alive, params, grads, zero_grads, with_tasks=False)
         if self._lists.path_count != len(self.paths):
-            self._cells = np.zeros((len(Lists.__annotations__) - 1, len(self.paths)), np.int64)
-            self._cells[0] = np.argsort(np.array(self.paths, object))
-            self._lists = Lists(len(self.paths), *map(address_of, self._cells))
+            self._words = np.zeros((len(Lists.__annotations__) - 1, len(self.paths)), np.int64)
+            self._words[0] = np.argsort(np.array(self.paths, object))
+            self._lists = Lists(len(self.paths), *map(address_of, self._words))
             self._lists_address = address_of(self._lists)
-        entry(listing.list_leaves)(self.dispatcher.address, self._lists_address)
-        return self._cells[1:3, : self._tables.frame.leaf_count], self._cells[
-            3, : self._tables.frame.leaf_count
+        entry_point(listing.list_leaves)(self.dispatcher.address, self._lists_address)
+        return self._words[1:3, : self._tables.context.leaf_count], self._words[
+            3, : self._tables.context.leaf_count
         ]
 
-    def list_jobs(self, held: Held, wanted: NDArray[np.int64]) -> tuple[Array, Array]:
+    def list_tasks(self, keep_alive: KeepAlive, wanted: NDArray[np.int64]) -> tuple[Array, Array]:
         """Two rows, of the owners and their forms; and two of the parameters' and the gradients' addresses.
 
         A leaf that is `wanted` gets a job even if it has no gradient.
         """
-        entry(listing.list_jobs)(self.dispatcher.address, self._lists_address, held, address_of(wanted))
-        return self._cells[4:6, : self._work.job_count], self._cells[6:, : self._work.job_count]
+        entry_point(listing.list_tasks)(
+            self.dispatcher.address, self._lists_address, keep_alive, address_of(wanted)
+        )
+        return self._words[4:6, : self._work.task_count], self._words[6:, : self._work.task_count]
 
     @property
-    def form_count(self) -> int:
-        return len(self.dispatcher.forms.layouts)
+    def entry_count(self) -> int:
+        return len(self.dispatcher.entries.layouts)
 
-    def layouts(self, form: int) -> tuple[Layout, Layout | None]:
+    def layouts(self, entry: int) -> tuple[Layout, Layout | None]:
         """Return the layouts of the parameter and of any gradient."""
-        layouts = self.dispatcher.forms.layouts[form]
+        layouts = self.dispatcher.entries.layouts[entry]
         return layouts[PARAM], layouts[GRAD] if len(layouts) > GRAD else None
 
     def arrays(self, owner: int) -> tuple[Any, Any]:
         """Return the parameter and the gradient of an owner's task, which may be those of a tied leaf."""
-        leaf = self._tables.parts[0].jobs[self._tables.tensors[owner].job].tensor
+        leaf = self._tables.parts[0].tasks[self._tables.tensors[owner].task].tensor
         return self._tables.param(leaf), self._tables.grad(leaf)
 
-    def clear_gradients(self, held: Held) -> None:
-        self.dispatcher.choose_streams(held, None)
+    def clear_gradients(self, keep_alive: KeepAlive) -> None:
+        self.dispatcher.choose_streams(keep_alive, None)
         self.dispatcher.runner.clear()

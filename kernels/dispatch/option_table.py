@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import hyperparams
 from ..codegen import coefficients
-from ..common.records import CELL, address_of
+from ..common.records import WORD, address_of
 from ..common.work import Work
 from ..definition import Algorithm
 
@@ -27,7 +27,7 @@ class OptionTable:
         self._default = coefficients.default_row(algorithm)
         self._table = np.zeros((0, len(self._default)))
         self.rows: list[Any] = []  # memoryviews, which are quicker than NumPy for single numbers
-        work.option_bytes = len(self._default) * CELL
+        work.option_bytes = len(self._default) * WORD
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -48,7 +48,7 @@ class OptionTable:
             if place := self._places.get(name):
                 place.write(row, value)
         if self._pausable:
-            row[coefficients.PAUSED] = float(sum([bit for bit, cell in self._pausable if not row[cell]]))
+            row[coefficients.PAUSED] = float(sum([bit for bit, word in self._pausable if not row[word]]))
 
     def write_lr(self, group: int, rate: float) -> None:
         self.rows[group][coefficients.LR] = rate

@@ -5,8 +5,19 @@ from typing import NamedTuple
 
 from ..backends.protocol import Backend
 from ..codegen.variant import Variant
-from ..common.work import FIRST_SLOT, GRAD, MARGINS, MEASURE, PARAM, SURVEY, UPDATE, Form, Operand, Reduction
-from ..definition import Algorithm, Margin
+from ..common.work import (
+    FIRST_SLOT,
+    GRAD,
+    MEANS,
+    MEASURE,
+    PARAM,
+    REDUCE,
+    UPDATE,
+    AxisMean,
+    DispatchEntry,
+    Operand,
+)
+from ..definition import Algorithm, FactoredMoment
 from ..formats.blockwise import BLOCK, format_of, state_dtype_of
 from ..formats.dtypes import HALVES, ITEMSIZE, PARTS, compute_type
 from ..formats.layout import Buffer, Layout, extent, make_layout
@@ -14,7 +25,7 @@ from ..sums import Transformed
 from . import validate
 from .geometry import gaps, line_up
 from .state import needs_residual
-from .tables import Template
+from .tables import KernelSpec
 
 
 class Named(NamedTuple):
@@ -24,42 +35,40 @@ class Named(NamedTuple):
 
 def checked_variant(
     algorithm: Algorithm | None,
-    template: Template,
+    spec: KernelSpec,
     operands: Sequence[Named],
     zero_grads: bool,
     some_rows: bool,
 ) -> Variant | None:
     """Refuses all that is wrong with the layouts of operands that are to be stepped."""
     layouts = [(buffer.layout, label) for buffer, label in operands]
-    (param, label), slots = layouts[PARAM], layouts[FIRST_SLOT : FIRST_SLOT + len(template.slots)]
+    (param, label), slots = layouts[PARAM], layouts[FIRST_SLOT : FIRST_SLOT + len(spec.slots)]
     validate.check_param(param, label)
     if not some_rows and len(layouts) > GRAD:
         validate.check_gradient(*layouts[GRAD], param, zero_grads)
     if algorithm is None:
         return None
     if algorithm.sums:
-        validate.check_for_sums(algorithm, template.slots, param, label, some_rows)
-    narrow = validate.check_slots(algorithm, dict(zip(template.slots, slots, strict=True)), param)
-    if template.flags.ema:
+        validate.check_for_sums(algorithm, spec.slots, param, label, some_rows)
+    narrow = validate.check_slots(algorithm, dict(zip(spec.slots, slots, strict=True)), param)
+    if spec.flags.ema:
         validate.check_average(*layouts[FIRST_SLOT + len(slots)], param)
     given = (param.dtype, layouts[GRAD][0].dtype, narrow[0][0].dtype if narrow else compute_type(param.dtype))
     dtypes = [state_dtype_of(PARTS.get(dtype, dtype)) for dtype in given]
     if quantized := format_of(dtypes[-1]):
-        algorithm.check_quantized(template.slots, quantized.name)
+        algorithm.check_quantized(spec.slots, quantized.name)
         if some_rows:
             raise TypeError(
                 f"{label} has Rows for a gradient, which {quantized.bits}-bit state cannot take; "
                 "give it another state_dtype"
             )
-    if template.untyped and template.untyped not in dtypes:
-        raise ValueError(
-            f"dtype={template.untyped} is for untyped memory, but {label} is already {param.dtype}"
-        )
-    is_by_chance = quantized or (template.rounding == "compensated" and dtypes[-1] in HALVES)
-    if is_by_chance and not template.has_step:
+    if spec.untyped and spec.untyped not in dtypes:
+        raise ValueError(f"dtype={spec.untyped} is for untyped memory, but {label} is already {param.dtype}")
+    is_by_chance = quantized or (spec.rounding == "compensated" and dtypes[-1] in HALVES)
+    if is_by_chance and not spec.has_step:
         raise TypeError(f"{narrow[0][1]} is rounded stochastically, which needs step= (counted from 1)")
-    if needs_residual(template.rounding, param):
-        if len(layouts) == FIRST_SLOT + len(template.state):
+    if needs_residual(spec.rounding, param):
+        if len(layouts) == FIRST_SLOT + len(spec.state):
             raise ValueError(f'rounding="compensated" needs residual=, int16 zeros in the shape of {label}')
         validate.check_residual(*layouts[-1], param)
     return Variant(
@@ -67,9 +76,9 @@ def checked_variant(
         dtypes[PARAM],
         dtypes[GRAD],
         dtypes[-1],
-        template.slots,
-        template.rounding,
-        template.flags,
+        spec.slots,
+        spec.rounding,
+        spec.flags,
         zero_grads,
     )
 
@@ -82,22 +91,22 @@ def build_entry(
     backend_for: Callable[[int], Backend],
     any_size: bool,
     some_rows: bool,
-) -> Form:
+) -> DispatchEntry:
     """`any_size`: all are in C order, so the form serves for other shapes too."""
     parts = 2 if layouts[PARAM].dtype in PARTS and not some_rows else 1
     param, layouts = layouts[PARAM].in_reals(), [*map(Layout.in_reals, layouts)]
-    form = Form(
+    entry = DispatchEntry(
         device=param.device,
         size=-1 if any_size or some_rows else param.size,
         parts=parts,
         operand_count=len(layouts),
     )
     if variant:
-        form.in_float64, form.overflows = variant.param == "float64", variant.overflows
+        entry.in_float64, entry.overflows = variant.param == "float64", variant.overflows
     for place, layout in enumerate(layouts):
         follows_size = any_size or (some_rows and place == GRAD)
         span = () if follows_size else (*extent(layout.in_bytes()), *gaps(layout))
-        form.operands[place] = Operand(
+        entry.operands[place] = Operand(
             layout.itemsize,
             written[place],
             *span,
@@ -109,28 +118,28 @@ def build_entry(
         variant and variant.has_derived
     ):  # It is nobody's array, so the operands that are counted leave it out.
         layouts.append(derived_layout(variant, param))
-        form.operands[len(layouts) - 1] = Operand(
+        entry.operands[len(layouts) - 1] = Operand(
             layouts[-1].itemsize, block_bytes=BLOCK * layouts[-1].itemsize
         )
     if not param.size:
         passes = []  # An empty tensor needs no kernel.
     for kind in passes:
         backend = backend_for(param.device)
-        if kind in (UPDATE, SURVEY) and variant:
+        if kind in (UPDATE, REDUCE) and variant:
             with variant.algorithm.explaining_errors():
-                if kind == SURVEY and (reductions := _reductions(variant, layouts)):
-                    form.routes[MARGINS] = backend.route_means(variant, reductions)
+                if kind == REDUCE and (reductions := _axis_means(variant, layouts)):
+                    entry.launches[MEANS] = backend.compile_means(variant, reductions)
                 lined = [_broadcast(own, param) for own in layouts] if variant.has_derived else layouts
                 geometry = line_up(tuple(lined), variant.written(kind), GRAD if some_rows else None)
-                route = backend.route(kind, variant, geometry)
-            route.first_operand, route.operand_count = PARAM, len(layouts)
+                launch = backend.compile_pass(kind, variant, geometry)
+            launch.first_operand, launch.operand_count = PARAM, len(layouts)
         else:  # In the gradient's own memory order, so that a transposed one is flat too.
-            route = backend.route(
+            launch = backend.compile_pass(
                 kind, layouts[GRAD].dtype, line_up((layouts[GRAD],), (kind != MEASURE,), None)
             )
-            route.first_operand, route.operand_count = GRAD, 1
-        form.routes[kind] = route
-    return form
+            launch.first_operand, launch.operand_count = GRAD, 1
+        entry.launches[kind] = launch
+    return entry
 
 
 # The operands that do not have their parameter's shape: factored moments, and the values that a step derives.
@@ -148,25 +157,25 @@ def _broadcast(layout: Layout, param: Layout) -> Layout:
     return layout._replace(shape=param.shape)
 
 
-def _reductions(variant: Variant, layouts: Sequence[Layout]) -> list[Reduction]:
+def _axis_means(variant: Variant, layouts: Sequence[Layout]) -> list[AxisMean]:
     """That bring the margins and then the derived values up to date. The last layout is of those."""
     slots, derived = variant.algorithm.slots, len(layouts) - 1
     places = {
         slot.axis: FIRST_SLOT + k
         for k, name in enumerate(variant.slots)
-        if isinstance(slot := slots[name], Margin)
+        if isinstance(slot := slots[name], FactoredMoment)
     }
     if not places:
         return []
     inputs = (PARAM, GRAD, derived - 1 if variant.compensated else PARAM)
-    found = [_reduction(layouts, (*inputs, place), axis, False) for axis, place in places.items()]
-    return [*found, _reduction(layouts, (*[places[-1]] * len(inputs), derived), -2, True)]
+    found = [_axis_mean(layouts, (*inputs, place), axis, False) for axis, place in places.items()]
+    return [*found, _axis_mean(layouts, (*[places[-1]] * len(inputs), derived), -2, True)]
 
 
-def _reduction(layouts: Sequence[Layout], operands: tuple[int, ...], axis: int, of_rows: bool) -> Reduction:
+def _axis_mean(layouts: Sequence[Layout], operands: tuple[int, ...], axis: int, of_rows: bool) -> AxisMean:
     own, shape = [layouts[place] for place in operands], layouts[operands[GRAD]].shape
     others = [k for k in range(len(shape)) if k != len(shape) + axis]
-    return Reduction(
+    return AxisMean(
         operands,
         of_rows,
         tuple(layout.itemsize for layout in own),

@@ -17,8 +17,8 @@ from ..arrays.views import flat_view
 from ..backends.protocol import Backend
 from ..codegen.coefficients import options_in
 from ..common.counts import Counts
-from ..common.records import CELL, Table, address_of
-from ..common.work import MAX_SUMS, ONLY_COUNT, SURVEY, UPDATE, Job, Work
+from ..common.records import WORD, Table, address_of
+from ..common.work import MAX_SUMS, ONLY_COUNT, REDUCE, UPDATE, Task, Work
 from ..definition import Algorithm
 from ..formats.layout import CPU, Layout, make_layout
 from ..sums import Transformed
@@ -26,9 +26,9 @@ from ..sums import Transformed
 AddSums = Callable[[NDArray[np.float64]], object]  # in place, over the ranks: a row for each job
 
 
-class Stages:
-    def __init__(self, algorithm: Algorithm, work: Work, jobs: Table[Job], counts: Counts) -> None:
-        self._algorithm, self._work, self._jobs, self._counts = algorithm, work, jobs, counts
+class Reductions:
+    def __init__(self, algorithm: Algorithm, work: Work, tasks: Table[Task], counts: Counts) -> None:
+        self._algorithm, self._work, self._tasks, self._counts = algorithm, work, tasks, counts
         self._transformed = algorithm.sums if isinstance(algorithm.sums, Transformed) else None
         self._is_over_all = bool(algorithm.sums and algorithm.sums.over_all)
         self.needs_host = bool(self._transformed) or self._is_over_all
@@ -41,13 +41,13 @@ class Stages:
     def prepare(self, backend_for: Callable[[int], Backend]) -> None:
         """Make room. Nothing is written yet, so running out of memory loses nothing."""
         work = self._work
-        if len(self._sums) <= work.job_count:
-            self._sums = np.zeros((len(self._jobs) + 1, MAX_SUMS + 1))
+        if len(self._sums) <= work.task_count:
+            self._sums = np.zeros((len(self._tasks) + 1, MAX_SUMS + 1))
             work.sums = address_of(self._sums)
-        work.is_surveyed = False
+        work.is_reduced = False
         if self._transformed:
             sizes = [
-                self._room_for(self._transformed, layout) for _, layout in self._derived_of_jobs().values()
+                self._room_for(self._transformed, layout) for _, layout in self._derived_of_tasks().values()
             ]
             self._scratch[CPU] = np.empty(max(sizes, default=0), np.uint8)
         elif self.derived and self._placed_for != work.version:
@@ -64,18 +64,18 @@ class Stages:
             return
         if self._is_over_all:
             self._overall[0], self._overall[1] = 0, np.fmax.reduce(self._all_carried(), initial=math.nan)
-        sums, total = self._sums[: work.job_count], np.zeros((work.job_count, MAX_SUMS + 1))
+        sums, total = self._sums[: work.task_count], np.zeros((work.task_count, MAX_SUMS + 1))
         for backend in backends:
-            backend.run(SURVEY, work, counts)
+            backend.run(REDUCE, work, counts)
             total += sums
-        total[:, MAX_SUMS] = self._jobs.columns()["size"][: work.job_count]
+        total[:, MAX_SUMS] = self._tasks.columns()["size"][: work.task_count]
         if add:
             add(total)
-        sums[:], work.is_surveyed = total, True
+        sums[:], work.is_reduced = total, True
         if self._is_over_all:  # A trial of the counting shows what each tensor will carry.
-            before = counts.cells.copy()
+            before = counts.words.copy()
             cpu(CPU).run(ONLY_COUNT, work, counts)
-            self._overall[0], counts.cells[:] = np.nansum(self._all_carried(), 0), before
+            self._overall[0], counts.words[:] = np.nansum(self._all_carried(), 0), before
         for backend in backends:
             backend.run(UPDATE, work, counts)
 
@@ -85,22 +85,22 @@ class Stages:
         found: NDArray[np.float64] = rows[rows[:, 0] > 0, self._work.first_carried :][:, : self._work.carried]
         return found
 
-    def _derived_of_jobs(self) -> dict[int, tuple[int, Layout]]:
-        forms = self._jobs.columns()["form"][: self._work.job_count].tolist()
-        return {number: self.derived[form] for number, form in enumerate(forms) if form in self.derived}
+    def _derived_of_tasks(self) -> dict[int, tuple[int, Layout]]:
+        entries = self._tasks.columns()["entry"][: self._work.task_count].tolist()
+        return {number: self.derived[entry] for number, entry in enumerate(entries) if entry in self.derived}
 
     def _place_derived(self, backend_for: Callable[[int], Backend]) -> None:
-        ends, offsets, derived = dict[int, int](), {}, self._derived_of_jobs()
+        ends, offsets, derived = dict[int, int](), {}, self._derived_of_tasks()
         for number, (_, layout) in derived.items():
             offsets[number] = ends.get(layout.device, 0)
-            ends[layout.device] = offsets[number] + layout.size * CELL
+            ends[layout.device] = offsets[number] + layout.size * WORD
         for device, end in ends.items():
             if device not in self._scratch or self._scratch[device].nbytes < end:
-                room = make_layout("float64", CELL, (2 * end // CELL,), None, device)
+                room = make_layout("float64", WORD, (2 * end // WORD,), None, device)
                 self._scratch[device] = backend_for(device).allocate(room, 0.0, 0)
         starts = {device: describe(self._scratch[device], "").address for device in ends}
         for number, (place, layout) in derived.items():
-            self._jobs[number].addresses[place] = starts[layout.device] + offsets[number]
+            self._tasks[number].addresses[place] = starts[layout.device] + offsets[number]
         self._placed_for = self._work.version
 
     @staticmethod
@@ -111,21 +111,21 @@ class Stages:
     def _transform_each(self, sums: Transformed, cpu: Backend) -> None:
         """One matrix at a time, in one piece of scratch memory."""
         whole, scratch = self._work, self._scratch.pop(CPU)
-        for number, (place, layout) in self._derived_of_jobs().items():
-            job, work = self._jobs[number], Work.from_buffer_copy(whole)
-            work.jobs, work.job_count, work.version = address_of(job), 1, next(self._versions)
-            job.addresses[place], values = (
+        for number, (place, layout) in self._derived_of_tasks().items():
+            task, work = self._tasks[number], Work.from_buffer_copy(whole)
+            work.tasks, work.task_count, work.version = address_of(task), 1, next(self._versions)
+            task.addresses[place], values = (
                 address_of(scratch),
                 scratch[: self._room_for(sums, layout)].view(layout.dtype),
             )
             row = flat_view(
-                work.options + job.group * work.option_bytes, work.option_bytes // CELL, "float64"
+                work.options + task.group * work.option_bytes, work.option_bytes // WORD, "float64"
             )
-            cpu.run(SURVEY, work, self._counts)
+            cpu.run(REDUCE, work, self._counts)
             with np.errstate(all="ignore"):
                 matrix = values[: layout.size].reshape(layout.shape[0], -1)
                 sums.transform(
                     matrix, values[layout.size :], self._sums[0], options_in(self._algorithm, row.tolist())
                 )
-            work.is_surveyed = True
+            work.is_reduced = True
             cpu.run(UPDATE, work, self._counts)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from ..arrays.buffers import describe
 from ..arrays.views import typed_view
 from ..backends.cpu.copies import converter
-from ..common.records import CELL, address_of
-from ..compiler.routines import entry
+from ..common.records import WORD, address_of
+from ..compiler.routines import entry_point
 from ..formats.dtypes import numpy_dtype
 from ..formats.layout import CPU, Buffer, Layout
 from ..native.copies import sum_rows
@@ -20,7 +20,7 @@ from ..native.overlap import Span
 from . import validate
 
 _MOST_AXES = 64  # NumPy's limit.
-_SPAN_CELLS = sizeof(Span) // CELL
+_SPAN_WORDS = sizeof(Span) // WORD
 
 
 class Rows:
@@ -112,18 +112,18 @@ def coalesce(
     )
     if values.layout.swapped or not values.layout.is_c_contiguous:
         values = describe(np.array(typed_view(values), numpy_dtype(dtype), order="C"), label)
-    cells, sums = np.empty(count * (1 + 2 * _SPAN_CELLS), np.int64), np.empty((count, *row_shape), wide)
-    cells[:count] = indices.reshape(-1)
+    words, sums = np.empty(count * (1 + 2 * _SPAN_WORDS), np.int64), np.empty((count, *row_shape), wide)
+    words[:count] = indices.reshape(-1)
     source = (
         values.address,
         width * values.layout.itemsize,
         converter(dtype, wide),
         converter(dtype, wide, adds=True),
     )
-    distinct = entry(sum_rows)(
-        address_of(cells), count, height, width, *source, address_of(sums), width * sums.itemsize
+    distinct = entry_point(sum_rows)(
+        address_of(words), count, height, width, *source, address_of(sums), width * sums.itemsize
     )
     if distinct < 0:
         index = indices.min() if indices.min() < 0 else indices.max()
         raise ValueError(f"the index {index} in {label} is out of range for a table of {height} rows")
-    return cells, sums[:distinct]
+    return words, sums[:distinct]

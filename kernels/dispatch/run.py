@@ -14,9 +14,9 @@ from ..common.records import address_of
 from ..common.result import Measured, StepResult
 from ..common.signals import signals_deferred
 from ..common.work import CLEAR, ONLY_COUNT, ONLY_CPU, UPDATE
-from ..compiler.routines import entry
+from ..compiler.routines import entry_point
 from ..formats.layout import CPU
-from ..native.keep_alive import Held
+from ..native.keep_alive import KeepAlive
 from ..native.tasks import count_step
 from .reductions import AddSums
 from .tables import Part, Tables
@@ -36,53 +36,53 @@ class Runner:
     def __init__(self, tables: Tables, counts: Counts) -> None:
         self._parts, self._counts, self._paths = tables.parts, counts, tables.paths
 
-    def choose_streams(self, held: Held, stream: Any) -> None:
+    def choose_streams(self, keep_alive: KeepAlive, stream: Any) -> None:
         """Get the back ends that this step needs ready to run it. This is the last thing that can fail."""
         for part in self._parts:
-            if part.stages:
-                part.stages.prepare(part.backend_for)
+            if part.reductions:
+                part.reductions.prepare(part.backend_for)
             if (devices := part.work.devices) != part.backends_are_for:
                 part.choose_backends()
             if devices > ONLY_CPU:
                 for backend in part.backends:
-                    backend.choose_stream(held, stream)
+                    backend.choose_stream(keep_alive, stream)
         if stream is not None and any(part.backends for part in self._parts):
             gpus = max((part.work.devices >> 1).bit_count() for part in self._parts)
             if gpus != 1:
                 raise ValueError(f"stream= needs arrays on exactly one GPU, but these are on {gpus}")
 
-    def step(self, held: Held, ranks: Ranks | None = None) -> StepResult:
+    def step(self, keep_alive: KeepAlive, ranks: Ranks | None = None) -> StepResult:
         """Hand the whole step to its back end, if it has one and needs nothing of the host in between."""
         part, counts = self._parts[0], self._counts
-        work, backends, stages = part.work, part.backends, part.stages
+        work, backends, reductions = part.work, part.backends, part.reductions
         guarded = work.guarded
         if (
             len(backends) != 1
             or len(self._parts) != 1
-            or (ranks and (guarded or stages))
-            or (stages and stages.needs_host)
+            or (ranks and (guarded or reductions))
+            or (reductions and reductions.needs_host)
             or (work.carried and not guarded and not backends[0].compiled_step)
         ):
-            return self._step_from_the_host(held, ranks)
-        if guarded and len(part.norms) <= work.job_count:
+            return self._step_from_the_host(keep_alive, ranks)
+        if guarded and len(part.norms) <= work.task_count:
             _make_room_for_norms(part)
-        has_receipt = guarded and not backends[0].compiled_step
-        if has_receipt or counts.in_flight or (work.zero_grads and held.cleared):
+        has_readback = guarded and not backends[0].compiled_step
+        if has_readback or counts.in_flight or (work.zero_grads and keep_alive.cleared):
             with signals_deferred():
-                counts.catch_up(wait=not has_receipt or counts.sender is not backends[0])
-                work.ledger = counts.address
-                held.before_writing()
-                if receipt := backends[0].step(work, counts):
+                counts.catch_up(wait=not has_readback or counts.sender is not backends[0])
+                work.counters = counts.address
+                keep_alive.before_writing()
+                if readback := backends[0].step(work, counts):
                     counts.sender = backends[0]
-                    counts.in_flight.append(receipt)
-                    return Measured(receipt, work.job_count, self._paths)
-                _clear_rows(held)
+                    counts.in_flight.append(readback)
+                    return Measured(readback, work.task_count, self._paths)
+                _clear_rows(keep_alive)
         else:
-            work.ledger = counts.address
-            if vars(held):
-                held.before_writing()
+            work.counters = counts.address
+            if vars(keep_alive):
+                keep_alive.before_writing()
             backends[0].step(work, counts)
-        return self._result(part.norms[: work.job_count]) if guarded else _UNMEASURED
+        return self._result(part.norms[: work.task_count]) if guarded else _UNMEASURED
 
     def measure(self) -> Squares:
         """Return the sums of the gradients' squares."""
@@ -90,68 +90,68 @@ class Runner:
 
     def clear(self) -> None:
         for part in self._parts:
-            part.work.ledger = self._counts.address
+            part.work.counters = self._counts.address
             for backend in part.backends:
                 backend.run(CLEAR, part.work, self._counts)
 
-    def _step_from_the_host(self, held: Held, ranks: Ranks | None) -> StepResult:
+    def _step_from_the_host(self, keep_alive: KeepAlive, ranks: Ranks | None) -> StepResult:
         """The host decides and counts, between passes on several devices, ranks or algorithms."""
         work, counts = self._parts[0].work, self._counts
         with signals_deferred():
             counts.catch_up()
-            held.before_writing()
+            keep_alive.before_writing()
             if work.guarded:
                 each = [*map(_empty_norms, self._parts)]
                 sums, norms = self.measure(), np.concatenate(each)
                 sums = ranks.add_norms(sums, norms["value"]) if ranks else sums
                 overflows = max(part.work.overflows for part in self._parts)
-                decide(counts.ledger, sums, overflows, work.clip_norm, work.weight)
-            if not work.guarded or counts.ledger.applied:
-                steps = counts.ledger.steps
+                decide(counts.counters, sums, overflows, work.clip_norm, work.weight)
+            if not work.guarded or counts.counters.applied:
+                steps = counts.counters.steps
                 for part in self._parts:
-                    counts.ledger.steps = steps  # Each part counts the step, but it is one.
+                    counts.counters.steps = steps  # Each part counts the step, but it is one.
                     self._update(part, ranks)
             elif work.zero_grads:
                 self.clear()
-            _clear_rows(held)
+            _clear_rows(keep_alive)
         return self._result(norms) if work.guarded else _UNMEASURED
 
     def _measure(self, part: Part) -> Squares:
-        part.work.ledger = self._counts.address
+        part.work.counters = self._counts.address
         return add_sums([backend.measure(part.work) for backend in part.backends])
 
     def _update(self, part: Part, ranks: Ranks | None) -> None:
         work, counts = part.work, self._counts
-        work.ledger = counts.address
-        if part.stages:
-            part.stages.update(part.backends, part.backend_for, ranks.add_sums if ranks else None)
+        work.counters = counts.address
+        if part.reductions:
+            part.reductions.update(part.backends, part.backend_for, ranks.add_sums if ranks else None)
         else:
             for backend in part.backends:
                 backend.run(UPDATE, work, counts)
         if work.carried:
             part.backend_for(CPU).run(ONLY_COUNT, work, counts)
         else:
-            entry(count_step)(ctypes.addressof(work))
+            entry_point(count_step)(ctypes.addressof(work))
 
     def _result(self, norms: NDArray[Any]) -> StepResult:
         self._counts.warn_of_a_long_run()
-        return Measured(bytes(self._counts.ledger) + norms.tobytes(), len(norms), self._paths)
+        return Measured(bytes(self._counts.counters) + norms.tobytes(), len(norms), self._paths)
 
 
 def _make_room_for_norms(part: Part) -> None:
-    part.norms = np.zeros(len(part.jobs) + 1, part.norms.dtype)
+    part.norms = np.zeros(len(part.tasks) + 1, part.norms.dtype)
     part.work.norms = address_of(part.norms)
 
 
 def _empty_norms(part: Part) -> NDArray[Any]:
     """Return a zero for each task's norm, which the back ends add to."""
-    if len(part.norms) <= part.work.job_count:
+    if len(part.norms) <= part.work.task_count:
         _make_room_for_norms(part)
-    norms = part.norms[: part.work.job_count]
-    norms["tensor"], norms["value"] = part.job_column("tensor"), 0
+    norms = part.norms[: part.work.task_count]
+    norms["tensor"], norms["value"] = part.task_column("tensor"), 0
     return norms
 
 
-def _clear_rows(held: Held) -> None:
-    for values in held.cleared.values():
+def _clear_rows(keep_alive: KeepAlive) -> None:
+    for values in keep_alive.cleared.values():
         on_host(values)[...] = 0

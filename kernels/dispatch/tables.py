@@ -12,16 +12,16 @@ from ..backends.protocol import Backend
 from ..common.counts import Counts
 from ..common.lazy import lazy
 from ..common.records import Table, address_of, numpy_record, object_at
-from ..common.work import FIRST_SLOT, GRAD, Job, Norm, Work
+from ..common.work import FIRST_SLOT, GRAD, Norm, Task, Work
 from ..definition import Algorithm
 from ..formats.layout import CPU
 from ..hyperparams import Flags
-from ..native.context import Frame, Tensor
+from ..native.context import StepContext, Tensor
 from .option_table import OptionTable
-from .reductions import Stages
+from .reductions import Reductions
 
 
-class Template(NamedTuple):
+class KernelSpec(NamedTuple):
     """What a tensor's options settle about its kernel, before its arrays are known."""
 
     slots: tuple[str, ...] = ()
@@ -41,8 +41,10 @@ class Part:
     """One algorithm's share of a step. With no algorithm, it only measures or clears gradients."""
 
     def __init__(self, algorithm: Algorithm | None, work: Work, counts: Counts, first_carried: int) -> None:
-        self.algorithm, self.work, self.jobs = algorithm, work, Table(Job)
-        self.stages = Stages(algorithm, work, self.jobs, counts) if algorithm and algorithm.sums else None
+        self.algorithm, self.work, self.tasks = algorithm, work, Table(Task)
+        self.reductions = (
+            Reductions(algorithm, work, self.tasks, counts) if algorithm and algorithm.sums else None
+        )
         self.norms = np.zeros(0, numpy_record(Norm))
         self.backends: list[Backend] = []  # those that have work in this step
         self.backends_are_for = 0  # the `work.devices` that those were chosen for
@@ -60,7 +62,7 @@ class Part:
     def backend_for(self, device: int) -> Backend:
         if device not in self._opened:
             self._opened[device] = backend = open_backend(device, self.algorithm)
-            if backend.compiled_step and not self.stages and not self.work.carried:
+            if backend.compiled_step and not self.reductions and not self.work.carried:
                 self.work.step_code, self.work.step_state = backend.compiled_step
         return self._opened[device]
 
@@ -68,8 +70,8 @@ class Part:
         self.backends_are_for = devices = self.work.devices
         self.backends = [own for device, own in sorted(self._opened.items()) if devices >> device + 1 & 1]
 
-    def job_column(self, field: str) -> NDArray[np.int64]:
-        column: NDArray[np.int64] = self.jobs.columns()[field][: self.work.job_count]
+    def task_column(self, field: str) -> NDArray[np.int64]:
+        column: NDArray[np.int64] = self.tasks.columns()[field][: self.work.task_count]
         return column
 
 
@@ -77,12 +79,12 @@ class Tables:
     """A tensor's index is its place in `tensors`. In a tree, that is the place of its path in `paths`."""
 
     def __init__(self, algorithms: Sequence[Algorithm | None], counts: Counts) -> None:
-        self.tensors, self.paths, self.templates = Table(Tensor), [""], list[Template]()
+        self.tensors, self.paths, self.specs = Table(Tensor), [""], list[KernelSpec]()
         self.argument_names: tuple[str, str] | None = None  # in place of paths, for a kernel function
-        self._template_numbers: dict[Template, int] = {}
+        self._spec_numbers: dict[KernelSpec, int] = {}
         self._leaves, self._sorting_memory = np.zeros(0, np.int64), (bytearray(), bytearray())
         self._works = (Work * len(algorithms))()
-        self.frame = Frame(
+        self.context = StepContext(
             parts=address_of(self._works),
             part_count=len(algorithms),
             tie_memory=id(self._sorting_memory[0]),
@@ -95,20 +97,20 @@ class Tables:
 
     def reserve(self, tensors: int) -> None:
         if tensors > len(self.tensors):
-            self.frame.tensors = self.tensors.reserve(tensors)
+            self.context.tensors = self.tensors.reserve(tensors)
             for part in self.parts:
-                part.work.jobs = part.jobs.reserve(tensors)
+                part.work.tasks = part.tasks.reserve(tensors)
             self._leaves = np.resize(self._leaves, len(self.tensors))
-            self.frame.leaves = address_of(self._leaves)
+            self.context.leaves = address_of(self._leaves)
 
     def leaves(self) -> list[int]:
         """Return this step's tensors in order, with or without a gradient."""
-        found: list[int] = self._leaves[: self.frame.leaf_count].tolist()
+        found: list[int] = self._leaves[: self.context.leaf_count].tolist()
         return found
 
     def keeper(self, index: int) -> Tensor:
         """Return the tensor whose state this one is stepped with: itself, unless it is tied to another."""
-        return self.tensors[self.tensors[index].owner if self.frame.shares_state else index]
+        return self.tensors[self.tensors[index].owner if self.context.shares_state else index]
 
     def owner_path(self, index: int) -> str:
         return self.paths[self.tensors[index].owner]
@@ -119,22 +121,22 @@ class Tables:
     def grad(self, index: int) -> Any:
         return object_at(self.tensors[index].grad)
 
-    def template_number(self, template: Template) -> int:
-        if template not in self._template_numbers:
-            self._template_numbers[template] = len(self.templates)
-            self.templates.append(template)
-        return self._template_numbers[template]
+    def spec_number(self, spec: KernelSpec) -> int:
+        if spec not in self._spec_numbers:
+            self._spec_numbers[spec] = len(self.specs)
+            self.specs.append(spec)
+        return self._spec_numbers[spec]
 
     def label(self, index: int, operand: int) -> str:
         """Return what an error message calls one of a tensor's arrays."""
         slot = (
             ""
             if operand < FIRST_SLOT
-            else (*self.templates[self.keeper(index).template].state, "residual")[operand - FIRST_SLOT]
+            else (*self.specs[self.keeper(index).spec].state, "residual")[operand - FIRST_SLOT]
         )
         if self.argument_names:
             name = slot or self.argument_names[operand]
-            return f"{name}[{index}]" if self.frame.listed else name
+            return f"{name}[{index}]" if self.context.listed else name
         if slot:
             return f"the state {slot!r} of {self.owner_path(index)!r}"
         return f"{'gradient' if operand == GRAD else 'parameter'} {self.paths[index]!r}"

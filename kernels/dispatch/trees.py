@@ -7,7 +7,7 @@ import numpy as np
 from ..common.records import object_at
 from ..native import walk
 from ..native.context import TreeCalls
-from ..native.keep_alive import Held
+from ..native.keep_alive import KeepAlive
 from .containers import children_of, role_of
 from .tables import Tables
 
@@ -16,9 +16,9 @@ _SIDES = {walk.PARAMS: "params", walk.GRADS: "grads"}
 
 class PathIndex(TreeCalls):
     def __init__(self, tables: Tables) -> None:
-        self._tables, self._frame, self._tensors, self._paths = (
+        self._tables, self._context, self._tensors, self._paths = (
             tables,
-            tables.frame,
+            tables.context,
             tables.tensors,
             tables.paths,
         )
@@ -29,16 +29,16 @@ class PathIndex(TreeCalls):
 
     def expect(self, has_own_gradients: bool, has_sums: bool) -> None:
         """Say where the next walk will find the gradients: in a tree, in the leaves, or in a dict of sums."""
-        self.has_own_gradients = self._frame.has_own_gradients = has_own_gradients
-        self._frame.containers, self._frame.has_sums = id(self._containers[has_own_gradients]), has_sums
+        self.has_own_gradients = self._context.has_own_gradients = has_own_gradients
+        self._context.containers, self._context.has_sums = id(self._containers[has_own_gradients]), has_sums
 
     def classify(self, value: Any) -> int:
         own = self.has_own_gradients
         return self._containers[own].setdefault(type(value), role_of(value, own))
 
-    def as_dict(self, held: Held, branch: Any, side: int) -> int:
-        held.append(children_of(branch, side == walk.PARAMS, self.has_own_gradients))
-        return id(held[-1])
+    def as_dict(self, keep_alive: KeepAlive, branch: Any, side: int) -> int:
+        keep_alive.append(children_of(branch, side == walk.PARAMS, self.has_own_gradients))
+        return id(keep_alive[-1])
 
     def child(self, parent: int, key: str) -> int:
         index = self._index(str.__str__(key) if parent == walk.ROOT else f"{self._paths[parent]}/{key}")
@@ -93,14 +93,14 @@ class PathIndex(TreeCalls):
         raise ValueError(f"grads has no entry for parameter {self._paths[index]!r}; pass None to skip it")
 
     def refuse_stray_gradient(self) -> NoReturn:
-        tensors, serial = self._tensors.columns(), self._frame.serial
+        tensors, serial = self._tensors.columns(), self._context.serial
         stray = (
             (tensors["grad_serial"] == serial)
             & (tensors["param_serial"] != serial)
             & (tensors["grad"] != id(None))
         )
         path = self._paths[np.argmax(stray)]
-        if self._frame.has_sums:
+        if self._context.has_sums:
             raise ValueError(
                 f"earlier calls have summed gradients for {path!r}, but the call that applies them lacks "
                 "that parameter; pass it, with None for its gradient"

@@ -62,7 +62,7 @@ class _History:
         return self._deaths < _DEATHS and len(self._owners) < _MOST_ARRAYS
 
 
-class Suspicions(WarningCalls):
+class UsageWarnings(WarningCalls):
     def __init__(self, tables: Tables) -> None:
         self._paths, self._tensors, self._tables = tables.paths, tables.tensors, tables
         self.is_on = True
@@ -86,7 +86,7 @@ class Suspicions(WarningCalls):
         for index in self._tables.leaves():
             self._note_gradient(index)
 
-    def meet(self, index: int, has_state: bool, brings_gradient: bool) -> None:
+    def register(self, index: int, has_state: bool, brings_gradient: bool) -> None:
         """Start looking out for mistakes with a tensor that has just been given its state."""
         if not self.is_on:
             return

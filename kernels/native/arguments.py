@@ -11,7 +11,7 @@ from numpy import float32, ndarray
 
 from ..codegen import coefficients
 from ..common.records import Object, Pointer, Record, record
-from ..common.work import FIRST_SLOT, GRAD, PARAM, Ledger
+from ..common.work import FIRST_SLOT, GRAD, PARAM, StepCounters
 from ..compiler.routines import inlined, routine
 from .capi import (
     Out,
@@ -26,20 +26,20 @@ from .capi import (
     items_of,
     type_of,
 )
-from .context import Frame
-from .tasks import begin, make_jobs, read_params, run_at_once
+from .context import StepContext
+from .tasks import begin, make_tasks, read_params, run_at_once
 
 STEP, STREAM, FIRST_BUFFER = range(3)  # Then come the buffers, with the residual last, and then the options.
 _NOT_PLAIN = float("nan")  # Fails every test of a range.
 _MAX_COUNT = 2**53
-_FIRST_OWN_CELL = coefficients.LR
+_FIRST_OWN_WORD = coefficients.LR
 
 
 class CallerCalls(Protocol):
     """What these routines ask of Python, for any argument that is not plain."""
 
     def take_option(self, number: int, value: Object) -> None: ...
-    def take_template(self, given: Object) -> None: ...
+    def take_spec(self, given: Object) -> None: ...
     def check_options(self) -> None: ...
     def take_steps(self, step: Object) -> None: ...
     def reserve(self, tensors: int) -> None: ...
@@ -61,32 +61,32 @@ class Range(Record):
 class Option(Record):
     """One keyword of a kernel function. For `betas`, `part_count` is 2 and `is_tuple` is true."""
 
-    cell: int  # its first in the row of options
+    word: int  # its first in the row of options
     parts: Pointer[Range]
     part_count: int  # 0 if only Python can check it
     is_tuple: int
     is_interval: int
     sets_flag: int  # whether it chooses the kernel, as `hyperparams.flags_for` describes
     is_optional: int  # whether None, and not 0, turns that flag off
-    unless_cell: int  # of the option that keeps that flag off, or -1
+    unless_word: int  # of the option that keeps that flag off, or -1
     approved: Object  # the last value that Python has checked, if it has no parts
 
 
 @record
-class Call(Record):
+class KernelCall(Record):
     """A kernel function's signature, and what Python has approved of its last arguments."""
 
-    frame: Pointer[Frame]
+    context: Pointer[StepContext]
     python: CallerCalls
     listing: Object  # a dict: whether each type that has been met lists buffers
     buffer_count: int
     options: Pointer[Option]
     option_count: int
-    zero_grads_cell: int
+    zero_grads_word: int
     has_checks: int  # whether the algorithm has more to say about its own options than their ranges
     capacity: int  # in tensors
     switches: int  # a bit for each flag and optional argument that `template` was made for, or 0
-    template: int
+    spec: int
 
 
 @inlined
@@ -106,7 +106,7 @@ def _whole_number(value: Object) -> float:
 
 
 @routine
-def _lists_buffers(call: Call, value: Object) -> bool:
+def _lists_buffers(call: KernelCall, value: Object) -> bool:
     if type_of(value) is ndarray:
         return False
     known = PyDict_GetItem(call.listing, type_of(value))
@@ -125,7 +125,7 @@ def _in_range(value: Object, limits: Range) -> float:
 
 
 @inlined
-def _take_option(call: Call, number: int, option: Option, value: Object, row: Pointer[float]) -> bool:
+def _take_option(call: KernelCall, number: int, option: Option, value: Object, row: Pointer[float]) -> bool:
     """Check an option and write it to the row. Return whether it may have changed."""
     if not option.part_count:
         is_same = value is option.approved or (
@@ -134,15 +134,15 @@ def _take_option(call: Call, number: int, option: Option, value: Object, row: Po
         plain, changed = is_same != 0, False
     else:
         if option.is_tuple and type_of(value) is list:
-            value = hold(call.frame[0].reader.held, PySequence_Tuple(value))
+            value = hold(call.context[0].reader.keep_alive, PySequence_Tuple(value))
         has_items = option.is_tuple and type_of(value) is tuple and PyObject_Size(value) == option.part_count
         plain, changed = has_items or not option.is_tuple or (option.is_interval and value is None), False
         for part in range(option.part_count):
             given = _in_range(items_of(value)[part] if has_items else value, option.parts[part])
             plain &= given == given
-            changed |= row[option.cell + part] != given
-            row[option.cell + part] = given
-        if option.is_interval and row[option.cell] > row[option.cell + 1]:
+            changed |= row[option.word + part] != given
+            row[option.word + part] = given
+        if option.is_interval and row[option.word] > row[option.word + 1]:
             plain = False
     if not plain:
         call.python.take_option(number, value)
@@ -150,18 +150,18 @@ def _take_option(call: Call, number: int, option: Option, value: Object, row: Po
 
 
 @routine
-def _take_options(call: Call, arguments: Object) -> None:
-    frame, values = call.frame[0], items_of(arguments)
+def _take_options(call: KernelCall, arguments: Object) -> None:
+    context, values = call.context[0], items_of(arguments)
     row, first, own_changed = (
-        cast(Pointer[float], frame.parts[0].options),
+        cast(Pointer[float], context.parts[0].options),
         FIRST_BUFFER + call.buffer_count,
         False,
     )
     for number in range(call.option_count):
         option = call.options[number]
-        if _take_option(call, number, option, values[first + number], row) and option.cell >= _FIRST_OWN_CELL:
+        if _take_option(call, number, option, values[first + number], row) and option.word >= _FIRST_OWN_WORD:
             own_changed = True
-    frame.zero_grads = row[call.zero_grads_cell] != 0
+    context.zero_grads = row[call.zero_grads_word] != 0
 
     switches = 2 | (values[STEP] is None)
     for place in range(FIRST_SLOT, call.buffer_count):
@@ -169,19 +169,19 @@ def _take_options(call: Call, arguments: Object) -> None:
     for number in range(call.option_count):
         option = call.options[number]
         if option.sets_flag:
-            is_on = values[first + number] is not None if option.is_optional else row[option.cell] != 0
-            switches = switches << 1 | (is_on and (option.unless_cell < 0 or not row[option.unless_cell]))
+            is_on = values[first + number] is not None if option.is_optional else row[option.word] != 0
+            switches = switches << 1 | (is_on and (option.unless_word < 0 or not row[option.unless_word]))
     if switches != call.switches:
-        call.python.take_template(arguments)
+        call.python.take_spec(arguments)
         call.switches = switches
     elif own_changed and call.has_checks:
         call.python.check_options()
 
 
 @routine
-def _take_buffers(call: Call, arguments: Object) -> None:
-    frame, params = call.frame[0], items_of(arguments)[FIRST_BUFFER]
-    listed = frame.listed = _lists_buffers(call, params)
+def _take_buffers(call: KernelCall, arguments: Object) -> None:
+    context, params = call.context[0], items_of(arguments)[FIRST_BUFFER]
+    listed = context.listed = _lists_buffers(call, params)
     count, operand = PyObject_Size(params) if listed else 1, 0
     if count > call.capacity:
         call.python.reserve(count)
@@ -191,64 +191,64 @@ def _take_buffers(call: Call, arguments: Object) -> None:
             continue
         is_list = _lists_buffers(call, given)
         if is_list:  # A copy, which keeps the items alive and which no other thread can change.
-            given = hold(frame.reader.held, PySequence_Tuple(given))
+            given = hold(context.reader.keep_alive, PySequence_Tuple(given))
         if is_list != listed or (listed and PyObject_Size(given) != count):
             call.python.refuse_lists(arguments, place)
         for index in range(count):
-            tensor, value = frame.tensors[index], items_of(given)[index] if listed else given
+            tensor, value = context.tensors[index], items_of(given)[index] if listed else given
             if operand == PARAM:
-                tensor.param, tensor.template, frame.leaves[index] = value, call.template, index
+                tensor.param, tensor.spec, context.leaves[index] = value, call.spec, index
             elif operand == GRAD:
                 tensor.grad, tensor.state_count = value, 0
             else:
                 tensor.state[tensor.state_count] = value
                 tensor.state_count += 1
         operand += 1
-    frame.leaf_count = count
+    context.leaf_count = count
 
 
 @routine
-def _take_steps(call: Call, step: Object) -> None:
+def _take_steps(call: KernelCall, step: Object) -> None:
     """Counts stand one short of the step that is taken. The optimizer's is the first tensor's."""
-    frame = call.frame[0]
+    context = call.context[0]
     counts, listed = (
-        cast(Pointer[float], frame.parts[0].ledger + sizeof(Ledger)),
+        cast(Pointer[float], context.parts[0].counters + sizeof(StepCounters)),
         type_of(step) is list or type_of(step) is tuple,
     )
     if listed:
-        step = hold(frame.reader.held, PySequence_Tuple(step))
-    plain = not listed or PyObject_Size(step) == frame.leaf_count
+        step = hold(context.reader.keep_alive, PySequence_Tuple(step))
+    plain = not listed or PyObject_Size(step) == context.leaf_count
     count = 1.0 if step is None or listed else _whole_number(step)
-    for index in range(frame.leaf_count):
+    for index in range(context.leaf_count):
         if listed and plain:
             count = _whole_number(items_of(step)[index])
-        plain, counts[frame.tensors[index].counter] = plain and count >= 1, count - 1
+        plain, counts[context.tensors[index].count_offset] = plain and count >= 1, count - 1
     if not plain or not count >= 1:
         call.python.take_steps(step)
-    frame.parts[0].ledger[0].steps = counts[0]
+    context.parts[0].counters[0].steps = counts[0]
 
 
 @routine
-def run(call: Call, held: Object, arguments: Object) -> bool:
+def run(call: KernelCall, keep_alive: Object, arguments: Object) -> bool:
     """Check a call and make its tasks. Return whether the step has run too; if not, Python runs it."""
-    frame = call.frame[0]
-    begin(frame, held)
+    context = call.context[0]
+    begin(context, keep_alive)
     _take_options(call, arguments)
     _take_buffers(call, arguments)
     _take_steps(call, items_of(arguments)[STEP])
-    read_params(frame)
-    make_jobs(frame)
-    return items_of(arguments)[STREAM] is None and run_at_once(frame)
+    read_params(context)
+    make_tasks(context)
+    return items_of(arguments)[STREAM] is None and run_at_once(context)
 
 
 @routine
-def take_gradients(frame: Frame, held: Object, grads: Object, template: int) -> None:
+def take_gradients(context: StepContext, keep_alive: Object, grads: Object, spec: int) -> None:
     """For the norm of a tuple of them."""
-    begin(frame, held)
-    frame.leaf_count = PyObject_Size(grads)
-    for index in range(frame.leaf_count):
-        tensor = frame.tensors[index]
+    begin(context, keep_alive)
+    context.leaf_count = PyObject_Size(grads)
+    for index in range(context.leaf_count):
+        tensor = context.tensors[index]
         tensor.param = tensor.grad = items_of(grads)[index]
-        tensor.template, frame.leaves[index] = template, index
-    read_params(frame)
-    make_jobs(frame)
+        tensor.spec, context.leaves[index] = spec, index
+    read_params(context)
+    make_tasks(context)

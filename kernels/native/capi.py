@@ -5,10 +5,10 @@
 import sys
 from typing import Annotated, cast
 
-from ..common.records import CELL, Int32, Object, Pointer, Record, record
+from ..common.records import WORD, Int32, Object, Pointer, Record, record
 from ..compiler.routines import c_function, inlined, routine
 
-_TYPE_CELL = object.__basicsize__ // CELL - 1  # The last of every object's header.
+_TYPE_WORD = object.__basicsize__ // WORD - 1  # The last of every object's header.
 _REFUSALS = (AttributeError, TypeError, ValueError)
 _TUPLE_ITEMS = type(()).__basicsize__
 
@@ -25,7 +25,7 @@ class Out(Record):
 
 @inlined
 def type_of(value: Object) -> Object:
-    return cast(Pointer[Object], value)[_TYPE_CELL]
+    return cast(Pointer[Object], value)[_TYPE_WORD]
 
 
 @inlined
@@ -81,9 +81,9 @@ def items_of(values: Object) -> Pointer[Object]:
 
 
 @routine
-def hold(held: Object, new: Object) -> Object:
+def hold(keep_alive: Object, new: Object) -> Object:
     """Hands a new reference over to a list."""
-    PyList_Append(held, new)
+    PyList_Append(keep_alive, new)
     Py_DecRef(new)
     return new
 

@@ -4,27 +4,27 @@ from typing import Annotated, NoReturn, Protocol
 
 from ..arrays.located import Reading
 from ..common.records import Int32, Object, Pointer, Record, UInt8, record
-from ..common.work import MAX_SLOTS, Form, Work
+from ..common.work import MAX_SLOTS, DispatchEntry, Work
 from .reader import Reader
 
 
 class DispatcherCalls(Protocol):
     """What routines ask of the dispatcher. Tensors go by their index in the table of tensors."""
 
-    def adopt(self, held: Object, index: int) -> None: ...
+    def init_state(self, keep_alive: Object, index: int) -> None: ...
     def has_state(self, index: int) -> bool: ...
     def check_tie(self, owner: int, index: int) -> None: ...
-    def sum_rows(self, held: Object, index: int) -> None: ...
-    def form_for(self, held: Object, index: int, key: int, any_size: int) -> int: ...
-    def refuse_address(self, held: Object, index: int, operand: int) -> NoReturn: ...
-    def check_overlap(self, held: Object) -> None: ...
+    def sum_rows(self, keep_alive: Object, index: int) -> None: ...
+    def entry_for(self, keep_alive: Object, index: int, key: int, any_size: int) -> int: ...
+    def refuse_address(self, keep_alive: Object, index: int, operand: int) -> NoReturn: ...
+    def check_overlap(self, keep_alive: Object) -> None: ...
 
 
 class TreeCalls(Protocol):
     """What the walk over two trees asks of the index of paths."""
 
     def classify(self, value: Object) -> int: ...
-    def as_dict(self, held: Object, branch: Object, side: int) -> int: ...
+    def as_dict(self, keep_alive: Object, branch: Object, side: int) -> int: ...
     def child(self, parent: int, key: Object) -> int: ...
     def item(self, parent: int, position: int) -> int: ...
     def refuse_root(self, side: int, tree: Object) -> NoReturn: ...
@@ -59,9 +59,9 @@ class Tensor(Record):
     position: Int32  # that a sequence has had for it, plus 1
     owner: Int32  # the tensor that it is tied to, or itself
     reading: Reading  # of the parameter
-    job_serial: int
-    job: Int32
-    form: Int32  # the last that it had, plus 1
+    task_serial: int
+    task: Int32
+    entry: Int32  # the last that it had, plus 1
     row_indices: int  # of a gradient for some rows
 
     # Python sets these when it adopts the tensor.
@@ -70,9 +70,9 @@ class Tensor(Record):
     is_followed: UInt8  # whether the plan wants to hear when the parameter moves
     may_freeze: UInt8
     part: Int32  # which of the step's algorithms updates it
-    template: Int32
+    spec: Int32
     group: Int32
-    counter: Int32
+    count_offset: Int32
     noise_key: int
     own_gradient: Object  # what was passed when it was found to be the parameter's .grad
     state: Annotated[Pointer[Object], MAX_SLOTS + 2]
@@ -83,7 +83,7 @@ class Tensor(Record):
     first_item: Int32  # the child that came first last time, or 0
     children: Object  # a dict from keys to tensors, or null
     learner_type: Object
-    adopted_serial: int
+    init_serial: int
     first_of_tie: Int32
     agreed_owner: Int32  # the last whose options were compared with its own, plus 1
     # With row indices: the summed gradient, and the bytes that zero_grads will clear.
@@ -93,12 +93,12 @@ class Tensor(Record):
 
 
 @record
-class Frame(Record):
+class StepContext(Record):
     """All that changes from step to step. Routines fill it, and call Python for what is new to them."""
 
     parts: Pointer[Work]  # one for each algorithm: only a Partition has several
     part_count: int
-    forms: Pointer[Form]
+    entries: Pointer[DispatchEntry]
     dispatcher: DispatcherCalls
     tree: TreeCalls
     warnings: WarningCalls

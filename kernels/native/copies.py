@@ -6,7 +6,7 @@ from typing import cast
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..common.records import CELL, Pointer, Record, record
+from ..common.records import WORD, Pointer, Record, record
 from ..compiler.intrinsics import I64, Builder, Value, pointer
 from ..compiler.routines import call_numba, primitive, routine
 from .overlap import Span, sort_spans
@@ -75,7 +75,7 @@ def sum_rows(
     sum_bytes: int,
 ) -> int:
     """Leaves the distinct indices in place of all, and returns how many; or -1. Room to sort follows them."""
-    spans, distinct = cast(Pointer[Span], indices + count * CELL), 0
+    spans, distinct = cast(Pointer[Span], indices + count * WORD), 0
     for position in range(count):
         if not 0 <= indices[position] < height:
             return -1

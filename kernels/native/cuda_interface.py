@@ -13,7 +13,7 @@ import numpy as np
 from ..arrays.cuda import DEVICE_ORDINAL, driver_function
 from ..arrays.located import DEVICE_SHIFT, WRITABLE, Located, PackedLayout, dtype_code
 from ..common.records import Object, Pointer, Record, record
-from ..compiler.routines import address_of_routine, call_address, entry, inlined, routine
+from ..compiler.routines import address_of_routine, call_address, entry_point, inlined, routine
 from ..formats.dtypes import ITEMSIZE
 from ..formats.layout import DEFAULT_STREAM
 from .capi import (
@@ -54,12 +54,12 @@ class Found(Record):
 
 
 @record
-class Entry(Record):
+class ReaderCode(Record):
     code: int  # `read(value, interface, found, asks_for_strides)`
     pointer_attribute: int
 
 
-ENTRY = Entry()
+READER = ReaderCode()
 
 
 @inlined
@@ -119,7 +119,7 @@ def _read(value: Object, interface: Object, found: Found, asks_for_strides: int)
     if address <= 0 or found.stream <= 0 or type_of(items_of(data)[1]) is not bool:
         return False
     # In every step, since freed addresses may come back on another GPU.
-    if call_address(ENTRY.pointer_attribute, out.int32, DEVICE_ORDINAL, address) & _LOW_HALF:
+    if call_address(READER.pointer_attribute, out.int32, DEVICE_ORDINAL, address) & _LOW_HALF:
         return False
     found.device, found.layout.itemsize, found.layout.ndim = out.int32[0], element & 255, ndim
     writable = 0 if is_true(items_of(data)[1]) else WRITABLE
@@ -135,7 +135,10 @@ def _locate_code() -> int:
 
 @functools.cache
 def _compile() -> None:
-    ENTRY.pointer_attribute, ENTRY.code = driver_function("cuPointerGetAttribute"), entry(_locate_code)()
+    READER.pointer_attribute, READER.code = (
+        driver_function("cuPointerGetAttribute"),
+        entry_point(_locate_code)(),
+    )
 
 
 def learn(value: Any, dtype: str) -> None:

@@ -20,7 +20,7 @@ LOOK, READ, WRITE, WRITE_UNNOTICED = range(4)
 TORCHS_STREAM, CUPYS_STREAM = -1, -2  # in place of a stream: that library's current one
 
 
-class Held(list[Any]):
+class KeepAlive(list[Any]):
     """Keeps one step's arrays alive, and has what Python found out about those that it had to describe."""
 
     @lazy

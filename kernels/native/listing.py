@@ -3,10 +3,10 @@
 from ..common.records import Object, Pointer, Record, record
 from ..common.work import GRAD, PARAM
 from ..compiler.routines import routine
-from .context import Frame
+from .context import StepContext
 from .keep_alive import WRITE
 from .reader import read
-from .tasks import ZEROS, make_jobs
+from .tasks import ZEROS, make_tasks
 
 
 @record
@@ -16,42 +16,42 @@ class Lists(Record):
     leaves: Pointer[int]
     owners: Pointer[int]
     present: Pointer[int]  # whether the leaf owns a weight that has a gradient
-    job_owners: Pointer[int]
-    job_forms: Pointer[int]
+    task_owners: Pointer[int]
+    task_entries: Pointer[int]
     params: Pointer[int]
     grads: Pointer[int]
 
 
 @routine
-def list_leaves(frame: Frame, lists: Lists) -> None:
-    for leaf in range(frame.leaf_count):  # A serial number that no job has marks the owners.
-        tensor = frame.tensors[frame.leaves[leaf]]
+def list_leaves(context: StepContext, lists: Lists) -> None:
+    for leaf in range(context.leaf_count):  # A serial number that no job has marks the owners.
+        tensor = context.tensors[context.leaves[leaf]]
         if tensor.grad is not None:
-            frame.tensors[tensor.owner].job_serial = -frame.serial
+            context.tensors[tensor.owner].task_serial = -context.serial
     count = 0
     for place in range(lists.path_count):
-        tensor = frame.tensors[lists.by_path[place]]
-        if tensor.param_serial == frame.serial:
+        tensor = context.tensors[lists.by_path[place]]
+        if tensor.param_serial == context.serial:
             lists.leaves[count], lists.owners[count] = lists.by_path[place], tensor.owner
-            lists.present[count], count = tensor.job_serial == -frame.serial, count + 1
+            lists.present[count], count = tensor.task_serial == -context.serial, count + 1
 
 
 @routine
-def list_jobs(frame: Frame, lists: Lists, held: Object, wanted: Pointer[int]) -> None:
-    frame.reader.held, count = held, 0
-    for leaf in range(frame.leaf_count):
+def list_tasks(context: StepContext, lists: Lists, keep_alive: Object, wanted: Pointer[int]) -> None:
+    context.reader.keep_alive, count = keep_alive, 0
+    for leaf in range(context.leaf_count):
         if wanted[leaf] and not lists.present[leaf]:
-            tensor = frame.tensors[lists.leaves[leaf]]
+            tensor = context.tensors[lists.leaves[leaf]]
             tensor.grad = ZEROS
-            read(tensor.param, tensor.reading, frame.reader, WRITE)
-    make_jobs(frame)
-    for leaf in range(frame.leaf_count):
-        tensor = frame.tensors[lists.leaves[leaf]]
-        if tensor.job_serial == frame.serial:
-            job = frame.parts[0].jobs[tensor.job]
-            lists.job_owners[count], lists.job_forms[count] = lists.leaves[leaf], job.form
+            read(tensor.param, tensor.reading, context.reader, WRITE)
+    make_tasks(context)
+    for leaf in range(context.leaf_count):
+        tensor = context.tensors[lists.leaves[leaf]]
+        if tensor.task_serial == context.serial:
+            task = context.parts[0].tasks[tensor.task]
+            lists.task_owners[count], lists.task_entries[count] = lists.leaves[leaf], task.entry
             lists.params[count], lists.grads[count], count = (
-                job.addresses[PARAM],
-                job.addresses[GRAD],
+                task.addresses[PARAM],
+                task.addresses[GRAD],
                 count + 1,
             )

@@ -8,10 +8,10 @@ from ctypes import sizeof
 from typing import cast
 
 from ..common.records import Pointer, Record, record
-from ..common.work import GRAD, MAX_OPERANDS, Job, Work
+from ..common.work import GRAD, MAX_OPERANDS, Task, Work
 from ..compiler.routines import routine
 from .capi import room
-from .context import Frame
+from .context import StepContext
 
 _SOLID = -1
 
@@ -25,20 +25,20 @@ class Span(Record):
 
 
 @routine
-def _span_of(frame: Frame, job: Job, place: int, span: Span) -> None:
-    operand, address = frame.forms[job.form].operands[place], job.addresses[place]
+def _span_of(context: StepContext, task: Task, place: int, span: Span) -> None:
+    operand, address = context.entries[task.entry].operands[place], task.addresses[place]
     span.low = address + operand.low
-    span.high = address + (operand.high if operand.high else job.size * operand.itemsize)
-    span.operand = job.form * MAX_OPERANDS + place if operand.period else _SOLID
+    span.high = address + (operand.high if operand.high else task.size * operand.itemsize)
+    span.operand = task.entry * MAX_OPERANDS + place if operand.period else _SOLID
 
 
 @routine
-def _interleave(frame: Frame, one: Span, other: Span) -> bool:
+def _interleave(context: StepContext, one: Span, other: Span) -> bool:
     """Whether each keeps to the other's gaps, as two blocks of columns of one matrix do."""
     if one.operand == _SOLID or other.operand == _SOLID:
         return False
-    first = frame.forms[one.operand // MAX_OPERANDS].operands[one.operand % MAX_OPERANDS]
-    second = frame.forms[other.operand // MAX_OPERANDS].operands[other.operand % MAX_OPERANDS]
+    first = context.entries[one.operand // MAX_OPERANDS].operands[one.operand % MAX_OPERANDS]
+    second = context.entries[other.operand // MAX_OPERANDS].operands[other.operand % MAX_OPERANDS]
     period, rest, shift = first.period, second.period, other.low - one.low
     while rest != period and rest:
         period, rest = rest, period % rest
@@ -68,68 +68,68 @@ def sort_spans(source: Pointer[Span], target: Pointer[Span], count: int) -> Poin
 
 
 @routine
-def _list_writes(frame: Frame, work: Work, spans: Pointer[Span], count: int) -> int:
+def _list_writes(context: StepContext, work: Work, spans: Pointer[Span], count: int) -> int:
     """Add the spans that one part writes after the first `count`, and return how many there are then."""
-    for number in range(work.job_count):
-        job = work.jobs[number]
-        form, tensor = frame.forms[job.form], frame.tensors[job.tensor]
-        for place in range(form.operand_count):
+    for number in range(work.task_count):
+        task = work.tasks[number]
+        entry, tensor = context.entries[task.entry], context.tensors[task.tensor]
+        for place in range(entry.operand_count):
             # A table counts as written even in a step that names none of its rows.
-            if form.operands[place].written and (job.size or form.operands[place].high):
-                _span_of(frame, job, place, spans[count])
+            if entry.operands[place].written and (task.size or entry.operands[place].high):
+                _span_of(context, task, place, spans[count])
                 count += 1
-        if job.row_indices and tensor.cleared_high:
+        if task.row_indices and tensor.cleared_high:
             span, count = spans[count], count + 1
             span.low, span.high, span.operand = tensor.cleared_low, tensor.cleared_high, _SOLID
     return count
 
 
 @routine
-def _writes_may_meet(frame: Frame) -> bool:
+def _writes_may_meet(context: StepContext) -> bool:
     most, count = 1, 0
-    for part in range(frame.part_count):
-        for number in range(frame.parts[part].job_count):
-            most += frame.forms[frame.parts[part].jobs[number].form].operand_count + 1
-    spans = cast(Pointer[Span], room(frame.span_memory, 2 * most * sizeof(Span)))
-    for part in range(frame.part_count):
-        count = _list_writes(frame, frame.parts[part], spans, count)
+    for part in range(context.part_count):
+        for number in range(context.parts[part].task_count):
+            most += context.entries[context.parts[part].tasks[number].entry].operand_count + 1
+    spans = cast(Pointer[Span], room(context.span_memory, 2 * most * sizeof(Span)))
+    for part in range(context.part_count):
+        count = _list_writes(context, context.parts[part], spans, count)
     ordered, reach = sort_spans(spans, cast(Pointer[Span], spans + most * sizeof(Span)), count), 0
-    frame.spans, frame.span_count = ordered, count
+    context.spans, context.span_count = ordered, count
     for number in range(count):
         reach = ordered[number].reach = max(reach, ordered[number].high)
     for number in range(count):
         later = number + 1
         while later < count and ordered[later].low < ordered[number].high:
-            if not _interleave(frame, ordered[number], ordered[later]):
+            if not _interleave(context, ordered[number], ordered[later]):
                 return True
             later += 1
     return False
 
 
 @routine
-def _reads_may_meet(frame: Frame, work: Work) -> bool:
-    spans, count, read = cast(Pointer[Span], frame.spans), frame.span_count, Span()
-    for number in range(work.job_count):
-        job = work.jobs[number]
-        form = work.forms[job.form]
-        if not job.size or form.operand_count <= GRAD or form.operands[GRAD].written:
+def _reads_may_meet(context: StepContext, work: Work) -> bool:
+    spans, count, read = cast(Pointer[Span], context.spans), context.span_count, Span()
+    for number in range(work.task_count):
+        task = work.tasks[number]
+        entry = work.entries[task.entry]
+        if not task.size or entry.operand_count <= GRAD or entry.operands[GRAD].written:
             continue
-        _span_of(frame, job, GRAD, read)
+        _span_of(context, task, GRAD, read)
         first, length = 0, count  # Find the first written span that reaches past this one's start.
         while length > 1:
             half = length >> 1
             first, length = first + half * (spans[first + half - 1].reach <= read.low), length - half
         while first < count and spans[first].low < read.high:
-            if spans[first].high > read.low and not _interleave(frame, spans[first], read):
+            if spans[first].high > read.low and not _interleave(context, spans[first], read):
                 return True
             first += 1
     return False
 
 
 @routine
-def check_overlap(frame: Frame, writes_moved: bool) -> None:
-    may_meet = writes_moved and _writes_may_meet(frame)
-    for part in range(frame.part_count):
-        may_meet = may_meet or (frame.span_count != 0 and _reads_may_meet(frame, frame.parts[part]))
+def check_overlap(context: StepContext, writes_moved: bool) -> None:
+    may_meet = writes_moved and _writes_may_meet(context)
+    for part in range(context.part_count):
+        may_meet = may_meet or (context.span_count != 0 and _reads_may_meet(context, context.parts[part]))
     if may_meet:
-        frame.dispatcher.check_overlap(frame.reader.held)
+        context.dispatcher.check_overlap(context.reader.keep_alive)

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from ..arrays.foreign import WRITABLE_IN_TORCH
 from ..arrays.located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnObject, OwnPlace, Reading
-from ..common.records import CELL, Object, Pointer, Record, record
+from ..common.records import WORD, Object, Pointer, Record, record
 from ..compiler.routines import call_address, checked, inlined, routine
 from .capi import (
     Out,
@@ -24,7 +24,7 @@ from .capi import (
     attribute_or_null,
     type_of,
 )
-from .cuda_interface import ENTRY, INTERFACE, Found
+from .cuda_interface import INTERFACE, READER, Found
 from .keep_alive import CUPYS_STREAM, LOOK, TORCHS_STREAM, WRITE
 from .known_types import (
     CUDA_ARRAY,
@@ -52,7 +52,7 @@ _LOW_HALF = 0xFFFFFFFF
 
 @record
 class Reader(Record):
-    held: Object
+    keep_alive: Object
     torch_written: Object  # `held`'s list, or null
     has_run_python: int
     stream: int  # the last that `held` was told of, or 0
@@ -136,7 +136,7 @@ def _is_known_writable(tensor: Object, address: int) -> bool:
 def _join_stream(reader: Reader, device: int, stream: int) -> None:
     if stream != reader.stream or device != reader.stream_device:
         reader.stream, reader.stream_device = stream, device
-        reader.held.join_stream(device, stream)
+        reader.keep_alive.join_stream(device, stream)
 
 
 @routine
@@ -150,7 +150,7 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
     address, shape = _ask(TORCH.get_data_ptr, handle), _ask(TORCH.get_sizes, handle)
     if address == 0 or address == -1 or shape == -1:
         return False
-    is_lazy = cast(Pointer[Pointer[int]], handle)[0][TORCH.keys_cell] & TORCH.lazy_bits
+    is_lazy = cast(Pointer[Pointer[int]], handle)[0][TORCH.keys_word] & TORCH.lazy_bits
     sizes, strides = cast(Pointer[int], shape), cast(Pointer[int], _ask(TORCH.get_strides, handle))
     ndim, last = _ask(TORCH.get_dim, handle), _ask(TORCH.get_storage_offset, handle)
     for axis in range(ndim):
@@ -165,7 +165,7 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
         return False
     if use == WRITE:
         if not reader.torch_written:
-            reader.torch_written = reader.held.list_for_torch()
+            reader.torch_written = reader.keep_alive.list_for_torch()
         PyList_Append(reader.torch_written, tensor)
     reading.address, reading.kind = address, TORCH.codes[dtype] | WRITABLE | device + 1 << DEVICE_SHIFT
     _summarise(reading, ndim, sizes, strides, itemsize, itemsize)
@@ -176,14 +176,14 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
 def _read_located(located: Located, reading: Reading) -> None:
     layout = located.layout[0]
     reading.address, reading.kind = located.address, layout.kind
-    strides = cast(Pointer[int], layout.axes + layout.ndim * CELL)
+    strides = cast(Pointer[int], layout.axes + layout.ndim * WORD)
     _summarise(reading, layout.ndim, layout.axes, strides, 1, layout.itemsize)
 
 
 @inlined
 def _read_cuda(value: Object, reading: Reading, reader: Reader, use: int, how: int) -> bool:
     interface, found = attribute_or_null(value, INTERFACE), Found()
-    is_plain = call_address(ENTRY.code, value, interface, found, how != CUPY_ARRAY) if interface else 0
+    is_plain = call_address(READER.code, value, interface, found, how != CUPY_ARRAY) if interface else 0
     Py_DecRef(interface)
     if not checked(is_plain):
         return False
@@ -228,7 +228,7 @@ def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> No
     if on_host and _read_numpy(cast(NumpyArray, value), reading):
         return
     located, reader.has_run_python = Located(), True
-    if how == NO_ARRAY or not reader.held.locate(value, located, use):
+    if how == NO_ARRAY or not reader.keep_alive.locate(value, located, use):
         reading.address = reading.kind = reading.size = reading.shape = reading.strides = 0
         return
     _read_located(located, reading)

@@ -11,12 +11,12 @@ from typing import Annotated, Any
 import numpy as np
 
 from ..arrays.located import dtype_code
-from ..common.records import CELL, Header, Int32, Object, Pointer, Record, UInt8, address_of, record
+from ..common.records import WORD, Header, Int32, Object, Pointer, Record, UInt8, address_of, record
 
 NUMPY_C_ORDER, NUMPY_WRITABLE = 0x1, 0x400
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 NUMPY_TYPES, TORCH_TYPES = 512, 64  # Higher type numbers go through Python.
-_TORCH_CELLS = 22  # A tensor's C++ object has at least as many.
+_TORCH_WORDS = 22  # A tensor's C++ object has at least as many.
 _READABLE = (
     "float64",
     "float32",
@@ -71,7 +71,7 @@ class TorchApi(Record):
     """
 
     handle_offset: int  # in the Python object
-    keys_cell: int  # in the C++ object. It has bits for lazy negation and conjugation, which no getter shows.
+    keys_word: int  # in the C++ object. It has bits for lazy negation and conjugation, which no getter shows.
     lazy_bits: int
     untyped_storage: Object
     strided: int
@@ -120,8 +120,8 @@ def learn_numpy_dtype(number: int, name: str) -> None:
         NUMPY.by_number[number], NUMPY.is_known = dtype_code(name), True
 
 
-def _cells_of(tensor: Any) -> Any:
-    return (ctypes.c_int64 * _TORCH_CELLS).from_address(tensor._cdata)
+def _words_of(tensor: Any) -> Any:
+    return (ctypes.c_int64 * _TORCH_WORDS).from_address(tensor._cdata)
 
 
 def _ask_torch(getter: int, tensor: Any) -> int:
@@ -132,11 +132,11 @@ def _ask_torch(getter: int, tensor: Any) -> int:
 
 def _changed_by(switch: Any, sample: Any) -> list[tuple[int, int]]:
     """Each cell in which one bit comes on, and that bit."""
-    cells = _cells_of(sample)
-    before = list(cells)
+    words = _words_of(sample)
+    before = list(words)
     switch(sample, True)
-    bits = [new & ~old for old, new in zip(before, cells, strict=True)]
-    return [(cell, bit) for cell, bit in enumerate(bits) if bit.bit_count() == 1]
+    bits = [new & ~old for old, new in zip(before, words, strict=True)]
+    return [(word, bit) for word, bit in enumerate(bits) if bit.bit_count() == 1]
 
 
 @functools.cache
@@ -158,9 +158,9 @@ def torch_is_as_expected(tensor_type: type) -> bool:
             number = library[f"aoti_torch_dtype_{name}"]()
             TORCH.codes[number], TORCH.itemsizes[number] = dtype_code(name), getattr(torch, name).itemsize
         sample = torch.empty(6, 10, dtype=torch.float32, device="cpu")[1::2, ::2]
-        cells = list((ctypes.c_int64 * (tensor_type.__basicsize__ // CELL)).from_address(id(sample)))
-        TORCH.handle_offset = CELL * cells.index(sample._cdata)
-        ((TORCH.keys_cell, negated),) = _changed_by(torch._C._set_neg, sample.detach())
+        words = list((ctypes.c_int64 * (tensor_type.__basicsize__ // WORD)).from_address(id(sample)))
+        TORCH.handle_offset = WORD * words.index(sample._cdata)
+        ((TORCH.keys_word, negated),) = _changed_by(torch._C._set_neg, sample.detach())
         ((_, conjugated),) = _changed_by(
             torch._C._set_conj, torch.empty(1, dtype=torch.complex64, device="cpu")
         )

@@ -11,12 +11,12 @@ from typing import cast
 from numpy import ndarray
 
 from ..arrays.located import Reading
-from ..common.records import CELL, Object, Pointer, Record, record
-from ..common.work import FIRST_SLOT, GRAD, ONLY_CPU, PARAM, Job, Ledger, Work
+from ..common.records import WORD, Object, Pointer, Record, record
+from ..common.work import FIRST_SLOT, GRAD, ONLY_CPU, PARAM, StepCounters, Task, Work
 from ..compiler.routines import call_address, checked, inlined, routine
 from ..formats.layout import CPU
 from .capi import PyType_IsSubtype, attribute_is, boolean, room, type_of
-from .context import Frame, Tensor
+from .context import StepContext, Tensor
 from .keep_alive import LOOK, READ, WRITE, WRITE_UNNOTICED
 from .known_types import OWN_ARRAY, how_to_read
 from .overlap import check_overlap
@@ -40,10 +40,10 @@ class Key(Record):
 
 
 @routine
-def begin(frame: Frame, held: Object) -> None:
-    frame.reader.held, frame.reader.stream = held, 0
-    frame.serial += 1
-    frame.leaf_count = frame.last_type = frame.reader.torch_written = frame.reader.has_run_python = 0
+def begin(context: StepContext, keep_alive: Object) -> None:
+    context.reader.keep_alive, context.reader.stream = keep_alive, 0
+    context.serial += 1
+    context.leaf_count = context.last_type = context.reader.torch_written = context.reader.has_run_python = 0
 
 
 @inlined
@@ -53,49 +53,49 @@ def _is_same_array(one: Reading, other: Reading) -> bool:
 
 
 @routine
-def read_params(frame: Frame) -> None:
-    for leaf in range(frame.leaf_count):
-        tensor = frame.tensors[frame.leaves[leaf]]
-        address, tensor.owner = tensor.reading.address, frame.leaves[leaf]
+def read_params(context: StepContext) -> None:
+    for leaf in range(context.leaf_count):
+        tensor = context.tensors[context.leaves[leaf]]
+        address, tensor.owner = tensor.reading.address, context.leaves[leaf]
         is_idle = tensor.grad is None
         read(
             tensor.param,
             tensor.reading,
-            frame.reader,
-            LOOK if is_idle else READ if frame.reads_only or frame.keeps_params else WRITE,
+            context.reader,
+            LOOK if is_idle else READ if context.reads_only or context.keeps_params else WRITE,
         )
         if tensor.reading.address != address:
-            frame.may_tie = True
+            context.may_tie = True
             if tensor.is_followed and tensor.grad is not None:
-                frame.warnings.param_moved(frame.leaves[leaf])
+                context.warnings.param_moved(context.leaves[leaf])
     if (
-        (frame.may_tie or frame.leaf_count > frame.distinct_count)
-        and frame.leaf_count > 1
-        and not frame.reads_only
+        (context.may_tie or context.leaf_count > context.distinct_count)
+        and context.leaf_count > 1
+        and not context.reads_only
     ):
-        _find_ties(frame)
+        _find_ties(context)
 
 
 @routine
-def _find_ties(frame: Frame) -> None:
+def _find_ties(context: StepContext) -> None:
     """A tied weight's owner is its first path that has state, or else its first."""
     size, tied = 2, False
-    while size < 2 * frame.leaf_count:
+    while size < 2 * context.leaf_count:
         size *= 2
-    by_address = cast(Pointer[int], room(frame.tie_memory, size * CELL))
+    by_address = cast(Pointer[int], room(context.tie_memory, size * WORD))
     for place in range(size):
         by_address[place] = -1
-    frame.may_tie, frame.distinct_count = False, frame.leaf_count
-    for leaf in range(frame.leaf_count):
-        index = frame.leaves[leaf]
-        tensor = frame.tensors[index]
+    context.may_tie, context.distinct_count = False, context.leaf_count
+    for leaf in range(context.leaf_count):
+        index = context.leaves[leaf]
+        tensor = context.tensors[index]
         tensor.first_of_tie = index
         if not tensor.reading.address:
             continue
         place = mix(0, tensor.reading.address) >> 32 & size - 1
         while by_address[place] >= 0:
-            other = frame.tensors[by_address[place]].reading
-            frame.may_tie |= other.address == tensor.reading.address
+            other = context.tensors[by_address[place]].reading
+            context.may_tie |= other.address == tensor.reading.address
             if _is_same_array(other, tensor.reading):
                 break
             place = place + 1 & size - 1
@@ -103,41 +103,43 @@ def _find_ties(frame: Frame) -> None:
             by_address[place] = index
             continue
         tied, tensor.first_of_tie = True, by_address[place]
-        first = frame.tensors[tensor.first_of_tie]
+        first = context.tensors[tensor.first_of_tie]
         if (
-            frame.shares_state
-            and not frame.dispatcher.has_state(first.owner)
-            and frame.dispatcher.has_state(index)
+            context.shares_state
+            and not context.dispatcher.has_state(first.owner)
+            and context.dispatcher.has_state(index)
         ):
             first.owner = index
     if not tied:
         return
-    for leaf in range(frame.leaf_count):
-        index = frame.leaves[leaf]
-        tensor = frame.tensors[index]
-        tensor.owner = frame.tensors[tensor.first_of_tie].owner
-        if frame.shares_state and tensor.owner != index and tensor.agreed_owner != tensor.owner + 1:
-            frame.dispatcher.check_tie(tensor.owner, index)
+    for leaf in range(context.leaf_count):
+        index = context.leaves[leaf]
+        tensor = context.tensors[index]
+        tensor.owner = context.tensors[tensor.first_of_tie].owner
+        if context.shares_state and tensor.owner != index and tensor.agreed_owner != tensor.owner + 1:
+            context.dispatcher.check_tie(tensor.owner, index)
             tensor.agreed_owner = tensor.owner + 1
 
 
 @inlined
-def _place(frame: Frame, job: Job, operand: int, address: int) -> None:
+def _place(context: StepContext, task: Task, operand: int, address: int) -> None:
     """Jobs are written only where they differ from the last step's, which keeps them in a worker's cache."""
-    if job.addresses[operand] != address:
-        job.addresses[operand] = address
-        frame.moved |= _READS if operand == GRAD and not frame.zero_grads else _WRITES
+    if task.addresses[operand] != address:
+        task.addresses[operand] = address
+        context.moved |= _READS if operand == GRAD and not context.zero_grads else _WRITES
 
 
 @routine
-def _read_operand(frame: Frame, tensor: Tensor, operand: int, value: Object, job: Job, key: Key) -> None:
+def _read_operand(
+    context: StepContext, tensor: Tensor, operand: int, value: Object, task: Task, key: Key
+) -> None:
     """One that may differ from its parameter."""
     param, reading, is_rows = tensor.reading, Reading(), operand == GRAD and tensor.row_indices
-    use = WRITE_UNNOTICED if frame.borrows_state else WRITE
+    use = WRITE_UNNOTICED if context.borrows_state else WRITE
     if operand == GRAD:
-        use = WRITE if frame.zero_grads else READ
-    read(tensor.row_sums if is_rows else value, reading, frame.reader, use)
-    _place(frame, job, operand, reading.address)
+        use = WRITE if context.zero_grads else READ
+    read(tensor.row_sums if is_rows else value, reading, context.reader, use)
+    _place(context, task, operand, reading.address)
     key.lacks_address |= not reading.address
     if is_rows:
         key.digest, key.size, key.any_size = (
@@ -155,9 +157,9 @@ def _read_operand(frame: Frame, tensor: Tensor, operand: int, value: Object, job
 
 
 @inlined
-def _plain_key(frame: Frame, keeper: Tensor, param: Reading) -> int:
+def _plain_key(context: StepContext, keeper: Tensor, param: Reading) -> int:
     """Of the form in which every operand is in C order, and has the parameter's dtype."""
-    return mix(mix(-1, keeper.template << 8 | keeper.state_count << 1 | frame.zero_grads), param.kind)
+    return mix(mix(-1, keeper.spec << 8 | keeper.state_count << 1 | context.zero_grads), param.kind)
 
 
 @inlined
@@ -166,151 +168,156 @@ def _with_layout(key: int, param: Reading) -> int:
 
 
 @inlined
-def _fit(frame: Frame, index: int, tensor: Tensor, keeper: Tensor, job: Job, key: Key) -> int:
+def _fit(context: StepContext, index: int, tensor: Tensor, keeper: Tensor, task: Task, key: Key) -> int:
     """Read the operands. Returns their form, or AGAIN."""
     param, model = tensor.reading, model_of(tensor.param)
-    key.digest = _plain_key(frame, keeper, param)
+    key.digest = _plain_key(context, keeper, param)
     key.any_size, key.size = (
-        param.size != 0 and not param.strides and not frame.parts[keeper.part].per_shape,
+        param.size != 0 and not param.strides and not context.parts[keeper.part].per_shape,
         param.size,
     )
     key.lacks_address = not param.address
-    _place(frame, job, PARAM, param.address)
-    address = param.address if frame.reads_only else address_if_like(tensor.grad, model)
-    if address or frame.reads_only:
-        _place(frame, job, GRAD, address)
+    _place(context, task, PARAM, param.address)
+    address = param.address if context.reads_only else address_if_like(tensor.grad, model)
+    if address or context.reads_only:
+        _place(context, task, GRAD, address)
     else:
-        _read_operand(frame, tensor, GRAD, tensor.grad, job, key)
+        _read_operand(context, tensor, GRAD, tensor.grad, task, key)
     # Our own arrays never move or change shape, and replacing one makes the plan forget the form.
-    is_settled, outline = frame.shares_state and not frame.borrows_state and keeper is tensor and not model, 0
+    is_settled, outline = (
+        context.shares_state and not context.borrows_state and keeper is tensor and not model,
+        0,
+    )
     if is_settled:
         outline = _with_layout(key.digest, param) | 1
-        if tensor.form and tensor.settled_for == outline:
+        if tensor.entry and tensor.settled_for == outline:
             for slot in range(tensor.state_count):
-                _place(frame, job, FIRST_SLOT + slot, tensor.settled_addresses[slot])
-            return tensor.form - 1
+                _place(context, task, FIRST_SLOT + slot, tensor.settled_addresses[slot])
+            return tensor.entry - 1
     for slot in range(keeper.state_count):
         address = address_if_like(keeper.state[slot], model)
         if address:
-            _place(frame, job, FIRST_SLOT + slot, address)
+            _place(context, task, FIRST_SLOT + slot, address)
         else:
-            _read_operand(frame, tensor, FIRST_SLOT + slot, keeper.state[slot], job, key)
+            _read_operand(context, tensor, FIRST_SLOT + slot, keeper.state[slot], task, key)
         if is_settled:
-            tensor.settled_addresses[slot] = job.addresses[FIRST_SLOT + slot]
+            tensor.settled_addresses[slot] = task.addresses[FIRST_SLOT + slot]
             is_settled = how_to_read(type_of(keeper.state[slot])) == OWN_ARRAY
     tensor.settled_for = outline if is_settled else 0
     digest = key.digest if key.any_size else _with_layout(key.digest, param)
-    if not tensor.form or frame.forms[tensor.form - 1].key != digest:
-        tensor.form = frame.dispatcher.form_for(frame.reader.held, index, digest, key.any_size) + 1
-    return tensor.form - 1
+    if not tensor.entry or context.entries[tensor.entry - 1].key != digest:
+        tensor.entry = (
+            context.dispatcher.entry_for(context.reader.keep_alive, index, digest, key.any_size) + 1
+        )
+    return tensor.entry - 1
 
 
 @routine
-def _ask_autograd(frame: Frame, index: int, tensor: Tensor) -> None:
+def _ask_autograd(context: StepContext, index: int, tensor: Tensor) -> None:
     if type_of(tensor.param) is not tensor.learner_type:  # Rebound to one that may lack these attributes.
         tensor.may_freeze = tensor.own_gradient = 0
     if tensor.may_freeze and attribute_is(tensor.param, _REQUIRES_GRAD, boolean(False)):
-        frame.warnings.is_frozen(index)
+        context.warnings.is_frozen(index)
     if tensor.grad is tensor.own_gradient and not attribute_is(tensor.param, _GRAD, tensor.grad):
-        frame.warnings.gradient_differs(index)
+        context.warnings.gradient_differs(index)
 
 
 @routine
-def _make_job(frame: Frame, work: Work, index: int, keeper: Tensor, job: Job) -> None:
-    tensor, key, number = frame.tensors[index], Key(), AGAIN
+def _make_task(context: StepContext, work: Work, index: int, keeper: Tensor, task: Task) -> None:
+    tensor, key, number = context.tensors[index], Key(), AGAIN
     tensor.row_indices, kind = 0, type_of(tensor.grad)
-    if kind is not ndarray and frame.rows_type and PyType_IsSubtype(kind, frame.rows_type):
-        frame.dispatcher.sum_rows(frame.reader.held, index)
+    if kind is not ndarray and context.rows_type and PyType_IsSubtype(kind, context.rows_type):
+        context.dispatcher.sum_rows(context.reader.keep_alive, index)
     while number == AGAIN:
-        number = _fit(frame, index, tensor, keeper, job, key)
+        number = _fit(context, index, tensor, keeper, task, key)
     if tensor.may_freeze or tensor.grad is tensor.own_gradient:
-        _ask_autograd(frame, index, tensor)
-    form = frame.forms[number]
+        _ask_autograd(context, index, tensor)
+    entry = context.entries[number]
     if tensor.row_indices:
-        frame.moved |= _WRITES if frame.zero_grads else _READS
-    size = form.size if form.size >= 0 else key.size * form.parts
-    if job.form != number or job.size != size:
-        frame.moved |= _READS if job.form == number and tensor.row_indices else _WRITES
-        job.form, job.size = number, size
+        context.moved |= _WRITES if context.zero_grads else _READS
+    size = entry.size if entry.size >= 0 else key.size * entry.parts
+    if task.entry != number or task.size != size:
+        context.moved |= _READS if task.entry == number and tensor.row_indices else _WRITES
+        task.entry, task.size = number, size
         work.version += 1
-    alike = job.tensor == index and job.group == keeper.group and job.counter == keeper.counter
+    alike = task.tensor == index and task.group == keeper.group and task.count_offset == keeper.count_offset
     if (
         not alike
-        or job.noise_key != keeper.noise_key
-        or job.row_indices != tensor.row_indices
-        or job.in_float64 != form.in_float64
+        or task.noise_key != keeper.noise_key
+        or task.row_indices != tensor.row_indices
+        or task.in_float64 != entry.in_float64
     ):
-        job.tensor, job.group, job.counter, job.in_float64 = (
+        task.tensor, task.group, task.count_offset, task.in_float64 = (
             index,
             keeper.group,
-            keeper.counter,
-            form.in_float64,
+            keeper.count_offset,
+            entry.in_float64,
         )
-        job.noise_key, job.row_indices = keeper.noise_key, tensor.row_indices
-    if size and (key.lacks_address or form.device != CPU):
-        for operand in range(form.operand_count):
-            address = job.addresses[operand]
-            if not address or (form.device != CPU and address & form.operands[operand].itemsize - 1):
-                frame.dispatcher.refuse_address(frame.reader.held, index, operand)
+        task.noise_key, task.row_indices = keeper.noise_key, tensor.row_indices
+    if size and (key.lacks_address or entry.device != CPU):
+        for operand in range(entry.operand_count):
+            address = task.addresses[operand]
+            if not address or (entry.device != CPU and address & entry.operands[operand].itemsize - 1):
+                context.dispatcher.refuse_address(context.reader.keep_alive, index, operand)
 
 
 @routine
-def _repeats(frame: Frame, job: Job, earlier: Job) -> bool:
-    counts = cast(Pointer[float], frame.parts[0].ledger + sizeof(Ledger))
-    same = job.form == earlier.form and job.size == earlier.size
-    for operand in range(frame.forms[job.form].operand_count):
-        same &= job.addresses[operand] == earlier.addresses[operand]
-    return same and (frame.shares_state != 0 or counts[job.counter] == counts[earlier.counter])
+def _repeats(context: StepContext, task: Task, earlier: Task) -> bool:
+    counts = cast(Pointer[float], context.parts[0].counters + sizeof(StepCounters))
+    same = task.entry == earlier.entry and task.size == earlier.size
+    for operand in range(context.entries[task.entry].operand_count):
+        same &= task.addresses[operand] == earlier.addresses[operand]
+    return same and (context.shares_state != 0 or counts[task.count_offset] == counts[earlier.count_offset])
 
 
 @routine
-def make_jobs(frame: Frame) -> None:
+def make_tasks(context: StepContext) -> None:
     """Give each leaf that has a gradient a job in its part, unless it repeats a tied weight's exactly."""
-    frame.moved = 0
-    for part in range(frame.part_count):
-        work = frame.parts[part]
+    context.moved = 0
+    for part in range(context.part_count):
+        work = context.parts[part]
         work.made_count = work.devices = work.overflows = 0
-        work.zero_grads = frame.zero_grads
-    for leaf in range(frame.leaf_count):
-        index = frame.leaves[leaf]
-        tensor = frame.tensors[index]
-        if tensor.grad is None and frame.skips_none:
+        work.zero_grads = context.zero_grads
+    for leaf in range(context.leaf_count):
+        index = context.leaves[leaf]
+        tensor = context.tensors[index]
+        if tensor.grad is None and context.skips_none:
             continue
-        owner = frame.tensors[tensor.owner]
-        keeper = owner if frame.shares_state else tensor
+        owner = context.tensors[tensor.owner]
+        keeper = owner if context.shares_state else tensor
         if not keeper.ready:
-            frame.dispatcher.adopt(frame.reader.held, index)
-        work, is_second = frame.parts[keeper.part], owner.job_serial == frame.serial
+            context.dispatcher.init_state(context.reader.keep_alive, index)
+        work, is_second = context.parts[keeper.part], owner.task_serial == context.serial
         if (
             is_second
-            and frame.shares_state
-            and tensor.grad is frame.tensors[work.jobs[owner.job].tensor].grad
+            and context.shares_state
+            and tensor.grad is context.tensors[work.tasks[owner.task].tensor].grad
         ):
             continue
-        job = work.jobs[work.made_count]
-        _make_job(frame, work, index, keeper, job)
-        if is_second and _repeats(frame, job, work.jobs[owner.job]):
+        task = work.tasks[work.made_count]
+        _make_task(context, work, index, keeper, task)
+        if is_second and _repeats(context, task, work.tasks[owner.task]):
             continue
-        form = frame.forms[job.form]
-        owner.job_serial, owner.job = frame.serial, work.made_count
-        work.devices |= (job.size != 0) << form.device + 1
-        work.overflows, work.made_count = max(work.overflows, form.overflows), work.made_count + 1
-    for part in range(frame.part_count):
-        work = frame.parts[part]
-        if work.made_count != work.job_count:
-            frame.moved, work.job_count, work.version = _WRITES, work.made_count, work.version + 1
-    if frame.moved and not frame.reads_only:
-        check_overlap(frame, frame.moved & _WRITES != 0)
+        entry = context.entries[task.entry]
+        owner.task_serial, owner.task = context.serial, work.made_count
+        work.devices |= (task.size != 0) << entry.device + 1
+        work.overflows, work.made_count = max(work.overflows, entry.overflows), work.made_count + 1
+    for part in range(context.part_count):
+        work = context.parts[part]
+        if work.made_count != work.task_count:
+            context.moved, work.task_count, work.version = _WRITES, work.made_count, work.version + 1
+    if context.moved and not context.reads_only:
+        check_overlap(context, context.moved & _WRITES != 0)
 
 
 @routine
-def run_at_once(frame: Frame) -> bool:
+def run_at_once(context: StepContext) -> bool:
     """Run a step of one part with no return to Python, if it is all on the CPU. Return whether it ran."""
-    work = frame.parts[0]
+    work = context.parts[0]
     if not work.step_code or work.devices != ONLY_CPU:
         return False
-    if frame.reader.torch_written or frame.reader.has_run_python:
-        frame.reader.held.before_writing()
+    if context.reader.torch_written or context.reader.has_run_python:
+        context.reader.keep_alive.before_writing()
     checked(call_address(work.step_code, work.step_state, work))
     return True
 
@@ -318,7 +325,7 @@ def run_at_once(frame: Frame) -> bool:
 @routine
 def count_step(work: Work) -> None:
     """Count a step that was applied, in the host's counters."""
-    counts = cast(Pointer[float], work.ledger + sizeof(Ledger))
-    work.ledger[0].steps += 1
-    for number in range(work.job_count):
-        counts[work.jobs[number].counter] += 1
+    counts = cast(Pointer[float], work.counters + sizeof(StepCounters))
+    work.counters[0].steps += 1
+    for number in range(work.task_count):
+        counts[work.tasks[number].count_offset] += 1

@@ -28,8 +28,8 @@ from .capi import (
     optional_attribute,
     type_of,
 )
-from .context import Frame
-from .tasks import begin, make_jobs, read_params
+from .context import StepContext
+from .tasks import begin, make_tasks, read_params
 
 # What a type is. A HOLDER is a leaf whose array is its `.data`, and NO_ROOT is a leaf only inside a tree.
 LEAF, HOLDER, NO_ROOT, SEQUENCE, DICT, OTHER_BRANCH = range(6)
@@ -41,38 +41,38 @@ _DEEPEST = 1000
 
 
 @inlined
-def _role_of(frame: Frame, value: Object) -> int:
+def _role_of(context: StepContext, value: Object) -> int:
     kind = type_of(value)
     if kind is ndarray or value is None:
         return LEAF
-    if kind is not frame.last_type:
-        known = PyDict_GetItem(frame.containers, kind)
+    if kind is not context.last_type:
+        known = PyDict_GetItem(context.containers, kind)
         if not known:
-            return frame.tree.classify(value)
-        frame.last_type, frame.last_role = kind, PyLong_AsLongLong(known)
-    return frame.last_role
+            return context.tree.classify(value)
+        context.last_type, context.last_role = kind, PyLong_AsLongLong(known)
+    return context.last_role
 
 
 @inlined
-def _take_leaf(frame: Frame, side: int, index: int, value: Object) -> None:
-    tensor = frame.tensors[index]
-    if (tensor.param_serial if side == PARAMS else tensor.grad_serial) == frame.serial:
-        frame.tree.refuse_repeated_path(side, index)
+def _take_leaf(context: StepContext, side: int, index: int, value: Object) -> None:
+    tensor = context.tensors[index]
+    if (tensor.param_serial if side == PARAMS else tensor.grad_serial) == context.serial:
+        context.tree.refuse_repeated_path(side, index)
     if side == PARAMS:
-        tensor.param_serial, tensor.param = frame.serial, value
-        frame.may_tie |= frame.leaves[frame.leaf_count] != index
-        frame.leaves[frame.leaf_count] = index
-        frame.leaf_count += 1
+        tensor.param_serial, tensor.param = context.serial, value
+        context.may_tie |= context.leaves[context.leaf_count] != index
+        context.leaves[context.leaf_count] = index
+        context.leaf_count += 1
     else:
-        tensor.grad_serial, tensor.grad = frame.serial, value
-        frame.grad_count += value is not None
-        frame.paired_count += value is not None and tensor.param_serial == frame.serial
-        frame.idle_count += value is None and tensor.param_serial == frame.serial
+        tensor.grad_serial, tensor.grad = context.serial, value
+        context.grad_count += value is not None
+        context.paired_count += value is not None and tensor.param_serial == context.serial
+        context.idle_count += value is None and tensor.param_serial == context.serial
 
 
 @routine
-def _take_with_gradient(frame: Frame, index: int, leaf: Object, role: int) -> None:
-    held, grad, wanted = frame.reader.held, leaf, optional_attribute(leaf, _REQUIRES_GRAD)
+def _take_with_gradient(context: StepContext, index: int, leaf: Object, role: int) -> None:
+    keep_alive, grad, wanted = context.reader.keep_alive, leaf, optional_attribute(leaf, _REQUIRES_GRAD)
     is_frozen = wanted and wanted is not None and not PyObject_IsTrue(wanted)
     Py_DecRef(wanted)
     if is_frozen or leaf is None:
@@ -80,132 +80,138 @@ def _take_with_gradient(frame: Frame, index: int, leaf: Object, role: int) -> No
     else:
         grad = optional_attribute(leaf, _GRAD)
         if not grad:
-            frame.tree.refuse_leaf(index, leaf)
-        if _role_of(frame, hold(held, grad)) == HOLDER:
-            grad = hold(held, PyObject_GetAttr(grad, _DATA))
-    _take_leaf(frame, PARAMS, index, hold(held, PyObject_GetAttr(leaf, _DATA)) if role == HOLDER else leaf)
-    if not frame.has_sums:
-        _take_leaf(frame, GRADS, index, grad)
+            context.tree.refuse_leaf(index, leaf)
+        if _role_of(context, hold(keep_alive, grad)) == HOLDER:
+            grad = hold(keep_alive, PyObject_GetAttr(grad, _DATA))
+    _take_leaf(
+        context, PARAMS, index, hold(keep_alive, PyObject_GetAttr(leaf, _DATA)) if role == HOLDER else leaf
+    )
+    if not context.has_sums:
+        _take_leaf(context, GRADS, index, grad)
 
 
 @inlined
-def _take(frame: Frame, side: int, index: int, value: Object, role: int) -> None:
-    if frame.has_own_gradients and side == PARAMS:
-        _take_with_gradient(frame, index, value, role)
+def _take(context: StepContext, side: int, index: int, value: Object, role: int) -> None:
+    if context.has_own_gradients and side == PARAMS:
+        _take_with_gradient(context, index, value, role)
     else:
-        _take_leaf(frame, side, index, value)
+        _take_leaf(context, side, index, value)
 
 
 @inlined
-def _child(frame: Frame, parent: int, previous: int, key: Object) -> int:
+def _child(context: StepContext, parent: int, previous: int, key: Object) -> int:
     """Most dicts have the keys of the last step's, in the same order."""
-    guess = frame.tensors[previous].next_item if previous else frame.tensors[parent].first_item
-    if frame.tensors[guess].key is key and frame.tensors[guess].parent == parent:
+    guess = context.tensors[previous].next_item if previous else context.tensors[parent].first_item
+    if context.tensors[guess].key is key and context.tensors[guess].parent == parent:
         return guess
-    return _look_up(frame, parent, previous, key)
+    return _look_up(context, parent, previous, key)
 
 
 @routine
-def _look_up(frame: Frame, parent: int, previous: int, key: Object) -> int:
+def _look_up(context: StepContext, parent: int, previous: int, key: Object) -> int:
     """A path's parts are strings, so the keys 1 and "1" are one, and 1 and 1.0 are two."""
     if type_of(key) is not str:
-        key = hold(frame.reader.held, PyObject_Str(key))
-    children = frame.tensors[parent].children
+        key = hold(context.reader.keep_alive, PyObject_Str(key))
+    children = context.tensors[parent].children
     known = PyDict_GetItem(children, key) if children else children
-    index = PyLong_AsLongLong(known) if known else frame.tree.child(parent, key)
-    return _follows(frame, parent, previous, index)
+    index = PyLong_AsLongLong(known) if known else context.tree.child(parent, key)
+    return _follows(context, parent, previous, index)
 
 
 @routine
-def _follows(frame: Frame, parent: int, previous: int, index: int) -> int:
+def _follows(context: StepContext, parent: int, previous: int, index: int) -> int:
     if previous:
-        frame.tensors[previous].next_item = index
+        context.tensors[previous].next_item = index
     else:
-        frame.tensors[parent].first_item = index
+        context.tensors[parent].first_item = index
     return index
 
 
 @inlined
-def _item(frame: Frame, parent: int, previous: int, position: int) -> int:
-    guess = frame.tensors[previous].next_item if previous else frame.tensors[parent].first_item
-    if frame.tensors[guess].position == position + 1 and frame.tensors[guess].parent == parent:
+def _item(context: StepContext, parent: int, previous: int, position: int) -> int:
+    guess = context.tensors[previous].next_item if previous else context.tensors[parent].first_item
+    if context.tensors[guess].position == position + 1 and context.tensors[guess].parent == parent:
         return guess
-    return _follows(frame, parent, previous, frame.tree.item(parent, position))
+    return _follows(context, parent, previous, context.tree.item(parent, position))
 
 
 @routine
-def _walk(frame: Frame, side: int, parent: int, branch: Object, role: int, depth: int) -> None:
+def _walk(context: StepContext, side: int, parent: int, branch: Object, role: int, depth: int) -> None:
     """Over a copy, which keeps the leaves alive and which no other thread can change."""
     if depth > _DEEPEST:
-        frame.tree.refuse_cycle(side)
-    held, out, index = frame.reader.held, Out(), 0
+        context.tree.refuse_cycle(side)
+    keep_alive, out, index = context.reader.keep_alive, Out(), 0
     if role == OTHER_BRANCH:
-        branch = cast(Object, frame.tree.as_dict(held, branch, side))
+        branch = cast(Object, context.tree.as_dict(keep_alive, branch, side))
     else:
-        branch = hold(held, PyDict_Copy(branch) if role == DICT else PySequence_Tuple(branch))
+        branch = hold(keep_alive, PyDict_Copy(branch) if role == DICT else PySequence_Tuple(branch))
     out.number[0], length = 0, PyObject_Size(branch)
     for position in range(length):
         if role == SEQUENCE:
-            value, index = items_of(branch)[position], _item(frame, parent, index, position)
+            value, index = items_of(branch)[position], _item(context, parent, index, position)
         else:
             PyDict_Next(branch, out.number, out.key, out.value)
-            value, index = out.value[0], _child(frame, parent, index, out.key[0])
-        inner = _role_of(frame, value)
+            value, index = out.value[0], _child(context, parent, index, out.key[0])
+        inner = _role_of(context, value)
         if inner <= NO_ROOT:
-            _take(frame, side, index, value, inner)
+            _take(context, side, index, value, inner)
         else:
-            _walk(frame, side, index, value, inner, depth + 1)
+            _walk(context, side, index, value, inner, depth + 1)
 
 
 @routine
-def _walk_root(frame: Frame, side: int, tree: Object) -> bool:
+def _walk_root(context: StepContext, side: int, tree: Object) -> bool:
     """Whether it is a lone leaf, whose path is "0"."""
-    role = _role_of(frame, tree)
-    PyList_Append(frame.reader.held, tree)
+    role = _role_of(context, tree)
+    PyList_Append(context.reader.keep_alive, tree)
     if role == NO_ROOT:
-        frame.tree.refuse_root(side, tree)
+        context.tree.refuse_root(side, tree)
     elif role < NO_ROOT:
-        _take(frame, side, ROOT if side == GRADS and tree is None else _item(frame, ROOT, 0, 0), tree, role)
+        _take(
+            context, side, ROOT if side == GRADS and tree is None else _item(context, ROOT, 0, 0), tree, role
+        )
     else:
-        _walk(frame, side, ROOT, tree, role, 0)
+        _walk(context, side, ROOT, tree, role, 0)
     return role < NO_ROOT
 
 
 @routine
-def _pair_the_rest(frame: Frame) -> None:
+def _pair_the_rest(context: StepContext) -> None:
     """Give None to each leaf that has no gradient of its own, if a None stands for its whole branch."""
-    for leaf in range(frame.leaf_count):
-        tensor = frame.tensors[frame.leaves[leaf]]
-        if tensor.grad_serial == frame.serial:
+    for leaf in range(context.leaf_count):
+        tensor = context.tensors[context.leaves[leaf]]
+        if tensor.grad_serial == context.serial:
             continue
         above = tensor.parent
-        while above != ROOT and frame.tensors[above].grad_serial != frame.serial:
-            above = frame.tensors[above].parent
-        branch = frame.tensors[above]
-        is_missing = branch.grad_serial != frame.serial or branch.grad is not None
-        if is_missing and tensor.param is not None and not frame.has_sums:
-            frame.tree.refuse_missing_gradient(frame.leaves[leaf])
+        while above != ROOT and context.tensors[above].grad_serial != context.serial:
+            above = context.tensors[above].parent
+        branch = context.tensors[above]
+        is_missing = branch.grad_serial != context.serial or branch.grad is not None
+        if is_missing and tensor.param is not None and not context.has_sums:
+            context.tree.refuse_missing_gradient(context.leaves[leaf])
         tensor.grad = None
 
 
 @routine
-def fill(frame: Frame, held: Object, params: Object, grads: Object, zero_grads: int, with_jobs: int) -> None:
-    begin(frame, held)
-    frame.zero_grads = zero_grads
-    frame.grad_count = frame.paired_count = frame.idle_count = 0
-    params_are_lone = _walk_root(frame, PARAMS, params)
-    if frame.has_sums:
-        _walk_root(frame, GRADS, grads)
+def fill(
+    context: StepContext, keep_alive: Object, params: Object, grads: Object, zero_grads: int, with_tasks: int
+) -> None:
+    begin(context, keep_alive)
+    context.zero_grads = zero_grads
+    context.grad_count = context.paired_count = context.idle_count = 0
+    params_are_lone = _walk_root(context, PARAMS, params)
+    if context.has_sums:
+        _walk_root(context, GRADS, grads)
     elif (
-        not frame.has_own_gradients
-        and _walk_root(frame, GRADS, grads) != params_are_lone
+        not context.has_own_gradients
+        and _walk_root(context, GRADS, grads) != params_are_lone
         and grads is not None
     ):
-        frame.tree.refuse_lone_array(PARAMS if params_are_lone else GRADS)
-    if frame.paired_count + frame.idle_count < frame.leaf_count:
-        _pair_the_rest(frame)
-    if frame.paired_count != frame.grad_count:
-        frame.tree.refuse_stray_gradient()
-    read_params(frame)
-    if with_jobs:
-        make_jobs(frame)
+        context.tree.refuse_lone_array(PARAMS if params_are_lone else GRADS)
+    if context.paired_count + context.idle_count < context.leaf_count:
+        _pair_the_rest(context)
+    if context.paired_count != context.grad_count:
+        context.tree.refuse_stray_gradient()
+    read_params(context)
+    if with_tasks:
+        make_tasks(context)

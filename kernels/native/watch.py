@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from ..common.records import Object, Pointer, address_of
-from ..compiler.routines import entry, routine
+from ..compiler.routines import entry_point, routine
 from .capi import Out, PyDict_Next, PyList_Append, PyList_GetItem, PyObject_Size, PyType_IsSubtype, type_of
 
 _ANY = 0
@@ -20,17 +20,17 @@ class Watch:
 
         `matters(dict, key)` says which of the dicts' values to compare: by default, all.
         """
-        cells, self._keys = list[int](), list[Any]()
+        words, self._keys = list[int](), list[Any]()
         for own in containers:
-            cells += (id(own), id(type(own)), len(own)) if isinstance(own, dict | list) else (id(own), 0, 0)
+            words += (id(own), id(type(own)), len(own)) if isinstance(own, dict | list) else (id(own), 0, 0)
             if isinstance(own, dict):
                 self._keys += own
                 for key, value in dict.items(own):
-                    cells += (id(key), id(value) if not matters or matters(own, key) else _ANY)
+                    words += (id(key), id(value) if not matters or matters(own, key) else _ANY)
             elif isinstance(own, list):
-                cells += map(id, own)
-        self._cells = np.array([*cells, 0], np.int64)
-        self._address, self._compare = address_of(self._cells), entry(_compare)
+                words += map(id, own)
+        self._words = np.array([*words, 0], np.int64)
+        self._address, self._compare = address_of(self._words), entry_point(_compare)
 
     def holds(self, root: Any, values: list[Any] | None = None) -> bool:
         """Whether nothing has changed. The dicts' values are added to `values`."""
@@ -38,26 +38,26 @@ class Watch:
 
 
 @routine
-def _compare(cells: Pointer[int], root: Object, values: Object) -> int:
+def _compare(words: Pointer[int], root: Object, values: Object) -> int:
     """Each container is found in its parent before it is looked at, so it is alive."""
-    if cells[0] != cast(int, root):
+    if words[0] != cast(int, root):
         return 0
     out, place = Out(), 0
-    while cells[place]:
-        own, length = cast(Object, cells[place]), cells[place + 2]
-        if cast(int, type_of(own)) != cells[place + 1] or PyObject_Size(own) != length:
+    while words[place]:
+        own, length = cast(Object, words[place]), words[place + 2]
+        if cast(int, type_of(own)) != words[place + 1] or PyObject_Size(own) != length:
             return 0
         is_dict = PyType_IsSubtype(type_of(own), dict)
         place, out.number[0] = place + 3, 0
         for position in range(length):
             if not is_dict:
-                if cast(int, PyList_GetItem(own, position)) != cells[place]:
+                if cast(int, PyList_GetItem(own, position)) != words[place]:
                     return 0
                 place += 1
                 continue
-            if not PyDict_Next(own, out.number, out.key, out.value) or cast(int, out.key[0]) != cells[place]:
+            if not PyDict_Next(own, out.number, out.key, out.value) or cast(int, out.key[0]) != words[place]:
                 return 0
-            if cells[place + 1] != _ANY and cast(int, out.value[0]) != cells[place + 1]:
+            if words[place + 1] != _ANY and cast(int, out.value[0]) != words[place + 1]:
                 return 0
             if values is not None:
                 PyList_Append(values, out.value[0])

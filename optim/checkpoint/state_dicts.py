@@ -22,7 +22,7 @@ class Saved(NamedTuple):
 
     entries: dict[str, dict[str, Any]]
     counts: dict[str, int]
-    ledger: dict[str, float]
+    counters: dict[str, float]
     assigned: Mapping[str, Any] = {}  # the options that were set during the run, as a config has them
     accumulated: int = 0  # calls since the last step. Their sums are among the entries.
     summed_rows: Mapping[str, list[int]] = {}
@@ -115,9 +115,9 @@ def read(
         paths = f" (paths {list(given['state'])[:3]})" if given["state"] else ""
         raise ValueError(f"the state{paths} is for the algorithm {given['algorithm']}, not {algorithm.name}")
     try:
-        ledger: dict[str, float] = {name: checks.count(name, given[name]) for name in _COUNTERS}
+        counters: dict[str, float] = {name: checks.count(name, given[name]) for name in _COUNTERS}
         if given["loss_scale"] is not None:
-            ledger["loss_scale"] = checks.positive("loss_scale", given["loss_scale"])
+            counters["loss_scale"] = checks.positive("loss_scale", given["loss_scale"])
         if unpaired := given["counts"].keys() ^ given["state"].keys():
             raise ValueError(f"only one of counts and state has {sorted(unpaired)[:5]}")
         counts = {
@@ -132,7 +132,7 @@ def read(
             if not (part := settings.part_for(path)):  # Its first step checks them.
                 continue
             is_new = accumulated and [*slots] == [SUM] and not counts[path]
-            if part.membership.has_met(path) and not is_new:
+            if part.membership.has_registered(path) and not is_new:
                 spare = {*lasting_slots(part.algorithm)} if has_the_options else set()
                 _check_names(
                     path, slots, part, {*assigned, *part.assigned}, spare | ({SUM} if accumulated else set())
@@ -149,7 +149,7 @@ def read(
             path: {name: checks.real(f"the {name} of {path!r}", value) for name, value in own.items()}
             for path, own in given.get("carried", {}).items()
         }
-        return Saved(entries, counts, ledger, assigned, accumulated, rows, carried)
+        return Saved(entries, counts, counters, assigned, accumulated, rows, carried)
     except (TypeError, AttributeError) as error:
         raise ValueError(f"the state dict is malformed: {error}") from None
 

@@ -19,7 +19,7 @@ class Wholes(NamedTuple):
     irregular: Mapping[int, Array]
 
 
-class Memory:
+class ReusedArrays:
     """Arrays that are kept from step to step, since fresh pages cost more than the copy into them."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Memory:
 class Buckets:
     """Tensors of one dtype, as a series of buckets that each hold a window of every rank's elements."""
 
-    def __init__(self, comm: Any, bounds: Array, dtype: str, memory: Memory) -> None:
+    def __init__(self, comm: Any, bounds: Array, dtype: str, memory: ReusedArrays) -> None:
         """Rank r owns a tensor's elements from `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
         self._comm, self._rank, self._ranks = comm, comm.Get_rank(), comm.Get_size()
         itemsize = dtypes.numpy_dtype(dtype).itemsize

@@ -9,16 +9,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...kernels.interface import Buffer, Held, Inspection, Layout, Ranges, TensorState, dtypes, on_host, views
+from ...kernels.interface import (
+    Buffer,
+    Inspection,
+    KeepAlive,
+    Layout,
+    Ranges,
+    TensorState,
+    dtypes,
+    on_host,
+    views,
+)
 from ..stepper import Stepper
 from .agreement import Facts, digest
-from .buckets import Buckets, Memory, Wholes
+from .buckets import Buckets, ReusedArrays, Wholes
 from .shares import Array, Bounds, flat_copy
 
 PARAM, GRAD = range(2)
 _REDUCED = ("float32", "float64")  # A gradient's dtype on its way between ranks.
 _ITEMSIZES = np.array([dtypes.ITEMSIZE[dtype] for dtype in dtypes.FLOATS])
-_FORM = np.dtype(
+_ENTRY = np.dtype(
     [
         ("digest", np.uint64),  # of the parameter's dtype and shape
         ("dtype", np.int64),
@@ -34,8 +44,8 @@ class _Active(NamedTuple):
 
     content: bytes | None  # that all the rest follows from
     owners: Array = np.zeros(0, np.int64)
-    form_numbers: Array = owners
-    forms: Array = np.zeros(0, _FORM)
+    entry_numbers: Array = owners
+    entries: Array = np.zeros(0, _ENTRY)
     digest: int = 0
     is_wide: Array = owners
     without_gradient: Array = owners
@@ -46,25 +56,28 @@ class _Class(NamedTuple):
     """The active tensors of one dtype."""
 
     dtype: str
-    jobs: Array
+    tasks: Array
     buckets: Buckets
 
 
 class Exchange:
     """It is the `StateSource` of a dry run over the whole trees."""
 
-    _met_as: Array
+    _registered_as: Array
     _viewed_at: Array
 
     def __init__(self, comm: Any, stepper: Stepper, bounds_for: Callable[[str, Layout], Bounds]) -> None:
         self.inspection = Inspection(self, "Sharded")
         self.dispatcher, self.paths = self.inspection.dispatcher, self.inspection.paths
-        self._comm, self._stepper, self._bounds_for, self._memory = comm, stepper, bounds_for, Memory()
+        self._comm, self._stepper, self._bounds_for, self._memory = comm, stepper, bounds_for, ReusedArrays()
         stepper.watch(self.dispatcher)
-        self._form_facts = np.zeros(0, _FORM)
+        self._entry_facts = np.zeros(0, _ENTRY)
         self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
         # By tensor: the digest of the form that it was split in, each rank's share, and a view of this one's.
-        self._met_as, self._bounds = np.zeros(0, np.uint64), np.zeros((0, comm.Get_size() + 1), np.int64)
+        self._registered_as, self._bounds = (
+            np.zeros(0, np.uint64),
+            np.zeros((0, comm.Get_size() + 1), np.int64),
+        )
         self._views, self._viewed_at = np.zeros(0, object), np.zeros(0, np.int64)
         self._active, self._arranged_for = _Active(None), tuple[bytes | None, ...]()
 
@@ -75,14 +88,16 @@ class Exchange:
         self._stepper.settings.check_tie(path, other, array)
 
     def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
-        self._stepper.settings.meet(path, array)
+        self._stepper.settings.register(path, array)
         return TensorState(is_stateful=bool(self._stepper.settings.for_path(path).slots))
 
-    def read_trees(self, held: Held, params: Any, grads: Any, zero_grads: bool, facts: Facts) -> None:
+    def read_trees(
+        self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, facts: Facts
+    ) -> None:
         """The flags say whether each leaf owns a weight that has a gradient."""
-        (leaves, owners), facts.flags = self.inspection.list_leaves(held, params, grads, zero_grads)
+        (leaves, owners), facts.flags = self.inspection.list_leaves(keep_alive, params, grads, zero_grads)
         if len(self._names) != len(self.paths):
-            self._meet_paths()
+            self._register_paths()
         self._sorted_leaves, names, sums = leaves, self._names, self._stepper.sums
         if sums and sums.calls and self._stepper.applies_next():  # Earlier calls' weights are stepped too.
             summed = set(sums.paths())
@@ -94,12 +109,12 @@ class Exchange:
             ),
         )
 
-    def read_tensors(self, held: Held, anywhere: Array, facts: Facts) -> None:
+    def read_tensors(self, keep_alive: KeepAlive, anywhere: Array, facts: Facts) -> None:
         """Checks all that any rank has a gradient for. The flags say whether each needs float64."""
-        jobs, self._addresses = self.inspection.list_jobs(held, anywhere)
-        if (content := jobs.tobytes()) != self._active.content:
-            self._active = self._describe(jobs[0].copy(), jobs[1].copy(), content)
-        owners, numbers = self._active.owners, self._active.form_numbers
+        tasks, self._addresses = self.inspection.list_tasks(keep_alive, anywhere)
+        if (content := tasks.tobytes()) != self._active.content:
+            self._active = self._describe(tasks[0].copy(), tasks[1].copy(), content)
+        owners, numbers = self._active.owners, self._active.entry_numbers
         facts.summarise(
             self._active.digest,
             lambda: (
@@ -109,7 +124,7 @@ class Exchange:
         )
         facts.flags = self._active.is_wide
 
-    def shares(self, held: Held, is_wide: Array) -> tuple[dict[str, Any], dict[str, Any]]:
+    def shares(self, keep_alive: KeepAlive, is_wide: Array) -> tuple[dict[str, Any], dict[str, Any]]:
         """The trees for this rank's optimizer: its share of each parameter, and room for that of the mean."""
         arrangement = self._arrangement(is_wide)
         if is_new := arrangement != self._arranged_for:
@@ -117,13 +132,13 @@ class Exchange:
             self._arranged_for = arrangement
         owners = self._active.owners
         self._share_addresses = addresses = self._addresses[PARAM] + self._start_bytes
-        for job, whole in self._irregular(held, PARAM).items():
-            held.append(flat_copy(whole, self._starts[job], self._starts[job] + self._sizes[job]))
-            addresses[job] = views.address_of(held[-1])
+        for task, whole in self._irregular(keep_alive, PARAM).items():
+            keep_alive.append(flat_copy(whole, self._starts[task], self._starts[task] + self._sizes[task]))
+            addresses[task] = views.address_of(keep_alive[-1])
         # A view keeps nothing alive, and is used only in a step that has found its parameter there.
         moved = (self._viewed_at[owners] != addresses).nonzero()[0]
         if is_new or len(moved):
-            columns = (owners, addresses, self._sizes, self._active.forms["dtype"])
+            columns = (owners, addresses, self._sizes, self._active.entries["dtype"])
             for owner, address, size, dtype in zip(
                 *(column[moved].tolist() for column in columns), strict=True
             ):
@@ -142,69 +157,71 @@ class Exchange:
     def _arrangement(self, is_wide: Array) -> tuple[bytes | None, ...]:
         return self._active.content, self._sorted_leaves.tobytes(), is_wide.tobytes()
 
-    def average_gradients(self, held: Held) -> None:
+    def average_gradients(self, keep_alive: KeepAlive) -> None:
         self._addresses[GRAD, self._active.without_gradient] = Ranges.ZEROS
-        for (_, jobs, buckets), shares in zip(self._averages, self._grad_shares, strict=True):
-            buckets.average(self._wholes(held, GRAD, jobs), shares)
+        for (_, tasks, buckets), shares in zip(self._averages, self._grad_shares, strict=True):
+            buckets.average(self._wholes(keep_alive, GRAD, tasks), shares)
 
-    def gather_params(self, held: Held) -> None:
-        for _, jobs, buckets in self._gathers:
-            buckets.gather(self._share_addresses[jobs], self._wholes(held, PARAM, jobs), is_in_place=True)
+    def gather_params(self, keep_alive: KeepAlive) -> None:
+        for _, tasks, buckets in self._gathers:
+            buckets.gather(
+                self._share_addresses[tasks], self._wholes(keep_alive, PARAM, tasks), is_in_place=True
+            )
 
-    def _wholes(self, held: Held, operand: int, jobs: Array) -> Wholes:
-        addresses, arrays = self._addresses[operand][jobs], {}
-        for job, array in self._irregular(held, operand).items():
-            if (place := int(jobs.searchsorted(job))) < len(jobs) and jobs[place] == job:
+    def _wholes(self, keep_alive: KeepAlive, operand: int, tasks: Array) -> Wholes:
+        addresses, arrays = self._addresses[operand][tasks], {}
+        for task, array in self._irregular(keep_alive, operand).items():
+            if (place := int(tasks.searchsorted(task))) < len(tasks) and tasks[place] == task:
                 addresses[place], arrays[place] = Ranges.SKIP, array
         return Wholes(addresses, arrays)
 
-    def _irregular(self, held: Held, operand: int) -> dict[int, Array]:
+    def _irregular(self, keep_alive: KeepAlive, operand: int) -> dict[int, Array]:
         buffers = {
-            job: held.describe(self.inspection.arrays(self._active.owners[job])[operand], "")
-            for job in self._active.irregular[operand]
+            task: keep_alive.describe(self.inspection.arrays(self._active.owners[task])[operand], "")
+            for task in self._active.irregular[operand]
         }
-        return {job: on_host(own._replace(layout=own.layout.in_reals())) for job, own in buffers.items()}
+        return {task: on_host(own._replace(layout=own.layout.in_reals())) for task, own in buffers.items()}
 
     def _describe(self, owners: Array, numbers: Array, content: bytes) -> _Active:
-        for form in range(len(self._form_facts), self.inspection.form_count):
-            self._meet_form(form)
-        forms = self._form_facts.take(numbers)
+        for entry in range(len(self._entry_facts), self.inspection.entry_count):
+            self._register_entry(entry)
+        entries = self._entry_facts.take(numbers)
         return _Active(
             content,
             owners,
             numbers,
-            forms,
-            digest=int(self._path_digests[owners] @ forms["digest"]),
-            is_wide=forms["is_wide"].copy(),
-            without_gradient=np.flatnonzero(forms["grad_dtype"] < 0),
-            irregular=[np.flatnonzero(~column).tolist() for column in forms["is_regular"].T],
+            entries,
+            digest=int(self._path_digests[owners] @ entries["digest"]),
+            is_wide=entries["is_wide"].copy(),
+            without_gradient=np.flatnonzero(entries["grad_dtype"] < 0),
+            irregular=[np.flatnonzero(~column).tolist() for column in entries["is_regular"].T],
         )
 
     def _arrange(self, is_wide: Array) -> None:
-        _, owners, numbers, forms, *_ = self._active
-        for job in np.flatnonzero(self._met_as[owners] != forms["digest"]).tolist():
-            owner, param = owners[job], self.inspection.layouts(numbers[job])[0]
+        _, owners, numbers, entries, *_ = self._active
+        for task in np.flatnonzero(self._registered_as[owners] != entries["digest"]).tolist():
+            owner, param = owners[task], self.inspection.layouts(numbers[task])[0]
             self._bounds[owner], self._viewed_at[owner] = self._bounds_for(self.paths[owner], param), -1
-        self._met_as[owners] = forms["digest"]
+        self._registered_as[owners] = entries["digest"]
         self._starts, stops = (self._bounds[owners, self._comm.Get_rank() + k] for k in (0, 1))
         self._sizes, self._grads = (
             stops - self._starts,
             dict.fromkeys(self._names[self._sorted_leaves].tolist()),
         )
-        self._start_bytes = self._starts * _ITEMSIZES[forms["dtype"]]
+        self._start_bytes = self._starts * _ITEMSIZES[entries["dtype"]]
         self._gathers, self._averages = (
-            self._classes(forms["dtype"], dtypes.FLOATS),
+            self._classes(entries["dtype"], dtypes.FLOATS),
             self._classes(is_wide, _REDUCED),
         )
         self._grad_shares = [
             self._memory.take("shares", dtype, buckets.own_total) for dtype, _, buckets in self._averages
         ]
-        for (_, jobs, buckets), shares in zip(self._averages, self._grad_shares, strict=True):
+        for (_, tasks, buckets), shares in zip(self._averages, self._grad_shares, strict=True):
             edges = pairwise([*buckets.own_offsets.tolist(), len(shares)])
             self._grads.update(
-                zip(self._names[owners[jobs]].tolist(), [shares[a:b] for a, b in edges], strict=True)
+                zip(self._names[owners[tasks]].tolist(), [shares[a:b] for a, b in edges], strict=True)
             )
-            buckets.ranges.convert_from(forms["grad_dtype"][jobs])
+            buckets.ranges.convert_from(entries["grad_dtype"][tasks])
 
     def _classes(self, numbers: Array, dtypes: tuple[str, ...]) -> list[_Class]:
         members = {
@@ -213,22 +230,24 @@ class Exchange:
         }
         return [
             _Class(
-                dtype, jobs, Buckets(self._comm, self._bounds[self._active.owners[jobs]], dtype, self._memory)
+                dtype,
+                tasks,
+                Buckets(self._comm, self._bounds[self._active.owners[tasks]], dtype, self._memory),
             )
-            for dtype, jobs in members.items()
+            for dtype, tasks in members.items()
         ]
 
-    def _meet_paths(self) -> None:
+    def _register_paths(self) -> None:
         new = [digest([path]) * 2 + 1 for path in self.paths[len(self._names) :]]
         self._path_digests = np.append(self._path_digests, np.array(new, np.uint64))
         self._names = np.array(self.paths, object)
-        self._met_as, self._viewed_at, self._views, self._bounds = (
+        self._registered_as, self._viewed_at, self._views, self._bounds = (
             np.concatenate((column, np.zeros((len(new), *column.shape[1:]), column.dtype)))
-            for column in (self._met_as, self._viewed_at, self._views, self._bounds)
+            for column in (self._registered_as, self._viewed_at, self._views, self._bounds)
         )
 
-    def _meet_form(self, form: int) -> None:
-        given, grad = self.inspection.layouts(form)
+    def _register_entry(self, entry: int) -> None:
+        given, grad = self.inspection.layouts(entry)
         param, grad = given.in_reals(), grad and grad.in_reals()
         is_wide = "float64" in (param.dtype, grad and grad.dtype)
         regular = [
@@ -242,7 +261,7 @@ class Exchange:
             grad_dtype,
             regular,
         )
-        self._form_facts = np.append(self._form_facts, np.array(facts, _FORM))
+        self._entry_facts = np.append(self._entry_facts, np.array(facts, _ENTRY))
 
 
 def _outline(layout: Layout) -> str:

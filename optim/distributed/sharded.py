@@ -10,7 +10,7 @@ import numpy as np
 
 from ...kernels.interface import (
     BlockArray,
-    Held,
+    KeepAlive,
     Ranks,
     StepResult,
     checks,
@@ -27,7 +27,7 @@ from ..checkpoint.config import assigned_options
 from ..optimizer import Optimizer, stepper_of
 from ..stepper import Call
 from .agreement import Facts, holds_everywhere, require_close, together
-from .buckets import Buckets, Memory, Wholes
+from .buckets import Buckets, ReusedArrays, Wholes
 from .exchange import Exchange
 from .shares import Array, Shares, flat_copy
 
@@ -90,21 +90,21 @@ class Sharded:
 
     def step(self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False) -> StepResult:
         """Step on the mean of the ranks' gradients. All ranks end with the same bits in what was updated."""
-        stepper, comm, held = self._stepper, self._comm, Held()
+        stepper, comm, keep_alive = self._stepper, self._comm, KeepAlive()
         params = self._listed(params, grads)
         with stepper.lock:
-            ready = self._is_steady and self._prepare_as_last_time(held, params, grads, zero_grads)
-            held = held if ready else Held()
-            exchange, call, scheduled_values = ready or self._prepare(held, params, grads, zero_grads)
+            ready = self._is_steady and self._prepare_as_last_time(keep_alive, params, grads, zero_grads)
+            keep_alive = keep_alive if ready else KeepAlive()
+            exchange, call, scheduled_values = ready or self._prepare(keep_alive, params, grads, zero_grads)
             require_close(comm, scheduled_values, "the schedules' rates")
             with signals_deferred():
-                exchange.average_gradients(held)
+                exchange.average_gradients(keep_alive)
                 result = stepper.run(call, Ranks(self._add_norms, self._add_sums))
                 if result.applied:
-                    exchange.gather_params(held)
+                    exchange.gather_params(keep_alive)
                 if zero_grads:
-                    exchange.inspection.clear_gradients(held)
-            self._exchange = None if exchange.dispatcher.is_worn else exchange
+                    exchange.inspection.clear_gradients(keep_alive)
+            self._exchange = None if exchange.dispatcher.is_stale else exchange
             return result
 
     def bind(
@@ -113,10 +113,10 @@ class Sharded:
         """A function that steps these buffers. Ranks must agree at every step, so each step checks them."""
         params = self._listed(params, grads)
         with self._stepper.lock:
-            held = Held()
-            exchange, is_wide = self._agree_on_trees(held, params, grads, zero_grads)
+            keep_alive = KeepAlive()
+            exchange, is_wide = self._agree_on_trees(keep_alive, params, grads, zero_grads)
             with together(self._comm):
-                exchange.shares(held, is_wide)
+                exchange.shares(keep_alive, is_wide)
             exchange.dispatcher.warnings.note_gradients()
             self._exchange = exchange
         params = trees.in_new_containers(params, grads is trees.OWN_GRADIENTS)
@@ -169,7 +169,7 @@ class Sharded:
                 for path, shape in shapes.items():
                     shares.check_shape(path, shape)
                 facts += [
-                    f"{saved.ledger}, {saved.accumulated} calls accumulated",
+                    f"{saved.counters}, {saved.accumulated} calls accumulated",
                     *sorted(f"{path}: {shape}" for path, shape in shapes.items()),
                     *_inventory(saved.entries, saved.counts),
                 ]
@@ -220,20 +220,22 @@ class Sharded:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Sharded optimizer cannot be copied or pickled; use save or state_dict")
 
-    def _prepare(self, held: Held, params: Any, grads: Any, zero_grads: bool) -> _Ready:
-        exchange, is_wide = self._agree_on_trees(held, params, grads, zero_grads)
+    def _prepare(self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool) -> _Ready:
+        exchange, is_wide = self._agree_on_trees(keep_alive, params, grads, zero_grads)
         with together(self._comm) as facts:
-            return self._prepare_shares(held, exchange, is_wide, facts)
+            return self._prepare_shares(keep_alive, exchange, is_wide, facts)
 
-    def _prepare_as_last_time(self, held: Held, params: Any, grads: Any, zero_grads: bool) -> _Ready | None:
+    def _prepare_as_last_time(
+        self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool
+    ) -> _Ready | None:
         """The ranks meet once, not three times, if each finds the tensors and gradients of the last step."""
         exchange, self._exchange, facts, ready = self._exchange, None, Facts(), None
         try:
             if exchange is not None:
-                self._read_trees(exchange, held, params, grads, zero_grads, facts)
-                exchange.read_tensors(held, facts.flags, facts)
+                self._read_trees(exchange, keep_alive, params, grads, zero_grads, facts)
+                exchange.read_tensors(keep_alive, facts.flags, facts)
                 if exchange.is_arranged_for(facts.flags):
-                    ready = self._prepare_shares(held, exchange, facts.flags, facts)
+                    ready = self._prepare_shares(keep_alive, exchange, facts.flags, facts)
         except Exception as error:
             self._failure = error  # For the long way to raise on every rank.
         else:
@@ -246,11 +248,17 @@ class Sharded:
         return ready if self._is_steady else None
 
     def _read_trees(
-        self, exchange: Exchange, held: Held, params: Any, grads: Any, zero_grads: bool, facts: Facts
+        self,
+        exchange: Exchange,
+        keep_alive: KeepAlive,
+        params: Any,
+        grads: Any,
+        zero_grads: bool,
+        facts: Facts,
     ) -> None:
         if isinstance(params, Exception):
             raise params
-        exchange.read_trees(held, params, grads, checks.flag("zero_grads", zero_grads), facts)
+        exchange.read_trees(keep_alive, params, grads, checks.flag("zero_grads", zero_grads), facts)
         settings, sums = self._stepper.settings, self._stepper.sums
         lr, calls = settings.values.get("lr"), sums.calls if sums else 0
         facts += [f"steps={self.steps}", f"accumulated={calls}", f"lr={'a schedule' if callable(lr) else lr}"]
@@ -264,15 +272,17 @@ class Sharded:
         except Exception as error:
             return error
 
-    def _prepare_shares(self, held: Held, exchange: Exchange, is_wide: Array, facts: Facts) -> _Ready:
+    def _prepare_shares(
+        self, keep_alive: KeepAlive, exchange: Exchange, is_wide: Array, facts: Facts
+    ) -> _Ready:
         self._stepper.give_usage_warnings(exchange.dispatcher)
-        call = self._stepper.prepare(held, *exchange.shares(held, is_wide), False, None)
+        call = self._stepper.prepare(keep_alive, *exchange.shares(keep_alive, is_wide), False, None)
         values = call.update.plan.scheduled_values() if call.update else []
         facts.append(f"{len(values)} scheduled rates" if call.update else "no step")
         return _Ready(exchange, call, values)
 
     def _agree_on_trees(
-        self, held: Held, params: Any, grads: Any, zero_grads: bool
+        self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool
     ) -> tuple[Exchange, Array]:
         """The exchange, taken out as a stepper's plan is, and which gradients travel in float64."""
         exchange, self._exchange, failure, self._failure = self._exchange, None, self._failure, None
@@ -280,9 +290,9 @@ class Sharded:
             if failure:
                 raise failure
             exchange = exchange or Exchange(self._comm, self._stepper, self._shares.bounds_for)
-            self._read_trees(exchange, held, params, grads, zero_grads, facts)
+            self._read_trees(exchange, keep_alive, params, grads, zero_grads, facts)
         with together(self._comm) as on_tensors:
-            exchange.read_tensors(held, facts.flags, on_tensors)
+            exchange.read_tensors(keep_alive, facts.flags, on_tensors)
         tensors = facts.shared_report and on_tensors.shared_report
         self._is_steady, self._last_tensors = tensors is not None and tensors == self._last_tensors, tensors
         return exchange, on_tensors.flags
@@ -293,11 +303,11 @@ class Sharded:
         with np.errstate(all="ignore"):
             sums[:] = everyones.sum(axis=0)
 
-    def _add_norms(self, sums: norms.Squares, job_norms: Array) -> norms.Squares:
-        everyones = np.empty((self._comm.Get_size(), len(sums) + len(job_norms)))
-        self._comm.Allgather(np.append(sums, job_norms), everyones)
+    def _add_norms(self, sums: norms.Squares, task_norms: Array) -> norms.Squares:
+        everyones = np.empty((self._comm.Get_size(), len(sums) + len(task_norms)))
+        self._comm.Allgather(np.append(sums, task_norms), everyones)
         with np.errstate(all="ignore"):
-            job_norms[:] = np.hypot.reduce(everyones[:, len(sums) :])
+            task_norms[:] = np.hypot.reduce(everyones[:, len(sums) :])
         return norms.add_sums(everyones[:, : len(sums)].tolist())
 
     def _gather_state(self, keep: bool, only: Collection[str] | None = None) -> dict[str, Any]:
@@ -328,7 +338,7 @@ class Sharded:
             wholes = {key: np.empty(bounds[key][-1], share.dtype) for key, share in shares.items() if keep}
         for dtype in sorted({share.dtype.name for share in shares.values()}):
             keys = [key for key, share in shares.items() if share.dtype.name == dtype]
-            buckets = Buckets(self._comm, np.array([bounds[key] for key in keys]), dtype, Memory())
+            buckets = Buckets(self._comm, np.array([bounds[key] for key in keys]), dtype, ReusedArrays())
             targets = Wholes(np.array([views.address_of(wholes[key]) for key in keys]), {}) if keep else None
             buckets.gather(np.array([views.address_of(shares[key]) for key in keys]), targets)
         for (path, slot), flat in wholes.items():

@@ -16,7 +16,7 @@ Array = NDArray[Any]
 Bounds = Sequence[int]  # Rank r owns the elements from bounds[r] up to bounds[r + 1], in C order.
 
 
-class Partition:
+class EvenSplit:
     """Splits every tensor evenly. Left-over elements go round the ranks, so totals differ by one at most."""
 
     def __init__(self, ranks: int) -> None:
@@ -84,13 +84,13 @@ class Shares:
     def __init__(self, stepper: Stepper, comm: Any) -> None:
         self._stepper, self._rank = stepper, comm.Get_rank()
         self._ranks = comm.Get_size()
-        self.partition = Partition(self._ranks)
+        self.partition = EvenSplit(self._ranks)
         self.shapes: dict[str, tuple[int, ...]] = {}  # of the whole tensors that the state is a share of
         self.complex_paths: set[str] = set()  # Their shapes have a last axis, of the two parts.
         self.by_path: dict[str, Share] = {}
 
     def start_over(self) -> None:
-        self.partition = Partition(self._ranks)
+        self.partition = EvenSplit(self._ranks)
 
     def check_shape(self, path: str, shape: tuple[int, ...]) -> None:
         if self._stepper.state.entries.get(path) and self.shapes.get(path, shape) != shape:

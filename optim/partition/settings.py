@@ -52,7 +52,7 @@ class PartitionSettings(Settings):
         return self._parts
 
     def part_for(self, path: str) -> Settings | None:
-        if not self._keys.has_met(path):
+        if not self._keys.has_registered(path):
             return None
         if not (matches := self._keys.of(path)):
             raise ValueError(
@@ -65,10 +65,10 @@ class PartitionSettings(Settings):
         part = self.part_for(path)
         return part.for_path(path) if part else super().for_path(path)
 
-    def meet(self, path: str, param: Any) -> None:
-        self._keys.meet(path, param)
+    def register(self, path: str, param: Any) -> None:
+        self._keys.register(path, param)
         if part := self.part_for(path):
-            part.meet(path, param)
+            part.register(path, param)
 
     def unmatched_patterns(self, paths: Collection[str]) -> list[str]:
         of_parts = [pattern for part in self.parts() for pattern in part.unmatched_patterns(paths)]

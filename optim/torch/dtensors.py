@@ -41,7 +41,7 @@ def spread_like(param: Any, part: Any) -> Any:
     return whole
 
 
-class Sums:
+class RankSums:
     """Adds up over the ranks that hold different parts of each tensor."""
 
     def __init__(self, params: Mapping[str, Any]) -> None:
@@ -64,10 +64,10 @@ class Sums:
         return rows
 
     def add_norms(
-        self, paths: Sequence[str], sums: norms.Squares, job_norms: NDArray[np.float64]
+        self, paths: Sequence[str], sums: norms.Squares, task_norms: NDArray[np.float64]
     ) -> norms.Squares:
         with np.errstate(all="ignore"):
-            squares = np.square(np.outer(job_norms, (1, norms.SHRINK, norms.MAGNIFY)))
+            squares = np.square(np.outer(task_norms, (1, norms.SHRINK, norms.MAGNIFY)))
         rows = self.add(paths, squares)
-        job_norms[:] = [norms.norm_of(tuple(row)) for row in squares.tolist()]
+        task_norms[:] = [norms.norm_of(tuple(row)) for row in squares.tolist()]
         return norms.add_sums(rows.tolist())

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...kernels.interface import Held, Ranks, StepResult, Watch
+from ...kernels.interface import KeepAlive, Ranks, StepResult, Watch
 from .. import averaging
-from ..accumulation import SUM, SavedSums, Sums
+from ..accumulation import SUM, GradientSums, SavedSums
 from ..checkpoint.state_dicts import Saved
 from ..optimizer import Optimizer
 from ..planner import Keeper
@@ -18,13 +18,13 @@ from .groups import Group, Groups
 from .state import StateMirror, TorchState
 
 _GRAD = operator.attrgetter("grad")
-_LEDGER = ("steps", "good_steps", "skips_in_a_row", "loss_scale")
+_COUNTERS = ("steps", "good_steps", "skips_in_a_row", "loss_scale")
 
 
-class Progress(NamedTuple):
+class SavedProgress(NamedTuple):
     """What a run has besides its groups and its state."""
 
-    ledger: dict[str, float]
+    counters: dict[str, float]
     accumulated: int
     sums: dict[Any, Any]  # by parameter
     summed: dict[
@@ -37,25 +37,25 @@ def by_path(groups: Sequence[Group]) -> dict[str, Any]:
 
 
 class Link:
-    def __init__(self, original: type[Optimizer], groups: Sequence[Group], progress: Progress) -> None:
+    def __init__(self, original: type[Optimizer], groups: Sequence[Group], progress: SavedProgress) -> None:
         self._members = [(group, list(group["params"])) for group in groups]
         self._lists, self._params = [params for _, params in self._members], by_path(groups)
         self._groups = Groups(original, groups)
         self.optimizer = self._groups.optimizer
         self.stepper = stepper = self._groups.stepper
         stepper.silenced.update(f"group {number}/*" for number in range(len(groups)))
-        stepper.start_from(Saved({}, {}, progress.ledger))
+        stepper.start_from(Saved({}, {}, progress.counters))
         if progress.accumulated:
             summed = {path: param for path, param in self._params.items() if param in progress.summed}
             arrays = {path: dtensors.local(progress.sums[param]) for path, param in summed.items()}
             rows = {path: own for path, p in summed.items() if (own := progress.summed[p]) is not None}
-            stepper.sums = Sums(SavedSums(progress.accumulated, arrays, rows))
+            stepper.sums = GradientSums(SavedSums(progress.accumulated, arrays, rows))
         is_uncounted = getattr(torchs_class(original), "__name__", "") in ("SGD", "Muon")
         self.mirror = StateMirror(stepper, self._params, always_counts=not is_uncounted)
         stepper.keeper = Keeper(tensors.allocate, self.mirror.publish)
         self.watch: Watch | None = None
         is_spread = any(map(dtensors.is_spread, self._params.values()))
-        self._spread = dtensors.Sums(self._params) if is_spread else None
+        self._spread = dtensors.RankSums(self._params) if is_spread else None
 
     def fits(self, groups: Sequence[Group]) -> bool:
         if len(groups) != len(self._members):
@@ -91,12 +91,12 @@ class Link:
                 for pair in zip(params, grads, strict=True)
             ]
             params = self._local_params()
-        call = stepper.prepare(Held(), params, grads, False, None)
+        call = stepper.prepare(KeepAlive(), params, grads, False, None)
         ranks = None
         if self._spread and call.update:
-            paths = call.update.plan.dispatcher.job_paths()
+            paths = call.update.plan.dispatcher.task_paths()
             ranks = Ranks(partial(self._spread.add_norms, paths), partial(self._spread.add, paths))
-        has_new_sums = bool(call.adding and call.adding.plan.adopted and not call.update)
+        has_new_sums = bool(call.adding and call.adding.plan.uncommitted and not call.update)
         result = stepper.run(call, ranks, weight)
         if has_new_sums:  # torch.distributed.checkpoint learns the state's form from one call.
             stepper.make_state(params)
@@ -106,12 +106,12 @@ class Link:
         self.mirror.follow(state)
         return averaging.averaged(self.stepper, self._local_params(), self.stepper.state.entries)
 
-    def progress(self) -> Progress:
-        ledger, sums = {name: self.stepper.read_ledger(name) for name in _LEDGER}, self.stepper.sums
+    def progress(self) -> SavedProgress:
+        counters, sums = {name: self.stepper.read_counters(name) for name in _COUNTERS}, self.stepper.sums
         saved, arrays = (sums.saved(), sums.state.entries) if sums else (SavedSums(), {})
         params = self._params
-        return Progress(
-            ledger,
+        return SavedProgress(
+            counters,
             saved.calls,
             {params[path]: dtensors.spread_like(params[path], own[SUM]) for path, own in arrays.items()},
             {params[path]: saved.rows.get(path) for path in saved.arrays},

@@ -16,17 +16,17 @@ from . import saving
 from .arguments import defaults_for, signature_for
 from .dtensors import is_spread
 from .groups import Group, Groups
-from .link import Link, Progress, by_path
+from .link import Link, SavedProgress, by_path
 from .state import TorchState
 
 _SKIPPED = StepResult(applied=False)
 _PATHS = "The path 'g/k' means param_groups[g]['params'][k]."
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 _is_profiled = torch.autograd._profiler_enabled
-_TWINS: dict[type[Optimizer], type["Twin"]] = {}
+_ADAPTED: dict[type[Optimizer], type["TorchOptimizer"]] = {}
 
 
-class Twin(torch.optim.Optimizer):  # type: ignore[misc]
+class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """One of our classes as a `torch.optim.Optimizer`."""
 
     result: StepResult | None = None  # of the last step: `applied`, `grad_norm` and `grad_norms`
@@ -39,11 +39,11 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
         super().__init_subclass__(**others)
         if of is not None:
 
-            def __init__(self: Twin, params: Iterable[Any], *args: Any, **options: Any) -> None:
-                Twin.__init__(self, params, *args, **options)
+            def __init__(self: TorchOptimizer, params: Iterable[Any], *args: Any, **options: Any) -> None:
+                TorchOptimizer.__init__(self, params, *args, **options)
 
             cls._original, cls._signature, cls.__doc__ = of, signature_for(of), of.__doc__
-            _TWINS.setdefault(of, cls)
+            _ADAPTED.setdefault(of, cls)
             first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
             vars(__init__)["__signature__"] = inspect.Signature([first, *cls._signature.parameters.values()])
             cls.__init__ = __init__  # type: ignore[method-assign]
@@ -97,10 +97,10 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
     step.hooked = True  # type: ignore[attr-defined]
 
     def _hooked_step(self, closure: Callable[[], Any] | None) -> Any:
-        if type(self).step is not Twin.step:  # torch has wrapped the subclass's.
+        if type(self).step is not TorchOptimizer.step:  # torch has wrapped the subclass's.
             return self._step(closure)
         arguments = () if closure is None else (closure,)
-        return self.profile_hook_step(Twin._step)(self, *arguments)
+        return self.profile_hook_step(TorchOptimizer._step)(self, *arguments)
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss, own = None, vars(self)
@@ -151,9 +151,9 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
             self._link.mirror.source[0] = state
 
     def state_dict(self) -> dict[str, Any]:
-        def complete(_: Twin, packed: dict[str, Any]) -> None:
+        def complete(_: TorchOptimizer, packed: dict[str, Any]) -> None:
             progress, options = self._noted_progress(), declaration_of(self._original).defaults
-            steps = int(progress.ledger["steps"])
+            steps = int(progress.counters["steps"])
             for group, saved in zip(self.param_groups, packed["param_groups"], strict=True):
                 saved.update(saving.as_plain_data(group, options, steps), params=saved["params"])
                 for param, key in zip(group["params"], saved["params"], strict=True):
@@ -167,7 +167,7 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """As torch's, but the state is copied and keeps its dtype. On an error nothing changes."""
 
-        def protect(_: Twin, packed: dict[str, Any]) -> dict[str, Any]:
+        def protect(_: TorchOptimizer, packed: dict[str, Any]) -> dict[str, Any]:
             return packed | {"state": {key: saving.Unchanged(own) for key, own in packed["state"].items()}}
 
         if self._link and self._link.stepper.averaging:
@@ -215,26 +215,26 @@ class Twin(torch.optim.Optimizer):  # type: ignore[misc]
         link.follow(groups)
         return link
 
-    def _noted_progress(self) -> Progress:
+    def _noted_progress(self) -> SavedProgress:
         link = self._current_link()
         link.mirror.follow(self.state)
         saving.note_progress(self.param_groups, self.state, progress := link.progress(), link.stepper)
         return progress
 
 
-_eager_step = torch.compiler.disable(Twin._hooked_step)
+_eager_step = torch.compiler.disable(TorchOptimizer._hooked_step)
 
 
-def adapt(cls: type[Optimizer]) -> type[Twin]:
+def adapt(cls: type[Optimizer]) -> type[TorchOptimizer]:
     """The `torch.optim.Optimizer` for a class of your own: `adapt(AdaBelief)(model.parameters())`."""
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise TypeError(f"adapt takes a subclass of fusestep.optim.Optimizer, not {cls!r}")
     if cls.step is not Optimizer.step:
         raise TypeError(f"{cls.__name__} has a step of its own, which its twin would not call")
-    if cls in _TWINS:
-        return _TWINS[cls]
+    if cls in _ADAPTED:
+        return _ADAPTED[cls]
 
-    def __reduce_ex__(self: Twin, protocol: Any) -> Any:
+    def __reduce_ex__(self: TorchOptimizer, protocol: Any) -> Any:
         """No module has the class under its name."""
         is_adapted = type(self) is adapt(cls)
         return (
@@ -244,8 +244,8 @@ def adapt(cls: type[Optimizer]) -> type[Twin]:
         )
 
     members = {"__module__": cls.__module__, "__reduce_ex__": __reduce_ex__}
-    return types.new_class(cls.__name__, (Twin,), {"of": cls}, lambda body: body.update(members))
+    return types.new_class(cls.__name__, (TorchOptimizer,), {"of": cls}, lambda body: body.update(members))
 
 
-def unpickle_adapted(cls: type[Optimizer]) -> Twin:
+def unpickle_adapted(cls: type[Optimizer]) -> TorchOptimizer:
     return object.__new__(adapt(cls))

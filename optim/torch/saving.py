@@ -19,7 +19,7 @@ from ..slots import Shape, check_names, checked_dtypes
 from ..stepper import Stepper
 from . import dtensors
 from .groups import Group
-from .link import Progress, by_path
+from .link import SavedProgress, by_path
 from .state import TorchState, slot_names
 
 PROGRESS = "progress"
@@ -38,7 +38,9 @@ def _greatest_count(state: TorchState) -> float:
     )
 
 
-def note_progress(groups: Sequence[Group], state: TorchState, progress: Progress, stepper: Stepper) -> None:
+def note_progress(
+    groups: Sequence[Group], state: TorchState, progress: SavedProgress, stepper: Stepper
+) -> None:
     """Only if the state does not tell it, since torch's own checkpoints lack the key."""
     values = [value for group in groups for name, value in group.items() if name in stepper.settings.values]
     is_needed = any(needs_steps(value) or isinstance(value, DynamicScale) for value in values)
@@ -47,11 +49,11 @@ def note_progress(groups: Sequence[Group], state: TorchState, progress: Progress
     if (
         is_needed
         or PROGRESS in groups[0]
-        or (is_counted and progress.ledger["steps"] != _greatest_count(state))
+        or (is_counted and progress.counters["steps"] != _greatest_count(state))
     ):
         summed = {path: progress.summed[p] for path, p in by_path(groups).items() if p in progress.summed}
         groups[0][PROGRESS] = json.dumps(
-            {**progress.ledger, "accumulated": progress.accumulated, "summed": summed}
+            {**progress.counters, "accumulated": progress.accumulated, "summed": summed}
         )
 
 
@@ -136,14 +138,14 @@ def _outline(value: Any, name: str, path: str, algorithm: Algorithm, param_shape
     return str(value.dtype).removeprefix("torch."), tuple(value.shape)
 
 
-def take_progress(groups: Sequence[Group], state: TorchState) -> Progress:
+def take_progress(groups: Sequence[Group], state: TorchState) -> SavedProgress:
     """Moves the sums out of `state`."""
-    ledger, params = json.loads(groups[0].get(PROGRESS, "{}")), by_path(groups)
-    accumulated, summed = ledger.pop("accumulated", 0), ledger.pop("summed", {})
+    counters, params = json.loads(groups[0].get(PROGRESS, "{}")), by_path(groups)
+    accumulated, summed = counters.pop("accumulated", 0), counters.pop("summed", {})
     sums = {
         p: state[p].pop(SUM) for p in params.values() if PROGRESS in groups[0] and SUM in state.get(p, ())
     }
-    ledger["steps"] = max(ledger.get("steps", 0), _greatest_count(state))
+    counters["steps"] = max(counters.get("steps", 0), _greatest_count(state))
     if lost := [path for path in summed if params.get(path) not in sums]:
         raise ValueError(f"the state dict is from within an accumulation, but has no {SUM} for {lost[:5]}")
-    return Progress(ledger, accumulated, sums, {params[path]: rows for path, rows in summed.items()})
+    return SavedProgress(counters, accumulated, sums, {params[path]: rows for path, rows in summed.items()})

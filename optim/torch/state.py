@@ -56,10 +56,10 @@ class StateMirror:
         self._is_watchable = not any(map(is_spread, params.values()))  # A watch cannot see into a DTensor.
         self._places, width = {path: place for place, path in enumerate(params)}, 1 + len(self._carries)
         for path in params:
-            self._counts.counter(path)
+            self._counts.count_offset(path)
         self._counts.known.update(params)
-        self._cells = self._counts.of_tensors[: len(params) * width].reshape(len(params), width)
-        self._true_steps = self._cells[:, 0]
+        self._words = self._counts.of_tensors[: len(params) * width].reshape(len(params), width)
+        self._true_steps = self._words[:, 0]
         # torch's counts are float32, and so cannot be views of ours.
         self._steps = np.zeros(len(params), "f8" if torch.get_default_dtype() == torch.float64 else "f4")
         self._shown, self._scalars = self._steps.tobytes(), dict[str, dict[str, Any]]()
@@ -119,10 +119,10 @@ class StateMirror:
             place = self._places[path]
             if not self._true_steps[place]:
                 # Only torch reads them before the first step, so a product is 1 and a rate 0.
-                self._cells[place, 1:] = [name != "eta" for name in self._carries]
+                self._words[place, 1:] = [name != "eta" for name in self._carries]
             views = [
                 self._steps[place, ...],
-                *(self._cells[place, k, ...] for k in range(1, 1 + len(self._carries))),
+                *(self._words[place, k, ...] for k in range(1, 1 + len(self._carries))),
             ]
             self._scalars[path] = dict(
                 zip(("step", *self._carries), map(torch.from_numpy, views), strict=True)
@@ -141,19 +141,19 @@ class StateMirror:
                 self._entries.pop(path, None)
                 self._scalars.pop(path, None)
                 self._changed.add(path)
-                self._cells[self._places[path]] = 0
+                self._words[self._places[path]] = 0
             return ()
         if present is None or present.addresses != {name: id(tensor) for name, tensor in slots.items()}:
             self._entries[path] = _Slots(self.source, self._params[path], slots)
             self._changed.add(path)
         if not is_counted:
             self._counts.catch_up()
-            cells = self._cells[self._places[path]]
+            words = self._words[self._places[path]]
             if "step" not in entry:
-                cells[0] = max(cells[0], 1)
+                words[0] = max(words[0], 1)
                 return slots.values()
-            cells[0] = cells[0] if entry["step"] is own.get("step") else _count(entry["step"], path)
-            cells[1:] = [float(entry.get(name, math.nan)) for name in self._carries]
+            words[0] = words[0] if entry["step"] is own.get("step") else _count(entry["step"], path)
+            words[1:] = [float(entry.get(name, math.nan)) for name in self._carries]
             entry.update(self._scalars_of(path))
         return slots.values()
 

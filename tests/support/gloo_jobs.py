@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from fusestep import optim
-from fusestep.optim import torch as twins
+from fusestep.optim import torch as drop_ins
 from fusestep.optim.torch import AdamW, NAdam
 
 from .algorithms import where
@@ -72,10 +72,10 @@ def matches_one_process(wrap, cls=AdamW):
 
 def sums_span_the_ranks(wrap):
     for row in where(takes_sums=True, needs_whole_matrices=False):
-        matches_one_process(wrap, getattr(twins, row.name))
+        matches_one_process(wrap, getattr(drop_ins, row.name))
     for row in where(needs_whole_matrices=True):
         with pytest.raises(TypeError, match="needs whole matrices, which FSDP2 splits"):
-            getattr(twins, row.name)(wrap(network()).parameters())
+            getattr(drop_ins, row.name)(wrap(network()).parameters())
 
 
 def a_grad_scaler_skips_on_both(wrap):

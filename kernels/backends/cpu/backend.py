@@ -12,16 +12,16 @@ from ...codegen import coefficients
 from ...codegen.decision import Squares
 from ...codegen.variant import Variant
 from ...common.counts import Counts
-from ...common.records import CELL, address_of
-from ...common.work import MEASURE, SURVEY, UPDATE, WHOLE_STEP, Geometry, Reduction, Route, Work
-from ...compiler.routines import entry
+from ...common.records import WORD, address_of
+from ...common.work import MEASURE, REDUCE, UPDATE, WHOLE_STEP, AxisMean, Geometry, Launch, Work
+from ...compiler.routines import entry_point
 from ...definition import Algorithm
 from ...formats.dtypes import numpy_dtype
 from ...formats.layout import Buffer, Layout
-from ...native.keep_alive import Held
+from ...native.keep_alive import KeepAlive
 from ..protocol import CompiledStep
 from . import loop, means, reductions, tiles
-from .passes import Machinery, run_or_locate
+from .passes import BackendContext, run_or_locate
 
 _LINE, _PAGE = 64, 4096
 _STAGGERED_FROM = 1 << 18  # bytes
@@ -30,8 +30,8 @@ _STAGGERED_FROM = 1 << 18  # bytes
 class CpuBackend:
     def __init__(self, device: int, algorithm: Algorithm | None) -> None:
         self._memory, self._geometries = bytearray(), list[NDArray[np.int64]]()
-        self._machinery = Machinery(memory=id(self._memory))
-        self._address, self._run = address_of(self._machinery), entry(run_or_locate)
+        self._context = BackendContext(memory=id(self._memory))
+        self._address, self._run = address_of(self._context), entry_point(run_or_locate)
         self.compiled_step: CompiledStep | None = CompiledStep(self._run(0, 0, 0), self._address)
         if algorithm and algorithm.carries:  # Then it counts for tensors that it does not update.
             with algorithm.explaining_errors():
@@ -54,47 +54,49 @@ class CpuBackend:
     def on_host(buffer: Buffer) -> NDArray[Any]:
         return typed_view(buffer)
 
-    def route(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Route:
+    def compile_pass(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Launch:
         if isinstance(subject, Variant):
-            route = Route(kernel=(loop.update_loop if kind == UPDATE else loop.survey_loop)(subject).address)
-            if kind == SURVEY:
-                self._machinery.run_stages = entry(reductions.locate)()
+            launch = Launch(
+                kernel=(loop.update_loop if kind == UPDATE else loop.reduce_loop)(subject).address
+            )
+            if kind == REDUCE:
+                self._context.run_reductions = entry_point(reductions.locate)()
             self._load_filler(subject.algorithm)
         else:
-            route = Route(kernel=(loop.norm_loop if kind == MEASURE else loop.clear_loop)(subject).address)
+            launch = Launch(kernel=(loop.norm_loop if kind == MEASURE else loop.clear_loop)(subject).address)
         if geometry is not None:
-            self._machinery.run_tile = tiles.tile_runner().address
-            self._geometries.append(np.array(geometry.cells(), np.int64))
-            route.geometry = address_of(self._geometries[-1])
-            route.width, route.tile_rows, route.tile_columns = tiles.tiling(geometry)
-        return route
+            self._context.run_tile = tiles.tile_runner().address
+            self._geometries.append(np.array(geometry.words(), np.int64))
+            launch.geometry = address_of(self._geometries[-1])
+            launch.width, launch.tile_rows, launch.tile_columns = tiles.tiling(geometry)
+        return launch
 
-    def route_means(self, variant: Variant, axis_means: Sequence[Reduction]) -> Route:
-        cells = [cell for own in axis_means for cell in means.reduction_cells(variant, own)]
-        self._geometries.append(np.array([*cells, 0], np.int64))
-        return Route(geometry=address_of(self._geometries[-1]))
+    def compile_means(self, variant: Variant, axis_means: Sequence[AxisMean]) -> Launch:
+        words = [word for own in axis_means for word in means.axis_mean_words(variant, own)]
+        self._geometries.append(np.array([*words, 0], np.int64))
+        return Launch(geometry=address_of(self._geometries[-1]))
 
-    def choose_stream(self, held: Held, given: Any) -> None:
+    def choose_stream(self, keep_alive: KeepAlive, given: Any) -> None:
         """The CPU has no streams."""
 
     def step(self, work: Work, counts: Counts) -> None:
-        if work.norms and not self._machinery.decide:
-            self._load_verdict()
+        if work.norms and not self._context.decide:
+            self._load_decision()
         self._run(self._address, ctypes.addressof(work), WHOLE_STEP)
 
     def measure(self, work: Work) -> Squares:
-        if work.norms and not self._machinery.decide:
-            self._load_verdict()
+        if work.norms and not self._context.decide:
+            self._load_decision()
         self._run(self._address, ctypes.addressof(work), MEASURE)
-        total = self._machinery.total
+        total = self._context.total
         return total.plain, total.shrunk, total.magnified
 
     def run(self, kind: int, work: Work, counts: Counts) -> None:
         self._run(self._address, ctypes.addressof(work), kind)
 
     def _load_filler(self, algorithm: Algorithm) -> None:
-        self._machinery.fill = loop.filler(algorithm).address
-        self._machinery.constant_bytes = coefficients.constant_cells(algorithm) * CELL
+        self._context.fill = loop.filler(algorithm).address
+        self._context.constant_bytes = coefficients.constant_words(algorithm) * WORD
 
-    def _load_verdict(self) -> None:
-        self._machinery.take_norm, self._machinery.decide = loop.norm_taker().address, loop.decider().address
+    def _load_decision(self) -> None:
+        self._context.take_norm, self._context.decide = loop.norm_taker().address, loop.decider().address

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...common.records import address_of, numpy_record
 from ...compiler.intrinsics import Builder, Context, Value, emits, pointer
-from ...compiler.routines import entry
+from ...compiler.routines import entry_point
 from ...formats.dtypes import FLOATS, ITEMSIZE
 from ...formats.floats import STORAGE, Formats
 from ...native import copies
@@ -77,6 +77,6 @@ class Ranges:
         """Copy a rank's elements, from number `skipped` on, into `run` or out of it."""
         ranges = self._table[rank]
         tensors = (address_of(addresses), address_of(ranges), len(ranges))
-        entry(copies.copy_ranges)(
+        entry_point(copies.copy_ranges)(
             *tensors, skipped, address_of(run), len(run), run.itemsize, divisor, inwards
         )

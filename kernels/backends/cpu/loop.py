@@ -19,8 +19,8 @@ from ...codegen import coefficients
 from ...codegen.decision import MAGNIFY, SHRINK, decide, norm_of, three_sums
 from ...codegen.element import Update
 from ...codegen.variant import Variant
-from ...common.records import CELL, address_of
-from ...common.work import Ledger, Norm, Triple, Work
+from ...common.records import WORD, address_of
+from ...common.work import Norm, StepCounters, Triple, Work
 from ...compiler.intrinsics import (
     F64,
     I32,
@@ -29,7 +29,6 @@ from ...compiler.intrinsics import (
     Compiled,
     Context,
     Value,
-    cell,
     emits,
     float64s,
     higher,
@@ -37,8 +36,9 @@ from ...compiler.intrinsics import (
     pointer,
     raise_to,
     record_view,
+    word,
 )
-from ...compiler.routines import entry
+from ...compiler.routines import entry_point
 from ...definition import Algorithm
 from ...formats.dtypes import ITEMSIZE
 from ...formats.floats import STORAGE, Formats, shaped_like
@@ -83,8 +83,8 @@ def _updater(variant: Variant, update: Update) -> Compiled:
         block, place = block_hash(b, number), place_in_block(b, number)
 
         def update_singles(skipped: Value, length: Value, width: int) -> None:
-            with vector_loop(b, length, width) as turn:
-                ahead = b.add(skipped, turn)
+            with vector_loop(b, length, width) as iteration:
+                ahead = b.add(skipped, iteration)
                 noise = single(b, block, b.add(place, b.trunc(ahead, I32)))
                 raise_to(b, peak, update.emit(context, b, addresses, b.add(first, ahead), constants, *noise))
 
@@ -95,10 +95,10 @@ def _updater(variant: Variant, update: Update) -> Compiled:
         pairs = b.lshr(b.sub(count, head), I64(1))
         update_singles(I64(0), head, 1)
         counter = cgutils.alloca_once_value(b, b.add(block, spread(b, b.add(place, b.trunc(head, I32)))))
-        with vector_loop(b, pairs, _width(variant)) as turn:
+        with vector_loop(b, pairs, _width(variant)) as iteration:
             seed = b.load(counter)
             b.store(b.add(seed, spread(b, I32(2))), counter)
-            index = b.add(b.add(first, head), b.shl(turn, I64(1)))
+            index = b.add(b.add(first, head), b.shl(iteration, I64(1)))
             raise_to(b, peak, update.emit(context, b, addresses, index, constants, *pair(b, block, seed)))
         done = b.add(head, b.shl(pairs, I64(1)))
         update_singles(done, b.sub(count, done), 1)
@@ -114,7 +114,7 @@ def _updater(variant: Variant, update: Update) -> Compiled:
                 update_stretch(context, b, addresses, first, b.sub(end, first), constants, peak)
         else:
             update_stretch(context, b, addresses, I64(0), count, constants, peak)
-        update.stores.mend(context, b, addresses, I64(0), count, b.load(peak))
+        update.stores.saturate(context, b, addresses, I64(0), count, b.load(peak))
 
     return run
 
@@ -138,7 +138,7 @@ def update_loop(variant: Variant) -> Native:
 
 
 @cache
-def survey_loop(variant: Variant) -> Native:
+def reduce_loop(variant: Variant) -> Native:
     """Adds to the sums in the `Triple` at `argument`."""
 
     def build() -> Any:
@@ -157,17 +157,17 @@ def survey_loop(variant: Variant) -> Native:
                     return update.terms(context, b, at, b.add(first, k), fixed, 1, (block, k))[0]
 
                 for k, own in enumerate(lane_sums(b, length, sum_count, terms)):
-                    b.store(b.fadd(b.load(cell(b, row, k, F64)), own), cell(b, row, k, F64))
+                    b.store(b.fadd(b.load(word(b, row, k, F64)), own), word(b, row, k, F64))
 
-        def survey_run(operands: int, count: int, argument: int, key: int) -> None:
+        def reduce_run(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()
             add_run(
                 argument, read_addresses(operands), count, read_constants(triple_at(argument, 0).constants, 0)
             )
 
-        return survey_run
+        return reduce_run
 
-    return compile_native(build, LOOP, "survey", variant.identity, cacheable=variant.algorithm.is_cacheable)
+    return compile_native(build, LOOP, "reduce", variant.identity, cacheable=variant.algorithm.is_cacheable)
 
 
 def _squares_adder(dtype: str, lanes: int) -> Compiled:
@@ -244,11 +244,11 @@ def filler(algorithm: Algorithm) -> Native:
 @cache
 def decider() -> Native:
     def build() -> Any:
-        work_at, ledger_at = record_view(Work), record_view(Ledger)
+        work_at, counters_at = record_view(Work), record_view(StepCounters)
 
         def decide_at(row: int, plain: float, shrunk: float, magnified: float) -> None:
             work, sums = work_at(row, 0), (plain, shrunk, magnified)
-            decide(ledger_at(work.ledger, 0), sums, work.overflows, work.clip_norm, work.weight)
+            decide(counters_at(work.counters, 0), sums, work.overflows, work.clip_norm, work.weight)
 
         return decide_at
 
@@ -275,15 +275,17 @@ def constants_for(
     """What a loop would read, as NumPy scalars. `carried` is None, or an array that moves on a step."""
     with algorithm.explaining_errors():
         fill = filler(algorithm).address
-    cells = np.array(
+    words = np.array(
         [*row, *[0.0] * coefficients.first_carried(algorithm), *[math.nan] * len(algorithm.carries)]
     )
-    tail = cells[len(cells) - len(algorithm.carries) :]
+    tail = words[len(words) - len(algorithm.carries) :]
     if carried is not None:
         tail[:] = carried
-    start = address_of(cells)
-    entry(fill_row)(fill, start, start + len(row) * CELL, float(step), dtype == "float64", address_of(tail))
+    start = address_of(words)
+    entry_point(fill_row)(
+        fill, start, start + len(row) * WORD, float(step), dtype == "float64", address_of(tail)
+    )
     if carried is not None:
         carried[:] = tail
-    constants = cells[len(row) :][coefficients.SCALE : coefficients.first_carried(algorithm)]
-    return tuple(constants.view(dtype)[:: CELL // ITEMSIZE[dtype]])
+    constants = words[len(row) :][coefficients.SCALE : coefficients.first_carried(algorithm)]
+    return tuple(constants.view(dtype)[:: WORD // ITEMSIZE[dtype]])

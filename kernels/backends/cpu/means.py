@@ -8,34 +8,34 @@ from numba import types
 
 from ...codegen.means import ADDRESSES, Means, advance
 from ...codegen.variant import Variant
-from ...common.records import CELL
-from ...common.work import MEAN_OPERANDS, Reduction
+from ...common.records import WORD
+from ...common.work import MEAN_OPERANDS, AxisMean
 from ...compiler.intrinsics import F64, Builder, Context, Value, emits, float64s, int64s, pointer, quotient
 from .compiler import Native, compile_native
-from .primitives import LANES, lane_sums, prefer_wide_vectors, stack_cells, tuple_reader, vector_loop
+from .primitives import LANES, lane_sums, prefer_wide_vectors, stack_words, tuple_reader, vector_loop
 
 # Which run of memory the source has: none, the summed axis, or the last of the others.
 _SCATTERED, _ALONG, _ACROSS = range(3)
-_STRIP, _TASK = 1536, 1 << 15  # means that are taken together; elements
+_STRIP, _PORTION = 1536, 1 << 15  # means that are taken together; elements
 # A reduction's cells. Then come each other axis's size and strides, from the innermost.
 KERNEL, COUNT, EACH, _LENGTH, _MODE, NDIM, OPERANDS = range(7)
 _STEPS = OPERANDS + MEAN_OPERANDS
 AXES = _STEPS + MEAN_OPERANDS
 
 
-def reduction_cells(variant: Variant, reduction: Reduction) -> list[int]:
-    shape, count, length = reduction.shape, math.prod(reduction.shape), reduction.length
-    read = [k for k in range(MEAN_OPERANDS - 1) if k == 1 or (variant.flags.l2 and not reduction.of_rows)]
-    mode, each = _SCATTERED, max(_TASK // length, 1)
-    if length >= LANES and all(reduction.steps[k] == reduction.itemsizes[k] for k in read):
+def axis_mean_words(variant: Variant, axis_mean: AxisMean) -> list[int]:
+    shape, count, length = axis_mean.shape, math.prod(axis_mean.shape), axis_mean.length
+    read = [k for k in range(MEAN_OPERANDS - 1) if k == 1 or (variant.flags.l2 and not axis_mean.of_rows)]
+    mode, each = _SCATTERED, max(_PORTION // length, 1)
+    if length >= LANES and all(axis_mean.steps[k] == axis_mean.itemsizes[k] for k in read):
         mode = _ALONG
-    elif all(reduction.strides[k][-1] == reduction.itemsizes[k] for k in read):
+    elif all(axis_mean.strides[k][-1] == axis_mean.itemsizes[k] for k in read):
         mode, each = _ACROSS, max(each, min(max(-(-count // 2), 128), _STRIP))
-    kernel = _mean_loop(variant, reduction.of_rows, reduction.swapped).address
-    cells = [kernel, count, each, length, mode, len(shape), *reduction.operands, *reduction.steps]
+    kernel = _mean_loop(variant, axis_mean.of_rows, axis_mean.swapped).address
+    words = [kernel, count, each, length, mode, len(shape), *axis_mean.operands, *axis_mean.steps]
     for axis in reversed(range(len(shape))):
-        cells += (shape[axis], *(own[axis] for own in reduction.strides))
-    return cells
+        words += (shape[axis], *(own[axis] for own in axis_mean.strides))
+    return words
 
 
 @cache
@@ -44,7 +44,7 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
         means, read, new_totals = (
             Means(variant, of_rows, swapped),
             tuple_reader(MEAN_OPERANDS),
-            stack_cells(_STRIP),
+            stack_words(_STRIP),
         )
         read_constants, term, store = means.read_constants, means.term_reader(), means.storer()
 
@@ -52,9 +52,9 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
         def add_run(
             context: Context, b: Builder, totals: Value, at: Value, count: Value, fixed: Value
         ) -> None:
-            with vector_loop(b, count, 16) as turn:
-                total = b.gep(pointer(b, totals, F64), [turn])
-                b.store(b.fadd(b.load(total), means.term(context, b, at, turn, fixed)), total)
+            with vector_loop(b, count, 16) as iteration:
+                total = b.gep(pointer(b, totals, F64), [iteration])
+                b.store(b.fadd(b.load(total), means.term(context, b, at, iteration, fixed)), total)
 
         @emits(types.float64, ADDRESSES, types.int64, means.constants_type)
         def sum_of_run(context: Context, b: Builder, at: Value, count: Value, fixed: Value) -> Value:
@@ -62,17 +62,17 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
 
         def take_means(row: int, bases: int, constants: int, number: int, end: int) -> None:
             prefer_wide_vectors()
-            cells, fixed, totals = int64s(row), read_constants(constants, 0), new_totals()
-            length, mode, steps = cells[_LENGTH], cells[_MODE], read(row + _STEPS * CELL)
+            words, fixed, totals = int64s(row), read_constants(constants, 0), new_totals()
+            length, mode, steps = words[_LENGTH], words[_MODE], read(row + _STEPS * WORD)
             while number < end:
                 at, rest, width = read(bases), number, 1
-                for axis in range(cells[NDIM]):
+                for axis in range(words[NDIM]):
                     own = AXES + axis * (1 + MEAN_OPERANDS)
-                    outer = quotient(rest, cells[own])
-                    index, rest = rest - outer * cells[own], outer
-                    at = advance(at, read(row + (own + 1) * CELL), index)
+                    outer = quotient(rest, words[own])
+                    index, rest = rest - outer * words[own], outer
+                    at = advance(at, read(row + (own + 1) * WORD), index)
                     if axis == 0 and mode == _ACROSS:
-                        width = min(cells[own] - index, end - number, _STRIP)
+                        width = min(words[own] - index, end - number, _STRIP)
                 for k in range(width):
                     float64s(totals)[k] = 0.0
                 if mode == _SCATTERED:
@@ -84,7 +84,7 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
                 else:
                     float64s(totals)[0] = sum_of_run(at, length, fixed)
                 for k in range(width):
-                    store(advance(at, read(row + (AXES + 1) * CELL), k), float64s(totals)[k] / length, fixed)
+                    store(advance(at, read(row + (AXES + 1) * WORD), k), float64s(totals)[k] / length, fixed)
                 number += width
 
         return take_means

@@ -12,7 +12,7 @@ import threading
 from typing import Annotated
 
 from ...common.records import Pointer, Record, record
-from ...compiler.routines import call_address, entry, lasting, routine
+from ...compiler.routines import call_address, entry_point, lasting, routine
 from ...native.capi import (
     PyEval_SaveThread,
     PyMem_RawMalloc,
@@ -37,16 +37,16 @@ class _Worker(Record):
 
 
 @record
-class _Board(Record):
+class _PoolState(Record):
     """What the pool's threads share."""
 
     taken: Atomic
-    sweep: Atomic
+    loop: Atomic
     drain: int  # `drain(sweep, scratch, thread)` does tasks until none is left
     inside: Atomic
     never_free: int  # a lock to nap on
     most_threads: int
-    hired: int
+    spawned: int
     workers: Annotated[Pointer[_Worker], MAX_THREADS]
 
 
@@ -54,8 +54,8 @@ def usable_cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
-BOARD: _Board = lasting(_Board)
-BOARD.most_threads = min(len(usable_cores()), MAX_THREADS)
+POOL: _PoolState = lasting(_PoolState)
+POOL.most_threads = min(len(usable_cores()), MAX_THREADS)
 
 
 @routine
@@ -75,64 +75,64 @@ def _await_work(lock: int) -> None:
 
 @routine
 def _serve(number: int) -> None:
-    own, scratch = BOARD.workers[number], PyMem_RawMalloc(SCRATCH_BYTES)
+    own, scratch = POOL.workers[number], PyMem_RawMalloc(SCRATCH_BYTES)
     if not scratch:
         return  # Never asleep, and so never woken: the others do its part.
     own.lock = _held_lock()
     swap_float_mode(DEFAULT_FLOAT_MODE)  # Not that of whichever thread started this one.
     PyEval_SaveThread()
     while True:
-        fetch_add(BOARD.inside, 1)  # Before looking, so that the caller cannot leave unnoticed.
-        sweep = atomic_load(BOARD.sweep)
-        if sweep:
-            call_address(BOARD.drain, sweep, scratch, number + 1)
+        fetch_add(POOL.inside, 1)  # Before looking, so that the caller cannot leave unnoticed.
+        loop = atomic_load(POOL.loop)
+        if loop:
+            call_address(POOL.drain, loop, scratch, number + 1)
         exchange(own.asleep, 1)
-        fetch_add(BOARD.inside, -1)
+        fetch_add(POOL.inside, -1)
         _await_work(own.lock)
 
 
 def _start_worker(number: int) -> None:
     with contextlib.suppress(RuntimeError):  # The system allows no more threads; the caller does their part.
-        threading.Thread(target=entry(_serve), args=(number,), name="fusestep", daemon=True).start()
+        threading.Thread(target=entry_point(_serve), args=(number,), name="fusestep", daemon=True).start()
 
 
 @routine
-def hire(useful_threads: int) -> int:
+def spawn_workers(useful_threads: int) -> int:
     """How many workers should help with work that can keep `useful_threads` busy. Needs the GIL."""
-    wanted = min(useful_threads, BOARD.most_threads) - 1
-    while BOARD.hired < wanted:
-        if not BOARD.never_free:
-            BOARD.never_free = _held_lock()
-        BOARD.hired += 1  # First, so that no two workers get one place.
-        _start_worker(BOARD.hired - 1)
+    wanted = min(useful_threads, POOL.most_threads) - 1
+    while POOL.spawned < wanted:
+        if not POOL.never_free:
+            POOL.never_free = _held_lock()
+        POOL.spawned += 1  # First, so that no two workers get one place.
+        _start_worker(POOL.spawned - 1)
     return wanted
 
 
 @routine
-def share_out(drain: int, sweep: int, scratch: int, helpers: int) -> None:
+def share_out(drain: int, loop: int, scratch: int, helpers: int) -> None:
     """Returns when the sweep is done and no worker can touch it any more."""
-    shared = helpers > 0 and exchange(BOARD.taken, 1) == 0  # Else another thread has the workers.
+    shared = helpers > 0 and exchange(POOL.taken, 1) == 0  # Else another thread has the workers.
     if shared:
-        BOARD.drain = drain
-        exchange(BOARD.sweep, sweep)
+        POOL.drain = drain
+        exchange(POOL.loop, loop)
         for number in range(helpers):
-            if exchange(BOARD.workers[number].asleep, 0):
-                PyThread_release_lock(BOARD.workers[number].lock)
-    call_address(drain, sweep, scratch, 0)
+            if exchange(POOL.workers[number].asleep, 0):
+                PyThread_release_lock(POOL.workers[number].lock)
+    call_address(drain, loop, scratch, 0)
     if shared:
-        exchange(BOARD.sweep, 0)
+        exchange(POOL.loop, 0)
         spins = 0
-        while atomic_load(BOARD.inside):
+        while atomic_load(POOL.inside):
             spins += 1
             if spins > _SPINS_BEFORE_NAPPING:  # The worker has lost its core, and may need this one.
-                PyThread_acquire_lock_timed(BOARD.never_free, _NAP_MICROSECONDS, 0)
-        exchange(BOARD.taken, 0)
+                PyThread_acquire_lock_timed(POOL.never_free, _NAP_MICROSECONDS, 0)
+        exchange(POOL.taken, 0)
 
 
 def _forget_workers() -> None:
-    most_threads = BOARD.most_threads
-    ctypes.memset(ctypes.addressof(BOARD), 0, ctypes.sizeof(BOARD))
-    BOARD.most_threads = most_threads
+    most_threads = POOL.most_threads
+    ctypes.memset(ctypes.addressof(POOL), 0, ctypes.sizeof(POOL))
+    POOL.most_threads = most_threads
 
 
 if hasattr(os, "register_at_fork"):

@@ -18,10 +18,10 @@ from ...compiler.intrinsics import (
     Compiled,
     Context,
     Value,
-    cell,
     emits,
     hinted_loop,
     pointer,
+    word,
 )
 from ...compiler.routines import primitive
 from ...formats.blockwise import BLOCK, BLOCK_BITS
@@ -48,7 +48,7 @@ def atomic_load(b: Builder, address: Value) -> Value:
     return b.load_atomic(pointer(b, address, I64), "seq_cst", 8)
 
 
-def stack_cells(count: int) -> Compiled:
+def stack_words(count: int) -> Compiled:
     """`allocate()`: the address of `count` cells that last until the calling function returns."""
 
     @emits(_INT)
@@ -65,7 +65,7 @@ def tuple_reader(count: int) -> Compiled:
     @emits(kind, _INT)
     def read(context: Context, builder: Builder, address: Value) -> Value:
         return context.make_tuple(
-            builder, kind, [builder.load(cell(builder, address, k, I64)) for k in range(count)]
+            builder, kind, [builder.load(word(builder, address, k, I64)) for k in range(count)]
         )
 
     return read

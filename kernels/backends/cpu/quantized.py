@@ -44,14 +44,14 @@ def block_updater(variant: Variant, update: Update) -> Compiled:
             b.store(b.trunc(bits := codecs[operand].truncate(b, value), I16), waiting_at(operand, lane))
             raise_to(b, tops[operand], codecs[operand].magnitude(b, bits))
 
-        def mend(lane: Value) -> None:
+        def saturate(lane: Value) -> None:
             formats, names = Formats(context, b), {k: variant.slots[k - FIRST_SLOT] for k in coded}
             grad = formats.widen(
                 Operands(b, dtypes, addresses, b.add(first, lane), 1).load(GRAD)[0], variant.grad
             )
             state = {names[k]: codecs[k].untruncate(b, b.load(waiting_at(k, lane))) for k in coded}
             for operand, value in zip(
-                coded, update.stores.mended(formats, grad, state).values(), strict=True
+                coded, update.stores.saturated(formats, grad, state).values(), strict=True
             ):
                 keep(operand, lane, value)
 
@@ -77,7 +77,7 @@ def block_updater(variant: Variant, update: Update) -> Compiled:
                 for top in tops.values():
                     b.store(I32(0), top)
                 with scalar_loop(b, length) as lane:
-                    mend(lane)
+                    saturate(lane)
             for operand in coded:
                 address, offset = (
                     b.extract_value(addresses, operand),

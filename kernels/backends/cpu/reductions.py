@@ -3,12 +3,12 @@
 from ctypes import sizeof
 from typing import Annotated, cast
 
-from ...common.records import CELL, Pointer, Record, record
-from ...common.work import MARGINS, MEAN_OPERANDS, SURVEY, UPDATE, Job, TensorSums, Triple
+from ...common.records import WORD, Pointer, Record, record
+from ...common.work import MEAN_OPERANDS, MEANS, REDUCE, UPDATE, Task, TensorSums, Triple
 from ...compiler.routines import address_of_routine, call_numba, routine
 from ...formats.layout import CPU
 from .means import AXES, COUNT, EACH, KERNEL, NDIM, OPERANDS
-from .passes import Machinery, Stint, Sweep, add_up, fill_constants, share_pass, useful_threads
+from .passes import BackendContext, ParallelLoop, WorkItem, add_up, fill_constants, share_pass, useful_threads
 from .pool import share_out
 from .primitives import Atomic, fetch_add
 
@@ -17,7 +17,7 @@ _BATCH = 1 << 18  # elements that go through all the stages together, and so are
 
 @record
 class _Share(Record):
-    cells: Pointer[int]
+    words: Pointer[int]
     bases: Annotated[Pointer[int], MEAN_OPERANDS]
     constants: int
     taken: Atomic
@@ -25,73 +25,73 @@ class _Share(Record):
 
 @routine
 def _drain(share: _Share, scratch: int, thread: int) -> None:
-    cells = share.cells
+    words = share.words
     while True:
-        first = fetch_add(share.taken, cells[EACH])
-        if first >= cells[COUNT]:
+        first = fetch_add(share.taken, words[EACH])
+        if first >= words[COUNT]:
             return
         call_numba(
-            cells[KERNEL],
-            cells,
+            words[KERNEL],
+            words,
             share.bases,
             share.constants,
             first,
-            min(first + cells[EACH], cells[COUNT]),
+            min(first + words[EACH], words[COUNT]),
         )
 
 
 @routine
-def _take_means(cells: Pointer[int], job: Job, constants: int, helpers: int) -> None:
+def _take_means(words: Pointer[int], task: Task, constants: int, helpers: int) -> None:
     """Of each reduction in a row of them, which ends with a 0."""
     share = _Share()
-    while cells[KERNEL]:
-        share.cells, share.constants, share.taken[0] = cells, constants, 0
+    while words[KERNEL]:
+        share.words, share.constants, share.taken[0] = words, constants, 0
         for k in range(MEAN_OPERANDS):
-            share.bases[k] = job.addresses[cells[OPERANDS + k]]
+            share.bases[k] = task.addresses[words[OPERANDS + k]]
         share_out(
-            address_of_routine(_drain), cast(int, share), 0, helpers if cells[COUNT] > cells[EACH] else 0
+            address_of_routine(_drain), cast(int, share), 0, helpers if words[COUNT] > words[EACH] else 0
         )
-        cells = cast(Pointer[int], cells + (AXES + cells[NDIM] * (1 + MEAN_OPERANDS)) * CELL)
+        words = cast(Pointer[int], words + (AXES + words[NDIM] * (1 + MEAN_OPERANDS)) * WORD)
 
 
 @routine
-def _survey(machinery: Machinery, sweep: Sweep, rows: int) -> None:
-    work, total = sweep.work[0], Triple()
-    fill_constants(machinery, sweep, rows, False)
-    for number in range(work.job_count):
-        job = work.jobs[number]
-        cells = work.forms[job.form].routes[MARGINS].geometry
-        if cells and work.forms[job.form].device == CPU:
-            helpers = min(sweep.helpers, useful_threads(job.size) - 1)
-            _take_means(cast(Pointer[int], cells), job, sweep.stints[number].constants, helpers)
-    share_pass(sweep, SURVEY)
-    for number in range(work.job_count):
-        add_up(sweep, sweep.stints[number].first_piece, sweep.stints[number].piece_count, total)
+def _reduce(context: BackendContext, loop: ParallelLoop, rows: int) -> None:
+    work, total = loop.work[0], Triple()
+    fill_constants(context, loop, rows, False)
+    for number in range(work.task_count):
+        task = work.tasks[number]
+        words = work.entries[task.entry].launches[MEANS].geometry
+        if words and work.entries[task.entry].device == CPU:
+            helpers = min(loop.helpers, useful_threads(task.size) - 1)
+            _take_means(cast(Pointer[int], words), task, loop.work_items[number].constants, helpers)
+    share_pass(loop, REDUCE)
+    for number in range(work.task_count):
+        add_up(loop, loop.work_items[number].first_chunk, loop.work_items[number].chunk_count, total)
         own = work.sums[number]
         own.values[0], own.values[1], own.values[2] = total.plain, total.shrunk, total.magnified
-        own.size = float(work.jobs[number].size)
+        own.size = float(work.tasks[number].size)
 
 
 @routine
-def _run(machinery: Machinery, sweep: Sweep, kind: int, rows: int) -> None:
+def _run(context: BackendContext, loop: ParallelLoop, kind: int, rows: int) -> None:
     """Takes the jobs a batch at a time, by narrowing the work to them."""
-    work, stints, helpers, first = sweep.work[0], sweep.stints, sweep.helpers, 0
-    jobs, sums, count = work.jobs, work.sums, work.job_count
+    work, work_items, helpers, first = loop.work[0], loop.work_items, loop.helpers, 0
+    tasks, sums, count = work.tasks, work.sums, work.task_count
     while first < count:
         end, cost = first, 0
         while end < count and cost < _BATCH:
-            end, cost = end + 1, cost + jobs[end].size
-        work.jobs, work.job_count = cast(Pointer[Job], jobs + first * sizeof(Job)), end - first
+            end, cost = end + 1, cost + tasks[end].size
+        work.tasks, work.task_count = cast(Pointer[Task], tasks + first * sizeof(Task)), end - first
         work.sums = cast(Pointer[TensorSums], sums + first * sizeof(TensorSums))
-        sweep.stints = cast(Pointer[Stint], stints + first * sizeof(Stint))
-        sweep.helpers, sweep.line[0].cut = min(helpers, useful_threads(cost) - 1), 0
-        _survey(machinery, sweep, rows + first * machinery.constant_bytes)
+        loop.work_items = cast(Pointer[WorkItem], work_items + first * sizeof(WorkItem))
+        loop.helpers, loop.line[0].cut = min(helpers, useful_threads(cost) - 1), 0
+        _reduce(context, loop, rows + first * context.constant_bytes)
         if kind == UPDATE:
-            fill_constants(machinery, sweep, rows + first * machinery.constant_bytes, True)
-            share_pass(sweep, UPDATE)
+            fill_constants(context, loop, rows + first * context.constant_bytes, True)
+            share_pass(loop, UPDATE)
         first = end
-    work.jobs, work.sums, work.job_count = jobs, sums, count
-    sweep.stints, sweep.helpers, sweep.line[0].cut = stints, helpers, 0
+    work.tasks, work.sums, work.task_count = tasks, sums, count
+    loop.work_items, loop.helpers, loop.line[0].cut = work_items, helpers, 0
 
 
 @routine

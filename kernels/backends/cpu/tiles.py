@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...codegen.strides import byte_offset, flags_cell
+from ...codegen.strides import byte_offset, flags_word
 from ...common.work import (
     BY_RANGES,
     IN_BLOCKS,
@@ -25,9 +25,9 @@ from ...common.work import (
     WHOLE_ROWS,
     WRITTEN,
     Geometry,
-    Job,
+    Launch,
     Operand,
-    Route,
+    Task,
 )
 from ...compiler.intrinsics import (
     I32,
@@ -45,7 +45,7 @@ from ...compiler.intrinsics import (
 from ...formats.blockwise import BLOCK_BITS
 from .compiler import Native, compile_native
 from .loop import call_loop
-from .primitives import prefer_wide_vectors, prefetch, prefetch_run, stack_cells
+from .primitives import prefer_wide_vectors, prefetch, prefetch_run, stack_words
 
 TILE = 1 << 16  # elements
 # A transposed buffer is read in runs as long as a strip is high; the others, as long as it is wide.
@@ -121,7 +121,7 @@ def _transpose_block(context: Context, b: Builder, *arguments: Value) -> None:
 @jitable
 def _is_one_to_a_row(geometry: Any, operand: int) -> bool:
     """Such an operand is spread over one row of scratch at a time, unless the rows are short."""
-    at = flags_cell(geometry, operand)
+    at = flags_word(geometry, operand)
     return bool(not geometry[at + geometry[NDIM]] and geometry[at] & (STAGED | SWAPPED | WRITTEN) == STAGED)
 
 
@@ -131,7 +131,7 @@ def _stage(
 ) -> None:
     """Copy a tile of one operand to scratch memory, or `back`."""
     start, rows, columns, row_indices = tile
-    ndim, at = geometry[NDIM], flags_cell(geometry, operand)
+    ndim, at = geometry[NDIM], flags_word(geometry, operand)
     width, step, flags = geometry[SHAPE + ndim - 1], geometry[at + ndim], geometry[at]
     block_rows = block_columns = 0
     if _is_one_to_a_row(geometry, operand):
@@ -170,12 +170,12 @@ def _box(start: int, count: int, width: int) -> tuple[int, int]:
 
 
 def _build() -> Any:
-    job_at, route_at, new_cells = record_view(Job), record_view(Route), stack_cells(MAX_OPERANDS)
+    task_at, launch_at, new_words = record_view(Task), record_view(Launch), stack_words(MAX_OPERANDS)
     operand_at = record_view(Operand)
 
     def run_tile(
-        job_row: int,
-        route_row: int,
+        task_row: int,
+        launch_row: int,
         bases: int,
         operands: int,
         start: int,
@@ -184,23 +184,23 @@ def _build() -> Any:
         argument: int,
         scratch: int,
     ) -> None:
-        job, route, addresses = job_at(job_row, 0), route_at(route_row, 0), new_cells()
+        task, launch, addresses = task_at(task_row, 0), launch_at(launch_row, 0), new_words()
         prefer_wide_vectors()
-        spread_from = int64s(new_cells())
-        geometry = int64s(route.geometry)
+        spread_from = int64s(new_words())
+        geometry = int64s(launch.geometry)
         width = geometry[SHAPE + geometry[NDIM] - 1]
         pitch = width if geometry[BY_RANGES] else columns if geometry[WHOLE_ROWS] else columns + _PADDING
         runs, length = (1, rows * columns) if geometry[WHOLE_ROWS] else (rows, columns)
         for phase in range(2):  # A loop, so that staging is compiled once and not twice.
             wanted = STAGED | WRITTEN if phase else STAGED
-            for k in range(route.operand_count):
+            for k in range(launch.operand_count):
                 itemsize, done = operand_at(operands, k).itemsize, 0
-                while geometry[flags_cell(geometry, k)] & wanted == wanted and done < rows * columns:
+                while geometry[flags_word(geometry, k)] & wanted == wanted and done < rows * columns:
                     high, wide = (
                         _box(start + done, columns - done, width) if geometry[BY_RANGES] else (rows, columns)
                     )
                     tile, own = (
-                        (start + done, high, wide, job.row_indices),
+                        (start + done, high, wide, task.row_indices),
                         scratch + k * _OPERAND_SCRATCH + done * itemsize,
                     )
                     _stage(geometry, k, int64s(bases)[k], itemsize, tile, own, pitch * itemsize, phase == 1)
@@ -208,34 +208,34 @@ def _build() -> Any:
             if phase:  # The second phase only copies back.
                 continue
             for run in range(runs):
-                position = start + run * route.width
-                for k in range(route.operand_count):
+                position = start + run * launch.width
+                for k in range(launch.operand_count):
                     if _is_one_to_a_row(geometry, k) and not geometry[WHOLE_ROWS]:
                         place = scratch + k * _OPERAND_SCRATCH
-                        source = int64s(bases)[k] + byte_offset(geometry, k, position, job.row_indices)
+                        source = int64s(bases)[k] + byte_offset(geometry, k, position, task.row_indices)
                         if not run or source != spread_from[k]:
                             _broadcast(source, place, length, operand_at(operands, k).itemsize)
                         spread_from[k] = source
-                    elif geometry[flags_cell(geometry, k)] & IN_BLOCKS:
+                    elif geometry[flags_word(geometry, k)] & IN_BLOCKS:
                         place = (
                             int64s(bases)[k] + (position >> BLOCK_BITS) * operand_at(operands, k).block_bytes
                         )
-                    elif geometry[flags_cell(geometry, k)] & STAGED:
+                    elif geometry[flags_word(geometry, k)] & STAGED:
                         place = (
                             scratch + k * _OPERAND_SCRATCH + run * pitch * operand_at(operands, k).itemsize
                         )
                     else:
-                        place = int64s(bases)[k] + byte_offset(geometry, k, position, job.row_indices)
+                        place = int64s(bases)[k] + byte_offset(geometry, k, position, task.row_indices)
                     int64s(addresses)[k] = place
-                    if geometry[flags_cell(geometry, k)] & INDEXED and run + _ROWS_AHEAD < runs:
+                    if geometry[flags_word(geometry, k)] & INDEXED and run + _ROWS_AHEAD < runs:
                         ahead = byte_offset(
-                            geometry, k, position + _ROWS_AHEAD * route.width, job.row_indices
+                            geometry, k, position + _ROWS_AHEAD * launch.width, task.row_indices
                         )
                         prefetch_run(
                             int64s(bases)[k] + ahead,
                             min(length * operand_at(operands, k).itemsize, _PREFETCHED),
                         )
-                call_loop(route.kernel, addresses, length, argument, job.noise_key + position)
+                call_loop(launch.kernel, addresses, length, argument, task.noise_key + position)
 
     return run_tile
 

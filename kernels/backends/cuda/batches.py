@@ -8,61 +8,63 @@ CHUNK = 8192  # elements for a block: few enough that the last blocks leave litt
 
 
 @record
-class Stint(Record):
+class WorkItem(Record):
     """A job's place in a launch. A block finds its own by bisection, so the table has no row for each."""
 
     first_block: int
-    job: int
+    task: int
     geometry: int
-    first_piece: int  # among all of the pass's, in the order of the jobs
+    first_chunk: int  # among all of the pass's, in the order of the jobs
 
 
 @record
 class Batch(Record):
     kernel: int
-    first_stint: int
-    stint_count: int
+    first_work_item: int
+    work_item_count: int
     blocks: int
 
 
 @routine
-def count_pieces(work: Work, device: int, first_pieces: Pointer[int]) -> None:
+def count_chunks(work: Work, device: int, first_chunks: Pointer[int]) -> None:
     """Fills in each job's first piece, and then the total."""
-    first_pieces[0] = 0
-    for number in range(work.job_count):
-        job = work.jobs[number]
-        count = (job.size + CHUNK - 1) // CHUNK if work.forms[job.form].device == device else 0
-        first_pieces[number + 1] = first_pieces[number] + count
+    first_chunks[0] = 0
+    for number in range(work.task_count):
+        task = work.tasks[number]
+        count = (task.size + CHUNK - 1) // CHUNK if work.entries[task.entry].device == device else 0
+        first_chunks[number + 1] = first_chunks[number] + count
 
 
 @routine
-def arrange(work: Work, kind: int, device: int, stints: Pointer[Stint], batches: Pointer[Batch]) -> int:
+def arrange(
+    work: Work, kind: int, device: int, work_items: Pointer[WorkItem], batches: Pointer[Batch]
+) -> int:
     """Returns the number of batches. Each turn takes one kernel, and finds the next higher."""
-    kernel = batch_count = stint_count = 0
+    kernel = batch_count = work_item_count = 0
     while True:
-        following = pieces = blocks = 0
-        first_stint = stint_count
-        for number in range(work.job_count):
-            job = work.jobs[number]
-            if work.forms[job.form].device != device or not job.size:
+        following = chunks = blocks = 0
+        first_work_item = work_item_count
+        for number in range(work.task_count):
+            task = work.tasks[number]
+            if work.entries[task.entry].device != device or not task.size:
                 continue
-            route, count = work.forms[job.form].routes[kind], (job.size + CHUNK - 1) // CHUNK
-            if route.kernel == kernel:
-                stint = stints[stint_count]
-                stint.first_block, stint.job, stint.geometry, stint.first_piece = (
+            launch, count = work.entries[task.entry].launches[kind], (task.size + CHUNK - 1) // CHUNK
+            if launch.kernel == kernel:
+                work_item = work_items[work_item_count]
+                work_item.first_block, work_item.task, work_item.geometry, work_item.first_chunk = (
                     blocks,
                     number,
-                    route.geometry,
-                    pieces,
+                    launch.geometry,
+                    chunks,
                 )
-                stint_count, blocks = stint_count + 1, blocks + count
-            elif route.kernel > kernel and (not following or route.kernel < following):
-                following = route.kernel
-            pieces += count
+                work_item_count, blocks = work_item_count + 1, blocks + count
+            elif launch.kernel > kernel and (not following or launch.kernel < following):
+                following = launch.kernel
+            chunks += count
         if blocks:
             batch = batches[batch_count]
-            batch.kernel, batch.first_stint, batch.blocks = kernel, first_stint, blocks
-            batch.stint_count, batch_count = stint_count - first_stint, batch_count + 1
+            batch.kernel, batch.first_work_item, batch.blocks = kernel, first_work_item, blocks
+            batch.work_item_count, batch_count = work_item_count - first_work_item, batch_count + 1
         if not following:
             return batch_count
         kernel = following

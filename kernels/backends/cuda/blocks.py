@@ -5,11 +5,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from ...common.records import CELL, Object, Pointer, Record, address_of, record
+from ...common.records import WORD, Object, Pointer, Record, address_of, record
 from ...common.signals import signals_deferred
 from ...compiler.routines import inlined, routine
 from . import driver
-from .queues import Turn, copy, send
+from .queues import Submission, copy, send
 
 
 @record
@@ -25,7 +25,7 @@ class Block(Record):
     unsent_to: int
 
 
-class Memory:
+class BlockMemory:
     """Stands behind a block for as long as this object lasts. It loses its content when it grows."""
 
     def __init__(self, device: driver.Device, block: Block, is_mirrored: bool = False) -> None:
@@ -62,14 +62,14 @@ def forget(block: Block) -> None:
 def put(block: Block, offset: int, source: int, size: int) -> int:
     """Returns its address on the device. The offset is at most the end of what was put before."""
     new, old = cast(Pointer[int], source), cast(Pointer[int], block.mirror + offset)
-    first, end, known = 0, size // CELL, (block.known - offset) // CELL
+    first, end, known = 0, size // WORD, (block.known - offset) // WORD
     while first < min(end, known) and new[first] == old[first]:
         first += 1
     while first < end <= known and new[end - 1] == old[end - 1]:
         end -= 1
     if first < end:
-        low, high = offset + first * CELL, offset + end * CELL
-        copy(block.mirror + low, source + first * CELL, high - low)
+        low, high = offset + first * WORD, offset + end * WORD
+        copy(block.mirror + low, source + first * WORD, high - low)
         block.unsent_from = min(block.unsent_from, low) if block.unsent_to else low
         block.unsent_to, block.known = max(block.unsent_to, high), max(block.known, high)
     return block.address + offset
@@ -81,7 +81,7 @@ def unsent_size(block: Block) -> int:
 
 
 @routine
-def send_changes(turn: Turn, block: Block) -> None:
-    send(turn, block.address + block.unsent_from, block.mirror + block.unsent_from, unsent_size(block))
-    if not turn.status:
+def send_changes(submission: Submission, block: Block) -> None:
+    send(submission, block.address + block.unsent_from, block.mirror + block.unsent_from, unsent_size(block))
+    if not submission.status:
         block.unsent_from = block.unsent_to = 0

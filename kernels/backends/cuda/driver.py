@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from ...arrays.cuda import NO_GRAPHS, check, current_streams, error_for
 from ...common.records import address_of
 from ...common.signals import signals_deferred
-from ...compiler.routines import entry, lasting
+from ...compiler.routines import entry_point, lasting
 from . import queues
 from .compiler import toolchain
 from .queues import NOT_READY, Queue, Staging
@@ -70,7 +70,7 @@ class _Current:
         check(cu.cuCtxPopCurrent())
 
 
-class Receipt:
+class Readback:
     """Bytes on their way to a staging, which is lent until they are read or unwanted."""
 
     def __init__(self, device: "Device", staging: int, size: int) -> None:
@@ -156,7 +156,7 @@ class Device:
         queues.find_driver()
         self._queue = lasting(Queue)
         self._queue.context, self.queue = int(self._context), address_of(self._queue)
-        if status := entry(queues.open_queue)(self.queue):
+        if status := entry_point(queues.open_queue)(self.queue):
             refuse(status)
 
     def current(self) -> _Current:
@@ -167,7 +167,7 @@ class Device:
             _refuse_capture(streams)
 
     def has_happened(self, event: int, waits: bool = False) -> bool:
-        if (status := entry(queues.look_at)(self.queue, event, waits)) not in (0, NOT_READY):
+        if (status := entry_point(queues.look_at)(self.queue, event, waits)) not in (0, NOT_READY):
             refuse(status)
         return not status
 
@@ -208,7 +208,7 @@ class Device:
         self._write(address, address_of(source), source.nbytes, waits=False)
 
     def _write(self, address: int, source: int, size: int, waits: bool) -> None:
-        if status := entry(queues.write)(self.queue, address, source, size, waits):
+        if status := entry_point(queues.write)(self.queue, address, source, size, waits):
             refuse(status)
 
     def free(self, address: int) -> None:

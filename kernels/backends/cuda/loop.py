@@ -14,33 +14,34 @@ from ...codegen.decision import SUMS, Squares
 from ...codegen.element import Update
 from ...codegen.operands import Operands
 from ...codegen.variant import Variant
-from ...common.records import CELL
-from ...common.work import GRAD, Job, Ledger, Norm, TensorSums
+from ...common.records import WORD
+from ...common.work import GRAD, Norm, StepCounters, Task, TensorSums
 from ...compiler.intrinsics import (
     I64,
     Builder,
     Compiled,
     Context,
     Value,
-    cell,
     emits,
     float64s,
     int64s,
     jitable,
     record_view,
+    word,
 )
 from ...definition import Algorithm
 from ...formats.blockwise import HEADER, format_of
 from ...formats.dtypes import ITEMSIZE, compute_type
 from ...formats.floats import STORAGE, Formats
-from .batches import CHUNK, Stint
+from .batches import CHUNK, WorkItem
 from .compiler import BLOCK, Capability, compile_ptx
 from .strided import advancer
 
 INT = types.int64
 PASS = (INT,) * 5  # stints, how many, jobs, rows of constants or of sums, and the ledger or 0
-_JOB_BYTES, _LEDGER_BYTES, _ADDRESSES = ctypes.sizeof(Job), ctypes.sizeof(Ledger), Job.addresses.offset  # type: ignore[attr-defined]
-_stint_at, job_at, ledger_at, _norm_at = map(record_view, (Stint, Job, Ledger, Norm))
+_TASK_BYTES, _COUNTERS_BYTES = ctypes.sizeof(Task), ctypes.sizeof(StepCounters)
+_ADDRESSES = Task.addresses.offset  # type: ignore[attr-defined]
+_work_item_at, task_at, counters_at, _norm_at = map(record_view, (WorkItem, Task, StepCounters, Norm))
 _SUM_BYTES = ctypes.sizeof(TensorSums)
 _WIDEST_ACCESS = 16  # bytes
 _OPERANDS_IN_64_REGISTERS, _VALUES_IN_80_REGISTERS = 4, 24
@@ -55,7 +56,7 @@ def address_reader(count: int) -> Compiled:
 
     @emits(result, INT)
     def read(context: Context, b: Builder, row: Value) -> Value:
-        return context.make_tuple(b, result, [b.load(cell(b, row, k, I64)) for k in range(count)])
+        return context.make_tuple(b, result, [b.load(word(b, row, k, I64)) for k in range(count)])
 
     return read
 
@@ -79,10 +80,10 @@ def _lanes(dtypes: Sequence[str]) -> int:
     return min(lanes, HEADER) if any(map(format_of, dtypes)) else lanes
 
 
-def job_addresses(first_operand: int, count: int) -> Compiled:
+def task_addresses(first_operand: int, count: int) -> Compiled:
     """`read(stint, jobs)`."""
-    read_cells, offset = address_reader(count), _ADDRESSES + first_operand * CELL
-    return jitable(lambda stint, jobs: read_cells(jobs + stint.job * _JOB_BYTES + offset))
+    read_words, offset = address_reader(count), _ADDRESSES + first_operand * WORD
+    return jitable(lambda work_item, tasks: read_words(tasks + work_item.task * _TASK_BYTES + offset))
 
 
 def range_walker(
@@ -123,37 +124,42 @@ def walker(
 ) -> Compiled:
     """`walk(stint, jobs, carry)` over this thread's part of this block's piece."""
     read_addresses, walk_range = (
-        job_addresses(first_operand, len(dtypes)),
+        task_addresses(first_operand, len(dtypes)),
         range_walker(dtypes, strided, visitor, BLOCK),
     )
 
-    def walk(stint: Any, jobs: int, carry: Any) -> Any:
-        start, count = own_piece(stint, jobs)
+    def walk(work_item: Any, tasks: int, carry: Any) -> Any:
+        start, count = own_chunk(work_item, tasks)
         return walk_range(
-            read_addresses(stint, jobs), stint.geometry, start, count, np.int64(cuda.threadIdx.x), carry
+            read_addresses(work_item, tasks),
+            work_item.geometry,
+            start,
+            count,
+            np.int64(cuda.threadIdx.x),
+            carry,
         )
 
     return jitable(walk)
 
 
 @jitable
-def own_stint(stints: int, count: int) -> Any:
+def own_work_item(work_items: int, count: int) -> Any:
     """The last that starts at or before this block."""
     first = 0
     while count - first > 1:
         middle = (first + count) >> 1
-        if _stint_at(stints, middle).first_block <= cuda.blockIdx.x:
+        if _work_item_at(work_items, middle).first_block <= cuda.blockIdx.x:
             first = middle
         else:
             count = middle
-    return _stint_at(stints, first)
+    return _work_item_at(work_items, first)
 
 
 @jitable
-def own_piece(stint: Any, jobs: int) -> tuple[int, int]:
+def own_chunk(work_item: Any, tasks: int) -> tuple[int, int]:
     """Its first element, and how many it has."""
-    start = (cuda.blockIdx.x - stint.first_block) * CHUNK
-    left = job_at(jobs, stint.job).size - start
+    start = (cuda.blockIdx.x - work_item.first_block) * CHUNK
+    left = task_at(tasks, work_item.task).size - start
     return start, left if left < CHUNK else CHUNK
 
 
@@ -174,19 +180,21 @@ def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
     def build() -> Any:
         update = Update(variant)
         read_constants, walk = update.constants_reader(), walker(variant.dtypes, 0, strided, update.updater)
-        row_bytes = coefficients.constant_cells(variant.algorithm) * CELL
+        row_bytes = coefficients.constant_words(variant.algorithm) * WORD
 
         @cuda.jit
-        def update_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
-            if not ledger or ledger_at(ledger, 0).applied:
-                stint = own_stint(stints, count)
+        def update_chunks(work_items: int, count: int, tasks: int, rows: int, counters: int) -> None:
+            if not counters or counters_at(counters, 0).applied:
+                work_item = own_work_item(work_items, count)
                 walk(
-                    stint,
-                    jobs,
-                    read_constants(rows + stint.job * row_bytes, job_at(jobs, stint.job).noise_key),
+                    work_item,
+                    tasks,
+                    read_constants(
+                        rows + work_item.task * row_bytes, task_at(tasks, work_item.task).noise_key
+                    ),
                 )
 
-        return update_pieces
+        return update_chunks
 
     cacheable = variant.algorithm.is_cacheable
     identity = ("update", variant.identity, strided)
@@ -211,11 +219,11 @@ def clear_ptx(dtype: str, strided: bool, capability: Capability) -> str:
         walk = walker((dtype,), GRAD, strided, clearer)
 
         @cuda.jit
-        def clear_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
-            if not ledger or not ledger_at(ledger, 0).applied:
-                walk(own_stint(stints, count), jobs, 0)
+        def clear_chunks(work_items: int, count: int, tasks: int, rows: int, counters: int) -> None:
+            if not counters or not counters_at(counters, 0).applied:
+                walk(own_work_item(work_items, count), tasks, 0)
 
-        return clear_pieces
+        return clear_chunks
 
     return compile_ptx(build, PASS, capability, "clear", dtype, strided)
 
@@ -270,15 +278,17 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
         walk, zero = walker((dtype,), GRAD, strided, adder), np.dtype(compute_type(dtype)).type(0)
 
         @cuda.jit
-        def measure_pieces(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
-            stint = own_stint(stints, count)
-            own = walk(stint, jobs, (zero, zero, zero))
+        def measure_chunks(work_items: int, count: int, tasks: int, rows: int, counters: int) -> None:
+            work_item = own_work_item(work_items, count)
+            own = walk(work_item, tasks, (zero, zero, zero))
             total = block_total(_widened(own) if narrow else own)
             if cuda.threadIdx.x == 0:
-                row = float64s(rows + (stint.first_piece + cuda.blockIdx.x - stint.first_block) * SUMS * CELL)
+                row = float64s(
+                    rows + (work_item.first_chunk + cuda.blockIdx.x - work_item.first_block) * SUMS * WORD
+                )
                 row[0], row[1], row[2] = total
 
-        return measure_pieces
+        return measure_chunks
 
     return compile_ptx(build, PASS, capability, "norm", dtype, strided)
 
@@ -288,7 +298,7 @@ def grand_total(partial_sums: int, count: int) -> Squares:
     plain = shrunk = magnified = 0.0
     index = np.int64(cuda.threadIdx.x)
     while index < count:
-        row = float64s(partial_sums + index * SUMS * CELL)
+        row = float64s(partial_sums + index * SUMS * WORD)
         plain, shrunk, magnified = plain + row[0], shrunk + row[1], magnified + row[2]
         index += BLOCK
     return block_total((plain, shrunk, magnified))
@@ -297,9 +307,9 @@ def grand_total(partial_sums: int, count: int) -> Squares:
 @cuda.jit
 def _decide(
     partial_sums: int,
-    first_pieces: int,
-    jobs: int,
-    job_count: int,
+    first_chunks: int,
+    tasks: int,
+    task_count: int,
     norms: int,
     result: int,
     decides: int,
@@ -308,18 +318,18 @@ def _decide(
     weight: float,
 ) -> None:
     number = np.int64(cuda.blockIdx.x) - 1
-    first = int64s(first_pieces)[number] if number >= 0 else 0
-    end = int64s(first_pieces)[number + 1 if number >= 0 else job_count]
-    total = grand_total(partial_sums + first * SUMS * CELL, end - first)
+    first = int64s(first_chunks)[number] if number >= 0 else 0
+    end = int64s(first_chunks)[number + 1 if number >= 0 else task_count]
+    total = grand_total(partial_sums + first * SUMS * WORD, end - first)
     if cuda.threadIdx.x != 0:
         return
     if number >= 0:
         norm = _norm_at(norms, number)
-        norm.tensor, norm.value = job_at(jobs, number).tensor, decision.norm_of(total)
+        norm.tensor, norm.value = task_at(tasks, number).tensor, decision.norm_of(total)
     elif decides:
-        ledger = ledger_at(result, 0)
-        decision.decide(ledger, total, overflows, clip_norm, weight)
-        ledger.steps += ledger.applied
+        counters = counters_at(result, 0)
+        decision.decide(counters, total, overflows, clip_norm, weight)
+        counters.steps += counters.applied
     else:
         row = float64s(result)
         row[0], row[1], row[2] = total
@@ -342,17 +352,17 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
 
     def build() -> Any:
         fill_row = jitable(coefficients.row_filler(algorithm))
-        option_bytes = coefficients.option_cells(algorithm) * CELL
-        row_bytes = coefficients.constant_cells(algorithm) * CELL
+        option_bytes = coefficients.option_words(algorithm) * WORD
+        row_bytes = coefficients.constant_words(algorithm) * WORD
         tail, carries = coefficients.first_carried(algorithm), len(algorithm.carries)
 
         @cuda.jit
         def fill(
-            jobs: int,
-            job_count: int,
+            tasks: int,
+            task_count: int,
             options: int,
             rows: int,
-            ledger_row: int,
+            counters_row: int,
             decided: int,
             counting: int,
             first_carried: int,
@@ -361,31 +371,34 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
             step: float,
             factor: float,
         ) -> None:
-            number, ledger = np.int64(cuda.blockIdx.x) * BLOCK + cuda.threadIdx.x, ledger_at(ledger_row, 0)
-            if number >= job_count or (decided and not ledger.applied):
+            number, counters = (
+                np.int64(cuda.blockIdx.x) * BLOCK + cuda.threadIdx.x,
+                counters_at(counters_row, 0),
+            )
+            if number >= task_count or (decided and not counters.applied):
                 return
             if decided:
-                step, factor = ledger.steps, ledger.factor
-            job, counts = job_at(jobs, number), float64s(ledger_row + _LEDGER_BYTES)
-            count = counts[job.counter] + 1
+                step, factor = counters.steps, counters.factor
+            task, counts = task_at(tasks, number), float64s(counters_row + _COUNTERS_BYTES)
+            count = counts[task.count_offset] + 1
             row, carried = (
                 rows + number * row_bytes,
-                ledger_row + _LEDGER_BYTES + (job.counter + first_carried) * CELL,
+                counters_row + _COUNTERS_BYTES + (task.count_offset + first_carried) * WORD,
             )
-            own_options = options + job.group * option_bytes
+            own_options = options + task.group * option_bytes
             fill_row(
                 own_options,
                 row,
                 count,
                 step,
-                job.in_float64,
+                task.in_float64,
                 factor,
                 carried,
                 sums and sums + number * _SUM_BYTES,
                 overall,
             )
             if counting:
-                counts[job.counter] = count
+                counts[task.count_offset] = count
                 for k in range(carries):
                     float64s(carried)[k] = float64s(row)[tail + k]
 

@@ -16,12 +16,12 @@ from ...codegen import coefficients
 from ...codegen.element import Update
 from ...codegen.operands import Operands, in_blocks
 from ...codegen.variant import Variant
-from ...common.records import CELL
+from ...common.records import WORD
 from ...compiler.intrinsics import I32, I64, Builder, Compiled, Context, Value, emits, higher
 from ...formats import blockwise
 from ...formats.noise import Ramp, block_hash, place_in_block, ramp_at
 from .compiler import BLOCK, Capability, compile_ptx
-from .loop import INT, PASS, job_addresses, job_at, ledger_at, own_piece, own_stint, range_walker
+from .loop import INT, PASS, counters_at, own_chunk, own_work_item, range_walker, task_addresses, task_at
 
 _WARP, _CODES = 32, blockwise.BLOCK
 _BUTTERFLY = 3  # the mode of a shuffle in which lanes swap with those a given bit away
@@ -85,27 +85,27 @@ def _build(variant: Variant, strided: bool) -> Any:
 
     find_tops = range_walker(dtypes, strided, lambda lanes: visitor(False, lanes), _WARP)
     store = range_walker(dtypes, strided, lambda lanes: visitor(True, lanes), _WARP)
-    read_constants, read_addresses = update.constants_reader(), job_addresses(0, len(dtypes))
-    row_bytes, no_tops = coefficients.constant_cells(variant.algorithm) * CELL, (np.int32(0),) * len(coded)
+    read_constants, read_addresses = update.constants_reader(), task_addresses(0, len(dtypes))
+    row_bytes, no_tops = coefficients.constant_words(variant.algorithm) * WORD, (np.int32(0),) * len(coded)
 
     @cuda.jit
-    def update_blocks(stints: int, count: int, jobs: int, rows: int, ledger: int) -> None:
-        if ledger and not ledger_at(ledger, 0).applied:
+    def update_blocks(work_items: int, count: int, tasks: int, rows: int, counters: int) -> None:
+        if counters and not counters_at(counters, 0).applied:
             return
-        stint, thread = own_stint(stints, count), np.int64(cuda.threadIdx.x)
-        fixed = read_constants(rows + stint.job * row_bytes, job_at(jobs, stint.job).noise_key)
+        work_item, thread = own_work_item(work_items, count), np.int64(cuda.threadIdx.x)
+        fixed = read_constants(rows + work_item.task * row_bytes, task_at(tasks, work_item.task).noise_key)
         (start, left), addresses, lane = (
-            own_piece(stint, jobs),
-            read_addresses(stint, jobs),
+            own_chunk(work_item, tasks),
+            read_addresses(work_item, tasks),
             thread & _WARP - 1,
         )
         while left > 0:
             skipped = (thread - lane) * (_CODES // _WARP)
             first, length = start + skipped, max(min(left - skipped, _CODES), 0)
             offsets = offsets_for(
-                find_tops(addresses, stint.geometry, first, length, lane, (fixed, no_tops))[1]
+                find_tops(addresses, work_item.geometry, first, length, lane, (fixed, no_tops))[1]
             )
-            store(addresses, stint.geometry, first, length, lane, (fixed, offsets))
+            store(addresses, work_item.geometry, first, length, lane, (fixed, offsets))
             cuda.syncwarp()  # Until here, the old offsets were in use.
             if length and not lane:
                 store_headers(addresses, first, offsets)

@@ -10,7 +10,7 @@ from ctypes import sizeof
 from typing import Annotated, cast
 
 from ...arrays.cuda import driver_function
-from ...common.records import CELL, Pointer, Record, record
+from ...common.records import WORD, Pointer, Record, record
 from ...compiler.routines import call_address, inlined, routine
 from ...formats.layout import DEFAULT_STREAM
 from ...native.capi import (
@@ -79,7 +79,7 @@ class Queue(Record):
 
 
 @record
-class Turn(Record):
+class Submission(Record):
     queue: Pointer[Queue]
     stream: int
     producers: Pointer[int]  # other streams, whose work so far it follows and whose later work it precedes
@@ -95,7 +95,7 @@ class Turn(Record):
 
 @record
 class _ArgumentAddresses(Record):
-    cells: Annotated[Pointer[int], _MOST_ARGUMENTS]
+    words: Annotated[Pointer[int], _MOST_ARGUMENTS]
 
 
 DRIVER = Driver()
@@ -119,64 +119,68 @@ def copy(target: int, source: int, size: int) -> None:
 
 
 @inlined
-def _note(turn: Turn, result: int) -> None:
-    if not turn.status:
-        turn.status = result & _LOW_HALF
+def _note(submission: Submission, result: int) -> None:
+    if not submission.status:
+        submission.status = result & _LOW_HALF
 
 
 @routine
-def _enter(turn: Turn) -> bool:
+def _enter(submission: Submission) -> bool:
     """The context, and a relaxed capture mode, in which allocating and polling ruin no one's capture."""
-    _note(turn, call_address(DRIVER.cuCtxPushCurrent, turn.queue[0].context))
-    turn.capture_mode.int32[0] = _RELAXED_CAPTURE
-    if not turn.status:
-        call_address(DRIVER.cuThreadExchangeStreamCaptureMode, turn.capture_mode.int32)
-    return not turn.status
+    _note(submission, call_address(DRIVER.cuCtxPushCurrent, submission.queue[0].context))
+    submission.capture_mode.int32[0] = _RELAXED_CAPTURE
+    if not submission.status:
+        call_address(DRIVER.cuThreadExchangeStreamCaptureMode, submission.capture_mode.int32)
+    return not submission.status
 
 
 @routine
-def _leave(turn: Turn) -> None:
-    if turn.capture_mode.int32[0] != _RELAXED_CAPTURE:
-        call_address(DRIVER.cuThreadExchangeStreamCaptureMode, turn.capture_mode.int32)
-    _note(turn, call_address(DRIVER.cuCtxPopCurrent, Out().number))
+def _leave(submission: Submission) -> None:
+    if submission.capture_mode.int32[0] != _RELAXED_CAPTURE:
+        call_address(DRIVER.cuThreadExchangeStreamCaptureMode, submission.capture_mode.int32)
+    _note(submission, call_address(DRIVER.cuCtxPopCurrent, Out().number))
 
 
 @routine
-def _new_event(turn: Turn) -> int:
+def _new_event(submission: Submission) -> int:
     out = Out()
-    _note(turn, call_address(DRIVER.cuEventCreate, out.number, _WITHOUT_TIMING))
+    _note(submission, call_address(DRIVER.cuEventCreate, out.number, _WITHOUT_TIMING))
     return out.number[0]
 
 
 @routine
-def _refuse_capture(turn: Turn, stream: int) -> None:
+def _refuse_capture(submission: Submission, stream: int) -> None:
     out = Out()
-    _note(turn, call_address(DRIVER.cuStreamIsCapturing, stream, out.int32))
-    _note(turn, CAPTURE_UNSUPPORTED if out.int32[0] else 0)
+    _note(submission, call_address(DRIVER.cuStreamIsCapturing, stream, out.int32))
+    _note(submission, CAPTURE_UNSUPPORTED if out.int32[0] else 0)
 
 
 @routine
-def _add_staging(turn: Turn, bits: int) -> int:
+def _add_staging(submission: Submission, bits: int) -> int:
     """To its ring, as the newest."""
     staging, out = cast(Staging, PyMem_RawMalloc(sizeof(Staging))), Out()
     if not staging:
-        _note(turn, OUT_OF_MEMORY)
+        _note(submission, OUT_OF_MEMORY)
         return 0
-    _note(turn, call_address(DRIVER.cuMemHostAlloc, out.number, 1 << bits, 0))
-    staging.address, staging.event, staging.is_lent = out.number[0], 0 if turn.status else _new_event(turn), 0
-    if turn.status:
+    _note(submission, call_address(DRIVER.cuMemHostAlloc, out.number, 1 << bits, 0))
+    staging.address, staging.event, staging.is_lent = (
+        out.number[0],
+        0 if submission.status else _new_event(submission),
+        0,
+    )
+    if submission.status:
         PyMem_RawFree(cast(int, staging))
         return 0
-    staging.next, newest = cast(int, staging), cast(Staging, turn.queue[0].rings[bits])
+    staging.next, newest = cast(int, staging), cast(Staging, submission.queue[0].rings[bits])
     if newest:
         staging.next, newest.next = newest.next, cast(int, staging)
     return cast(int, staging)
 
 
 @routine
-def _take_staging(turn: Turn, size: int) -> None:
+def _take_staging(submission: Submission, size: int) -> None:
     """The oldest of this size if its work is over, or else a new one."""
-    bits, rings, found = _SMALLEST_STAGING_BITS, turn.queue[0].rings, 0
+    bits, rings, found = _SMALLEST_STAGING_BITS, submission.queue[0].rings, 0
     while 1 << bits < size:
         bits += 1
     if rings[bits]:
@@ -184,134 +188,146 @@ def _take_staging(turn: Turn, size: int) -> None:
         while oldest.is_lent and cast(int, oldest) != rings[bits]:
             oldest = cast(Staging, oldest.next)
         answer = NOT_READY if oldest.is_lent else call_address(DRIVER.cuEventQuery, oldest.event) & _LOW_HALF
-        _note(turn, 0 if answer == NOT_READY else answer)
+        _note(submission, 0 if answer == NOT_READY else answer)
         found = 0 if answer else cast(int, oldest)
-    if not found and not turn.status:
-        found = _add_staging(turn, bits)
+    if not found and not submission.status:
+        found = _add_staging(submission, bits)
     if found:
-        turn.staging, rings[bits] = cast(Pointer[Staging], found), found
+        submission.staging, rings[bits] = cast(Pointer[Staging], found), found
 
 
 @routine
-def begin(turn: Turn, reply_size: int, size_to_send: int) -> None:
+def begin(submission: Submission, reply_size: int, size_to_send: int) -> None:
     """The turn follows all our earlier work on this GPU, whatever the stream. That is what makes it safe
     to overwrite a table, or to reuse its memory, without waiting."""
-    queue, stream = turn.queue[0], turn.stream
-    turn.thread, turn.staged, turn.staging = PyEval_SaveThread(), reply_size, cast(Pointer[Staging], 0)
-    turn.status = turn.has_begun = 0
+    queue, stream = submission.queue[0], submission.stream
+    submission.thread, submission.staged, submission.staging = (
+        PyEval_SaveThread(),
+        reply_size,
+        cast(Pointer[Staging], 0),
+    )
+    submission.status = submission.has_begun = 0
     PyThread_acquire_lock_timed(queue.lock, -1, 0)
-    if not _enter(turn):
+    if not _enter(submission):
         return
-    _refuse_capture(turn, stream)
-    for number in range(turn.producer_count):
-        _refuse_capture(turn, turn.producers[number])
-    if reply_size + size_to_send and not turn.status:
-        _take_staging(turn, reply_size + size_to_send)
-    if turn.status:
-        _leave(turn)
+    _refuse_capture(submission, stream)
+    for number in range(submission.producer_count):
+        _refuse_capture(submission, submission.producers[number])
+    if reply_size + size_to_send and not submission.status:
+        _take_staging(submission, reply_size + size_to_send)
+    if submission.status:
+        _leave(submission)
         return
     # Any other handle may have passed to a new stream, or mean one for each thread.
     if not stream == queue.last_stream == DEFAULT_STREAM:
-        _note(turn, call_address(DRIVER.cuStreamWaitEvent, stream, queue.finished, 0))
-    for number in range(turn.producer_count):
-        _note(turn, call_address(DRIVER.cuEventRecord, queue.handover, turn.producers[number]))
-        _note(turn, call_address(DRIVER.cuStreamWaitEvent, stream, queue.handover, 0))
-    turn.has_begun = True
+        _note(submission, call_address(DRIVER.cuStreamWaitEvent, stream, queue.finished, 0))
+    for number in range(submission.producer_count):
+        _note(submission, call_address(DRIVER.cuEventRecord, queue.handover, submission.producers[number]))
+        _note(submission, call_address(DRIVER.cuStreamWaitEvent, stream, queue.handover, 0))
+    submission.has_begun = True
 
 
 @routine
-def finish(turn: Turn) -> None:
-    queue = turn.queue[0]
-    if turn.has_begun:
-        event = turn.staging[0].event if turn.staging else queue.own_event
-        result = call_address(DRIVER.cuEventRecord, event, turn.stream) & _LOW_HALF
-        _note(turn, result)
+def finish(submission: Submission) -> None:
+    queue = submission.queue[0]
+    if submission.has_begun:
+        event = submission.staging[0].event if submission.staging else queue.own_event
+        result = call_address(DRIVER.cuEventRecord, event, submission.stream) & _LOW_HALF
+        _note(submission, result)
         if result:  # As on another GPU's stream, which takes copies. No later turn could wait for those.
-            call_address(DRIVER.cuStreamSynchronize, turn.stream)
+            call_address(DRIVER.cuStreamSynchronize, submission.stream)
         else:
-            queue.finished, queue.last_stream = event, turn.stream
-        for number in range(turn.producer_count):
-            _note(turn, call_address(DRIVER.cuStreamWaitEvent, turn.producers[number], event, 0))
-        _leave(turn)
-    if turn.status and turn.staging:
-        turn.staging[0].is_lent = False
+            queue.finished, queue.last_stream = event, submission.stream
+        for number in range(submission.producer_count):
+            _note(submission, call_address(DRIVER.cuStreamWaitEvent, submission.producers[number], event, 0))
+        _leave(submission)
+    if submission.status and submission.staging:
+        submission.staging[0].is_lent = False
     PyThread_release_lock(queue.lock)
-    PyEval_RestoreThread(turn.thread)
+    PyEval_RestoreThread(submission.thread)
 
 
 @routine
-def send(turn: Turn, target: int, source: int, size: int) -> None:
-    if size and not turn.status:
-        pinned = turn.staging[0].address + turn.staged
-        turn.staged += size
+def send(submission: Submission, target: int, source: int, size: int) -> None:
+    if size and not submission.status:
+        pinned = submission.staging[0].address + submission.staged
+        submission.staged += size
         copy(pinned, source, size)
-        _note(turn, call_address(DRIVER.cuMemcpyHtoDAsync, target, pinned, size, turn.stream))
+        _note(submission, call_address(DRIVER.cuMemcpyHtoDAsync, target, pinned, size, submission.stream))
 
 
 @routine
-def fetch_reply(turn: Turn, source: int, size: int) -> None:
+def fetch_reply(submission: Submission, source: int, size: int) -> None:
     """To the start of the staging, which is lent to the caller."""
-    if size and not turn.status:
-        staging = turn.staging[0]
+    if size and not submission.status:
+        staging = submission.staging[0]
         staging.is_lent = True
-        _note(turn, call_address(DRIVER.cuMemcpyDtoHAsync, staging.address, source, size, turn.stream))
+        _note(
+            submission,
+            call_address(DRIVER.cuMemcpyDtoHAsync, staging.address, source, size, submission.stream),
+        )
 
 
 @routine
-def launch(turn: Turn, kernel: int, blocks: int, arguments: Record, size: int) -> None:
+def launch_kernel(submission: Submission, kernel: int, blocks: int, arguments: Record, size: int) -> None:
     """The kernel's arguments are a record's cells."""
-    addresses = _ArgumentAddresses().cells
-    for number in range(size // CELL):
-        addresses[number] = cast(int, arguments) + number * CELL
-    if blocks and not turn.status:
+    addresses = _ArgumentAddresses().words
+    for number in range(size // WORD):
+        addresses[number] = cast(int, arguments) + number * WORD
+    if blocks and not submission.status:
         result = call_address(
-            DRIVER.cuLaunchKernel, kernel, blocks, 1, 1, BLOCK, 1, 1, 0, turn.stream, addresses, 0
+            DRIVER.cuLaunchKernel, kernel, blocks, 1, 1, BLOCK, 1, 1, 0, submission.stream, addresses, 0
         )
-        _note(turn, result)
+        _note(submission, result)
 
 
 # The rest are whole operations, which return the driver's status.
 
 
 @inlined
-def _on_default_stream(turn: Turn, queue: Pointer[Queue]) -> None:
-    turn.queue, turn.stream, turn.producer_count, turn.status = queue, DEFAULT_STREAM, 0, 0
+def _on_default_stream(submission: Submission, queue: Pointer[Queue]) -> None:
+    submission.queue, submission.stream, submission.producer_count, submission.status = (
+        queue,
+        DEFAULT_STREAM,
+        0,
+        0,
+    )
 
 
 @routine
 def open_queue(queue: Pointer[Queue]) -> int:
-    turn, own = Turn(), queue[0]
-    _on_default_stream(turn, queue)
+    submission, own = Submission(), queue[0]
+    _on_default_stream(submission, queue)
     own.lock, own.last_stream = PyThread_allocate_lock(), DEFAULT_STREAM
-    if _enter(turn):
-        own.finished = own.own_event = _new_event(turn)
-        own.handover = _new_event(turn)
-        _leave(turn)
-    return turn.status if own.lock else OUT_OF_MEMORY
+    if _enter(submission):
+        own.finished = own.own_event = _new_event(submission)
+        own.handover = _new_event(submission)
+        _leave(submission)
+    return submission.status if own.lock else OUT_OF_MEMORY
 
 
 @routine
 def look_at(queue: Pointer[Queue], event: int, waits: int) -> int:
     """NOT_READY if it has yet to happen."""
-    turn, thread = Turn(), PyEval_SaveThread()
-    _on_default_stream(turn, queue)
-    if _enter(turn):
-        _note(turn, call_address(DRIVER.cuEventSynchronize if waits else DRIVER.cuEventQuery, event))
-        _leave(turn)
+    submission, thread = Submission(), PyEval_SaveThread()
+    _on_default_stream(submission, queue)
+    if _enter(submission):
+        _note(submission, call_address(DRIVER.cuEventSynchronize if waits else DRIVER.cuEventQuery, event))
+        _leave(submission)
     PyEval_RestoreThread(thread)
-    return turn.status
+    return submission.status
 
 
 @routine
 def write(queue: Pointer[Queue], target: int, source: int, size: int, waits: int) -> int:
     """Zeros if there is no source. One that `waits` needs no staging, and so may be of any size."""
-    turn = Turn()
-    _on_default_stream(turn, queue)
-    begin(turn, 0, size if source and not waits else 0)
-    if turn.staging:
-        send(turn, target, source, size)
-    elif not turn.status:
+    submission = Submission()
+    _on_default_stream(submission, queue)
+    begin(submission, 0, size if source and not waits else 0)
+    if submission.staging:
+        send(submission, target, source, size)
+    elif not submission.status:
         writer = DRIVER.cuMemcpyHtoDAsync if source else DRIVER.cuMemsetD8Async
-        _note(turn, call_address(writer, target, source, size, DEFAULT_STREAM))
-    finish(turn)
-    return look_at(queue, queue[0].finished, True) if waits and not turn.status else turn.status
+        _note(submission, call_address(writer, target, source, size, DEFAULT_STREAM))
+    finish(submission)
+    return look_at(queue, queue[0].finished, True) if waits and not submission.status else submission.status

@@ -13,13 +13,13 @@ from ...codegen.element import Update
 from ...codegen.means import Means, advance
 from ...codegen.operands import in_blocks
 from ...codegen.variant import Variant
-from ...common.records import CELL
-from ...common.work import MEAN_OPERANDS, Geometry, Reduction
+from ...common.records import WORD
+from ...common.work import MEAN_OPERANDS, AxisMean, Geometry
 from ...compiler.intrinsics import Builder, Compiled, Context, Value, emits, float64s, int64s
 from . import loop
 from .compiler import BLOCK, Capability, compile_ptx
-from .loop import INT, PASS, block_total, grand_total, job_at, ledger_at, own_stint
-from .strided import advancer, geometry_cells
+from .loop import INT, PASS, block_total, counters_at, grand_total, own_work_item, task_at
+from .strided import advancer, geometry_words
 
 # A reduction's cells. A geometry of the other axes follows.
 _COUNT, _LENGTH, _TEAM_BITS, _IS_ALONG, _OPERANDS = range(5)
@@ -29,7 +29,7 @@ _BLOCK_BITS = BLOCK.bit_length() - 1
 
 
 @cache
-def survey_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
+def reduce_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
     """Writes each piece's sums to a row of its own. Its last argument is those rows."""
 
     def build() -> Any:
@@ -51,52 +51,54 @@ def survey_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
             return add
 
         read_constants, walk = update.constants_reader(), loop.walker(variant.dtypes, 0, strided, adder)
-        row_bytes = coefficients.constant_cells(variant.algorithm) * CELL
+        row_bytes = coefficients.constant_words(variant.algorithm) * WORD
 
         @cuda.jit
-        def survey_pieces(stints: int, count: int, jobs: int, rows: int, pieces: int) -> None:
-            stint = own_stint(stints, count)
+        def reduce_chunks(work_items: int, count: int, tasks: int, rows: int, chunks: int) -> None:
+            work_item = own_work_item(work_items, count)
             total = block_total(
-                walk(stint, jobs, (read_constants(rows + stint.job * row_bytes, 0), (0.0, 0.0, 0.0)))[1]
+                walk(
+                    work_item, tasks, (read_constants(rows + work_item.task * row_bytes, 0), (0.0, 0.0, 0.0))
+                )[1]
             )
             if cuda.threadIdx.x == 0:
                 row = float64s(
-                    pieces + (stint.first_piece + cuda.blockIdx.x - stint.first_block) * SUMS * CELL
+                    chunks + (work_item.first_chunk + cuda.blockIdx.x - work_item.first_block) * SUMS * WORD
                 )
                 row[0], row[1], row[2] = total
 
-        return survey_pieces
+        return reduce_chunks
 
     cacheable = variant.algorithm.is_cacheable
     return compile_ptx(
-        build, PASS, capability, "survey", variant.identity, strided, cacheable=cacheable, blocks=2
+        build, PASS, capability, "reduce", variant.identity, strided, cacheable=cacheable, blocks=2
     )
 
 
 @cuda.jit
-def _add_pieces(pieces: int, first_pieces: int, jobs: int, sums: int) -> None:
+def _add_chunks(chunks: int, first_chunks: int, tasks: int, sums: int) -> None:
     number = np.int64(cuda.blockIdx.x)
-    first = int64s(first_pieces)[number]
-    total = grand_total(pieces + first * SUMS * CELL, int64s(first_pieces)[number + 1] - first)
+    first = int64s(first_chunks)[number]
+    total = grand_total(chunks + first * SUMS * WORD, int64s(first_chunks)[number + 1] - first)
     if cuda.threadIdx.x == 0:
-        row = float64s(sums + number * (SUMS + 1) * CELL)
+        row = float64s(sums + number * (SUMS + 1) * WORD)
         row[0], row[1], row[2] = total
-        row[SUMS] = job_at(jobs, number).size
+        row[SUMS] = task_at(tasks, number).size
 
 
 @cache
-def add_pieces_ptx(capability: Capability) -> str:
+def add_chunks_ptx(capability: Capability) -> str:
     """A block for each job."""
-    return compile_ptx(lambda: _add_pieces, (INT,) * 4, capability, "add_pieces", blocks=1)
+    return compile_ptx(lambda: _add_chunks, (INT,) * 4, capability, "add_chunks", blocks=1)
 
 
-def reduction_cells(reduction: Reduction) -> tuple[list[int], int]:
+def axis_mean_words(axis_mean: AxisMean) -> tuple[list[int], int]:
     """And the blocks to launch. A team of threads takes each mean, and neighbours read side by side."""
-    count, is_along = math.prod(reduction.shape), reduction.steps[1] == reduction.itemsizes[1]
-    team_bits = min((reduction.length // 16).bit_length(), _BLOCK_BITS if is_along else _BLOCK_BITS - 3)
-    geometry = geometry_cells(Geometry(reduction.shape, reduction.strides, (0,) * MEAN_OPERANDS, False))
-    cells = [count, reduction.length, team_bits, is_along, *reduction.operands, *reduction.steps, *geometry]
-    return cells, -(-count // (BLOCK >> team_bits))
+    count, is_along = math.prod(axis_mean.shape), axis_mean.steps[1] == axis_mean.itemsizes[1]
+    team_bits = min((axis_mean.length // 16).bit_length(), _BLOCK_BITS if is_along else _BLOCK_BITS - 3)
+    geometry = geometry_words(Geometry(axis_mean.shape, axis_mean.strides, (0,) * MEAN_OPERANDS, False))
+    words = [count, axis_mean.length, team_bits, is_along, *axis_mean.operands, *axis_mean.steps, *geometry]
+    return words, -(-count // (BLOCK >> team_bits))
 
 
 @cache
@@ -107,22 +109,22 @@ def means_ptx(variant: Variant, of_rows: bool, capability: Capability) -> str:
         locate, read = advancer(MEAN_OPERANDS), loop.address_reader(MEAN_OPERANDS)
 
         @cuda.jit
-        def take_means(row: int, addresses: int, constants: int, ledger: int) -> None:
-            if ledger and not ledger_at(ledger, 0).applied:
+        def take_means(row: int, addresses: int, constants: int, counters: int) -> None:
+            if counters and not counters_at(counters, 0).applied:
                 return
-            cells, given, thread = int64s(row), int64s(addresses), np.int64(cuda.threadIdx.x)
-            team, mean_bits = 1 << cells[_TEAM_BITS], _BLOCK_BITS - cells[_TEAM_BITS]
+            words, given, thread = int64s(row), int64s(addresses), np.int64(cuda.threadIdx.x)
+            team, mean_bits = 1 << words[_TEAM_BITS], _BLOCK_BITS - words[_TEAM_BITS]
             own, member, apart = thread & (1 << mean_bits) - 1, thread >> mean_bits, 1 << mean_bits
-            if cells[_IS_ALONG]:
-                own, member, apart = thread >> cells[_TEAM_BITS], thread & team - 1, 1
+            if words[_IS_ALONG]:
+                own, member, apart = thread >> words[_TEAM_BITS], thread & team - 1, 1
             number, fixed = (np.int64(cuda.blockIdx.x) << mean_bits) + own, read_constants(constants, 0)
-            k, is_used = read(row + _OPERANDS * CELL), number < cells[_COUNT]
+            k, is_used = read(row + _OPERANDS * WORD), number < words[_COUNT]
             at = locate(
-                (given[k[0]], given[k[1]], given[k[2]], given[k[3]]), row + _GEOMETRY * CELL, number * is_used
+                (given[k[0]], given[k[1]], given[k[2]], given[k[3]]), row + _GEOMETRY * WORD, number * is_used
             )
-            shared, steps = cuda.shared.array(BLOCK, np.float64), read(row + _STEPS * CELL)
+            shared, steps = cuda.shared.array(BLOCK, np.float64), read(row + _STEPS * WORD)
             total, index = 0.0, member
-            while is_used and index < cells[_LENGTH]:
+            while is_used and index < words[_LENGTH]:
                 total, index = total + term(advance(at, steps, index), 0, fixed), index + team
             shared[thread], half = total, team >> 1
             while half:
@@ -131,7 +133,7 @@ def means_ptx(variant: Variant, of_rows: bool, capability: Capability) -> str:
                     shared[thread] += shared[thread + half * apart]
                 half >>= 1
             if is_used and member == 0:
-                store(at, shared[thread] / cells[_LENGTH], fixed)
+                store(at, shared[thread] / words[_LENGTH], fixed)
 
         return take_means
 

@@ -4,25 +4,25 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...common.records import CELL
+from ...common.records import WORD
 from ...common.work import IN_BLOCKS, Geometry
-from ...compiler.intrinsics import I64, Builder, Compiled, Context, Value, cell, emits, scalar_loop
+from ...compiler.intrinsics import I64, Builder, Compiled, Context, Value, emits, scalar_loop, word
 
 _SIZE, _RECIPROCAL, _STRIDES = range(3)  # An axis's cells.
 
 
-def geometry_cells(geometry: Geometry) -> list[int]:
+def geometry_words(geometry: Geometry) -> list[int]:
     """The number of axes, and then each one's cells, from the innermost."""
     axes = [axis for axis in reversed(range(len(geometry.shape))) if geometry.shape[axis] > 1] or [0]
-    cells = [len(axes)]
+    words = [len(axes)]
     # 8-bit state is found from its start and the position.
     pairs = [
         (own, not flags & IN_BLOCKS) for own, flags in zip(geometry.strides, geometry.flags, strict=True)
     ]
     for axis in axes:
         reciprocal = (2**64 - 1) // max(geometry.shape[axis], 2)
-        cells += (geometry.shape[axis], reciprocal, *(strides[axis] * moves for strides, moves in pairs))
-    return cells
+        words += (geometry.shape[axis], reciprocal, *(strides[axis] * moves for strides, moves in pairs))
+    return words
 
 
 def _divide(b: Builder, number: Value, size: Value, reciprocal: Value) -> tuple[Value, Value]:
@@ -43,9 +43,9 @@ def advancer(count: int) -> Compiled:
     def advance(context: Context, b: Builder, addresses: Value, geometry: Value, position: Value) -> Value:
         places = [cgutils.alloca_once_value(b, b.extract_value(addresses, k)) for k in range(count)]
         outer = cgutils.alloca_once_value(b, position)
-        with scalar_loop(b, b.load(cell(b, geometry, 0, I64))) as axis:
-            own = b.add(b.add(geometry, I64(CELL)), b.mul(axis, I64((_STRIDES + count) * CELL)))
-            size, reciprocal, *strides = (b.load(cell(b, own, k, I64)) for k in range(_STRIDES + count))
+        with scalar_loop(b, b.load(word(b, geometry, 0, I64))) as axis:
+            own = b.add(b.add(geometry, I64(WORD)), b.mul(axis, I64((_STRIDES + count) * WORD)))
+            size, reciprocal, *strides = (b.load(word(b, own, k, I64)) for k in range(_STRIDES + count))
             quotient, index = _divide(b, b.load(outer), size, reciprocal)
             b.store(quotient, outer)
             for place, stride in zip(places, strides, strict=True):
