@@ -13,7 +13,7 @@ from .protocol import Backend
 def backend_type(device: int) -> type[Backend]:
     if device == CPU:
         return CpuBackend
-    from .cuda.backend import CudaBackend  # Imports the driver's bindings.
+    from .cuda.backend import CudaBackend  # This import is late because it loads the CUDA bindings.
 
     return CudaBackend
 

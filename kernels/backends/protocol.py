@@ -1,4 +1,4 @@
-"""What a device must do."""
+"""The interface that every back end implements."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,43 +15,47 @@ from ..native.keep_alive import KeepAlive
 
 
 class CompiledStep(NamedTuple):
-    """`Backend.step` for a routine to call, as `code(state, work)`."""
+    """A compiled `Backend.step`, which a routine calls as `code(state, work)`."""
 
     code: int
     state: int
 
 
 class Backend(Protocol):
-    """One device's part of one plan."""
+    """Compiles and runs the passes of one dispatcher's algorithm on one device."""
 
     compiled_step: CompiledStep | None
 
     def __init__(self, device: int, algorithm: Algorithm | None) -> None: ...
 
     def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> Any:
-        """A new array, which is the `number`-th of one tensor's state."""
+        """Return a new state array filled with `content`. `number` is its index in its tensor's state."""
 
     @staticmethod
     def on_host(buffer: Buffer) -> NDArray[Any]:
-        """A view if the host can read it, and else a copy, once the device has finished its work."""
+        """Return a view if the host can read the buffer, or else a copy once the device has finished."""
 
     def compile_pass(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Launch:
-        """Compile a pass: the update or the survey of a variant, or another over gradients of a dtype."""
+        """Compile UPDATE or REDUCE for a variant, or MEASURE or CLEAR for a gradient dtype."""
 
     def compile_means(self, variant: Variant, axis_means: Sequence[AxisMean]) -> Launch:
-        """Compile the means that come before a survey."""
+        """Compile the means along an axis that a factored moment needs before the reduction pass."""
 
     def choose_stream(self, keep_alive: KeepAlive, given: Any) -> None:
         """Choose where the next calls are queued, if this device has streams."""
 
     def step(self, work: Work, counts: Counts) -> Readback | None:
-        """Every pass, and the counts, of a step that is all on this device, with no Python in between. A
-        receipt if the host must wait to learn the verdict."""
+        """Run every pass of a step that is all on this device, and count it, with no Python in between.
+
+        Return a readback if the host must wait to learn whether the step was skipped.
+        """
 
     def measure(self, work: Work) -> Squares:
-        """Of the gradients on this device, whose norms it also fills in. Waits for it."""
+        """Return the sums of squares of this device's gradients and fill in their norms. This waits."""
 
     def run(self, kind: int, work: Work, counts: Counts) -> None:
-        """The update or the clearing of the jobs on this device, for a step that is decided and counted
-        elsewhere. An update takes its own sums, unless a SURVEY has brought them to the host. The CPU also
-        takes ONLY_COUNT."""
+        """Run one pass over this device's tasks, for a step that the host decides and counts.
+
+        `kind` is UPDATE, REDUCE or CLEAR, or on the CPU also ONLY_COUNT. An update takes its own sums, unless
+        a REDUCE has already brought them to the host.
+        """

@@ -1,4 +1,4 @@
-"""The CPU as a back end."""
+"""The CPU's implementation of `Backend`."""
 
 import ctypes
 from collections.abc import Sequence
@@ -33,13 +33,15 @@ class CpuBackend:
         self._context = BackendContext(memory=id(self._memory))
         self._address, self._run = address_of(self._context), entry_point(run_or_locate)
         self.compiled_step: CompiledStep | None = CompiledStep(self._run(0, 0, 0), self._address)
-        if algorithm and algorithm.carries:  # Then it counts for tensors that it does not update.
+        # ONLY_COUNT advances the carried coefficients here, even for tensors that another device updates.
+        if algorithm and algorithm.carries:
             with algorithm.explaining_errors():
                 self._load_filler(algorithm)
 
     def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> NDArray[Any]:
         size = layout.size * layout.itemsize
         # Large allocations all start at one offset in a page, so their elements would compete for cache sets.
+        # Each of a tensor's state arrays therefore starts at a different cache line.
         period = _PAGE if size >= _STAGGERED_FROM else _LINE
         memory = np.zeros(size + period, np.uint8)
         start = ((number + 1) * 13 * _LINE - address_of(memory)) % period
@@ -77,7 +79,7 @@ class CpuBackend:
         return Launch(geometry=address_of(self._geometries[-1]))
 
     def choose_stream(self, keep_alive: KeepAlive, given: Any) -> None:
-        """The CPU has no streams."""
+        """Do nothing, since the CPU has no streams."""
 
     def step(self, work: Work, counts: Counts) -> None:
         if work.norms and not self._context.decide:

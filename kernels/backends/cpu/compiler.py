@@ -18,7 +18,7 @@ _loaded: dict[str, "Native"] = {}
 
 
 class Native:
-    """Machine code: `address` is for other compiled code to call."""
+    """A compiled function, whose `address` other compiled code can call."""
 
     def __init__(self, result: Any) -> None:
         self.library = result.library
@@ -32,10 +32,10 @@ def compile_native(
     *identity: object,
     cacheable: bool = True,
 ) -> Native:
-    """Compile `build()`, which `identity` and the library's own source must fully describe.
+    """Compile the function that `build()` returns. `identity` and fusestep's source must fully describe it.
 
-    No fast-math flag is set, not even contraction: results are the same bits on every CPU and at every place
-    in a vector.
+    No fast-math flag is set, not even contraction: results are the same bits on every CPU and in every lane
+    of a vector.
     """
     with compiling():
         context = cpu_target.target_context
@@ -61,7 +61,7 @@ def compile_native(
 
 
 def caller(signature: Any) -> Compiled:
-    """`call(address, *arguments)`, for any compiled function with this signature that returns nothing."""
+    """Return `call(address, *arguments)`, which calls any compiled void function with this signature."""
 
     @emits(types.void, types.int64, *signature.args)
     def call(context: Context, builder: Builder, address: Value, *arguments: Value) -> None:

@@ -1,4 +1,4 @@
-"""Moves ranges of many flat tensors into and out of one run of memory, in one compiled call."""
+"""Copies ranges of many flat tensors into and out of one contiguous buffer, in one compiled call."""
 
 from functools import cache
 from typing import Any
@@ -19,9 +19,10 @@ from .compiler import compile_native
 
 @cache
 def converter(source: str, target: str, adds: bool = False) -> int:
-    """The loop `(origin, run, count, divisor)` that writes `source` values as `target` ones, each divided.
+    """Return the address of a loop `(origin, run, count, divisor)` that converts between two dtypes.
 
-    One that `adds` puts them on top of what is there, and does not divide.
+    It reads `source` values at `origin`, divides them and writes them as `target` values at `run`. If `adds`
+    is true, it adds them to what is there instead, and does not divide.
     """
 
     @emits(types.void, types.int64, types.int64, types.int64, types.float64)
@@ -45,21 +46,19 @@ def converter(source: str, target: str, adds: bool = False) -> int:
 
 
 class Ranges:
-    """For each rank, a range of each tensor's elements. A rank's ranges, end to end, make up its run."""
+    """The range of each tensor's elements that each rank owns. A rank's ranges, end to end, are its run."""
 
-    SKIP, ZEROS = (
-        copies.SKIP,
-        copies.ZEROS,
-    )  # in place of a tensor's address: leave its part alone, or fill it with 0
+    # In place of a tensor's address, these leave its part of the run alone or fill it with 0.
+    SKIP, ZEROS = copies.SKIP, copies.ZEROS
 
     def __init__(self, bounds: NDArray[Any], dtype: str) -> None:
-        """Rank r has a tensor's elements from `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
+        """Give rank r each tensor's elements from `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
         self._dtype, self._table = dtype, np.zeros(bounds.T[1:].shape, numpy_record(copies.Range))
         self._table["start"], self._table["stop"] = bounds.T[:-1], bounds.T[1:]
         self._table["itemsize"] = ITEMSIZE[dtype]
 
     def convert_from(self, sources: NDArray[Any]) -> None:
-        """Have `copy` convert and divide. `sources` has each tensor's dtype as its place in FLOATS, or -1."""
+        """Make `copy` convert and divide. `sources` has each tensor's dtype as an index in FLOATS, or -1."""
         used = np.bincount(sources + 1, minlength=len(FLOATS) + 1)[1:]
         loops = [count and converter(source, self._dtype) for source, count in zip(FLOATS, used, strict=True)]
         self._table["divider"] = np.array(loops)[sources]
@@ -74,7 +73,7 @@ class Ranges:
         inwards: bool,
         divisor: float = 1.0,
     ) -> None:
-        """Copy a rank's elements, from number `skipped` on, into `run` or out of it."""
+        """Copy a rank's elements, after the first `skipped`, into `run` if `inwards`, or else out of it."""
         ranges = self._table[rank]
         tensors = (address_of(addresses), address_of(ranges), len(ranges))
         entry_point(copies.copy_ranges)(

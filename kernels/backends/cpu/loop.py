@@ -1,7 +1,7 @@
-"""The CPU's loops over one run of contiguous elements: update, sum of squares, and clear.
+"""The CPU's loops over one run of contiguous elements: update, reduce, sum of squares and clear.
 
-The scalar work between them is here too. The loops have one signature, `(addresses, count, argument, key)`,
-so the code that shares out pieces is compiled once and calls them by address.
+The scalar work between passes is here too. All the loops have the signature `(addresses, count, argument,
+key)`, so the code that shares out chunks is compiled once and calls them by address.
 """
 
 import math
@@ -53,7 +53,7 @@ call_loop = caller(LOOP)
 
 
 def _width(variant: Variant) -> int:
-    """Elements in a turn. Left to itself, LLVM halves the vectors as soon as one buffer is float64."""
+    """Return the elements per iteration. Unguided, LLVM halves the vectors if any buffer is float64."""
     if variant.param == "float64":
         return 8
     # Long chains of dependent instructions need more elements in flight to keep the core busy.
@@ -61,8 +61,8 @@ def _width(variant: Variant) -> int:
 
 
 def _updater(variant: Variant, update: Update) -> Compiled:
-    """`run(addresses, count, constants)`."""
-    # bfloat16 state is cheaper two to a word: masks take the place of shuffles, and one hash serves both.
+    """Return `run(addresses, count, constants)`, which updates elements whose state is not quantized."""
+    # bfloat16 state is cheaper in 32-bit pairs: masks take the place of shuffles, and one hash serves both.
     paired = (
         variant.narrow_slots
         and variant.state == "bfloat16"
@@ -78,7 +78,7 @@ def _updater(variant: Variant, update: Update) -> Compiled:
         constants: Value,
         peak: Value,
     ) -> None:
-        """Of elements that are in one block of noise, or draw none."""
+        """Emit the update of a range of elements that lies in one block of noise, or draws no noise."""
         number = update.noise_number(b, constants, first)
         block, place = block_hash(b, number), place_in_block(b, number)
 
@@ -91,7 +91,8 @@ def _updater(variant: Variant, update: Update) -> Compiled:
         if not paired:
             update_singles(I64(0), count, _width(variant))
             return
-        head = b.zext(b.and_(place, I32(1)), I64)  # A pair starts on an even place. A stretch is never empty.
+        # A pair starts at an even place, so an odd first element goes alone. `count` is never 0.
+        head = b.zext(b.and_(place, I32(1)), I64)
         pairs = b.lshr(b.sub(count, head), I64(1))
         update_singles(I64(0), head, 1)
         counter = cgutils.alloca_once_value(b, b.add(block, spread(b, b.add(place, b.trunc(head, I32)))))
@@ -121,7 +122,7 @@ def _updater(variant: Variant, update: Update) -> Compiled:
 
 @cache
 def update_loop(variant: Variant) -> Native:
-    """`argument` is the address of a row of constants."""
+    """Compile the update loop, whose `argument` is the address of a row of constants."""
 
     def build() -> Any:
         update = Update(variant)
@@ -139,7 +140,7 @@ def update_loop(variant: Variant) -> Native:
 
 @cache
 def reduce_loop(variant: Variant) -> Native:
-    """Adds to the sums in the `Triple` at `argument`."""
+    """Compile the reduction loop, which adds the algorithm's sums to the `Triple` at `argument`."""
 
     def build() -> Any:
         update, sum_count = Update(variant), len(variant.algorithm.first_progress.sums)
@@ -171,8 +172,8 @@ def reduce_loop(variant: Variant) -> Native:
 
 
 def _squares_adder(dtype: str, lanes: int) -> Compiled:
-    """`add(address, groups)`: the three sums of squares of `groups` times `lanes` values."""
-    # Anything narrower than float64 squares safely in float64.
+    """Return `add(address, groups)`, which returns the sums of squares of `groups * lanes` values."""
+    # Only float64 needs the two scaled sums: anything narrower squares safely in float64.
     scales = (1.0, SHRINK, MAGNIFY) if dtype == "float64" else (1.0,)
     stored = ir.VectorType(STORAGE[dtype], lanes)
     result = types.UniTuple(types.float64, len(scales))
@@ -195,7 +196,7 @@ def _squares_adder(dtype: str, lanes: int) -> Compiled:
 
 @cache
 def norm_loop(dtype: str) -> Native:
-    """Adds to the three sums at `argument`."""
+    """Compile the loop that adds a gradient's squares to the three sums at `argument`."""
 
     def build() -> Any:
         add_groups, add_singles = _squares_adder(dtype, LANES), _squares_adder(dtype, 1)
@@ -232,6 +233,7 @@ def clear_loop(dtype: str) -> Native:
 
 @cache
 def filler(algorithm: Algorithm) -> Native:
+    """Compile the function that computes a task's row of constants from its options and step count."""
     signature = types.void(
         types.int64, types.int64, types.float64, types.float64, types.int64, types.float64, *[types.int64] * 3
     )
@@ -243,6 +245,8 @@ def filler(algorithm: Algorithm) -> Native:
 
 @cache
 def decider() -> Native:
+    """Compile the function that makes the skip and clip decision from the three sums of squares."""
+
     def build() -> Any:
         work_at, counters_at = record_view(Work), record_view(StepCounters)
 
@@ -272,7 +276,11 @@ def norm_taker() -> Native:
 def constants_for(
     algorithm: Algorithm, row: Sequence[float], step: int, dtype: str, carried: Any
 ) -> tuple[Any, ...]:
-    """What a loop would read, as NumPy scalars. `carried` is None, or an array that moves on a step."""
+    """Return the constants that the update loop would read in this step, as NumPy scalars.
+
+    `row` holds the options. `carried` is None, or an array of carried coefficients, which this advances by
+    one step in place.
+    """
     with algorithm.explaining_errors():
         fill = filler(algorithm).address
     words = np.array(

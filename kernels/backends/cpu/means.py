@@ -1,4 +1,4 @@
-"""Means along one axis, on the CPU. Each belongs to one task, so no result depends on the threads."""
+"""Means along one axis, on the CPU. One thread computes each mean, so no result depends on the threads."""
 
 import math
 from functools import cache
@@ -14,10 +14,11 @@ from ...compiler.intrinsics import F64, Builder, Context, Value, emits, float64s
 from .compiler import Native, compile_native
 from .primitives import LANES, lane_sums, prefer_wide_vectors, stack_words, tuple_reader, vector_loop
 
-# Which run of memory the source has: none, the summed axis, or the last of the others.
+# The mode says which axis of the source is contiguous: none, the summed axis, or the last of the others.
 _SCATTERED, _ALONG, _ACROSS = range(3)
-_STRIP, _PORTION = 1536, 1 << 15  # means that are taken together; elements
-# A reduction's cells. Then come each other axis's size and strides, from the innermost.
+_STRIP, _PORTION = 1536, 1 << 15  # the most means taken together; the elements in a thread's portion
+# These index the words that describe an `AxisMean`. COUNT is the number of means, and a thread takes EACH of
+# them at a time. From AXES on come the size and strides of each other axis, innermost first.
 KERNEL, COUNT, EACH, _LENGTH, _MODE, NDIM, OPERANDS = range(7)
 _STEPS = OPERANDS + MEAN_OPERANDS
 AXES = _STEPS + MEAN_OPERANDS
@@ -40,6 +41,8 @@ def axis_mean_words(variant: Variant, axis_mean: AxisMean) -> list[int]:
 
 @cache
 def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Native:
+    """Compile the loop that computes and stores the means from `number` up to `end` of one `AxisMean`."""
+
     def build() -> Any:
         means, read, new_totals = (
             Means(variant, of_rows, swapped),

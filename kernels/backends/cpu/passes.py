@@ -1,7 +1,8 @@
 """A step on the CPU: every pass over every tensor, whatever its dtypes, in one compiled call.
 
-A pass cuts its jobs into pieces by their sizes alone, so no result depends on the number of threads. Pieces
-stand in a line, by cost, and a task is the pieces that start in one stretch of it.
+A pass cuts its tasks into chunks by their sizes alone, so no result depends on the number of threads. The
+chunks are ordered by cumulative cost, counted in elements. A thread claims a portion at a time: the chunks
+that start in one interval of that cost.
 """
 
 from ctypes import sizeof
@@ -37,73 +38,75 @@ from .pool import share_out, spawn_workers
 from .primitives import DEFAULT_FLOAT_MODE, Atomic, exchange, fetch_add, swap_float_mode
 from .tiles import SCRATCH_BYTES, TILE
 
-_CHUNK = 1 << 14  # elements of a flat tensor
+_CHUNK = 1 << 14  # elements in a chunk of a flat tensor
 _WAKING = 18_000  # Waking a worker takes about as long as this many elements.
 _TENSOR_OVERHEAD = 64  # Starting on a tensor takes about as long as this many elements.
-_WORTH_THE_GIL = 1 << 13  # Fewer elements are done sooner than another thread could take it.
+_WORTH_THE_GIL = 1 << 13  # Fewer elements are done before another thread could take the released GIL.
 _MOST_LANES = 64
-_PORTIONS_PER_THREAD = 16  # Enough for the threads to finish together.
+_PORTIONS_PER_THREAD = 16  # This is enough for the threads to finish together.
 _RECENT_GROUPS = 16
 
 
 @record
 class _Line(Record):
-    """What the stints were last worked out for, and their totals."""
+    """The cache key of the current work items, and their totals."""
 
-    cut: int
-    version: int
+    cut: int  # 1 + the pass that they were cut for, or 0 if they are invalid
+    version: int  # the `Work.version` that they were cut for
     total_cost: int
     chunk_count: int
 
 
 @record
 class BackendContext(Record):
-    """What one plan needs on the CPU: the addresses of Numba's functions, and memory."""
+    """The CPU back end's lasting state: the addresses of the functions that Numba compiled, and memory."""
 
     fill: int
     decide: int
     take_norm: int
     run_tile: int  # 0 while every tensor is flat
     run_reductions: int  # 0 unless the algorithm takes sums
-    constant_bytes: int
-    memory: Object  # a bytearray
+    constant_bytes: int  # the size of a row of constants
+    memory: Object  # a bytearray for the work items, the chunks' sums and the rows of constants
     line: _Line
-    total: Triple
+    total: Triple  # the result of the last measure pass
 
 
 @record
 class WorkItem(Record):
-    """A job's place in a pass."""
+    """A task's range of chunks in a pass."""
 
-    first_cost: int
+    first_cost: int  # the total cost of the tasks before it
     chunk_cost: int
     chunk_count: int
     first_chunk: int
-    constants: int
+    constants: int  # the address of its row of constants
 
 
 @record
 class _Lane(Record):
-    """A stretch of tasks that is one thread's first, so that it meets the same data in every step."""
+    """A range of portions that one thread takes first, so that it works on the same data in every step."""
 
     next_portion: Atomic
-    padding: Annotated[Pointer[int], 7]  # to a cache line
+    padding: Annotated[Pointer[int], 7]  # the rest of a cache line
 
 
 @record
 class ParallelLoop(Record):
+    """The state that the threads share while they run a pass."""
+
     lanes: Annotated[Pointer[_Lane], _MOST_LANES]
     lane_count: int
     lane_portions: int
     work: Pointer[Work]
     kind: int
     work_items: Pointer[WorkItem]
-    sums: Pointer[Triple]
+    sums: Pointer[Triple]  # one for each chunk
     portion_cost: int
     line: Pointer[_Line]
     run_tile: int
-    scratch: int
-    helpers: int
+    scratch: int  # the calling thread's memory for staging tiles
+    helpers: int  # the number of workers to wake
 
 
 @record
@@ -121,9 +124,10 @@ _SPARE = _Spare()
 
 @routine
 def _line_up(loop: ParallelLoop, kind: int) -> None:
+    """Cut the tasks into chunks for a pass and fill in their work items, unless those are still valid."""
     work, line, cost, chunks = loop.work[0], loop.line[0], 0, 0
     loop.kind = kind
-    # Flat tensors are cut alike for the measure and the update.
+    # REDUCE is cut like UPDATE, and so is MEASURE while every tensor is flat.
     cut = 1 + (UPDATE if kind == REDUCE or (kind == MEASURE and not loop.run_tile) else kind)
     if line.cut == cut and line.version == work.version:
         return
@@ -152,7 +156,7 @@ def _line_up(loop: ParallelLoop, kind: int) -> None:
 def _run_chunk(loop: ParallelLoop, task: Task, work_item: WorkItem, chunk: int, scratch: int) -> None:
     entry = loop.work[0].entries[task.entry]
     launch, argument = entry.launches[loop.kind], work_item.constants if loop.kind == UPDATE else 0
-    if loop.kind == MEASURE or loop.kind == REDUCE:  # Sums of its own for every piece.
+    if loop.kind == MEASURE or loop.kind == REDUCE:  # Each chunk has its own sums, to add up in order.
         sums = loop.sums[work_item.first_chunk + chunk]
         sums.plain = sums.shrunk = sums.magnified = 0.0
         sums.constants, argument = work_item.constants, cast(int, sums)
@@ -174,6 +178,7 @@ def _run_chunk(loop: ParallelLoop, task: Task, work_item: WorkItem, chunk: int, 
 
 @routine
 def _drain(loop: ParallelLoop, scratch: int, thread: int) -> None:
+    """Run portions until none is left, first from this thread's own lane and then from the others."""
     work, lanes_done = loop.work[0], 0
     while lanes_done < loop.lane_count:
         lane = (thread + lanes_done) % loop.lane_count
@@ -183,7 +188,7 @@ def _drain(loop: ParallelLoop, scratch: int, thread: int) -> None:
             continue
         low = (lane * loop.lane_portions + portion) * loop.portion_cost
         high, number, after = low + loop.portion_cost, 0, work.task_count
-        while low and after - number > 1:  # The last job that starts before this task.
+        while low and after - number > 1:  # Find the last task that starts before this portion.
             middle = number + after >> 1
             if loop.work_items[middle].first_cost < low:
                 number = middle
@@ -203,6 +208,7 @@ def _drain(loop: ParallelLoop, scratch: int, thread: int) -> None:
 
 @routine
 def share_pass(loop: ParallelLoop, kind: int) -> None:
+    """Run one pass on the calling thread and its helpers."""
     _line_up(loop, kind)
     loop.lane_count, loop.lane_portions = min(max(loop.helpers, 0) + 1, _MOST_LANES), 1
     lane_cost = loop.line[0].total_cost // loop.lane_count + 1
@@ -240,8 +246,8 @@ def _measure(context: BackendContext, loop: ParallelLoop) -> None:
 
 @inlined
 def _stand_alike(work: Work, task: Task, other: Task) -> bool:
-    """Whether they get the same constants."""
-    words = cast(Pointer[int], work.counters + sizeof(StepCounters))  # As bits, by which NaN equals itself.
+    """Return whether two tasks get the same constants."""
+    words = cast(Pointer[int], work.counters + sizeof(StepCounters))  # Compare bits, so NaN equals itself.
     alike = task.group == other.group and task.in_float64 == other.in_float64
     alike &= words[task.count_offset] == words[other.count_offset]
     for k in range(work.carried):
@@ -254,7 +260,10 @@ def _stand_alike(work: Work, task: Task, other: Task) -> bool:
 
 @routine
 def fill_constants(context: BackendContext, loop: ParallelLoop, rows: int, with_sums: int) -> None:
-    """Most tensors have the count of the last one in their group, and share its row."""
+    """Give each task a row of constants, written at `rows`.
+
+    Most tensors have the same step count as the previous one in their group, and share its row.
+    """
     work, recent = loop.work[0], _Words()
     counters, counts = work.counters[0], cast(Pointer[float], work.counters + sizeof(StepCounters))
     for place in range(_RECENT_GROUPS):
@@ -285,12 +294,13 @@ def fill_constants(context: BackendContext, loop: ParallelLoop, rows: int, with_
                 work.overall,
             )
             recent.at[task.group & _RECENT_GROUPS - 1] = number
-        if work_items[number].constants != row:  # A write would take it out of a worker's cache.
+        if work_items[number].constants != row:  # A needless write would evict it from a worker's cache.
             work_items[number].constants = row
 
 
 @routine
 def _count(context: BackendContext, loop: ParallelLoop) -> None:
+    """Count the step, and copy each task's carried coefficients back from its row of constants."""
     work = loop.work[0]
     counts, tasks = cast(Pointer[float], work.counters + sizeof(StepCounters)), work.tasks
     count_step(work)
@@ -328,7 +338,7 @@ def _run_passes(context: BackendContext, loop: ParallelLoop, kind: int, rows: in
 
 @inlined
 def useful_threads(cost: int) -> int:
-    """The caller wakes them one by one, so n threads take `cost / n + n * _WAKING`."""
+    """Return how many threads are worth using. Woken one by one, n take `cost / n + n * _WAKING`."""
     count = 1
     while (count + 1) * (count + 1) * _WAKING <= cost:
         count += 1
@@ -337,7 +347,7 @@ def useful_threads(cost: int) -> int:
 
 @routine
 def run(context: BackendContext, work: Work, kind: int) -> int:
-    """One pass or the whole step. All that can fail or be interrupted comes before the first write."""
+    """Run one pass or the whole step. All that can fail or be interrupted comes before the first write."""
     loop, work_item_bytes = ParallelLoop(), work.task_count * sizeof(WorkItem)
     loop.work, loop.run_tile, loop.scratch = cast(Pointer[Work], work), context.run_tile, 0
     loop.line = cast(Pointer[_Line], context.line)
@@ -377,5 +387,5 @@ def _step(context: BackendContext, work: Work) -> int:
 
 @routine
 def run_or_locate(context: BackendContext, work: Work, kind: int) -> int:
-    """`run`. Given no work, the address of the whole step, so that both come from one compilation."""
+    """Call `run`, or return the address of `_step` if `work` is null, so that one compilation gives both."""
     return run(context, work, kind) if work else address_of_routine(_step)

@@ -1,8 +1,8 @@
-"""Worker threads that help the caller through a pass's tasks.
+"""Worker threads that help the caller through the chunks of a pass.
 
 Numba's `prange` is no use here: its spinning threads fight those of BLAS between matrix products, and it
 survives neither a fork nor two Python threads. These workers sleep between steps and never take the GIL.
-The caller works too and waits only for tasks already begun, so a worker that wakes late costs nothing.
+The caller works too and waits only for work already begun, so a worker that wakes late costs nothing.
 """
 
 import contextlib
@@ -26,25 +26,25 @@ from .tiles import SCRATCH_BYTES
 MAX_THREADS = 1024
 _SPINS_BEFORE_NAPPING = 100_000
 _NAP_MICROSECONDS = 20
-# About 10 us: enough to catch the next pass or call, and too short to be in the way of BLAS.
+# This spins for about 10 us: enough to catch the next pass or call, and too short to get in the way of BLAS.
 _TRIES_BEFORE_SLEEPING = 250
 
 
 @record
 class _Worker(Record):
-    lock: int
+    lock: int  # the lock that it sleeps on, which is released to wake it
     asleep: Atomic
 
 
 @record
 class _PoolState(Record):
-    """What the pool's threads share."""
+    """The state that the pool's threads share."""
 
-    taken: Atomic
-    loop: Atomic
-    drain: int  # `drain(sweep, scratch, thread)` does tasks until none is left
-    inside: Atomic
-    never_free: int  # a lock to nap on
+    taken: Atomic  # 1 while a caller is using the workers
+    loop: Atomic  # the address of the parallel loop in progress, or 0
+    drain: int  # the address of `drain(loop, scratch, thread)`, which takes portions until none is left
+    inside: Atomic  # the number of workers that may be touching `loop`
+    never_free: int  # a lock that is always held, so that a timed wait on it is a short sleep
     most_threads: int
     spawned: int
     workers: Annotated[Pointer[_Worker], MAX_THREADS]
@@ -75,14 +75,15 @@ def _await_work(lock: int) -> None:
 
 @routine
 def _serve(number: int) -> None:
+    """Run a worker thread: help with the current parallel loop, sleep until woken, and repeat."""
     own, scratch = POOL.workers[number], PyMem_RawMalloc(SCRATCH_BYTES)
     if not scratch:
-        return  # Never asleep, and so never woken: the others do its part.
+        return  # This worker is never marked asleep, so it is never woken and the others do its part.
     own.lock = _held_lock()
-    swap_float_mode(DEFAULT_FLOAT_MODE)  # Not that of whichever thread started this one.
+    swap_float_mode(DEFAULT_FLOAT_MODE)  # A new thread inherits the mode of the thread that started it.
     PyEval_SaveThread()
     while True:
-        fetch_add(POOL.inside, 1)  # Before looking, so that the caller cannot leave unnoticed.
+        fetch_add(POOL.inside, 1)  # Count in before reading `loop`, so that the caller waits for us.
         loop = atomic_load(POOL.loop)
         if loop:
             call_address(POOL.drain, loop, scratch, number + 1)
@@ -92,26 +93,29 @@ def _serve(number: int) -> None:
 
 
 def _start_worker(number: int) -> None:
-    with contextlib.suppress(RuntimeError):  # The system allows no more threads; the caller does their part.
+    with contextlib.suppress(RuntimeError):  # If no thread can be started, the caller does its part.
         threading.Thread(target=entry_point(_serve), args=(number,), name="fusestep", daemon=True).start()
 
 
 @routine
 def spawn_workers(useful_threads: int) -> int:
-    """How many workers should help with work that can keep `useful_threads` busy. Needs the GIL."""
+    """Start any missing workers and return how many should help the caller, which must hold the GIL.
+
+    `useful_threads` is the number of threads that the work can keep busy, including the caller.
+    """
     wanted = min(useful_threads, POOL.most_threads) - 1
     while POOL.spawned < wanted:
         if not POOL.never_free:
             POOL.never_free = _held_lock()
-        POOL.spawned += 1  # First, so that no two workers get one place.
+        POOL.spawned += 1  # Count the worker first, so that no two get the same number.
         _start_worker(POOL.spawned - 1)
     return wanted
 
 
 @routine
 def share_out(drain: int, loop: int, scratch: int, helpers: int) -> None:
-    """Returns when the sweep is done and no worker can touch it any more."""
-    shared = helpers > 0 and exchange(POOL.taken, 1) == 0  # Else another thread has the workers.
+    """Run `drain` on this thread and up to `helpers` workers. Return once no worker can touch `loop`."""
+    shared = helpers > 0 and exchange(POOL.taken, 1) == 0  # Work alone if another thread has the pool.
     if shared:
         POOL.drain = drain
         exchange(POOL.loop, loop)
@@ -130,6 +134,7 @@ def share_out(drain: int, loop: int, scratch: int, helpers: int) -> None:
 
 
 def _forget_workers() -> None:
+    """Reset the pool in a forked child, which inherits none of the threads."""
     most_threads = POOL.most_threads
     ctypes.memset(ctypes.addressof(POOL), 0, ctypes.sizeof(POOL))
     POOL.most_threads = most_threads

@@ -1,4 +1,4 @@
-"""What the CPU's threads and loops need and Numba lacks: atomics, stack space and tuning."""
+"""Operations that the CPU's threads and loops need and Numba lacks: atomics, stack space and tuning."""
 
 import contextlib
 import platform
@@ -27,7 +27,7 @@ from ...compiler.routines import primitive
 from ...formats.blockwise import BLOCK, BLOCK_BITS
 
 _INT = types.int64
-LANES = 32  # of a sum. Spelt out, so that the order of additions is the same on every CPU.
+LANES = 32  # A sum has this many partial totals on every CPU, so the order of additions never varies.
 
 
 Atomic = Annotated[Pointer[int], 1]
@@ -49,7 +49,7 @@ def atomic_load(b: Builder, address: Value) -> Value:
 
 
 def stack_words(count: int) -> Compiled:
-    """`allocate()`: the address of `count` cells that last until the calling function returns."""
+    """Return `allocate()`, which gives the address of `count` words that last until its caller returns."""
 
     @emits(_INT)
     def allocate(context: Context, builder: Builder) -> Value:
@@ -59,7 +59,7 @@ def stack_words(count: int) -> Compiled:
 
 
 def tuple_reader(count: int) -> Compiled:
-    """`read(address)`: that many cells as a tuple, which stays in registers."""
+    """Return `read(address)`, which loads `count` words as a tuple that stays in registers."""
     kind = types.UniTuple(_INT, count)
 
     @emits(kind, _INT)
@@ -73,19 +73,19 @@ def tuple_reader(count: int) -> Compiled:
 
 @emits(types.void)
 def prefer_wide_vectors(context: Context, builder: Builder) -> None:
-    """On Intel CPUs with AVX-512, LLVM stops at 256 bits unless asked. Other targets ignore this."""
-    # llvmlite's own `add` knows no attributes with values.
+    """Ask for 512-bit vectors, since LLVM stops at 256 on Intel's AVX-512. Other targets ignore this."""
+    # llvmlite's own `add` rejects attributes that have a value.
     set.add(builder.function.attributes, '"prefer-vector-width"="512"')
 
 
 def vector_loop(b: Builder, count: Value, width: int) -> contextlib.AbstractContextManager[Value]:
-    """Yields the index of a loop that LLVM is asked to vectorise `width` turns at a time."""
+    """Emit a loop that LLVM is asked to vectorise `width` iterations at a time, and yield its index."""
     return hinted_loop(b, count, ["vectorize.width", I32(width)], ["interleave.count", I32(1)])
 
 
 @contextlib.contextmanager
 def blocks(b: Builder, count: Value) -> Iterator[tuple[Value, Value, Value]]:
-    """A loop over the blocks of 8-bit state. Yields each one's number, first element and length."""
+    """Emit a loop over blocks of quantized state, and yield each one's number, first element and length."""
     with cgutils.for_range_slice(b, I64(0), count, I64(BLOCK)) as (first, _):
         left = b.sub(count, first)
         yield (
@@ -96,7 +96,7 @@ def blocks(b: Builder, count: Value) -> Iterator[tuple[Value, Value, Value]]:
 
 
 def add_lanes(b: Builder, vector: Value) -> Value:
-    """Along a fixed tree."""
+    """Return the sum of a vector's lanes, added along a fixed tree so that the bits never vary."""
     while half := vector.type.count // 2:
         masks = (ir.VectorType(I32, half)([*range(start, start + half)]) for start in (0, half))
         vector = b.fadd(*(b.shuffle_vector(vector, vector, mask) for mask in masks))
@@ -104,7 +104,7 @@ def add_lanes(b: Builder, vector: Value) -> Value:
 
 
 def lane_sums(b: Builder, count: Value, sums: int, terms: Callable[[Value], Sequence[Value]]) -> list[Value]:
-    """Adds up each of `terms(index)` in float64, over `count` elements."""
+    """Return the float64 sum of each of the `sums` values of `terms(index)`, over `count` elements."""
     totals = [cgutils.alloca_once_value(b, ir.VectorType(F64, LANES)(0.0)) for _ in range(sums)]
 
     def add(first: Value, length: Value, width: int) -> None:
@@ -142,7 +142,7 @@ DEFAULT_FLOAT_MODE = 0x1F80 if _ARCHITECTURE in ("x86_64", "amd64") else 0
 
 @primitive
 def swap_float_mode(b: Builder, mode: Value) -> Value:
-    """Sets this thread's rounding and flushing of subnormals, and returns what they were."""
+    """Set this thread's mode for rounding and for flushing subnormals, and return the old mode."""
 
     def call(name: str, result: Any, *arguments: Value) -> Value:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -152,9 +152,8 @@ def swap_float_mode(b: Builder, mode: Value) -> Value:
         place = cgutils.alloca_once(b, I32)
         call("x86.sse.stmxcsr", ir.VoidType(), place)
         before = b.zext(b.load(place), I64)
-        with b.if_then(
-            b.icmp_unsigned(">", b.xor(before, mode), I64(0x3F)), likely=False
-        ):  # Not for its flags.
+        # The low six bits are exception flags, which are no reason to reload the register.
+        with b.if_then(b.icmp_unsigned(">", b.xor(before, mode), I64(0x3F)), likely=False):
             b.store(b.trunc(mode, I32), place)
             call("x86.sse.ldmxcsr", ir.VoidType(), place)
         return before

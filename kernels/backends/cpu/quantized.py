@@ -25,11 +25,11 @@ from ...formats.floats import Formats
 from ...formats.noise import Ramp, block_hash, place_in_block, ramp_at
 from .primitives import blocks, vector_loop
 
-_WIDTH = 32  # The chain from a code to the next one is long, so it needs many elements in flight.
+_WIDTH = 32  # Decoding, updating and encoding form a long dependency chain, so keep many elements in flight.
 
 
 def block_updater(variant: Variant, update: Update) -> Compiled:
-    """`run(addresses, count, constants)`, from the start of a block."""
+    """Return the update `run(addresses, count, constants)`, which must begin at the start of a block."""
     dtypes, coded = variant.dtypes, variant.quantized_operands
     codecs = {operand: BY_NAME[dtypes[operand]] for operand in coded}
 

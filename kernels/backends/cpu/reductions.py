@@ -1,4 +1,4 @@
-"""The update of an algorithm that takes sums first. Only those who use one wait for this to compile."""
+"""The CPU's passes for an algorithm that takes sums. They are compiled only if such an algorithm is used."""
 
 from ctypes import sizeof
 from typing import Annotated, cast
@@ -17,6 +17,8 @@ _BATCH = 1 << 18  # elements that go through all the stages together, and so are
 
 @record
 class _Share(Record):
+    """The means of one `AxisMean`, which the threads claim a portion at a time."""
+
     words: Pointer[int]
     bases: Annotated[Pointer[int], MEAN_OPERANDS]
     constants: int
@@ -42,7 +44,7 @@ def _drain(share: _Share, scratch: int, thread: int) -> None:
 
 @routine
 def _take_means(words: Pointer[int], task: Task, constants: int, helpers: int) -> None:
-    """Of each reduction in a row of them, which ends with a 0."""
+    """Compute a task's axis means. `words` describes one `AxisMean` after another, and ends with a 0."""
     share = _Share()
     while words[KERNEL]:
         share.words, share.constants, share.taken[0] = words, constants, 0
@@ -56,6 +58,7 @@ def _take_means(words: Pointer[int], task: Task, constants: int, helpers: int) -
 
 @routine
 def _reduce(context: BackendContext, loop: ParallelLoop, rows: int) -> None:
+    """Take the axis means, run the reduction pass, and store each task's sums in `work.sums`."""
     work, total = loop.work[0], Triple()
     fill_constants(context, loop, rows, False)
     for number in range(work.task_count):
@@ -74,7 +77,7 @@ def _reduce(context: BackendContext, loop: ParallelLoop, rows: int) -> None:
 
 @routine
 def _run(context: BackendContext, loop: ParallelLoop, kind: int, rows: int) -> None:
-    """Takes the jobs a batch at a time, by narrowing the work to them."""
+    """Reduce the tasks, and update them if `kind` is UPDATE, by narrowing `work` to one batch at a time."""
     work, work_items, helpers, first = loop.work[0], loop.work_items, loop.helpers, 0
     tasks, sums, count = work.tasks, work.sums, work.task_count
     while first < count:

@@ -48,18 +48,21 @@ from .loop import call_loop
 from .primitives import prefer_wide_vectors, prefetch, prefetch_run, stack_words
 
 TILE = 1 << 16  # elements
-# A transposed buffer is read in runs as long as a strip is high; the others, as long as it is wide.
+# A strip is the tile of a tensor with a transposed operand. That operand is read in runs as long as the strip
+# is high, and the others in runs as long as it is wide.
 _STRIP_ROWS, _STRIP_COLUMNS = 64, 4096
-_PADDING = 16  # Keeps staged rows off the same cache sets.
+_PADDING = 16  # These extra elements keep staged rows off the same cache sets.
 _OPERAND_SCRATCH = 8 * _STRIP_ROWS * (_STRIP_COLUMNS + _PADDING) + 64  # A strip is the largest tile.
 SCRATCH_BYTES = MAX_OPERANDS * _OPERAND_SCRATCH  # Only the part that is used becomes resident.
-_BLOCK = 16
-_ROWS_AHEAD, _PREFETCHED = 6, 512  # for scattered rows; in bytes, after which the CPU foresees the rest
+_BLOCK = 16  # the side of a square that is transposed in registers
+# Scattered rows are prefetched 6 rows ahead. After 512 bytes of a row, the CPU's own prefetcher takes over.
+_ROWS_AHEAD, _PREFETCHED = 6, 512
 _INT = types.int64
 
 
 def tiling(geometry: Geometry) -> tuple[int, int, int]:
-    if geometry.by_ranges:  # As if all were one row.
+    """Return the width of the tensor's rows, and the numbers of rows and columns in a tile."""
+    if geometry.by_ranges:  # Treat the whole tensor as one row.
         return math.prod(geometry.shape), 1, _STRIP_ROWS * _STRIP_COLUMNS if geometry.transposes else TILE
     width = geometry.shape[-1]
     columns = min(width, _STRIP_COLUMNS if geometry.transposes else TILE)
@@ -69,7 +72,7 @@ def tiling(geometry: Geometry) -> tuple[int, int, int]:
 
 
 def _for_each_itemsize(b: Builder, itemsize: Value) -> Any:
-    """Yields each integer type while the builder is in the branch for its size."""
+    """Emit a branch for each item size, and yield its integer type while the builder is inside it."""
     for size in (2, 4, 8):
         with b.if_then(b.icmp_signed("==", itemsize, I64(size))):
             yield ir.IntType(8 * size)
@@ -97,14 +100,15 @@ def _broadcast(
 
 @emits(types.void, *[_INT] * 5)
 def _transpose_block(context: Context, b: Builder, *arguments: Value) -> None:
-    """A square in registers. Zipping the upper half of the rows with the lower, four times, transposes it."""
+    """Transpose a square in registers, by zipping the upper half of its rows with the lower four times."""
     source, source_pitch, target, target_pitch, itemsize = arguments
     half = _BLOCK // 2
     zips = [
         ir.VectorType(I32, _BLOCK)([start + lane // 2 + _BLOCK * (lane % 2) for lane in range(_BLOCK)])
         for start in (0, half)
     ]
-    for k in range(_BLOCK, 2 * _BLOCK):  # The next square: no CPU foresees such short runs, so far apart.
+    # Prefetch the next square, since no CPU predicts reads that are so short and so far apart.
+    for k in range(_BLOCK, 2 * _BLOCK):
         prefetch(b, b.add(source, b.add(b.mul(source_pitch, I64(k)), I64(63))))
     for word in _for_each_itemsize(b, itemsize):
         line = ir.VectorType(word, _BLOCK)
@@ -120,7 +124,10 @@ def _transpose_block(context: Context, b: Builder, *arguments: Value) -> None:
 
 @jitable
 def _is_one_to_a_row(geometry: Any, operand: int) -> bool:
-    """Such an operand is spread over one row of scratch at a time, unless the rows are short."""
+    """Return whether an operand is a read-only, staged one that has a single value for each row.
+
+    Such an operand is broadcast over one row of scratch at a time, unless the rows are short.
+    """
     at = flags_word(geometry, operand)
     return bool(not geometry[at + geometry[NDIM]] and geometry[at] & (STAGED | SWAPPED | WRITTEN) == STAGED)
 
@@ -129,7 +136,7 @@ def _is_one_to_a_row(geometry: Any, operand: int) -> bool:
 def _stage(
     geometry: Any, operand: int, base: int, itemsize: int, tile: Any, scratch: int, pitch: int, back: bool
 ) -> None:
-    """Copy a tile of one operand to scratch memory, or `back`."""
+    """Copy a tile of one operand to scratch memory, or from it if `back` is true."""
     start, rows, columns, row_indices = tile
     ndim, at = geometry[NDIM], flags_word(geometry, operand)
     width, step, flags = geometry[SHAPE + ndim - 1], geometry[at + ndim], geometry[at]
@@ -164,7 +171,7 @@ def _stage(
 
 @jitable
 def _box(start: int, count: int, width: int) -> tuple[int, int]:
-    """The rows and columns of the first rectangle in a range of elements."""
+    """Return the numbers of rows and columns of the first rectangle in a range of elements."""
     column = start - quotient(start, width) * width
     return (1, min(width - column, count)) if column or count < width else (quotient(count, width), width)
 
@@ -191,7 +198,7 @@ def _build() -> Any:
         width = geometry[SHAPE + geometry[NDIM] - 1]
         pitch = width if geometry[BY_RANGES] else columns if geometry[WHOLE_ROWS] else columns + _PADDING
         runs, length = (1, rows * columns) if geometry[WHOLE_ROWS] else (rows, columns)
-        for phase in range(2):  # A loop, so that staging is compiled once and not twice.
+        for phase in range(2):  # Staging in and out share a loop, so that `_stage` is compiled once.
             wanted = STAGED | WRITTEN if phase else STAGED
             for k in range(launch.operand_count):
                 itemsize, done = operand_at(operands, k).itemsize, 0

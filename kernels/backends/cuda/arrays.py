@@ -26,7 +26,7 @@ def download(buffer: Buffer) -> NDArray[Any]:
 
 
 class _Slab:
-    """One allocation of zeros, which lasts until the last array in it goes."""
+    """One zeroed allocation, which is freed when the last array in it is."""
 
     def __init__(self, device: driver.Device, size: int) -> None:
         self.address, self.size, self.used = device.allocate_zeros(size), size, 0
@@ -34,7 +34,7 @@ class _Slab:
 
 
 class Slabs:
-    """Room for one optimizer's state on one GPU. Allocating is slow, and each free waits for the GPU."""
+    """Packs an optimizer's state into few allocations, since each is slow and each free waits for the GPU."""
 
     def __init__(self) -> None:
         self._open: Callable[[], _Slab | None] = lambda: None
@@ -53,8 +53,8 @@ class Slabs:
 class DeviceArray(OwnArray):
     """Dense memory on a GPU. `cupy.asarray` and `torch.as_tensor` view it without a copy.
 
-    They cannot view bfloat16, for which the CUDA array interface has no name. Every way of looking at it
-    or changing it first waits for the GPU.
+    They cannot view bfloat16, for which the CUDA array interface has no name. Every way of reading or
+    changing the array first waits for the GPU.
     """
 
     __module__ = "fusestep.kernels.pickled_names"
@@ -126,7 +126,7 @@ class DeviceArray(OwnArray):
         self.copy_to_device(edited)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy gets memory of its own."""
+        """Pickle or copy the array by value, so that the copy gets memory of its own."""
         layout = self.layout
         return DeviceArray, (layout.device, layout.dtype, self.shape, self._strides), (self.copy_to_host(),)
 

@@ -1,4 +1,4 @@
-"""One GPU as a back end: it compiles a plan's kernels and chooses its streams. `passes.py` queues them."""
+"""The `Backend` for one GPU, which compiles kernels and chooses streams. `passes.py` queues the kernels."""
 
 import ctypes
 import weakref
@@ -42,16 +42,15 @@ class CudaBackend:
             context.submission,
         )
         self._submission.queue = self._device.queue
-        self._in_use: list[Any] = [  # The machinery and the routes have their addresses.
+        self._in_use: list[Any] = [  # The context and the launches hold these only by address.
             BlockMemory(self._device, context.tables, is_mirrored=True),
             BlockMemory(self._device, context.counts, is_mirrored=True),
             BlockMemory(self._device, context.scratch),
         ]
         self._kept: dict[tuple[int, ...], int] = {}
         self._chosen_for: Any = None
-        self._keep_alive: Callable[[], KeepAlive | None] = lambda: (
-            None
-        )  # weakly, so that no export outlasts its step
+        # This is a weak reference, so that no export outlasts its step.
+        self._keep_alive: Callable[[], KeepAlive | None] = lambda: None
         self._has_new_state = False
 
     def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> DeviceArray:
@@ -92,7 +91,7 @@ class CudaBackend:
         return Launch(geometry=address_of(launches))
 
     def _keep(self, words: Sequence[int]) -> int:
-        """Their address on the device."""
+        """Return the address of a lasting copy of `words` on the device, uploading it on first use."""
         if (key := tuple(words)) not in self._kept:
             content, memory = np.array(words, np.int64), BlockMemory(self._device, block := Block())
             memory.grow(content.nbytes)
@@ -102,7 +101,7 @@ class CudaBackend:
         return self._kept[key]
 
     def choose_stream(self, keep_alive: KeepAlive, given: Any) -> None:
-        """The stream that is given, or else the first array's. The others are joined to it by events."""
+        """Use the given stream, or else the first array's. Events order it with the other arrays' streams."""
         handle = None if given is None else stream_handle(given)
         if (handle, keep_alive.streams) != self._chosen_for or self._has_new_state:
             named = [stream for device, stream in keep_alive.streams if device == self._ordinal]
@@ -118,7 +117,7 @@ class CudaBackend:
                 address_of(self._producers),
                 len(others),
             )
-            if self._has_new_state:  # Before the optimizer takes it.
+            if self._has_new_state:  # Refuse a graph capture before the optimizer keeps the new state.
                 self._device.refuse_capture((stream, *others))
             self._chosen_for, self._has_new_state = (handle, keep_alive.streams.copy()), False
         self._keep_alive = weakref.ref(keep_alive)
@@ -144,7 +143,7 @@ class CudaBackend:
         keep_alive, loans = self._keep_alive(), self._device.loans
         loans.release()
         if keep_alive is not None and (exports := vars(keep_alive).get("exports")):
-            with signals_deferred():  # They would be dropped while the work is under way.
+            with signals_deferred():  # An interrupt here would drop the exports while the GPU uses them.
                 status = self._run(self._address, ctypes.addressof(work), *details)
                 if self._submission.has_begun:
                     loans.keep(exports, self._submission.stream)

@@ -1,4 +1,4 @@
-"""Sorts a pass's jobs into launches: one for each kernel, with a block for each piece of each job."""
+"""Groups a pass's tasks into launches: one for each kernel, with a block for each chunk of each task."""
 
 from ...common.records import Pointer, Record, record
 from ...common.work import Work
@@ -9,16 +9,18 @@ CHUNK = 8192  # elements for a block: few enough that the last blocks leave litt
 
 @record
 class WorkItem(Record):
-    """A job's place in a launch. A block finds its own by bisection, so the table has no row for each."""
+    """A task's range of blocks in a launch. Blocks find their task by bisection, to keep the table small."""
 
     first_block: int
     task: int
     geometry: int
-    first_chunk: int  # among all of the pass's, in the order of the jobs
+    first_chunk: int  # its first chunk's index among all those of the pass, in task order
 
 
 @record
 class Batch(Record):
+    """One launch, which covers all the work items that share a kernel."""
+
     kernel: int
     first_work_item: int
     work_item_count: int
@@ -27,7 +29,7 @@ class Batch(Record):
 
 @routine
 def count_chunks(work: Work, device: int, first_chunks: Pointer[int]) -> None:
-    """Fills in each job's first piece, and then the total."""
+    """Fill `first_chunks` with the index of each task's first chunk, followed by the number of chunks."""
     first_chunks[0] = 0
     for number in range(work.task_count):
         task = work.tasks[number]
@@ -39,7 +41,10 @@ def count_chunks(work: Work, device: int, first_chunks: Pointer[int]) -> None:
 def arrange(
     work: Work, kind: int, device: int, work_items: Pointer[WorkItem], batches: Pointer[Batch]
 ) -> int:
-    """Returns the number of batches. Each turn takes one kernel, and finds the next higher."""
+    """Fill in the work items and the batches of a pass, and return the number of batches.
+
+    Each iteration collects the tasks of one kernel, and finds the kernel with the next higher address.
+    """
     kernel = batch_count = work_item_count = 0
     while True:
         following = chunks = blocks = 0

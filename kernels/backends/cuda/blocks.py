@@ -14,19 +14,19 @@ from .queues import Submission, copy, send
 
 @record
 class Block(Record):
-    """All but `address` count in bytes from its start."""
+    """A region of device memory. Its size and the last three fields count bytes from its start."""
 
-    owner: Object  # its Memory
+    owner: Object  # its BlockMemory
     address: int
     size: int
     mirror: int  # the address of the host's copy
-    known: int  # how far the mirror has what the device will have, once the unsent part is sent
+    known: int  # the end of the part in which the device will match the mirror once the changes are sent
     unsent_from: int
     unsent_to: int
 
 
 class BlockMemory:
-    """Stands behind a block for as long as this object lasts. It loses its content when it grows."""
+    """Owns a `Block`'s memory for as long as this object lasts. Growing discards the content."""
 
     def __init__(self, device: driver.Device, block: Block, is_mirrored: bool = False) -> None:
         self._device, self._block, self._is_mirrored = device, block, is_mirrored
@@ -54,13 +54,16 @@ def reserve(block: Block, size: int) -> None:
 
 @inlined
 def forget(block: Block) -> None:
-    """For when a kernel changes it."""
+    """Mark the mirror as stale and drop its unsent changes, because a kernel changes the device's copy."""
     block.known = block.unsent_from = block.unsent_to = 0
 
 
 @routine
 def put(block: Block, offset: int, source: int, size: int) -> int:
-    """Returns its address on the device. The offset is at most the end of what was put before."""
+    """Write `size` bytes to the mirror, mark those that changed as unsent, and return their device address.
+
+    `offset` must not be past the end of what was put before.
+    """
     new, old = cast(Pointer[int], source), cast(Pointer[int], block.mirror + offset)
     first, end, known = 0, size // WORD, (block.known - offset) // WORD
     while first < min(end, known) and new[first] == old[first]:

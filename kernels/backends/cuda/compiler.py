@@ -1,4 +1,4 @@
-"""Python to PTX with numba-cuda, through the disk cache. It needs no GPU and no driver."""
+"""Compiles Python to PTX with numba-cuda, through the disk cache. This needs no GPU and no driver."""
 
 import contextlib
 import importlib.metadata
@@ -13,17 +13,17 @@ import numpy as np
 from ...compiler import cache as disk
 from ...compiler.lock import compiling
 
-BLOCK = 256  # threads
+BLOCK = 256  # threads in a block
 Capability = tuple[int, int]
 
 
 @cache
 def toolchain() -> tuple[Any, ...]:
-    """The compilers' versions. Raises ImportError or ValueError if they cannot be used."""
+    """Return the compilers' versions and targets. Raise ImportError or ValueError if they cannot be used."""
     if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0":
         raise ValueError("Numba's CUDA simulator cannot run these kernels; unset NUMBA_ENABLE_CUDASIM")
     version = importlib.metadata.version("numba-cuda")  # Without it, `numba.cuda` is a deprecated target.
-    vars(np).setdefault("row_stack", np.vstack)  # Gone from NumPy 2.5, and needed by numba-cuda 0.30.
+    vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 needs this, and NumPy 2.5 lacks it.
     from numba.cuda.cudadrv import nvrtc, nvvm
 
     try:
@@ -37,7 +37,7 @@ def toolchain() -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def _aimed_at(capability: Capability) -> Iterator[None]:
-    """numba-cuda compiles nested functions for the current GPU, which may be another one, or none."""
+    """Make nested functions compile for `capability`. numba-cuda would use the current GPU's, if any."""
     from numba.cuda import dispatcher
 
     original = dispatcher.get_current_device
@@ -56,9 +56,10 @@ def compile_ptx(
     cacheable: bool = True,
     blocks: int = 4,
 ) -> str:
-    """The `@cuda.jit` kernel `build()`, which `identity` and the library's own source must fully describe.
+    """Return the PTX of the `@cuda.jit` kernel that `build()` returns.
 
-    `blocks` should fit on a multiprocessor together. Without that bound, ptxas spills to fit in one more.
+    `identity` and fusestep's source must fully describe the kernel. `blocks` is the number of blocks that
+    should fit on a multiprocessor together. Without that bound, ptxas spills registers to fit in one more.
     """
     key = disk.key("ptx", identity, capability, toolchain())
     if cacheable and (saved := disk.load(key)):

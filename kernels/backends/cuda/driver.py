@@ -1,4 +1,4 @@
-"""One GPU through the driver API: its context, kernels and memory. `queues.py` orders our work on it.
+"""One GPU's context, kernels and memory, through the driver API. `queues.py` orders our work on it.
 
 Launching through numba-cuda's dispatcher would cost tens of microseconds, and synchronise with foreign
 arrays. Nothing here makes the host wait unless its docstring says so.
@@ -32,7 +32,7 @@ _SHORTEST_NAP, _LONGEST_NAP = 1e-4, 2e-3  # seconds
 
 
 def refuse(status: int) -> NoReturn:
-    """With the error that a routine has had from the driver."""
+    """Raise the exception for an error status that a routine got from the driver."""
     raise error_for(cu.CUresult(status))
 
 
@@ -43,7 +43,7 @@ def _refuse_capture(streams: Iterable[int]) -> None:
 
 
 def _empty_pools() -> None:
-    """torch and CuPy keep freed memory for themselves, often all that the GPU has."""
+    """Release the freed memory that torch and CuPy cache, which is often all that the GPU has."""
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
     if cupy := sys.modules.get("cupy"):
@@ -55,7 +55,7 @@ def size_class(size: int) -> int:
 
 
 class _Current:
-    """A context, and a relaxed capture mode, in which allocating and polling ruin no one's capture."""
+    """Makes a context current in relaxed capture mode, where allocating and polling ruin no graph capture."""
 
     def __init__(self, context: Any) -> None:
         self._context = context
@@ -71,7 +71,7 @@ class _Current:
 
 
 class Readback:
-    """Bytes on their way to a staging, which is lent until they are read or unwanted."""
+    """Bytes on their way from the GPU to a staging buffer, which is lent until they are read or dropped."""
 
     def __init__(self, device: "Device", staging: int, size: int) -> None:
         self._device, self._staging, self._size = device, Staging.from_address(staging), size
@@ -84,11 +84,11 @@ class Readback:
         return self._has_arrived
 
     def read(self) -> bytes:
-        """Waits if they have not arrived."""
+        """Return the bytes, waiting for them if they have not arrived."""
         if not self._content:
             self._has_arrived = self.done() or self._device.has_happened(self._staging.event, waits=True)
             content = ctypes.string_at(self._staging.address, self._size)
-            # If another thread or a signal handler has read it meanwhile, the staging may be in use again.
+            # If another thread or a signal handler has read it meanwhile, the buffer may be in use again.
             self._content = self._content or content
             self._give_back()
             self._device.loans.release()
@@ -96,8 +96,11 @@ class Readback:
 
 
 class _Loans:
-    """Keeps other libraries' exports until the work on them is done, and no longer: JAX cannot donate a
-    buffer that is lent out. A thread looks while there are any, since no later call may come."""
+    """Keeps the arrays that other libraries export alive until the GPU's work on them is done.
+
+    They must go promptly, since JAX cannot donate a buffer that is exported. A thread polls while there are
+    any, because no later call may come to release them.
+    """
 
     def __init__(self, device: "Device") -> None:
         self._device, self._lock, self._is_watched = device, threading.RLock(), False
@@ -114,9 +117,9 @@ class _Loans:
                 self._is_watched = True
 
     def release(self) -> None:
-        """Those that are done."""
+        """Drop the exports whose work is done."""
         if self._open:
-            done = []  # Dropped outside the lock, since that runs their producers' code.
+            done = []  # These are dropped outside the lock, since that runs their producers' code.
             with signals_deferred(), self._lock, self._device.current():
                 while self._open and self._device.has_happened(int(self._open[0][0])):
                     done.append(self._open.popleft())
@@ -150,7 +153,7 @@ class Device:
             )
             for part in ("MAJOR", "MINOR")
         )
-        self._context = check(cu.cuDevicePrimaryCtxRetain(handle))  # The one that torch, CuPy and Numba use.
+        self._context = check(cu.cuDevicePrimaryCtxRetain(handle))  # torch, CuPy and Numba use it too.
         self._functions: dict[str, Any] = {}
         self._spare_blocks: dict[int, list[int]] = collections.defaultdict(list)
         queues.find_driver()
@@ -167,11 +170,13 @@ class Device:
             _refuse_capture(streams)
 
     def has_happened(self, event: int, waits: bool = False) -> bool:
+        """Return whether an event has completed, after waiting for it if `waits` is true."""
         if (status := entry_point(queues.look_at)(self.queue, event, waits)) not in (0, NOT_READY):
             refuse(status)
         return not status
 
     def function(self, ptx: str) -> int:
+        """Return the handle of the one kernel in `ptx`, loading it on first use."""
         if ptx not in self._functions:  # Two threads may both load it, to no harm.
             with self.current():
                 loaded = cu.cuModuleLoadData(ptx.encode() + b"\0")
@@ -199,12 +204,12 @@ class Device:
         return address
 
     def fill(self, address: int, source: NDArray[Any]) -> None:
-        """Memory that no one else has seen yet. Waits for our own work."""
+        """Copy `source` to memory that no other library has seen yet. This waits for our own work."""
         if source.nbytes:
             self._write(address, address_of(source), source.nbytes, waits=True)
 
     def send(self, address: int, source: NDArray[Any]) -> None:
-        """A small table, ahead of our later work."""
+        """Queue the upload of a small table, ahead of our later work."""
         self._write(address, address_of(source), source.nbytes, waits=False)
 
     def _write(self, address: int, source: int, size: int, waits: bool) -> None:
@@ -212,13 +217,13 @@ class Device:
             refuse(status)
 
     def free(self, address: int) -> None:
-        """Waits for the GPU, but not by synchronising the context: this may run during a capture."""
+        """Free memory once our work is done. A graph may be under capture, so wait on an event only."""
         with contextlib.suppress(RuntimeError), self.current():  # A dead context has freed it already.
             check(cu.cuEventSynchronize(self._queue.finished))
             check(cu.cuMemFree(address))
 
     def borrow(self, size: int) -> int:
-        """Memory for a table. It is reused and never freed, since freeing waits for the GPU."""
+        """Return memory for a table. It is reused and never freed, since freeing waits for the GPU."""
         with contextlib.suppress(IndexError):
             return self._spare_blocks[size_class(size)].pop()
         return self.allocate(size_class(size))
@@ -227,21 +232,21 @@ class Device:
         self._spare_blocks[size_class(size)].append(address)
 
     def synchronize(self) -> None:
-        """Waits for the GPU."""
+        """Wait for all work on the GPU."""
         with self.current():
             _refuse_capture(current_streams(self.ordinal))
             check(cu.cuCtxSynchronize())
         self.loans.release()
 
     def download(self, target: NDArray[Any], address: int) -> None:
-        """Waits for the GPU."""
+        """Wait for the GPU, and then copy from `address` into `target`."""
         if target.nbytes:
             self.synchronize()
             with self.current():
                 check(cu.cuMemcpyDtoH(address_of(target), address, target.nbytes))
 
     def upload(self, address: int, source: NDArray[Any]) -> None:
-        """Waits for the GPU, before and after."""
+        """Copy `source` to `address`, waiting for the GPU before and after."""
         if source.nbytes:
             self.synchronize()
             with self.current():
@@ -250,7 +255,7 @@ class Device:
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
-    """Machine code, for a driver that is older than the toolkit and so cannot read its PTX."""
+    """Return `ptx` as machine code, for a driver that is older than the toolkit and cannot read its PTX."""
     from cuda.bindings import nvjitlink
 
     linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
@@ -271,7 +276,7 @@ _opening = threading.Lock()
 
 def device(ordinal: int) -> Device:
     if ordinal not in _opened:
-        with signals_deferred(), _opening:  # Two of one GPU would not order their work.
+        with signals_deferred(), _opening:  # Two `Device`s for one GPU would not order their work.
             if ordinal not in _opened:
                 _opened[ordinal] = Device(ordinal)
     return _opened[ordinal]

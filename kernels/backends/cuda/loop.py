@@ -1,4 +1,4 @@
-"""The GPU's kernels. Each block takes one piece of one tensor, so one launch covers any number of them."""
+"""The GPU's kernels. Each block takes one chunk of one tensor, so one launch covers any number of tensors."""
 
 import ctypes
 import math
@@ -38,7 +38,8 @@ from .compiler import BLOCK, Capability, compile_ptx
 from .strided import advancer
 
 INT = types.int64
-PASS = (INT,) * 5  # stints, how many, jobs, rows of constants or of sums, and the ledger or 0
+# A pass's kernel takes the work items, their count, the tasks, rows of constants or sums, and counters or 0.
+PASS = (INT,) * 5
 _TASK_BYTES, _COUNTERS_BYTES = ctypes.sizeof(Task), ctypes.sizeof(StepCounters)
 _ADDRESSES = Task.addresses.offset  # type: ignore[attr-defined]
 _work_item_at, task_at, counters_at, _norm_at = map(record_view, (WorkItem, Task, StepCounters, Norm))
@@ -46,8 +47,8 @@ _SUM_BYTES = ctypes.sizeof(TensorSums)
 _WIDEST_ACCESS = 16  # bytes
 _OPERANDS_IN_64_REGISTERS, _VALUES_IN_80_REGISTERS = 4, 24
 
-# The verdict's three sums in float32, since many GPUs are slow at float64. A thread adds few enough squares
-# for one of the three to stay in range.
+# A thread keeps the norm's three sums of squares in float32, since many GPUs are slow at float64. It adds few
+# enough squares for one of the three to stay in range.
 _SHRINK32, _MAGNIFY32, _LEAST_ACCURATE32 = 2.0**-70, 2.0**95, 2.0**-80
 
 
@@ -75,13 +76,14 @@ def _alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
 
 
 def _lanes(dtypes: Sequence[str]) -> int:
+    """Return how many consecutive elements a thread loads or stores at once."""
     lanes = _WIDEST_ACCESS // max(ITEMSIZE[dtype] for dtype in dtypes)
-    # Codes are aligned only as far as their headers.
+    # Quantized codes follow their block's header, so they are aligned only to its size.
     return min(lanes, HEADER) if any(map(format_of, dtypes)) else lanes
 
 
 def task_addresses(first_operand: int, count: int) -> Compiled:
-    """`read(stint, jobs)`."""
+    """Return `read(work_item, tasks)`, which loads `count` of the addresses of a work item's task."""
     read_words, offset = address_reader(count), _ADDRESSES + first_operand * WORD
     return jitable(lambda work_item, tasks: read_words(tasks + work_item.task * _TASK_BYTES + offset))
 
@@ -89,8 +91,9 @@ def task_addresses(first_operand: int, count: int) -> Compiled:
 def range_walker(
     dtypes: Sequence[str], strided: bool, visitor: Callable[[int], Compiled], team: int
 ) -> Compiled:
-    """`walk(addresses, geometry, start, count, member, carry)` over one thread's part of its team's range.
+    """Return `walk(addresses, geometry, start, count, member, carry)`, which visits one thread's elements.
 
+    A team of `team` threads shares the `count` elements from `start`, and `member` is the thread's index.
     `visitor(lanes)` gives `visit(addresses, index, position, carry)`, which returns the next carry. The
     widest operand moves 128 bits a thread and the others less, so that every access is fully coalesced.
     """
@@ -122,7 +125,7 @@ def range_walker(
 def walker(
     dtypes: Sequence[str], first_operand: int, strided: bool, visitor: Callable[[int], Compiled]
 ) -> Compiled:
-    """`walk(stint, jobs, carry)` over this thread's part of this block's piece."""
+    """Return `walk(work_item, tasks, carry)`, which visits this thread's part of this block's chunk."""
     read_addresses, walk_range = (
         task_addresses(first_operand, len(dtypes)),
         range_walker(dtypes, strided, visitor, BLOCK),
@@ -144,7 +147,7 @@ def walker(
 
 @jitable
 def own_work_item(work_items: int, count: int) -> Any:
-    """The last that starts at or before this block."""
+    """Return this block's work item: the last one that starts at or before the block."""
     first = 0
     while count - first > 1:
         middle = (first + count) >> 1
@@ -157,14 +160,17 @@ def own_work_item(work_items: int, count: int) -> Any:
 
 @jitable
 def own_chunk(work_item: Any, tasks: int) -> tuple[int, int]:
-    """Its first element, and how many it has."""
+    """Return the first element and the length of this block's chunk."""
     start = (cuda.blockIdx.x - work_item.first_block) * CHUNK
     left = task_at(tasks, work_item.task).size - start
     return start, left if left < CHUNK else CHUNK
 
 
 def _blocks(variant: Variant) -> int:
-    """The most for a multiprocessor, without spills. Four leave a thread 64 registers, and three 80."""
+    """Return the most blocks that fit on a multiprocessor without spilling registers.
+
+    Four blocks leave a thread 64 registers, and three leave it 80.
+    """
     dtypes, slots = variant.dtypes, variant.algorithm.slots
     # A slot that can be paused keeps its old value in registers too.
     operands = len(dtypes) + 1.5 * sum(bool(slots[name].when) for name in variant.slots)
@@ -203,7 +209,10 @@ def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
 
 @cache
 def clear_ptx(dtype: str, strided: bool, capability: Capability) -> str:
-    """Given a ledger, clears only after a skipped step: an applied one has done so itself."""
+    """Compile the kernel that zeroes gradients.
+
+    Given the step counters, it clears only after a skipped step, since an update clears them itself.
+    """
 
     def clearer(lanes: int) -> Compiled:
         @emits(INT, types.UniTuple(INT, 1), INT, INT, INT)
@@ -230,7 +239,7 @@ def clear_ptx(dtype: str, strided: bool, capability: Capability) -> str:
 
 @jitable
 def block_total(sums: Squares) -> Squares:
-    """Added along a fixed tree, with no atomics, so the bits never vary. Only thread 0's result counts."""
+    """Return a block's totals, valid in thread 0 only. A fixed tree and no atomics keep the bits the same."""
     shared, thread = cuda.shared.array((SUMS, BLOCK), np.float64), cuda.threadIdx.x
     shared[0, thread], shared[1, thread], shared[2, thread] = sums
     half = BLOCK // 2
@@ -245,6 +254,7 @@ def block_total(sums: Squares) -> Squares:
 
 @jitable
 def _widened(sums: Squares) -> Squares:
+    """Convert a thread's three float32 sums to the float64 ones, using whichever of them is in range."""
     plain, shrunk, magnified = np.float64(sums[0]), np.float64(sums[1]), np.float64(sums[2])
     if plain < _LEAST_ACCURATE32:
         plain = magnified * _MAGNIFY32**-2
@@ -255,7 +265,7 @@ def _widened(sums: Squares) -> Squares:
 
 @cache
 def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
-    """Writes each piece's three sums to a row of its own."""
+    """Compile the measure kernel, which writes each chunk's three sums of squares to its own row."""
     narrow, real = dtype != "float64", getattr(types, compute_type(dtype))
     scales = (1.0, _SHRINK32, _MAGNIFY32) if narrow else (1.0, decision.SHRINK, decision.MAGNIFY)
     triple = types.UniTuple(real, SUMS)
@@ -295,6 +305,7 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
 
 @jitable
 def grand_total(partial_sums: int, count: int) -> Squares:
+    """Return the totals of `count` rows of partial sums, valid in thread 0 only."""
     plain = shrunk = magnified = 0.0
     index = np.int64(cuda.threadIdx.x)
     while index < count:
@@ -337,17 +348,22 @@ def _decide(
 
 @cache
 def decide_ptx(capability: Capability) -> str:
-    """The first block adds up all the pieces. If it `decides`, its result is the ledger, and else the three
-    sums. Each further block takes one job's norm."""
+    """Compile the kernel that finishes the measure pass.
+
+    The first block adds up all the chunks. If `decides` is set, it records the skip and clip decision in the
+    step counters at `result`, and otherwise it writes the three sums there. Each further block takes one
+    task's norm.
+    """
     arguments = (*[INT] * 8, types.float64, types.float64)
     return compile_ptx(lambda: _decide, arguments, capability, "decide", blocks=1)
 
 
 @cache
 def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
-    """A thread for each job, which fills its row of constants and, if `counting`, moves its count.
+    """Compile the kernel in which each thread fills one task's row of constants.
 
-    Once the step is `decided` on the device, the verdict, the step and the factor come from the ledger.
+    If `counting` is set, it also advances the task's count and carried coefficients. If the step was
+    `decided` on the device, the skip decision, the step number and the factor come from the step counters.
     """
 
     def build() -> Any:

@@ -1,4 +1,4 @@
-"""Queues a step's passes in one turn: an upload of what has changed, and a launch for each kind of kernel."""
+"""Queues a step's passes as one submission: an upload of what has changed, and a launch for each kernel."""
 
 from ctypes import sizeof
 from typing import Annotated, cast
@@ -27,65 +27,68 @@ from .blocks import Block, forget, put, reserve, send_changes, unsent_size
 from .compiler import BLOCK
 from .queues import Submission, begin, copy, fetch_reply, finish, launch_kernel, look_at
 
-_PASSES = MEANS  # Those before it go piece by piece.
+_PASSES = MEANS  # The passes before MEANS run chunk by chunk.
 _ADDRESSES = Task.addresses.offset  # type: ignore[attr-defined]
 _ROW_OF_SUMS = SUMS * WORD
 
 
 @record
 class PassBatches(Record):
-    """One pass's."""
+    """The kernel launches of one pass."""
 
     batches: Pointer[Batch]
     count: int
-    work_items: int  # on the device
+    work_items: int  # their address on the device
 
 
 @record
 class Places(Record):
-    """Where this step has each of its tables on the device."""
+    """The device address of each of this step's tables."""
 
     options: int
     overall: int
     tasks: int
     first_chunks: int
     tensor_sums: int
-    constants: int  # a row for each job
-    chunks: int  # a row of sums for each
-    totals: int  # of a measure that decides nothing. The norms follow.
+    constants: int  # a row for each task
+    chunks: int  # a row of sums for each chunk
+    totals: int  # the sums of a measure pass that makes no skip decision, followed by the norms
 
 
 @record
 class BackendContext(Record):
-    """One plan's, on one GPU."""
+    """The lasting state of one CUDA back end."""
 
     submission: Submission
     device: int
-    memory: Object  # a bytearray
+    memory: Object  # a bytearray in which the host builds the tables
     tables: Block  # what the host writes
-    counts: Block  # The norms follow them, and come back with them.
+    counts: Block  # the step counters and counts, then the norms, which are read back with them
     scratch: Block  # what only kernels write
 
     fill: int  # These three are kernels.
     decide: int
     add_chunks: int
-    constant_bytes: int  # in each job's row
+    constant_bytes: int  # the size of a row of constants
 
     places: Places
     passes: Annotated[Pointer[PassBatches], _PASSES]
-    total: Triple  # of the last measure
+    total: Triple  # the result of the last measure pass
 
 
 @record
 class MeansLaunch(Record):
-    """A launch that comes before a job's survey. Its route has a row of these, ended by no kernel."""
+    """The launch that takes one axis mean before a task's reduction pass.
+
+    A dispatch entry's MEANS launch points to an array of these, which ends with one whose kernel is 0.
+    """
 
     kernel: int
     blocks: int
-    axis_mean: int  # the address of its cells
+    axis_mean: int  # the device address of the words that describe it
 
 
-# Each kernel's arguments, in its order.
+# Each of the next records holds one kernel's arguments, in the order of its parameters.
 
 
 @record
@@ -145,7 +148,7 @@ class _ForAddChunks(Record):
 
 @inlined
 def _passes_of(work: Work, kind: int) -> int:
-    """A bit for each."""
+    """Return a mask with a bit for each pass that must run."""
     passes = 1 << (UPDATE if kind == WHOLE_STEP else kind)
     if kind == WHOLE_STEP and work.guarded:
         passes |= 1 << MEASURE | (work.zero_grads != 0) << CLEAR
@@ -154,7 +157,7 @@ def _passes_of(work: Work, kind: int) -> int:
 
 @routine
 def _lay_out(context: BackendContext, work: Work, passes: int) -> None:
-    """The tables follow each other in one block, so that all their changes take one upload."""
+    """Build the step's tables one after another in one block, so that all their changes take one upload."""
     tables, places, count = context.tables, context.places, work.task_count
     option_bytes, overall_bytes = work.group_count * work.option_bytes, 2 * work.carried * WORD
     task_bytes = sizeof(Task) + WORD + _PASSES * sizeof(WorkItem) + sizeof(TensorSums)
@@ -193,8 +196,9 @@ def _lay_out(context: BackendContext, work: Work, passes: int) -> None:
 
 @routine
 def _put_counts(counts: Block, work: Work, size: int, decides: bool, is_ahead: bool) -> None:
-    reserve(counts, size + size // WORD * sizeof(Norm))  # No counter has two jobs.
-    if not decides:  # Then no kernel reads the ledger, and none keeps it up to date.
+    """Put the host's counts in the mirror, unless the device is ahead and already has newer ones."""
+    reserve(counts, size + size // WORD * sizeof(Norm))  # A count has at most one task, and so one norm.
+    if not decides:  # No kernel then reads or updates the step counters, so they are left out.
         put(counts, sizeof(StepCounters), work.counters + sizeof(StepCounters), size - sizeof(StepCounters))
         return
     forget(counts)
@@ -231,7 +235,7 @@ def _measure(context: BackendContext, work: Work, result: int, norms: int, decid
 
 @routine
 def _fill_constants(context: BackendContext, work: Work, decision: int, counting: bool, sums: int) -> None:
-    """`verdict`: the ledger's address if the step is decided on the device, and else 0."""
+    """Launch the fill kernel. `decision` is the step counters' address if the device decides, or else 0."""
     places, given = context.places, _ForFill()
     given.tasks, given.task_count, given.options = places.tasks, work.task_count, places.options
     given.rows, given.counters_row = places.constants, context.counts.address
@@ -270,7 +274,7 @@ def _reduce(context: BackendContext, work: Work, decision: int) -> None:
 
 @routine
 def _count(counts: Block, work: Work) -> None:
-    """On the host, what the device has been told to count for itself."""
+    """Count the step on the host and in the mirror, as the fill kernel does on the device."""
     count_step(work)
     mirrored = cast(Pointer[float], counts.mirror + sizeof(StepCounters))
     for number in range(work.task_count):
@@ -279,6 +283,7 @@ def _count(counts: Block, work: Work) -> None:
 
 @routine
 def _await_reply(context: BackendContext, work: Work, kind: int, size: int) -> None:
+    """Wait for the results of a MEASURE or a REDUCE, and copy them out of the staging buffer."""
     submission, total = context.submission, context.total
     staging = submission.staging[0]
     submission.status = look_at(submission.queue, staging.event, True)
@@ -289,16 +294,17 @@ def _await_reply(context: BackendContext, work: Work, kind: int, size: int) -> N
         norms = cast(Pointer[Norm], staging.address + _ROW_OF_SUMS)
         if work.norms:
             for number in range(work.task_count):
-                work.norms[number].value += norms[number].value  # Those of other devices' jobs are 0 here.
+                work.norms[number].value += norms[number].value  # Other devices' tasks have a norm of 0 here.
     staging.is_lent = False
 
 
 @routine
 def run(context: BackendContext, work: Work, kind: int, count_bytes: int, is_ahead: bool) -> int:
-    """One pass, or the WHOLE_STEP. Returns the driver's status.
+    """Queue one pass or the WHOLE_STEP, and return the driver's status.
 
-    A MEASURE or a SURVEY waits for its results. A guarded step leaves its counts and norms on their way to
-    the turn's staging. `is_ahead`: whether the device has such counts that the host has yet to read.
+    A MEASURE or a REDUCE waits for its results. A guarded step returns while its counts and norms are on
+    their way to the submission's staging buffer. `is_ahead` says that the device has such counts, which the
+    host has yet to read.
     """
     submission, counts, places, passes = (
         context.submission,

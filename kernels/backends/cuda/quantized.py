@@ -24,7 +24,7 @@ from .compiler import BLOCK, Capability, compile_ptx
 from .loop import INT, PASS, counters_at, own_chunk, own_work_item, range_walker, task_addresses, task_at
 
 _WARP, _CODES = 32, blockwise.BLOCK
-_BUTTERFLY = 3  # the mode of a shuffle in which lanes swap with those a given bit away
+_BUTTERFLY = 3  # the shuffle mode in which lanes swap with those whose index differs in a given bit
 
 
 def _highest_in_warp(b: Builder, value: Value) -> Value:
@@ -40,7 +40,8 @@ def _build(variant: Variant, strided: bool) -> Any:
     update, dtypes, coded = Update(variant), variant.dtypes, variant.quantized_operands
     formats = {operand: blockwise.BY_NAME[dtypes[operand]] for operand in coded}
     where, numbers = types.UniTuple(INT, len(dtypes)), types.UniTuple(types.int32, len(coded))
-    carry_type = types.Tuple((update.constants_type, numbers))  # The numbers are tops, and then offsets.
+    # The numbers are each quantized operand's greatest magnitude in the first walk, and then its offset.
+    carry_type = types.Tuple((update.constants_type, numbers))
 
     def visitor(stores: bool, lanes: int) -> Compiled:
         @emits(carry_type, where, INT, INT, carry_type)
@@ -106,7 +107,7 @@ def _build(variant: Variant, strided: bool) -> Any:
                 find_tops(addresses, work_item.geometry, first, length, lane, (fixed, no_tops))[1]
             )
             store(addresses, work_item.geometry, first, length, lane, (fixed, offsets))
-            cuda.syncwarp()  # Until here, the old offsets were in use.
+            cuda.syncwarp()  # Every lane must be done with the old offsets before they are overwritten.
             if length and not lane:
                 store_headers(addresses, first, offsets)
             start, left = start + BLOCK // _WARP * _CODES, left - BLOCK // _WARP * _CODES

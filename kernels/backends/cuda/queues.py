@@ -1,7 +1,7 @@
 """Routines that put work on a GPU's streams, in order.
 
-All work is queued in a turn, from `begin` to `finish`. A turn runs no Python, so no signal handler or
-finalizer can cut into one. It gives up the GIL, since a launch may have to wait for room in the stream.
+All work is queued in a submission, from `begin` to `finish`. A submission runs no Python, so no signal
+handler or finalizer can interrupt it. It releases the GIL, since a launch may wait for room in the stream.
 """
 
 import ctypes
@@ -25,17 +25,17 @@ from ...native.capi import (
 )
 from .compiler import BLOCK
 
-# The driver's numbers.
+# These values come from the CUDA driver API.
 OUT_OF_MEMORY, NOT_READY, CAPTURE_UNSUPPORTED = 2, 600, 900
 _RELAXED_CAPTURE, _WITHOUT_TIMING = 2, 2
-_LOW_HALF = 0xFFFFFFFF
+_LOW_HALF = 0xFFFFFFFF  # The driver returns 32 bits, but `call_address` reads 64.
 
 _SMALLEST_STAGING_BITS, _MOST_ARGUMENTS = 8, 16
 
 
 @record
 class Driver(Record):
-    """The addresses of its functions."""
+    """The addresses of the CUDA driver's functions."""
 
     cuCtxPopCurrent: int
     cuCtxPushCurrent: int
@@ -57,40 +57,42 @@ class Driver(Record):
 
 @record
 class Staging(Record):
-    """Pinned host memory, without which a copy may make the host wait. It is reused and never freed."""
+    """A buffer of pinned host memory, without which a copy may block the host. It is reused, never freed."""
 
     address: int
-    event: int  # the end of the last turn that had it
-    is_lent: int  # while a reply in it is unread
-    next: int  # in its ring
+    event: int  # the event at the end of the last submission that used it
+    is_lent: int  # true while it holds an unread reply from the GPU
+    next: int  # the next buffer in the ring of those of its size
 
 
 @record
 class Queue(Record):
-    """One GPU's."""
+    """The state that orders all our submissions on one GPU."""
 
     context: int
     lock: int
     last_stream: int
-    finished: int  # the event at the end of the last turn
-    own_event: int  # for a turn without a staging
-    handover: int  # an event
-    rings: Annotated[Pointer[int], 64]  # by the bits of their size: the staging that was taken last, or 0
+    finished: int  # the event at the end of the last submission
+    own_event: int  # the event for a submission without a staging buffer
+    handover: int  # the event that makes a submission wait for a producer's stream
+    rings: Annotated[Pointer[int], 64]  # by log2 of the size: the staging buffer taken last, or 0
 
 
 @record
 class Submission(Record):
+    """The state of the work that is queued on one stream between `begin` and `finish`."""
+
     queue: Pointer[Queue]
     stream: int
-    producers: Pointer[int]  # other streams, whose work so far it follows and whose later work it precedes
+    producers: Pointer[int]  # other streams: it runs after their earlier work and before their later work
     producer_count: int
 
-    status: int  # the driver's first error. No work is queued after one.
+    status: int  # the driver's first error, after which no work is queued
     has_begun: int
-    staging: Pointer[Staging]  # a reply, and then what is sent
-    staged: int  # bytes
-    thread: int
-    capture_mode: Out  # that the thread had
+    staging: Pointer[Staging]  # room for the GPU's reply, followed by the bytes to send
+    staged: int  # the bytes of the staging buffer in use
+    thread: int  # Python's thread state, while the GIL is released
+    capture_mode: Out  # the thread's own mode, to restore
 
 
 @record
@@ -114,19 +116,20 @@ def find_driver() -> None:
 
 @inlined
 def copy(target: int, source: int, size: int) -> None:
-    """On the host."""
+    """Copy `size` bytes of host memory."""
     call_address(DRIVER.memmove, target, source, size)
 
 
 @inlined
 def _note(submission: Submission, result: int) -> None:
+    """Record a driver call's result as the submission's status, unless an error is already recorded."""
     if not submission.status:
         submission.status = result & _LOW_HALF
 
 
 @routine
 def _enter(submission: Submission) -> bool:
-    """The context, and a relaxed capture mode, in which allocating and polling ruin no one's capture."""
+    """Make the context current in relaxed capture mode, where allocating and polling ruin no capture."""
     _note(submission, call_address(DRIVER.cuCtxPushCurrent, submission.queue[0].context))
     submission.capture_mode.int32[0] = _RELAXED_CAPTURE
     if not submission.status:
@@ -157,7 +160,7 @@ def _refuse_capture(submission: Submission, stream: int) -> None:
 
 @routine
 def _add_staging(submission: Submission, bits: int) -> int:
-    """To its ring, as the newest."""
+    """Add a staging buffer of `2**bits` bytes to its ring as the newest, and return its address or 0."""
     staging, out = cast(Staging, PyMem_RawMalloc(sizeof(Staging))), Out()
     if not staging:
         _note(submission, OUT_OF_MEMORY)
@@ -179,7 +182,7 @@ def _add_staging(submission: Submission, bits: int) -> int:
 
 @routine
 def _take_staging(submission: Submission, size: int) -> None:
-    """The oldest of this size if its work is over, or else a new one."""
+    """Give the submission the oldest staging buffer of this size if its work is over, or else a new one."""
     bits, rings, found = _SMALLEST_STAGING_BITS, submission.queue[0].rings, 0
     while 1 << bits < size:
         bits += 1
@@ -198,8 +201,10 @@ def _take_staging(submission: Submission, size: int) -> None:
 
 @routine
 def begin(submission: Submission, reply_size: int, size_to_send: int) -> None:
-    """The turn follows all our earlier work on this GPU, whatever the stream. That is what makes it safe
-    to overwrite a table, or to reuse its memory, without waiting."""
+    """Start a submission, which runs after all our earlier work on this GPU, whatever the stream.
+
+    That order makes it safe to overwrite a table, or to reuse its memory, without waiting.
+    """
     queue, stream = submission.queue[0], submission.stream
     submission.thread, submission.staged, submission.staging = (
         PyEval_SaveThread(),
@@ -218,7 +223,7 @@ def begin(submission: Submission, reply_size: int, size_to_send: int) -> None:
     if submission.status:
         _leave(submission)
         return
-    # Any other handle may have passed to a new stream, or mean one for each thread.
+    # Only the default stream can skip the wait: any other handle may be reused, or differ by thread.
     if not stream == queue.last_stream == DEFAULT_STREAM:
         _note(submission, call_address(DRIVER.cuStreamWaitEvent, stream, queue.finished, 0))
     for number in range(submission.producer_count):
@@ -229,12 +234,15 @@ def begin(submission: Submission, reply_size: int, size_to_send: int) -> None:
 
 @routine
 def finish(submission: Submission) -> None:
+    """End a submission: record its event, make the producers wait for it, and take back the GIL."""
     queue = submission.queue[0]
     if submission.has_begun:
         event = submission.staging[0].event if submission.staging else queue.own_event
         result = call_address(DRIVER.cuEventRecord, event, submission.stream) & _LOW_HALF
         _note(submission, result)
-        if result:  # As on another GPU's stream, which takes copies. No later turn could wait for those.
+        # Recording fails on another GPU's stream, which still accepts copies. No later submission could wait
+        # for those, so wait for them here.
+        if result:
             call_address(DRIVER.cuStreamSynchronize, submission.stream)
         else:
             queue.finished, queue.last_stream = event, submission.stream
@@ -249,6 +257,7 @@ def finish(submission: Submission) -> None:
 
 @routine
 def send(submission: Submission, target: int, source: int, size: int) -> None:
+    """Queue an upload through the staging buffer, so that `source` may change as soon as this returns."""
     if size and not submission.status:
         pinned = submission.staging[0].address + submission.staged
         submission.staged += size
@@ -258,7 +267,7 @@ def send(submission: Submission, target: int, source: int, size: int) -> None:
 
 @routine
 def fetch_reply(submission: Submission, source: int, size: int) -> None:
-    """To the start of the staging, which is lent to the caller."""
+    """Queue a download to the start of the staging buffer, which stays lent until the caller has read it."""
     if size and not submission.status:
         staging = submission.staging[0]
         staging.is_lent = True
@@ -270,7 +279,7 @@ def fetch_reply(submission: Submission, source: int, size: int) -> None:
 
 @routine
 def launch_kernel(submission: Submission, kernel: int, blocks: int, arguments: Record, size: int) -> None:
-    """The kernel's arguments are a record's cells."""
+    """Queue a kernel whose arguments are the words of the record `arguments`, which has `size` bytes."""
     addresses = _ArgumentAddresses().words
     for number in range(size // WORD):
         addresses[number] = cast(int, arguments) + number * WORD
@@ -281,7 +290,7 @@ def launch_kernel(submission: Submission, kernel: int, blocks: int, arguments: R
         _note(submission, result)
 
 
-# The rest are whole operations, which return the driver's status.
+# The entry points below are complete operations, and return the driver's status.
 
 
 @inlined
@@ -308,7 +317,7 @@ def open_queue(queue: Pointer[Queue]) -> int:
 
 @routine
 def look_at(queue: Pointer[Queue], event: int, waits: int) -> int:
-    """NOT_READY if it has yet to happen."""
+    """Poll an event, or wait for it if `waits` is set. Return NOT_READY if it has yet to happen."""
     submission, thread = Submission(), PyEval_SaveThread()
     _on_default_stream(submission, queue)
     if _enter(submission):
@@ -320,7 +329,7 @@ def look_at(queue: Pointer[Queue], event: int, waits: int) -> int:
 
 @routine
 def write(queue: Pointer[Queue], target: int, source: int, size: int, waits: int) -> int:
-    """Zeros if there is no source. One that `waits` needs no staging, and so may be of any size."""
+    """Upload `size` bytes, or zeros if `source` is 0. If it `waits`, it is not staged and may be any size."""
     submission = Submission()
     _on_default_stream(submission, queue)
     begin(submission, 0, size if source and not waits else 0)

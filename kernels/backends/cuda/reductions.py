@@ -1,4 +1,4 @@
-"""The GPU's kernels for an algorithm that takes sums. No atomics, so the bits never vary."""
+"""The GPU's kernels for an algorithm that takes sums. They use no atomics, so the bits never vary."""
 
 import math
 from functools import cache
@@ -21,7 +21,7 @@ from .compiler import BLOCK, Capability, compile_ptx
 from .loop import INT, PASS, block_total, counters_at, grand_total, own_work_item, task_at
 from .strided import advancer, geometry_words
 
-# A reduction's cells. A geometry of the other axes follows.
+# These index the words that describe an `AxisMean`. The geometry of the other axes follows them.
 _COUNT, _LENGTH, _TEAM_BITS, _IS_ALONG, _OPERANDS = range(5)
 _STEPS = _OPERANDS + MEAN_OPERANDS
 _GEOMETRY = _STEPS + MEAN_OPERANDS
@@ -30,7 +30,7 @@ _BLOCK_BITS = BLOCK.bit_length() - 1
 
 @cache
 def reduce_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
-    """Writes each piece's sums to a row of its own. Its last argument is those rows."""
+    """Compile the reduction kernel, which writes each chunk's sums to its own row of `chunks`."""
 
     def build() -> Any:
         update, triple = Update(variant), types.UniTuple(types.float64, SUMS)
@@ -88,12 +88,16 @@ def _add_chunks(chunks: int, first_chunks: int, tasks: int, sums: int) -> None:
 
 @cache
 def add_chunks_ptx(capability: Capability) -> str:
-    """A block for each job."""
+    """Compile the kernel that adds up the sums of each task's chunks, with one block for each task."""
     return compile_ptx(lambda: _add_chunks, (INT,) * 4, capability, "add_chunks", blocks=1)
 
 
 def axis_mean_words(axis_mean: AxisMean) -> tuple[list[int], int]:
-    """And the blocks to launch. A team of threads takes each mean, and neighbours read side by side."""
+    """Return the words that describe `axis_mean` to the kernel, and the number of blocks to launch.
+
+    A team of threads takes each mean. Teams are laid out so that neighbouring threads read neighbouring
+    memory.
+    """
     count, is_along = math.prod(axis_mean.shape), axis_mean.steps[1] == axis_mean.itemsizes[1]
     team_bits = min((axis_mean.length // 16).bit_length(), _BLOCK_BITS if is_along else _BLOCK_BITS - 3)
     geometry = geometry_words(Geometry(axis_mean.shape, axis_mean.strides, (0,) * MEAN_OPERANDS, False))

@@ -1,4 +1,4 @@
-"""Finding an element of a tensor that is not flat, with no division: a GPU has no instruction for one."""
+"""Finds an element of a tensor that is not flat. It avoids division, for which a GPU has no instruction."""
 
 from llvmlite import ir
 from numba import types
@@ -8,14 +8,14 @@ from ...common.records import WORD
 from ...common.work import IN_BLOCKS, Geometry
 from ...compiler.intrinsics import I64, Builder, Compiled, Context, Value, emits, scalar_loop, word
 
-_SIZE, _RECIPROCAL, _STRIDES = range(3)  # An axis's cells.
+_SIZE, _RECIPROCAL, _STRIDES = range(3)  # the words that describe one axis
 
 
 def geometry_words(geometry: Geometry) -> list[int]:
-    """The number of axes, and then each one's cells, from the innermost."""
+    """Return a geometry as kernels read it: the number of axes, then each axis's words, innermost first."""
     axes = [axis for axis in reversed(range(len(geometry.shape))) if geometry.shape[axis] > 1] or [0]
     words = [len(axes)]
-    # 8-bit state is found from its start and the position.
+    # Quantized state gets strides of 0, since it is found from its start and the element's position.
     pairs = [
         (own, not flags & IN_BLOCKS) for own, flags in zip(geometry.strides, geometry.flags, strict=True)
     ]
@@ -26,7 +26,7 @@ def geometry_words(geometry: Geometry) -> list[int]:
 
 
 def _divide(b: Builder, number: Value, size: Value, reciprocal: Value) -> tuple[Value, Value]:
-    """The quotient and the remainder. The product falls short by one at most."""
+    """Return the quotient and the remainder. Multiplying by the reciprocal falls short by one at most."""
     guess = b.asm(
         ir.FunctionType(I64, [I64, I64]), "mul.hi.u64 $0, $1, $2;", "=l,l,l", [number, reciprocal], False
     )
@@ -36,7 +36,7 @@ def _divide(b: Builder, number: Value, size: Value, reciprocal: Value) -> tuple[
 
 
 def advancer(count: int) -> Compiled:
-    """`advance(addresses, geometry, position)`: from each of `count` operands' start to that element."""
+    """Return `advance(addresses, geometry, position)`, which moves `count` addresses to that element."""
     addresses_type = types.UniTuple(types.int64, count)
 
     @emits(addresses_type, addresses_type, types.int64, types.int64)
