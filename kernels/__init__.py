@@ -15,10 +15,10 @@ from .definition import Slot as Slot
 from .functions import *  # noqa: F403
 from .sums import Sums as Sums
 
-Slot.__module__ = Sums.__module__ = __name__  # Pickles then name no internal module.
+Slot.__module__ = Sums.__module__ = __name__  # This keeps internal module names out of pickles.
 pickled_names.register()
 
-if not TYPE_CHECKING:  # A type checker cannot read such a list, and follows the imports instead.
+if not TYPE_CHECKING:  # A type checker cannot read a computed list, and follows the imports instead.
     __all__ = [
         "Slot",
         "Sums",

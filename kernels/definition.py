@@ -1,4 +1,4 @@
-"""What an algorithm is: options, state slots, coefficients and a rule."""
+"""The definition of an algorithm: its options, state slots, coefficients and update rule."""
 
 import collections
 import contextlib
@@ -35,16 +35,16 @@ class Progress(NamedTuple):
     carried: tuple[float, ...] = ()
     sums: tuple[float, ...] = ()
     size: float = 0.0  # of the whole tensor, once the sums are taken
-    # With `over_all`, each carried number over all tensors, idle ones too: its sum, with this step's values,
-    # and its greatest before this step, or NaN.
+    # With `over_all`, these reduce each carried number over all tensors, even those without a gradient.
+    # `totals` is the sum, using this step's values. `peaks` is the maximum before this step, or NaN.
     totals: tuple[float, ...] = ()
     peaks: tuple[float, ...] = ()
-    weight_decay: float = 0.0  # the decoupled one, if the rule `decays` for itself
+    weight_decay: float = 0.0  # the decoupled decay, for a rule that applies it itself (`decays=True`)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slot:
-    """What is special about one state array.
+    """The properties of one state array.
 
     when: the option that must be true or non-zero for the slot to exist. Without the slot, the rule
         reads 0 and what it returns for the slot is dropped, so no memory moves.
@@ -65,46 +65,49 @@ class Slot:
 
 
 class Magnitude(Slot):
-    """A divisor that is never negative, though it is no square."""
+    """A slot that holds a non-negative divisor that is not a square, such as Adamax's `exp_inf`."""
 
 
 class Subtracted(Slot):
-    """Its square is taken from another slot, and the difference is a divisor."""
+    """A slot whose square is subtracted from another slot to give a divisor, as in centered RMSprop."""
 
 
 class Maximum(Slot):
-    """An optional running maximum. Absent, it reads NaN, so that comparing with it compiles to nothing."""
+    """An optional running maximum. If absent it reads NaN, so comparisons with it compile to nothing."""
 
 
 class Average(Slot):
-    """The evaluation weights. The rule returns not its value, but how far it moves towards the new weight."""
+    """A slot that holds a running average of the weights, which is used for evaluation.
+
+    The rule returns a gain for it instead of a value: the fraction by which it moves towards the new weight.
+    """
 
 
 class Anchor(Slot):
-    """The evaluation weights are `param + pull * (slot - param)`, with the `pull` that the tensor carries."""
+    """A slot that gives the evaluation weights, `param + pull * (slot - param)`, with a carried `pull`."""
 
 
 class Unfactored(Slot):
-    """Stands in for the margins of a tensor that has fewer than two axes. Absent, it reads NaN."""
+    """The unfactored second moment of a tensor that has fewer than two axes. If absent it reads NaN."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FactoredMoment(Slot):
-    """Has one element along `axis`. Only the means write it."""
+    """A second moment that is averaged along `axis`, where its size is 1. Only the MEANS pass writes it."""
 
     axis: int
 
 
 class Exact(Slot):
-    """Keeps subnormal and infinite values as they come."""
+    """A slot that stores subnormal and infinite values unchanged."""
 
 
 class Tally(Exact):
-    """A pass's only result: an algorithm that has one leaves the parameter alone."""
+    """A slot that is the only result of its algorithm, which leaves the parameter unchanged."""
 
 
 class Algorithm:
-    """One algorithm, in the form that plans and optimizers use. `kernels.algorithm` makes these."""
+    """One algorithm, as dispatchers and optimizers use it. `kernels.algorithm` creates these."""
 
     def __init__(
         self,
@@ -120,9 +123,10 @@ class Algorithm:
         decays: bool = False,
         choices: Mapping[str, tuple[str, ...]] | None = None,
     ) -> None:
-        """`is_signed`: its options may be negative, apart from `lr` and `betas`.
+        """Build the algorithm. `kernels.algorithm` describes most of the arguments.
 
-        `choices`: the words that an option may be. It reaches the coefficients as its place among them.
+        is_signed: its options may be negative, apart from `lr` and `betas`.
+        choices: the strings that each such option may be. The coefficients receive the chosen one's index.
         """
         self.name, self.slots, self.check, self.is_signed = name, dict(slots), check, is_signed
         self.carries, self.sums, self.decays, self.choices = carries, sums, decays, choices or {}
@@ -133,7 +137,7 @@ class Algorithm:
             1.0, 1.0, True, unknown, (one,) * (sums.count if sums else 0), one, overall, overall
         )
         self._functions: dict[str, Snapshot] = {}
-        self.defaults = {"lr": defaults["lr"], **defaults}  # Tables keep the learning rate first.
+        self.defaults = {"lr": defaults["lr"], **defaults}  # Option rows expect `lr` before the others.
         for slot in slots.values():
             if slot.when:
                 self.defaults.setdefault(slot.when, False)
@@ -141,16 +145,16 @@ class Algorithm:
                 self.defaults.setdefault(slot.initial, 0.0)
         self.features = hyperparams.features_beside({*self.defaults, *slots})
         self.checks = {name: self._check_for(name, default) for name, default in self.defaults.items()}
-        # These two kinds of slot mark the passes in algorithms/bookkeeping.py, which are no optimizers.
+        # These two kinds of slot mark the rules in algorithms/bookkeeping.py, which are not optimizers.
         self.is_exact = any(isinstance(slot, Exact) for slot in slots.values())
         self.keeps_param = any(isinstance(slot, Tally) for slot in slots.values())
         self.scales_gradient = (
             self.keeps_param or not self.is_exact
-        )  # Even a product with 1 changes some bits.
+        )  # Even multiplying by 1 can change some bits.
         self.options_type: Any = collections.namedtuple("Options", list(self.defaults))  # type: ignore[misc]
         self._coefficients, self._rule = coefficients, rule
 
-    # Taken at first use, by when any helper further down the user's file exists.
+    # Snapshots are taken at first use, so that helpers defined further down the user's file exist by then.
     @lazy
     def coefficients(self) -> Snapshot:
         return self._snapshot(self._coefficients)
@@ -160,14 +164,14 @@ class Algorithm:
         return self._snapshot(self._rule)
 
     def function_of(self, name: str) -> Snapshot:
-        """One of those that its sums have."""
+        """Return a snapshot of the function `name` of the algorithm's `Sums`, such as "terms"."""
         if name not in self._functions:
             self._functions[name] = self._snapshot(getattr(self.sums, name))
         return self._functions[name]
 
     @lazy
     def elementwise(self) -> list[Snapshot]:
-        """Every function that goes into a loop."""
+        """Return every function that is compiled into a loop over elements."""
         return [
             self.rule,
             *(self.function_of(n) for n in ("terms", "fold", "derive") if hasattr(self.sums, n)),
@@ -187,7 +191,7 @@ class Algorithm:
 
     @lazy
     def sample_options(self) -> Options:
-        """Options of the right kinds, in NumPy scalars so that arithmetic on them cannot raise."""
+        """Return options of the right types, as NumPy scalars so that arithmetic on them cannot raise."""
 
         def sample(default: Any) -> Any:
             if isinstance(default, tuple):
@@ -200,12 +204,12 @@ class Algorithm:
         return self.options_type._make(map(sample, numbers))
 
     def options_from(self, values: Mapping[str, Any]) -> Options:
-        """Return the algorithm's own options, out of checked `values`, as its coefficients get them."""
+        """Return the algorithm's own options from checked `values`, as `coefficients` receives them."""
         return self.options_type._make([own.as_numbers(values[name]) for name, own in self.checks.items()])
 
     @lazy
     def sample_coefficients(self) -> tuple[float, ...]:
-        """Tells how many coefficients there are, and their names, without compiling anything."""
+        """Return coefficients for step 1, which reveal their number and names without compiling anything."""
         required = [name for name, default in self.defaults.items() if default is REQUIRED]
         for guess in (1, 0.5, 2):  # An option without a default may be a fraction, or a count.
             chosen = self.sample_options._replace(**dict.fromkeys(required, np.float64(guess)))
@@ -226,7 +230,7 @@ class Algorithm:
         return sample
 
     def _check_for(self, option: str, default: Any) -> checks.Check:
-        """An option's default tells its kind. It may be None or infinite only where the default is."""
+        """Infer an option's check from its default. None or infinity is allowed only where the default is."""
         if type(default) is bool:
             return checks.flag
         if option in self.choices:
@@ -251,7 +255,7 @@ class Algorithm:
         return members[0]
 
     def checked_carried(self, value: Any, shape: tuple[int, ...], is_needed: bool) -> Any:
-        """Check the array in which a kernel function keeps what each tensor carries."""
+        """Check and return a kernel function's `carried=` array, which holds per-tensor scalar state."""
         if value is None and not is_needed:
             return None
         is_array = isinstance(value, np.ndarray) and value.flags.writeable
@@ -266,7 +270,7 @@ class Algorithm:
         return tuple(name for name, slot in self.slots.items() if not slot.when or getattr(chosen, slot.when))
 
     def shape_of(self, slot: str, param: tuple[int, ...]) -> tuple[int, ...] | None:
-        """None if a tensor of this rank does not have the slot."""
+        """Return the slot's shape for a parameter shape, or None if a tensor of that rank lacks the slot."""
         own = self.slots.get(slot)
         if isinstance(own, FactoredMoment) and len(param) >= 2:
             return tuple(1 if axis == len(param) + own.axis else size for axis, size in enumerate(param))
@@ -277,13 +281,13 @@ class Algorithm:
         )
 
     def dtype_of(self, slot: str, param: str, size: int, wanted: str | None) -> str:
-        """Of new state, for a parameter of that dtype and size."""
+        """Return a new slot's dtype, given the parameter's dtype and size and the `wanted` state dtype."""
         if slot in self.wide_slots or (format_of(wanted) and (size < FEWEST_ELEMENTS or param in PARTS)):
             return state_type(param)
         return slot_dtype(state_type(param, wanted), self.slots[slot].is_signed)
 
     def check_quantized(self, slots: Collection[str], state_dtype: str | None) -> None:
-        """Refuse slots that would not learn if `state_dtype` is a block format."""
+        """Raise if `state_dtype` is a quantized format in which one of `slots` would break training."""
         if not (own := format_of(state_dtype)):
             return
         for name in slots:
@@ -299,9 +303,9 @@ class Algorithm:
                 )
 
     def _ignores_sign(self, slot: str) -> bool:
-        """Whether a gradient and its negative leave the same positive value there."""
+        """Return whether gradients of 1 and -1 leave the same positive value in the slot."""
         zeros, place = (np.float64(0),) * (len(self.slots) + self.derives), [*self.slots].index(slot)
-        with contextlib.suppress(Exception), np.errstate(all="ignore"):  # Its rule may run only compiled.
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):  # Some rules run only compiled.
             one, other = (
                 self._rule(np.float64(0), np.float64(grad), zeros, self.sample_coefficients)[1][place]
                 for grad in (1, -1)
@@ -311,12 +315,12 @@ class Algorithm:
 
     @lazy
     def wide_slots(self) -> frozenset[str]:
-        """With the average of the weights."""
+        """Return the names of the slots that are kept in the compute dtype, including `ema`."""
         return (self.features & {"ema"}).union(name for name, slot in self.slots.items() if slot.wide)
 
     @lazy
     def evaluation_slots(self) -> dict[str, bool]:
-        """The slots that can give the weights to evaluate with, best first, and whether each is an Anchor."""
+        """Map each slot that can give evaluation weights, best first, to whether it is an Anchor."""
         own = {
             name: isinstance(slot, Anchor)
             for name, slot in self.slots.items()
@@ -326,6 +330,7 @@ class Algorithm:
 
     @lazy
     def slots_by_rank(self) -> frozenset[str]:
+        """Return the names of the slots whose presence depends on the tensor's number of axes."""
         return frozenset(
             name for name, slot in self.slots.items() if isinstance(slot, FactoredMoment | Unfactored)
         )

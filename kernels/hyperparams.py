@@ -29,13 +29,13 @@ class Flags(NamedTuple):
 
 
 class Scope(enum.Flag):
-    """Where an option can be given, and how."""
+    """The places where an option can be given, and how it behaves there."""
 
-    KERNEL = enum.auto()  # to a kernel function
-    JIT = enum.auto()  # to one inside @njit
-    SCALAR = enum.auto()  # to the coefficients of `kernels.scalar`
+    KERNEL = enum.auto()  # A kernel function takes it.
+    JIT = enum.auto()  # A kernel function takes it inside @njit.
+    SCALAR = enum.auto()  # The `coefficients` function from `kernels.scalar` takes it.
     CLASS = enum.auto()
-    GROUP = enum.auto()  # to one of a class's groups
+    GROUP = enum.auto()  # A parameter group of an optimizer class takes it.
     SCHEDULE = enum.auto()  # A class takes a function of the step in place of a value.
     FIXED = enum.auto()  # It cannot be assigned once the optimizer is made.
     WHOLE = enum.auto()  # It belongs to a Partition, and its parts may not have it.
@@ -53,12 +53,12 @@ class Hyperparam(NamedTuple):
     check: Check
     scope: Scope
     flag: str | None = None  # the field of Flags that is on while the option is neither None nor 0
-    unless: str | None = None  # a True or False option that keeps that flag off
-    buffer: str | None = None  # the array that comes with it
-    # A user's algorithm may have had an option or a slot of this name first. It keeps that, and lacks ours.
-    # Every new option needs this.
+    unless: str | None = None  # a boolean option that keeps that flag off while it is true
+    buffer: str | None = None  # the name of the array that the option needs, such as "residual"
+    # If true, an algorithm with its own option or slot of this name keeps it and goes without this option.
+    # Every new option must set this, or it could break users' existing algorithms.
     yields: bool = False
-    in_classes: Mapping[str, Any] = {}  # its `name` or `default` there, where they differ
+    in_classes: Mapping[str, Any] = {}  # its `name` or `default` in the optimizer classes, if different
 
     def for_classes(self) -> "Hyperparam":
         return self._replace(**self.in_classes)
@@ -116,7 +116,7 @@ FEATURES = frozenset(option.for_classes().name for option in TABLE if option.yie
 
 
 def features_beside(taken: Collection[str]) -> frozenset[str]:
-    """Return the features of an algorithm whose own options and slots have the names in `taken`."""
+    """Return the optional common options whose names do not clash with an algorithm's own, in `taken`."""
     return frozenset(
         option.for_classes().name
         for option in TABLE
@@ -144,7 +144,7 @@ def keywords(scope: Scope, features: Collection[str] = FEATURES) -> dict[str, An
 
 
 def flags_for(values: Mapping[str, Any]) -> Flags:
-    """Return the flags that these common options need. One that is a schedule counts as on."""
+    """Return the flags that these common options need. An option given as a schedule counts as on."""
     flags = {}
     for option in TABLE:
         if option.flag:

@@ -1,4 +1,4 @@
-"""All that `optim` uses of `kernels`. It is internal, and `optim` imports no other module of this package."""
+"""Everything that `optim` uses from `kernels`. This is internal, and the only module here that it imports."""
 
 from . import algorithms, definition, functions, hyperparams
 from .api import declare, threads

@@ -1,6 +1,6 @@
 """The names under which pickles find our classes, wherever those are defined.
 
-A public class is pickled under its public name. One that has none sets its `__module__` to this module, so
+A public class is pickled under its public name. Any other class sets its `__module__` to this module, so
 moving it takes only an edit of `_HOMES`.
 """
 
@@ -17,7 +17,7 @@ _HOMES = {
     "StepResult": "common.result",
     "Sums": "sums",
 }
-# What released pickles have in place of those modules and names.
+# Pickles written by released versions refer to these module and class names instead.
 _RELEASED_MODULES = (
     "codegen.definition",
     "codegen.sums",
@@ -41,7 +41,7 @@ def __getattr__(name: str) -> Any:
 
 
 def register() -> None:
-    """Add a stand-in for each released module that does not exist."""
+    """Register a stand-in for each of `_RELEASED_MODULES`, so that pickles that name them still load."""
     for name in _RELEASED_MODULES:
         stand_in = types.ModuleType(f"{__package__}.{name}")
         vars(stand_in).update(__getattr__=__getattr__)

@@ -1,4 +1,4 @@
-"""How an algorithm looks at more than one element: sums that a pass takes before the update."""
+"""Sums over whole tensors, which a reduction pass computes for an algorithm before the update."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,8 +11,8 @@ from .common.work import MAX_SUMS
 class Sums:
     """Sums over each tensor, in float64, which reach the coefficients as `progress.sums`.
 
-    terms: `(param, grad, state, coefficients)` to a tuple of `count` numbers, for one element. It sees the
-        old state, the weight before any decoupled decay, and coefficients that were made from sums of 0.
+    terms: maps one element's `(param, grad, state, coefficients)` to a tuple of `count` numbers. It sees the
+        old state, the weight before any decoupled decay, and coefficients computed with sums of 0.
     squared: add up the terms' squares, which then cannot overflow in float32.
     over_all: the coefficients also need `progress.totals` or `progress.peaks`.
     """
@@ -27,15 +27,18 @@ class Sums:
             raise ValueError(f"Sums takes a function, and a count from 1 to {MAX_SUMS}")
 
 
-# The rule and the terms of the two below get one more state value, which is derived in each step, not kept.
+# With the two classes below, the rule and the terms get one extra state value, the derived value. It is
+# computed afresh in each step and is not saved.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Factored(Sums):
-    """First the `Margin` slots take in the mean squares of the gradient's rows and columns.
+    """Sums for an algorithm with factored second moments, such as Adafactor.
 
-    fold: `(old, mean_square, coefficients)` to a margin's new value.
-    derive: `(mean, coefficients)` to the derived value, from the mean of one matrix's row margin.
+    Before the sums, the `FactoredMoment` slots absorb the mean squares of the gradient's rows and columns.
+
+    fold: maps `(old, mean_square, coefficients)` to a factored moment's new value.
+    derive: maps `(mean, coefficients)` to the derived value. `mean` is the mean of one matrix's row moment.
     """
 
     fold: Callable[..., Any]
@@ -44,9 +47,12 @@ class Factored(Sums):
 
 @dataclass(frozen=True, kw_only=True)
 class Transformed(Sums):
-    """The first terms make up a matrix, which Python turns into the derived values. CPU only.
+    """Sums for an algorithm that transforms whole matrices, such as Muon. They work on the CPU only.
 
-    transform: `(matrix, spare, sums, options)`, in place. `spare` has `spare_size(*matrix.shape)` elements.
+    Each element's first term is stored in a matrix, which Python then turns into the derived values.
+
+    transform: takes `(matrix, spare, sums, options)` and overwrites `matrix`. `spare` is scratch memory
+        of `spare_size(*matrix.shape)` elements.
     """
 
     transform: Callable[..., None]

@@ -16,21 +16,21 @@ from .hyperparams import Flags
 
 
 class Constants(NamedTuple):
-    """The numbers that the common options come down to in one step. Each comment gives a typical value."""
+    """The numbers that the common options reduce to in one step. Each comment gives a typical value."""
 
-    scale: Any  # multiplies the gradient: 1.0, or -1.0 to maximize
-    clip: Any  # inf
+    scale: Any  # the gradient's multiplier: 1.0, or -1.0 to maximize
+    clip: Any  # clip_value: inf
     l2: Any  # weight decay that is added to the gradient: 0.0
     keep: Any  # what decoupled decay leaves of a weight: 1 - lr * weight_decay, 0.99999
     ema_gain: Any  # 1 - ema_decay, 0.001
-    low: Any  # -inf
-    high: Any  # inf
+    low: Any  # the weights' lower bound: -inf
+    high: Any  # the weights' upper bound: inf
 
 
 def constants_for(o: Any, lr: float, factor: float, rule_decays: bool) -> tuple[Constants, float]:
-    """Return the constants, and the decoupled decay for a rule that applies it itself. Runs once a step.
+    """Return the constants, and the decoupled decay for a rule that applies it itself.
 
-    `o` has the common options by name, and `factor` unscales the gradients and clips their norm.
+    This runs once a step. `o` holds the common options; `factor` unscales the gradients and clips their norm.
     """
     scale = factor * o.grad_scale
     l2, decay = (0.0, o.weight_decay) if o.decoupled_weight_decay else (o.weight_decay, 0.0)
@@ -47,7 +47,7 @@ def effective_gradient(grad: float, param: float, c: Constants, flags: Flags, sc
     if flags.clips:  # Comparisons, unlike min and max, let NaN through.
         grad = c.clip if grad > c.clip else grad
         grad = -c.clip if grad < -c.clip else grad
-    if flags.l2 and c.l2:  # Tested, because 0 times an infinite weight is NaN.
+    if flags.l2 and c.l2:  # A zero l2 is skipped, because 0 times an infinite weight is NaN.
         grad += c.l2 * param
     return grad
 
@@ -80,16 +80,16 @@ def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, St
 
         weight = as_stored(param, rounding)  # Averages follow the weight that the model will have.
         if flags.ema:
-            # Not `d * ema + (1 - d) * weight`, whose two factors do not add up to 1 once they are rounded.
+            # The usual `d * ema + (1 - d) * weight` would drift: its rounded factors do not add up to 1.
             ema += c.ema_gain * (weight - ema)
         if has_average:
             gain = new_state[average]
             mean = state[average] + gain * (weight - state[average])
-            # Testing the gain alone would leave the slot only written, which CPUs prefetch less well.
+            # Testing only the gain would make the slot write-only, which CPUs prefetch less well.
             mean = weight if (gain == like(gain, 1)) & (mean != weight) else mean
             new_state = new_state[:average] + (mean,) + new_state[after_average:]  # noqa: RUF005
         return param, grad, new_state, ema
 
-    # Machine code from different processes meets in one linker, where equal names are merged.
+    # The name must identify the code: cached code from other processes shares a linker that merges by name.
     update.__qualname__ = f"update_{algorithm.rule.digest}_{scales}_{decays}_{has_average}_{average}"
     return jitable(update)

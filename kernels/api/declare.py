@@ -15,7 +15,7 @@ from . import njit
 from .function import Caller
 
 Buffers = Any  # one buffer, or a list of them
-Step = int | Sequence[int]  # from 1; for all tensors, or for each
+Step = int | Sequence[int]  # counted from 1: one number for all tensors, or one for each
 
 
 class Common(TypedDict, total=False):
@@ -37,7 +37,7 @@ class Common(TypedDict, total=False):
     stream: Any
 
 
-# The keywords that every kernel function has. An algorithm may take the other common ones for itself.
+# The keywords that every kernel function has. An algorithm may reuse the other common options' names.
 _RESERVED = hyperparams.keywords(hyperparams.KERNEL, features=()) | {"stream": None}
 
 
@@ -53,7 +53,7 @@ def spell_out(signature: inspect.Signature, defaults: Mapping[str, Any]) -> insp
 
 
 def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Callable[..., None]:
-    """A function that has this very signature, so that the interpreter itself binds the arguments."""
+    """Return a function with exactly this signature, so that the interpreter itself binds the arguments."""
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     header = signature.replace(
         parameters=[p.replace(default=p.empty) for p in parameters], return_annotation=signature.empty
@@ -72,7 +72,7 @@ def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Calla
 
 
 def _words_in(annotation: Any) -> list[str]:
-    """Those of a Literal."""
+    """Return the strings that a `Literal` annotation allows, including one nested in a union."""
     return [
         word for part in get_args(annotation) for word in ([part] if type(part) is str else _words_in(part))
     ]
@@ -110,15 +110,15 @@ def algorithm(
     The signature is `(param, grad, *state, *, step, lr, **options)`; the body is never run. Each option
     is a flag, a finite number, or a tuple of them. `lr` is at least 0, and `betas` are from 0 to below 1.
 
-    coefficients: `(options, progress)` to a tuple of numbers. Runs once a step, in float64.
-    rule: `(param, grad, state, coefficients)` to `(param, state)`, for one element.
-    slots: what is special about any of the state arguments.
+    coefficients: maps `(options, progress)` to a tuple of numbers. It runs once a step, in float64.
+    rule: maps one element's `(param, grad, state, coefficients)` to its new `(param, state)`.
+    slots: a `Slot` for each state argument that needs special treatment, by name.
     check: raises ValueError for options that make no sense.
-    needs_step: if the signature has `step=None`, whether these options need a step all the same.
+    needs_step: if the signature has `step=None`, returns whether the given options need a step anyway.
     defaults: other defaults for the keywords that every kernel has.
     carries: fields of the coefficients that a class keeps for each tensor, as the next `progress.carried`.
-        The kernel function keeps them in its keyword `carried`, which is optional if the signature has it so.
-    sums: what to add up over each tensor first.
+        The kernel function keeps them in its keyword `carried`, optional if the signature has `carried=None`.
+    sums: what to add up over each tensor before the update.
     decays: the rule applies decoupled weight decay itself, from `progress.weight_decay`.
     """
 

@@ -1,4 +1,4 @@
-"""The Python side of a kernel function's call: its dispatcher, and the arguments that are not plain."""
+"""The Python side of a kernel function's call: its dispatcher, and arguments that routines cannot check."""
 
 import inspect
 import math
@@ -26,7 +26,7 @@ from ..native.keep_alive import KeepAlive
 
 
 def _reserve(dispatcher: Dispatcher, counts: Counts, tensors: int) -> None:
-    """Make room for tensors that are known by their position, and that bring their own state."""
+    """Make room for tensors that are identified by position and whose state the caller passes in."""
     tables, width = dispatcher.tables, 1 + counts.carried
     known = len(tables.tensors)
     tables.reserve(tensors)
@@ -38,7 +38,7 @@ def _reserve(dispatcher: Dispatcher, counts: Counts, tensors: int) -> None:
 
 
 class Caller:
-    """One kernel function. `order` names the items of the tuple that `call` takes."""
+    """Runs the calls of one kernel function. `order` names the items of the tuple that `call` takes."""
 
     def __init__(
         self, algorithm: Algorithm, signature: inspect.Signature, needs_step: Callable[[Options], bool] | None
@@ -58,7 +58,7 @@ class Caller:
             *(["carried"] if algorithm.carries else []),
         )
         self._needs_carried = bool(algorithm.carries) and parameters["carried"].default is not None
-        self._idle: list[_CallState] = []  # A call takes one out, so threads never share one.
+        self._idle: list[_CallState] = []  # Each call pops one, so threads never share one.
 
     def call(self, given: tuple[Any, ...]) -> None:
         try:
@@ -77,7 +77,10 @@ class Caller:
 
 
 class _CallState(CallerCalls):
-    """What one thread keeps between its calls of a kernel function. No result depends on it."""
+    """The tables that calls of a kernel function reuse, one call at a time. No result depends on them.
+
+    The routines in `native/arguments.py` call its methods for whatever they cannot handle themselves.
+    """
 
     def __init__(self, caller: Caller) -> None:
         algorithm = caller.algorithm
@@ -101,7 +104,7 @@ class _CallState(CallerCalls):
         self._row = options.rows[group]
         self._call.context, self._call.python = address_of(self.context), id(self)  # type: ignore[assignment]
         self._spec = KernelSpec()
-        self._approved: dict[str, Any] = {}  # Keeps alive what `Option.approved` points to.
+        self._approved: dict[str, Any] = {}  # This keeps alive what `Option.approved` points to.
         self._checked: dict[str, Any] = {}  # the options that are not in the row
         self._absent: list[str] = []
         self._listing: dict[type, bool] = {}
@@ -114,6 +117,7 @@ class _CallState(CallerCalls):
         self._call.capacity = len(self._tables.tensors)
 
     def _describe(self, name: str) -> Option:
+        """Return the record that tells routines an option's allowed range and its place in the row."""
         check, common = self._caller.checks[name], self._caller.common.get(name)
         ranges = (Range * len(check.parts))()
         for number, part in enumerate(check.parts):
@@ -132,18 +136,21 @@ class _CallState(CallerCalls):
         )
 
     def take_option(self, number: int, value: Any) -> None:
+        """Check and store an option that the routines could not accept by themselves."""
         name = self._names[number]
         checked = self._caller.checks[name](name, value)
         if name in self._places:
             self._places[name].write(self._row, checked)
-        else:  # It chooses the kernel.
+        else:  # This option selects the kernel, so force a new kernel spec.
             self._checked[name], self._call.switches = checked, 0
-        if value is None or isinstance(value, int | str | type | np.dtype | np.generic):  # It cannot change.
+        # An immutable value needs no second check if the same object is passed again.
+        if value is None or isinstance(value, int | str | type | np.dtype | np.generic):
             self._approved[name], self._options[number].approved = value, id(value)
         else:
             self._options[number].approved = 0
 
     def take_spec(self, given: tuple[Any, ...]) -> None:
+        """Build and check the kernel spec that this call's buffers and options select."""
         caller, row, all_slots, step = self._caller, self._row, self._algorithm.slots, given[arguments.STEP]
         common = dict(zip(caller.common, given[FIRST_BUFFER + len(caller.buffers) :], strict=False))
         buffers = zip(caller.buffers, given[FIRST_BUFFER:], strict=False)
@@ -167,7 +174,7 @@ class _CallState(CallerCalls):
         for name, slot in all_slots.items():
             if (
                 slot.when and slot.when not in caller.checks
-            ):  # A variant such as AMSGrad: its buffer chooses it.
+            ):  # A mode such as AMSGrad is turned on by passing its buffer.
                 row[self._places[slot.when].first] = float(name in slots)
         self._absent = [name for name in all_slots if name not in (*slots, *self._algorithm.slots_by_rank)]
         self.check_options()
@@ -193,6 +200,7 @@ class _CallState(CallerCalls):
             raise TypeError(f"{algorithm.name} needs step= (counted from 1) with these options")
 
     def take_steps(self, step: Any) -> None:
+        """Check `step=`, and set each tensor's count to the number of steps before this one."""
         count = self.context.leaf_count
         if not (isinstance(step, Sequence) or np.ndim(step)):
             steps = [checks.count("step", step, 1)] * count
@@ -201,6 +209,7 @@ class _CallState(CallerCalls):
         self.counts.rows()[:count, 0] = np.subtract(steps, 1)
 
     def take_carried(self, given: Any, is_needed: bool) -> Any:
+        """Check `carried=`, copy it in after each tensor's count, and return it."""
         count, rows = self.context.leaf_count, self.counts.rows()
         shape = (count, self.counts.carried) if self.context.listed else (self.counts.carried,)
         given = self._algorithm.checked_carried(given, shape, is_needed)
@@ -221,9 +230,9 @@ _idle_for_norms: list[tuple[Dispatcher, Counts]] = []
 
 
 def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
-    """The L2 norm of one buffer, or of a list of them together; entries that are None are left out.
+    """Return the L2 norm of one buffer, or of a list of buffers together. Entries that are None are skipped.
 
-    No intermediate overflows, and the result is the same for any number of threads. On a GPU this waits.
+    No intermediate overflows, and the result is the same for any number of threads. On a GPU the call blocks.
     """
     spec = KernelSpec(untyped=hyperparams.BY_NAME["dtype"].check("dtype", dtype))
     try:

@@ -25,6 +25,7 @@ def register(
     signature: inspect.Signature,
     needs_step: Callable[[Options], bool] | None,
 ) -> None:
+    """Register the Numba overload that implements `kernel` inside `@njit` code."""
     inside, outside = (
         hyperparams.keywords(scope, algorithm.features) for scope in (hyperparams.JIT, hyperparams.KERNEL)
     )
@@ -53,7 +54,7 @@ def register(
 
 
 def _is_omitted(kind: Any) -> bool:
-    """Numba passes an argument that was left out either as its default or as an `Omitted`."""
+    """Return whether an argument was left out. Numba passes one either as its default or as an `Omitted`."""
     return isinstance(kind, types.Omitted) or not isinstance(kind, types.Type)
 
 
@@ -81,7 +82,7 @@ def _checked_step(
         for own in common
         if own.name not in given
     }
-    # A value that comes only when the code runs may be anything: it turns its flag on, and keeps none off.
+    # A value known only at run time may be anything, so it turns its own flag on and keeps no other flag off.
     flags = hyperparams.flags_for(known | {own.name: 1 for own in common if own.flag and own.name in given})
     if "ema" in algorithm.features and flags.ema != ("ema" in given):
         raise TypingError("ema and ema_decay go together")
@@ -99,7 +100,7 @@ def _checked_step(
                 ),
             )
     for name, slot in algorithm.slots.items():
-        if slot.when and slot.when not in kinds:  # A variant such as AMSGrad: its buffer chooses it.
+        if slot.when and slot.when not in kinds:  # A mode such as AMSGrad is turned on by its buffer.
             row[places[slot.when].first] = float(any(algorithm.slots[own].when == slot.when for own in slots))
         elif slot.when and name not in slots:
             message = f"{slot.when} needs the buffer {name}"

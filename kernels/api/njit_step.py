@@ -29,7 +29,7 @@ def _views(context: Context, builder: Builder, kinds: Sequence[Any], arrays: Val
 
 
 def _span(b: Builder, kind: Any, view: Any) -> tuple[Value, Value, Value]:
-    """Where the bytes that are surely the array's start and end, and whether it repeats an element.
+    """Return the start and end of the bytes that the array surely owns, and whether it repeats an element.
 
     An array with gaps may interleave with another, so only its first byte counts.
     """
@@ -50,7 +50,7 @@ def _span(b: Builder, kind: Any, view: Any) -> tuple[Value, Value, Value]:
 
 
 def _inspector(kinds: Sequence[Any], zeroes: bool) -> Compiled:
-    """`inspect(arrays)`: what is wrong with them, if anything."""
+    """Return a compiled `inspect(arrays)`, which gives the code of what is wrong with them, or `_FINE`."""
 
     @emits(types.int64, types.Tuple(kinds))
     def inspect_arrays(context: Context, b: Builder, arrays: Value) -> Value:
@@ -77,7 +77,7 @@ def _inspector(kinds: Sequence[Any], zeroes: bool) -> Compiled:
 
 
 def _locator(kinds: Sequence[Any]) -> Compiled:
-    """`locate(arrays, index)`: the address of that element in each array."""
+    """Return a compiled `locate(arrays, index)`, which gives that element's address in each array."""
     result, ndim = types.UniTuple(types.int64, len(kinds)), kinds[0].ndim
 
     @emits(result, types.Tuple(kinds), types.UniTuple(types.int64, ndim))
@@ -100,6 +100,7 @@ def compiled_step(
     zeroes: bool,
     needs_step: Callable[[Options], bool] | None,
 ) -> Compiled:
+    """Return a compilable function that checks arrays of the Numba types `kinds` and then updates them."""
     algorithm = variant.algorithm
     flat = {kind.layout for kind in kinds} in ({"C"}, {"F"})
     inspect_arrays, locate, origin = _inspector(kinds, zeroes), _locator(kinds), (0,) * kinds[0].ndim

@@ -12,6 +12,7 @@ from ..compiler.intrinsics import I32, I64, Builder, Compiled, Context, Value
 
 
 def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> None:
+    """Emit code that reports the error in `status` as a warning, if the thread is not one of Python's."""
     python = context.get_python_api(b)
 
     def call(name: str, result: Any, *arguments: Value, fixed: int | None = None) -> Value:
@@ -39,7 +40,7 @@ def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> No
         )
         with b.if_then(
             cgutils.is_true(b, failed)
-        ):  # The user has made warnings errors, which are lost here too.
+        ):  # The user has turned warnings into errors, which would be lost here too.
             call("PyErr_WriteUnraisable", ir.VoidType(), python.pyobj(None))
         for part in parts:
             python.decref(b.load(part))
@@ -47,7 +48,7 @@ def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> No
 
 
 def aloud(function: Callable[..., None], name: str) -> Compiled:
-    """`function` for compiled code to call."""
+    """Wrap `function` for compiled code to call, so that an error on a `prange` thread gives a warning."""
     message = f"{name}() left its arrays as they were, inside prange, where Numba drops errors: %S"
     dispatcher = njit(function, error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
 

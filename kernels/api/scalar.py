@@ -23,13 +23,13 @@ from .declare import algorithm_of, needs_step_of
 def scalar(
     kernel: Callable[..., None], dtype: Any = "float32", *, slots: Iterable[str] = ()
 ) -> tuple[Callable[..., tuple[Any, ...]], Compiled]:
-    """`coefficients, update` for a kernel function, to fuse its rule into a kernel of your own.
+    """Return `(coefficients, update)` for a kernel function, to fuse its rule into a kernel of your own.
 
     `coefficients(step=..., lr=..., ...)` takes the kernel function's options, runs on the host, and returns a
     tuple of scalars. `update(param, grad, state, coefficients)` returns one element's new `(param, state)`,
     inside `@cuda.jit` or `@njit`. The state is a tuple in the order of the kernel function's arguments.
 
-    dtype: of the arithmetic and the results, float32 or float64.
+    dtype: the type of the arithmetic and the results, float32 or float64.
     slots: the optional state arguments to include, such as "max_exp_avg_sq".
     """
     algorithm, dtype = algorithm_of(kernel), float_name("dtype", dtype)
@@ -43,7 +43,7 @@ def scalar(
     for name in chosen.difference(algorithm.slots):
         raise ValueError(f"{algorithm.name} has no slot {name!r}; its slots are {', '.join(algorithm.slots)}")
     present = tuple(name for name, slot in algorithm.slots.items() if not slot.when or name in chosen)
-    # The options come only with each call of `coefficients`, so the update is ready for all of them.
+    # The options are unknown until `coefficients` is called, so compile the update with all their flags on.
     flags = {option.flag: True for option in hyperparams.offered(hyperparams.SCALAR) if option.flag}
     variant = Variant(algorithm, dtype, dtype, dtype, present, flags=hyperparams.Flags(**flags))
     return _coefficients(kernel, algorithm, variant), _update(variant)
@@ -72,7 +72,7 @@ def _coefficients(
 
     def coefficients(**keywords: Any) -> tuple[Any, ...]:
         if (given := defaults | keywords).keys() != signature.parameters.keys():
-            signature.bind_partial(**keywords)  # A misspelt name, before what it left missing.
+            signature.bind_partial(**keywords)  # Report a misspelt name before a missing one.
             signature.bind(**keywords)
         row = default_row.copy()
         for name, value in (switches | given).items():

@@ -15,13 +15,13 @@ from .declare import algorithm_of
 
 
 def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **options: Any) -> dict[str, Any]:
-    """The state for `param`, on its device, to pass as `kernel(param, grad, **state, step=...)`.
+    """Return new state for `param`, on its device, to pass as `kernel(param, grad, **state, step=...)`.
 
     For a list of parameters, each slot is a list.
 
-    dtype: as a class's `state_dtype`.
-    options: the kernel function's, and the class's that choose or fill slots, such as `amsgrad`. With
-        `ema_decay` the state has `ema`, and with `rounding="compensated"` a 16-bit weight's has `residual`.
+    dtype: the state's dtype, with the same choices as an optimizer class's `state_dtype`.
+    options: the kernel function's options, and any class options that select or initialise slots, such as
+        `amsgrad`. `ema_decay` adds `ema`, and `rounding="compensated"` adds `residual` for a 16-bit weight.
     """
     algorithm, dtype = algorithm_of(kernel), BY_NAME["state_dtype"].check("dtype", dtype)
     declared = inspect.signature(kernel).parameters

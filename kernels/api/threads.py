@@ -12,5 +12,5 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that a CPU step uses: at first, the number of cores this process may run on."""
+    """Return the most threads that a CPU step uses: by default, the number of cores this process may use."""
     return POOL.most_threads

@@ -25,13 +25,16 @@ def as_quantized(packed: Buffer, shape: tuple[int, ...], own: BlockFormat, label
 
 
 class BlockArray(OwnArray, NDArrayOperatorsMixin):
-    """`np.asarray` gives its values as a read-only float32 copy. Assignment and `*=` encode new ones."""
+    """An array of block-quantized state.
+
+    `np.asarray` gives its values as a read-only float32 copy. Assignment and `*=` encode new values.
+    """
 
     __module__ = "fusestep.kernels.pickled_names"
     dtype = np.dtype(np.float32)
 
     def __init__(self, packed: Any, shape: tuple[int, ...], kind: str) -> None:
-        """`packed` is a NumPy array of bytes, or one of ours on a GPU."""
+        """Wrap `packed`, a NumPy array or `DeviceArray` of bytes in the block format named `kind`."""
         self.format = BY_NAME[kind]
         buffer = as_quantized(describe(packed, "quantized state"), shape, self.format, "the array")
         super().__init__(buffer.address, buffer.layout, buffer.stream)
@@ -39,7 +42,7 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
         self.ndim, self.nbytes = len(shape), self.format.packed_size(self.size)
 
     def packed(self) -> NDArray[np.uint8]:
-        """Its bytes. They are a copy if it is on a GPU."""
+        """Return the encoded bytes, which are a copy if the array is on a GPU."""
         found: NDArray[np.uint8] = (
             self._bytes if isinstance(self._bytes, np.ndarray) else self._bytes.copy_to_host()
         )
@@ -49,11 +52,11 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
         return self.packed().tobytes()
 
     def copy(self) -> "BlockArray":
-        """On the host."""
+        """Return a copy in host memory."""
         return BlockArray(np.array(self.packed()), self.shape, self.kind)
 
     def flat_copy(self, start: int, stop: int) -> "BlockArray":
-        """Of whole blocks."""
+        """Return a 1-D host copy of the elements from `start` to `stop`, which must cover whole blocks."""
         assert start == stop or not start % BLOCK
         return BlockArray(
             self.packed()[self.format.packed_size(start) : self.format.packed_size(stop)].copy(),
@@ -68,7 +71,7 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
         if copy is False:
             raise ValueError(f"{self.format.bits}-bit state can only be read as a copy")
         values = self.copy_to_host().astype(dtype or self.dtype, copy=False)
-        values.flags.writeable = bool(copy)  # Whoever writes to what may be a view would lose the change.
+        values.flags.writeable = bool(copy)  # A caller who expects a view would silently lose any write.
         return values
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Any array as an address, a dtype, a shape, strides and a device. Nothing is copied."""
+"""Describes any array as an address, a dtype, a shape, strides and a device, without copying it."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ _WORDS = ("uint16", "int16", "void16")
 
 
 def is_numpy(value: Any) -> bool:
-    """Numba's managed and mapped arrays are NumPy arrays too, but a GPU may be at work on them."""
+    """Return whether `value` is a NumPy array, but not a managed or mapped one that a GPU may be using."""
     return type(value) is np.ndarray or (
         isinstance(value, np.ndarray) and not hasattr(value, "__cuda_array_interface__")
     )
@@ -35,7 +35,7 @@ def is_sparse(value: Any) -> bool:
 
 
 def is_buffer(value: Any) -> bool:
-    """Of a kind that can be one, whatever may be wrong with this one."""
+    """Return whether `value` is of an array type, even if this particular array would be refused."""
     if isinstance(value, np.ndarray | OwnArray) or is_torch(value) or hasattr(value, "__dlpack__"):
         return True
     try:
@@ -45,6 +45,7 @@ def is_buffer(value: Any) -> bool:
 
 
 def describe(value: Any, label: str) -> Buffer:
+    """Return the address and layout of any supported array. `label` names it in error messages."""
     buffer = _as_it_is(value, label)
     if not buffer.address and 0 not in buffer.layout.shape:
         raise ValueError(f"{label} has no memory of its own; pass a plain, dense array")
@@ -66,7 +67,7 @@ def refuse_scalar(value: Any, label: str) -> None:
 
 
 def read_as(buffer: Buffer, label: str, dtype: str, shape: tuple[int, ...] | None) -> Buffer:
-    """Untyped memory becomes `dtype`, and takes `shape` if that holds as many elements."""
+    """Reinterpret untyped memory as `dtype`. Raw bytes also take `shape`, if it has the right size."""
     layout = buffer.layout
     if layout.dtype in _BYTES:
         return buffer._replace(layout=_typed(layout, label, dtype, shape))
@@ -128,12 +129,12 @@ def _from_numpy(array: np.ndarray[Any, Any], label: str) -> Buffer:
 
 
 def _from_torch(tensor: Any, label: str) -> Buffer:
-    """Not through DLPack or the array interface: both refuse a Parameter, and one mistypes bfloat16."""
+    """Read a tensor directly. DLPack and the array interface refuse a Parameter; one mistypes bfloat16."""
     if not (tensor.is_cpu or tensor.is_cuda) or (tensor.is_cuda and sys.modules["torch"].version.hip):
         raise TypeError(f"{label} is on the device {tensor.device}; only the CPU and CUDA are supported")
     if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_neg():
         raise TypeError(f"{label} is a sparse, nested or lazily negated tensor; pass a plain dense one")
-    if "complex" in str(tensor.dtype) and tensor.is_conj():  # As autograd may leave a gradient.
+    if "complex" in str(tensor.dtype) and tensor.is_conj():  # Autograd can leave a gradient like this.
         copy = _from_torch(tensor.resolve_conj(), label)
         return copy._replace(layout=copy.layout._replace(writable=False))
     device, itemsize = tensor.get_device(), tensor.element_size()
@@ -145,8 +146,8 @@ def _from_torch(tensor: Any, label: str) -> Buffer:
     )
     try:
         address, storage = tensor.data_ptr(), tensor.untyped_storage()
-        end = storage.data_ptr() + storage.nbytes()  # It can shrink under its views, even without moving.
-    except RuntimeError:  # A wrapper, as inside torch.func.
+        end = storage.data_ptr() + storage.nbytes()  # Storage can shrink under its views without moving.
+    except RuntimeError:  # A wrapper tensor, as inside torch.func, has no storage.
         address = end = 0
     if address and 0 not in layout.shape and address + extent(layout)[1] > end:
         raise ValueError(f"{label} reaches past the end of its storage, which has been shrunk or freed")
@@ -159,7 +160,7 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
         raise TypeError(f"{label} is a masked array, whose mask would be ignored")
     (address, read_only), shape = interface["data"], tuple(interface["shape"])
     if interface.get("version", 0) < 3 and hasattr(value, "__dlpack__"):
-        # Before version 3 the interface says nothing of pending work. JAX has some.
+        # Before version 3 the interface names no stream, but JAX may have work pending, so use DLPack.
         buffer = _from_dlpack(value, label)
         return buffer._replace(layout=buffer.layout._replace(writable=False)) if read_only else buffer
     dtype = np.dtype(interface["typestr"])
@@ -172,7 +173,7 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
         strides = own  # Numba's interface calls a broadcast array contiguous.
     strides = None if strides is None else tuple(strides)
     layout = make_layout(name, dtype.itemsize, shape, strides, device, not read_only, not dtype.isnative)
-    # CuPy names the current device's stream, and not that of the array's.
+    # CuPy's interface names the current device's stream, which may not be the stream of the array's device.
     stream = cupy_stream(device) if is_cupy(value) else interface.get("stream")
     return Buffer(address or 0, layout, value, stream or DEFAULT_STREAM)
 

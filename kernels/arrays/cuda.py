@@ -1,4 +1,4 @@
-"""What it takes to read a CUDA array or stream: a driver, and the GPU that an address is on."""
+"""Helpers for reading CUDA arrays and streams: the driver, the GPU that an address is on, and handles."""
 
 import ctypes
 import functools
@@ -22,7 +22,7 @@ def error_for(status: Any) -> Exception:
 
 
 def check(result: tuple[Any, ...]) -> Any:
-    """The value that a call of the driver returned after its status."""
+    """Return the value from a driver call's `(status, value)` result, or raise if the call failed."""
     if result[0]:
         raise error_for(result[0])
     return result[1] if len(result) > 1 else None
@@ -52,7 +52,7 @@ def require_cuda(label: str) -> None:
 
 
 def driver_function(name: str) -> int:
-    """Its address, with the signature that it had in `_API_VERSION`."""
+    """Return the address of a driver function, with the signature that it had in `_API_VERSION`."""
     if not (address := int(check(_started().cuGetProcAddress(name.encode(), _API_VERSION, 0)) or 0)):
         raise RuntimeError(f"the CUDA driver has no {name}")
     return address
@@ -60,7 +60,7 @@ def driver_function(name: str) -> int:
 
 @functools.cache
 def _pointer_attribute() -> Any:
-    """The driver's own function: through several releases of the bindings, every ordinal reads as 0."""
+    """Return cuPointerGetAttribute through ctypes. Several cuda-bindings releases read every ordinal as 0."""
     kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)
     return kind(driver_function("cuPointerGetAttribute"))
 
@@ -87,7 +87,7 @@ def cupy_stream(device: int) -> int:
 
 
 def current_streams(device: int) -> list[int]:
-    """Those that the libraries in use would now work on."""
+    """Return the default stream, and the current streams of torch and CuPy if they are in use."""
     streams = [DEFAULT_STREAM]
     if getattr(getattr(sys.modules.get("torch"), "cuda", None), "is_initialized", bool)():
         streams.append(torch_stream(device))
@@ -97,7 +97,7 @@ def current_streams(device: int) -> list[int]:
 
 
 def _as_torch_cuda_stream(stream: Any) -> Any:
-    """`torch.Stream` serves every kind of device, and names a stream by a number of torch's own."""
+    """Convert a device-generic `torch.Stream`, which has only torch's own id, to a `torch.cuda.Stream`."""
     if stream.device.type != "cuda":
         raise TypeError(f"stream must be a CUDA stream, not one of {stream.device}")
     identity = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
@@ -105,7 +105,7 @@ def _as_torch_cuda_stream(stream: Any) -> Any:
 
 
 def stream_handle(stream: Any) -> int:
-    """From an integer, or a stream of torch, CuPy, Numba or cuda.core."""
+    """Return the driver's handle for an integer, or for a stream of torch, CuPy, Numba or cuda.core."""
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
         handle = (protocol() if callable(protocol) else protocol)[1]

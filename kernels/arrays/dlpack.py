@@ -54,11 +54,11 @@ class Export(NamedTuple):
 
 
 def export(producer: Any, on_gpu: bool) -> Export:
-    """On a GPU the producer orders its pending work before the default stream."""
+    """Read the producer's capsule. On a GPU, the producer makes the default stream wait for its work."""
     stream = {"stream": DEFAULT_STREAM} if on_gpu else {}
     try:
         capsule = producer.__dlpack__(max_version=(1, 0), **stream)
-    except TypeError:  # Older than DLPack 1.0.
+    except TypeError:  # The producer predates DLPack 1.0.
         capsule = producer.__dlpack__(**stream)
     name = _capsule_name(capsule)
     start = _capsule_pointer(capsule, name)

@@ -1,4 +1,4 @@
-"""Whether memory that another library lends may be written, where its own interface does not say."""
+"""Finds out whether another library's memory may be written, when its own interface does not say."""
 
 import os
 import weakref
@@ -14,7 +14,7 @@ WRITABLE_IN_TORCH: dict[int, Any] = {}
 
 
 def is_immutable(value: Any, address: int, on_gpu: bool) -> bool:
-    """For an array whose DLPack capsule is too old to have a flag for that, as JAX's are."""
+    """Return whether an array is read-only, when its DLPack capsule is too old to say so, as JAX's are."""
     if type(value).__module__.partition(".")[0] in ("jax", "jaxlib", "tensorflow"):
         return True
     if on_gpu or not hasattr(value, "__array__"):
@@ -27,7 +27,10 @@ def is_immutable(value: Any, address: int, on_gpu: bool) -> bool:
 
 
 def system_allows_writing(buffer: Buffer) -> bool:
-    """A system call that writes to a protected page fails, where the kernels would crash."""
+    """Return whether the buffer's first and last bytes are writable, by having a system call rewrite them.
+
+    A system call that writes to a protected page fails cleanly, whereas a kernel would crash the process.
+    """
     if os.name != "posix" or not buffer.layout.size:
         return True
     (low, high), (outlet, inlet) = extent(buffer.layout), os.pipe()
@@ -35,7 +38,7 @@ def system_allows_writing(buffer: Buffer) -> bool:
         for address in (buffer.address + low, buffer.address + high - 1):
             byte = memory_at(address, 1)
             os.write(inlet, byte)
-            os.readv(outlet, [byte])  # The byte that is there.
+            os.readv(outlet, [byte])  # This writes back the byte that was already there.
     except OSError:
         return False
     finally:
@@ -45,7 +48,11 @@ def system_allows_writing(buffer: Buffer) -> bool:
 
 
 def torch_allows_writing(tensor: Any, buffer: Buffer) -> bool:
-    """torch has no read-only tensors, even over a file that is mapped so. Its own memory needs no test."""
+    """Return whether a tensor's memory is writable.
+
+    torch has no read-only tensors, even over a read-only mapped file. Memory that torch allocated itself
+    is resizable, and needs no test.
+    """
     address, storage = buffer.address, tensor.untyped_storage()
     if address not in WRITABLE_IN_TORCH:
         if not storage.resizable() and not system_allows_writing(buffer):

@@ -1,4 +1,4 @@
-"""An address and a layout in the form that routines read, and our own arrays, which come in that form."""
+"""Records that give routines an array's address and layout, and the base class of fusestep's own arrays."""
 
 import ctypes
 import functools
@@ -28,10 +28,10 @@ class Located(Record):
 
 @record
 class Reading(Record):
-    """An array in a fixed size. Layouts are told apart by digests of 64 bits."""
+    """A fixed-size summary of an array. `shape` and `strides` are 64-bit digests, used to compare layouts."""
 
     address: int
-    kind: int  # 0 if it is no array that can be used
+    kind: int  # 0 if the object is not a usable array
     size: int
     shape: int
     strides: int  # 0 for typed elements in C order, without gaps and in this machine's byte order
@@ -40,7 +40,7 @@ class Reading(Record):
 @record
 class OwnPlace(Record):
     located: Located
-    reading: Reading  # of that, from the first step that has read it
+    reading: Reading  # the summary of `located`, cached by the first step that reads it
 
 
 def dtype_code(name: str) -> int:
@@ -49,6 +49,7 @@ def dtype_code(name: str) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def packed(layout: Layout) -> ctypes.Array[ctypes.c_int64]:
+    """Return the layout as the 8-byte words of a `PackedLayout`."""
     flags = WRITABLE * layout.writable | SWAPPED * layout.swapped | layout.device + 1 << DEVICE_SHIFT
     head = PackedLayout(
         kind=dtype_code(layout.dtype) | flags, itemsize=layout.itemsize, ndim=len(layout.shape)
@@ -73,5 +74,7 @@ class OwnArray:
 
 @record
 class OwnObject(Record):
+    """The C layout of an `OwnArray` object, through which routines read it."""
+
     header: Header
     located: Object  # its one slot: an OwnPlace's address, as an int

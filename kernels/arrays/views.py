@@ -1,4 +1,4 @@
-"""NumPy's views of memory that is known by its address."""
+"""NumPy views of memory that is known only by its address."""
 
 import ctypes
 from types import SimpleNamespace
@@ -23,7 +23,7 @@ def memory_at(address: int, size: int) -> memoryview:
 
 
 def raw_view(buffer: Buffer) -> NDArray[Any]:
-    """The buffer's memory as opaque elements."""
+    """Return a view of the buffer's memory as opaque elements."""
     layout = buffer.layout
     kind = f"|V{layout.itemsize}"
     if 0 in layout.shape:
@@ -45,6 +45,6 @@ def typed_view(buffer: Buffer) -> NDArray[Any]:
 
 
 def flat_view(address: int, size: int, dtype: str) -> NDArray[Any]:
-    """It keeps nothing alive."""
+    """Return a 1-D view of `size` elements at `address`. The view does not keep the memory alive."""
     kind = numpy_dtype(dtype)
     return np.ndarray((size,), kind, memory_at(address, size * kind.itemsize) if size else None)

@@ -20,7 +20,7 @@ _ARRAY_PROTOCOLS = ("__array_interface__", "__cuda_array_interface__", "__dlpack
 
 
 def _is_torchs(value: Any, name: str) -> bool:
-    """Its containers of parameters are modules, and neither mappings nor sequences."""
+    """Return whether `value` is a `torch.nn.<name>`. torch's containers are not mappings or sequences."""
     return isinstance(value, getattr(getattr(sys.modules.get("torch"), "nn", None), name, ()))
 
 
@@ -29,6 +29,7 @@ def _is_mapping(value: Any) -> bool:
 
 
 def lists_buffers(value: Any) -> bool:
+    """Return whether `value` is a sequence of buffers, as opposed to a single buffer."""
     if isinstance(value, list | tuple) or _is_torchs(value, "ParameterList"):
         return True
     is_flat = isinstance(value, _FLAT_SEQUENCES) or any(
@@ -38,7 +39,7 @@ def lists_buffers(value: Any) -> bool:
 
 
 def _registration(value: Any) -> Any:
-    """In any of optree's namespaces, which only its own table lists."""
+    """Return the type's custom optree node in any namespace, or None. Only a private table lists those."""
     kind, table = type(value), getattr(optree.registry, "_NODETYPE_REGISTRY", {})
     for namespace in ("", *(key[0] for key in list(table) if type(key) is tuple and key[1] is kind)):
         found = optree.register_pytree_node.get(kind, namespace=namespace)
@@ -52,7 +53,7 @@ def _is_record(value: Any) -> bool:
 
 
 def role_of(value: Any, has_own_gradients: bool) -> int:
-    """The same for every object of its type."""
+    """Return how the tree walk treats `value`, such as DICT or LEAF. The result is cached by type."""
     if type(value) is dict:
         return DICT
     if (
@@ -61,7 +62,7 @@ def role_of(value: Any, has_own_gradients: bool) -> int:
         and not is_buffer(value)
         and not isinstance(value, np.generic)
     ):
-        # A constant may have no `.grad`, so `.data` is enough, unless it is just a branch's field.
+        # A constant may have no `.grad`, so `.data` is enough, unless it is merely a field of a branch.
         is_branch = role_of(value, False) > NO_ROOT
         if hasattr(value, "data") and (
             not is_branch or hasattr(value, "grad") or hasattr(value, "requires_grad")
@@ -75,12 +76,12 @@ def role_of(value: Any, has_own_gradients: bool) -> int:
 
 
 def children_of(branch: Any, are_written: bool, has_own_gradients: bool) -> dict[Any, Any]:
-    """By key, in the user's order, so that a tied weight's first path is the one that was written first."""
+    """Return a branch's children by key, in the user's order, which decides a tied weight's first path."""
     if registration := _registration(branch):
         namespace = registration.namespace
         values, _, keys, *_ = optree.tree_flatten_one_level(branch, none_is_leaf=True, namespace=namespace)
         return dict(zip(keys, values, strict=True))
-    if _is_record(branch) and not _is_mapping(branch):  # Its sizes, names and functions are no parameters.
+    if _is_record(branch) and not _is_mapping(branch):  # Skip settings such as sizes, names and functions.
         settings = (*_SETTINGS, float) if has_own_gradients else _SETTINGS
         fields = {field.name: getattr(branch, field.name) for field in dataclasses.fields(branch)}
         return {name: value for name, value in fields.items() if not isinstance(value, settings)}
@@ -100,13 +101,13 @@ def children_of(branch: Any, are_written: bool, has_own_gradients: bool) -> dict
 def _are_copies(one: Any, other: Any) -> bool:
     try:
         first, second = describe(one, ""), describe(other, "")
-    except (TypeError, ValueError):  # A branch, or something that will be refused for what it is.
+    except (TypeError, ValueError):  # This is a branch, or an invalid leaf that a later check refuses.
         return False
     return first.address != second.address and first.layout.size > 0
 
 
 def gathered(params: Any) -> Any:
-    """An iterator as a list, or as a dict if it yields names and leaves."""
+    """Collect an iterator into a list, or a dict if it yields (name, leaf). Return other trees unchanged."""
     if not isinstance(params, Iterator | MappingView):
         return params
     if not (items := list(cast(Iterator[Any], params))):
@@ -123,7 +124,10 @@ def gathered(params: Any) -> Any:
 
 
 def in_new_containers(tree: Any, has_own_gradients: bool = False) -> Any:
-    """The same leaves under the same paths. The tree must have been walked, which finds any cycle."""
+    """Copy a tree into plain lists and dicts, with the same leaves under the same paths.
+
+    The tree must have been walked already, because this does not detect cycles.
+    """
     if (role := role_of(tree, has_own_gradients)) <= NO_ROOT:
         return tree
     children = children_of(tree, False, has_own_gradients)
@@ -132,7 +136,7 @@ def in_new_containers(tree: Any, has_own_gradients: bool = False) -> Any:
 
 
 def arrays_by_path(tree: Any, path: str | None = None) -> dict[str, Any]:
-    """Of a tree of parameters, whether or not they bring their gradients."""
+    """Return each parameter's array by path, whether the leaves are arrays or hold one in `.data`."""
     if (role := role_of(tree, True)) <= NO_ROOT:
         return {"0" if path is None else path: tree.data if role == HOLDER else tree}
     found: dict[str, Any] = {}

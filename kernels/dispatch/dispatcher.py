@@ -1,6 +1,6 @@
 """The dispatcher: it checks a step's arrays, makes a task for each tensor, and has the back ends run them.
 
-It lasts from step to step, but holds none of the caller's arrays, and no address that a step would trust.
+It lasts from step to step, but holds none of the caller's arrays and never trusts an earlier step's address.
 Routines read every array afresh in each step, and call back only for a tensor or a layout that is new.
 """
 
@@ -35,37 +35,37 @@ from .trees import PathIndex
 from .usage_warnings import UsageWarnings
 
 _SPARE_ENTRIES = 4096
-# How often steps have had to come to Python, and why. Tests use it to show that a steady step never does.
+# This counts calls back into Python by reason. Tests use it to show that a steady-state step makes none.
 SLOW_PATH_CALLS: collections.Counter[str] = collections.Counter()
 
 
 class TensorState(NamedTuple):
-    """What an optimizer says about one weight."""
+    """One weight's state arrays and settings, as the optimizer gives them to the dispatcher."""
 
     slots: Mapping[str, Any] = {}
     part: int = 0  # which of the dispatcher's algorithms updates it
     group: int = 0  # its row in that part's table of options
-    count_offset: int = 0  # from `PathCounts.counter`
+    count_offset: int = 0  # from `PathCounts.count_offset`
     rounding: str = "nearest"
     flags: Flags = Flags()
-    first_element: int = 0  # in the whole tensor, if the weight is one rank's share of it
+    first_element: int = 0  # the offset in the whole tensor, if the weight is one rank's share of it
     is_stateful: bool = False  # whether another array under this path would inherit any state
 
 
 class StateSource(Protocol):
-    """Whoever keeps the state. It owns the dispatcher, which refers back to it only weakly."""
+    """The object that keeps the state. It owns the dispatcher, which refers back to it only weakly."""
 
     def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
-        """Return a weight's state, making any that is missing. This is asked once, until `forget_state`."""
+        """Return a weight's state, creating any that is missing. The result is kept until `forget_state`."""
 
     def has_state(self, path: str) -> bool: ...
 
     def check_tie(self, path: str, other: str, array: Any) -> None:
-        """Refuse to treat the two paths as one weight, if there is a reason."""
+        """Raise if the two paths, which hold the same array, cannot be treated as one weight."""
 
 
 class Dispatcher(DispatcherCalls):
-    """A step is `fill`, `choose_streams` and `run`. After an exception, the dispatcher is of no more use."""
+    """Runs a step as `fill`, `choose_streams` and then `run`. It must be discarded after an exception."""
 
     def __init__(
         self,
@@ -75,10 +75,11 @@ class Dispatcher(DispatcherCalls):
         can_guard: bool = False,
         borrows_state: bool = False,
     ) -> None:
-        """Without a `source`, the caller brings each tensor's state, as a kernel function does.
+        """Create a dispatcher with one part for each algorithm.
 
-        `can_guard`: whether steps may measure the norm first. `borrows_state`: whether someone else keeps
-        the state alive, as a torch class does.
+        source: supplies the state. If None, the caller passes each tensor's state, as a kernel function does.
+        can_guard: steps may measure the gradient norm first, and be skipped or clipped as a result.
+        borrows_state: someone else keeps the state alive, as a torch class does.
         """
         SLOW_PATH_CALLS["plans"] += 1
         self.tables = tables = Tables(algorithms, counts)
@@ -86,10 +87,10 @@ class Dispatcher(DispatcherCalls):
         self.tree, self.warnings = PathIndex(tables), UsageWarnings(tables)
         self.runner = Runner(tables, counts)
         self.choose_streams, self.run = self.runner.choose_streams, self.runner.step
-        self.is_stale = False  # whether it holds so much that is unused that it should be rebuilt
-        self.only_dense_on_cpu_for: str | None = None  # the name of a user that takes nothing else
+        self.is_stale = False  # whether it caches so many unused entries that it should be rebuilt
+        self.only_dense_on_cpu_for: str | None = None  # the name of a caller with that limit, for errors
         self._counts, self._state_arrays = counts, dict[int, Sequence[Any]]()
-        self._row_tables: dict[int, tuple[bytes, Layout]] = {}  # the parameters that Rows have come for
+        self._row_tables: dict[int, tuple[bytes, Layout]] = {}  # layouts of parameters with Rows gradients
         context = self._context = tables.context
         context.dispatcher, context.tree, context.warnings = map(id, (self, self.tree, self.warnings))  # type: ignore[assignment]
         context.borrows_state, context.keeps_params = (
@@ -104,7 +105,7 @@ class Dispatcher(DispatcherCalls):
             tables.reserve(2)
             self._fill = entry_point(walk.fill)
 
-    # For the optimizer
+    # The optimizer calls the methods below.
 
     def fill(
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, with_tasks: bool = True
@@ -117,7 +118,10 @@ class Dispatcher(DispatcherCalls):
     def fill_with_sums(
         self, keep_alive: KeepAlive, params: Any, has_own_gradients: bool, sums: dict[str, Any]
     ) -> None:
-        """Like `fill`, with gradients by path that the step clears. A path that has none is left out."""
+        """Do as `fill` does, with accumulated gradients by path, which the step clears.
+
+        A path that is missing from `sums` is left out of the step.
+        """
         self.tree.expect(has_own_gradients, has_sums=True)
         self._fill(self.address, keep_alive, params, sums, True, True)
 
@@ -135,19 +139,20 @@ class Dispatcher(DispatcherCalls):
             part.work.guarded = is_on
 
     def weigh_gradients(self, weight: float) -> None:
+        """Set the factor that multiplies the gradients, which is below 1 if they are accumulated sums."""
         for part in self.tables.parts:
             part.work.weight = weight
-        if not self.tables.parts[0].work.guarded:  # Otherwise the decision sets the factor.
+        if not self.tables.parts[0].work.guarded:  # Otherwise the skip and clip decision sets the factor.
             self._counts.write(factor=weight)
 
     def forget_state(self, path: str) -> None:
-        """Ask the source again when the path next has a gradient."""
+        """Drop the path's cached state, so that the source is asked again when it next has a gradient."""
         if (index := self.tree.index_of.get(path)) is not None:
             self.tables.tensors[index].ready = False
             self._state_arrays.pop(index, None)
 
     def ask_for_state(self, keep_alive: KeepAlive, paths: Collection[str]) -> None:
-        """Ask the source now about those of `paths` that are in this step, with or without a gradient."""
+        """Fetch the state of each of `paths` that is in this step, whether or not it has a gradient."""
         for index in self.tables.leaves():
             if self.tables.paths[index] in paths and self.tables.param(index) is not None:
                 self.init_state(keep_alive, index)
@@ -164,7 +169,7 @@ class Dispatcher(DispatcherCalls):
         return set(map(self.tables.owner_path, self._task_column("tensor").tolist()))
 
     def count_offsets(self) -> NDArray[np.int64]:
-        """Return where the count of each task's tensor is."""
+        """Return the offset of each task's step count among the per-tensor counts."""
         return self._task_column("count_offset")
 
     @property
@@ -175,10 +180,10 @@ class Dispatcher(DispatcherCalls):
         columns = [part.task_column(field) for part in self.tables.parts]
         return columns[0] if len(columns) == 1 else np.concatenate(columns)
 
-    # For the routines
+    # The compiled routines call the methods below.
 
     def init_state(self, keep_alive: KeepAlive, index: int) -> None:
-        """Give the tensor that owns this one's weight its state, its options and its count."""
+        """Fetch a tensor's state, options and count offset. A tied tensor's are stored with its owner."""
         SLOW_PATH_CALLS["states"] += 1
         tables, owner = self.tables, self.tables.tensors[index].owner
         if self.only_dense_on_cpu_for:
@@ -235,7 +240,7 @@ class Dispatcher(DispatcherCalls):
         tensor, label = self.tables.tensors[index], self.tables.label(index, GRAD)
         if name := self.only_dense_on_cpu_for:
             raise TypeError(f"{label} is Rows, which {name} does not take; pass a dense gradient")
-        outline = bytes(tensor.reading)[WORD:]  # all but the address
+        outline = bytes(tensor.reading)[WORD:]  # This is everything but the address.
         if self._row_tables.get(index, (b"",))[0] != outline:
             self._row_tables[index] = outline, self._param(keep_alive, index).layout
         given, table = self.tables.grad(index), self._row_tables[index][1]
@@ -254,7 +259,7 @@ class Dispatcher(DispatcherCalls):
         tensor.row_indices, tensor.row_sums = address_of(indices), id(sums)
 
     def refuse_address(self, keep_alive: KeepAlive, index: int, operand: int) -> NoReturn:
-        self.entries.operands(keep_alive, index)  # It names the usual causes.
+        self.entries.operands(keep_alive, index)  # This raises a specific error for the usual causes.
         raise ValueError(f"{self.tables.label(index, operand)} changed while the step was reading it")
 
     def check_overlap(self, keep_alive: KeepAlive) -> None:

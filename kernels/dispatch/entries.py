@@ -19,14 +19,14 @@ from .tables import Tables
 class DispatchCache:
     def __init__(self, tables: Tables, can_guard: bool) -> None:
         self._tables, self._can_guard, self._entries = tables, can_guard, Table(DispatchEntry)
-        # A key is a 64-bit digest of the layouts, and equality is not confirmed. Among 4,096 keys, two
-        # collide with a chance near 5e-13.
+        # A key is a 64-bit digest of the layouts, which are not compared on a hit. The chance of any
+        # collision among 4,096 keys is about 5e-13.
         self.by_key: dict[int, int] = {}
         self.layouts: list[list[Layout]] = []
         self.variants: set[Variant] = set()
 
     def add(self, keep_alive: KeepAlive, index: int, key: int, any_size: bool) -> int:
-        """Check a tensor's operands, compile each pass over them, and return the number of their form."""
+        """Check a tensor's operands, compile each pass over them, and return the new entry's number."""
         tables, operands = self._tables, self.operands(keep_alive, index)
         spec, some_rows = (
             tables.specs[tables.keeper(index).spec],
@@ -44,7 +44,7 @@ class DispatchCache:
                 UPDATE: variant,
                 MEASURE: variant and self._can_guard,
                 REDUCE: part.reductions,
-                # An update clears the gradients itself, so this is for a step that has none.
+                # An update clears the gradients itself, so CLEAR is for a step without an update.
                 CLEAR: zero_grads and len(layouts) > GRAD and (self._can_guard or not variant),
             }
             passes = [kind for kind in is_needed if is_needed[kind]]
@@ -84,7 +84,7 @@ class DispatchCache:
             )
 
     def operands(self, keep_alive: KeepAlive, index: int) -> list[Named]:
-        """Describe the arrays of a tensor that the kernels use, in their order."""
+        """Return a labelled buffer for each array of the tensor that the kernels use, in operand order."""
         tables = self._tables
         context, tensor, keeper = tables.context, tables.tensors[index], tables.keeper(index)
         spec, state = tables.specs[keeper.spec], [*keeper.state][: keeper.state_count]  # type: ignore[misc]
@@ -122,7 +122,7 @@ class DispatchCache:
 
 
 def _as_quantized(packed: Buffer, param: Layout, is_signed: bool, label: str) -> Buffer:
-    """torch has no dtype for quantized state, so its size tells its format. If none fits, this raises."""
+    """Read bytes as quantized state, for which torch has no dtype. Their size must match some format's."""
     usual = blockwise.BY_NAME[blockwise.slot_dtype(blockwise.STATE_DTYPES[0], is_signed)]
     codec = blockwise.format_by_size(param.size, packed.layout.size, is_signed) or usual
     return as_quantized(packed, param.shape, codec, label)

@@ -1,6 +1,6 @@
 """How the operands of one tensor line up in memory.
 
-Elements are visited in the first operand's memory order, or with 8-bit state in that state's, which is C's.
+Elements are visited in the first operand's memory order, or in C order if the state is quantized.
 When every operand is dense in that order, the tensor is flat and the loop needs only addresses. Otherwise a
 geometry has each operand's strides.
 """
@@ -16,7 +16,7 @@ _SHORT_ROW = 128  # Below this, a call of the loop for each row costs more than 
 
 @functools.lru_cache(maxsize=4096)
 def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int | None) -> Geometry | None:
-    """None for a flat tensor.
+    """Return the operands' geometry, with adjacent axes merged where possible, or None for a flat tensor.
 
     When only some rows are updated, operand number `compact` holds those rows alone, and the first axis of
     every other operand goes through an index.
@@ -27,7 +27,7 @@ def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int
     axes = [
         axis for axis in memory_order((coded or layouts)[0]) if full_shape[axis] > 1 and (axis or not indexed)
     ]
-    merged: list[tuple[int, tuple[int, ...]]] = []  # Each axis's size, and its stride in each operand.
+    merged: list[tuple[int, tuple[int, ...]]] = []  # each axis's size, and its stride in each operand
     for axis in axes:
         size, inner = full_shape[axis], tuple(layout.strides[axis] for layout in layouts)
         if merged and merged[-1][1] == tuple(stride * size for stride in inner):
@@ -62,7 +62,10 @@ def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int
 
 
 def gaps(layout: Layout) -> tuple[int, int]:
-    """A period, and the run of bytes at the start of each that holds the elements. (0, 0) without gaps."""
+    """Return `(period, run)`: the elements lie in the first `run` bytes of every `period` bytes.
+
+    The result is (0, 0) if the layout has no such gaps.
+    """
     run, period = layout.itemsize, 0
     for axis in reversed(memory_order(layout)):
         stride = abs(layout.strides[axis])

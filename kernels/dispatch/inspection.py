@@ -22,10 +22,10 @@ Array = NDArray[Any]
 
 
 class Inspection:
-    """It takes only dense gradients on the CPU. The arrays that it returns last until its next step."""
+    """A dry run over dense CPU gradients. The arrays that it returns are valid until its next step."""
 
     def __init__(self, source: StateSource, user: str) -> None:
-        """`user` names, in error messages, what refuses other gradients."""
+        """Set up a dry run. Errors about sparse or CUDA gradients name `user` as what refuses them."""
         self.dispatcher = dispatcher = Dispatcher([None], Counts(), source)
         self._tables, self._work, self.paths = (
             dispatcher.tables,
@@ -38,7 +38,11 @@ class Inspection:
     def list_leaves(
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool
     ) -> tuple[Array, Array]:
-        """Two rows, of the leaves and of their owners; and whether each owns a weight that has a gradient."""
+        """Walk the trees, and return two arrays with a column for each leaf, sorted by path.
+
+        The first has two rows: each leaf's tensor index, and its owner's. The second says whether each leaf
+        owns a weight that has a gradient.
+        """
         self.dispatcher.fill(keep_alive, params, grads, zero_grads, with_tasks=False)
         if self._lists.path_count != len(self.paths):
             self._words = np.zeros((len(Lists.__annotations__) - 1, len(self.paths)), np.int64)
@@ -51,9 +55,10 @@ class Inspection:
         ]
 
     def list_tasks(self, keep_alive: KeepAlive, wanted: NDArray[np.int64]) -> tuple[Array, Array]:
-        """Two rows, of the owners and their forms; and two of the parameters' and the gradients' addresses.
+        """Make the tasks, and return two arrays with two rows each and a column for each task.
 
-        A leaf that is `wanted` gets a job even if it has no gradient.
+        The first holds the owners and their dispatch entries, and the second the parameter and gradient
+        addresses. A leaf that is `wanted` gets a task even if it has no gradient.
         """
         entry_point(listing.list_tasks)(
             self.dispatcher.address, self._lists_address, keep_alive, address_of(wanted)

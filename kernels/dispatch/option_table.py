@@ -14,7 +14,7 @@ from ..definition import Algorithm
 
 
 class OptionTable:
-    """Options go by their names in the classes, and their values have been checked."""
+    """One row of options per group. It takes checked values, under their names in the optimizer classes."""
 
     def __init__(self, algorithm: Algorithm, work: Work) -> None:
         self._algorithm, self._work, places = algorithm, work, coefficients.places(algorithm)

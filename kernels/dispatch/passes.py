@@ -1,4 +1,4 @@
-"""The one builder: checks a combination of operands, and has a back end compile each pass over it."""
+"""Builds dispatch entries: checks a combination of operands, and has a back end compile each pass over it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -40,7 +40,7 @@ def checked_variant(
     zero_grads: bool,
     some_rows: bool,
 ) -> Variant | None:
-    """Refuses all that is wrong with the layouts of operands that are to be stepped."""
+    """Validate the operands' layouts, and return their kernel variant, or None without an algorithm."""
     layouts = [(buffer.layout, label) for buffer, label in operands]
     (param, label), slots = layouts[PARAM], layouts[FIRST_SLOT : FIRST_SLOT + len(spec.slots)]
     validate.check_param(param, label)
@@ -92,7 +92,11 @@ def build_entry(
     any_size: bool,
     some_rows: bool,
 ) -> DispatchEntry:
-    """`any_size`: all are in C order, so the form serves for other shapes too."""
+    """Compile `passes` for these layouts, and return their dispatch entry.
+
+    `any_size` means that every operand is in C order, so the entry serves for other shapes too.
+    `some_rows` means that the gradient holds only some of the parameter's rows.
+    """
     parts = 2 if layouts[PARAM].dtype in PARTS and not some_rows else 1
     param, layouts = layouts[PARAM].in_reals(), [*map(Layout.in_reals, layouts)]
     entry = DispatchEntry(
@@ -112,11 +116,10 @@ def build_entry(
             *span,
             block_bytes=layout.block_format.block_bytes if layout.block_format else BLOCK * layout.itemsize,
         )
-    if some_rows:  # Any number of them above 1 gives the same geometry.
+    if some_rows:  # Any number of rows above 1 gives the same geometry, so use 2.
         layouts[GRAD] = make_layout(layouts[GRAD].dtype, layouts[GRAD].itemsize, (2, *param.shape[1:]))
-    if (
-        variant and variant.has_derived
-    ):  # It is nobody's array, so the operands that are counted leave it out.
+    if variant and variant.has_derived:
+        # The derived buffer is internal scratch, so `entry.operand_count` excludes it.
         layouts.append(derived_layout(variant, param))
         entry.operands[len(layouts) - 1] = Operand(
             layouts[-1].itemsize, block_bytes=BLOCK * layouts[-1].itemsize
@@ -133,7 +136,7 @@ def build_entry(
                 geometry = line_up(tuple(lined), variant.written(kind), GRAD if some_rows else None)
                 launch = backend.compile_pass(kind, variant, geometry)
             launch.first_operand, launch.operand_count = PARAM, len(layouts)
-        else:  # In the gradient's own memory order, so that a transposed one is flat too.
+        else:  # These passes follow the gradient's own memory order, so that a transposed one is flat too.
             launch = backend.compile_pass(
                 kind, layouts[GRAD].dtype, line_up((layouts[GRAD],), (kind != MEASURE,), None)
             )
@@ -142,23 +145,24 @@ def build_entry(
     return entry
 
 
-# The operands that do not have their parameter's shape: factored moments, and the values that a step derives.
+# The functions below handle operands that can differ from the parameter in shape: factored moments and
+# derived values.
 
 
 def derived_layout(variant: Variant, param: Layout) -> Layout:
-    """In C order: a value for each element, or else for each matrix."""
+    """Return the derived values' layout, in C order: one per element if Transformed, else one per matrix."""
     dtype = compute_type(variant.param)
     shape = param.shape if isinstance(variant.algorithm.sums, Transformed) else (*param.shape[:-2], 1, 1)
     return make_layout(dtype, ITEMSIZE[dtype], shape, None, param.device)
 
 
 def _broadcast(layout: Layout, param: Layout) -> Layout:
-    """An axis of one element already has the stride 0."""
+    """Broadcast a layout to the parameter's shape. Axes of size 1 already have stride 0."""
     return layout._replace(shape=param.shape)
 
 
 def _axis_means(variant: Variant, layouts: Sequence[Layout]) -> list[AxisMean]:
-    """That bring the margins and then the derived values up to date. The last layout is of those."""
+    """Return the means that update the factored moments and then the derived values (the last layout)."""
     slots, derived = variant.algorithm.slots, len(layouts) - 1
     places = {
         slot.axis: FIRST_SLOT + k

@@ -1,7 +1,7 @@
 """The host's part in the update of an algorithm that takes sums.
 
-A back end that has a whole step to itself takes them as it updates. The host steps in between when they have
-to be added over ranks or tensors, or when Python has a matrix to transform.
+A back end that runs a whole step alone computes the sums as it updates. The host steps in between the
+reduction pass and the update to add sums over ranks or tensors, or to transform a matrix in Python.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from ..definition import Algorithm
 from ..formats.layout import CPU, Layout, make_layout
 from ..sums import Transformed
 
-AddSums = Callable[[NDArray[np.float64]], object]  # in place, over the ranks: a row for each job
+AddSums = Callable[[NDArray[np.float64]], object]  # It adds each task's row over the ranks, in place.
 
 
 class Reductions:
@@ -32,14 +32,14 @@ class Reductions:
         self._transformed = algorithm.sums if isinstance(algorithm.sums, Transformed) else None
         self._is_over_all = bool(algorithm.sums and algorithm.sums.over_all)
         self.needs_host = bool(self._transformed) or self._is_over_all
-        self.derived: dict[int, tuple[int, Layout]] = {}  # by form: the operand's place, and its layout
+        self.derived: dict[int, tuple[int, Layout]] = {}  # the derived operand's index and layout, by entry
         self._sums, self._overall = np.zeros((0, MAX_SUMS + 1)), np.zeros((2, len(algorithm.carries)))
         self._scratch: dict[int, Any] = {}
         self._placed_for, self._versions = -1, itertools.count(-2, -1)
         work.overall = address_of(self._overall) if self._is_over_all else 0
 
     def prepare(self, backend_for: Callable[[int], Backend]) -> None:
-        """Make room. Nothing is written yet, so running out of memory loses nothing."""
+        """Allocate the sums and scratch memory before any write, so a MemoryError loses nothing."""
         work = self._work
         if len(self._sums) <= work.task_count:
             self._sums = np.zeros((len(self._tasks) + 1, MAX_SUMS + 1))
@@ -54,7 +54,7 @@ class Reductions:
             self._place_derived(backend_for)
 
     def update(self, backends: Sequence[Backend], cpu: Callable[[int], Backend], add: AddSums | None) -> None:
-        """Of a step that has been decided."""
+        """Run the reduction and update passes of a step that is known not to be skipped."""
         work, counts = self._work, self._counts
         if self._transformed:
             return self._transform_each(self._transformed, cpu(CPU))
@@ -72,7 +72,7 @@ class Reductions:
         if add:
             add(total)
         sums[:], work.is_reduced = total, True
-        if self._is_over_all:  # A trial of the counting shows what each tensor will carry.
+        if self._is_over_all:  # Advance the counts and undo it, to learn what each tensor will carry.
             before = counts.words.copy()
             cpu(CPU).run(ONLY_COUNT, work, counts)
             self._overall[0], counts.words[:] = np.nansum(self._all_carried(), 0), before
@@ -80,7 +80,7 @@ class Reductions:
             backend.run(UPDATE, work, counts)
 
     def _all_carried(self) -> NDArray[np.float64]:
-        """A row for each tensor that has been stepped, with or without a gradient now."""
+        """Return a row of carried numbers for each tensor ever stepped, even if it has no gradient now."""
         rows = self._counts.rows()
         found: NDArray[np.float64] = rows[rows[:, 0] > 0, self._work.first_carried :][:, : self._work.carried]
         return found
@@ -90,6 +90,7 @@ class Reductions:
         return {number: self.derived[entry] for number, entry in enumerate(entries) if entry in self.derived}
 
     def _place_derived(self, backend_for: Callable[[int], Backend]) -> None:
+        """Point each task's derived operand at its own part of the scratch memory on its device."""
         ends, offsets, derived = dict[int, int](), {}, self._derived_of_tasks()
         for number, (_, layout) in derived.items():
             offsets[number] = ends.get(layout.device, 0)
@@ -109,7 +110,7 @@ class Reductions:
         return (layout.size + sums.spare_size(rows, layout.size // rows)) * layout.itemsize
 
     def _transform_each(self, sums: Transformed, cpu: Backend) -> None:
-        """One matrix at a time, in one piece of scratch memory."""
+        """Reduce, transform and update one matrix at a time, so that all share one scratch buffer."""
         whole, scratch = self._work, self._scratch.pop(CPU)
         for number, (place, layout) in self._derived_of_tasks().items():
             task, work = self._tasks[number], Work.from_buffer_copy(whole)

@@ -1,4 +1,4 @@
-"""A gradient for some rows of a table."""
+"""Sparse gradients, which cover only some rows of a parameter such as an embedding table."""
 
 import itertools
 import math
@@ -19,17 +19,17 @@ from ..native.copies import sum_rows
 from ..native.overlap import Span
 from . import validate
 
-_MOST_AXES = 64  # NumPy's limit.
+_MOST_AXES = 64  # NumPy's limit
 _SPAN_WORDS = sizeof(Span) // WORD
 
 
 class Rows:
-    """`values[i]` is the gradient of row `indices[i]`. Repeated indices are summed.
+    """A sparse gradient: `values[i]` is the gradient of row `indices[i]`. Repeated indices are summed.
 
     Other rows and their state stay as they are: they get no momentum and no weight decay. CPU only.
     """
 
-    __module__ = "fusestep.optim"  # for pickles
+    __module__ = "fusestep.optim"  # Pickles use the public name.
     __slots__ = ("indices", "values")
 
     def __init__(self, indices: Any, values: Any) -> None:
@@ -40,7 +40,7 @@ class Rows:
 
 
 def _refuse_masks(nest: Any, label: str) -> None:
-    """NumPy drops the masks of whatever it makes an array from, at any depth."""
+    """Raise if `nest` holds a masked array at any depth, because NumPy would silently drop its mask."""
     level = [] if type(nest) is np.ndarray else [nest]
     for _ in range(_MOST_AXES + 1):
         kinds = set(map(type, level))
@@ -54,7 +54,7 @@ def _refuse_masks(nest: Any, label: str) -> None:
 
 
 def from_sparse(grad: Any, label: str, table: Layout) -> Rows:
-    """torch's COO tensor, as an embedding with `sparse=True` gives it."""
+    """Convert a torch COO gradient, as an embedding with `sparse=True` produces, to `Rows`."""
     if tuple(grad.shape) != table.shape:
         raise ValueError(f"{label} has shape {tuple(grad.shape)}, but its parameter has shape {table.shape}")
     if grad.sparse_dim() != 1:
@@ -89,7 +89,7 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
 def coalesce(
     indices: Any, values: Buffer, label: str, table: Layout
 ) -> tuple[NDArray[np.int64], NDArray[Any]]:
-    """An array that starts with the distinct rows, in order, and the summed gradient of each."""
+    """Return an array that starts with the distinct row indices, in order, and each row's summed gradient."""
     _refuse_masks(indices, f"the indices in {label}")
     try:
         indices = np.asarray(indices)

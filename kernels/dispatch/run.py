@@ -1,4 +1,4 @@
-"""Runs a step's passes in order: measure the norm, decide, and then update or clear."""
+"""Runs a step's passes in order: measure the norm, decide to skip or clip, and then update or clear."""
 
 import ctypes
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _UNMEASURED = StepResult()
 
 
 class Ranks(NamedTuple):
-    """Functions that add in the shares of the tensors that other processes hold."""
+    """Functions that add in the contributions of the tensor shares that other processes hold."""
 
     # It returns the sums of squares over all ranks, and completes each task's norm in place.
     add_norms: Callable[[Squares, NDArray[np.float64]], Squares]
@@ -37,7 +37,7 @@ class Runner:
         self._parts, self._counts, self._paths = tables.parts, counts, tables.paths
 
     def choose_streams(self, keep_alive: KeepAlive, stream: Any) -> None:
-        """Get the back ends that this step needs ready to run it. This is the last thing that can fail."""
+        """Prepare this step's back ends, scratch memory and streams. This is the last stage that can fail."""
         for part in self._parts:
             if part.reductions:
                 part.reductions.prepare(part.backend_for)
@@ -52,7 +52,7 @@ class Runner:
                 raise ValueError(f"stream= needs arrays on exactly one GPU, but these are on {gpus}")
 
     def step(self, keep_alive: KeepAlive, ranks: Ranks | None = None) -> StepResult:
-        """Hand the whole step to its back end, if it has one and needs nothing of the host in between."""
+        """Run the step, in a single call if it has just one back end that needs no help from the host."""
         part, counts = self._parts[0], self._counts
         work, backends, reductions = part.work, part.backends, part.reductions
         guarded = work.guarded
@@ -95,7 +95,7 @@ class Runner:
                 backend.run(CLEAR, part.work, self._counts)
 
     def _step_from_the_host(self, keep_alive: KeepAlive, ranks: Ranks | None) -> StepResult:
-        """The host decides and counts, between passes on several devices, ranks or algorithms."""
+        """Run the passes one by one on several devices, ranks or algorithms. The host decides and counts."""
         work, counts = self._parts[0].work, self._counts
         with signals_deferred():
             counts.catch_up()
@@ -109,7 +109,7 @@ class Runner:
             if not work.guarded or counts.counters.applied:
                 steps = counts.counters.steps
                 for part in self._parts:
-                    counts.counters.steps = steps  # Each part counts the step, but it is one.
+                    counts.counters.steps = steps  # Each part adds 1, but the step must count only once.
                     self._update(part, ranks)
             elif work.zero_grads:
                 self.clear()

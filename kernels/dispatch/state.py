@@ -15,7 +15,7 @@ from ..formats import blockwise
 from ..formats.dtypes import HALVES, ITEMSIZE, RESIDUAL, state_type
 from ..formats.layout import Buffer, Layout, dense_strides, make_layout, memory_order
 
-# A framework's own `allocate(layout, content, ours)`. `ours()` makes the array that it takes the place of.
+# A framework can supply `allocate(layout, content, ours)`, where `ours()` makes fusestep's default array.
 Allocator = Callable[[Layout, Any, Callable[[], Any]], Any]
 
 
@@ -32,12 +32,12 @@ class StateBuilder:
         backend_for: Callable[[int], Backend] | None = None,
         allocator: Allocator | None = None,
     ) -> None:
-        """An `allocator` gets quantized state as plain bytes."""
+        """Create a builder. An `allocator` is asked for quantized state as plain bytes."""
         self._algorithm, self._allocator = algorithm, allocator
         self._backend_for = backend_for or cache(partial(open_backend, algorithm=None))
 
     def slots_for(self, param: Layout, own: Collection[str], has_ema: bool, rounding: str) -> list[str]:
-        """Return every slot that a tensor needs, given the algorithm's `own` that its options turn on."""
+        """Return every slot that a tensor needs, given the algorithm's `own` slots that are turned on."""
         names = [name for name in own if self._algorithm.shape_of(name, param.shape) is not None]
         if has_ema:
             names.append("ema")
@@ -56,8 +56,8 @@ class StateBuilder:
     ) -> dict[str, Any]:
         """Return a new array, at its starting value, for each slot in `names` that is not `present`.
 
-        `option_value` reads an option that a slot starts at. `whole_size` is that of the tensor of which
-        `param` is one rank's share.
+        `option_value` reads an option that gives a slot's starting value. `whole_size` is the size of the
+        whole tensor, if `param` is one rank's share of it.
         """
         algorithm, layout, new = self._algorithm, param.layout, {}
         size = layout.size if whole_size is None else whole_size
@@ -85,13 +85,13 @@ class StateBuilder:
         is_in_place = own.device == param.device if own.block_format else own.is_laid_out_like(model)
         maps_a_file = isinstance(array, np.memmap) and own.device == param.device
         if maps_a_file or (dtype == own.dtype and is_in_place) or own.shape != model.shape:
-            return array  # The step refuses a wrong shape, by name.
+            return array  # A wrong shape is left for the step, whose error names the array.
         return self.like(model, dtype, array if own.block_format else on_host(buffer), number)
 
     def like(self, model: Layout, dtype: str, content: Any, number: int = 0) -> Any:
         """Return a dense array on the model's device and in its memory order.
 
-        `number` counts one tensor's arrays, which the CPU keeps out of each other's way in its cache.
+        `number` is its index among the tensor's arrays, which are staggered to avoid CPU cache conflicts.
         """
         strides = dense_strides(model.shape, ITEMSIZE[dtype], memory_order(model))
         layout = make_layout(dtype, ITEMSIZE[dtype], model.shape, strides, model.device)

@@ -1,4 +1,4 @@
-"""The memory a dispatcher shares with its routines: the tensors it has met, and each part's tasks."""
+"""The memory a dispatcher shares with its routines: the tensors it has seen, and each part's tasks."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from .reductions import Reductions
 
 
 class KernelSpec(NamedTuple):
-    """What a tensor's options settle about its kernel, before its arrays are known."""
+    """The properties of a tensor's kernel that its options decide, before its arrays are known."""
 
     slots: tuple[str, ...] = ()
     rounding: str = "nearest"
@@ -33,7 +33,7 @@ class KernelSpec(NamedTuple):
 
     @property
     def state(self) -> tuple[str, ...]:
-        """The operands between the gradient and any residual."""
+        """Return the names of the operands between the gradient and any residual."""
         return (*self.slots, "ema") if self.flags.ema else self.slots
 
 
@@ -46,12 +46,12 @@ class Part:
             Reductions(algorithm, work, self.tasks, counts) if algorithm and algorithm.sums else None
         )
         self.norms = np.zeros(0, numpy_record(Norm))
-        self.backends: list[Backend] = []  # those that have work in this step
-        self.backends_are_for = 0  # the `work.devices` that those were chosen for
+        self.backends: list[Backend] = []  # the back ends that have work in this step
+        self.backends_are_for = 0  # the `work.devices` that `backends` was chosen for
         self._opened: dict[int, Backend] = {}
         work.carried, work.first_carried = len(algorithm.carries) if algorithm else 0, first_carried
         work.per_shape, work.clip_norm, work.weight = bool(algorithm and algorithm.derives), math.inf, 1.0
-        if work.carried:  # The host works those numbers out too, rather than wait for a GPU's.
+        if work.carried:  # The host computes the carried numbers too, rather than wait for a GPU's.
             self.backend_for(CPU)
 
     @lazy
@@ -76,11 +76,11 @@ class Part:
 
 
 class Tables:
-    """A tensor's index is its place in `tensors`. In a tree, that is the place of its path in `paths`."""
+    """A dispatcher's tensors and parts. A tensor has the same index in `tensors` and, in a tree, `paths`."""
 
     def __init__(self, algorithms: Sequence[Algorithm | None], counts: Counts) -> None:
         self.tensors, self.paths, self.specs = Table(Tensor), [""], list[KernelSpec]()
-        self.argument_names: tuple[str, str] | None = None  # in place of paths, for a kernel function
+        self.argument_names: tuple[str, str] | None = None  # a kernel function's labels, in place of paths
         self._spec_numbers: dict[KernelSpec, int] = {}
         self._leaves, self._sorting_memory = np.zeros(0, np.int64), (bytearray(), bytearray())
         self._works = (Work * len(algorithms))()

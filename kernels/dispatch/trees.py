@@ -1,4 +1,4 @@
-"""The index of a tree's paths. The walk, a routine, calls it for a path or a type that is new."""
+"""The index of a tree's paths. The compiled tree walk calls it for a new path or type, and for errors."""
 
 from typing import Any, NoReturn
 
@@ -37,10 +37,12 @@ class PathIndex(TreeCalls):
         return self._containers[own].setdefault(type(value), role_of(value, own))
 
     def as_dict(self, keep_alive: KeepAlive, branch: Any, side: int) -> int:
+        """Return the address of a new dict of the branch's children, which `keep_alive` holds."""
         keep_alive.append(children_of(branch, side == walk.PARAMS, self.has_own_gradients))
         return id(keep_alive[-1])
 
     def child(self, parent: int, key: str) -> int:
+        """Register the child of `parent` under a dict key, and return its tensor index."""
         index = self._index(str.__str__(key) if parent == walk.ROOT else f"{self._paths[parent]}/{key}")
         tensor = self._tensors[parent]
         if not tensor.children:
@@ -52,6 +54,7 @@ class PathIndex(TreeCalls):
         return index
 
     def item(self, parent: int, position: int) -> int:
+        """Register the child of `parent` at a position in a sequence, and return its tensor index."""
         index = self._index(str(position) if parent == walk.ROOT else f"{self._paths[parent]}/{position}")
         self._tensors[index].position = position + 1
         return index

@@ -1,4 +1,4 @@
-"""Steps that are allowed, but most likely a mistake. Routines notice the signs; this looks into them."""
+"""Warnings about steps that are legal but probably a mistake. Routines spot the signs; this confirms them."""
 
 import weakref
 from typing import Any
@@ -21,7 +21,7 @@ _MOST_ARRAYS, _DEATHS = 1024, 8
 
 
 def _memory_of(array: Any, address: int) -> tuple[Any, int]:
-    """What owns an array's memory, and a place in it. Views of both come and go."""
+    """Return the owner of an array's memory and a position in it, which outlast any temporary view."""
     if is_torch(array):
         return array.untyped_storage(), address - array.untyped_storage().data_ptr()
     while (base := getattr(array, "base", None)) is not None and type(base).__weakrefoffset__:
@@ -30,6 +30,7 @@ def _memory_of(array: Any, address: int) -> tuple[Any, int]:
 
 
 def _is_own_gradient(param: Any, grad: Any) -> bool:
+    """Return whether `grad` is `param.grad`, or starts at the same address."""
     if not getattr(param, "is_leaf", True) or (own := getattr(param, "grad", None)) is None:
         return False
     try:
@@ -43,13 +44,14 @@ def _is_parameter(tensor: Any) -> bool:
 
 
 class _History:
-    """The arrays that a path has had."""
+    """The arrays that have been passed under one path."""
 
     def __init__(self) -> None:
         self._owners: dict[tuple[int, int], weakref.ref[Any]] = {}
         self._last, self._deaths = (0, 0), 0
 
     def has_returned(self, owner: Any, place: int) -> bool:
+        """Record this step's array, and return whether the path has come back to it from another one."""
         key, last = (id(owner), place), self._owners.get(self._last)
         self._deaths = self._deaths + 1 if last is not None and last() is None else 0
         returned = key != self._last and key in self._owners and self._owners[key]() is owner
@@ -58,7 +60,7 @@ class _History:
 
     @property
     def is_worth_keeping(self) -> bool:
-        """Not once it is plain that every step brings a new array."""
+        """Return False once it is clear that every step brings a new array."""
         return self._deaths < _DEATHS and len(self._owners) < _MOST_ARRAYS
 
 
@@ -69,7 +71,8 @@ class UsageWarnings(WarningCalls):
         self.found: dict[str, list[str]] = {}  # paths, by the key of their message
         self._histories: dict[str, _History] = {}
         self._learners: dict[str, weakref.ref[Any]] = {}
-        self.gradients: dict[str, weakref.ref[Any]] = {}  # Whoever outlasts a plan may hand these on.
+        # These gradients were their parameter's `.grad`. The owner may pass them on to the next dispatcher.
+        self.gradients: dict[str, weakref.ref[Any]] = {}
 
     def take(self, given_already: set[str]) -> list[str]:
         """Return a message for each new finding, and add it to `given_already`."""
@@ -95,7 +98,7 @@ class UsageWarnings(WarningCalls):
         if has_state and path not in self._histories:
             self._histories[path] = _History()
             self.param_moved(index)
-        if brings_gradient:  # Then that is never stale, nor that of a frozen layer.
+        if brings_gradient:  # A gradient read from the leaf is never stale, nor that of a frozen layer.
             return
         if is_torch(param) and (getattr(param, "requires_grad", False) or _is_parameter(param)):
             self._learners[path], tensor.may_freeze = weakref.ref(param), True
@@ -111,6 +114,7 @@ class UsageWarnings(WarningCalls):
             self.gradients[path], tensor.own_gradient = weakref.ref(grad), id(grad)
 
     def param_moved(self, index: int) -> None:
+        """Record a warning if the path has gone back to an array that it had before."""
         path, tensor = self._paths[index], self._tensors[index]
         history, tensor.is_followed = self._histories[path], False
         if tensor.reading.size:
@@ -121,15 +125,17 @@ class UsageWarnings(WarningCalls):
         tensor.is_followed = history.is_worth_keeping
 
     def gradient_differs(self, index: int) -> None:
+        """Record a warning if the gradient passed was once the parameter's `.grad` but is not any more."""
         path, tensor = self._paths[index], self._tensors[index]
         grad = object_at(tensor.grad)
-        if self.gradients[path]() is not grad:  # Another object, where that one was.
+        if self.gradients[path]() is not grad:  # A different object has reused the address.
             tensor.own_gradient = 0
         elif not _is_own_gradient(object_at(tensor.param), grad):
             tensor.own_gradient = 0
             self.found.setdefault("stale", []).append(path)
 
     def is_frozen(self, index: int) -> None:
+        """Record a warning if a parameter with `requires_grad=False` is still stepped with its `.grad`."""
         path, tensor = self._paths[index], self._tensors[index]
         param = object_at(tensor.param)
         if self._learners[path]() is not param and not _is_parameter(param):

@@ -1,4 +1,4 @@
-"""What one tensor's buffers must have in common before a kernel may touch them."""
+"""The checks that a tensor's buffers must pass before a kernel may touch them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -45,6 +45,7 @@ def check_param(layout: Layout, label: str) -> None:
 
 
 def check_alike(layout: Layout, label: str, param: Layout) -> None:
+    """Raise unless the array and its parameter are both real or both complex."""
     if (layout.is_complex) != (param.is_complex):
         raise TypeError(
             f"{label} is {layout.dtype}, but its parameter is {param.dtype}; both or neither must be complex"
@@ -52,6 +53,7 @@ def check_alike(layout: Layout, label: str, param: Layout) -> None:
 
 
 def check_beside(layout: Layout, label: str, param: Layout) -> None:
+    """Raise unless the array matches its parameter in shape, device and being real or complex."""
     check_alike(layout, label, param)
     if layout.shape != param.shape:
         raise ValueError(f"{label} has shape {layout.shape}, but its parameter has shape {param.shape}")
@@ -74,7 +76,7 @@ def check_gradient(layout: Layout, label: str, param: Layout, zero_grads: bool) 
 def check_slots(
     algorithm: Algorithm, slots: Mapping[str, tuple[Layout, str]], param: Layout
 ) -> list[tuple[Layout, str]]:
-    """Returns those that are not wide."""
+    """Check a tensor's state arrays, and return the layout and label of each one that is not wide."""
     narrow = [own for name, own in slots.items() if not algorithm.slots[name].wide]
     for name, (layout, label) in slots.items():
         if not layout.block_format:
@@ -139,11 +141,15 @@ def check_residual(layout: Layout, label: str, param: Layout) -> None:
     check_writable(layout, label)
 
 
-# The exact half of the check that no array that is written shares a byte with another.
+# No written array may share a byte with another. The functions below are the exact test, for the cases that
+# the quick test in native/overlap.py cannot settle.
 
 
 def _suspects(buffers: Sequence[Buffer], written: Sequence[bool]) -> list[int]:
-    """Among many interleaved views, those that touch written bytes: a map avoids trying every pair."""
+    """Return a list of the first buffer found to touch another's written bytes, or an empty list.
+
+    Marking the written bytes in a map avoids trying every pair among many interleaved views.
+    """
     sizes = [buffer.layout.itemsize for buffer in buffers]
     low = min(buffer.address + extent(buffer.layout)[0] for buffer in buffers)
     high = max(buffer.address + extent(buffer.layout)[1] for buffer in buffers)
@@ -164,10 +170,10 @@ def _suspects(buffers: Sequence[Buffer], written: Sequence[bool]) -> list[int]:
 
 
 def _clash(buffers: Sequence[Buffer], written: Sequence[bool]) -> tuple[int, int] | None:
-    """Two buffers that truly share memory, among some whose extents meet."""
+    """Return the indices of two buffers that clash, or None, among buffers whose address ranges overlap."""
     if len(buffers) == 1 or not any(written):
         return None
-    views = [raw_view(buffer) for buffer in buffers]  # Never read, so they serve for GPU memory too.
+    views = [raw_view(buffer) for buffer in buffers]  # They are never read, so GPU memory works too.
     everyone = range(len(buffers))
     for one in everyone if len(buffers) <= _PAIRWISE_LIMIT else _suspects(buffers, written):
         for other in everyone:
@@ -178,7 +184,10 @@ def _clash(buffers: Sequence[Buffer], written: Sequence[bool]) -> tuple[int, int
 
 
 def first_clash(buffers: Sequence[Buffer], written: Sequence[bool]) -> tuple[int, int] | None:
-    """Among buffers that are not empty."""
+    """Return the indices of two buffers that share memory, at least one of them written, or None.
+
+    No buffer may be empty.
+    """
     spans = np.array(
         [[buffer.address + end for end in extent(buffer.layout)] for buffer in buffers], np.int64
     )
