@@ -1,7 +1,7 @@
-"""Sums of gradients, between the steps that apply their mean.
+"""Gradient accumulation: the sums of gradients that are kept until a step applies their mean.
 
-Adding is a step of its own, of an algorithm whose one slot is the sum. That slot is then the gradient of the
-optimizer's step, which clears it.
+Adding a gradient is a step of its own, with an algorithm whose only slot is the sum. That slot then serves as
+the gradient of the optimizer's step, which clears it.
 """
 
 from collections.abc import Mapping
@@ -34,14 +34,14 @@ Indices = NDArray[np.int64]
 class SavedSums(NamedTuple):
     calls: int = 0
     arrays: Mapping[str, Any] = {}
-    rows: Mapping[str, list[int]] = {}  # of the paths whose gradients have all been Rows
+    rows: Mapping[str, list[int]] = {}  # the row indices, for paths whose gradients have all been Rows
 
 
 class Adder(Planner):
     """The planner of the step that adds gradients to their sums."""
 
     def __init__(self, sums: State, settings: Settings, state: State, allocator: Allocator | None) -> None:
-        """`settings` and `state` are the optimizer's."""
+        """Keep the sums in `sums`. `settings` and `state` belong to the optimizer that accumulates."""
         algorithm = declare.algorithm_of(algorithms.bookkeeping.add_gradient)
         defaults = {**algorithm.defaults, **common_defaults(algorithm)}
         super().__init__(Settings("", algorithm, defaults, {"rounding": "nearest"}), sums, {}, allocator)
@@ -55,7 +55,7 @@ class Adder(Planner):
 
     def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
         if path in self.state.entries and not self.state.counts.of(path):
-            # The sum is empty, so it can follow any change of its parameter.
+            # The sum is empty, so it can be made again if its parameter's shape, dtype or layout changed.
             own, model = describe(self.state.entries[path][SUM], "").layout, param.layout
             if (own.shape, own.dtype) != (
                 model.shape,
@@ -66,7 +66,10 @@ class Adder(Planner):
 
 
 class GradientSums:
-    """Its counts say how many calls there have been, and how many of them each path had a gradient in."""
+    """The gradients accumulated since the last update.
+
+    `state.counts` holds the number of calls, and for each path the number in which it had a gradient.
+    """
 
     def __init__(self, saved: SavedSums) -> None:
         counts = PathCounts(dict.fromkeys(saved.arrays, 1), steps=saved.calls)
@@ -80,14 +83,14 @@ class GradientSums:
         return self.state.counts.steps
 
     def paths(self) -> list[str]:
-        """Those that have had a gradient."""
+        """Return the paths that have had a gradient since the last update."""
         counts = self.state.counts.of_tensors.tolist()
         return [
             path for path, count_offset in self.state.counts.count_offsets.items() if counts[count_offset]
         ]
 
     def saved(self) -> SavedSums:
-        """With the live arrays."""
+        """Return the sums for a state dict. The arrays are the live ones, not copies."""
         rows = {
             path: indices.tolist() for path in self._rows if (indices := self._only_rows(path)) is not None
         }
@@ -110,11 +113,11 @@ class GradientSums:
             adder.commit()
 
     def gradients(self, adder: Adder, keep_alive: KeepAlive) -> dict[str, Any]:
-        """By path: what will hold the sums, once the adder has run."""
+        """Return, by path, the gradients for the update. They hold the full sums once the adder has run."""
         if self.state.loaded:
             adder.dispatcher.ask_for_state(
                 keep_alive, self.state.loaded
-            )  # That moves them to their parameters.
+            )  # This moves loaded sums to their parameters' devices and layouts.
         is_due = self.state.counts.of_tensors > 0
         is_due[adder.dispatcher.count_offsets()] = True
         if (pattern := is_due.tobytes()) != self._gradients[0] or adder.uncommitted:
@@ -143,7 +146,7 @@ class GradientSums:
             self._rows.setdefault(path, []).append(indices.copy())
 
     def start_over(self) -> None:
-        """After the step that has cleared the dense ones."""
+        """Reset the counts and clear the sums of `Rows`. The update has already cleared the dense sums."""
         for path in self._rows:
             if (indices := self._only_rows(path)) is not None:
                 self.state.entries[path][SUM][indices] = 0
@@ -152,7 +155,7 @@ class GradientSums:
         self.state.counts.write(steps=0)
 
     def _only_rows(self, path: str) -> Indices | None:
-        """Those that have had a gradient, or None if one was dense."""
+        """Return the rows of `path` that have had a gradient, or None if any of its gradients was dense."""
         parts = self._rows.get(path, [])
         if len(parts) < self.state.counts.of(path):
             return None

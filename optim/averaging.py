@@ -1,4 +1,4 @@
-"""Puts the averages in the parameters' place for a while."""
+"""The `averaged` block, which temporarily replaces the parameters with their averages."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -22,6 +22,7 @@ Slots = Mapping[str, Any]
 
 
 def needed_slots(settings: Settings) -> set[str]:
+    """Return the names of the slots that `averaged` may read."""
     algorithms = [part.algorithm for part in settings.parts()]
     has_anchor = any(any(own.evaluation_slots.values()) for own in algorithms)
     return {name for own in algorithms for name in own.evaluation_slots} | (
@@ -30,6 +31,7 @@ def needed_slots(settings: Settings) -> set[str]:
 
 
 def _is_due_to_average(part: Settings) -> bool:
+    """Return whether these settings keep an average, even if no step has made one yet."""
     sources, options = part.algorithm.evaluation_slots, (part.values, *(own for _, own in part.groups))
     return any(name != "ema" or any(own.get("ema") is not None for own in options) for name in sources)
 
@@ -37,11 +39,11 @@ def _is_due_to_average(part: Settings) -> bool:
 def _mean(
     stepper: Stepper, path: str, slots: Slots, weight: Any, param: Layout, builder: StateBuilder
 ) -> Any:
-    """None if the weight stands for itself."""
+    """Return the averaged value of one weight, or None if the weight should stay as it is."""
 
     def beside_weight(name: str, dtype: str) -> Any:
         own = describe(slots[name], f"the state {name!r} of {path!r}")
-        if path in stepper.state.loaded and own.layout.shape == param.shape:  # No step has moved it yet.
+        if path in stepper.state.loaded and own.layout.shape == param.shape:  # It may still be on the host.
             return builder.like(param, dtype, on_host(own))
         return slots[name]
 
@@ -71,7 +73,10 @@ def _mean(
 
 @contextlib.contextmanager
 def averaged(stepper: Stepper, params: Any, entries: Mapping[str, Slots]) -> Iterator[None]:
-    """`entries` has the whole arrays of the state's `needed_slots`."""
+    """Swap the averages into `params` for the block, and then restore the weights exactly.
+
+    `entries` must have the `needed_slots` as whole arrays, not as one rank's shares.
+    """
     names = needed_slots(stepper.settings) - {"residual"}
     kept = [path for path, slots in entries.items() if not names.isdisjoint(slots)]
     if not kept and not any(map(_is_due_to_average, stepper.settings.parts())):

@@ -27,7 +27,7 @@ class SGD(Optimizer, kernel=functions.sgd):
 
 
 class Adagrad(Optimizer, kernel=functions.adagrad):
-    """Divides by the root of the sum of all squared gradients so far."""
+    """Gradient descent that divides by the root of the sum of all squared gradients so far."""
 
     def __init__(
         self,
@@ -50,7 +50,10 @@ class Adagrad(Optimizer, kernel=functions.adagrad):
 
 
 class RMSprop(Optimizer, kernel=functions.rmsprop):
-    """Divides by the root of a moving average of squared gradients, or if centered, of their variance."""
+    """Gradient descent that divides by the root of a moving average of squared gradients.
+
+    If `centered` is set, it divides by the root of their variance instead.
+    """
 
     def __init__(
         self,
@@ -77,7 +80,7 @@ class RMSprop(Optimizer, kernel=functions.rmsprop):
 
 
 class Adadelta(Optimizer, kernel=functions.adadelta):
-    """Scales each gradient by the ratio of recent updates to recent gradients."""
+    """Gradient descent that scales each gradient by the ratio of recent updates to recent gradients."""
 
     def __init__(
         self, lr: Rate = 1.0, *, rho: Rate = 0.9, eps: Rate = 1e-6, **common: Unpack[Common]
@@ -86,7 +89,7 @@ class Adadelta(Optimizer, kernel=functions.adadelta):
 
 
 class Adam(Optimizer, kernel=functions.adam):
-    """Adam, or AMSGrad."""
+    """Adam, or AMSGrad if `amsgrad` is set."""
 
     def __init__(
         self,
@@ -151,7 +154,7 @@ class AdaBound(Optimizer, kernel=functions.adabound):
 
 
 class Lion(Optimizer, kernel=functions.lion):
-    """Steps by the sign of a blend of momentum and gradient. Weight decay is decoupled."""
+    """An optimizer that steps by the sign of a blend of momentum and gradient. Weight decay is decoupled."""
 
     def __init__(self, lr: Rate = 1e-4, *, betas: Betas = (0.9, 0.99), **common: Unpack[Common]) -> None:
         super().__init__(lr, betas=betas, **common)
@@ -224,7 +227,10 @@ class LARS(Optimizer, kernel=functions.lars):
 
 
 class Adafactor(Optimizer, kernel=functions.adafactor):
-    """Keeps only the row and column means of a matrix's second moment. Weight decay is decoupled."""
+    """An optimizer that keeps only the row and column means of a matrix's second moment.
+
+    Weight decay is decoupled.
+    """
 
     def __init__(
         self,
@@ -239,7 +245,10 @@ class Adafactor(Optimizer, kernel=functions.adafactor):
 
 
 class Muon(Optimizer, kernel=functions.muon):
-    """Steps each matrix by its orthogonalised momentum, on the CPU. For the other tensors, see Partition."""
+    """An optimizer that steps each matrix by its orthogonalised momentum, on the CPU.
+
+    Use a `Partition` to give the other tensors to another optimizer.
+    """
 
     def __init__(
         self,
@@ -266,7 +275,10 @@ class Muon(Optimizer, kernel=functions.muon):
 
 
 class ScheduleFreeAdamW(Optimizer, kernel=functions.schedulefreeadamw):
-    """AdamW that averages in place of decaying its rate. Evaluate and save the model inside `averaged`."""
+    """AdamW that averages the weights instead of decaying its learning rate.
+
+    Evaluate and save the model inside `averaged`.
+    """
 
     def __init__(
         self,
@@ -307,7 +319,7 @@ class AdEMAMix(Optimizer, kernel=functions.ademamix):
 
 
 class ASGD(Optimizer, kernel=functions.asgd):
-    """SGD that keeps the mean of the weights from step `t0` on, for `averaged`."""
+    """SGD that keeps the mean of the weights from step `t0` on. Use the mean through `averaged`."""
 
     def __init__(
         self,
@@ -322,7 +334,10 @@ class ASGD(Optimizer, kernel=functions.asgd):
 
 
 class Rprop(Optimizer, kernel=functions.rprop):
-    """Steps by the gradient's sign, with a size for each element that starts at `lr`. For full batches."""
+    """An optimizer for full batches that steps by the gradient's sign.
+
+    Each element has its own step size, which starts at `lr`.
+    """
 
     def __init__(
         self,
@@ -336,7 +351,7 @@ class Rprop(Optimizer, kernel=functions.rprop):
 
 
 class Prodigy(Optimizer, kernel=functions.prodigy):
-    """AdamW that finds its own step size, `d`. Leave `lr` at 1, or on a schedule from 1."""
+    """AdamW that finds its own step size, `d`. Leave `lr` at 1, or use a schedule that starts from 1."""
 
     def __init__(
         self,
@@ -367,7 +382,7 @@ class Prodigy(Optimizer, kernel=functions.prodigy):
 
     @property
     def d(self) -> float:
-        """The step size that it has found so far, which `lr` multiplies."""
+        """Return the step size estimated so far, which `lr` multiplies."""
         found = stepper_of(self).greatest_carried("d")
         return float(self.d0) if math.isnan(found) else found
 

@@ -1,4 +1,4 @@
-"""Which groups a path is in."""
+"""Parsing of the `groups` option, and matching of paths to groups."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -9,7 +9,10 @@ from .patterns import Patterns
 
 
 def keyed_pairs(given: Any, kind: type) -> Sequence[tuple[GroupKey, Any]] | None:
-    """A mapping's items, or a sequence of such, if each is a key and a `kind`."""
+    """Return a mapping or a sequence of pairs as `(key, value)` pairs, or None if it is malformed.
+
+    Each key must be a pattern or a function, and each value an instance of `kind`.
+    """
     pairs = list(given.items()) if isinstance(given, Mapping) else [] if given is None else given
     are_right = checks.is_sequence(pairs) and all(
         checks.is_sequence(pair)
@@ -31,6 +34,11 @@ def group_pairs(groups: Any) -> Sequence[tuple[GroupKey, Mapping[str, Any]]]:
 
 
 class Membership:
+    """The matcher of paths to group keys, which are patterns or functions of `(path, param)`.
+
+    A function is asked once for each path. Its answers are taken over from `earlier`, if that had it too.
+    """
+
     def __init__(self, keys: Sequence[GroupKey], earlier: "Membership | None" = None) -> None:
         self.keys = keys
         self._texts = [(number, key) for number, key in enumerate(keys) if isinstance(key, str)]
@@ -41,7 +49,7 @@ class Membership:
         ]
 
     def register(self, path: str, param: Any) -> None:
-        """Ask each function, unless it has answered for this path."""
+        """Call each key function that has not yet been asked about this path, and remember its answer."""
         for _, function, answers in self._functions:
             if path not in answers:
                 answer = function(path, param)
@@ -55,7 +63,7 @@ class Membership:
         return all(path in answers for *_, answers in self._functions)
 
     def of(self, path: str) -> tuple[int, ...]:
-        """The groups' numbers, in order."""
+        """Return the indices of the groups that match `path`, in ascending order."""
         found = [self._texts[place][0] for place in self._patterns.matches(path)] if self._texts else []
         return tuple(sorted(found + [number for number, _, answers in self._functions if answers.get(path)]))
 

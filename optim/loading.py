@@ -1,4 +1,4 @@
-"""New optimizers from a config or a checkpoint."""
+"""Functions that build a new optimizer from a config or a checkpoint."""
 
 import warnings
 from collections.abc import Mapping
@@ -13,7 +13,10 @@ from .options import Rate
 def from_config(
     config: Mapping[str, Any], *, lr: Rate | None = None, groups: Any = None, **others: Any
 ) -> Optimizer:
-    """A new optimizer from `get_config()`. It holds no functions: options that are passed replace its own."""
+    """Return a new optimizer from the result of `get_config()`.
+
+    Options passed here replace the config's. A config cannot hold functions, so pass those again.
+    """
     cls, options = parse(config, {"lr": lr, "groups": groups, **others}, from_config)
     try:
         optimizer: Optimizer = cls(**options)
@@ -28,18 +31,18 @@ def from_config(
             stacklevel=2,
         )
     else:
-        if not is_ours(cls.__init__):  # A config holds what it passed on, and it may change that again.
+        if not is_ours(cls.__init__):  # A subclass's __init__ may have transformed saved options again.
             Optimizer.__init__(optimizer, **stepper_of(optimizer).settings.as_given() | options)
     return optimizer
 
 
 def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None, **others: Any) -> Optimizer:
-    """The optimizer that `save` wrote. Pass again any option that held a function of your own."""
+    """Return the optimizer that `save` wrote. Pass again any option that held a function of your own."""
     try:
         config, state_dict, is_intact = checkpoint.read(file)
         optimizer = from_config(config, lr=lr, groups=groups, **others)
         stepper_of(optimizer).load_state_dict(state_dict, copy=False, has_the_options=True)
-        if not is_intact:  # Last, since the other errors say more about what is wrong.
+        if not is_intact:  # This is checked last, since the other errors say more about what is wrong.
             raise ValueError("it is damaged, or has been edited: its checksum does not match")
     except (TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"cannot load {file}: {error}") from None

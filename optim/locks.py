@@ -1,4 +1,4 @@
-"""The lock that makes threads take an optimizer's steps in turn.
+"""The lock that lets only one thread at a time step an optimizer.
 
 A fork waits for steps under way. Otherwise the child would get half a step, and a lock that nobody frees.
 """

@@ -21,7 +21,7 @@ _OURS = {
 
 
 def meant_option(name: str, options: Collection[str]) -> str | None:
-    """The one of `options` that someone who sets this attribute most likely has in mind."""
+    """Return the option most likely meant by someone who sets the attribute `name`, or None."""
     if name.startswith("_"):
         return None
     bare = re.sub(r"[^a-z0-9]", "", name.lower())

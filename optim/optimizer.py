@@ -19,7 +19,7 @@ from .stepper import Stepper
 
 
 class Declaration(NamedTuple):
-    """What a class is, before it has options."""
+    """A class's algorithm, its default options, and the name that it is registered under."""
 
     algorithm: Algorithm
     defaults: dict[str, Any]
@@ -27,7 +27,7 @@ class Declaration(NamedTuple):
 
 
 class Optimizer:
-    """Keeps the state for a kernel function. To make a class for one of your own:
+    """An optimizer that keeps the state for a kernel function. To make a class for a kernel of your own:
 
         class AdaBelief(optim.Optimizer, kernel=adabelief): ...
 
@@ -35,8 +35,8 @@ class Optimizer:
     """
 
     _declaration: ClassVar[Declaration | None] = None
-    _clip_eps: ClassVar[float] = 0.0  # Added to the norm in the clip factor, as some other systems do.
-    _misnomers: ClassVar = frozenset(("learning_rate", "lr_scale"))  # What people may take for an attribute.
+    _clip_eps: ClassVar[float] = 0.0  # Some other systems add this to the norm in the clip factor.
+    _misnomers: ClassVar = frozenset(("learning_rate", "lr_scale"))  # names that it is an error to assign
     _never_warns_of: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, kernel: Callable[..., None] | None = None, name: str | None = None) -> None:
@@ -63,12 +63,12 @@ class Optimizer:
         self._stepper = Stepper(settings, self._clip_eps, self._never_warns_of)
 
     def __getattr__(self, name: str) -> Any:
-        """An option's value in the next step."""
+        """Return the value that an option will have in the next step."""
         if (stepper := vars(self).get("_stepper")) and name == "groups":
             return MappingProxyType({key: MappingProxyType(own) for key, own in stepper.settings.groups})
         if stepper and name in stepper.settings.values:
             return stepper.option(name)
-        if isinstance(getattr(type(self), name, None), property):  # Its own AttributeError says more.
+        if isinstance(getattr(type(self), name, None), property):  # The property's own error says more.
             return object.__getattribute__(self, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
@@ -76,7 +76,7 @@ class Optimizer:
         defaults = self._declaration.defaults if self._declaration else {}
         if name != "lr" and name in defaults and not self._is_a_subclasses_own(name):
             return self._stepper.assign(name, value)
-        # These would have no effect, silently.
+        # Assigning another library's name for an option would silently have no effect.
         if name in self._misnomers and name not in defaults and is_ours(type(self)):
             meant = meant_option(name, defaults)
             hint = (
@@ -129,7 +129,7 @@ class Optimizer:
 
     @contextlib.contextmanager
     def averaged(self, params: Any) -> Iterator[None]:
-        """A block in which `params` hold their averages. Afterwards they have their exact bits again."""
+        """Make `params` hold their averages inside a `with` block, and restore their exact bits after it."""
         self._refuse_if_owned("averaged")
         with averaging.averaged(self._stepper, params, self._stepper.state.entries):
             yield
@@ -141,7 +141,7 @@ class Optimizer:
 
     @property
     def lr(self) -> float:
-        """The next step's rate. Setting it replaces a schedule, but not a group's own `lr`."""
+        """Return the next step's learning rate. Setting it replaces a schedule, but not a group's `lr`."""
         rate: float = self._stepper.option("lr")
         return rate
 
@@ -151,12 +151,12 @@ class Optimizer:
 
     @property
     def steps(self) -> int:
-        """The number of applied steps."""
+        """Return the number of applied steps."""
         return int(self._stepper.read_counters("steps"))
 
     @property
     def loss_scale(self) -> float:
-        """What to multiply the next loss by: 1 without loss scaling."""
+        """Return the factor to multiply the next loss by, which is 1 without loss scaling."""
         return self._stepper.loss_scale()
 
     @loss_scale.setter
@@ -165,7 +165,7 @@ class Optimizer:
 
     @property
     def state(self) -> dict[str, dict[str, Any]]:
-        """The live arrays, as `state[path][slot]`. They may be edited, replaced or deleted between steps."""
+        """Return the live arrays, as `state[path][slot]`. Edit, replace or delete them between steps."""
         self._refuse_if_part("state")
         return self._stepper.state.entries
 
@@ -174,11 +174,11 @@ class Optimizer:
         self._stepper.replace_state(entries)
 
     def get_config(self) -> dict[str, Any]:
-        """The class's name and the options, ready for JSON and for `optim.from_config`."""
+        """Return the class's name and the options, ready for JSON and for `optim.from_config`."""
         return config_of(type(self), declaration_of(type(self)).name, self._stepper.settings)
 
     def state_dict(self) -> dict[str, Any]:
-        """Copies on the host of the state, under "state", and the counts. Options are in `get_config`."""
+        """Return the counts and, under "state", host copies of the state. Options are in `get_config`."""
         self._refuse_if_owned("state_dict")
         with self._stepper.lock:
             return on_the_host(self._stepper.live_state_dict(), copy=True)
@@ -215,7 +215,10 @@ class Optimizer:
         vars(self).update(added_by_user)
 
     def _is_a_subclasses_own(self, name: str) -> bool:
-        """It may have an `ema` of its own making, say. So long as our feature is off, the name is its."""
+        """Return whether `name` is a subclass's own attribute, and not our feature of the same name.
+
+        A subclass may implement its own `ema`, say. It keeps the name as long as our feature is off.
+        """
         if name not in FEATURE_DEFAULTS or name not in declaration_of(type(self)).algorithm.features:
             return False
         if "_stepper" not in vars(self) or name in vars(self):
@@ -250,6 +253,7 @@ def stepper_of(optimizer: Optimizer) -> Stepper:
 
 
 def refuse_assigning(cls: type[Optimizer], names: Iterable[str]) -> None:
+    """Make it an error to assign any of `names` on an instance of `cls`, unless it is an option."""
     cls._misnomers = cls._misnomers.union(names)
 
 

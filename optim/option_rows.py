@@ -1,4 +1,7 @@
-"""Keeps a dispatcher's rows of options up to date: one for each combination of groups that it has met."""
+"""The code that keeps a dispatcher's option table up to date.
+
+The table has one row for each combination of groups that some path has matched.
+"""
 
 import operator
 
@@ -10,7 +13,7 @@ from .settings import PathSettings, Settings
 
 
 class Group:
-    """The paths that the same groups match."""
+    """The paths that match the same combination of groups, and so share row `number` of the table."""
 
     def __init__(self, number: int, own: PathSettings) -> None:
         self.number, self.own, self.flags = number, own, own.flags
@@ -19,7 +22,7 @@ class Group:
     def follow(self, own: PathSettings) -> bool:
         """Take new options, and return whether its paths need another kernel or more state.
 
-        A flag stays on once it has been, since turning it off would only cost a compilation.
+        Once a flag is on it stays on, since turning it off would only cost a compilation.
         """
         earlier, self.own, self.flags = (
             self.own,
@@ -45,7 +48,7 @@ class OptionRows:
         return self._groups[own.matches]
 
     def follow_settings(self) -> bool:
-        """Take over the options that have been assigned. Return False if they need a new dispatcher."""
+        """Apply the options that have been assigned. Return False if they need a new dispatcher."""
         settings, dispatcher = self.settings, self._dispatcher
         if settings.membership is not self._membership or settings.is_guarded > dispatcher.can_guard:
             return False
@@ -87,6 +90,7 @@ class OptionRows:
         self.written_lr = None if callable(lr) or self._varies else lr
 
     def scheduled_values(self) -> list[float]:
+        """Return the values written for this step, or an empty list if no option can vary between steps."""
         if self.written_lr is not None:
             return []
         table, groups = self._table, self._groups.values()

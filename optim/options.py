@@ -1,4 +1,4 @@
-"""The options that every class has, and the check of one option, which may be a schedule."""
+"""The options that every class has, and the validation of a single option, which may be a schedule."""
 
 import difflib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,8 +16,11 @@ GroupKey = str | Callable[[str, Any], Any]
 
 @dataclass(frozen=True)
 class DynamicScale:
-    """A loss scale that starts at `initial`, is multiplied by `backoff` on a skipped step, and by `growth`
-    after `interval` good ones in a row. It stops moving at 2**-24 and at 2**64."""
+    """A loss scale that adapts to overflows.
+
+    It starts at `initial`. It is multiplied by `backoff` on a skipped step, and by `growth` after `interval`
+    good steps in a row. It stops moving at 2**-24 and at 2**64.
+    """
 
     initial: float = 2.0**16
     growth: float = 2.0
@@ -36,7 +39,7 @@ class DynamicScale:
 
 
 class Common(TypedDict, total=False):
-    """The keywords of every class."""
+    """The keyword arguments that every optimizer class accepts."""
 
     weight_decay: Rate
     decoupled_weight_decay: bool
@@ -85,7 +88,7 @@ class Current:
 
 
 class Live(Current):
-    """An array of one number, which its owner may change between steps. It is saved as the number."""
+    """An option given as a one-element array, which its owner may change. It is saved as the number."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -105,13 +108,14 @@ def varies(value: Any) -> bool:
 
 
 def value_at(value: Any, steps: int) -> Any:
-    """An option for the step after `steps` applied ones, unchecked."""
+    """Return an option's value for the step that follows `steps` applied ones, without validating it."""
     if type(value) is tuple:
         return tuple([part(steps) if callable(part) else part for part in value])
     return value(steps) if callable(value) else value
 
 
 def needs_steps(value: Any) -> bool:
+    """Return whether an option is or contains a schedule, whose value depends on the step count."""
     return (
         any(map(needs_steps, value))
         if type(value) is tuple
@@ -126,7 +130,7 @@ def _rate(name: str, value: Any) -> float:
 
 
 def _kept_live(given: Any, checked: Any) -> Any:
-    """`checked`, but with any array that a number came from in that number's place."""
+    """Return `checked`, with each number that came from a one-element array replaced by a `Live` of it."""
     if type(checked) is tuple:
         return tuple(
             [
@@ -157,7 +161,7 @@ def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
 
 
 class Checks(dict[str, Callable[[Any], Any]]):
-    """For each option, the check of a value that is no schedule."""
+    """A mapping from each option's name to the function that validates a plain, unscheduled value."""
 
     def __init__(self, algorithm: Algorithm) -> None:
         common = [option.for_classes() for option in hyperparams.TABLE]
@@ -168,13 +172,13 @@ class Checks(dict[str, Callable[[Any], Any]]):
         self.numbers |= {
             name for name, own in algorithm.checks.items() if own.parts and own is not checks.flag
         }
-        # What the members of a tuple that are schedules count as, while the others are checked.
+        # These values replace the schedules in a tuple while its other members are validated.
         self._stand_ins: dict[str, Any] = {
             name: (None, None) for name, own in by_name.items() if own is checks.interval
         } | algorithm.defaults
 
     def given(self, name: str, value: Any) -> Any:
-        """As it is kept: in plain numbers, with any schedule or live array in its place."""
+        """Validate an option and return it as it is stored: plain numbers, schedules and `Live` arrays."""
         if type(value) is float:
             return self[name](value)
         if callable(value := unwrapped(value)) and name in self.numbers:
@@ -193,7 +197,7 @@ class Checks(dict[str, Callable[[Any], Any]]):
         )
 
     def at(self, name: str, value: Any, steps: int) -> Any:
-        """For the step after `steps` applied ones."""
+        """Return an option's validated value for the step that follows `steps` applied ones."""
         if callable(value):
             current = value(steps)
         elif type(value) is tuple and varies(value):

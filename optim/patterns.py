@@ -1,4 +1,4 @@
-"""Which of many `fnmatch` patterns match a path, without trying each."""
+"""A fast way to find which of many `fnmatch` patterns match a path, without trying each."""
 
 import collections
 import fnmatch
@@ -7,19 +7,22 @@ from collections.abc import Sequence
 
 
 def _fragments(pattern: str) -> set[str]:
-    """Text that every match contains."""
+    """Return the literal substrings that every match of `pattern` must contain."""
     return set(re.split(r"[*?]|\[.*\]", pattern, flags=re.S)) - {""} or {""}
 
 
 def _fits(path: str, pattern: str) -> bool:
-    """Brackets may also be meant as they stand, as in "h[0].*"."""
+    """Return whether `path` matches, with brackets read as a set or else literally, as in "h[0].*"."""
     if fnmatch.fnmatchcase(path, pattern):
         return True
     return "[" in path and fnmatch.fnmatchcase(path, pattern.replace("[", "[[]"))
 
 
 class Patterns:
-    """Each is filed under its rarest fragment, so a path meets only those whose fragment it contains."""
+    """An index of patterns by their rarest literal fragment.
+
+    A path is tested only against the patterns whose fragment it contains.
+    """
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = patterns
@@ -35,7 +38,7 @@ class Patterns:
         self._lengths = set(map(len, self._by_fragment))
 
     def matches(self, path: str) -> tuple[int, ...]:
-        """Their numbers, in order."""
+        """Return the indices of the patterns that match `path`, in ascending order."""
         parts = {
             path[start : start + length]
             for length in self._lengths

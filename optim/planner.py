@@ -1,4 +1,4 @@
-"""An optimizer's side of its dispatcher: it gives each path its options, and any state that is missing."""
+"""The planner, which owns a dispatcher and gives it each path's options and any state that is missing."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -14,14 +14,14 @@ _SPARE_PATHS = 4096
 
 
 class Share(NamedTuple):
-    """Where an array stands in the tensor that it is only a part of."""
+    """The place of one rank's share in the whole tensor: its first element, and the tensor's size."""
 
     first: int
     whole_size: int
 
 
 class Keeper(NamedTuple):
-    """A framework that keeps the state alive in containers of its own, as torch does."""
+    """The callbacks of a framework that keeps the state alive in containers of its own, as torch does."""
 
     allocate: Allocator
     take: Callable[[Iterable[str]], None]  # receives the paths whose state has just been made or looked at
@@ -38,11 +38,11 @@ class Planner:
         allocator: Allocator | None = None,
         on_commit: Callable[[Iterable[str]], None] | None = None,
     ) -> None:
-        """With `on_commit`, whoever is called keeps the state alive."""
+        """Make the dispatcher. If `on_commit` is given, its owner must keep the state arrays alive."""
         self.state, self._settings, self._shares, self._on_commit = state, settings, shares, on_commit
         self.uncommitted: dict[
             str, Mapping[str, Any]
-        ] = {}  # the paths that this step has met, with their state
+        ] = {}  # the state of the paths that this step has looked up, until `commit`
         parts, self._deleted = settings.parts(), 0
         self.dispatcher = dispatcher = Dispatcher(
             [part.algorithm for part in parts], state.counts, self, settings.is_guarded, on_commit is not None
@@ -55,7 +55,7 @@ class Planner:
         self._rows = [OptionRows(dispatcher, k, part, state.counts) for k, part in enumerate(parts)]
 
     def refresh(self) -> bool:
-        """Follow changes of options and state. Return False if they need a new planner."""
+        """Apply changes to the options and the state. Return False if they need a new planner."""
         if self._is_partition:
             self._settings.parts()  # This brings each part up to date with the whole.
         for rows in self._rows:
@@ -100,7 +100,7 @@ class Planner:
         return found
 
     def commit(self) -> None:
-        """Hand the state that filling has made over to the optimizer."""
+        """Hand the state that was made while preparing this step over to the optimizer."""
         if not self.uncommitted:
             return
         state = self.state
@@ -117,7 +117,7 @@ class Planner:
                 self._on_commit(self.uncommitted)
             self.uncommitted.clear()
 
-    # For the dispatcher
+    # The dispatcher calls the next three methods, which make up `StateSource`.
 
     def has_state(self, path: str) -> bool:
         return path in self.state.entries
@@ -150,7 +150,7 @@ class Planner:
             needed = [name for name in names if name in own.slots]
             check_names(path, found, needed, part.slots_in_flux(part.assigned), lasting_slots(part.algorithm))
         if found and path in self.state.loaded:
-            # One slot at a time, and before the commit, so that two copies of all the state never exist.
+            # Move one slot at a time, before the commit, so that two copies of all the state never exist.
             for number, name in enumerate(list(found)):
                 moved = builder.moved_to(
                     param.layout, name, found[name], f"the state {name!r} of {path!r}", number
@@ -164,7 +164,7 @@ class Planner:
         return found if found is not None and not new else {**(found or {}), **new}
 
     def _option_value(self, part: Settings, own: PathSettings, name: str) -> float:
-        """Return the value in this step of an option that a slot starts at."""
+        """Return this step's value of an option that gives a slot its initial value."""
         at, given, steps = part.checks.at, own.given, int(self.state.counts.read("steps"))
         if name != "lr":
             return float(at(name, given[name], steps))

@@ -1,6 +1,6 @@
 """Learning rates, or any other numeric option, as functions of the number of applied steps, counted from 0.
 
-They are plain data, so they are saved with the optimizer. With `warmup`, the rate first rises in a line
+They are plain data, so they are saved with the optimizer. With `warmup`, the rate first rises linearly
 from 0 over that many steps; the decay starts after it, and the warm-up counts towards `steps`.
 """
 
@@ -47,7 +47,7 @@ def _join(n: int, schedules: tuple[Any, ...], boundaries: tuple[int, ...]) -> An
     return schedules[part](n - (0, *boundaries)[part]) if callable(schedules[part]) else schedules[part]
 
 
-# Each takes the steps since the warm-up, and `steps` less the warm-up.
+# In each curve, `n` counts from the end of the warm-up, and `steps` excludes the warm-up.
 _CURVES: dict[str, Callable[..., float]] = {
     "constant": lambda n, lr: lr,
     "linear": lambda n, lr, steps, end: lr + (end - lr) * n / steps if n < steps else end,
@@ -68,7 +68,7 @@ class Schedule:
 
     @functools.cached_property
     def _prepared(self) -> tuple[int, tuple[Any, ...]]:
-        """The warm-up, and the curve's arguments."""
+        """Return the length of the warm-up, and the curve's arguments."""
         arguments = dict(self.arguments)
         warmup = arguments["warmup"] if self.curve == "inverse_sqrt" else arguments.pop("warmup", 0)
         if "steps" in arguments:
@@ -88,7 +88,7 @@ class Schedule:
         return f"{self.curve}({', '.join(f'{name}={value}' for name, value in self.arguments)})"
 
 
-_Schedule = Schedule  # The name that pickles may have for it.
+_Schedule = Schedule  # Pickles may refer to the class by this name.
 
 
 def _schedule(curve: str, **given: Any) -> Schedule:
@@ -112,49 +112,58 @@ def _schedule(curve: str, **given: Any) -> Schedule:
 
 
 def constant(lr: float, warmup: int = 0) -> Callable[[int], float]:
-    """Always `lr`."""
+    """Return a schedule that stays at `lr`."""
     return _schedule("constant", lr=lr, warmup=warmup)
 
 
 def linear(lr: float, steps: int, end: float = 0.0, warmup: int = 0) -> Callable[[int], float]:
-    """A line from `lr` to `end`, which it reaches at `steps` and then keeps."""
+    """Return a schedule that goes linearly from `lr` to `end`, which it reaches at `steps` and keeps."""
     return _schedule("linear", lr=lr, steps=steps, end=end, warmup=warmup)
 
 
 def cosine(lr: float, steps: int, end: float = 0.0, warmup: int = 0) -> Callable[[int], float]:
-    """Half a cosine from `lr` to `end`, which it reaches at `steps` and then keeps."""
+    """Return a half-cosine schedule from `lr` to `end`, which it reaches at `steps` and keeps."""
     return _schedule("cosine", lr=lr, steps=steps, end=end, warmup=warmup)
 
 
 def exponential(lr: float, rate: float, every: int, warmup: int = 0) -> Callable[[int], float]:
-    """`lr * rate ** (n / every)`."""
+    """Return the schedule `lr * rate ** (n / every)`, where `n` counts the steps after the warm-up."""
     return _schedule("exponential", lr=lr, rate=rate, every=every, warmup=warmup)
 
 
 def staircase(lr: float, rate: float, every: int, warmup: int = 0) -> Callable[[int], float]:
-    """`lr * rate ** (n // every)`."""
+    """Return the schedule `lr * rate ** (n // every)`, where `n` counts the steps after the warm-up."""
     return _schedule("staircase", lr=lr, rate=rate, every=every, warmup=warmup)
 
 
 def one_cycle(lr: float, steps: int) -> Callable[[int], float]:
-    """Up from `lr / 25` over 30% of `steps`, then down to `lr / 250,000`: torch's OneCycleLR rates."""
+    """Return a schedule with the rates of torch's OneCycleLR.
+
+    It rises from `lr / 25` to `lr` over 30% of `steps`, and then falls to `lr / 250,000`.
+    """
     return _schedule("one_cycle", lr=lr, steps=steps)
 
 
 def wsd(lr: float, steps: int, decay: int, warmup: int = 0, end: float = 0.0) -> Callable[[int], float]:
-    """Warm-up, `lr`, and over the last `decay` of `steps` a line to `end`, which it then keeps."""
+    """Return a warm-up, stable, decay schedule.
+
+    It holds `lr` after the warm-up, goes linearly to `end` over the last `decay` of `steps`, and stays there.
+    """
     return _schedule("wsd", lr=lr, steps=steps, decay=decay, end=end, warmup=warmup)
 
 
 def inverse_sqrt(lr: float, warmup: int) -> Callable[[int], float]:
-    """`lr * sqrt(warmup / n)` after the warm-up."""
+    """Return a schedule that is `lr * sqrt(warmup / step)` after the warm-up."""
     return _schedule("inverse_sqrt", lr=lr, warmup=warmup)
 
 
 def join(
     schedules: Iterable[float | Callable[[int], float]], boundaries: Iterable[int]
 ) -> Callable[[int], float]:
-    """One schedule or number after another. Each starts at its boundary, and counts from 0 there."""
+    """Return a schedule that runs several schedules or constants in sequence.
+
+    Each after the first starts at its boundary, and counts its steps from 0 there.
+    """
     for name, given in (("schedules", schedules), ("boundaries", boundaries)):
         if not isinstance(given, Iterable):
             raise TypeError(f"{name} must be a list, not {given!r}")

@@ -1,4 +1,4 @@
-"""An optimizer's options, checked, and what its groups make of them for each path."""
+"""An optimizer's validated options, and the options that each path gets once its groups are applied."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,21 +16,23 @@ from .options import (
     varies,
 )
 
-__all__ = ["DynamicScale", "PathSettings", "Settings"]  # Pickles may look for the first here.
+__all__ = ["DynamicScale", "PathSettings", "Settings"]  # Pickles may look for DynamicScale here.
 
 Groups = list[tuple[GroupKey, dict[str, Any]]]
 
 
 class PathSettings(NamedTuple):
-    matches: tuple[int, ...]  # the numbers of its groups
-    given: dict[str, Any]  # All the options. Its lr is None unless a group has one.
-    slots: tuple[str, ...]  # the algorithm's that these options need
+    """The options of the paths that match one combination of groups."""
+
+    matches: tuple[int, ...]  # the indices of those groups
+    given: dict[str, Any]  # every option; "lr" is None unless a group sets it
+    slots: tuple[str, ...]  # the algorithm's slots that these options need
     varying: tuple[str, ...]  # the options other than lr that have to be read at each step
     flags: hyperparams.Flags
 
 
 class Settings:
-    prefix = ""  # of its names among those of a Partition
+    prefix = ""  # what a Partition puts before this part's option and carried names, such as "part 0: "
 
     def __init__(
         self, owner: str, algorithm: Algorithm, defaults: Mapping[str, Any], given: Mapping[str, Any]
@@ -42,29 +44,30 @@ class Settings:
             if value is definition.REQUIRED:
                 raise TypeError(f"{owner} needs the option {name}")
         groups = merged.pop("groups", None)
-        self.assigned: set[str] = set()  # since the optimizer was made
-        self.version = 0  # moves with each assignment, other than of lr
+        self.assigned: set[str] = set()  # the options assigned since the optimizer was made
+        self.version = 0  # This grows with each assignment of an option other than lr.
         values, groups = self._checked(merged), self._checked_groups(groups)
         self.take(values, groups, Membership([key for key, _ in groups]), [()])
 
     @property
     def is_guarded(self) -> bool:
-        """Whether a step measures the norm first, and may be skipped."""
+        """Return whether a step measures the gradient norm first, and may be skipped."""
         return bool(self.values["skip_nonfinite"] or self.values["clip_norm"] or self.values["loss_scale"])
 
     def as_given(self) -> dict[str, Any]:
-        """Keywords that make these settings again."""
+        """Return the keyword arguments that would recreate these settings."""
         return {**self.values, "groups": self.groups or None}
 
     def feature(self, name: str, given: Mapping[str, Any] | None = None) -> Any:
+        """Return the value of a feature such as `ema`, or its off value if the algorithm lacks it."""
         return (given or self.values)[name] if name in self.algorithm.features else FEATURE_DEFAULTS[name]
 
     def parts(self) -> Sequence["Settings"]:
-        """Those that have an algorithm to run."""
+        """Return the settings that have an algorithm to run: this object, or a Partition's parts."""
         return [self]
 
     def part_for(self, path: str) -> "Settings | None":
-        """None while a function has yet to say."""
+        """Return the part that steps `path`, or None until a Partition's key functions have seen it."""
         return self
 
     def register(self, path: str, param: Any) -> None:
@@ -89,11 +92,11 @@ class Settings:
         return self.groups if name == "groups" else self.values.get(name)
 
     def note_assigned(self, names: Iterable[str]) -> None:
-        """In the run that has been loaded."""
+        """Record the options that had been assigned in the run that is being loaded."""
         self.assigned.update(self.as_given().keys() & names)
 
     def for_path(self, path: str) -> PathSettings:
-        """Paths that the same groups match get one object."""
+        """Return the options of `path`. Paths that match the same groups share one object."""
         matches = self.membership.of(path) if self.groups else ()
         try:
             return self.for_groups(matches)
@@ -106,7 +109,7 @@ class Settings:
         return self._by_matches[matches]
 
     def assign(self, name: str, value: Any, has_state: bool) -> None:
-        """On an error they stay as they were."""
+        """Validate and set one option. On an error the settings stay as they were."""
         if name == "lr":
             self.values[name] = self.checks.given(name, value)
         elif name != "groups":
@@ -125,7 +128,7 @@ class Settings:
         self.assigned.add(name)
 
     def slots_in_flux(self, assigned: Collection[str]) -> set[str]:
-        """Those that state may have or lack whatever the options are now, since these have been assigned."""
+        """Return the slots that state may have or lack, because the options behind them were assigned."""
         assigned = {name.removeprefix(self.prefix) for name in assigned}
         causes = {name: slot.when for name, slot in self.algorithm.slots.items() if slot.when}
         causes |= dict.fromkeys(self.algorithm.features & {"ema"}, "ema")
@@ -134,11 +137,12 @@ class Settings:
     def take(
         self, values: dict[str, Any], groups: Groups, membership: Membership, in_use: list[tuple[int, ...]]
     ) -> None:
+        """Validate the options, merged for each combination of groups `in_use`, and then store them."""
         by_matches = {matches: self._merge(values, groups, matches) for matches in in_use}
         for number, (key, _) in enumerate(groups if self.algorithm.check else ()):
             try:
                 self._merge(values, groups, (number,))
-            except ValueError as alone:  # Unless it is other groups that complete this one.
+            except ValueError as alone:  # A group may be valid only together with the other groups.
                 try:
                     self._merge(values, groups, (*range(len(groups)), number))
                 except ValueError:

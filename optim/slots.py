@@ -1,4 +1,4 @@
-"""The one check of a tensor's loaded state, whether it comes to one of our classes or to a torch class."""
+"""Validation of a tensor's loaded state, shared by our classes and the torch classes."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -8,7 +8,7 @@ Shape = tuple[int, ...]
 
 
 def lasting_slots(algorithm: Algorithm) -> set[str]:
-    """Return the slots that may outlast the number that called for them, as when momentum falls to 0."""
+    """Return the slots that may remain after their numeric option is turned off, as with momentum=0."""
     optional = {name: slot.when for name, slot in algorithm.slots.items() if slot.when}
     numbers = {name for name, when in optional.items() if type(algorithm.defaults[when]) is not bool}
     return numbers | (algorithm.features & {"ema"})
@@ -17,7 +17,10 @@ def lasting_slots(algorithm: Algorithm) -> set[str]:
 def check_names(
     path: str, found: Collection[str], needed: Sequence[str], optional: Collection[str], spare: Iterable[str]
 ) -> None:
-    """A tensor may have or lack the `optional` slots, and may have the `spare` ones."""
+    """Raise unless `found` has the `needed` slots and no unexpected ones.
+
+    A tensor may have or lack the `optional` slots, and may also have the `spare` ones.
+    """
     if not set(needed).difference(optional) <= set(found) <= {*needed, *optional, *spare, "residual"}:
         raise ValueError(
             f"the state of {path!r} has the slots {list(found)}, but these options need {list(needed)}; "

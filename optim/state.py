@@ -8,12 +8,15 @@ from ..kernels.interface import PathCounts
 
 class Changes:
     def __init__(self) -> None:
-        self.paths: set[str] = set()  # whose state the plan has yet to look at again
+        self.paths: set[str] = set()  # paths whose state the planner must look at again
         self.uncommitted: set[str] = set()  # paths whose state came from another optimizer
 
 
 class _Watched(dict[str, Any]):
-    """Looking at every entry in every step would take longer than updating a small tensor."""
+    """A dict that records its edits.
+
+    Checking every entry in every step instead would take longer than updating a small tensor.
+    """
 
     __slots__ = ("changes",)
     changes: Changes
@@ -62,7 +65,7 @@ class _Watched(dict[str, Any]):
 
 class _Slots(_Watched):
     __slots__ = ("paths",)
-    paths: set[str]  # all that it has stood under
+    paths: set[str]  # every path that this dict has been stored under
 
     def note(self, key: str) -> None:
         self.changes.paths |= self.paths
@@ -88,7 +91,7 @@ class _Entries(_Watched):
 
 class State:
     def __init__(self, entries: Mapping[str, Mapping[str, Any]], counts: PathCounts) -> None:
-        """What is given counts as loaded: it may be moved to suit its parameter."""
+        """Treat `entries` as loaded state, which a step may move to its parameter's device and layout."""
         self.changes, watched, self.counts = Changes(), _Entries(), counts
         watched.changes = self.changes
         self.entries: dict[str, Any] = watched
@@ -96,7 +99,7 @@ class State:
         self.loaded = set(entries)
 
     def missing_counts(self, paths: Iterable[str]) -> str | None:
-        """A warning, if any of `paths` has state from the middle of a run, but not its count."""
+        """Return a warning if any of `paths` has state from the middle of a run, but no step count."""
         uncounted = [path for path in paths if path not in self.counts.known and self.entries.get(path)]
         if uncounted:
             self.counts.catch_up()

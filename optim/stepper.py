@@ -1,6 +1,6 @@
-"""What stands behind an optimizer's methods: its options, its state, and the plan that steps them.
+"""The object behind an optimizer's methods: its options, its state, and the planner that steps them.
 
-`Optimizer`, `Sharded` and the torch classes are all clients of this.
+`Optimizer`, `Sharded` and the torch classes are all clients of `Stepper`.
 """
 
 import contextlib
@@ -33,14 +33,14 @@ _ONLY_ACCUMULATED = StepResult(applied=False)
 
 
 class Stage(NamedTuple):
-    """A plan that is ready to run."""
+    """A planner that is ready to run, and the keep-alive list for its arrays."""
 
     plan: Planner
     keep_alive: KeepAlive
 
 
 class Call(NamedTuple):
-    """What one call of `step` consists of: either stage, or both."""
+    """The stages of one call of `step`: adding gradients to their sums, updating, or both."""
 
     adding: Stage | None
     update: Stage | None
@@ -57,15 +57,15 @@ class Stepper:
         silenced: Collection[str],
     ) -> None:
         self.algorithm, self.settings, self.lock = settings.algorithm, settings, step_lock()
-        self.silenced = set(silenced)  # the messages that it never warns of
-        self.shares: dict[str, Share] | None = None  # Set while Sharded owns it.
-        self.own_gradients: dict[str, Any] = {}  # that were their parameters' .grad, as weak references
+        self.silenced = set(silenced)  # the keys of warnings that are never given
+        self.shares: dict[str, Share] | None = None  # This is set while a Sharded owns the stepper.
+        self.own_gradients: dict[str, Any] = {}  # weak references to gradients that were a parameter's .grad
         self.keeper: Keeper | None = None
         self.averaging = 0  # how many `averaged` blocks are open
-        self.is_owned = False  # by a Sharded, or perhaps by a Partition
+        self.is_owned = False  # True once a Sharded or a Partition has taken it, even if that is gone
         self.whole: Callable[[], Stepper | None] = lambda: (
             None
-        )  # that of the Partition, which keeps the counts
+        )  # This returns the stepper of the owning Partition, which keeps the counts.
         self._clip_eps, self._prefix = clip_eps, ""
         self._plan: Planner | None = None
         self.start_from(Saved({}, {}, {}))
@@ -75,7 +75,7 @@ class Stepper:
             keep_alive = KeepAlive()
             if self.sums or self.settings.accumulates or self.averaging:
                 return self.run(self.prepare(keep_alive, params, grads, zero_grads, stream))
-            # The same, without the tuples that would take a tenth of a small step's time.
+            # This inlines `prepare` and `run`, whose tuples would take a tenth of a small step's time.
             plan = self._take_plan()
             dispatcher = plan.dispatcher
             dispatcher.fill(
@@ -90,9 +90,9 @@ class Stepper:
             return result
 
     def prepare(self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, stream: Any) -> Call:
-        """Plans whose frames have these arrays and this step's options. Everything that can be refused is.
+        """Fill the planners with these arrays and this step's options, and raise if anything is invalid.
 
-        They are taken out until `keep`, so one that an exception leaves half filled is never used again.
+        The planners stay detached until `keep`, so one that an exception leaves half filled is never reused.
         """
         if self.averaging:
             raise ValueError("a step inside `averaged` would be lost when the block ends; take it outside")
@@ -117,21 +117,21 @@ class Stepper:
         return Call(adding, Stage(self._finish(plan, own_keep_alive, stream), own_keep_alive))
 
     def applies_next(self) -> bool:
-        """Whether the next call is more than an accumulation."""
+        """Return whether the next call will update the parameters, and not only accumulate."""
         count = self.settings.feature("accumulate")
         if callable(count):
             count = self.settings.checks.at("accumulate", count, int(self.read_counters("steps")))
         return bool((self.sums.calls if self.sums else 0) + 1 >= count)
 
     def commit(self, call: Call) -> None:
-        """Hand over the state that preparing has made."""
+        """Hand the state that `prepare` has made over to the optimizer."""
         if call.adding and self.sums:
             self.sums.commit(cast(Adder, call.adding.plan))
         if call.update:
             call.update.plan.commit()
 
     def make_state(self, params: Any) -> None:
-        """For the paths that have sums, ahead of the step that applies them."""
+        """Make the state of the paths that have gradient sums, ahead of the step that applies them."""
         if self.sums:
             plan = self._take_plan()
             plan.dispatcher.fill_with_sums(KeepAlive(), params, False, dict(self.sums.saved().arrays))
@@ -140,7 +140,7 @@ class Stepper:
             self._plan = plan
 
     def run(self, call: Call, ranks: Ranks | None = None, weight: float = 1.0) -> StepResult:
-        """`weight` multiplies this call's gradients."""
+        """Run a prepared call, with its gradients multiplied by `weight`."""
         self.commit(call)
         result, sums = _ONLY_ACCUMULATED, self.sums
         with signals_deferred() if call.adding else contextlib.nullcontext():
@@ -162,7 +162,7 @@ class Stepper:
         return result
 
     def keep(self, call: Call) -> None:
-        """Those of its plans that have nothing left to commit."""
+        """Cache the call's planners for the next step, unless they are stale or have uncommitted state."""
         if call.adding and self.sums and not call.adding.plan.uncommitted:
             self.sums.keep(cast(Adder, call.adding.plan))
         if (
@@ -173,6 +173,7 @@ class Stepper:
             self._plan = call.update.plan
 
     def _take_plan(self) -> Planner:
+        """Detach and return the cached planner, or return a new one if it is missing or out of date."""
         plan, self._plan = self._plan, None
         if plan is None or plan.state is not self.state or not plan.refresh():
             self.state.changes.paths.clear()
@@ -182,7 +183,10 @@ class Stepper:
         return plan
 
     def watch(self, dispatcher: Dispatcher) -> None:
-        """Set up a dispatcher's usage warnings. A framework that keeps the state has its own conventions."""
+        """Set up a dispatcher's usage warnings.
+
+        They are off under a framework that keeps the state, since that has its own conventions.
+        """
         dispatcher.warnings.gradients, dispatcher.warnings.is_on = self.own_gradients, not self.keeper
 
     def _finish(self, plan: Planner, keep_alive: KeepAlive, stream: Any) -> Planner:
@@ -194,6 +198,7 @@ class Stepper:
         return plan
 
     def join(self, whole: Callable[[], "Stepper | None"], prefix: str) -> None:
+        """Become a part of the Partition whose stepper `whole` returns."""
         self.whole, self._prefix, self.is_owned = whole, prefix, True
 
     def greatest_carried(self, name: str) -> float:
@@ -217,7 +222,7 @@ class Stepper:
                 self.state.counts.write(**self._scaling(), good_steps=0)
 
     def option(self, name: str) -> Any:
-        """Its value in the next step."""
+        """Return the value that an option will have in the next step."""
         value = self.settings.values[name]
         return self.settings.checks.at(
             name, value, int(self.read_counters("steps")) if needs_steps(value) else 0
@@ -228,7 +233,10 @@ class Stepper:
         return float(self.option("loss_scale")) if is_scheduled else self.read_counters("loss_scale")
 
     def read_counters(self, field: str) -> float:
-        """Never waits for another thread's step, whose schedule may be waiting for this thread's."""
+        """Return one field of the step counters.
+
+        This never waits for another thread's step, whose schedule may be waiting for this thread's step.
+        """
         if self.is_owned and (whole := self.whole()):
             return whole.read_counters(field)
         counts = self.state.counts
@@ -248,7 +256,7 @@ class Stepper:
             self.state, self._plan = State(entries, self.state.counts), None
 
     def live_state_dict(self) -> dict[str, Any]:
-        """With the state's own arrays, so the caller holds the lock while it uses them."""
+        """Return a state dict of the live arrays. The caller must hold the lock while it uses them."""
         with self.lock:
             if warning := self.state.missing_counts(self.state.entries):
                 warn_user(warning)
@@ -257,7 +265,10 @@ class Stepper:
             )
 
     def load_state_dict(self, state_dict: Any, copy: bool, has_the_options: bool = False) -> None:
-        """`has_the_options`: those that were saved with the state, or the user's in their place."""
+        """Validate a state dict and continue from it.
+
+        `has_the_options` means that the settings were saved with this state, or are the user's replacements.
+        """
         with self.lock:
             saved = state_dicts.read(state_dict, self.settings, self.state.entries, copy, has_the_options)
             if not has_the_options:
@@ -273,7 +284,7 @@ class Stepper:
                 )
 
     def _scaling(self) -> dict[str, float]:
-        """The ledger's fields at the start."""
+        """Return the initial values of the loss-scale fields in the step counters."""
         if isinstance(scale := self.settings.values["loss_scale"], DynamicScale):
             return {
                 "loss_scale": scale.initial,

@@ -22,7 +22,10 @@ def register(cls: type, name: str) -> None:
 
 
 def _find(name: str) -> Any:
-    """The answer does not depend on the order of imports, and no user's class displaces one of ours."""
+    """Return the class registered as `name`, which may be qualified by its module.
+
+    The answer does not depend on the order of imports, and no user's class displaces one of ours.
+    """
     found = list(_classes.get(name, {}).values()) or [
         cls
         for own, classes in _classes.items()
@@ -39,6 +42,7 @@ def _find(name: str) -> Any:
 
 
 def encoded(value: Any) -> Any:
+    """Return an option as JSON-ready data. Only the name of a user's function is kept."""
     if isinstance(value, schedules.Schedule):
         return {"schedule": value.curve, **{name: encoded(own) for name, own in value.arguments}}
     if isinstance(value, Live):
@@ -75,7 +79,7 @@ def _decode_groups(groups: Any) -> list[tuple[Any, dict[str, Any]]]:
     if isinstance(groups, list | tuple):
         for pair in groups:
             if isinstance(pair, list | tuple) and pair and isinstance(pair[0], Mapping):
-                _decode("group's key", pair[0], "groups")  # Says that it was a function.
+                _decode("group's key", pair[0], "groups")  # This raises if the key was a function.
     return [(key, {k: _decode(k, v, "groups") for k, v in own.items()}) for key, own in group_pairs(groups)]
 
 
@@ -110,7 +114,7 @@ def config_of(cls: type, name: str, settings: Settings) -> dict[str, Any]:
 def parse(
     config: Any, replacements: Mapping[str, Any], make: Callable[[Any], Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """The class and its options. `make` turns the config of a part into an optimizer."""
+    """Return the class and the options of a config. `make` builds a Partition's part from its config."""
     if not (
         isinstance(config, Mapping)
         and isinstance(config.get("class"), str)

@@ -1,4 +1,4 @@
-"""Replaces a file in one move, and clears away the drafts of writers that were killed."""
+"""Atomic replacement of a file through a temporary draft, and removal of killed writers' drafts."""
 
 import contextlib
 import errno
@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 File = str | os.PathLike[str]
-# Only this machine's are cleared, since a shared file system may not share its locks.
+# Only this machine's drafts are removed, since a shared file system may not share its locks.
 _PREFIX = f".fusestep-{zlib.crc32(socket.gethostname().encode()):08x}-"
 
 
 def _lock(draft: BinaryIO) -> bool:
-    """It lasts as long as its writer. Windows needs none, since an open file cannot be deleted there."""
+    """Try to lock a draft for as long as it is open, and return whether that worked.
+
+    Windows needs no lock, since an open file cannot be deleted there.
+    """
     if sys.platform != "win32":
         import fcntl
 
@@ -33,14 +36,14 @@ def _clear_abandoned(folder: Path) -> None:
     for path in folder.glob(f"{_PREFIX}*.tmp"):
         with contextlib.suppress(OSError):
             with path.open("r+b") as draft:
-                # An empty one may be about to be locked.
+                # An empty draft may belong to a writer that is about to lock it.
                 is_abandoned = _lock(draft) and path.stat().st_size > 0
             if is_abandoned:
                 path.unlink()
 
 
 def _checked_target(file: File) -> tuple[Path, int | None]:
-    """Through any link, which is to stay one; and the mode of the file that is there."""
+    """Return the real path of `file`, so that a symlink stays one, and its mode if it exists."""
     try:
         mode = os.stat(file).st_mode
     except FileNotFoundError:
@@ -54,7 +57,7 @@ def _checked_target(file: File) -> tuple[Path, int | None]:
 
 @contextlib.contextmanager
 def replacing(file: File) -> Iterator[BinaryIO]:
-    """Whatever goes wrong, `file` is afterwards either as it was or complete."""
+    """Yield a draft that replaces `file` on success. After any failure, `file` is unchanged or complete."""
     try:
         target, mode = _checked_target(file)
         _clear_abandoned(target.parent)
@@ -76,7 +79,7 @@ def replacing(file: File) -> Iterator[BinaryIO]:
             path.unlink(missing_ok=True)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), os.fspath(file)) from None
-    if sys.platform != "win32":  # The rename lasts only once its folder is synced too.
+    if sys.platform != "win32":  # The rename is durable only once its folder is synced too.
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)

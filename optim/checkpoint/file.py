@@ -1,7 +1,7 @@
 """A config and a state dict as one safetensors file. docs/checkpoints.md describes the format.
 
-The library checks a file's header. Tensors are read and written here, because it would hold all of them in
-memory at once, and ends in a panic when there is too little.
+The safetensors library only checks a file's header. Tensors are read and written here, because the library
+would hold all of them in memory at once, and panics when memory runs out.
 """
 
 import errno
@@ -21,7 +21,7 @@ from .drafts import File, replacing
 from .state_dicts import as_complex, as_reals, host_array
 
 FORMAT, VERSION = "fusestep", 2
-_FEATURES = frozenset(blockwise.STATE_DTYPES)  # that a file may require, and this version knows
+_FEATURES = frozenset(blockwise.STATE_DTYPES)  # the features that a file may require of this version
 _QUANTIZED = "8bit"  # the key that lists the slots in any block format
 _CODES = {
     "float64": "F64",
@@ -57,7 +57,7 @@ def _checksum(metadata: Mapping[str, str], fingerprints: Mapping[str, Any]) -> s
 
 
 def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) -> None:
-    """The state's arrays may be of any kind. At most one is copied at a time."""
+    """Write a checkpoint. The state's arrays may be of any kind, and at most one is copied at a time."""
     arrays = {
         f"state/{path}/{slot}": (array, describe(array, "").layout)
         for path, slots in state_dict["state"].items()
@@ -74,7 +74,7 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
         metadata |= {"requires": json.dumps(required), _QUANTIZED: json.dumps(coded)}
         arrays = {name: (array, layout.in_bytes()) for name, (array, layout) in arrays.items()}
     header: dict[str, Any] = {"__metadata__": metadata}
-    order, end = sorted(arrays, key=lambda name: -arrays[name][1].itemsize), 0  # which aligns them all
+    order, end = sorted(arrays, key=lambda name: -arrays[name][1].itemsize), 0  # This keeps each aligned.
     for name in order:
         layout = arrays[name][1]
         start, end = end, end + layout.size * layout.itemsize
@@ -93,14 +93,14 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
             on_host = array.packed() if name in coded else as_reals(host_array(array, copy=False))
             fingerprints[name] = _fingerprint(on_host)
             draft.write(_bytes_of(on_host))
-            del on_host  # Before the next is made.
+            del on_host  # Free this copy before the next is made.
         metadata["checksum"] = _checksum(metadata, fingerprints)
         draft.seek(0)
         draft.write(encoded_header())
 
 
 def _header(file: File) -> tuple[dict[str, str], list[tuple[str, str, list[int]]]]:
-    """The metadata, and each tensor's name, dtype and shape, in the file's order."""
+    """Return the metadata, and each tensor's name, dtype and shape in the file's order."""
     import safetensors
 
     try:
@@ -130,7 +130,7 @@ def _check_version(metadata: Mapping[str, str]) -> None:
 
 
 def read(file: File) -> Contents:
-    """The caller adds the file's name to a ValueError."""
+    """Read a checkpoint. A ValueError does not name the file, so the caller should add that."""
     if os.path.exists(file) and not os.path.isfile(file) and not os.path.isdir(file):
         raise OSError(errno.EINVAL, "not a regular file", os.fspath(file))  # Opening a FIFO would wait.
     with Path(file).open("rb") as stream:

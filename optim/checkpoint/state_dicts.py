@@ -40,7 +40,7 @@ def _checked(array: Any, path: str, slot: str) -> Any:
 
 
 def host_array(array: Any, copy: bool) -> Any:
-    """In C order and this machine's byte order, which is all that a safetensors file can hold."""
+    """Return the array on the host, in C order and native byte order, as a safetensors file needs it."""
     buffer = describe(array, "")
     if isinstance(array, BlockArray):
         return array.copy() if copy or not buffer.layout.is_on_cpu else array
@@ -51,7 +51,7 @@ def host_array(array: Any, copy: bool) -> Any:
 
 
 def as_reals(array: NDArray[Any]) -> NDArray[Any]:
-    """A complex array in C order gets a last axis, of its two parts."""
+    """View a C-ordered complex array as reals, with a last axis of 2. Return a real array unchanged."""
     return array[..., None].view(array.real.dtype) if np.iscomplexobj(array) else array
 
 
@@ -67,7 +67,7 @@ def on_the_host(state_dict: dict[str, Any], copy: bool) -> dict[str, Any]:
 
 
 def take(settings: Settings, state: State, sums: SavedSums) -> dict[str, Any]:
-    """With the live arrays."""
+    """Return a state dict that holds the live arrays, not copies."""
     state.counts.catch_up()
     entries = dict(state.entries)
     for path, array in sums.arrays.items():
@@ -89,7 +89,7 @@ def take(settings: Settings, state: State, sums: SavedSums) -> dict[str, Any]:
 
 
 def without_sums(saved: Saved) -> tuple[dict[str, dict[str, Any]], dict[str, int], SavedSums]:
-    """The optimizer's own entries and counts, and the sums."""
+    """Split `saved`, in place, into the optimizer's own entries, their counts, and the gradient sums."""
     entries, counts, arrays = saved.entries, saved.counts, {}
     for path in [path for path, slots in entries.items() if saved.accumulated and SUM in slots]:
         arrays[path] = entries[path].pop(SUM)
@@ -105,7 +105,7 @@ def read(
     copy: bool,
     has_the_options: bool = False,
 ) -> Saved:
-    """Shapes must be those of any state that is `present`."""
+    """Validate a state dict and return its contents. Shapes must match any state that is `present`."""
     algorithm = settings.algorithm
     if not isinstance(given, Mapping) or not all(key in given for key in _KEYS):
         raise ValueError(
@@ -129,7 +129,7 @@ def read(
             entries[path] = {
                 slot: host_array(_checked(array, path, slot), copy) for slot, array in slots.items()
             }
-            if not (part := settings.part_for(path)):  # Its first step checks them.
+            if not (part := settings.part_for(path)):  # The path's first step will check its slots.
                 continue
             is_new = accumulated and [*slots] == [SUM] and not counts[path]
             if part.membership.has_registered(path) and not is_new:
@@ -166,7 +166,10 @@ def _check_names(
 def _checked_entry(
     path: str, slots: dict[str, Any], present: Mapping[str, Any], algorithm: Algorithm
 ) -> dict[str, Any]:
-    """No parameter is at hand, so its shape is taken from the state that is present, or else the loaded."""
+    """Validate one path's slots, and return them converted to the dtypes that a step needs.
+
+    No parameter is at hand, so its shape is inferred from the `present` state, or else from the loaded slots.
+    """
     layouts = {name: describe(array, "").layout for name, array in slots.items()}
     shape = parameter_shape([tuple(np.shape(array)) for array in (present or slots).values()])
     wanted = checked_dtypes(

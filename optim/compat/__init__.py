@@ -1,4 +1,4 @@
-"""Other systems' optimizers, number for number, and taking over the state that they saved."""
+"""Exact reproductions of other systems' optimizers, and loading of the state that those systems saved."""
 
 from .saved import load_state
 from .systems import like

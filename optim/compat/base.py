@@ -1,4 +1,4 @@
-"""What the systems' modules share."""
+"""The helpers that the modules for the individual systems share."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from ...kernels.interface import algorithms, declare, definition
 from ..optimizer import Optimizer
 
-ASKED_FOR = ("float16",)  # Whoever asks for another system's numbers has asked for its float16 state too.
+# These warnings are silenced: whoever asks for another system's numbers has asked for its float16 state too.
+ASKED_FOR = ("float16",)
 
 
 class Foreign(Optimizer):
@@ -17,14 +18,14 @@ class Recipe(NamedTuple):
     """How one class of another system maps to ours."""
 
     cls: type[Optimizer]
-    defaults: Mapping[str, Any]  # in that system's own words
-    translate: Callable[..., Mapping[str, Any]] = dict  # from those, as keywords, to our options
+    defaults: Mapping[str, Any]  # under that system's option names
+    translate: Callable[..., Mapping[str, Any]] = dict  # This turns their keywords into our options.
 
 
 def adam_kernel(
     name: str, coefficients: Callable[[definition.Options, definition.Progress], algorithms.adam.Coefficients]
 ) -> Any:
-    """Our Adam's rule and state, under another system's coefficients."""
+    """Return a kernel function with our Adam's rule and state, and another system's coefficients."""
 
     def declaration(
         param: Any,
@@ -40,12 +41,12 @@ def adam_kernel(
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> None: ...
 
-    declaration.__name__ = name  # Checkpoints tell algorithms apart by it.
+    declaration.__name__ = name  # Checkpoints tell algorithms apart by this name.
     return declare.algorithm(coefficients, algorithms.adam.rule, slots=algorithms.adam.SLOTS)(declaration)
 
 
 def uncorrected_eps(o: definition.Options, progress: definition.Progress) -> algorithms.adam.Coefficients:
-    """Adam by the optimizer's count, with the bias corrections in the rate alone."""
+    """Return Adam's coefficients by the global step count, with bias correction in the rate, not in eps."""
     c = algorithms.adam.corrected(o.lr, o.betas, 0.0, 0.0, progress.optimizer_step, progress)
     return algorithms.adam.Coefficients(
         c.beta1,

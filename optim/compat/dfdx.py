@@ -1,4 +1,8 @@
-"""dfdx 0.13: options are narrowed before use, Adam's count is global, and state has the parameter's dtype."""
+"""The optimizers of dfdx 0.13.
+
+Options are rounded to the compute dtype before use, Adam's count is global, and state has the parameter's
+dtype.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +14,7 @@ from .base import Foreign, Recipe, adam_kernel
 
 
 def _narrowed(value: float, progress: definition.Progress) -> float:
-    """1 - 0.999 differs in its fifth digit when 0.999 is a float32."""
+    """Round `value` to the compute dtype, since 1 - 0.999 differs in its fifth digit in float32."""
     return value if progress.in_float64 else np.float64(np.float32(value))
 
 
@@ -66,7 +70,7 @@ class Sgd(Foreign, kernel=functions.sgd, name="dfdx.Sgd"): ...
 
 
 def _variant(option: str, value: Any, kinds: tuple[str, str]) -> tuple[Any, bool]:
-    """One of dfdx's enums, written as {"L2": 0.1}: its number, and whether it is of the second kind."""
+    """Parse a dfdx enum such as {"L2": 0.1}. Return its value, and whether it is of the second kind."""
     if value is None:
         return 0.0, False
     if not isinstance(value, Mapping) or len(value) != 1 or not value.keys() <= set(kinds):

@@ -48,7 +48,7 @@ def _tensor_js_options(backend: str, epsilon: float, **rest: Any) -> dict[str, A
 
 
 _ADADELTA = Recipe(AdadeltaOptimizer, {"learningRate": 1e-3, "rho": 0.95, "epsilon": 1e-7}, _tfjs_options)
-TFJS = {"AdadeltaOptimizer": _ADADELTA, "Adadelta": _ADADELTA}  # The second is its name in a saved model.
+TFJS = {"AdadeltaOptimizer": _ADADELTA, "Adadelta": _ADADELTA}  # Saved models use the second name.
 TENSOR_JS = {
     "Adam": Recipe(
         Adam,

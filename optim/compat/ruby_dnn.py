@@ -95,7 +95,7 @@ def _adam_options(alpha: Any, **rest: Any) -> dict[str, Any]:
     return adam_options(lr=alpha, **rest)
 
 
-# Every class also takes clip_norm, under the name that ours have for it.
+# Every ruby-dnn class also takes clip_norm, which has the same name as ours and needs no translation.
 _ADAM = {"alpha": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-7, "amsgrad": False}
 RECIPES = {
     "SGD": Recipe(SGD, {"lr": 0.01, "momentum": 0}),
@@ -110,7 +110,7 @@ RECIPES = {
     "AdaBound": Recipe(AdaBound, _ADAM | {"final_lr": 0.1, "gamma": 1e-3}, _adam_options),
 }
 
-# The names in a dump's status, and ours.
+# These map the slot names in a dump's status to ours.
 _ADAM_SLOTS = {"m": "exp_avg", "v": "exp_avg_sq", "s": "max_exp_avg_sq"}
 DUMPED_SLOTS: dict[type, dict[str, str]] = {
     SGD: {"v": "momentum_buffer"},

@@ -1,4 +1,4 @@
-"""Reads the state that other systems save."""
+"""Readers for the optimizer state that other systems save."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ class _Saved(NamedTuple):
     entries: dict[Any, dict[str, Any]]  # by name, or by position if the keys are integers
     steps: int | None = None
     counts: Mapping[Any, int] = {}
-    names: Mapping[Any, str] = {}  # that were saved for the positions
+    names: Mapping[Any, str] = {}  # the parameter name that was saved for each position
     carried: Mapping[Any, Mapping[str, float]] = {}
 
 
@@ -110,7 +110,10 @@ def _path_of(key: Any, position: int, paths: Sequence[str] | Mapping[Any, str] |
 def _paths_by_name(
     names: Mapping[Any, str], paths: Sequence[str] | Mapping[Any, str] | None
 ) -> dict[Any, str]:
-    """The saved names say whose state is whose. `paths` may rename them, but not give one to another."""
+    """Return the path for each saved position, going by the saved parameter names.
+
+    `paths` may rename a parameter, but may not give its state to another saved parameter.
+    """
     if isinstance(paths, Mapping):
         chosen = {
             key: paths.get(name, paths.get(key, paths.get(str(key), name))) for key, name in names.items()

@@ -1,4 +1,4 @@
-"""Finds a system's optimizer by its own name."""
+"""The lookup of another system's optimizer by the name that it has there."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -53,7 +53,7 @@ for _recipes in SYSTEMS.values():
 
 
 def like(system: str, name: str, **config: Any) -> Optimizer:
-    """An ordinary optimizer that reproduces the class `name` of `system`, in its option names and defaults.
+    """Return an optimizer that reproduces the class `name` of `system`, with its option names and defaults.
 
     The keywords of every fusestep class, such as `groups`, work too, unless the system uses the same word.
     """
@@ -67,5 +67,5 @@ def like(system: str, name: str, **config: Any) -> Optimizer:
     refuse_unknown(config, [*recipe.defaults, *COMMON_DEFAULTS, *FEATURE_DEFAULTS], f"{system}'s {name}")
     theirs = {option: config.pop(option, default) for option, default in recipe.defaults.items()}
     optimizer = recipe.cls(**{**recipe.translate(**theirs), **config})
-    stepper_of(optimizer).silenced.update(ASKED_FOR)  # torch's are our own classes.
+    stepper_of(optimizer).silenced.update(ASKED_FOR)  # torch's recipes use our classes, which would warn.
     return optimizer

@@ -1,4 +1,4 @@
-"""Making all ranks fail together. One that raised alone would leave the others waiting for good."""
+"""Checks that make all ranks fail together. A rank that raised alone would leave the others waiting."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ def digest(facts: Sequence[str]) -> int:
 
 
 def _gathered(comm: Any, values: Sequence[float], dtype: Any) -> list[list[Any]]:
-    """Each rank's values, in the order of the ranks."""
+    """Return every rank's values, in rank order."""
     everyones = np.empty((comm.Get_size(), len(values)), dtype)
     comm.Allgather(np.array(values, dtype), everyones)
     rows: list[list[Any]] = everyones.tolist()
@@ -26,7 +26,7 @@ def _gathered(comm: Any, values: Sequence[float], dtype: Any) -> list[list[Any]]
 
 
 def require_close(comm: Any, values: Sequence[float], label: str) -> None:
-    """Not equal, since two machines' cosines may differ in the last digit."""
+    """Raise unless `values` are nearly equal on all ranks. Two machines' cosines may differ slightly."""
     rows = _gathered(comm, values, np.float64) if values else []
     for rank, row in enumerate(rows):
         if row != rows[0] and not np.allclose(row, rows[0], rtol=1e-9, atol=1e-15 * max(rows[0])):
@@ -34,12 +34,15 @@ def require_close(comm: Any, values: Sequence[float], label: str) -> None:
 
 
 class Facts(list[str]):
-    """What the ranks must agree on. A long list is compared by a number, and spelt out if that differs."""
+    """The statements that all ranks must agree on.
+
+    A long list is compared by its digest, and is spelt out only for the error message.
+    """
 
     def __init__(self) -> None:
         self._spellers: dict[str, Callable[[], Iterable[str]]] = {}
-        self.shared_report: bytes | None = None  # afterwards, unless the flags differed
-        self.flags = _NO_FLAGS  # These may differ, and afterwards hold each one's highest over the ranks.
+        self.shared_report: bytes | None = None  # `together` sets this if even the flags agreed.
+        self.flags = _NO_FLAGS  # These may differ. `together` sets each to its maximum over the ranks.
 
     def summarise(self, number: int, spell_out: Callable[[], Iterable[str]]) -> None:
         self.append(str(number))
@@ -52,7 +55,7 @@ class Facts(list[str]):
 
 
 def holds_everywhere(comm: Any, facts: Facts | None) -> bool:
-    """Whether every rank has facts, and the same ones. Nothing is raised."""
+    """Return whether every rank passed facts, and the same ones. A mismatch does not raise."""
     report = _REPORT.pack(facts is None, digest(facts or ()), b"")
     comm.Allgather(report, everyones := bytearray(_REPORT.size * comm.Get_size()))
     return facts is not None and everyones == report * comm.Get_size()
@@ -60,7 +63,7 @@ def holds_everywhere(comm: Any, facts: Facts | None) -> bool:
 
 @contextlib.contextmanager
 def together(comm: Any) -> Iterator[Facts]:
-    """Raises on every rank if the body did on any, or if the facts that it listed differ between ranks."""
+    """Raise on every rank if the block raised on any, or if the facts that it listed differ."""
     facts = Facts()
     failure = None
     try:
@@ -69,7 +72,7 @@ def together(comm: Any) -> Iterator[Facts]:
         failure = error
     flags = hashlib.blake2b(facts.flags.astype(np.uint8).tobytes(), digest_size=7).digest()
     report = _REPORT.pack(failure is not None, digest(facts), flags)
-    comm.Allgather(report, everyones := bytearray(_REPORT.size * comm.Get_size()))  # Bytes go quickest.
+    comm.Allgather(report, everyones := bytearray(_REPORT.size * comm.Get_size()))  # Raw bytes are fastest.
     if failure is None and everyones == report * comm.Get_size():
         facts.shared_report = report
         return

@@ -1,4 +1,4 @@
-"""Moves many tensors between the ranks through a few bounded MPI buckets."""
+"""The transfer of many tensors between the ranks through a few MPI buckets of bounded size."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -13,9 +13,9 @@ BUCKET_BYTES = 32 << 20
 
 
 class Wholes(NamedTuple):
-    """Where some tensors are. Compiled code copies those in C order, and NumPy the `irregular` ones."""
+    """The locations of whole tensors. Compiled code copies those in C order, and NumPy the `irregular`."""
 
-    addresses: Array  # SKIP for the irregular, and ZEROS for a gradient that this rank lacks
+    addresses: Array  # SKIP for an irregular tensor, and ZEROS for a gradient that this rank lacks
     irregular: Mapping[int, Array]
 
 
@@ -35,33 +35,33 @@ class Buckets:
     """Tensors of one dtype, as a series of buckets that each hold a window of every rank's elements."""
 
     def __init__(self, comm: Any, bounds: Array, dtype: str, memory: ReusedArrays) -> None:
-        """Rank r owns a tensor's elements from `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
+        """Lay out the buckets. Rank r owns elements `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
         self._comm, self._rank, self._ranks = comm, comm.Get_rank(), comm.Get_size()
         itemsize = dtypes.numpy_dtype(dtype).itemsize
         self._window = max(BUCKET_BYTES // itemsize // self._ranks, 1)
         self.ranges, self._bounds = Ranges(bounds, dtype), bounds
         sizes = bounds.T[1:] - bounds.T[:-1]
-        self._offsets = np.cumsum(sizes, axis=1) - sizes  # of each tensor, among each rank's elements
+        self._offsets = np.cumsum(sizes, axis=1) - sizes  # each tensor's start among a rank's elements
         self._totals: list[int] = sizes.sum(axis=1).tolist()
         self.own_offsets, self.own_total = self._offsets[self._rank], self._totals[self._rank]
         self._memory = memory.take("bucket", dtype, sum(min(total, self._window) for total in self._totals))
         self._buckets = list(self._cut())
 
     def average(self, wholes: Wholes, shares: Array) -> None:
-        """Fill `shares` with this rank's elements of the mean. Each is divided first, so no sum overflows."""
+        """Fill `shares` with this rank's part of the mean. Dividing before adding avoids overflow."""
         for skipped, counts, runs in self._buckets:
             for rank, run in enumerate(runs):
                 self.ranges.copy(rank, wholes.addresses, skipped, run, True, self._ranks)
                 for box, part in self._boxes(wholes, rank, skipped, run):
-                    with np.errstate(all="ignore"):  # A gradient that is not finite is for the step to judge.
+                    with np.errstate(all="ignore"):  # The step itself deals with non-finite gradients.
                         np.divide(box, self._ranks, out=part, dtype=part.dtype)
             own = shares[skipped : skipped + counts[self._rank]]
             self._comm.Reduce_scatter(self._memory[: sum(counts)].data, own.data, counts)
 
     def gather(self, share_addresses: Array, wholes: Wholes | None, is_in_place: bool = False) -> None:
-        """Write every rank's shares into `wholes`. A rank that passes None only gives.
+        """Write every rank's shares into `wholes`. A rank that passes None only sends.
 
-        `is_in_place`: this rank's shares are parts of the wholes, unless those are irregular.
+        `is_in_place` means that this rank's shares are views of the wholes, except for irregular tensors.
         """
         from mpi4py import MPI
 
@@ -80,7 +80,7 @@ class Buckets:
                     box[...] = part
 
     def _cut(self) -> Iterator[tuple[int, list[int], list[Array]]]:
-        """How many of each rank's elements came before, how many it has in this one, and their memory."""
+        """Yield, for each bucket, its offset in every rank's elements, and each rank's count and memory."""
         for skipped in range(0, max(self._totals), self._window):
             counts = [min(max(total - skipped, 0), self._window) for total in self._totals]
             ends = list(itertools.accumulate(counts))

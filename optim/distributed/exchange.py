@@ -1,6 +1,7 @@
-"""One rank's view of the whole trees, and the shares of them that its optimizer steps.
+"""One rank's view of the whole parameter and gradient trees, and the shares that its optimizer steps.
 
-Python looks at a tensor when it is new, or is not in C order. All else is done on arrays of them.
+Python handles a tensor individually only if it is new or not in C order. Everything else is vectorised over
+the tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,11 +27,11 @@ from .buckets import Buckets, ReusedArrays, Wholes
 from .shares import Array, Bounds, flat_copy
 
 PARAM, GRAD = range(2)
-_REDUCED = ("float32", "float64")  # A gradient's dtype on its way between ranks.
+_REDUCED = ("float32", "float64")  # the dtypes in which gradients travel between ranks
 _ITEMSIZES = np.array([dtypes.ITEMSIZE[dtype] for dtype in dtypes.FLOATS])
 _ENTRY = np.dtype(
     [
-        ("digest", np.uint64),  # of the parameter's dtype and shape
+        ("digest", np.uint64),  # a hash of the parameter's dtype and shape
         ("dtype", np.int64),
         ("is_wide", np.int8),
         ("grad_dtype", np.int64),  # -1 without a gradient
@@ -40,16 +41,16 @@ _ENTRY = np.dtype(
 
 
 class _Active(NamedTuple):
-    """The weights that any rank has a gradient for, by path."""
+    """The weights that any rank has a gradient for, sorted by path."""
 
-    content: bytes | None  # that all the rest follows from
+    content: bytes | None  # the task list as bytes, which determines all the other fields
     owners: Array = np.zeros(0, np.int64)
     entry_numbers: Array = owners
     entries: Array = np.zeros(0, _ENTRY)
     digest: int = 0
     is_wide: Array = owners
     without_gradient: Array = owners
-    irregular: Sequence[list[int]] = ()  # parameters, and gradients, that are not in C order
+    irregular: Sequence[list[int]] = ()  # the tasks not in C order: a list for PARAM, and one for GRAD
 
 
 class _Class(NamedTuple):
@@ -61,7 +62,7 @@ class _Class(NamedTuple):
 
 
 class Exchange:
-    """It is the `StateSource` of a dry run over the whole trees."""
+    """The mover of gradients and parameters between the ranks. It is its inspection's `StateSource`."""
 
     _registered_as: Array
     _viewed_at: Array
@@ -73,7 +74,8 @@ class Exchange:
         stepper.watch(self.dispatcher)
         self._entry_facts = np.zeros(0, _ENTRY)
         self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
-        # By tensor: the digest of the form that it was split in, each rank's share, and a view of this one's.
+        # Each tensor has the digest of the dtype and shape that it was split with, the bounds of every
+        # rank's share, and a view of this rank's share.
         self._registered_as, self._bounds = (
             np.zeros(0, np.uint64),
             np.zeros((0, comm.Get_size() + 1), np.int64),
@@ -94,7 +96,10 @@ class Exchange:
     def read_trees(
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, facts: Facts
     ) -> None:
-        """The flags say whether each leaf owns a weight that has a gradient."""
+        """Walk the trees, and add their paths and ties to `facts`.
+
+        `facts.flags` is set to whether each leaf owns a weight that has a gradient.
+        """
         (leaves, owners), facts.flags = self.inspection.list_leaves(keep_alive, params, grads, zero_grads)
         if len(self._names) != len(self.paths):
             self._register_paths()
@@ -110,7 +115,10 @@ class Exchange:
         )
 
     def read_tensors(self, keep_alive: KeepAlive, anywhere: Array, facts: Facts) -> None:
-        """Checks all that any rank has a gradient for. The flags say whether each needs float64."""
+        """Validate the tensors that any rank has a gradient for, and add their dtypes and shapes to `facts`.
+
+        `facts.flags` is set to whether each tensor's gradient must travel in float64.
+        """
         tasks, self._addresses = self.inspection.list_tasks(keep_alive, anywhere)
         if (content := tasks.tobytes()) != self._active.content:
             self._active = self._describe(tasks[0].copy(), tasks[1].copy(), content)
@@ -125,7 +133,7 @@ class Exchange:
         facts.flags = self._active.is_wide
 
     def shares(self, keep_alive: KeepAlive, is_wide: Array) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The trees for this rank's optimizer: its share of each parameter, and room for that of the mean."""
+        """Return this rank's share of each parameter, and buffers for its share of each mean gradient."""
         arrangement = self._arrangement(is_wide)
         if is_new := arrangement != self._arranged_for:
             self._arrange(is_wide)
@@ -135,7 +143,7 @@ class Exchange:
         for task, whole in self._irregular(keep_alive, PARAM).items():
             keep_alive.append(flat_copy(whole, self._starts[task], self._starts[task] + self._sizes[task]))
             addresses[task] = views.address_of(keep_alive[-1])
-        # A view keeps nothing alive, and is used only in a step that has found its parameter there.
+        # A view keeps nothing alive, so it is reused only if its parameter is still at the same address.
         moved = (self._viewed_at[owners] != addresses).nonzero()[0]
         if is_new or len(moved):
             columns = (owners, addresses, self._sizes, self._active.entries["dtype"])
@@ -146,7 +154,7 @@ class Exchange:
                     views.flat_view(address, size, dtypes.FLOATS[dtype]),
                     address,
                 )
-            # Idle paths are listed too, for the warnings about groups and loaded state.
+            # Paths without a gradient are listed too, for the warnings about groups and loaded state.
             self._params = dict.fromkeys(self._grads)
             self._params.update(zip(self._names[owners].tolist(), self._views[owners].tolist(), strict=True))
         return self._params, self._grads

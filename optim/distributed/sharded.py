@@ -39,12 +39,13 @@ class _Ready(NamedTuple):
 
 
 class Sharded:
-    """`opt` across the ranks of an mpi4py communicator. Every rank makes every call, this one too.
+    """A wrapper that runs `opt` across an mpi4py communicator.
 
-    State that `opt` already has, as from `optim.load`, is split among the ranks.
+    Every rank must make every call, including this constructor. State that `opt` already has, as from
+    `optim.load`, is split among the ranks.
     """
 
-    # Another library's name for an option would have no effect.
+    # With slots, assigning another library's name for an option raises instead of having no effect.
     __slots__ = (
         "__weakref__",
         "_comm",
@@ -83,7 +84,8 @@ class Sharded:
         self._exchange: Exchange | None = None
         self._failure: Exception | None = None
         self._last_tensors: bytes | None = None
-        self._is_steady = False  # Set only from what all ranks have seen, so it is the same on all.
+        # A steady run repeats its last step's tensors. Only shared facts set this, so all ranks agree on it.
+        self._is_steady = False
         self._split(whole, has_the_options=True)
         self._stepper.shares, self._stepper.is_owned = self._shares.by_path, True
         _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
@@ -110,7 +112,7 @@ class Sharded:
     def bind(
         self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False
     ) -> Callable[[], StepResult]:
-        """A function that steps these buffers. Ranks must agree at every step, so each step checks them."""
+        """Return a function that steps these buffers. Each step checks them, since the ranks must agree."""
         params = self._listed(params, grads)
         with self._stepper.lock:
             keep_alive = KeepAlive()
@@ -124,7 +126,7 @@ class Sharded:
 
     @contextlib.contextmanager
     def averaged(self, params: Any) -> Iterator[None]:
-        """A block in which every rank's `params` hold the whole averages."""
+        """Make every rank's `params` hold the whole averages inside a `with` block."""
         with contextlib.ExitStack() as stack:
             whole = self._gather_state(keep=True, only=averaging.needed_slots(self._stepper.settings))[
                 "state"
@@ -134,7 +136,7 @@ class Sharded:
             yield
 
     def save(self, file: checkpoint.File) -> None:
-        """Rank 0 writes an ordinary checkpoint, which resumes on any number of ranks, or without MPI."""
+        """Write an ordinary checkpoint from rank 0. It resumes on any number of ranks, or without MPI."""
         writes = self._comm.Get_rank() == 0
         whole = self._gather_state(keep=writes)
         with together(self._comm):
@@ -142,11 +144,11 @@ class Sharded:
                 checkpoint.write(file, self.get_config(), whole)
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole state, on every rank."""
+        """Return the whole state, on every rank."""
         return self._gather_state(keep=True)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Every rank passes the whole state, and keeps a copy of its share."""
+        """Keep a copy of this rank's share of `state_dict`. Every rank must pass the whole state."""
         self._split(state_dict, has_the_options=False)
 
     def _split(self, state_dict: Mapping[str, Any], has_the_options: bool) -> None:
@@ -173,7 +175,7 @@ class Sharded:
                     *sorted(f"{path}: {shape}" for path, shape in shapes.items()),
                     *_inventory(saved.entries, saved.counts),
                 ]
-            # In the order in which the run met them, and so split as they were there.
+            # Paths go in the order in which the saved run first saw them, so they are split the same way.
             shares.start_over()
             for path in self._comm.bcast(list(shapes)):
                 has_state = [*saved.entries[path]] != [SUM] or shares.needs_state(path)
@@ -196,7 +198,7 @@ class Sharded:
 
     @property
     def state(self) -> dict[str, dict[str, Any]]:
-        """This rank's shares, as flat arrays."""
+        """Return this rank's shares of the state, as flat arrays."""
         return self._opt.state
 
     @property
@@ -204,7 +206,7 @@ class Sharded:
         return self._opt.steps
 
     def __getattr__(self, name: str) -> Any:
-        """The optimizer's options, and what else its class lets one read."""
+        """Return one of the wrapped optimizer's options or public properties."""
         is_property = not name.startswith("_") and isinstance(getattr(type(self._opt), name, None), property)
         if not is_property and (name.startswith("_") or name not in self._stepper.settings.as_given()):
             raise AttributeError(f"'Sharded' object has no attribute {name!r}")
@@ -215,7 +217,8 @@ class Sharded:
             object.__setattr__(self, name, value)
         else:
             setattr(self._opt, name, value)
-            self._exchange = None if name == "groups" else self._exchange  # Its functions need whole tensors.
+            # New groups' key functions must see whole tensors, which only a new exchange shows them.
+            self._exchange = None if name == "groups" else self._exchange
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Sharded optimizer cannot be copied or pickled; use save or state_dict")
@@ -228,7 +231,10 @@ class Sharded:
     def _prepare_as_last_time(
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool
     ) -> _Ready | None:
-        """The ranks meet once, not three times, if each finds the tensors and gradients of the last step."""
+        """Prepare a step with one round of agreement between the ranks instead of three.
+
+        Return None on all ranks unless each finds the same tensors and gradients as in the last step.
+        """
         exchange, self._exchange, facts, ready = self._exchange, None, Facts(), None
         try:
             if exchange is not None:
@@ -237,7 +243,7 @@ class Sharded:
                 if exchange.is_arranged_for(facts.flags):
                     ready = self._prepare_shares(keep_alive, exchange, facts.flags, facts)
         except Exception as error:
-            self._failure = error  # For the long way to raise on every rank.
+            self._failure = error  # `_prepare` will raise this on every rank.
         else:
             self._exchange = exchange
         self._is_steady = holds_everywhere(self._comm, facts if ready else None)
@@ -266,7 +272,7 @@ class Sharded:
 
     @staticmethod
     def _listed(params: Any, grads: Any) -> Any:
-        """Or the error, for all ranks to raise together."""
+        """Return `params` ready to walk, or the error that this caused, for all ranks to raise together."""
         try:
             return trees.gathered(params) if grads is trees.OWN_GRADIENTS else params
         except Exception as error:
@@ -284,7 +290,10 @@ class Sharded:
     def _agree_on_trees(
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool
     ) -> tuple[Exchange, Array]:
-        """The exchange, taken out as a stepper's plan is, and which gradients travel in float64."""
+        """Check that the ranks' trees match. Return the exchange, and which gradients travel in float64.
+
+        The exchange is detached until the caller puts it back, so an exception discards it.
+        """
         exchange, self._exchange, failure, self._failure = self._exchange, None, self._failure, None
         with together(self._comm) as facts:
             if failure:
@@ -298,7 +307,7 @@ class Sharded:
         return exchange, on_tensors.flags
 
     def _add_sums(self, sums: Array) -> None:
-        """In the order of the ranks, so that all get the same bits."""
+        """Add `sums` over the ranks in place, in rank order so that all ranks get the same bits."""
         self._comm.Allgather(sums, everyones := np.empty((self._comm.Get_size(), *sums.shape)))
         with np.errstate(all="ignore"):
             sums[:] = everyones.sum(axis=0)
@@ -311,6 +320,7 @@ class Sharded:
         return norms.add_sums(everyones[:, : len(sums)].tolist())
 
     def _gather_state(self, keep: bool, only: Collection[str] | None = None) -> dict[str, Any]:
+        """Return the state dict with its slots, or `only` those, gathered whole on ranks that pass `keep`."""
         with together(self._comm) as facts:
             taken = state_dicts.on_the_host(self._stepper.live_state_dict(), copy=False)
             facts += _inventory(taken["state"], taken["counts"])
@@ -347,7 +357,7 @@ class Sharded:
             taken["state"][path][slot] = (
                 state_dicts.as_complex(whole) if path in self._shares.complex_paths else whole
             )
-        for field in ("counts", "state"):  # A path with only a sum may have been met before one with state.
+        for field in ("counts", "state"):  # A path with only a sum may have been seen before one with state.
             found = taken[field]
             taken[field] = {
                 path: found[path] for path in self._shares.partition.paths() if path in found
@@ -364,7 +374,7 @@ def _inventory(entries: Mapping[str, Mapping[str, Array]], counts: Mapping[str, 
 
 
 def _share_cores(machine: Any) -> None:
-    """Ranks that may run on the same cores divide them up."""
+    """Limit this rank's threads, so that ranks that may run on the same cores divide them up."""
     cores = threads.usable_cores()
     rivals = sum(1 for theirs in machine.allgather(cores) if theirs & cores)
     machine.Free()

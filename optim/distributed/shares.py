@@ -1,4 +1,4 @@
-"""Which elements each rank owns, and reaching them in an array of any layout."""
+"""The split of each tensor's elements among the ranks, and access to a share in an array of any layout."""
 
 import math
 import zlib
@@ -17,21 +17,22 @@ Bounds = Sequence[int]  # Rank r owns the elements from bounds[r] up to bounds[r
 
 
 class EvenSplit:
-    """Splits every tensor evenly. Left-over elements go round the ranks, so totals differ by one at most."""
+    """An even split of tensors. Left-over elements go round the ranks, so totals differ by one at most."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks, self._next = ranks, 0
         self._bounds: dict[tuple[str, int], Bounds] = {}
 
     def paths(self) -> list[str]:
-        """In the order that they were met."""
+        """Return the paths in the order in which they were first split."""
         return [path for path, _ in self._bounds]
 
     def bounds(self, path: str, size: int, takes_its_turn: bool = True, unit: int = 1) -> Bounds:
-        """All ranks must ask for new tensors in the same order.
+        """Return the bounds of every rank's share of a tensor. Shares start at multiples of `unit`.
 
-        A checkpoint has that order only for tensors with state, so the others go by their path instead.
-        Shares start at multiples of `unit`.
+        All ranks must ask for new tensors in the same order. A checkpoint keeps that order only for tensors
+        with state, so the others pass `takes_its_turn=False`, and a hash of the path places their left-over
+        elements.
         """
         if (path, size) not in self._bounds:
             each, left_over = divmod(-(-size // unit), self._ranks)
@@ -43,7 +44,7 @@ class EvenSplit:
 
 
 def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
-    """Views that together hold a range of the elements in C order, whatever the array's own order."""
+    """Yield views that together cover elements `start` to `stop` in C order, whatever the array's layout."""
     if start >= stop:
         return
     if array.flags.c_contiguous or array.ndim == 1:
@@ -62,7 +63,7 @@ def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
 
 
 def beside(array: Array, start: int, run: Array) -> Iterator[tuple[Array, Array]]:
-    """Pairs of equally shaped views: of `array`'s elements from `start` on, and of the flat `run`."""
+    """Yield pairs of equally shaped views: one of `array`'s elements from `start` on, one of flat `run`."""
     done = 0
     for box in _boxes(array, start, start + len(run)):
         yield box, run[done : done + box.size].reshape(box.shape)
@@ -79,14 +80,14 @@ def flat_copy(array: Any, start: int, stop: int) -> Any:
 
 
 class Shares:
-    """Which elements of each path are this rank's."""
+    """The record of which elements of each path belong to this rank."""
 
     def __init__(self, stepper: Stepper, comm: Any) -> None:
         self._stepper, self._rank = stepper, comm.Get_rank()
         self._ranks = comm.Get_size()
         self.partition = EvenSplit(self._ranks)
-        self.shapes: dict[str, tuple[int, ...]] = {}  # of the whole tensors that the state is a share of
-        self.complex_paths: set[str] = set()  # Their shapes have a last axis, of the two parts.
+        self.shapes: dict[str, tuple[int, ...]] = {}  # the shapes of the whole tensors
+        self.complex_paths: set[str] = set()  # Their shapes have an extra last axis, for real and imaginary.
         self.by_path: dict[str, Share] = {}
 
     def start_over(self) -> None:
@@ -101,7 +102,10 @@ class Shares:
         return bool(own.slots) or own.flags.ema
 
     def unit_of(self, path: str, size: int, slots: Mapping[str, Any]) -> int:
-        """8-bit state is split between its blocks, which are then the same on any number of ranks."""
+        """Return the number of elements that a share must start at a multiple of.
+
+        Quantized state is split between its blocks, so the blocks are the same on any number of ranks.
+        """
         is_due = (
             blockwise.format_of(self._stepper.settings.for_path(path).given["state_dtype"])
             and size >= blockwise.FEWEST_ELEMENTS
@@ -120,6 +124,6 @@ class Shares:
         )
         share = Share(bounds[self._rank], 0 if is_complex else param.size)  # Complex state is never 8-bit.
         if self.by_path.get(path, share) != share:
-            self._stepper.state.changes.paths.add(path)  # Its noise starts elsewhere.
+            self._stepper.state.changes.paths.add(path)  # Its rounding noise depends on the share's start.
         self.shapes[path], self.by_path[path] = param.shape, share
         return bounds

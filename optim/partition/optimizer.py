@@ -1,4 +1,4 @@
-"""The class itself."""
+"""The `Partition` class."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -20,9 +20,10 @@ class Partition(Optimizer):
 
         Partition({"*": AdamW(3e-4), "blocks/*/weight": Muon(0.02)}, clip_norm=1.0)
 
-    Keys are as in `groups`. The whole has `clip_norm`, `clip_value`, `loss_scale`, `skip_nonfinite` and
-    `accumulate`, the count and the state. Its `maximize`, `ema`, `bounds`, `state_dtype`, `rounding` and
-    `seed` apply to each part that has left them at the default. Other options are set on `parts[key]`.
+    Keys are as in `groups`. The Partition owns the step count, the state, and the options `clip_norm`,
+    `clip_value`, `loss_scale`, `skip_nonfinite` and `accumulate`. Its `maximize`, `ema`, `bounds`,
+    `state_dtype`, `rounding` and `seed` apply to each part that has left them at the default. Other options
+    are set on `parts[key]`.
     """
 
     def __init__(self, parts: Parts, **options: Any) -> None:
@@ -64,7 +65,10 @@ class Partition(Optimizer):
         super().__setattr__(name, value)
 
     def get_config(self) -> dict[str, Any]:
-        """A part that has several keys is spelt out at the first, whose position the others give."""
+        """Return the class's name, the options, and each part's config.
+
+        A part with several keys is spelt out at the first of them. The others hold that key's position.
+        """
         parts = [part for _, part in self._pairs]
         listed = [
             [encoded(key), part.get_config() if parts.index(part) == place else parts.index(part)]

@@ -1,4 +1,4 @@
-"""The options of a Partition: those of the whole, and each part's as the whole overlays them."""
+"""The options of a Partition: its own, and each part's with the Partition's applied on top."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,15 +12,16 @@ DEFAULTS = named(hyperparams.WHOLE) | named(hyperparams.INHERITED)
 
 
 def shared_options(part: Settings) -> list[str]:
+    """Return the names of the options that both a Partition and this part have."""
     return [name for name in DEFAULTS if name not in FEATURE_DEFAULTS or name in part.algorithm.features]
 
 
 def _unused(*arguments: Any) -> None:
-    """The whole has no rule."""
+    """Stand in for the rule and the coefficients of a Partition, which has none of its own."""
 
 
 class PartSettings(Settings):
-    """Follows the settings of the optimizer that was given as a part, which stay the user's to change."""
+    """A part's effective settings. They follow those of the part's optimizer, which the user may change."""
 
     def __init__(self, source: Settings, number: int) -> None:
         self.source, self.algorithm, self.checks = source, source.algorithm, source.checks

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from . import kernels, optim
 
     __version__: str
-else:  # Out of a type checker's sight, which would let it accept any name.
+else:  # A type checker that saw this `__getattr__` would accept any name.
 
     def __getattr__(name: str) -> object:
         if name == "__version__":

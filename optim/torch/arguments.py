@@ -1,4 +1,4 @@
-"""A twin's arguments: those of torch's class in its order, and then ours."""
+"""The arguments of a torch class: those of its `torch.optim` namesake, in that order, and then ours."""
 
 import inspect
 from collections.abc import Mapping
@@ -11,11 +11,12 @@ from ..optimizer import Optimizer, declaration_of, stepper_of
 from ..options import refuse_unknown, unwrapped
 
 Parameter = inspect.Parameter
-# They choose among torch's implementations.
+# These choose among torch's implementations, so they have no effect here.
 _WITHOUT_EFFECT = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
 
 def torchs_class(original: type[Optimizer]) -> Any:
+    """Return the `torch.optim` class with the name of one of our built-in classes, or None."""
     return getattr(torch.optim, original.__name__, None) if original.__module__ == classes.__name__ else None
 
 
@@ -48,7 +49,10 @@ def defaults_for(
     args: tuple[Any, ...],
     keywords: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """The keys of each group. Ours are left out while they are off, so that torch's checkpoints fit."""
+    """Return the default options of each param group.
+
+    Options that torch lacks are left out while they are off, so that torch's checkpoints fit.
+    """
     if "groups" in keywords:
         raise TypeError(
             'a torch optimizer takes no groups=; pass param groups, as [{"params": ..., "lr": 0.1}]'

@@ -1,4 +1,4 @@
-"""Parameters that are spread over processes, as FSDP2's are. Each rank steps its local part."""
+"""Support for DTensor parameters, which are spread over processes as in FSDP2. Each rank steps its part."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ def local(tensor: Any) -> Any:
 
 
 def placed_like(param: Any, tensor: Any) -> Any:
-    """A gradient may be a partial sum, and loaded state whole."""
+    """Return `tensor` distributed like `param`. A gradient may be a partial sum, and loaded state whole."""
     if not is_spread(param) or tensor is None:
         return tensor
     if not is_spread(tensor):
@@ -32,17 +32,18 @@ def placed_like(param: Any, tensor: Any) -> Any:
 
 
 def spread_like(param: Any, part: Any) -> Any:
+    """Wrap the local tensor `part` as a DTensor like `param`, if `param` is one."""
     if not is_spread(param):
         return part
     whole = sys.modules["torch.distributed.tensor"].DTensor.from_local(
         part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
     )
-    whole._local_tensor = part  # The very object, which the stepper knows, and not a view.
+    whole._local_tensor = part  # The stepper knows this object by identity, so a view would not do.
     return whole
 
 
 class RankSums:
-    """Adds up over the ranks that hold different parts of each tensor."""
+    """The all-reduce of per-tensor sums over the ranks that hold different parts of each tensor."""
 
     def __init__(self, params: Mapping[str, Any]) -> None:
         self._places = {path: place for place, path in enumerate(params)}
@@ -53,7 +54,10 @@ class RankSums:
                     self._by_axis.setdefault((param.device_mesh, axis), []).append(place)
 
     def add(self, paths: Sequence[str], sums: NDArray[np.float64]) -> NDArray[np.float64]:
-        """In place. Every parameter has a row in the result, so ranks with other gradients still meet."""
+        """Add `sums` over the ranks in place, and return the totals with a row for every parameter.
+
+        Every parameter takes part, so the collectives match even if the ranks have different gradients.
+        """
         rows, places = np.zeros((len(self._places), sums.shape[1])), [self._places[path] for path in paths]
         rows[places] = sums
         for (mesh, axis), spread in self._by_axis.items():

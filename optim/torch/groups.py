@@ -1,4 +1,4 @@
-"""Keeps a stepper's options equal to those in `param_groups`, which anyone may edit at any time."""
+"""The code that keeps a stepper's options equal to `param_groups`, which anyone may edit at any time."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,8 @@ Group = dict[str, Any]
 
 
 class _InGroup(Current):
+    """An option that is read from its param group at each step."""
+
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._name = group, name
 
@@ -21,7 +23,7 @@ class _InGroup(Current):
 
 
 class Groups:
-    """The path of `param_groups[g]["params"][k]` is "g/k"."""
+    """A stepper whose groups mirror `param_groups`. The path of `param_groups[g]["params"][k]` is "g/k"."""
 
     def __init__(self, original: type[Optimizer], groups: Sequence[Group]) -> None:
         algorithm, declared, _ = declaration_of(original)
@@ -29,7 +31,7 @@ class Groups:
         self._own = [name for name in group_options(algorithm) if name != "lr_scale"]
         self._shared = self.shared_names(original)
         self._declared, self._groups = declared, list(groups)
-        # Options that have changed once will again, so the stepper reads those itself.
+        # An option that has changed once is likely to again, so the stepper reads it at each step.
         self._moving = [set() if needs_steps(group.get("lr")) else {"lr"} for group in groups]
         optimizer, first = original.__new__(original), groups[0] if groups else {}
         required = {name: first[name] for name, default in declared.items() if default is definition.REQUIRED}
@@ -48,7 +50,7 @@ class Groups:
 
     @staticmethod
     def shared_names(original: type[Optimizer]) -> list[str]:
-        """Of the options that apply to the whole optimizer."""
+        """Return the names of the options that apply to the whole optimizer, and not to one group."""
         algorithm, declared, _ = declaration_of(original)
         return [name for name in declared if name not in (*group_options(algorithm), "groups")]
 
@@ -58,7 +60,7 @@ class Groups:
                 return self._take_changes()
 
     def watch(self, groups: list[Group]) -> Watch:
-        """That holds for as long as there is nothing to follow. `_seen` keeps the values alive."""
+        """Return a watch that holds until `follow` has a change to apply. `_seen` keeps its values alive."""
         fixed = {id(group): {"params", *names} for group, (names, _) in zip(groups, self._seen, strict=True)}
         return Watch(
             [groups, *groups, *(group["params"] for group in groups)], lambda own, key: key in fixed[id(own)]
@@ -118,7 +120,10 @@ class Groups:
 
 
 def _has_moved(before: Any, now: Any) -> bool:
-    """Between plain values. One that stays 0 has not: as a moving one it would turn its slot on."""
+    """Return whether an option has changed from one plain value to another.
+
+    A value that stays 0 does not count, since an option that is read at each step turns its slot on.
+    """
     kinds = (float, int, tuple)
     is_plain = isinstance(before, kinds) and isinstance(now, kinds) and not needs_steps(now)
     return is_plain and before is not now and bool(before or now)

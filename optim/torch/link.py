@@ -1,4 +1,4 @@
-"""The stepper behind a twin, for as long as its parameters stay the same objects in the same places."""
+"""The link from a torch class to its stepper. It lasts while the same parameters keep their places."""
 
 import contextlib
 import operator
@@ -22,14 +22,14 @@ _COUNTERS = ("steps", "good_steps", "skips_in_a_row", "loss_scale")
 
 
 class SavedProgress(NamedTuple):
-    """What a run has besides its groups and its state."""
+    """The step counters and gradient sums of a run, which its groups and its state do not hold."""
 
     counters: dict[str, float]
     accumulated: int
     sums: dict[Any, Any]  # by parameter
     summed: dict[
         Any, list[int] | None
-    ]  # the parameters that have had a gradient, and their rows if only Rows
+    ]  # for each parameter that has had a gradient: its rows if all were Rows, or else None
 
 
 def by_path(groups: Sequence[Group]) -> dict[str, Any]:
@@ -58,6 +58,7 @@ class Link:
         self._spread = dtensors.RankSums(self._params) if is_spread else None
 
     def fits(self, groups: Sequence[Group]) -> bool:
+        """Return whether `groups` are still the same dicts, with the same parameters in the same order."""
         if len(groups) != len(self._members):
             return False
         for now, (group, params) in zip(groups, self._members, strict=True):
@@ -98,7 +99,7 @@ class Link:
             ranks = Ranks(partial(self._spread.add_norms, paths), partial(self._spread.add, paths))
         has_new_sums = bool(call.adding and call.adding.plan.uncommitted and not call.update)
         result = stepper.run(call, ranks, weight)
-        if has_new_sums:  # torch.distributed.checkpoint learns the state's form from one call.
+        if has_new_sums:  # torch.distributed.checkpoint learns the state's structure from one call.
             stepper.make_state(params)
         return result
 

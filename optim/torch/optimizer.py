@@ -29,11 +29,11 @@ _ADAPTED: dict[type[Optimizer], type["TorchOptimizer"]] = {}
 class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """One of our classes as a `torch.optim.Optimizer`."""
 
-    result: StepResult | None = None  # of the last step: `applied`, `grad_norm` and `grad_norms`
+    result: StepResult | None = None  # the last step's `applied`, `grad_norm` and `grad_norms`
     _original: ClassVar[type[Optimizer]]
     _signature: ClassVar[inspect.Signature]
     _link: Link | None = None
-    _step_supports_amp_scaling = True  # GradScaler then hands over its scale and its verdict.
+    _step_supports_amp_scaling = True  # GradScaler then hands over `grad_scale` and `found_inf`.
 
     def __init_subclass__(cls, of: type[Optimizer] | None = None, **others: Any) -> None:
         super().__init_subclass__(**others)
@@ -52,7 +52,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         super().__init__(params, defaults_for(self._original, self._signature, args, options))
 
     def add_param_group(self, param_group: Group) -> None:
-        # The first may have changed the options that they share.
+        # Options of the whole optimizer come from the first group, where they may have been changed.
         for name in (
             Groups.shared_names(self._original) if self.param_groups and isinstance(param_group, dict) else ()
         ):
@@ -81,8 +81,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter that has a `.grad`. Returns what `closure`, which runs first, returned."""
-        # torch's wrappers take longer than a small model's step, so they are used only when they have a job.
+        """Update each parameter that has a `.grad`. Run `closure` first, and return its result."""
+        # torch's wrappers take longer than a small model's step, so they are used only when needed.
         if torch.compiler.is_compiling():
             return _eager_step(self, closure)
         if (
@@ -97,7 +97,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     step.hooked = True  # type: ignore[attr-defined]
 
     def _hooked_step(self, closure: Callable[[], Any] | None) -> Any:
-        if type(self).step is not TorchOptimizer.step:  # torch has wrapped the subclass's.
+        if type(self).step is not TorchOptimizer.step:  # torch has already wrapped the subclass's step.
             return self._step(closure)
         arguments = () if closure is None else (closure,)
         return self.profile_hook_step(TorchOptimizer._step)(self, *arguments)
@@ -119,16 +119,16 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return loss
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """A block in which the parameters hold their averages. Afterwards they have their own bits again."""
+        """Make the parameters hold their averages inside a `with` block, and restore their bits after it."""
         return self._current_link().averaged(self.state)
 
     @property
     def loss_scale(self) -> float:
-        """What to multiply the next loss by, with our own `loss_scale` in place of a GradScaler."""
+        """Return the factor to multiply the next loss by, when `loss_scale` replaces a GradScaler."""
         return self._current_link().stepper.loss_scale()
 
     def __getattr__(self, name: str) -> Any:
-        """What our class adds for reading, as Prodigy does `d`."""
+        """Return a property that the original class adds, such as Prodigy's `d`."""
         member = getattr(self._original, name, None)
         if not isinstance(member, property) or hasattr(Optimizer, name):
             return object.__getattribute__(self, name)
@@ -165,7 +165,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return found
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """As torch's, but the state is copied and keeps its dtype. On an error nothing changes."""
+        """Load as torch does, but copy the state and keep its dtype. On an error nothing changes."""
 
         def protect(_: TorchOptimizer, packed: dict[str, Any]) -> dict[str, Any]:
             return packed | {"state": {key: saving.Unchanged(own) for key, own in packed["state"].items()}}
@@ -181,7 +181,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return {**super().__getstate__(), "state": {**state, **entries}}
 
     def __setstate__(self, given: dict[str, Any]) -> None:
-        """torch's `load_state_dict` ends here too."""
+        """Restore the groups and the state. torch's `load_state_dict` calls this too."""
         saved, present = given["param_groups"], vars(self).get("state", {})
         groups = [
             saving.loaded_group(self._original, *pair)
@@ -226,7 +226,7 @@ _eager_step = torch.compiler.disable(TorchOptimizer._hooked_step)
 
 
 def adapt(cls: type[Optimizer]) -> type[TorchOptimizer]:
-    """The `torch.optim.Optimizer` for a class of your own: `adapt(AdaBelief)(model.parameters())`."""
+    """Return the `torch.optim.Optimizer` for a class of your own: `adapt(AdaBelief)(model.parameters())`."""
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise TypeError(f"adapt takes a subclass of fusestep.optim.Optimizer, not {cls!r}")
     if cls.step is not Optimizer.step:
@@ -235,7 +235,7 @@ def adapt(cls: type[Optimizer]) -> type[TorchOptimizer]:
         return _ADAPTED[cls]
 
     def __reduce_ex__(self: TorchOptimizer, protocol: Any) -> Any:
-        """No module has the class under its name."""
+        """Pickle through the original class, since no module has the adapted class under its name."""
         is_adapted = type(self) is adapt(cls)
         return (
             (unpickle_adapted, (cls,), self.__getstate__())

@@ -1,4 +1,4 @@
-"""A twin's state dict. It is torch's, so whatever else a run has goes where torch's tools will keep it.
+"""The state dict of a torch class. It has torch's format, so extras go where torch's tools keep them.
 
 Sums of gradients are the state `grad_sum`. The rest is JSON under the key `progress` of the first group.
 """
@@ -26,7 +26,7 @@ PROGRESS = "progress"
 
 
 class Unchanged:
-    """Carries a parameter's state through torch's loading, which would cast it to the parameter's dtype."""
+    """A wrapper that hides state from torch's loading, which would cast it to the parameter's dtype."""
 
     def __init__(self, entry: Any) -> None:
         self.entry = entry
@@ -41,7 +41,10 @@ def _greatest_count(state: TorchState) -> float:
 def note_progress(
     groups: Sequence[Group], state: TorchState, progress: SavedProgress, stepper: Stepper
 ) -> None:
-    """Only if the state does not tell it, since torch's own checkpoints lack the key."""
+    """Write `progress` into the first group.
+
+    This is skipped if the state alone implies it, since torch's own checkpoints lack the key.
+    """
     values = [value for group in groups for name, value in group.items() if name in stepper.settings.values]
     is_needed = any(needs_steps(value) or isinstance(value, DynamicScale) for value in values)
     is_needed |= bool(stepper.sums) or stepper.settings.accumulates
@@ -58,14 +61,17 @@ def note_progress(
 
 
 def saved_entry(entry: dict[str, Any], total: Any) -> dict[str, Any]:
-    """With any sum of gradients."""
+    """Return a parameter's state as it is saved, including its gradient sum `total` if it has one."""
     if dtensors.is_spread(entry.get("residual")):  # Neither gloo nor NCCL can gather int16.
         entry = entry | {"residual": entry["residual"].int()}
     return entry if total is None else entry | {SUM: total}
 
 
 def as_plain_data(group: Group, options: Mapping[str, Any], steps: int) -> Group:
-    """That `torch.load` takes by default, and torch's classes can use. A schedule is its next value."""
+    """Return a group that `torch.load` accepts by default, and that torch's classes can use.
+
+    A schedule is replaced by its next value.
+    """
     plain = dict(group)
     for name in group.keys() & options:
         if isinstance(group[name], DynamicScale):
@@ -76,7 +82,7 @@ def as_plain_data(group: Group, options: Mapping[str, Any], steps: int) -> Group
 
 
 def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Group:
-    """An option stays as it is here if it is a schedule, or if the saver did not have it."""
+    """Return the `saved` group, but keep each `present` option that is a schedule or was not saved."""
     declared = declaration_of(original).defaults
     # torch's AdamW stays decoupled, even with the groups of an Adam.
     lasting = ["decoupled_weight_decay"] if declared["decoupled_weight_decay"] else []
@@ -92,7 +98,10 @@ def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Gro
 def loaded_entry(
     saved: Any, param: Any, path: str, present: Mapping[str, Any], stepper: Stepper
 ) -> dict[str, Any]:
-    """With copies of the slots, on the parameter's device and in their own dtype."""
+    """Validate a parameter's saved state, and return it with its slots copied to the parameter's device.
+
+    The slots keep their own dtype, and are not cast to the parameter's.
+    """
     entry, algorithm, shape = dict(saved), stepper.algorithm, tuple(param.shape)
     if "residual" in entry and torch.is_floating_point(entry["residual"]):  # torch's class has cast it.
         del entry["residual"]
@@ -139,7 +148,7 @@ def _outline(value: Any, name: str, path: str, algorithm: Algorithm, param_shape
 
 
 def take_progress(groups: Sequence[Group], state: TorchState) -> SavedProgress:
-    """Moves the sums out of `state`."""
+    """Return the progress that the groups and the state record, and remove the sums from `state`."""
     counters, params = json.loads(groups[0].get(PROGRESS, "{}")), by_path(groups)
     accumulated, summed = counters.pop("accumulated", 0), counters.pop("summed", {})
     sums = {

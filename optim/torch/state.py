@@ -1,4 +1,4 @@
-"""Makes `opt.state` a stepper's state, whichever of the two changes it.
+"""The mirror that keeps `opt.state` and a stepper's state the same, whichever of the two changes.
 
 Between steps only `opt.state` keeps the tensors alive, so that moving or deleting them frees their memory.
 """
@@ -22,7 +22,7 @@ def slot_names(stepper: Stepper) -> tuple[str, ...]:
 
 
 class _Slots(Mapping[str, Any]):
-    """One parameter's, as the stepper sees them. They are valid after `follow`."""
+    """One parameter's slots, as the stepper sees them. They are valid after `StateMirror.follow`."""
 
     def __init__(self, source: list[TorchState], param: Any, tensors: Mapping[str, Any]) -> None:
         self._source, self._param = source, param
@@ -42,7 +42,7 @@ class _Slots(Mapping[str, Any]):
 
 class StateMirror:
     def __init__(self, stepper: Stepper, params: Mapping[str, Any], always_counts: bool) -> None:
-        """`always_counts`: whether `step` is in the state even where no result depends on it."""
+        """Attach to `stepper`. `always_counts` keeps `step` in the state even if no result depends on it."""
         self._params, self._always_counts, self._names = params, always_counts, slot_names(stepper)
         self._carries, self._counts, self._changed = (
             stepper.algorithm.carries,
@@ -65,7 +65,7 @@ class StateMirror:
         self._shown, self._scalars = self._steps.tobytes(), dict[str, dict[str, Any]]()
 
     def follow(self, state: TorchState) -> list[Any]:
-        """Take over whatever has been edited, replaced or deleted. The result keeps the tensors alive."""
+        """Apply any edits, replacements and deletions. Return a list that keeps the tensors alive."""
         if self._steps.tobytes() != self._shown:
             self._take_steps()
         alive: list[Any] = []
@@ -91,11 +91,12 @@ class StateMirror:
         self._watch = None
 
     def catch_up(self) -> None:
-        """With a GPU, which may be ahead of the counts."""
+        """Bring the `step` tensors up to date, waiting for a GPU that is ahead of the host's counts."""
         self._take_steps()
         self.show_steps()
 
     def show_steps(self) -> None:
+        """Copy the stepper's counts into the `step` tensors of `opt.state`."""
         self._steps[:] = self._true_steps
         self._shown = self._steps.tobytes()
 
@@ -108,6 +109,7 @@ class StateMirror:
         )
 
     def _take_steps(self) -> None:
+        """Copy any `step` that the user has edited in place into the stepper's counts."""
         self._counts.catch_up()
         if self._steps.tobytes() != self._shown:
             for place in np.flatnonzero(self._steps != np.frombuffer(self._shown, self._steps.dtype)):
@@ -118,7 +120,7 @@ class StateMirror:
         if path not in self._scalars:
             place = self._places[path]
             if not self._true_steps[place]:
-                # Only torch reads them before the first step, so a product is 1 and a rate 0.
+                # Only torch reads carried values before the first step: a product is 1, and a rate 0.
                 self._words[place, 1:] = [name != "eta" for name in self._carries]
             views = [
                 self._steps[place, ...],

@@ -1,4 +1,4 @@
-"""State as torch tensors."""
+"""Allocation of state as torch tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,10 @@ def _over(array: np.ndarray[Any, Any]) -> Any:
 
 
 def allocate(layout: Layout, content: Any, ours: Callable[[], Any]) -> Any:
-    """Take GPU memory from torch's pool. On the CPU, ours keeps a tensor's slots apart in the cache."""
+    """Return a new state tensor. GPU memory comes from torch's pool.
+
+    CPU memory comes from `ours`, which keeps a tensor's slots from colliding in the cache.
+    """
     if layout.is_on_cpu:
         return _over(ours())
     strides = [stride // layout.itemsize or 1 for stride in layout.strides]
