@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 LARGEST, TINIEST, BELOW_ONE = sys.float_info.max, math.ulp(0.0), math.nextafter(1.0, 0.0)
-_MAX_COUNT = 2**53  # Counts travel as float64.
+_MAX_COUNT = 2**53  # Counts are stored as float64, which is exact up to here.
 
 
 def real(name: str, value: Any) -> float:
@@ -59,11 +59,14 @@ def count(name: str, value: Any, least: int = 0) -> int:
 
 
 class Check:
-    """Called as `check(name, value)`. Only Python can apply one that has no `parts`."""
+    """The base class of option checks, which are called as `check(name, value)`.
+
+    A check that has no `parts` can be applied only in Python.
+    """
 
     @property
     def parts(self) -> tuple["Number", ...]:
-        """The range of each float64 that the value becomes."""
+        """The allowed range of each float64 that the value is converted to."""
         return ()
 
     def __call__(self, name: str, value: Any) -> Any:
@@ -76,7 +79,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Number(Check):
-    """A number from `least` to `greatest`, both included. It may be None if `if_none` stands in for that."""
+    """A number from `least` to `greatest` inclusive. If `if_none` is set, None is allowed and maps to it."""
 
     least: float
     greatest: float
@@ -132,7 +135,7 @@ class Numbers(Check):
 
 
 class Interval(Numbers):
-    """A pair `(low, high)`, or None. An end that is None is open."""
+    """A pair `(low, high)`, or None. An end that is None is unbounded."""
 
     rule = "be (low, high) with low at most high"
 
@@ -150,7 +153,7 @@ class Interval(Numbers):
 
 @dataclass(frozen=True)
 class Choice(Check):
-    """One of some words, in any letter case. Compiled code sees its place among them, and NaN for None."""
+    """One of a set of words, in any letter case. Compiled code sees the word's index, or NaN for None."""
 
     words: tuple[str, ...]
     may_be_none: bool = False
@@ -168,7 +171,7 @@ class Choice(Check):
 
 @dataclass(frozen=True)
 class Custom(Check):
-    """A check by a function of `(name, value)`."""
+    """A check that calls `function(name, value)`."""
 
     function: Callable[[str, Any], Any]
     to_number: Callable[[Any], float] = float

@@ -1,4 +1,4 @@
-"""An optimizer's ledger and each tensor's count, as one block of memory that the step itself writes."""
+"""An optimizer's step counters and each tensor's count, in one buffer that the compiled step writes."""
 
 import collections
 import ctypes
@@ -20,17 +20,20 @@ _LONG_RUN = 25  # A dynamic scale may skip 16 steps on its way down from 2**16.
 
 
 class Readback(Protocol):
-    """A copy of the counts, and then of the jobs' norms, that is on its way back from a device."""
+    """An asynchronous copy from a device to the host of the counts, followed by the tasks' norms."""
 
     def done(self) -> bool: ...
     def read(self) -> bytes: ...
 
 
 class Counts:
-    """While `in_flight` has receipts, `sender`'s device is ahead of this copy."""
+    """The host's copy of the `StepCounters`, followed by each tensor's count and carried values.
+
+    While `in_flight` holds readbacks, the device of the back end `sender` has newer values than this copy.
+    """
 
     def __init__(self, carried: int = 0, **counters: float) -> None:
-        """`carried`: how many coefficients follow each count."""
+        """Create the counters, with no tensors yet. `carried` coefficients will follow each count."""
         self.carried = carried
         self.in_flight: collections.deque[Readback] = collections.deque()
         self.sender: object = None
@@ -45,11 +48,11 @@ class Counts:
 
     @property
     def of_tensors(self) -> NDArray[np.float64]:
-        """By counter: the steps in which each tensor has had a gradient."""
+        """The words that count offsets index. A tensor's count is the number of steps that updated it."""
         return self.words[_COUNTERS_WORDS:]
 
     def rows(self) -> NDArray[np.float64]:
-        """For each tensor: its count, and what it carries."""
+        """Return a view with a row per tensor: its count, followed by its carried values."""
         return self.of_tensors.reshape(-1, 1 + self.carried)
 
     def reserve(self, count_offsets: int) -> None:
@@ -58,8 +61,9 @@ class Counts:
             self._move_to(np.concatenate((self.words, np.zeros(count_offsets))))
 
     def catch_up(self, wait: bool = True) -> None:
+        """Apply the pending readbacks to this copy. If `wait` is false, apply only those that are done."""
         if self.in_flight:
-            with signals_deferred():  # A handler that caught up in between would be set back.
+            with signals_deferred():  # Older values could overwrite those that a signal handler caught up to.
                 while self.in_flight and (wait or self.in_flight[0].done()):
                     self.words[:] = np.frombuffer(self.in_flight[0].read(), count=len(self.words))
                     self.in_flight.popleft()
@@ -67,7 +71,7 @@ class Counts:
 
     @property
     def steps(self) -> int:
-        """The applied steps that the host knows of."""
+        """The number of applied steps, as far as the host knows."""
         return int(self.counters.steps)
 
     def read(self, field: str) -> float:
@@ -103,7 +107,7 @@ class Counts:
 
 
 class PathCounts(Counts):
-    """The counts of an optimizer, which knows its tensors by path."""
+    """The counts of an optimizer, which identifies its tensors by path."""
 
     def __init__(
         self,
@@ -127,7 +131,7 @@ class PathCounts(Counts):
         if path not in self.count_offsets:
             self.reserve((len(self.count_offsets) + 1) * (1 + self.carried))
             self.count_offsets[path] = count_offset = len(self.count_offsets) * (1 + self.carried)
-            if self.carried:  # In a Partition, it will never write those of the other parts.
+            if self.carried:  # NaN marks a value as unset. In a Partition, the other parts' values stay so.
                 self.catch_up()
                 self.of_tensors[count_offset + 1 :][: self.carried] = math.nan
         return self.count_offsets[path]
@@ -141,12 +145,13 @@ class PathCounts(Counts):
         }
 
     def greatest_carried(self, name: str) -> float:
-        """NaN before the first step."""
+        """Return the maximum of a carried value over all tensors, or NaN before the first step."""
         self.catch_up()
         rows = self.rows()
         return float(np.fmax.reduce(rows[rows[:, 0] > 0, 1 + self._carries.index(name)], initial=math.nan))
 
     def of(self, path: str) -> int:
+        """Return the number of steps that a path has taken."""
         self.catch_up()
         return int(self.of_tensors[self.count_offsets[path]]) if path in self.known else 0
 

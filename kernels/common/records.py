@@ -33,7 +33,7 @@ class Pointer(int, Generic[T]):
         def __setitem__(self, index: int, value: T) -> None: ...
 
 
-Header = Annotated[Pointer[int], object.__basicsize__ // WORD]  # of any Python object
+Header = Annotated[Pointer[int], object.__basicsize__ // WORD]  # the header of any Python object
 
 
 def is_record(annotation: Any) -> bool:
@@ -41,7 +41,7 @@ def is_record(annotation: Any) -> bool:
 
 
 def storage(annotation: Any) -> Any:
-    """The ctypes type of a field."""
+    """Return the ctypes type that stores a field with this annotation."""
     if get_origin(annotation) is Annotated:
         kind, detail = get_args(annotation)
         return storage(get_args(kind)[0]) * detail if isinstance(detail, int) else detail
@@ -51,24 +51,25 @@ def storage(annotation: Any) -> Any:
 
 
 def record(cls: type[R]) -> type[R]:
+    """Turn a class's annotations into its ctypes fields."""
     cls._fields_ = [(name, storage(kind)) for name, kind in inspect.get_annotations(cls).items()]
     return cls
 
 
 def address_of(memory: Any) -> Pointer[Any]:
-    """Of a NumPy array's first element, a record or a ctypes array."""
+    """Return the address of a NumPy array's first element, a record or a ctypes array."""
     if isinstance(memory, np.ndarray):
         return Pointer(memory.ctypes.data)
     return Pointer(ctypes.addressof(memory))
 
 
 def object_at(address: int) -> Any:
-    """The object in an `Object` field, which must still be alive."""
+    """Return the object whose address an `Object` field holds. The object must still be alive."""
     return ctypes.py_object.from_buffer(ctypes.c_int64(address)).value
 
 
 class Table(Generic[R]):
-    """Records in a row, zero at first. Growing moves them."""
+    """A growable array of records, which start as zeros. Growing changes their addresses."""
 
     def __init__(self, kind: type[R]) -> None:
         self._kind = kind
@@ -85,7 +86,7 @@ class Table(Generic[R]):
         return len(self._rows)
 
     def reserve(self, count: int) -> Pointer[R]:
-        """Make room for at least `count`, and return where they are now."""
+        """Make room for at least `count` records, and return the table's current address."""
         if count > len(self._rows):
             rows = (self._kind * (1 << (count - 1).bit_length()))()
             ctypes.memmove(rows, self._rows, ctypes.sizeof(self._rows))
@@ -93,11 +94,11 @@ class Table(Generic[R]):
         return address_of(self._rows)
 
     def columns(self) -> NDArray[Any]:
-        """A structured view, valid until the table grows."""
+        """Return a NumPy structured view of the records, which is valid until the table grows."""
         return np.frombuffer(memoryview(self._rows), numpy_record(self._kind))
 
 
 @functools.cache
 def numpy_record(kind: Any) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = np.dtype(kind)  # Takes tens of microseconds.
+    dtype: np.dtype[Any] = np.dtype(kind)  # This takes tens of microseconds, hence the cache.
     return dtype

@@ -1,4 +1,4 @@
-"""What a step reports."""
+"""The result that a step returns."""
 
 import struct
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ NORM = struct.Struct("qd")  # a `Norm` record
 
 
 class StepResult:
-    """What a step did. On a GPU, reading any field waits for that step."""
+    """The outcome of a step. On a GPU, reading any field waits for that step to finish."""
 
     __module__ = "fusestep.kernels.pickled_names"
     __slots__ = ("_applied", "_grad_norm", "_grad_norms")
@@ -33,7 +33,7 @@ class StepResult:
 
     @property
     def grad_norms(self) -> dict[str, float] | None:
-        """The same for each path that had a gradient."""
+        """The norm of each gradient by path, after unscaling and before clipping, or None if not measured."""
         return self._grad_norms
 
     def __repr__(self) -> str:
@@ -44,7 +44,7 @@ class StepResult:
 
 
 class Measured(StepResult):
-    """Reads its fields from bytes that start with the ledger and end with the jobs' norms."""
+    """A result that is decoded on demand, from bytes that hold the step counters and the tasks' norms."""
 
     __slots__ = ("_paths", "_report", "_task_count")
 

@@ -15,7 +15,10 @@ _are_deferred = False
 
 
 class signals_deferred:
-    """Handlers run on the way out. Masking the signals would not do: any other thread may receive them."""
+    """A context manager that postpones Python's signal handlers until it exits.
+
+    Masking the signals would not work, because any other thread may receive them.
+    """
 
     def __enter__(self) -> None:
         global _are_deferred
@@ -53,13 +56,16 @@ class signals_deferred:
                         replays.callback(self._handlers[number][0], number, frame)
 
     def _note(self, number: int, frame: Any) -> None:
-        if self._is_over:  # A signal cut the restoring short.
+        if self._is_over:  # A signal interrupted `__exit__` before it had restored this handler.
             self._handlers[number][0](number, frame)
         else:
             self._arrived.append((number, frame))
 
 
 def _set_handler(number: int, handler: Any, action: Any) -> None:
-    """Python's alone. The system keeps its `action`, which a C library or `siginterrupt` may have changed."""
+    """Replace only the Python-level handler of a signal.
+
+    The operating system's `action` is put back, since a C library or `siginterrupt` may have changed it.
+    """
     _signal.signal(number, handler)
     _sigaction(number, action, None)

@@ -1,11 +1,15 @@
-"""The records through which a plan tells the back ends what to do. docs/architecture.md defines the terms."""
+"""The records through which the dispatcher tells the back ends what to do.
+
+docs/architecture.md defines the terms.
+"""
 
 from typing import Annotated, NamedTuple
 
 from .records import Pointer, Record, record
 
 MAX_SLOTS = 8
-PARAM, GRAD, FIRST_SLOT = range(3)  # The order of a tensor's operands. Then: average, residual, derived.
+# A tensor's operands come in this order. The average, the residual and the derived buffer follow the slots.
+PARAM, GRAD, FIRST_SLOT = range(3)
 MAX_OPERANDS = FIRST_SLOT + MAX_SLOTS + 2
 
 MAX_SUMS = 3
@@ -13,21 +17,21 @@ MEAN_OPERANDS = 4  # a parameter, a source, a residual and a target
 
 UPDATE, MEASURE, CLEAR, REDUCE, MEANS, PASSES = range(6)
 ONLY_CPU = 1  # `Work.devices` when no GPU takes part
-WHOLE_STEP, ONLY_COUNT = -1, -2  # in place of one pass
-# When a finite gradient can become infinite on its way to the compute type.
+WHOLE_STEP, ONLY_COUNT = -1, -2  # given to a back end in place of a single pass
+# These say when scaling and conversion to the compute type can make a finite gradient infinite.
 NEVER, IF_MAGNIFIED, ALWAYS = range(3)
-STAGED, SWAPPED, WRITTEN, INDEXED, IN_BLOCKS = 1, 2, 4, 8, 16  # An operand's flags in a geometry.
-# A geometry's cells. After the shape: each operand's flags and strides.
+STAGED, SWAPPED, WRITTEN, INDEXED, IN_BLOCKS = 1, 2, 4, 8, 16  # an operand's flags in a geometry
+# These index the result of `Geometry.words`. Each operand's flags and strides follow the shape.
 NDIM, WHOLE_ROWS, BY_RANGES, SHAPE = range(4)
 
 
 class Geometry(NamedTuple):
-    """How the operands of a tensor that is not flat line up."""
+    """The shape and strides by which the back ends visit a tensor whose operands are not all flat."""
 
     shape: tuple[int, ...]  # at least two axes
     strides: tuple[tuple[int, ...], ...]
     flags: tuple[int, ...]
-    whole_rows: bool  # a tile of several rows is one run of memory, in place or once staged
+    whole_rows: bool  # whether a tile of several rows is contiguous, in place or once copied to scratch
 
     @property
     def transposes(self) -> bool:
@@ -35,7 +39,7 @@ class Geometry(NamedTuple):
 
     @property
     def by_ranges(self) -> bool:
-        """Whether a tile is a range of elements, which may start in the middle of a row."""
+        """True if a tile is a range of elements, which may start in the middle of a row."""
         return any(flags & IN_BLOCKS for flags in self.flags)
 
     def words(self) -> list[int]:
@@ -46,54 +50,57 @@ class Geometry(NamedTuple):
 
 
 class AxisMean(NamedTuple):
-    """Means along one axis of a tensor. Each tuple but `shape` has an item for each operand."""
+    """The means along one axis of a tensor. Every tuple except `shape` has one item per operand."""
 
-    operands: tuple[int, ...]  # their places in the job
-    of_rows: bool  # whether the source is the row margin, and not the gradient
+    operands: tuple[int, ...]  # their positions among the task's operands
+    of_rows: bool  # whether the source is the factored moment of the rows, rather than the gradient
     itemsizes: tuple[int, ...]
     swapped: tuple[bool, ...]
-    length: int
-    steps: tuple[int, ...]
-    shape: tuple[int, ...]  # of the other axes
+    length: int  # the size of the averaged axis
+    steps: tuple[int, ...]  # the strides along that axis, in bytes
+    shape: tuple[int, ...]  # the sizes of the other axes
     strides: tuple[tuple[int, ...], ...]
 
 
 @record
 class Launch(Record):
-    """How a back end runs one pass over the tensors of one form."""
+    """The kernel and tiling with which a back end runs one pass over the tensors of a dispatch entry."""
 
     kernel: int
     first_operand: int
     operand_count: int
-    geometry: int  # where the back end keeps its cells; 0 for a flat tensor
-    width: int  # of a row
+    geometry: int  # the address of the back end's copy of the geometry's words, or 0 for a flat tensor
+    width: int  # the number of elements in a row
     tile_rows: int
     tile_columns: int
 
 
 @record
 class Operand(Record):
+    """The memory that one operand of a dispatch entry occupies."""
+
     itemsize: int
     written: int
-    # The bytes that it may touch, from its address. With no `high`, they follow from the job's size.
+    # It spans these byte offsets from its address. If `high` is 0, the task's size gives the end.
     low: int
     high: int
-    # If it has gaps, it keeps to the first `run` bytes of each `period`, counted from `low`.
+    # If it has gaps, it uses only the first `run` bytes of every `period` bytes, counted from `low`.
+    # For example, 3 columns of a float32 matrix with 10 columns have period 40 and run 12.
     period: int
     run: int
-    block_bytes: int  # that `blockwise.BLOCK` elements take. A piece starts at a multiple of those.
+    block_bytes: int  # the size of `blockwise.BLOCK` elements; a chunk starts at a multiple of it
 
 
 @record
 class DispatchEntry(Record):
-    """A combination of operands that has been checked, and how to run each pass over it."""
+    """A combination of operand layouts that has been checked, with the launch for each pass over it."""
 
-    key: int
+    key: int  # a digest of the layouts and the kernel spec
     device: int
-    size: int  # or -1 if it serves for every size
-    parts: int  # for a size of -1: the reals in each of the gradient's elements
+    size: int  # the number of elements, or -1 if the entry serves every size
+    parts: int  # real numbers per gradient element (2 if complex); used when `size` is -1
     in_float64: int
-    overflows: int
+    overflows: int  # NEVER, IF_MAGNIFIED or ALWAYS
     operand_count: int
     launches: Annotated[Pointer[Launch], PASSES]
     operands: Annotated[Pointer[Operand], MAX_OPERANDS]
@@ -103,36 +110,36 @@ class DispatchEntry(Record):
 class Task(Record):
     """One tensor's part in one step."""
 
-    tensor: int
-    entry: int
+    tensor: int  # its index in the table of tensors
+    entry: int  # its index in `Work.entries`
     size: int  # elements to visit
-    group: int  # its row of options
-    count_offset: int  # its place among the counts
+    group: int  # its row in the table of options
+    count_offset: int  # the position of its step count, in words after the `StepCounters`
     in_float64: int
     noise_key: int
-    row_indices: int  # the address of the rows to update, when they are not all
+    row_indices: int  # the address of the indices of the rows to update, or 0 for all rows
     addresses: Annotated[Pointer[int], MAX_OPERANDS]
 
 
 @record
 class Triple(Record):
-    """A sum of squares three times: plain, of shrunken values and of magnified ones. Or a survey's sums."""
+    """A sum of squares at three scales, so that one is always in range; or the sums of a reduction pass."""
 
     plain: float
     shrunk: float
     magnified: float
-    constants: int  # for a survey to read
+    constants: int  # the address of the task's constants, which a reduction pass reads
 
 
 @record
 class TensorSums(Record):
     values: Annotated[Pointer[float], MAX_SUMS]
-    size: float  # of the whole tensor
+    size: float  # the number of elements in the whole tensor, over all ranks
 
 
 @record
 class Norm(Record):
-    """Of one job's gradient, as it was given."""
+    """The L2 norm of one task's gradient, before unscaling and clipping."""
 
     tensor: int
     value: float
@@ -140,16 +147,19 @@ class Norm(Record):
 
 @record
 class StepCounters(Record):
-    """An optimizer's progress, the last verdict, and the rules for the next. Each tensor's count follows."""
+    """An optimizer's step count, its last skip and clip decision, and the settings for the next one.
+
+    Each tensor's own count follows this record in memory.
+    """
 
     steps: float
     loss_scale: float
     good_steps: float
     skips_in_a_row: float
-    applied: int  # No float, which keeps float64 out of the GPU kernels that read it.
+    applied: int  # This is an integer, to keep float64 out of the GPU kernels that read it.
     norm: float
-    factor: float  # that gradients are multiplied by
-    unscale: float  # the same, before clipping
+    factor: float  # the multiplier of the gradients, which unscales and clips them
+    unscale: float  # the same multiplier without clipping
     clip_eps: float
     growth: float
     backoff: float
@@ -158,30 +168,30 @@ class StepCounters(Record):
 
 @record
 class Work(Record):
-    """One step."""
+    """Everything that a back end needs to run one algorithm's part of a step."""
 
     tasks: Pointer[Task]
     task_count: int
     entries: Pointer[DispatchEntry]
-    version: int  # changes with the number of jobs, or with the form or size of any
-    devices: int  # bit `device + 1` for each one that has elements to visit
-    options: int
-    option_bytes: int  # in each group's row
+    version: int  # changes with the number of tasks, or with any task's dispatch entry or size
+    devices: int  # bit `device + 1` for each device that has elements to visit; the CPU is bit 0
+    options: int  # the address of the table of options, which has a row per group
+    option_bytes: int  # the size of each row
     group_count: int
     counters: Pointer[StepCounters]
     carried: int  # how many coefficients each tensor keeps
-    first_carried: int  # in cells after its count
-    sums: Pointer[TensorSums]  # for each job, if the algorithm takes any
-    is_reduced: int  # whether the host has filled those in
-    overall: int  # the address of the totals and then the peaks of what the tensors carry, or 0
+    first_carried: int  # the position of the first of them, in words after the tensor's count
+    sums: Pointer[TensorSums]  # one per task, if the algorithm takes any
+    is_reduced: int  # whether the host has already filled in `sums`
+    overall: int  # the address of the carried values' totals over all tensors, followed by their maxima; or 0
     guarded: int  # whether the norm is measured first, and decides the step
     clip_norm: float
-    weight: float  # of the gradients: less than 1 if they are sums
-    norms: Pointer[Norm]  # for the measure to fill, or null
+    weight: float  # a multiplier of the gradients, below 1 if they are accumulated sums
+    norms: Pointer[Norm]  # one per task, for the MEASURE pass to fill; or null
     zero_grads: int
     overflows: int
-    made_count: int  # the jobs so far, while a step is making them
-    per_shape: int  # whether tensors in C order get a form for each shape
-    # The CPU's compiled step and its first argument, if the step needs no Python between its passes.
+    made_count: int  # the number of tasks so far, while a step is building them
+    per_shape: int  # whether tensors in C order get a separate dispatch entry for each shape
+    # If the step needs no Python between passes, these are the CPU's compiled step and its first argument.
     step_code: int
     step_state: int

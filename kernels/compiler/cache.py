@@ -1,7 +1,7 @@
-"""Compiled kernels on disk, each under a digest of everything that went into it.
+"""The disk cache of compiled kernels. Each file is named by a digest of everything that went into it.
 
-A changed input is a different file name, so no entry is ever stale. The cache only saves time: when it
-is unreadable, damaged or read-only, kernels are compiled in memory.
+A changed input gives a different file name, so no entry is ever stale. The cache only saves time: when it is
+unreadable, damaged or read-only, kernels are compiled in memory.
 """
 
 import contextlib
@@ -22,18 +22,18 @@ import numpy as np
 
 _CHECKSUM_BYTES = 32
 _DAY, _UNUSED_DAYS = 86_400, 30
-_OWN_NAME = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32})?")  # an entry, or a draft of one
+_OWN_NAME = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32})?")  # an entry, or its temporary file
 
 
 def _read_sources() -> dict[Path, bytes]:
-    """All of `kernels`, since a file in any of its folders may go into a kernel."""
+    """Return the source of every file in `kernels`, since any of them may go into a kernel."""
     try:
         return {path: path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))}
     except OSError:
         return {}
 
 
-# Read at import, so that they are the code that is running and not a later upgrade on disk.
+# The sources are read at import, so that they match the running code even after an upgrade on disk.
 _SOURCES = _read_sources()
 _LIBRARY = hashlib.sha256(b"".join(_SOURCES.values())).hexdigest() if _SOURCES else None
 
@@ -43,6 +43,7 @@ def source_of(module: ModuleType) -> bytes | str:
 
 
 def key(*facts: object) -> str:
+    """Return an entry's name: a digest of `facts`, our sources, library versions and Numba settings."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__)
     return hashlib.sha256(repr((_LIBRARY, versions, settings, facts)).encode()).hexdigest()[:40]
@@ -57,12 +58,13 @@ def _folder() -> Path:
 
 
 def load(name: str) -> bytes | None:
+    """Return a cache entry's payload, or None if it is missing, unreadable or damaged."""
     try:
         content = (file := _folder() / name).read_bytes()
         with contextlib.suppress(OSError):
             if file.stat().st_mtime < time.time() - _DAY:
                 file.touch()  # Many file systems do not record reads.
-    except (OSError, RuntimeError):  # RuntimeError: there is no home folder.
+    except (OSError, RuntimeError):  # A RuntimeError means that there is no home folder.
         return None
     checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
     return payload if checksum == hashlib.sha256(name.encode() + payload).digest() else None
@@ -70,7 +72,10 @@ def load(name: str) -> bytes | None:
 
 @functools.cache
 def _drop_unused(folder: Path) -> None:
-    """Once in a process that adds to the folder. Files that are not ours stay."""
+    """Delete the entries that have long been unused, and leave other programs' files alone.
+
+    This runs once in each process that adds to the folder.
+    """
     for file in folder.iterdir():
         with contextlib.suppress(OSError):
             if _OWN_NAME.fullmatch(file.name) and file.stat().st_mtime < time.time() - _UNUSED_DAYS * _DAY:

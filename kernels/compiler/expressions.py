@@ -15,7 +15,7 @@ from .intrinsics import F64, I32, I64, Builder, Value
 from .operators import Operators, Typed, Unsupported
 
 _I1 = ir.IntType(1)
-FAILED = I64(-(2**63))  # A routine returns this while a Python exception is on its way out.
+FAILED = I64(-(2**63))  # A routine returns this when a Python exception has been set.
 
 
 def register_type(kind: Any) -> Any:
@@ -33,8 +33,13 @@ def kind_of(kind: Any) -> Any:
 
 
 class Expressions:
+    """Emits the IR of one routine's expressions. `lowering._Function` adds its statements."""
+
     def __init__(self, module: Any, function: Any, routine: Callable[..., Any], failure: Value) -> None:
-        """`module` is the `lowering.Module` that the function goes into."""
+        """Start emitting `routine` into the LLVM `function`, which belongs to the `lowering.Module` `module`.
+
+        The function returns `failure` when a Python exception has been set.
+        """
         self.module, self.function, self.routine, self.failure = module, function, routine, failure
         self.home, self.line = routine.__module__, routine.__code__.co_firstlineno
         self.allocations = ir.IRBuilder(function.append_basic_block())
@@ -42,18 +47,18 @@ class Expressions:
         self.allocations.position_before(self.allocations.branch(self.b.block))
         self.operators = Operators(self.b, self.abort_if)
         self.variables: dict[str, Typed] = {}
-        # The locals that every path to here has set, or None if no path leads here.
+        # This holds the locals that are set on every path to this point, or None in unreachable code.
         self.assigned: set[str] | None = set()
         self.may_fail = False
 
     def fail_if(self, condition: Value) -> None:
-        """Pass on the exception that a call has set."""
+        """Emit an early return if `condition` holds, to propagate the exception that a call has set."""
         self.may_fail = True
         with self.b.if_then(condition, likely=False):
             self.b.ret(self.failure)
 
     def abort_if(self, condition: Value, message: str) -> None:
-        """End the process, with the file and line. A routine may lack the GIL, so it cannot raise."""
+        """Emit a fatal error with the module and line. A routine may lack the GIL, so it cannot raise."""
         with self.b.if_then(condition, likely=False):
             self.python_api(
                 "Py_FatalError", int, self.module.text(f"{self.home}, line {self.line}: {message}")
@@ -77,7 +82,7 @@ class Expressions:
         return self.operators.is_true(self.value(node))
 
     def compare(self, left: Typed, operators: list[ast.cmpop], comparators: list[ast.expr]) -> Value:
-        """A chain of comparisons stops at the first that fails."""
+        """Emit a chain of comparisons such as `a < b <= c`, which stops at the first that fails."""
         holds = self.operators.compare(operators[0], left, right := self.value(comparators[0]))
         if len(operators) == 1:
             return holds
@@ -86,6 +91,7 @@ class Expressions:
         ).value
 
     def choose(self, condition: Value, *choices: Callable[[], Typed]) -> Typed:
+        """Emit a branch that evaluates the first choice if `condition` holds, and otherwise the second."""
         arrivals = []
         with self.b.if_else(condition) as branches:
             for branch, choice in zip(branches, choices, strict=True):
@@ -135,7 +141,7 @@ class Expressions:
         raise Unsupported(ast.unparse(node))
 
     def resolve(self, node: ast.expr) -> Any:
-        """A module-level name, or a type."""
+        """Evaluate a module-level name or a type at compile time."""
         scope = vars(sys.modules[self.home])
         return (
             scope[node.id]
@@ -183,7 +189,7 @@ class Expressions:
             return Typed(self.integer(nodes[1]), kind_of(self.resolve(nodes[0])))
         if function is ctypes.sizeof:
             return Typed(I64(ctypes.sizeof(self.resolve(nodes[0]))))
-        if is_record(function):  # On the stack, and not cleared.
+        if is_record(function):  # The record is allocated on the stack, and is not zeroed.
             memory = self.allocations.alloca(ir.ArrayType(I64, -(-ctypes.sizeof(function) // 8)))
             return Typed(self.b.ptrtoint(memory, I64), function)
         if getattr(function, "role", None) == "address":
@@ -226,7 +232,7 @@ class Expressions:
         return returned
 
     def python_api(self, name: str, result: Any, *values: Value, fixed: int | None = None) -> Typed:
-        """A function of CPython's, whose arguments from number `fixed` on are variadic."""
+        """Emit a call of a CPython C function. Its arguments from index `fixed` on are variadic."""
         kind = ir.FunctionType(
             stored_type(result), [value.type for value in values[:fixed]], fixed is not None
         )
@@ -234,7 +240,10 @@ class Expressions:
         return self.widen(self.b.call(callee, values), result)
 
     def call_python(self, owner: Typed, method: str, arguments: Sequence[Typed]) -> Typed:
-        """It returns an int or None. Records and pointers go to it as their addresses."""
+        """Emit a call of a Python method that returns an int, or None (read as 0).
+
+        Records and pointers are passed to it as their addresses.
+        """
         codes = "".join({Object: "O", float: "d"}.get(argument.kind, "L") for argument in arguments)
         names = self.module.text(method), self.module.text(f"({codes})")
         values = [argument.value for argument in arguments]
@@ -246,5 +255,6 @@ class Expressions:
         )
         self.python_api("Py_DecRef", int, result)
         with self.b.if_then(self.b.icmp_signed("==", number.value, I64(-1)), likely=False):
-            self.fail_if(self.operators.is_true(self.python_api("PyErr_Occurred", Object)))  # It was no int.
+            # PyLong_AsLongLong also returns -1, with an exception set, if the result was not an int.
+            self.fail_if(self.operators.is_true(self.python_api("PyErr_Occurred", Object)))
         return number

@@ -1,7 +1,7 @@
-"""Raw addresses in compiled code, for both targets.
+"""Helpers for building LLVM IR and using raw addresses in compiled code, on both the CPU and CUDA.
 
-Kernels take addresses and scalars only. An array argument would compile another version for each
-layout and write flag, and on CUDA would cost more to pass than a small step takes to run.
+Kernels take addresses and scalars only. An array argument would compile another version for each layout and
+write flag, and on CUDA would cost more to pass than a small step takes to run.
 """
 
 import contextlib
@@ -67,7 +67,7 @@ def resolve_call(context: Context, function: Compiled, kinds: Sequence[Any]) -> 
 def emit_call(
     context: Context, builder: Builder, function: Compiled, kinds: Sequence[Any], values: Sequence[Value]
 ) -> tuple[Any, Value]:
-    """Call a jitable function from an intrinsic; returns the result's Numba type and its value."""
+    """Call a jitable function from an intrinsic, and return the result's Numba type and its value."""
     callee, signature = resolve_call(context, function, kinds)
     return signature.return_type, context.get_function(callee, signature)(builder, values)
 
@@ -77,19 +77,23 @@ def on_gpu(builder: Builder) -> bool:
 
 
 def pointer(builder: Builder, address: Value, element: Any) -> Value:
-    """A typed pointer. On CUDA it names global memory, without which loads stay narrow and generic."""
+    """Return `address` as a typed pointer.
+
+    On CUDA it points to global memory, because loads through a generic pointer are not widened.
+    """
     return builder.inttoptr(address, element.as_pointer(_GLOBAL_MEMORY if on_gpu(builder) else 0))
 
 
 def word(builder: Builder, address: Value, index: int, element: Any) -> Value:
-    """A pointer to one entry of a table's row."""
+    """Return a typed pointer to the 8-byte word number `index` after `address`."""
     return pointer(builder, builder.add(address, I64(index * WORD)), element)
 
 
 def _view_as(element: Any) -> Compiled:
     @emits(types.CPointer(element), types.int64)
     def view(context: Context, builder: Builder, address: Value) -> Value:
-        # Generic on CUDA too. Tables need no wide loads, and a cast from global memory can hang NVVM 13.0.
+        # This pointer is generic even on CUDA: tables need no wide loads, and a cast from global memory
+        # can hang NVVM 13.0.
         return builder.inttoptr(address, context.get_data_type(element).as_pointer())
 
     return view
@@ -99,7 +103,10 @@ int64s, float64s = _view_as(types.int64), _view_as(types.float64)
 
 
 def record_view(kind: type[Record]) -> Compiled:
-    """`view(address, index)`: that record of a table, whose fields of one cell can be used by name."""
+    """Return an intrinsic `view(address, index)` that gives one record of a table.
+
+    Compiled code can use the record's scalar fields by name, but not its arrays or nested records.
+    """
     fields: Any = numpy_record(kind).fields
     simple = {name: field for name, field in fields.items() if not field[0].shape and not field[0].names}
     layout = {
@@ -119,7 +126,7 @@ def record_view(kind: type[Record]) -> Compiled:
 
 @emits(types.int64, types.int64, types.int64)
 def quotient(context: Context, builder: Builder, dividend: Value, divisor: Value) -> Value:
-    """`//` for numbers that are not negative, without its branches for signs and zero."""
+    """Return `dividend // divisor` for non-negative numbers, without the branches for signs and zero."""
     return builder.udiv(dividend, divisor)
 
 
@@ -128,12 +135,13 @@ def higher(b: Builder, one: Value, other: Value) -> Value:
 
 
 def raise_to(b: Builder, variable: Value, value: Value) -> None:
+    """Emit `variable = max(variable, value)` for signed integers."""
     b.store(higher(b, b.load(variable), value), variable)
 
 
 @contextlib.contextmanager
 def hinted_loop(b: Builder, count: Value, *hints: Sequence[Any]) -> Iterator[Value]:
-    """Yields the index of a loop that has LLVM's `llvm.loop.*` hints."""
+    """Emit a loop that has LLVM's `llvm.loop.*` hints, and yield its index."""
     with cgutils.for_range(b, count) as loop:
         yield loop.index
         last_block = b.block
@@ -144,7 +152,7 @@ def hinted_loop(b: Builder, count: Value, *hints: Sequence[Any]) -> Iterator[Val
 
 
 def scalar_loop(b: Builder, count: Value) -> contextlib.AbstractContextManager[Value]:
-    """For what seldom runs, and should take little time to compile."""
+    """Emit a loop that is neither unrolled nor vectorized, so that code that seldom runs compiles quickly."""
     return hinted_loop(
         b,
         count,

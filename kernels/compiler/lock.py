@@ -1,4 +1,4 @@
-"""What every compilation, and every load from the cache, happens inside."""
+"""The lock that is held during every compilation and every load from the cache."""
 
 import contextlib
 import os
@@ -12,7 +12,10 @@ from ..common.signals import signals_deferred
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """LLVM calls back into Python, where an exception from a signal handler would be lost, and crash it."""
+    """Hold Numba's compiler lock, and defer signal handlers.
+
+    LLVM calls back into Python, where an exception from a signal handler would be lost and would crash LLVM.
+    """
     if config.DISABLE_JIT:
         raise RuntimeError(
             "fusestep's kernels exist only compiled, so it cannot run with NUMBA_DISABLE_JIT set"

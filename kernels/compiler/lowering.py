@@ -28,18 +28,19 @@ def _definitions(module: str) -> dict[str, ast.FunctionDef]:
 class _Loop(NamedTuple):
     head: Any  # the block that `continue` goes to
     after: Any  # the block that `break` goes to
-    exits: list[set[str] | None]  # the locals that are set, on each way out
+    exits: list[set[str] | None]  # the locals that are set at each exit from the loop
 
 
 def _on_every_path(paths: Sequence[set[str] | None]) -> set[str] | None:
+    """Return the locals that are set on every reachable path, or None if no path is reachable."""
     live = [assigned for assigned in paths if assigned is not None]
     return set.intersection(*live) if live else None
 
 
 class Module:
-    """A Python entry point and all the routines that it reaches.
+    """The LLVM module of one Python entry point and all the routines that it reaches.
 
-    `symbols` name the module-level objects whose addresses the code needs, as "module:name".
+    `symbols` names the module-level objects whose addresses the code needs, as "module:name".
     """
 
     def __init__(self, entry: Callable[..., Any], name: str) -> None:
@@ -56,7 +57,7 @@ class Module:
             function = ir.Function(self.ir, kind, f"{routine.__module__}.{routine.__name__}")
             function.linkage, self._functions[routine] = "internal", function
             function.attributes.add("alwaysinline" if hasattr(routine, "inlined") else "noinline")
-            self.may_fail[routine] = True  # For any call of itself.
+            self.may_fail[routine] = True  # A recursive call has to assume that it can fail.
             self.may_fail[routine] = _Function(self, function, routine, FAILED).define()
         return self._functions[routine]
 

@@ -23,11 +23,15 @@ _BY_IDENTITY = {ast.Is: "==", ast.IsNot: "!="}
 
 
 class Unsupported(Exception):
-    """Code whose meaning in Python a routine cannot give. The compiler adds the file and the line."""
+    """Raised for code that a routine cannot run as Python would. The compiler adds the file and the line."""
 
 
 class Typed(NamedTuple):
-    """A double if `kind` is float, and otherwise a 64-bit integer: a number, or the address of a `kind`."""
+    """An LLVM value and its Python type, `kind`.
+
+    The value is a double if `kind` is float. Otherwise it is a 64-bit integer, which holds a number or the
+    address of a `kind`.
+    """
 
     value: Value
     kind: Any = int
@@ -103,7 +107,7 @@ class Operators:
         raise Unsupported(f"the operator {kind.__name__} on {'floats' if float in kinds else 'integers'}")
 
     def _divmod(self, dividend: Value, divisor: Value) -> tuple[Value, Value]:
-        """LLVM rounds the quotient towards zero, and Python rounds it down."""
+        """Emit Python's `divmod`, which rounds the quotient down, whereas LLVM rounds it towards zero."""
         b = self._b
         quotient, remainder = b.sdiv(dividend, divisor), b.srem(dividend, divisor)
         was_rounded_up = b.and_(
@@ -115,7 +119,7 @@ class Operators:
         )
 
     def _shift(self, is_left: bool, value: Value, count: Typed) -> Value:
-        """LLVM leaves a shift by 64 bits or more undefined."""
+        """Emit a shift that is defined for counts of 64 or more, which LLVM leaves undefined."""
         b = self._b
         if not _is_positive_constant(count):
             self._abort_if(b.icmp_signed("<", count.value, I64(0)), "negative shift count")

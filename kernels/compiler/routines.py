@@ -1,4 +1,4 @@
-"""Routines: the bookkeeping of a step, in a small part of Python that compiles as C would.
+"""Routines: the bookkeeping of a step, in a strict subset of Python that compiles as C would.
 
 Numba compiles all arithmetic on elements, but at 14 ms a line it would add about 13 s to a first step if it
 compiled this code too. Routines need none of its inference, since they handle only 64-bit numbers and
@@ -6,7 +6,7 @@ addresses, so `lowering.py` hands them straight to LLVM. A routine may contain:
 
 - annotated arguments, and locals that keep the type of their first value;
 - `if`, `while`, `for` over `range`, arithmetic, `and`, `or`, `min`, `max`, `cast` and `sizeof`;
-- the fields of records and the elements of pointers. `SomeRecord()` is room for one on the stack;
+- the fields of records and the elements of pointers. `SomeRecord()` allocates one on the stack;
 - module-level numbers, records and objects;
 - calls of routines, of CPython's C functions, and of Python functions and methods that return an int or
   None. An exception in any of them passes through to the entry point's caller.
@@ -39,7 +39,7 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
 _allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
     ("PyMem_RawCalloc", ctypes.pythonapi)
 )
-_referenced: list[object] = []  # Machine code has their addresses.
+_referenced: list[object] = []  # These are kept alive because machine code holds their addresses.
 
 
 class _MethodDefinition(Record):
@@ -60,21 +60,25 @@ def _with_role(role: str, **facts: Any) -> Callable[[Function], Function]:
 
 
 def routine(function: Function) -> Function:
+    """Mark a function as a routine, which is compiled from its source with the entry point that calls it."""
     return _with_role("routine")(function)
 
 
 def inlined(function: Function) -> Function:
-    """A routine that is copied into its callers, for the few that run for every array."""
+    """Mark a routine that is inlined into its callers. This is for the few that run for every array."""
     return _with_role("routine", inlined=True)(function)
 
 
 def c_function(failure: int | None = None, name: str | None = None) -> Callable[[Function], Function]:
-    """Declares the function of CPython's that has this name, and what it returns when it has raised."""
+    """Declare the CPython C function that has the decorated function's name, or else `name`.
+
+    `failure` is the value that it returns when it has raised an exception, which the routine then propagates.
+    """
     return _with_role("c", failure=failure, c_name=name)
 
 
 def primitive(emit: Callable[..., Value]) -> Callable[..., int]:
-    """What a routine cannot say, as `emit(builder, *values)`."""
+    """Make a function for routines from `emit(builder, *values)`, for what they cannot express."""
 
     def only_for_routines(*values: Any) -> int:
         raise TypeError(f"only a routine can call {emit.__name__}")
@@ -89,14 +93,20 @@ def address_of_routine(function: Callable[..., Any]) -> int:
 
 @primitive
 def call_address(b: Builder, address: Value, *values: Value) -> Value:
-    """Of a routine or a C function. Only as much of the result is defined as that returns."""
+    """Call the routine or C function at `address`.
+
+    If it returns a type narrower than 64 bits, the upper bits of the result are undefined.
+    """
     kind = ir.FunctionType(address.type, [value.type for value in values])
     return b.call(b.inttoptr(address, kind.as_pointer()), values)
 
 
 @primitive
 def call_numba(b: Builder, address: Value, *values: Value) -> Value:
-    """Numba's functions first take room for their result and for an exception, which these never have."""
+    """Call the Numba-compiled function at `address`, which must neither return a value nor raise.
+
+    Numba's calling convention starts with pointers for the result and the exception, so both get a dummy.
+    """
     room = b.ptrtoint(cgutils.alloca_once(b, I64), I64)
     kind = ir.FunctionType(I32, [I64, I64, *(value.type for value in values)])
     return b.zext(b.call(b.inttoptr(address, kind.as_pointer()), [room, room, *values]), I64)
@@ -104,12 +114,12 @@ def call_numba(b: Builder, address: Value, *values: Value) -> Value:
 
 @_with_role("checked")
 def checked(result: int) -> int:
-    """Passes on any exception of a routine that was called by its address."""
+    """Return the result of a routine that was called by address, or propagate its exception."""
     raise TypeError("only a routine can check another's result")
 
 
 def lasting(kind: type[Record]) -> Any:
-    """A record that is never freed, since a worker may still read it while the interpreter shuts down."""
+    """Allocate a record that is never freed, since a worker may read it while the interpreter shuts down."""
     return kind.from_address(_allocate(1, ctypes.sizeof(kind)))
 
 
@@ -128,16 +138,15 @@ def _machine() -> Any:
 
 
 def _compile(function: Callable[..., Any], name: str) -> bytes:
-    """The names of the symbols that it needs, in a line, and then its object code."""
+    """Compile an entry point. Return a line of JSON that lists the symbols it needs, then its object code."""
     from .lowering import Module
 
     lowered, machine = Module(function, name), _machine()
     lowered.ir.triple, lowered.ir.data_layout = machine.triple, str(machine.target_data)
     module = llvm.parse_assembly(str(lowered.ir))
     module.verify()
-    passes = (
-        llvm.create_new_module_pass_manager()
-    )  # LLVM's own pipelines take six times as long, for no gain.
+    # LLVM's standard pipelines take six times as long as these passes, for no gain.
+    passes = llvm.create_new_module_pass_manager()
     for step in (
         "sroa",
         "simplify_cfg",
@@ -154,7 +163,10 @@ def _compile(function: Callable[..., Any], name: str) -> bytes:
 
 @functools.cache
 def entry_point(function: Callable[..., int | None]) -> Callable[..., int]:
-    """A routine for Python to call, by position and with the addresses of any records. It has the GIL."""
+    """Compile a routine, or load it from the cache, and return a function that Python can call.
+
+    Arguments are positional, and records are passed as their addresses. The routine starts with the GIL held.
+    """
     name = f"{function.__module__}.{function.__name__}.entry"
     with compiling():
         key = cache.key("routine", name, llvm.get_process_triple())
@@ -169,6 +181,6 @@ def entry_point(function: Callable[..., int | None]) -> Callable[..., int]:
         definition = lasting(_MethodDefinition)
         definition.name, definition.flags = name.encode(), _METH_FASTCALL
         definition.code = engine.get_function_address(name)
-        engine.detach()  # Never freed either.
+        engine.detach()  # The machine code is never freed either.
     _referenced.append(definition)
     return cast(Callable[..., int], _new_function(ctypes.addressof(definition), None, None))

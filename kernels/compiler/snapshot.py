@@ -36,7 +36,7 @@ def _names(code: types.CodeType, *operations: str) -> list[str]:
 
 
 class Snapshot:
-    """A plain function and its helpers, as they were when it was made."""
+    """A copy of a plain function and its helpers, as they were when the snapshot was made."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.cacheable = True
@@ -59,7 +59,7 @@ class Snapshot:
         return compilable
 
     def _capture(self, value: Any) -> Any:
-        """Note what `value` is, and return what compiled code should see in its place."""
+        """Add `value` to the digest's facts, and return what compiled code should see in its place."""
         value = getattr(value, "py_func", value)  # An @njit helper is compiled afresh, for either target.
         if inspect.isfunction(value) and not _from_library(value):
             return self._copy(value)
@@ -81,7 +81,7 @@ class Snapshot:
             self._capture(tuple(getattr(value, "_field_defaults", {}).values()))
         elif hasattr(value, "__name__") and _from_library(value):
             self._facts.append((getattr(value, "__module__", None), value.__name__))
-        else:  # Something that could change unseen, such as an object of the user's.
+        else:  # Anything else, such as a user's object, could change without changing the digest.
             self.cacheable = False
             self._facts.append(uuid.uuid4())
         return value
@@ -105,7 +105,7 @@ class Snapshot:
         return copy
 
     def _reach(self, value: Any, attributes: list[str]) -> Any:
-        """Like `_capture`, but of a user's module it keeps the `attributes` that the function may read."""
+        """Capture a value as `_capture` does, but keep only the `attributes` of a user's module."""
         if not inspect.ismodule(value) or _from_library(value):
             return self._capture(value)
         stand_in = types.ModuleType(value.__name__)

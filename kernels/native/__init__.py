@@ -1,1 +1,1 @@
-"""The routines: the host code of a step that is compiled, because it runs once for each tensor."""
+"""The routines: the host code of a step, which is compiled because it runs once for each tensor."""

@@ -1,7 +1,7 @@
 """One compiled call that takes a kernel function's arguments, checks them and runs the step.
 
-It takes plain numbers that are in range, and leaves every other value to Python, which converts it or words
-the error. The arguments come as one tuple, in the order of the constants below.
+It handles plain numbers that are in range, and leaves every other value to Python, which converts it or
+raises the error. The arguments come as one tuple, in the order of the constants below.
 """
 
 from ctypes import sizeof
@@ -29,14 +29,14 @@ from .capi import (
 from .context import StepContext
 from .tasks import begin, make_tasks, read_params, run_at_once
 
-STEP, STREAM, FIRST_BUFFER = range(3)  # Then come the buffers, with the residual last, and then the options.
-_NOT_PLAIN = float("nan")  # Fails every test of a range.
+STEP, STREAM, FIRST_BUFFER = range(3)  # The options follow the buffers, of which the residual is last.
+_NOT_PLAIN = float("nan")  # NaN fails every range check.
 _MAX_COUNT = 2**53
 _FIRST_OWN_WORD = coefficients.LR
 
 
 class CallerCalls(Protocol):
-    """What these routines ask of Python, for any argument that is not plain."""
+    """The Python methods that these routines call for any argument that is not plain."""
 
     def take_option(self, number: int, value: Object) -> None: ...
     def take_spec(self, given: Object) -> None: ...
@@ -49,11 +49,11 @@ class CallerCalls(Protocol):
 
 @record
 class Range(Record):
-    """A `checks.Number`, as routines read it."""
+    """A `checks.Number` in the layout that routines read."""
 
     least: float
     greatest: float
-    if_none: float  # NaN leaves None to Python.
+    if_none: float  # the number that None stands for, or NaN if Python must handle None
     is_flag: int
 
 
@@ -61,32 +61,32 @@ class Range(Record):
 class Option(Record):
     """One keyword of a kernel function. For `betas`, `part_count` is 2 and `is_tuple` is true."""
 
-    word: int  # its first in the row of options
+    word: int  # the index of its first word in the row of options
     parts: Pointer[Range]
     part_count: int  # 0 if only Python can check it
     is_tuple: int
     is_interval: int
     sets_flag: int  # whether it chooses the kernel, as `hyperparams.flags_for` describes
     is_optional: int  # whether None, and not 0, turns that flag off
-    unless_word: int  # of the option that keeps that flag off, or -1
+    unless_word: int  # the word of another option that keeps that flag off if nonzero, or -1
     approved: Object  # the last value that Python has checked, if it has no parts
 
 
 @record
 class KernelCall(Record):
-    """A kernel function's signature, and what Python has approved of its last arguments."""
+    """A kernel function's signature, and a cache of what Python checked in its previous call."""
 
     context: Pointer[StepContext]
     python: CallerCalls
-    listing: Object  # a dict: whether each type that has been met lists buffers
+    listing: Object  # a dict from each type seen so far to whether it is a list of buffers
     buffer_count: int
     options: Pointer[Option]
     option_count: int
     zero_grads_word: int
-    has_checks: int  # whether the algorithm has more to say about its own options than their ranges
-    capacity: int  # in tensors
-    switches: int  # a bit for each flag and optional argument that `template` was made for, or 0
-    spec: int
+    has_checks: int  # whether the algorithm checks its own options beyond their ranges
+    capacity: int  # the number of tensors that the tables have room for
+    switches: int  # a bit for each flag and optional argument that `spec` was made for, or 0
+    spec: int  # the index of the kernel spec
 
 
 @inlined
@@ -151,6 +151,7 @@ def _take_option(call: KernelCall, number: int, option: Option, value: Object, r
 
 @routine
 def _take_options(call: KernelCall, arguments: Object) -> None:
+    """Check the options and write them to their row. Ask Python for a new kernel spec if a switch changed."""
     context, values = call.context[0], items_of(arguments)
     row, first, own_changed = (
         cast(Pointer[float], context.parts[0].options),
@@ -180,6 +181,7 @@ def _take_options(call: KernelCall, arguments: Object) -> None:
 
 @routine
 def _take_buffers(call: KernelCall, arguments: Object) -> None:
+    """Store the buffer arguments, each one array or a list of them, in the table of tensors."""
     context, params = call.context[0], items_of(arguments)[FIRST_BUFFER]
     listed = context.listed = _lists_buffers(call, params)
     count, operand = PyObject_Size(params) if listed else 1, 0
@@ -190,7 +192,7 @@ def _take_buffers(call: KernelCall, arguments: Object) -> None:
         if given is None and place >= FIRST_SLOT:
             continue
         is_list = _lists_buffers(call, given)
-        if is_list:  # A copy, which keeps the items alive and which no other thread can change.
+        if is_list:  # A copy keeps the items alive, and no other thread can change it.
             given = hold(context.reader.keep_alive, PySequence_Tuple(given))
         if is_list != listed or (listed and PyObject_Size(given) != count):
             call.python.refuse_lists(arguments, place)
@@ -209,7 +211,7 @@ def _take_buffers(call: KernelCall, arguments: Object) -> None:
 
 @routine
 def _take_steps(call: KernelCall, step: Object) -> None:
-    """Counts stand one short of the step that is taken. The optimizer's is the first tensor's."""
+    """Set each tensor's count to `step - 1`. The optimizer's own count is the first tensor's."""
     context = call.context[0]
     counts, listed = (
         cast(Pointer[float], context.parts[0].counters + sizeof(StepCounters)),
@@ -243,7 +245,7 @@ def run(call: KernelCall, keep_alive: Object, arguments: Object) -> bool:
 
 @routine
 def take_gradients(context: StepContext, keep_alive: Object, grads: Object, spec: int) -> None:
-    """For the norm of a tuple of them."""
+    """Make a task for each gradient in the tuple `grads`, so that their norm can be measured."""
     begin(context, keep_alive)
     context.leaf_count = PyObject_Size(grads)
     for index in range(context.leaf_count):

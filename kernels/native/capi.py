@@ -8,14 +8,14 @@ from typing import Annotated, cast
 from ..common.records import WORD, Int32, Object, Pointer, Record, record
 from ..compiler.routines import c_function, inlined, routine
 
-_TYPE_WORD = object.__basicsize__ // WORD - 1  # The last of every object's header.
+_TYPE_WORD = object.__basicsize__ // WORD - 1  # The type is the last word of every object's header.
 _REFUSALS = (AttributeError, TypeError, ValueError)
 _TUPLE_ITEMS = type(()).__basicsize__
 
 
 @record
 class Out(Record):
-    """Room for what a C function returns through a pointer."""
+    """Stack space for the results that a C function returns through pointers."""
 
     number: Annotated[Pointer[int], 1]
     int32: Annotated[Pointer[Int32], 1]
@@ -30,12 +30,13 @@ def type_of(value: Object) -> Object:
 
 @inlined
 def is_true(value: Object) -> bool:
-    """Whether it is the object True."""
+    """Return whether the value is the object `True` itself."""
     return type_of(value) is bool and PyLong_AsLongLong(value) != 0
 
 
 @routine
 def boolean(value: bool) -> Object:
+    """Return a borrowed reference to `True` or `False`."""
     found = PyBool_FromLong(value)
     Py_DecRef(found)
     return found
@@ -50,7 +51,7 @@ def attribute_is(value: Object, name: Object, expected: Object) -> bool:
 
 @routine
 def attribute_or_null(value: Object, name: Object) -> Object:
-    """A new reference. Null if the object lacks the attribute, or says that it cannot give it."""
+    """Return a new reference to an attribute, or null if getting it raises one of `_REFUSALS`."""
     found = _get_attribute(value, name)
     if not found:
         _pass_on_unless(_REFUSALS)
@@ -60,7 +61,7 @@ def attribute_or_null(value: Object, name: Object) -> Object:
 
 @inlined
 def optional_attribute(value: Object, name: Object) -> Object:
-    """A new reference, or null. A missing one costs no exception."""
+    """Return a new reference to an attribute, or null if it is missing, without the cost of an exception."""
     out = Out()
     _look_up_attribute(value, name, out.value)
     return out.value[0]
@@ -68,7 +69,7 @@ def optional_attribute(value: Object, name: Object) -> Object:
 
 @routine
 def room(memory: Object, size: int) -> int:
-    """The address of a bytearray, once it has at least `size` bytes."""
+    """Grow a bytearray to at least `size` bytes, and return the address of its data."""
     if PyByteArray_Size(memory) < size:
         PyByteArray_Resize(memory, size + size // 2)
     return PyByteArray_AsString(memory)
@@ -76,13 +77,13 @@ def room(memory: Object, size: int) -> int:
 
 @inlined
 def items_of(values: Object) -> Pointer[Object]:
-    """Of a tuple."""
+    """Return a pointer to a tuple's items."""
     return cast(Pointer[Object], cast(int, values) + _TUPLE_ITEMS)
 
 
 @routine
 def hold(keep_alive: Object, new: Object) -> Object:
-    """Hands a new reference over to a list."""
+    """Hand the new reference `new` over to the keep-alive list, and return it as a borrowed one."""
     PyList_Append(keep_alive, new)
     Py_DecRef(new)
     return new
@@ -121,7 +122,7 @@ def PyLong_FromLongLong(number: int) -> Object: ...
 @c_function()
 def PyLong_AsLongLong(value: Object) -> int: ...
 @c_function()
-def PyLong_AsSsize_t(value: Object) -> int: ...  # Faster for an address, but takes only a true int.
+def PyLong_AsSsize_t(value: Object) -> int: ...  # This is faster for an address, but needs a real int.
 @c_function()
 def PyLong_AsLongLongAndOverflow(value: Object, overflow: int) -> int: ...
 @c_function()
@@ -154,7 +155,7 @@ def PyEval_SaveThread() -> int: ...
 def PyEval_RestoreThread(state: int) -> None: ...
 
 
-# CPython's own locks need no GIL and exist on every platform. A negative time waits for good.
+# CPython's own locks need no GIL and exist on every platform. A negative timeout waits forever.
 @c_function()
 def PyThread_allocate_lock() -> int: ...
 @c_function()

@@ -9,7 +9,7 @@ from .reader import Reader
 
 
 class DispatcherCalls(Protocol):
-    """What routines ask of the dispatcher. Tensors go by their index in the table of tensors."""
+    """The dispatcher's methods that routines call. `index` is a position in the table of tensors."""
 
     def init_state(self, keep_alive: Object, index: int) -> None: ...
     def has_state(self, index: int) -> bool: ...
@@ -21,7 +21,7 @@ class DispatcherCalls(Protocol):
 
 
 class TreeCalls(Protocol):
-    """What the walk over two trees asks of the index of paths."""
+    """The methods of the path index that the walk over the two trees calls."""
 
     def classify(self, value: Object) -> int: ...
     def as_dict(self, keep_alive: Object, branch: Object, side: int) -> int: ...
@@ -37,7 +37,7 @@ class TreeCalls(Protocol):
 
 
 class WarningCalls(Protocol):
-    """The signs of a likely mistake that routines report."""
+    """The methods through which routines report signs of a likely mistake by the user."""
 
     def param_moved(self, index: int) -> None: ...
     def gradient_differs(self, index: int) -> None: ...
@@ -46,47 +46,48 @@ class WarningCalls(Protocol):
 
 @record
 class Tensor(Record):
-    """A path of a tree, or a position in a list. What every step uses is packed at the start."""
+    """The record of one path of a tree, or one position in a list. Fields that every step uses come first."""
 
-    # This step's arrays. A serial number says whether a field is of this step, or left over.
+    # `param` and `grad` belong to this step only if their serial number equals `StepContext.serial`.
     param_serial: int
     grad_serial: int
     param: Object
     grad: Object
-    next_item: Int32  # the sibling that followed it last, or 0
+    next_item: Int32  # the sibling that followed it in the last walk, or 0
     parent: Int32
-    key: Object  # that a dict has had for it
-    position: Int32  # that a sequence has had for it, plus 1
+    key: Object  # the key under which it has appeared in a dict
+    position: Int32  # the index at which it has appeared in a sequence, plus 1
     owner: Int32  # the tensor that it is tied to, or itself
-    reading: Reading  # of the parameter
+    reading: Reading  # the parameter's address and layout
     task_serial: int
     task: Int32
-    entry: Int32  # the last that it had, plus 1
-    row_indices: int  # of a gradient for some rows
+    entry: Int32  # its last dispatch entry plus 1, or 0 if it has none
+    row_indices: int  # the address of a sparse gradient's row indices, or 0
 
-    # Python sets these when it adopts the tensor.
+    # Python sets these when it initialises the tensor's state.
     ready: UInt8
     state_count: UInt8
-    is_followed: UInt8  # whether the plan wants to hear when the parameter moves
-    may_freeze: UInt8
+    is_followed: UInt8  # whether to call `param_moved` when the parameter's address changes
+    may_freeze: UInt8  # whether to check the parameter for requires_grad=False
     part: Int32  # which of the step's algorithms updates it
     spec: Int32
     group: Int32
     count_offset: Int32
     noise_key: int
-    own_gradient: Object  # what was passed when it was found to be the parameter's .grad
+    own_gradient: Object  # a gradient that was passed explicitly and found to be the parameter's .grad
     state: Annotated[Pointer[Object], MAX_SLOTS + 2]
 
-    settled_for: int  # if its state cannot change, a digest of the other operands that `form` is for; or 0
-    settled_addresses: Annotated[Pointer[int], MAX_SLOTS + 2]  # of that state
+    # If the state arrays can never move, this is a digest of the other operands that `entry` is for; else 0.
+    settled_for: int
+    settled_addresses: Annotated[Pointer[int], MAX_SLOTS + 2]  # the addresses of those state arrays
 
-    first_item: Int32  # the child that came first last time, or 0
+    first_item: Int32  # the child that came first in the last walk, or 0
     children: Object  # a dict from keys to tensors, or null
-    learner_type: Object
-    init_serial: int
-    first_of_tie: Int32
-    agreed_owner: Int32  # the last whose options were compared with its own, plus 1
-    # With row indices: the summed gradient, and the bytes that zero_grads will clear.
+    learner_type: Object  # the parameter's type when `may_freeze` and `own_gradient` were set
+    init_serial: int  # the serial number of the step that last initialised its state
+    first_of_tie: Int32  # the first leaf of this step that has the same array
+    agreed_owner: Int32  # the last owner whose options were compared with its own, plus 1
+    # A sparse gradient also has its per-row sums, and the address range that zero_grads will clear.
     row_sums: Object
     cleared_low: int
     cleared_high: int
@@ -94,7 +95,7 @@ class Tensor(Record):
 
 @record
 class StepContext(Record):
-    """All that changes from step to step. Routines fill it, and call Python for what is new to them."""
+    """Everything that changes from step to step. Routines fill it, and call Python for anything new."""
 
     parts: Pointer[Work]  # one for each algorithm: only a Partition has several
     part_count: int
@@ -102,34 +103,34 @@ class StepContext(Record):
     dispatcher: DispatcherCalls
     tree: TreeCalls
     warnings: WarningCalls
-    rows_type: Object  # the class `Rows`, or null if gradients cannot be given so
+    rows_type: Object  # the class `Rows`, or null if sparse gradients are not accepted
     zero_grads: int
     reader: Reader
-    serial: int
+    serial: int  # increases by 1 with each step
     tensors: Pointer[Tensor]
     leaves: Pointer[int]  # this step's tensors, in order, with or without a gradient
     leaf_count: int
-    grad_count: int  # that are not None
-    paired_count: int  # leaves that have one of those
-    idle_count: int  # leaves that have a None of their own
+    grad_count: int  # the gradients that are not None
+    paired_count: int  # the leaves that have such a gradient
+    idle_count: int  # the leaves that have an explicit None for a gradient
     listed: int  # whether a kernel function was given lists
-    containers: Object  # a dict: how each type that has been met is walked
-    last_type: Object  # that this step has looked up there, or null
+    containers: Object  # a dict from each type seen so far to its role in the walk, such as `walk.LEAF`
+    last_type: Object  # the type that this step last looked up in `containers`, or null
     last_role: int
 
     shares_state: int  # whether tied tensors use their owner's state, or bring their own
-    borrows_state: int  # whether someone else keeps it alive, and out of autograd's sight
+    borrows_state: int  # whether someone else keeps the state alive, and autograd never sees it
     skips_none: int  # whether a gradient of None leaves its tensor out, or is an error
-    reads_only: int
-    keeps_params: int  # whether the step leaves them as they are
-    has_own_gradients: int  # whether this step's leaves bring them, in attributes
-    has_sums: int  # whether this step's gradients are a flat dict, of some of the paths
+    reads_only: int  # whether the step only measures gradients
+    keeps_params: int  # whether the step leaves the parameters unchanged
+    has_own_gradients: int  # whether this step's gradients come from the leaves' `.grad` attributes
+    has_sums: int  # whether this step's gradients are accumulated sums, in a flat dict of some paths
 
-    # False while the leaves are those of the last step, at the same addresses, and no two had one address.
+    # This stays false while the leaves and their addresses match the last step's, and no two share one.
     may_tie: int
-    distinct_count: int
-    tie_memory: Object  # a bytearray
-    moved: int
-    span_memory: Object  # a bytearray
-    spans: int  # those that the last step wrote, in order
+    distinct_count: int  # the number of leaves in the last search for ties
+    tie_memory: Object  # a bytearray for that search's hash table
+    moved: int  # bits for the kinds of operand (read, written) that have moved since the last step
+    span_memory: Object  # a bytearray for the overlap check
+    spans: int  # the address of the sorted `Span`s that the last step wrote
     span_count: int

@@ -11,14 +11,16 @@ from ..compiler.intrinsics import I64, Builder, Value, pointer
 from ..compiler.routines import call_numba, primitive, routine
 from .overlap import Span, sort_spans
 
-SKIP, ZEROS = 0, 1  # in place of an address
+SKIP, ZEROS = 0, 1  # in place of a tensor's address: leave its range alone, or fill it with zeros
 _BYTE = ir.IntType(8)
 
 
 @record
 class Range(Record):
+    """The elements of one flat tensor that `copy_ranges` copies."""
+
     itemsize: int
-    divider: int  # the loop that converts and divides it, or 0 for a plain copy
+    divider: int  # the address of the loop that converts and divides them, or 0 for a plain copy
     start: int
     stop: int
 
@@ -47,6 +49,10 @@ def copy_ranges(
     divisor: float,
     inwards: int,
 ) -> None:
+    """Copy ranges of `count` tensors into the contiguous buffer at `run` if `inwards`, or else out of it.
+
+    The ranges are laid end to end. The first `skipped` elements are left out, and the next `length` copied.
+    """
     for number in range(count):
         own, address = ranges[number], addresses[number]
         start = min(own.start + skipped, own.stop)
@@ -74,7 +80,11 @@ def sum_rows(
     sums: int,
     sum_bytes: int,
 ) -> int:
-    """Leaves the distinct indices in place of all, and returns how many; or -1. Room to sort follows them."""
+    """Add up the rows of `values` that share an index into `sums`, and return the number of distinct indices.
+
+    The distinct indices replace `indices`, in sorted order. The result is -1 if an index is out of range.
+    `indices` must be followed by room for `2 * count` spans, which the sort uses.
+    """
     spans, distinct = cast(Pointer[Span], indices + count * WORD), 0
     for position in range(count):
         if not 0 <= indices[position] < height:
@@ -97,4 +107,5 @@ def sum_rows(
 
 @routine
 def fill_row(fill: int, options: int, constants: int, step: float, in_float64: int, carried: int) -> None:
+    """Compute one row of constants from a row of options, by calling the compiled function at `fill`."""
     call_numba(fill, options, constants, step, step, in_float64, 1.0, carried, 0, 0)

@@ -1,6 +1,6 @@
-"""Reads the plain cases of the CUDA array interface from a routine, as `buffers.py` would in Python.
+"""Reads the plain cases of the CUDA array interface from a routine, as `arrays/buffers.py` does.
 
-It is compiled on its own and called by address, so that a program without a GPU never waits for it.
+It is compiled on its own and called by address, so that a program without a GPU never compiles it.
 """
 
 import functools
@@ -35,7 +35,7 @@ INTERFACE, _VERSION, _MASK, _DATA, _SHAPE, _STRIDES, _TYPESTR, _STREAM, _DTYPE =
 )
 _MOST_AXES = 16
 _LOW_HALF = 0xFFFFFFFF
-# Each is a dtype's code times 256, plus its size.
+# Each value is a dtype's code times 256, plus its item size.
 _BY_TYPESTR = {
     np.dtype(name).str: dtype_code(name) << 8 | size
     for name, size in ITEMSIZE.items()
@@ -50,13 +50,13 @@ class Found(Record):
     device: int
     stream: int
     layout: PackedLayout
-    axes: Annotated[Pointer[int], 2 * _MOST_AXES]  # the layout's
+    axes: Annotated[Pointer[int], 2 * _MOST_AXES]  # storage for `layout.axes`
 
 
 @record
 class ReaderCode(Record):
-    code: int  # `read(value, interface, found, asks_for_strides)`
-    pointer_attribute: int
+    code: int  # the address of `_read`
+    pointer_attribute: int  # the address of the driver's cuPointerGetAttribute
 
 
 READER = ReaderCode()
@@ -64,18 +64,19 @@ READER = ReaderCode()
 
 @inlined
 def _whole(value: Object) -> int:
-    """Or -1."""
+    """Return the value of an int, or -1 for null, another type, or an int beyond 64 bits."""
     return PyLong_AsLongLongAndOverflow(value, Out().number) if value and type_of(value) is int else -1
 
 
 @inlined
 def _length(value: Object) -> int:
-    """Of a tuple, or -1."""
+    """Return the length of a tuple, or -1 for null or another type."""
     return PyObject_Size(value) if value and type_of(value) is tuple else -1
 
 
 @routine
 def _element(value: Object, interface: Object) -> int:
+    """Return the array's dtype code times 256 plus its item size, or 0 if the dtype is unknown."""
     typestr = PyDict_GetItem(interface, _TYPESTR)
     known = PyDict_GetItem(_BY_TYPESTR, typestr) if typestr else typestr
     if not known:
@@ -87,7 +88,10 @@ def _element(value: Object, interface: Object) -> int:
 
 @routine
 def _is_broadcast(value: Object) -> bool:
-    """Numba's interface calls such an array contiguous."""
+    """Return whether any of the array's `.strides` is not positive.
+
+    Numba's interface reports such an array as contiguous.
+    """
     strides, found = attribute_or_null(value, _STRIDES), False
     for axis in range(_length(strides)):
         found |= _whole(items_of(strides)[axis]) <= 0
@@ -97,6 +101,7 @@ def _is_broadcast(value: Object) -> bool:
 
 @routine
 def _read(value: Object, interface: Object, found: Found, asks_for_strides: int) -> bool:
+    """Fill `found` from an array's interface dict. Return False if Python has to describe the array."""
     if type_of(interface) is not dict or _whole(PyDict_GetItem(interface, _VERSION)) < 3:
         return False
     data, shape = PyDict_GetItem(interface, _DATA), PyDict_GetItem(interface, _SHAPE)
@@ -118,7 +123,7 @@ def _read(value: Object, interface: Object, found: Found, asks_for_strides: int)
     found.stream = _whole(stream) if stream and stream is not None else DEFAULT_STREAM
     if address <= 0 or found.stream <= 0 or type_of(items_of(data)[1]) is not bool:
         return False
-    # In every step, since freed addresses may come back on another GPU.
+    # The device is looked up in every step, since a freed address may be reused on another GPU.
     if call_address(READER.pointer_attribute, out.int32, DEVICE_ORDINAL, address) & _LOW_HALF:
         return False
     found.device, found.layout.itemsize, found.layout.ndim = out.int32[0], element & 255, ndim
@@ -142,6 +147,7 @@ def _compile() -> None:
 
 
 def learn(value: Any, dtype: str) -> None:
+    """Prepare the compiled reader for arrays like this one."""
     _compile()
     if (
         dtype == "bfloat16"

@@ -14,14 +14,14 @@ from ..common.records import address_of
 from ..formats.layout import CPU, Buffer
 from .known_types import learn_type
 
-# What a step does with an array. It joins the stream of none that it only looks at. Autograd hears
-# of each WRITE, which takes longer than updating a small tensor.
+# These say how a step uses an array. LOOK reads only its address and layout, so its stream is not joined.
+# WRITE tells autograd, which takes longer than updating a small tensor; WRITE_UNNOTICED does not.
 LOOK, READ, WRITE, WRITE_UNNOTICED = range(4)
 TORCHS_STREAM, CUPYS_STREAM = -1, -2  # in place of a stream: that library's current one
 
 
 class KeepAlive(list[Any]):
-    """Keeps one step's arrays alive, and has what Python found out about those that it had to describe."""
+    """A list that keeps one step's arrays alive, and caches the descriptions that Python made of them."""
 
     @lazy
     def described(self) -> dict[int, Buffer]:
@@ -29,12 +29,12 @@ class KeepAlive(list[Any]):
 
     @lazy
     def streams(self) -> list[tuple[int, int]]:
-        """Each with its device, in the order that their arrays were read."""
+        """The `(device, stream)` pairs of the step's arrays, in the order in which they were read."""
         return []
 
     @lazy
     def exports(self) -> list[Buffer]:
-        """Those whose producer may reuse the memory as soon as they are dropped."""
+        """The DLPack exports whose producer may reuse the memory as soon as they are dropped."""
         return []
 
     @lazy
@@ -43,7 +43,7 @@ class KeepAlive(list[Any]):
 
     @lazy
     def cleared(self) -> dict[int, Buffer]:
-        """By tensor: the values of Rows that are to be zeroed, of which the kernels see only sums."""
+        """The values of each `Rows` gradient to zero, by tensor index. The kernels see only their sums."""
         return {}
 
     @lazy
@@ -52,7 +52,7 @@ class KeepAlive(list[Any]):
         return {}
 
     def describe(self, value: Any, label: str, use: int = READ) -> Buffer:
-        """Once a step, since each DLPack export may be other memory."""
+        """Return an array's `Buffer`, cached for the step since each DLPack export may be new memory."""
         if use >= WRITE:
             refuse_scalar(value, label)
         if (buffer := self.described.get(id(value))) is None:
@@ -68,7 +68,10 @@ class KeepAlive(list[Any]):
         return buffer
 
     def locate(self, value: Any, place: int, use: int) -> bool:
-        """Fill a `Located`, or return False. Whoever needs the array will raise, under the right name."""
+        """Fill the `Located` at address `place`, or return False if the value is not a usable array.
+
+        The code that needs the array raises the error later, when it can name the array.
+        """
         try:
             buffer = self.describe(value, "", use)
         except (TypeError, ValueError):
@@ -86,6 +89,7 @@ class KeepAlive(list[Any]):
         return True
 
     def list_for_torch(self) -> int:
+        """Return the address of `torch_written`, so that a routine can append to it."""
         return id(self.torch_written)
 
     def before_writing(self) -> None:
@@ -103,6 +107,6 @@ def _bump_versions(tensors: list[Any]) -> None:
     if autograd := getattr(sys.modules["torch"], "autograd", None):
         try:
             autograd.graph.increment_version(tensors)
-        except (TypeError, RuntimeError):  # Before torch 2.5 it took one at a time.
+        except (TypeError, RuntimeError):  # Before torch 2.5, it takes one tensor at a time.
             for tensor in tensors:
                 autograd.graph.increment_version(tensor)

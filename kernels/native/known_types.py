@@ -16,10 +16,11 @@ from .capi import PyDict_GetItem, PyLong_AsLongLong
 
 NO_ARRAY, NUMPY_SUBCLASS, TORCH_TENSOR, OWN_ARRAY, CUDA_ARRAY, CUPY_ARRAY = range(1, 7)
 _READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, str), NO_ARRAY)
-_MOST_TYPES = 1024  # It keeps them alive, and a program may make classes without end.
+_MOST_TYPES = 1024  # `_READERS` keeps its types alive, and a program may create classes without end.
 
 
 def learn_type(value: Any, buffer: Buffer) -> None:
+    """Record how routines can read later arrays of this type, if they can."""
     kind, how = type(value), None
     if is_numpy(value):
         structs.learn_numpy_dtype(value.dtype.num, buffer.layout.dtype)
@@ -28,7 +29,7 @@ def learn_type(value: Any, buffer: Buffer) -> None:
         how = OWN_ARRAY if OwnObject.from_address(id(value)).located == id(value.located) else None
     elif is_torch(value):
         torch = sys.modules["torch"]
-        # Another subclass may answer for itself in Python.
+        # Any other subclass may override, in Python, what its C++ object says.
         is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
         how = TORCH_TENSOR if is_plain and structs.torch_is_as_expected(torch.Tensor) else None
     elif buffer.layout.device != CPU and not buffer.unordered:

@@ -11,8 +11,10 @@ from .tasks import ZEROS, make_tasks
 
 @record
 class Lists(Record):
+    """The arrays that these routines fill. All but `by_path` are outputs."""
+
     path_count: int
-    by_path: Pointer[int]
+    by_path: Pointer[int]  # every tensor's index, sorted by path
     leaves: Pointer[int]
     owners: Pointer[int]
     present: Pointer[int]  # whether the leaf owns a weight that has a gradient
@@ -24,7 +26,9 @@ class Lists(Record):
 
 @routine
 def list_leaves(context: StepContext, lists: Lists) -> None:
-    for leaf in range(context.leaf_count):  # A serial number that no job has marks the owners.
+    """Fill `leaves`, `owners` and `present` for this step's leaves."""
+    # The negated serial number, which no task has, marks each owner whose weight has a gradient.
+    for leaf in range(context.leaf_count):
         tensor = context.tensors[context.leaves[leaf]]
         if tensor.grad is not None:
             context.tensors[tensor.owner].task_serial = -context.serial
@@ -38,6 +42,7 @@ def list_leaves(context: StepContext, lists: Lists) -> None:
 
 @routine
 def list_tasks(context: StepContext, lists: Lists, keep_alive: Object, wanted: Pointer[int]) -> None:
+    """Make the tasks and list them. A `wanted` leaf gets a task even if it has no gradient."""
     context.reader.keep_alive, count = keep_alive, 0
     for leaf in range(context.leaf_count):
         if wanted[leaf] and not lists.present[leaf]:

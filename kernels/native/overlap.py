@@ -1,7 +1,7 @@
-"""The quick half of the check that no operand that is written shares a byte with another.
+"""The quick half of the check that no written operand shares a byte with another operand.
 
-It compares the stretches of memory that operands span. Those that it cannot tell apart go to the plan, for
-the exact check in `overlap.py`.
+It compares the address ranges that operands span. If it cannot prove them disjoint, the dispatcher runs the
+exact check, `first_clash` in `dispatch/validate.py`.
 """
 
 from ctypes import sizeof
@@ -18,10 +18,12 @@ _SOLID = -1
 
 @record
 class Span(Record):
+    """The address range from `low` up to `high` that an operand covers."""
+
     low: int
     high: int
-    operand: int  # its form times MAX_OPERANDS, plus its place there; or _SOLID
-    reach: int  # once they are sorted: the highest `high` so far
+    operand: int  # its dispatch entry times MAX_OPERANDS plus its position there, or _SOLID if it has no gaps
+    reach: int  # the highest `high` of this span and all before it, set after sorting
 
 
 @routine
@@ -34,7 +36,7 @@ def _span_of(context: StepContext, task: Task, place: int, span: Span) -> None:
 
 @routine
 def _interleave(context: StepContext, one: Span, other: Span) -> bool:
-    """Whether each keeps to the other's gaps, as two blocks of columns of one matrix do."""
+    """Return whether each operand lies in the other's gaps, as two column blocks of one matrix do."""
     if one.operand == _SOLID or other.operand == _SOLID:
         return False
     first = context.entries[one.operand // MAX_OPERANDS].operands[one.operand % MAX_OPERANDS]
@@ -49,7 +51,7 @@ def _interleave(context: StepContext, one: Span, other: Span) -> bool:
 
 @routine
 def sort_spans(source: Pointer[Span], target: Pointer[Span], count: int) -> Pointer[Span]:
-    """By `low`, and stably. Returns whichever of the two ends up sorted."""
+    """Merge-sort spans stably by `low`, and return whichever of the two buffers holds the result."""
     width = 1
     while width < count:
         out = 0
@@ -57,7 +59,7 @@ def sort_spans(source: Pointer[Span], target: Pointer[Span], count: int) -> Poin
             left, middle = out, min(out + width, count)
             right, end = middle, min(middle + width, count)
             while out < end:
-                # As arithmetic, since no CPU can foresee these branches.
+                # This uses arithmetic, because the CPU could not predict these branches.
                 is_lower = source[min(right, end - 1)].low < source[left].low
                 takes_right = (left >= middle) | (right < end) & is_lower
                 span, copy = source[left + (right - left) * takes_right], target[out]
@@ -69,12 +71,12 @@ def sort_spans(source: Pointer[Span], target: Pointer[Span], count: int) -> Poin
 
 @routine
 def _list_writes(context: StepContext, work: Work, spans: Pointer[Span], count: int) -> int:
-    """Add the spans that one part writes after the first `count`, and return how many there are then."""
+    """Append the spans that one part writes after the first `count`, and return the new count."""
     for number in range(work.task_count):
         task = work.tasks[number]
         entry, tensor = context.entries[task.entry], context.tensors[task.tensor]
         for place in range(entry.operand_count):
-            # A table counts as written even in a step that names none of its rows.
+            # An embedding table counts as written even if its sparse gradient has no rows in this step.
             if entry.operands[place].written and (task.size or entry.operands[place].high):
                 _span_of(context, task, place, spans[count])
                 count += 1
@@ -86,6 +88,7 @@ def _list_writes(context: StepContext, work: Work, spans: Pointer[Span], count: 
 
 @routine
 def _writes_may_meet(context: StepContext) -> bool:
+    """Sort the written spans into `context.spans`, and return whether any two may overlap."""
     most, count = 1, 0
     for part in range(context.part_count):
         for number in range(context.parts[part].task_count):
@@ -108,6 +111,7 @@ def _writes_may_meet(context: StepContext) -> bool:
 
 @routine
 def _reads_may_meet(context: StepContext, work: Work) -> bool:
+    """Return whether a gradient that is only read may overlap a written span."""
     spans, count, read = cast(Pointer[Span], context.spans), context.span_count, Span()
     for number in range(work.task_count):
         task = work.tasks[number]

@@ -1,7 +1,7 @@
 """Reads any array from a routine. Every step reads every array, so no stale address is ever used.
 
 Asking an array for its address from Python takes longer than updating a small tensor. So the first array
-of a type goes through `describe`, and teaches the routines to read the rest directly where they can.
+of a type goes through `describe` in Python, and routines read later ones directly where they can.
 """
 
 from typing import cast
@@ -53,14 +53,15 @@ _LOW_HALF = 0xFFFFFFFF
 @record
 class Reader(Record):
     keep_alive: Object
-    torch_written: Object  # `held`'s list, or null
+    torch_written: Object  # the list `keep_alive.torch_written`, or null until it is needed
     has_run_python: int
-    stream: int  # the last that `held` was told of, or 0
+    stream: int  # the last stream that was passed to `keep_alive.join_stream`, or 0
     stream_device: int
 
 
 @inlined
 def mix(digest: int, value: int) -> int:
+    """Return a 64-bit digest that combines `digest` with one more value."""
     digest = (digest ^ value) * 0x9E3779B97F4A7C15
     return (digest ^ digest >> 32 & _LOW_HALF) * 0xD6E8FEB86659FD93
 
@@ -77,7 +78,7 @@ def _summarise_shape(reading: Reading, ndim: int, shape: Pointer[int]) -> None:
 def _summarise(
     reading: Reading, ndim: int, shape: Pointer[int], strides: Pointer[int], unit: int, itemsize: int
 ) -> None:
-    """`strides` count in `unit` bytes."""
+    """Fill in a reading's size and its digests of the shape and strides. A stride of 1 is `unit` bytes."""
     _summarise_shape(reading, ndim, shape)
     irregular, dense, digest = itemsize == 1 or reading.kind & SWAPPED != 0, itemsize, reading.shape
     while ndim:
@@ -108,7 +109,7 @@ def _read_numpy(array: NumpyArray, reading: Reading) -> bool:
 
 @inlined
 def _ask(getter: int, handle: int) -> int:
-    """Or -1."""
+    """Return the 64-bit result of one of torch's C getters, or -1 if it fails."""
     out = Out()
     return -1 if call_address(getter, handle, out.number) & _LOW_HALF else out.number[0]
 
@@ -121,6 +122,7 @@ def _ask_int32(getter: int, handle: int) -> int:
 
 @routine
 def _is_known_writable(tensor: Object, address: int) -> bool:
+    """Return whether a CPU tensor's memory has passed the write test, or was allocated by torch itself."""
     key = PyLong_FromLongLong(address)
     known = PyDict_GetItem(WRITABLE_IN_TORCH, key)
     Py_DecRef(key)
@@ -141,6 +143,7 @@ def _join_stream(reader: Reader, device: int, stream: int) -> None:
 
 @routine
 def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> bool:
+    """Read a tensor through torch's C interface. Return False if Python has to describe it."""
     handle = cast(int, tensor) + TORCH.handle_offset
     dtype, place = _ask_int32(TORCH.get_dtype, handle), _ask_int32(TORCH.get_device_type, handle)
     if not 0 <= dtype < TORCH_TYPES or not TORCH.codes[dtype] or (place != TORCH.cpu and place != TORCH.cuda):
@@ -195,7 +198,7 @@ def _read_cuda(value: Object, reading: Reading, reader: Reader, use: int, how: i
 
 @inlined
 def read(value: Object, reading: Reading, reader: Reader, use: int) -> None:
-    """May run Python."""
+    """Fill `reading` with an array's address and layout, or zeros if it is unusable. This may run Python."""
     if (
         type_of(value) is not ndarray
         or not NUMPY.is_known
@@ -236,7 +239,7 @@ def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> No
 
 @inlined
 def model_of(value: Object) -> NumpyArray:
-    """For `address_if_like`, or null."""
+    """Return a writable, C-order NumPy array as the model for `address_if_like`, or else null."""
     array = cast(NumpyArray, value)
     is_plain = type_of(value) is ndarray and NUMPY.is_known and array.flags & _PLAIN == _PLAIN
     return array if is_plain else cast(NumpyArray, 0)
@@ -244,7 +247,10 @@ def model_of(value: Object) -> NumpyArray:
 
 @inlined
 def address_if_like(value: Object, model: NumpyArray) -> int:
-    """The short way with the common case: a NumPy array that would read as the model does. Otherwise 0."""
+    """Return the address of a writable, C-order NumPy array with the model's dtype and shape, or 0.
+
+    This is the fast path for the common case, in which `read` would give the same layout as the model's.
+    """
     array = cast(NumpyArray, value)
     if not model or type_of(value) is not ndarray:
         return 0

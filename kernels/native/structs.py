@@ -1,6 +1,6 @@
-"""The C side of NumPy's arrays and torch's tensors. Nothing else knows these layouts.
+"""The C structs of NumPy's arrays and torch's tensors. No other module defines these layouts.
 
-Each is verified on a sample before any routine relies on it. Where it differs, Python describes the arrays.
+Each is verified on a sample before any routine relies on it. If it differs, Python describes the arrays.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from ..common.records import WORD, Header, Int32, Object, Pointer, Record, UInt8
 NUMPY_C_ORDER, NUMPY_WRITABLE = 0x1, 0x400
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 NUMPY_TYPES, TORCH_TYPES = 512, 64  # Higher type numbers go through Python.
-_TORCH_WORDS = 22  # A tensor's C++ object has at least as many.
+_TORCH_WORDS = 22  # A tensor's C++ object has at least this many words.
 _READABLE = (
     "float64",
     "float32",
@@ -57,7 +57,7 @@ class NumpyArray(Record):
 
 @record
 class NumpyCodes(Record):
-    """Our code for each of NumPy's type numbers that has been met."""
+    """Our dtype code for each NumPy type number that has been seen."""
 
     is_known: int
     by_number: Annotated[Pointer[int], NUMPY_TYPES]
@@ -70,8 +70,9 @@ class TorchApi(Record):
     DLPack's exchange table would give most of this, but not the storage's size, which every step checks.
     """
 
-    handle_offset: int  # in the Python object
-    keys_word: int  # in the C++ object. It has bits for lazy negation and conjugation, which no getter shows.
+    handle_offset: int  # the byte offset, in the Python object, of the pointer to the C++ tensor
+    # This word of the C++ tensor has the bits for lazy negation and conjugation, which no getter shows.
+    keys_word: int
     lazy_bits: int
     untyped_storage: Object
     strided: int
@@ -131,7 +132,7 @@ def _ask_torch(getter: int, tensor: Any) -> int:
 
 
 def _changed_by(switch: Any, sample: Any) -> list[tuple[int, int]]:
-    """Each cell in which one bit comes on, and that bit."""
+    """Call `switch(sample, True)`, and return `(word, bit)` for each C++ word in which it set one bit."""
     words = _words_of(sample)
     before = list(words)
     switch(sample, True)
@@ -141,7 +142,7 @@ def _changed_by(switch: Any, sample: Any) -> list[tuple[int, int]]:
 
 @functools.cache
 def torch_is_as_expected(tensor_type: type) -> bool:
-    """Also fills TORCH."""
+    """Fill `TORCH`, and return whether its getters give the right answers for a sample tensor."""
     torch = sys.modules["torch"]
     try:
         library = ctypes.CDLL(torch._C.__file__)
@@ -175,7 +176,7 @@ def torch_is_as_expected(tensor_type: type) -> bool:
         setattr(TORCH, name, ctypes.cast(function, ctypes.c_void_p).value)
     TORCH.untyped_storage = id(torch.Tensor.untyped_storage)
     return (
-        type(sample) is torch.Tensor  # Not so while a mode makes fake tensors.
+        type(sample) is torch.Tensor  # This is false under a mode that makes fake tensors.
         and [get(f"get_{name}") for name in ("data_ptr", "dim", "storage_offset", "storage_size")]
         == [sample.data_ptr(), 2, 10, 240]
         and [_pair(get("get_sizes")), _pair(get("get_strides"))] == [(3, 5), (20, 2)]

@@ -1,7 +1,7 @@
-"""From a step's leaves to its jobs: ties, a form for each tensor, and no shared memory.
+"""Builds a step's tasks from its leaves: it finds ties, picks dispatch entries and checks for overlap.
 
-This runs in every step, and nothing in it depends on which tensors the last one had. It calls the plan, in
-Python, only for a tensor or a combination of layouts that the plan has not met.
+This runs in every step, and nothing in it depends on which tensors the last step had. It calls the
+dispatcher, in Python, only for a tensor or a combination of layouts that the dispatcher has not seen.
 """
 
 import sys
@@ -22,25 +22,26 @@ from .known_types import OWN_ARRAY, how_to_read
 from .overlap import check_overlap
 from .reader import address_if_like, mix, model_of, read
 
-AGAIN = -1  # The plan's answer when it has changed the tensor's operands, in place of a form.
+AGAIN = -1  # The dispatcher returns this in place of an entry when it has changed the tensor's operands.
 ZEROS = ...  # a gradient that takes part in a dry run, but has no memory
-_READS, _WRITES = 1, 2  # What has moved since the last check for overlap.
+_READS, _WRITES = 1, 2  # bits of `context.moved`: the operands that moved since the last overlap check
 _GRAD, _REQUIRES_GRAD = map(sys.intern, ("grad", "requires_grad"))
-_SOME_ROWS = 0x524F5753
+_SOME_ROWS = 0x524F5753  # "ROWS" in ASCII, mixed into the key of a sparse gradient
 
 
 @record
 class Key(Record):
-    """All about a tensor's operands that decides its form, while they are being read."""
+    """The facts that select a tensor's dispatch entry, gathered while its operands are read."""
 
     digest: int
-    any_size: int  # Operands in C order and of one shape have one form, whatever the shape is.
+    any_size: int  # whether the operands are in C order and of one shape, so one entry serves every shape
     size: int
     lacks_address: int
 
 
 @routine
 def begin(context: StepContext, keep_alive: Object) -> None:
+    """Reset the context for a new step."""
     context.reader.keep_alive, context.reader.stream = keep_alive, 0
     context.serial += 1
     context.leaf_count = context.last_type = context.reader.torch_written = context.reader.has_run_python = 0
@@ -54,6 +55,7 @@ def _is_same_array(one: Reading, other: Reading) -> bool:
 
 @routine
 def read_params(context: StepContext) -> None:
+    """Read each parameter's address and layout, and search for tied weights if they may have changed."""
     for leaf in range(context.leaf_count):
         tensor = context.tensors[context.leaves[leaf]]
         address, tensor.owner = tensor.reading.address, context.leaves[leaf]
@@ -78,7 +80,7 @@ def read_params(context: StepContext) -> None:
 
 @routine
 def _find_ties(context: StepContext) -> None:
-    """A tied weight's owner is its first path that has state, or else its first."""
+    """Give leaves that are the same array one owner: the first that has state, or else the first."""
     size, tied = 2, False
     while size < 2 * context.leaf_count:
         size *= 2
@@ -123,7 +125,10 @@ def _find_ties(context: StepContext) -> None:
 
 @inlined
 def _place(context: StepContext, task: Task, operand: int, address: int) -> None:
-    """Jobs are written only where they differ from the last step's, which keeps them in a worker's cache."""
+    """Set an operand's address in a task, and note in `context.moved` if it changed.
+
+    A task is written only where it differs from the last step's, which keeps it in a worker's CPU cache.
+    """
     if task.addresses[operand] != address:
         task.addresses[operand] = address
         context.moved |= _READS if operand == GRAD and not context.zero_grads else _WRITES
@@ -133,7 +138,7 @@ def _place(context: StepContext, task: Task, operand: int, address: int) -> None
 def _read_operand(
     context: StepContext, tensor: Tensor, operand: int, value: Object, task: Task, key: Key
 ) -> None:
-    """One that may differ from its parameter."""
+    """Read an operand whose layout may differ from its parameter's, and mix any difference into `key`."""
     param, reading, is_rows = tensor.reading, Reading(), operand == GRAD and tensor.row_indices
     use = WRITE_UNNOTICED if context.borrows_state else WRITE
     if operand == GRAD:
@@ -147,7 +152,7 @@ def _read_operand(
             reading.size,
             False,
         )
-    elif not reading.kind:  # Only a plan can say whether the step can do without it.
+    elif not reading.kind:  # It is not an array. Only the dispatcher knows whether the step needs it.
         key.digest = mix(mix(key.digest, -operand), type_of(value))
     elif reading.strides or param.strides or reading.shape != param.shape or reading.size != param.size:
         key.digest = mix(mix(mix(mix(key.digest, operand), reading.kind), reading.shape), reading.strides)
@@ -158,7 +163,7 @@ def _read_operand(
 
 @inlined
 def _plain_key(context: StepContext, keeper: Tensor, param: Reading) -> int:
-    """Of the form in which every operand is in C order, and has the parameter's dtype."""
+    """Return the key of the dispatch entry whose operands are all in C order with the parameter's dtype."""
     return mix(mix(-1, keeper.spec << 8 | keeper.state_count << 1 | context.zero_grads), param.kind)
 
 
@@ -169,7 +174,10 @@ def _with_layout(key: int, param: Reading) -> int:
 
 @inlined
 def _fit(context: StepContext, index: int, tensor: Tensor, keeper: Tensor, task: Task, key: Key) -> int:
-    """Read the operands. Returns their form, or AGAIN."""
+    """Read a tensor's operands into its task, and return their dispatch entry or AGAIN.
+
+    `keeper` is the tensor whose state is used: the owner of a tied weight, or else `tensor` itself.
+    """
     param, model = tensor.reading, model_of(tensor.param)
     key.digest = _plain_key(context, keeper, param)
     key.any_size, key.size = (
@@ -183,7 +191,7 @@ def _fit(context: StepContext, index: int, tensor: Tensor, keeper: Tensor, task:
         _place(context, task, GRAD, address)
     else:
         _read_operand(context, tensor, GRAD, tensor.grad, task, key)
-    # Our own arrays never move or change shape, and replacing one makes the plan forget the form.
+    # Our own arrays never move or change shape, so they are read once. Replacing one resets `tensor.entry`.
     is_settled, outline = (
         context.shares_state and not context.borrows_state and keeper is tensor and not model,
         0,
@@ -214,7 +222,8 @@ def _fit(context: StepContext, index: int, tensor: Tensor, keeper: Tensor, task:
 
 @routine
 def _ask_autograd(context: StepContext, index: int, tensor: Tensor) -> None:
-    if type_of(tensor.param) is not tensor.learner_type:  # Rebound to one that may lack these attributes.
+    """Report a parameter that has been frozen, or a gradient that has ceased to be its `.grad`."""
+    if type_of(tensor.param) is not tensor.learner_type:  # The new type may lack these attributes.
         tensor.may_freeze = tensor.own_gradient = 0
     if tensor.may_freeze and attribute_is(tensor.param, _REQUIRES_GRAD, boolean(False)):
         context.warnings.is_frozen(index)
@@ -263,6 +272,7 @@ def _make_task(context: StepContext, work: Work, index: int, keeper: Tensor, tas
 
 @routine
 def _repeats(context: StepContext, task: Task, earlier: Task) -> bool:
+    """Return whether a tied weight's task would do exactly the same as its earlier one."""
     counts = cast(Pointer[float], context.parts[0].counters + sizeof(StepCounters))
     same = task.entry == earlier.entry and task.size == earlier.size
     for operand in range(context.entries[task.entry].operand_count):
@@ -272,7 +282,7 @@ def _repeats(context: StepContext, task: Task, earlier: Task) -> bool:
 
 @routine
 def make_tasks(context: StepContext) -> None:
-    """Give each leaf that has a gradient a job in its part, unless it repeats a tied weight's exactly."""
+    """Give each leaf that has a gradient a task in its part, unless it exactly repeats a tied weight's."""
     context.moved = 0
     for part in range(context.part_count):
         work = context.parts[part]
@@ -312,7 +322,7 @@ def make_tasks(context: StepContext) -> None:
 
 @routine
 def run_at_once(context: StepContext) -> bool:
-    """Run a step of one part with no return to Python, if it is all on the CPU. Return whether it ran."""
+    """Run a one-part step without returning to Python, if it is all on the CPU. Return whether it ran."""
     work = context.parts[0]
     if not work.step_code or work.devices != ONLY_CPU:
         return False

@@ -1,4 +1,4 @@
-"""Finds each leaf of a step's two trees in the plan, by its path, and pairs parameters with gradients.
+"""Finds each leaf of a step's two trees by its path, and pairs parameters with gradients.
 
 Paths form a trie, so any subset of them, in any order and any containers, costs a lookup for each leaf.
 """
@@ -31,9 +31,9 @@ from .capi import (
 from .context import StepContext
 from .tasks import begin, make_tasks, read_params
 
-# What a type is. A HOLDER is a leaf whose array is its `.data`, and NO_ROOT is a leaf only inside a tree.
+# Each type has a role. A HOLDER is a leaf whose array is its `.data`; a NO_ROOT is a leaf only inside a tree.
 LEAF, HOLDER, NO_ROOT, SEQUENCE, DICT, OTHER_BRANCH = range(6)
-OWN_GRADIENTS: Any = ...  # in place of a tree of them
+OWN_GRADIENTS: Any = ...  # in place of a tree of gradients: use each leaf's `.grad`
 _DATA, _GRAD, _REQUIRES_GRAD = map(sys.intern, ("data", "grad", "requires_grad"))
 PARAMS, GRADS = range(2)
 ROOT = 0
@@ -72,6 +72,7 @@ def _take_leaf(context: StepContext, side: int, index: int, value: Object) -> No
 
 @routine
 def _take_with_gradient(context: StepContext, index: int, leaf: Object, role: int) -> None:
+    """Record a parameter together with its `.grad`, or with None if it does not require a gradient."""
     keep_alive, grad, wanted = context.reader.keep_alive, leaf, optional_attribute(leaf, _REQUIRES_GRAD)
     is_frozen = wanted and wanted is not None and not PyObject_IsTrue(wanted)
     Py_DecRef(wanted)
@@ -100,7 +101,10 @@ def _take(context: StepContext, side: int, index: int, value: Object, role: int)
 
 @inlined
 def _child(context: StepContext, parent: int, previous: int, key: Object) -> int:
-    """Most dicts have the keys of the last step's, in the same order."""
+    """Return the tensor under a dict's key.
+
+    Most dicts keep their keys in the same order, so the last step's next sibling is tried first.
+    """
     guess = context.tensors[previous].next_item if previous else context.tensors[parent].first_item
     if context.tensors[guess].key is key and context.tensors[guess].parent == parent:
         return guess
@@ -109,7 +113,10 @@ def _child(context: StepContext, parent: int, previous: int, key: Object) -> int
 
 @routine
 def _look_up(context: StepContext, parent: int, previous: int, key: Object) -> int:
-    """A path's parts are strings, so the keys 1 and "1" are one, and 1 and 1.0 are two."""
+    """Return the tensor under a dict's key from the trie, adding it if it is new.
+
+    Keys are compared as strings, so 1 and "1" are the same path, while 1 and 1.0 are different.
+    """
     if type_of(key) is not str:
         key = hold(context.reader.keep_alive, PyObject_Str(key))
     children = context.tensors[parent].children
@@ -120,6 +127,7 @@ def _look_up(context: StepContext, parent: int, previous: int, key: Object) -> i
 
 @routine
 def _follows(context: StepContext, parent: int, previous: int, index: int) -> int:
+    """Remember that `index` came after `previous`, as the guess for the next step, and return `index`."""
     if previous:
         context.tensors[previous].next_item = index
     else:
@@ -137,7 +145,7 @@ def _item(context: StepContext, parent: int, previous: int, position: int) -> in
 
 @routine
 def _walk(context: StepContext, side: int, parent: int, branch: Object, role: int, depth: int) -> None:
-    """Over a copy, which keeps the leaves alive and which no other thread can change."""
+    """Visit a branch's items through a copy, which keeps them alive and no other thread can change."""
     if depth > _DEEPEST:
         context.tree.refuse_cycle(side)
     keep_alive, out, index = context.reader.keep_alive, Out(), 0
@@ -161,7 +169,7 @@ def _walk(context: StepContext, side: int, parent: int, branch: Object, role: in
 
 @routine
 def _walk_root(context: StepContext, side: int, tree: Object) -> bool:
-    """Whether it is a lone leaf, whose path is "0"."""
+    """Walk one tree, and return whether it is a single leaf, whose path is "0"."""
     role = _role_of(context, tree)
     PyList_Append(context.reader.keep_alive, tree)
     if role == NO_ROOT:
@@ -177,7 +185,7 @@ def _walk_root(context: StepContext, side: int, tree: Object) -> bool:
 
 @routine
 def _pair_the_rest(context: StepContext) -> None:
-    """Give None to each leaf that has no gradient of its own, if a None stands for its whole branch."""
+    """Give None to each leaf that has no entry among the gradients, if a None stands for its whole branch."""
     for leaf in range(context.leaf_count):
         tensor = context.tensors[context.leaves[leaf]]
         if tensor.grad_serial == context.serial:
@@ -196,6 +204,7 @@ def _pair_the_rest(context: StepContext) -> None:
 def fill(
     context: StepContext, keep_alive: Object, params: Object, grads: Object, zero_grads: int, with_tasks: int
 ) -> None:
+    """Walk both trees, pair their leaves and read the parameters. Make the tasks too, if `with_tasks`."""
     begin(context, keep_alive)
     context.zero_grads = zero_grads
     context.grad_count = context.paired_count = context.idle_count = 0

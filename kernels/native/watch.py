@@ -1,4 +1,4 @@
-"""Notices any edit to a nest of dicts and lists that belongs to someone else, in nanoseconds an item."""
+"""Detects any edit to someone else's nested dicts and lists, at a cost of nanoseconds per item."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -13,10 +13,13 @@ _ANY = 0
 
 
 class Watch:
-    """It knows the values by address, and keeps none alive: a new one at an old address passes."""
+    """A snapshot of nested containers that compares their keys and values by address.
+
+    It keeps no value alive, so a new value at an old value's address goes unnoticed.
+    """
 
     def __init__(self, containers: Sequence[Any], matters: Callable[[Any, Any], bool] | None = None) -> None:
-        """The first is the root, and each other is a value in an earlier one.
+        """Take a snapshot of `containers`: first the root, then others that are values in earlier ones.
 
         `matters(dict, key)` says which of the dicts' values to compare: by default, all.
         """
@@ -33,13 +36,16 @@ class Watch:
         self._address, self._compare = address_of(self._words), entry_point(_compare)
 
     def holds(self, root: Any, values: list[Any] | None = None) -> bool:
-        """Whether nothing has changed. The dicts' values are added to `values`."""
+        """Return whether nothing has changed, and append the dicts' values to `values` if it is given."""
         return bool(self._compare(self._address, root, values))
 
 
 @routine
 def _compare(words: Pointer[int], root: Object, values: Object) -> int:
-    """Each container is found in its parent before it is looked at, so it is alive."""
+    """Return 1 if the containers match the snapshot in `words`, and otherwise 0.
+
+    Each container is found in its parent before its address is followed, which proves that it is alive.
+    """
     if words[0] != cast(int, root):
         return 0
     out, place = Out(), 0
