@@ -1,1 +1,1 @@
-"""Benchmarks and kernel inspection: `python -m fusestep.bench --help`. Nothing here is for import."""
+"""Benchmarks and kernel inspection. Run `python -m fusestep.bench --help`; nothing here is public API."""

@@ -1,4 +1,4 @@
-"""Runs each algorithm, dtype, feature and array library on the GPU, and compares it with the CPU."""
+"""Run each algorithm, dtype, feature and array library on the GPU, and compare it with the CPU."""
 
 import argparse
 import contextlib
@@ -20,10 +20,10 @@ from . import gpu_arrays, peers, report
 from .gpu_arrays import Library, read
 
 Results = dict[str, NDArray[Any]]
-# Tails, more than one block, and no axes.
+# These shapes cover leftover elements after the last full vector, several blocks, and a tensor with no axes.
 _SHAPES = {"matrix": (67, 131), "vector": (259,), "bias": (3,), "scalar": ()}
 _STEPS = 7  # RAdam changes its rule at step 6.
-# Of an array's greatest size. A GPU's fused multiply-add may tip any rounding.
+# Tolerances are relative to an array's greatest magnitude. A GPU's fused multiply-add may flip any rounding.
 _TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2**-9, "bfloat16": 2**-6}
 _HOST = Library(partial(np.array, order="K"), contextlib.nullcontext)
 
@@ -33,7 +33,7 @@ class Case(NamedTuple):
     algorithm: str = "adamw"
     dtype: str = "float32"
     grad_dtype: str | None = None
-    # Changes one step's gradients, on the host.
+    # This returns replacements for some of one step's gradients, on the host.
     vary: Callable[[int, dict[str, Any]], Mapping[str, Any]] = lambda step, grads: {}
     zero_grads: bool = False
     resumes: bool = False
@@ -92,7 +92,7 @@ def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
         put_param = library.put_param or library.put
         params = {path: put_param(array) for path, array in _arrays(case.dtype, 0, 0.1).items()}
         for step in range(_STEPS):
-            # Each keeps its sign, so that none of the sums comes near a 0 where a rule would jump.
+            # Each gradient keeps its sign across steps, so no sum nears 0, where a rule may be discontinuous.
             given = _arrays(case.grad_dtype or case.dtype, 1, 1 + step % 3 / 4)
             given.update(case.vary(step, given))
             grads = {
@@ -116,7 +116,10 @@ def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
 
 
 def _train_in_eight_bits(library: Library) -> Results:
-    """A tipped rounding moves a value by an eighth, so this compares means of rows, at a coarse tolerance."""
+    """Train with 8-bit state, and return each matrix as the mean magnitudes of its rows.
+
+    One flipped rounding moves a value by an eighth, so only means are compared, at bfloat16's tolerance.
+    """
     found = _train(Case({"state_dtype": "8bit", "clip_norm": 1}, resumes=True), library)
     return {
         name: np.abs(own).mean(axis=1).astype(numpy_dtype("bfloat16")) if own.ndim == 2 else own

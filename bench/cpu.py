@@ -27,11 +27,12 @@ from .timing import Step, race
 
 Row = dict[str, Any]
 _LEAN = {"state_dtype": "param", "rounding": "nearest"}
+# These are the slots that each algorithm's reduction pass reads.
 _REDUCING = {
     "lamb": ("exp_avg", "exp_avg_sq"),
     "lars": (),
     "prodigy": ("s", "p0"),
-}  # the slots that sums read
+}
 _WITH_PEERS = ("LAMB", "LARS", "Prodigy", "Adafactor", "AdEMAMix", "ASGD", "Rprop", "ScheduleFreeAdamW")
 _OTHERS: dict[str, Callable[[], optim.Optimizer]] = {
     "SGD": optim.SGD,
@@ -99,7 +100,10 @@ def _against_float32(
     order: Any = "C",
     **options: Any,
 ) -> Row:
-    """Also on tensors that stay in the cache, which shows what the instructions alone cost."""
+    """Time AdamW with these formats against float32 AdamW.
+
+    It is also timed on tensors that stay in the cache, which shows what the instructions alone cost.
+    """
 
     def step_of(tensors: Shapes) -> Step:
         params, grads = _data(tensors, dtype, grad_dtype)
@@ -135,7 +139,11 @@ def _beside_others(rounds: int, own: Shapes, name: str, may_compile: bool) -> Ro
 
 
 def _roofline_of_passes(opt: optim.Optimizer, params: list[Any], grads: list[Any]) -> Step:
-    """Sums over one tensor are taken just before its update, which may then find it in the cache."""
+    """Return a roofline step that covers the reduction pass, if there is one, as well as the update.
+
+    A tensor's own sums are taken just before its update, which may then find it in the cache, so the roofline
+    interleaves the two passes too.
+    """
     algorithm, state = stepper_of(opt).algorithm, opt.state.values()
     tensors = [(p, g, *slots.values()) for p, g, slots in zip(params, grads, state, strict=True)]
     if not algorithm.sums:
@@ -151,7 +159,7 @@ def _roofline_of_passes(opt: optim.Optimizer, params: list[Any], grads: list[Any
 
 
 def _between_matmuls(rounds: int, width: int) -> Row:
-    """Where a thread pool that fought with BLAS's would show."""
+    """Time steps between matrix products, which would expose contention between our threads and BLAS's."""
     threads, opt = kernels.get_num_threads(), optim.AdamW()
     (inputs, *weights), (errors, *grads) = _data([(64, width), *[(width, width)] * 4])
 
@@ -248,7 +256,7 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
 
 def _use_threads(count: int) -> None:
     kernels.set_num_threads(count)
-    if hasattr(os, "sched_setaffinity"):  # The only limit that XLA's threads obey.
+    if hasattr(os, "sched_setaffinity"):  # Affinity is the only limit that XLA's threads obey.
         os.sched_setaffinity(0, sorted(usable_cores())[:count])
     if peers.installed("threadpoolctl"):
         import threadpoolctl
@@ -277,7 +285,7 @@ def _machine() -> dict[str, Any]:
 
 def main(arguments: argparse.Namespace) -> None:
     if arguments.plot:
-        import matplotlib  # noqa: F401 (fails now, if it is going to)
+        import matplotlib  # noqa: F401 (If it is missing, fail before measuring.)
     chosen = [(f"{row[0]}: {row[1]}", row) for row in _rows(arguments.quick)]
     if not (chosen := [item for item in chosen if arguments.only in item[0]]):
         raise ValueError(f"no row's section or name contains {arguments.only!r}")

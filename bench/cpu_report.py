@@ -127,7 +127,7 @@ def plot(results: dict[str, Any], file: str) -> None:
     figure = Figure(figsize=(11, 4), layout="constrained")
     bars, curve = figure.subplots(1, 2, width_ratios=(3, 2))
     rows = [(row, best) for row in results["rows"] if row["section"] == "peers" and (best := _fastest(row))]
-    gains = [_ratio(row, best, "fusestep") - 1 for row, best in rows]  # From 1, so that a loss points left.
+    gains = [_ratio(row, best, "fusestep") - 1 for row, best in rows]  # Bars start at 1, so losses go left.
     drawn = bars.barh([row["name"] for row, _ in rows], gains, left=1, log=True)
     bars.bar_label(drawn, [f"{_ratio(row, best, 'fusestep'):.2f}x {best}" for row, best in rows], padding=3)
     bars.axvline(1, color="black", linewidth=1)

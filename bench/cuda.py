@@ -44,7 +44,7 @@ def _peers(
 
 
 def _event_clock(driver: Any) -> Callable[[Step, int], float]:
-    """Everything timed here runs on the default stream."""
+    """Return a clock that uses CUDA events. They go on the default stream, where all the timed work runs."""
     cu, check = driver.cu, driver.check
     start, end = check(cu.cuEventCreate(0)), check(cu.cuEventCreate(0))
 
@@ -72,13 +72,13 @@ def measure(driver: Any, own: Shapes, dtype: str, rounds: int, algorithm: str) -
     ours = Contender("fusestep", step, lambda k: gpu_arrays.read(params[k]))
     right, _ = peers.agreeing(ours, list(_peers(device, algorithm, slots, start, host_grads)), start)
     for index, expected in enumerate(host_params):
-        # A fused multiply-add may tip each of two roundings.
+        # A fused multiply-add may flip each of two roundings.
         tolerance = np.abs(expected.astype("f4")).max() * (2**-6 if expected.itemsize == 2 else 1e-6)
         if not np.allclose(ours.param(index).astype("f4"), expected.astype("f4"), 0, tolerance):
             raise ValueError(f"{algorithm}, {dtype}: tensor {index} differs from the CPU's result")
 
     state_bytes = sum(array.nbytes for own in on_cpu.state.values() for array in own.values())
-    moved = 3 * sum(array.nbytes for array in start) + 2 * state_bytes  # All but the gradient go both ways.
+    moved = 3 * sum(array.nbytes for array in start) + 2 * state_bytes  # Only the gradient is not written.
     source, target = device.allocate(moved // 2), device.allocate(moved // 2)
     steps = {contender.name: contender.step for contender in (ours, *right)}
     with device.current():
@@ -134,7 +134,7 @@ def _plot(name: str, rows: list[Row], file: str) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     if arguments.plot:
-        import matplotlib  # noqa: F401 (fails now, if it is going to)
+        import matplotlib  # noqa: F401 (If it is missing, fail before measuring.)
 
         if arguments.only == "host":
             raise ValueError("--plot draws the device's rows, which --only host leaves out")

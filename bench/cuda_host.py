@@ -1,4 +1,4 @@
-"""What the host spends on queueing a step, with the launches stubbed out."""
+"""Measure the time that the host spends on queueing a step, with the launches stubbed out."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ from .timing import race
 
 
 def clock_for(device: Any) -> Callable[[Any, int], float]:
-    """Each call starts on an idle GPU, so that none waits for room in a queue."""
+    """Return a clock for host time. Each call starts on an idle GPU, so none waits for room in a queue."""
 
     def clock(step: Any, repeats: int) -> float:
         seconds, loop = 0.0, step if isinstance(step, Loop) else Loop(tuple, step, ())

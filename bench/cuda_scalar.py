@@ -49,7 +49,7 @@ def _as_numba_passes(array: Any) -> list[int]:
 
 
 class Launcher:
-    """For kernels of any signature, on the default stream of the current context."""
+    """Launches kernels of any signature on the default stream of the current context."""
 
     def __init__(self, most_arguments: int = 64) -> None:
         self._words = np.zeros(most_arguments, np.int64)
@@ -64,7 +64,7 @@ class Launcher:
 def contender(
     device: Any, name: str, options: dict[str, Any], slots: list[str], start: Arrays, given: Arrays
 ) -> Contender:
-    """It goes straight to the driver, so its host time leaves out that of Numba's dispatcher."""
+    """Return the `@cuda.jit` peer. It calls the driver directly, so its time excludes Numba's dispatcher."""
     dtype, function = start[0].dtype, getattr(kernels, name)
     coefficients, update = kernels.scalar(function, dtype, slots=slots)
     if "base_lr" in inspect.signature(function).parameters:

@@ -1,4 +1,4 @@
-"""What each feature costs, beside the same step without it."""
+"""Measure what each feature costs, compared with the same step without it."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -73,7 +73,10 @@ def _accumulation(rounds: int, own: Shapes) -> Row:
 
 
 def _norms(rounds: int, own: Shapes) -> Row:
-    """Every guarded step takes them, so the peer is one pass for the total and another for the update."""
+    """Time the per-tensor gradient norms.
+
+    Every guarded step computes them, so the baseline is a call of `grad_norm` followed by an unguarded step.
+    """
     data, guarded, plain = _data(own), optim.AdamW(skip_nonfinite=True), optim.AdamW()
 
     def without() -> None:

@@ -1,4 +1,4 @@
-"""What can only be measured in a new process: the time to a first step, and peak memory."""
+"""Measurements that need a new process: the time to a first step, and peak memory."""
 
 import os
 import subprocess
@@ -76,6 +76,6 @@ def start_up(rounds: int) -> dict[str, Any]:
 
 
 def peak_memory(blocks: int, as_torch: bool = False) -> dict[str, Any]:
-    """Linux only."""
+    """Return the bytes in a step's buffers, and the peak memory above that. This works only on Linux."""
     buffers, extra = map(int, _run(_PEAK_MEMORY, str(blocks), str(as_torch))[1].split())
     return {"buffer_bytes": buffers, "extra_bytes": extra}

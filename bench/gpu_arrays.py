@@ -17,14 +17,14 @@ from . import peers
 
 class Library(NamedTuple):
     put: Callable[[NDArray[Any]], Any]
-    # Makes a new stream current, if the library has such a notion, and yields any `stream=` that it needs.
+    # This makes a new stream current, if the library has such a notion, and yields any `stream=` to pass.
     side_stream: Callable[[], contextlib.AbstractContextManager[Any]]
     dtypes: tuple[str, ...] = FLOATS[:3]
-    put_param: Callable[[NDArray[Any]], Any] | None = None  # if its own arrays are immutable
+    put_param: Callable[[NDArray[Any]], Any] | None = None  # `put` for parameters, if arrays are immutable
 
 
 def open_gpu() -> Any:
-    """The module that wraps the driver."""
+    """Open device 0, and return the module that wraps the CUDA driver."""
     try:
         require_cuda("the data")
         from ..kernels.backends.cuda import driver
@@ -44,7 +44,7 @@ def read(array: Any) -> NDArray[Any]:
 
 
 def own_array(array: NDArray[Any]) -> Any:
-    """Dense, in the same memory order."""
+    """Copy `array` to a dense `DeviceArray` with the same memory order."""
     from ..kernels.backends.cuda.arrays import DeviceArray
 
     array = array.copy("K")
@@ -52,7 +52,7 @@ def own_array(array: NDArray[Any]) -> Any:
 
 
 class InterfaceOnly:
-    """The least that a producer can be: a property that builds the interface, as CuPy's and Numba's do."""
+    """A minimal GPU array. Like CuPy's and Numba's, it builds `__cuda_array_interface__` on each access."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._memory = own_array(array)
@@ -130,7 +130,7 @@ def _jax() -> Library:
 
 
 def libraries() -> dict[str, Library]:
-    """Those that are installed and built for CUDA."""
+    """Return the array libraries that are installed and built for CUDA."""
     found = {"interface only": Library(InterfaceOnly, _raw_stream, FLOATS), "numba": _numba()}
     for name, is_present, make in (
         ("torch", has_torch(), _torch),

@@ -1,4 +1,4 @@
-"""What the CUDA update kernels compile to, read from their PTX and from ptxas."""
+"""Report what the CUDA update kernels compile to, read from their PTX and from ptxas."""
 
 import argparse
 import importlib.metadata
@@ -59,12 +59,12 @@ def capability_of(arch: str) -> tuple[int, int]:
 
 
 def fullest_slots(algorithm: Algorithm) -> tuple[str, ...]:
-    """Those of a matrix."""
+    """Return every slot that a matrix can have, including the optional ones."""
     return tuple(name for name in algorithm.slots if algorithm.shape_of(name, (2, 2)))
 
 
 def _row(name: str, dtype: str, arch: str, folder: str | None) -> dict[str, Any]:
-    """For the variant with the most state, with every buffer in `dtype`."""
+    """Return the table row for the variant with the most state, with every buffer in `dtype`."""
     capability = capability_of(arch)
     from ..kernels.backends.cuda.loop import update_ptx
 

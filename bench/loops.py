@@ -1,6 +1,6 @@
-"""Loops as people write them, in which something changes at every step, beside what they would write by hand.
+"""Realistic training loops, in which something changes at every step, timed against NumPy code or torch.
 
-Each contender makes its next inputs outside the clock, from a generator with the same seed as the others'.
+Each contender makes its next inputs outside the timed section, and all use the same random seed.
 """
 
 import math
@@ -22,7 +22,7 @@ Array = NDArray[Any]
 Row = dict[str, Any]
 _LR, _BETAS, _EPS = 1e-3, (0.9, 0.999), 1e-8
 _CHECKED_STEPS = 6
-_CALLS = 100  # of a function that is too quick to time alone
+_CALLS = 100  # calls in each step, for a function that is too quick to time alone
 EXPERTS: Shapes = [(16, 32), (32,), (32, 16), (16,)] * 70
 
 
@@ -49,7 +49,7 @@ def clock(loop: Any, repeats: int) -> float:
 
 
 def check(loops: Mapping[str, Loop]) -> None:
-    """All must move every parameter alike."""
+    """Run a few steps of each loop, and raise unless all of them move every parameter alike."""
     start = [np.array(param) for param in loops["fusestep"].params]
     for loop in loops.values():
         for _ in range(_CHECKED_STEPS):
@@ -77,7 +77,7 @@ def numpy_adam(p: Array, g: Array, m: Array, v: Array, step: int, lr: float = _L
 
 
 class NumpyAdam:
-    """For flat dicts, whose gradients may be None or Rows."""
+    """Adam in NumPy, for flat dicts whose gradients may be None or Rows."""
 
     def __init__(self) -> None:
         self._state: dict[str, list[Any]] = {}
@@ -99,7 +99,7 @@ class NumpyAdam:
             flat_places = places[:, None] * param.shape[1] + np.arange(param.shape[1])
             np.add.at(
                 summed.reshape(-1), flat_places.reshape(-1), grad.values.reshape(-1)
-            )  # Fast only if flat.
+            )  # `np.add.at` is fast only on flat arrays.
             p, m, v = param[rows], state[0][rows], state[1][rows]
             numpy_adam(p, summed, m, v, state[2])
             param[rows], state[0][rows], state[1][rows] = p, m, v
@@ -112,7 +112,7 @@ def _named(own: Shapes, seed: int, prefix: str = "w") -> dict[str, Array]:
 def _beside_numpy(
     own: Shapes, inputs: Callable[[dict[str, Array], dict[str, Array], Any], Sequence[Any]]
 ) -> Loops:
-    """`inputs(params, grads, rng)` gives one step's trees."""
+    """Return a fusestep loop and a NumPy loop. `inputs(params, grads, rng)` gives one step's trees."""
     loops = {}
     for name, opt in (("fusestep", optim.Adam(_LR)), ("numpy", NumpyAdam())):
         params, grads = _named(own, 0), _named([shape for shape in own if math.prod(shape) < 10**6], 1)
@@ -222,7 +222,10 @@ def torch_tensors() -> Loops:
 
 
 def drop_in(own: Shapes, cycles: bool = False) -> Loops:
-    """`cycles`: a scheduler changes the rate and a beta, outside the clock."""
+    """Return loops for our torch AdamW class and for torch's fused one.
+
+    With `cycles`, a scheduler changes the learning rate and a beta, outside the timed section.
+    """
     import torch
 
     from ..optim import torch as drop_ins
@@ -246,7 +249,10 @@ def drop_in(own: Shapes, cycles: bool = False) -> Loops:
 
 
 def first_steps(rounds: int) -> Row:
-    """With a group for each tensor. The times are for each tensor, and so are level if the work is linear."""
+    """Time a first step with one group for each tensor.
+
+    The times are per tensor, so they are the same for both counts if the work is linear.
+    """
 
     def seconds(count: int) -> float:
         params, grads = (_named([(8,)] * count, seed) for seed in (0, 1))

@@ -1,4 +1,4 @@
-"""The same optimizers elsewhere, each at its best: NumPy, CuPy, torch, optax, DeepSpeed, bitsandbytes."""
+"""The peers: the same optimizers, each at its best, in NumPy, CuPy, torch, optax, DeepSpeed, bitsandbytes."""
 
 import contextlib
 import importlib.util
@@ -16,7 +16,7 @@ from .algorithms import KERNELS
 from .timing import Step
 
 Arrays = Sequence[NDArray[Any]]
-# Spelt out, since the peers' defaults differ. optax refuses a smaller eps in float16.
+# The options are spelt out, since the peers' defaults differ. optax refuses a smaller eps in float16.
 OPTIONS: dict[str, dict[str, Any]] = {
     "AdamW": {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-4, "weight_decay": 0.1},
     "RMSprop": {"lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "momentum": 0.9},
@@ -36,7 +36,7 @@ def options_of(name: str) -> dict[str, Any]:
 class Contender(NamedTuple):
     name: str
     step: Step
-    param: Callable[[int], NDArray[Any]]  # reads one parameter back
+    param: Callable[[int], NDArray[Any]]  # a function that reads one parameter back
 
 
 def installed(module: str) -> bool:
@@ -89,7 +89,7 @@ def _adadelta(
 
 
 def in_place(xp: Any, name: str, start: Arrays, given: Arrays, clip_norm: float | None) -> Contender:
-    """`xp` is NumPy or CuPy. Nothing is allocated in a step."""
+    """Return a hand-written optimizer whose step allocates nothing. `xp` is NumPy or CuPy."""
     update: Callable[..., None] = {"AdamW": _adamw, "RMSprop": _rmsprop, "Adadelta": _adadelta}[name]
     params, grads = [xp.array(array) for array in start], [xp.asarray(array) for array in given]
     scratch = xp.empty((2, max(array.size for array in start)), start[0].dtype)
@@ -146,8 +146,8 @@ def _torch_style(cls: Any, name: str, **switch: bool) -> Callable[[list[Any]], S
 
 
 def deepspeed(start: Arrays, given: Arrays, clip_norm: float | None) -> Iterator[Contender]:
-    """Nothing, if its C++ cannot be built here."""
-    with contextlib.redirect_stdout(sys.stderr):  # It reports on its build there, which may be our JSON.
+    """Yield DeepSpeed's CPU AdamW, or nothing if its C++ cannot be built here."""
+    with contextlib.redirect_stdout(sys.stderr):  # Its build log would corrupt our JSON on stdout.
         try:
             cls = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
             built = on_tensors("DeepSpeed", _torch_style(cls, "AdamW"), start, given, clip_norm)
@@ -208,12 +208,13 @@ def optax_optimizer(name: str, start: Arrays, given: Arrays, clip_norm: float | 
 
     compiled = jax.jit(update, donate_argnums=(0, 1))
     params, grads = [jax.numpy.array(array) for array in start], [jax.numpy.array(array) for array in given]
-    state = jax.tree.map(jax.numpy.array, rule.init(params))  # A copy of the weights must not be those.
+    # Copy the state, which may alias the weights: one buffer cannot be donated twice.
+    state = jax.tree.map(jax.numpy.array, rule.init(params))
 
     def step() -> None:
         nonlocal params, state
         params, state = compiled(params, state, grads)
-        params[-1].block_until_ready()  # One computation makes them all.
+        params[-1].block_until_ready()  # One computation makes them all, so waiting for one is enough.
 
     return Contender("optax", step, lambda k: np.array(params[k]))
 
@@ -221,7 +222,7 @@ def optax_optimizer(name: str, start: Arrays, given: Arrays, clip_norm: float | 
 def on_cpu(
     name: str, start: Arrays, given: Arrays, clip_norm: float | None, may_compile: bool
 ) -> Iterator[Contender]:
-    if name in BY_HAND and start[0].itemsize > 2:  # NumPy's 16-bit arithmetic is emulated, and no contender.
+    if name in BY_HAND and start[0].itemsize > 2:  # NumPy's 16-bit arithmetic is emulated, so it is too slow.
         yield in_place(np, name, start, given, clip_norm)
     if installed("torch"):
         yield from torch_optimizers(name, start, given, clip_norm)
@@ -234,7 +235,7 @@ def on_cpu(
 def agreeing(
     ours: Contender, peers: Sequence[Contender], start: Arrays, is_coarse: bool = False
 ) -> tuple[list[Contender], list[str]]:
-    """After two steps of each: the peers that moved the parameters as we did, and the names of the others."""
+    """Step each contender twice. Return the peers whose results match ours, and the names of the others."""
     for contender in (ours, *peers, ours, *peers):
         contender.step()
     tolerance = (
@@ -259,7 +260,10 @@ def agreeing(
 def random_arrays(
     shapes: Sequence[tuple[int, ...]], dtype: Any, seed: int, scale: float
 ) -> list[NDArray[Any]]:
-    """Away from zero, so that no square underflows in float16 and every peer's result is meaningful."""
+    """Return a random array for each shape.
+
+    The values stay away from zero, so no square underflows in float16 and every peer's result is meaningful.
+    """
     rng = np.random.default_rng(seed)
     centered = (rng.random(shape, np.float32) - np.float32(0.5) for shape in shapes)
     return [

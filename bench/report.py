@@ -1,4 +1,4 @@
-"""Progress, tables and JSON. Plain text, so that a bare install on a GPU machine can run the benchmark."""
+"""Progress, tables and JSON in plain text, so that a bare install on a GPU machine can run the benchmark."""
 
 import json
 import os
@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 
 
 def check_writable(*files: str | None) -> None:
-    """Before minutes of measuring, not after."""
+    """Raise if an output file cannot be written, so that a run fails before minutes of measuring."""
     for file in files:
         if file not in (None, "-") and (
             Path(str(file)).is_dir() or not os.access(Path(str(file)).parent, os.W_OK)
@@ -20,14 +20,14 @@ def check_writable(*files: str | None) -> None:
 
 
 def with_progress(items: Sequence[tuple[str, Item]]) -> Iterator[Item]:
-    """No thread redraws this, since it would disturb the timings."""
+    """Yield each item after printing its name. A progress bar's redrawing thread would disturb timings."""
     for number, (name, item) in enumerate(items, 1):
         print(f"[{number}/{len(items)}] {name}", file=sys.stderr, flush=True)
         yield item
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
-    """In Markdown, with aligned columns."""
+    """Return the rows as a Markdown table with aligned columns."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
     lines = [columns, *([str(row.get(column, "")) for column in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

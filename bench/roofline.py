@@ -1,4 +1,4 @@
-"""A loop that only touches the bytes that a step does, on the same threads.
+"""The roofline: a loop that only reads and writes the bytes that a step does, on the same threads.
 
 It shares none of the kernels' element code, so it shows what that code costs.
 """
@@ -33,7 +33,10 @@ def _touching_loop(dtypes: tuple[str, ...], writes: bool) -> Native:
 
     @emits(types.uint32, types.UniTuple(types.int64, len(dtypes)), types.int64, types.int64)
     def touch(context: Context, b: Builder, addresses: Value, index: Value, mask: Value) -> Value:
-        """The mask is 0, which the compiler cannot know: every value is read and written back unchanged."""
+        """Read one element of each operand and, if `writes`, write all but the gradient back unchanged.
+
+        `mask` is 0, but the compiler cannot know that, so it keeps every access.
+        """
         operands = Operands(b, dtypes, addresses, index, 1)
         values = [operands.load(operand)[0] for operand in range(len(dtypes))]
         words = [
@@ -63,7 +66,10 @@ def _touching_loop(dtypes: tuple[str, ...], writes: bool) -> Native:
 
 
 def roofline(tensors: Sequence[Sequence[NDArray[Any]]], writes: bool = True) -> Step:
-    """Each tensor is its parameter, gradient and state, all dense. The caller keeps them alive."""
+    """Return a step that only touches the bytes of `tensors`.
+
+    Each item holds one tensor's parameter, gradient and state, all dense. The caller must keep them alive.
+    """
     tasks, entries, counts = Table(Task), Table(DispatchEntry), Counts()
     work = Work(
         tasks.reserve(len(tensors)), len(tensors), entries.reserve(len(tensors)), counters=counts.address
@@ -74,7 +80,7 @@ def roofline(tensors: Sequence[Sequence[NDArray[Any]]], writes: bool = True) -> 
         task = tasks[index]
         task.entry, task.size = numbers.setdefault(dtypes, len(numbers)), arrays[0].size
         entry = entries[task.entry]
-        # Run as the pass that has no constants, so that the loop's argument is 0.
+        # Run as CLEAR, the pass that has no constants, so that the loop's argument is 0.
         entry.device, entry.launches[CLEAR] = (
             CPU,
             Launch(_touching_loop(dtypes, writes).address, 0, len(arrays)),

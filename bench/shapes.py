@@ -1,4 +1,4 @@
-"""The tensors of the models that the benchmarks step."""
+"""The tensor shapes of the models that the benchmarks step."""
 
 import re
 from collections.abc import Callable
@@ -43,7 +43,7 @@ MODELS: dict[str, Callable[[], Shapes]] = {
 
 
 def parse(text: str) -> Shapes:
-    """A model's name, or a list such as "768x3072,3072,12*768x768"."""
+    """Return the shapes for a model's name, or for a list such as "768x3072,3072,12*768x768"."""
     if model := MODELS.get(re.sub(r"[-_ ]", "", text.lower())):
         return model()
     shapes: Shapes = []

@@ -1,4 +1,4 @@
-"""`Sharded` on two ranks, beside an all-reduce and a whole step on each. The ranks run this module."""
+"""Time `Sharded` on two ranks against an all-reduce and a whole step on each. The ranks run this module."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def main(rounds: int) -> None:
 
     comm = MPI.COMM_WORLD
     loops.check(own := contenders(comm))
-    # The slower rank's time, so that both choose the same number of repeats.
+    # Use the slower rank's time, so that both choose the same number of repeats.
     times = race(own, rounds, lambda loop, repeats: comm.allreduce(loops.clock(loop, repeats), MPI.MAX))
     if comm.Get_rank() == 0:
         print(json.dumps(times))

@@ -1,4 +1,4 @@
-"""Times contenders in turns, so that a noisy moment hits them all alike."""
+"""Time contenders in alternation, so that a noisy moment hits them all alike."""
 
 import statistics
 import time
@@ -8,7 +8,7 @@ from typing import Any
 Step = Callable[[], Any]
 Timing = dict[str, Any]
 _SAMPLE_SECONDS = 0.02
-_SETTLE_SECONDS = 0.02  # Lets the last contender's threads stop spinning.
+_SETTLE_SECONDS = 0.02  # This pause lets the last contender's threads stop spinning.
 
 
 def wall_clock(step: Step, repeats: int) -> float:
@@ -19,20 +19,21 @@ def wall_clock(step: Step, repeats: int) -> float:
 
 
 def summary(samples: list[float]) -> Timing:
-    """The median, and the interquartile range as a share of it."""
+    """Return the samples with their median, and their interquartile range as a share of the median."""
     median = statistics.median(samples)
     low, _, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else [median] * 3
     return {"seconds": median, "spread": (high - low) / median, "samples": samples}
 
 
 def ratio(one: Timing, other: Timing) -> float:
-    """The median over the rounds, since the machine's speed drifts more between rounds than within one."""
+    """Return the median of the per-round ratios, as a machine drifts more between rounds than within one."""
     return float(statistics.median(a / b for a, b in zip(one["samples"], other["samples"], strict=True)))
 
 
 def race(
     contenders: Mapping[str, Any], rounds: int, clock: Callable[[Any, int], float] = wall_clock
 ) -> dict[str, Timing]:
+    """Time every contender once in each round, and return a `summary` of each one's seconds per call."""
     repeats = {}
     for name, step in contenders.items():
         clock(step, 2)
@@ -42,7 +43,7 @@ def race(
     for _ in range(rounds):
         for name in order:
             time.sleep(_SETTLE_SECONDS)
-            contenders[name]()  # Brings its data into the cache, and its threads out of sleep.
+            contenders[name]()  # This brings its data into the cache and wakes its threads.
             samples[name].append(clock(contenders[name], repeats[name]) / repeats[name])
         order.reverse()
     return {name: summary(own) for name, own in samples.items()}

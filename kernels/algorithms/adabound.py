@@ -72,9 +72,9 @@ def adabound(
     eps: float = 1e-8,
     **common: Unpack[Common],
 ) -> None:
-    """One step of AdaBound, in place. Passing `max_exp_avg_sq` makes it AMSBound.
+    """Take one step of AdaBound, in place. Passing `max_exp_avg_sq` makes it AMSBound.
 
-    With Adam's m and v, and `base_lr` the rate that training began with:
+    m and v are Adam's moments, and `base_lr` is the learning rate that training began with:
 
         f = final_lr * lr / base_lr
         r = lr * sqrt(1 - beta2**step) / (1 - beta1**step) / (sqrt(v) + eps)

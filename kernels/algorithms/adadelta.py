@@ -47,7 +47,7 @@ def adadelta(
     eps: float = 1e-6,
     **common: Unpack[Common],
 ) -> None:
-    """One step of Adadelta, in place.
+    """Take one step of Adadelta, in place.
 
     s = rho * s + (1 - rho) * g**2
     d = sqrt(u + eps) / sqrt(s + eps) * g

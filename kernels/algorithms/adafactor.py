@@ -41,7 +41,7 @@ def reciprocal(mean: float, c: Coefficients) -> float:
 
 
 def variances(grad: float, state: State, c: Coefficients) -> tuple[float, float]:
-    """To keep, and to divide by."""
+    """Return the variance to store, and the same with a floor applied, to divide by."""
     whole, row, column, per_mean = state
     variance = row * per_mean * column if math.isnan(whole) else fold(whole, grad * grad, c)
     return variance, c.least_variance if variance < c.least_variance else variance
@@ -89,12 +89,13 @@ def adafactor(
     d: float = 1.0,
     **common: Unpack[Common],
 ) -> None:
-    """One step of Adafactor, in place. Weight decay is decoupled by default.
+    """Take one step of Adafactor, in place. Weight decay is decoupled by default.
 
-    A tensor of fewer than two axes has `variance`. The others have `row_var` and `col_var`, in its shape but
-    with a 1 for the last axis and for the one before. Each averages g**2, with the gain step**beta2_decay.
+    A tensor with fewer than two axes has `variance`. Any other has `row_var` and `col_var`, which have its
+    shape but with a 1 for the last and the second-to-last axis respectively. Each is a running average of
+    g**2 that gives the new value the weight step**beta2_decay.
 
         V = variance,  or  row_var * col_var / max(mean(row_var), eps[0])
-        u = g / sqrt(max(V, eps[0]**2))      (None is the epsilon of the arithmetic's type)
+        u = g / sqrt(max(V, eps[0]**2))      (an eps[0] of None means the compute type's machine epsilon)
         p -= min(lr, 1 / sqrt(step)) * max(eps[1], rms(p)) * u / max(1, rms(u) / d)
     """

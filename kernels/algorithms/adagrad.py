@@ -47,7 +47,7 @@ def adagrad(
     eps_root: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """One step of Adagrad, in place.
+    """Take one step of Adagrad, in place.
 
     sum += g**2
     p -= lr / (1 + (step - 1) * lr_decay) * g / (sqrt(sum + eps_root) + eps)

@@ -21,7 +21,7 @@ class Coefficients(NamedTuple):
 def corrected(
     lr: float, betas: tuple[float, float], eps: float, eps_root: float, step: float, progress: Progress
 ) -> Coefficients:
-    """Both bias corrections, moved out of the rule and into the rate and the epsilons."""
+    """Return Adam's coefficients, with both bias corrections folded into the rate and the epsilons."""
     beta1, beta2 = betas
     bias1, bias2 = 1 - beta1**step, 1 - beta2**step
     root = math.sqrt(bias2)
@@ -39,7 +39,7 @@ def moments(grad: float, state: State, c: Any) -> tuple[float, float]:
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
     m, v = moments(grad, state, c)
-    peak = state[2] if state[2] > v else v  # Without AMSGrad, always v.
+    peak = state[2] if state[2] > v else v  # Without AMSGrad, state[2] is NaN, so this is v.
     return param - c.rate * m / (math.sqrt(peak + c.eps_root) + c.eps), (m, v, peak)
 
 
@@ -61,7 +61,7 @@ def adam(
     eps_root: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """One step of Adam, in place. Passing `max_exp_avg_sq` makes it AMSGrad, which uses v's maximum.
+    """Take one step of Adam, in place. Passing `max_exp_avg_sq` makes it AMSGrad, which uses v's maximum.
 
     m = beta1 * m + (1 - beta1) * g
     v = beta2 * v + (1 - beta2) * g**2
@@ -84,4 +84,4 @@ def adamw(
     eps_root: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """One step of AdamW, in place: `p *= 1 - lr * weight_decay` (0.01 by default), then `adam`."""
+    """Take one step of AdamW, in place: `p *= 1 - lr * weight_decay` (0.01 by default), then `adam`."""

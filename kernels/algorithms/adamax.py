@@ -42,7 +42,7 @@ def adamax(
     eps: float = 1e-8,
     **common: Unpack[Common],
 ) -> None:
-    """One step of Adamax, in place.
+    """Take one step of Adamax, in place.
 
     m = beta1 * m + (1 - beta1) * g
     u = max(beta2 * u, abs(g) + eps)

@@ -51,7 +51,7 @@ def ademamix(
     eps_root: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """One step of AdEMAMix, in place. Weight decay is decoupled by default. With Adam's m and v:
+    """Take one step of AdEMAMix, in place. Weight decay is decoupled by default. m and v are Adam's moments.
 
     s = beta3 * s + (1 - beta3) * g
     p -= lr * (m / (1 - beta1**step) + alpha * s) / (sqrt(v / (1 - beta2**step) + eps_root) + eps)

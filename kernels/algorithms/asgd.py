@@ -10,7 +10,7 @@ class Coefficients(NamedTuple):
     rate: float
     shrink: float
     gain: float
-    # The next step's rate and gain. Only torch reads them, when it takes over a run.
+    # These are the next step's rate and gain. Only torch reads them, when it takes over a run.
     eta: float
     mu: float
 
@@ -44,7 +44,7 @@ def asgd(
     carried: Any = None,
     **common: Unpack[Common],
 ) -> None:
-    """One step of averaged SGD, in place. `ax` holds the weights to evaluate with.
+    """Take one step of averaged SGD, in place. `ax` holds the weights to evaluate with.
 
     eta = lr / (1 + lambd * lr * (step - 1))**alpha
     p -= eta * (lambd * p + g)

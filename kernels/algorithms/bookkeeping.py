@@ -1,4 +1,4 @@
-"""Passes that are no optimizers, written as rules so that they get every dtype, layout and device."""
+"""Passes that are not optimizers, written as rules so that they support every dtype, layout and device."""
 
 from typing import Unpack
 
@@ -36,7 +36,7 @@ def extrapolate(
     lr: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """`beyond = param + lr * (param - grad)`. The parameter is only read."""
+    """Set `beyond = param + lr * (param - grad)`. The parameter is only read."""
 
 
 @algorithm(_no_coefficients, _add, slots={"grad_sum": Tally()})
@@ -49,7 +49,7 @@ def add_gradient(
     lr: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """`grad_sum += grad`. The parameter is checked, but neither read nor written."""
+    """Add `grad` to `grad_sum`. The parameter is checked, but neither read nor written."""
 
 
 @algorithm(_no_coefficients, _swap, slots={"former": Exact(when="keeps_former")})
@@ -62,4 +62,4 @@ def replace(
     lr: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """`former, param = param, grad`."""
+    """Overwrite `param` with `grad`, and save the old values in `former` if it is given."""

@@ -67,7 +67,7 @@ def lamb(
     eps_root: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """One step of LAMB, in place. With Adam's m and v, and norms over the whole tensor:
+    """Take one step of LAMB, in place. m and v are Adam's moments, and norms are over the whole tensor.
 
     u = m / (1 - beta1**step) / (sqrt(v / (1 - beta2**step) + eps_root) + eps) + weight_decay * p
     p -= lr * norm(p) / norm(u) * u      (the ratio is 1 if either norm is 0)

@@ -48,7 +48,7 @@ def lars(
     eps: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """One step of LARS, in place. With g including the decay, and norms over the whole tensor:
+    """Take one step of LARS, in place. g includes the weight decay, and norms are over the whole tensor.
 
     d = lr * trust_coefficient * norm(p) / (norm(g) + eps) * g      (lr * g if either norm is 0)
     b = momentum * b + d

@@ -37,7 +37,7 @@ def lion(
     betas: tuple[float, float] = (0.9, 0.99),
     **common: Unpack[Common],
 ) -> None:
-    """One step of Lion, in place. Weight decay is decoupled by default.
+    """Take one step of Lion, in place. Weight decay is decoupled by default.
 
     p -= lr * sign(beta1 * m + (1 - beta1) * g)
     m = beta2 * m + (1 - beta2) * g

@@ -1,4 +1,4 @@
-"""Muon: Jordan et al. (2024), as in torch, but with its products in the type of the arithmetic."""
+"""Muon: Jordan et al. (2024), as in torch, but with its matrix products in the compute type."""
 
 import math
 from collections.abc import Sequence
@@ -90,9 +90,9 @@ def muon(
     adjust_lr_fn: Adjustment | None = None,
     **common: Unpack[Common],
 ) -> None:
-    """One step of Muon, in place, on the CPU. Weight decay is decoupled, and 0.1 by default.
+    """Take one step of Muon, in place, on the CPU. Weight decay is decoupled, and 0.1 by default.
 
-    The tensor is a matrix, of its first axis by the rest. With (a, b, c) = ns_coefficients:
+    The tensor is treated as a matrix whose rows are its first axis. With (a, b, c) = ns_coefficients:
 
         m = momentum * m + (1 - momentum) * g
         X = m,  or with nesterov  momentum * m + (1 - momentum) * g;  then  X /= max(norm(X), eps)

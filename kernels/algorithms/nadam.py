@@ -25,7 +25,8 @@ class Coefficients(NamedTuple):
 def coefficients(o: Options, progress: Progress) -> Coefficients:
     beta1, beta2 = o.betas
     ratio = 0.96**o.momentum_decay
-    # The product of all momenta so far vanishes within about 60 terms, so a kernel function need not keep it.
+    # The product of all momenta so far vanishes within about 60 terms, so it is cheap to recompute. That is
+    # why a caller of the kernel function may leave out `carried`.
     product, earlier, fading, terms = 1.0, 1.0, 1.0, 0.0
     while terms < progress.step and product > NEGLIGIBLE:
         fading *= ratio
@@ -72,7 +73,7 @@ def nadam(
     carried: Any = None,
     **common: Unpack[Common],
 ) -> None:
-    """One step of NAdam, in place. With Adam's m and v, n = step, and P = mu(1) * ... * mu(n):
+    """Take one step of NAdam, in place. m and v are Adam's moments, n = step, and P = mu(1) * ... * mu(n).
 
     mu(i) = beta1 * (1 - 0.5 * 0.96**(i * momentum_decay))
     d = (1 - mu(n)) / (1 - P) * g + mu(n + 1) / (1 - P * mu(n + 1)) * m

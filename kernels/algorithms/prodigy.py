@@ -1,7 +1,7 @@
 """Prodigy: Mishchenko and Defazio (2024), as in the authors' code.
 
-Their moments have factors of d, which at first would take them below the range of narrow formats. Here each
-is kept without them, and is rescaled when d has grown.
+The authors' moments include factors of d, which starts so small that they would underflow in narrow formats.
+Here each moment is stored without those factors, and is rescaled when d has grown.
 """
 
 import math
@@ -35,7 +35,7 @@ class Coefficients(NamedTuple):
 
 
 def estimate(o: Options, d: float, progress: Progress) -> tuple[float, float]:
-    """The next d, and the greatest estimate so far."""
+    """Return the next d, and the greatest estimate so far."""
     _, _, _, numerator, denominator = progress.totals
     guess = o.d_coef * numerator / denominator if denominator > 0 else 0.0
     d_max = progress.peaks[1] if progress.peaks[1] > d else d
@@ -125,9 +125,10 @@ def prodigy(
     growth_rate: float = math.inf,
     **common: Unpack[Common],
 ) -> None:
-    """One step of Prodigy, in place. Pass lists of all the tensors: they share d, which is `carried[0, 0]`.
+    """Take one step of Prodigy, in place. Pass all tensors at once, as lists: they share d, `carried[0, 0]`.
 
-    With m and v Adam's moments of d * g, p0 the first p, beta3 = sqrt(beta2) if None, and sums over all:
+    m and v are Adam's moments of d * g, p0 is the initial p, and a beta3 of None means sqrt(beta2). The sums
+    are over all tensors:
 
         a = d * lr,  times sqrt(1 - beta2**step) / (1 - beta1**step) with use_bias_correction
         N = beta3 * N + d * a * sum(g * (p0 - p))

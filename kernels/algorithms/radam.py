@@ -53,7 +53,7 @@ def radam(
     eps: float = 1e-8,
     **common: Unpack[Common],
 ) -> None:
-    """One step of RAdam, in place. With Adam's m and v, and n = step:
+    """Take one step of RAdam, in place. m and v are Adam's moments, and n = step.
 
     R = 2 / (1 - beta2) - 1;  r = R - 2 * n * beta2**n / (1 - beta2**n)
     d = lr * m / (1 - beta1**n)

@@ -46,8 +46,8 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     square = c.alpha * square + c.square_gain * grad * grad
     mean = c.alpha * mean + c.mean_gain * grad
     spread = mean * mean
-    variance = square - (c.largest if spread > c.largest else spread)  # Infinity less infinity would be NaN.
-    if variance < ZERO:  # By rounding, once the gradient is steady.
+    variance = square - (c.largest if spread > c.largest else spread)  # The cap avoids inf - inf, a NaN.
+    if variance < ZERO:  # Rounding can cause this once the gradient is steady.
         variance = ZERO
     velocity = c.momentum * velocity + grad / (math.sqrt(variance + c.eps_root) + c.eps)
     return param - c.lr * velocity, (square, mean, velocity)
@@ -81,7 +81,7 @@ def rmsprop(
     momentum: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """One step of RMSprop, in place. Passing `grad_avg` makes it centered.
+    """Take one step of RMSprop, in place. Passing `grad_avg` makes it centered.
 
     s = alpha * s + (1 - alpha) * g**2
     a = alpha * a + (1 - alpha) * g             (0 unless centered)

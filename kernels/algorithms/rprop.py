@@ -12,7 +12,7 @@ class Coefficients(NamedTuple):
     growth: float
     least: float
     largest: float
-    first_size: float  # for a buffer that starts at 0
+    first_size: float  # the step size to use where `step_size` starts at 0
     zero: float
 
 
@@ -23,7 +23,7 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
     size = state[1] if state[1] != c.zero else c.first_size
-    # It has the sign of their product, which itself could underflow.
+    # This has the sign of `prev * grad`. The product itself could underflow.
     agreement = state[0] if grad > c.zero else -state[0] if grad < c.zero else c.zero
     if agreement > c.zero:
         size *= c.growth
@@ -53,7 +53,7 @@ def rprop(
     step_sizes: tuple[float, float] = (1e-6, 50.0),
     **common: Unpack[Common],
 ) -> None:
-    """One step of Rprop, in place. `lr` is only where `step_size` starts.
+    """Take one step of Rprop, in place. `lr` is only the initial value of `step_size`.
 
     step_size *= etas[1] where g * prev > 0, and etas[0] where g * prev < 0; then it is clamped to step_sizes
     prev = 0 where g * prev < 0, and g elsewhere

@@ -83,9 +83,9 @@ def schedulefreeadamw(
     weight_lr_power: float = 2.0,
     **common: Unpack[Common],
 ) -> None:
-    """One step of schedule-free AdamW, in place. Evaluate with `(p - (1 - beta1) * z) / beta1`.
+    """Take one step of schedule-free AdamW, in place. Evaluate with `(p - (1 - beta1) * z) / beta1`.
 
-    With Adam's v, z starting as p, and a = lr * min(1, step / warmup_steps):
+    v is Adam's second moment, z starts as p, and a = lr * min(1, step / warmup_steps):
 
         w = step**r * (the greatest a so far)**weight_lr_power,  c = w / (the sum of all w so far)
         u = g / (sqrt(v / (1 - beta2**step)) + eps) + weight_decay * p

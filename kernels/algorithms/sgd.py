@@ -8,7 +8,7 @@ from ..definition import Options, Progress, Slot, State
 
 class Coefficients(NamedTuple):
     momentum: float
-    gain: float  # of the gradient, into the velocity
+    gain: float  # the gradient's weight in the velocity
     velocity_rate: float
     grad_rate: float
 
@@ -23,7 +23,7 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
     velocity = c.momentum * state[0] + c.gain * grad
     change = c.velocity_rate * velocity
-    if c.grad_rate:  # Tested, since 0 times an infinite gradient is NaN.
+    if c.grad_rate:  # Skip a rate of 0, since 0 times an infinite gradient is NaN.
         change += c.grad_rate * grad
     return param - change, (velocity,)
 
@@ -55,7 +55,7 @@ def sgd(
     nesterov: bool = False,
     **common: Unpack[Common],
 ) -> None:
-    """One step of SGD, in place.
+    """Take one step of SGD, in place.
 
     b = momentum * b + (1 - dampening) * g      (no dampening at step 1)
     p -= lr * b,  or with nesterov  p -= lr * (g + momentum * b)

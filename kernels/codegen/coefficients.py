@@ -1,6 +1,6 @@
-"""The scalar work of a step: from a row of options to the row of constants that the loop reads.
+"""The scalar work of a step, which turns a row of options into the row of constants that the loop reads.
 
-The same code fills it on the CPU and on the GPU.
+A row is an array of 8-byte words. The same code fills the constants on the CPU and on the GPU.
 """
 
 import collections
@@ -34,21 +34,22 @@ from ..compiler.intrinsics import (
 from ..definition import Algorithm, Options, Progress
 from ..formats.noise import key_of_step, noise_key
 
-# A row of options is in float64: the common ones, PAUSED, and then the algorithm's own from LR on. PAUSED has
-# a bit for each slot whose option is off for now. The rule sees such a slot as absent, and its values stay.
+# A row of options holds float64s: the common options, PAUSED, and then the algorithm's own from LR on.
+# PAUSED has a bit for each slot whose option is currently off. The rule sees such a slot as absent, and the
+# slot keeps its values.
 _IN_ROW = hyperparams.offered(hyperparams.ROW)
 _CommonOptions: Any = collections.namedtuple("CommonOptions", [option.name for option in _IN_ROW])  # type: ignore[misc]
 _COMMON_DEFAULTS = _CommonOptions._make(option.check.as_numbers(option.default) for option in _IN_ROW)
 PAUSED = sum(map(np.size, _COMMON_DEFAULTS))
 LR = PAUSED + 1
-# A row of constants. From SCALE on, each cell starts with a value of the compute type: `update.Constants`,
-# the paused slots, and then the algorithm's own coefficients.
+# These index a row of constants. From SCALE on, each word starts with a value of the compute type:
+# `update.Constants`, the mask of paused slots, and then the algorithm's own coefficients.
 SCALE_IN_FLOAT64, NOISE_KEY, SCALE = range(3)
-SHARED = len(update.Constants._fields) + 1
+SHARED = len(update.Constants._fields) + 1  # the words from SCALE up to the algorithm's own coefficients
 
 
 class Place(NamedTuple):
-    """Where an option starts in a row of options, and the check that turns its value into numbers."""
+    """An option's first index in a row of options, and the check that turns its value into numbers."""
 
     first: int
     check: Check
@@ -94,7 +95,7 @@ def option_words(algorithm: Algorithm) -> int:
 
 
 def first_carried(algorithm: Algorithm) -> int:
-    """A row of constants ends with those that the tensor's next step will see, in float64."""
+    """Return the index of the carried values: float64s that end a row of constants, for the next step."""
     return SCALE + SHARED + len(algorithm.sample_coefficients)
 
 
@@ -103,7 +104,7 @@ def constant_words(algorithm: Algorithm) -> int:
 
 
 def options_reader(sample: Options, first: int = LR) -> Compiled:
-    """Return `read(row)`, which makes a named tuple like `sample` from the cells that start at `first`."""
+    """Return `read(row)`, which makes a named tuple like `sample` from the words that start at `first`."""
     kind = typeof(sample)
 
     @emits(kind, types.int64)
@@ -130,6 +131,7 @@ def _store(builder: Builder, row: Value, first: int, values: Sequence[Value], in
 
 
 def _words_reader(count: int, absent: float, first: int = 0) -> Compiled:
+    """Return `read(address)`, which loads `count` float64s, or gives `absent` for each if `address` is 0."""
     kind = types.BaseTuple.from_types([types.float64] * count)
 
     @emits(kind, types.int64)
@@ -148,7 +150,10 @@ _constants_for = expanded(update.constants_for)
 
 
 def row_filler(algorithm: Algorithm) -> Callable[..., None]:
-    """A function to compile, whose `factor` multiplies the gradient. The last three are addresses, or 0."""
+    """Return the function, not yet compiled, that fills a row of constants from a row of options.
+
+    Its `factor` multiplies the gradient. Its `carried`, `sums` and `overall` are addresses, or 0 if absent.
+    """
     read_options, coefficients = options_reader(algorithm.sample_options), algorithm.coefficients.compilable
     kinds = (typeof(algorithm.sample_options), typeof(algorithm.first_progress))
     carried_places = _carried_places(algorithm)
@@ -214,7 +219,7 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
 
 
 def identity(algorithm: Algorithm) -> tuple[object, ...]:
-    """All that the code compiled from an algorithm's coefficients depends on."""
+    """Return everything that the code compiled from an algorithm's coefficients depends on."""
     kinds = [(name, _kind(value)) for name, value in algorithm.sample_options._asdict().items()]
     return (
         algorithm.coefficients.digest,

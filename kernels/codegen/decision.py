@@ -1,4 +1,4 @@
-"""Whether a step goes ahead, and by what factor its gradients are scaled.
+"""The skip and clip decision: whether a step is applied, and by what factor its gradients are scaled.
 
 The same functions run in Python, compiled for the CPU, and on the GPU, where the host need not wait for them.
 """
@@ -12,7 +12,7 @@ from ..common.work import ALWAYS, IF_MAGNIFIED, StepCounters
 from ..compiler.intrinsics import jitable
 
 # A sum of squares is kept three times: as it is, of the values times SHRINK, and of the values times
-# MAGNIFY. One of the three is in range for any finite float64, so a single read of them is enough.
+# MAGNIFY. One of the three is in range for any finite float64, so one pass over the values is enough.
 SHRINK, MAGNIFY = 2.0**-600, 2.0**600
 SUMS = 3
 _LEAST_ACCURATE_SUM = 2.0**-900
@@ -24,13 +24,13 @@ Squares = tuple[float, float, float]
 
 @jitable
 def three_sums(squares: float) -> Squares:
-    """From a sum of squares that is known to be in range."""
+    """Return the plain, shrunk and magnified versions of a sum of squares that is known to be in range."""
     return squares, squares * SHRINK * SHRINK, squares * MAGNIFY * MAGNIFY
 
 
 @jitable
 def root_and_unit(sums: Squares) -> tuple[float, float]:
-    """The norm as two factors. The first is finite exactly when all the values were."""
+    """Return two factors whose product is the norm. The first is finite exactly when all the values were."""
     plain, shrunk, magnified = sums
     if plain < _LEAST_ACCURATE_SUM:
         return math.sqrt(magnified), SHRINK
@@ -47,7 +47,10 @@ def norm_of(sums: Squares) -> float:
 
 @jitable
 def decide(counters: StepCounters, sums: Squares, overflows: int, clip_norm: float, weight: float) -> None:
-    """Record the verdict and move the loss scale. The step is counted by whoever applies it."""
+    """Record the skip and clip decision in `counters`, and update the loss scale.
+
+    This does not count the step: the code that applies the step does.
+    """
     root, unit = root_and_unit(sums)
     factor = counters.unscale = weight / counters.loss_scale
     norm = root * factor * unit
@@ -71,7 +74,7 @@ def decide(counters: StepCounters, sums: Squares, overflows: int, clip_norm: flo
 
 
 def add_sums(parts: Iterable[Sequence[float]]) -> Squares:
-    """In the order given, so that everyone who adds the same parts gets the same bits."""
+    """Add the parts in the order given, so that every caller with the same parts gets the same bits."""
     plain = shrunk = magnified = 0.0
     for part in parts:
         plain, shrunk, magnified = plain + part[0], shrunk + part[1], magnified + part[2]

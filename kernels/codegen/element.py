@@ -1,7 +1,10 @@
 """The loads and stores around `update.py`, as LLVM IR for both devices.
 
 Each element is loaded and widened, goes through the update, and is rounded once and stored. The loops only
-decide which elements a thread takes, and how many at a time.
+decide which elements a thread takes, and how many at a time (the `lanes`).
+
+Throughout, `fixed` is the tuple that `Update.constants_reader` reads. A `peak` is the greatest magnitude in
+the new state, which tells `StateStores` whether any of it may have overflowed.
 """
 
 import functools
@@ -61,7 +64,7 @@ class Update:
         self.constants_type = types.Tuple((self._scale, types.int64, types.UniTuple(self._real, self._count)))
 
     def constants_reader(self) -> Compiled:
-        """`read(row, key)`: a row of constants, with the tensor's own noise key mixed in."""
+        """Return `read(row, key)`, which loads a row of constants and mixes in the tensor's noise key."""
 
         @emits(self.constants_type, types.int64, types.int64)
         def read(context: Context, b: Builder, row: Value, key: Value) -> Value:
@@ -79,9 +82,10 @@ class Update:
         return b.add(b.extract_value(constants, 1), position)
 
     def updater(self, lanes: int) -> Compiled:
-        """`update(addresses, index, position, constants)`, which returns the constants.
+        """Return `update(addresses, index, position, constants)`, which updates `lanes` elements.
 
-        `position` is the first element's place in its tensor, and a multiple of the lanes.
+        `position` is the first element's position in its tensor, and is a multiple of `lanes`. `update`
+        returns the constants unchanged.
         """
         addresses = types.UniTuple(types.int64, len(self._variant.dtypes))
 
@@ -102,13 +106,16 @@ class Update:
         return update
 
     def by_value(self, context: Context, b: Builder, values: Sequence[Value], fixed: Value) -> list[Value]:
-        """One element's new weight and state, from its weight, gradient and state. None may be 16-bit."""
+        """Return one element's new weight and state.
+
+        `values` holds its weight, gradient and state, none of which may be in a 16-bit format.
+        """
         (weight, _, *state), _ = self._element(context, b, values, single(b, I32(0), I32(0))[0], fixed)
         slots = dict(zip(self._variant.slots, state, strict=True))
         return [weight, *(slots | self.stores.saturated(Formats(context, b), values[GRAD], slots)).values()]
 
     def run_updater(self) -> Compiled:
-        """`update(addresses, count, constants)` for a run of elements that draw no noise."""
+        """Return `update(addresses, count, constants)`, for consecutive elements that need no random bits."""
         addresses = types.UniTuple(types.int64, len(self._variant.dtypes))
 
         @emits(types.void, addresses, types.int64, self.constants_type)
@@ -123,7 +130,7 @@ class Update:
     def emit(
         self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value, *noises: Noise
     ) -> Value:
-        """Update one element for each of `noises`, from `index` on. Returns the state's greatest size."""
+        """Update one element for each of `noises`, from `index` on, and return the peak."""
         operands = Operands(b, self._variant.dtypes, addresses, index, len(noises))
         columns, peak = self.results(context, b, operands, fixed, *noises)
         self.store(operands, columns)
@@ -132,14 +139,14 @@ class Update:
     def results(
         self, context: Context, b: Builder, operands: Operands, fixed: Value, *noises: Noise
     ) -> tuple[list[Sequence[Value]], Value]:
-        """Each operand's new lanes, and the state's greatest size. 8-bit state has yet to be cut."""
+        """Return each operand's new lanes, and the peak. 8-bit state is dithered but not yet truncated."""
         loaded = [operands.load(operand) for operand in range(len(self._variant.dtypes))]
         lanes = zip(zip(*loaded, strict=True), noises, strict=True)
         results, peaks = zip(*(self._element(context, b, *lane, fixed) for lane in lanes), strict=True)
         return [*zip(*results, strict=True)], functools.reduce(partial(higher, b), peaks)
 
     def store(self, operands: Operands, columns: Sequence[Sequence[Value]]) -> None:
-        """All but 8-bit state, which needs its whole block."""
+        """Store each operand that the update writes, except 8-bit state, which needs its whole block."""
         for operand, values in enumerate(columns):
             if self._variant.written(UPDATE)[operand] and operand not in self._variant.quantized_operands:
                 operands.store(operand, values)
@@ -159,7 +166,7 @@ class Update:
         return emit_call(context, b, plain.effective_gradient, kinds, (*given, cgutils.bool_t(scales)))[1]
 
     def own_coefficients(self, context: Context, b: Builder, fixed: Value) -> tuple[Any, Value]:
-        """With their type."""
+        """Return the Numba type and the value of the algorithm's coefficient tuple."""
         own = [b.extract_value(fixed, [2, k]) for k in range(coefficients.SHARED, self._count)]
         sample = self._variant.algorithm.sample_coefficients
         kind = types.BaseTuple.from_types([self._real] * len(own), type(sample))
@@ -175,7 +182,10 @@ class Update:
         lanes: int,
         blocks: InBlocks,
     ) -> list[list[Value]]:
-        """What each of `lanes` elements adds to the sums, in float64."""
+        """Return what each of `lanes` elements adds to the sums, in float64.
+
+        If the sums are `Transformed`, also store each element's first term in the derived buffer.
+        """
         variant, formats, algorithm = self._variant, Formats(context, b), self._variant.algorithm
         operands, found, sums = (
             Operands(b, variant.dtypes, addresses, index, lanes, blocks),
@@ -214,7 +224,7 @@ class Update:
         """Return the Numba type and the value of `update.Constants`."""
         formats, dtype, count = Formats(context, b), self._variant.param, len(plain.Constants._fields)
         c = plain.Constants(*(b.extract_value(fixed, [2, k]) for k in range(count)))
-        # The bounds become numbers that the weight can hold, which no rounding then crosses.
+        # Round the bounds to the weight's dtype, so that rounding a clamped weight cannot cross them.
         low, high = (formats.widen(formats.narrow(end, dtype), dtype) for end in (c.low, c.high))
         kind = types.BaseTuple.from_types([self._scale, *[self._real] * (count - 1)], plain.Constants)
         return kind, context.make_tuple(
@@ -241,7 +251,7 @@ class Update:
     def _element(
         self, context: Context, b: Builder, stored: Sequence[Value], noise: Noise, fixed: Value
     ) -> tuple[list[Value], Value]:
-        """Return what to store in each operand, given what was there, and the greatest size in the state."""
+        """Return what to store in each operand, given what was there, and the peak."""
         variant = self._variant
         formats = Formats(context, b, only_bfloat16=set(variant.dtypes) == {"bfloat16"})
         draw = next(noise) if variant.rounding == "stochastic" else None
@@ -297,7 +307,7 @@ class Update:
         )
 
     def _check_rule(self, context: Context, own_type: Any) -> None:
-        """Name the fault, if it lies in the types that the user's rule returns."""
+        """Raise a readable error if the user's rule returns the wrong types."""
         real, state_type, rule = self._real, self._state_type, self._variant.algorithm.rule.compilable
         returned = resolve_call(context, rule, (real, real, state_type, own_type))[1].return_type
         if returned != types.Tuple((real, state_type)):

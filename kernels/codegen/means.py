@@ -1,4 +1,4 @@
-"""Means along one axis, for factored state: what each element gives, and what is done with the mean."""
+"""Means along one axis, for factored state: each element's term, and how the mean is stored."""
 
 from typing import Any
 
@@ -28,7 +28,11 @@ _PARAM, _SOURCE, _RESIDUAL, _TARGET = range(MEAN_OPERANDS)
 
 
 class Means:
-    """Of the gradient's squares into a margin or, `of_rows`, of the row margin into the derived value."""
+    """The intrinsics that a loop over one kind of mean calls.
+
+    The mean of the gradient's squares is folded into a factored moment. With `of_rows`, the mean is of the
+    row moment instead, and gives the derived value.
+    """
 
     def __init__(self, variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> None:
         self._variant, self._of_rows, self._swapped = variant, of_rows, swapped
@@ -45,6 +49,7 @@ class Means:
         return b.gep(base, [index], inbounds=True), ITEMSIZE[dtype] if on_gpu(b) else 1
 
     def _in_order(self, b: Builder, value: Value, operand: int) -> Value:
+        """Swap the bytes of `value` if the operand is stored in the other byte order."""
         if not self._swapped[operand]:
             return value
         return b.bitcast(
@@ -56,7 +61,7 @@ class Means:
         return self._in_order(b, b.load(place, align=alignment), operand)
 
     def term(self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value) -> Value:
-        """In float64, of the element that is `index` places on from `addresses`."""
+        """Return, in float64, the term of the element that is `index` elements past `addresses`."""
         formats, variant = Formats(context, b), self._variant
         source = self._load(b, addresses, _SOURCE, index)
         if self._of_rows:
@@ -72,13 +77,13 @@ class Means:
         return emits(types.float64, ADDRESSES, types.int64, self._update.constants_type)(self.term)
 
     def storer(self) -> Compiled:
-        """`store(addresses, mean, constants)`."""
+        """Return `store(addresses, mean, constants)`, which writes the result of `fold` or `derive`."""
         algorithm, real = self._variant.algorithm, getattr(types, self._dtypes[_TARGET])
 
         @emits(types.void, ADDRESSES, types.float64, self._update.constants_type)
         def store(context: Context, b: Builder, addresses: Value, mean: Value, fixed: Value) -> None:
             formats, (own_type, own) = Formats(context, b), self._update.own_coefficients(context, b, fixed)
-            # State never overflows from a finite gradient.
+            # Limit a finite mean, because a finite gradient must never make the state overflow.
             is_finite = b.fcmp_ordered("<", mean, F64(float("inf")))
             mean = b.select(is_finite, formats.limit(mean, F64(LARGEST[str(real)] / 2)), mean)
             given: list[Any] = [formats.convert(mean, context.get_value_type(real))]
@@ -94,7 +99,7 @@ class Means:
 
 @emits(ADDRESSES, ADDRESSES, ADDRESSES, types.int64)
 def advance(context: Context, b: Builder, addresses: Value, steps: Value, count: Value) -> Value:
-    """Each address, moved by `count` of its own step."""
+    """Return the addresses, each advanced by `count` times its own step."""
     moved = [
         b.add(b.extract_value(addresses, k), b.mul(count, b.extract_value(steps, k)))
         for k in range(MEAN_OPERANDS)

@@ -10,7 +10,7 @@ from ..formats.blockwise import BLOCK, BLOCK_BITS, format_of
 from ..formats.dtypes import ITEMSIZE
 from ..formats.floats import STORAGE
 
-InBlocks = tuple[Value, Value]  # an element's block of 8-bit state, and its place there
+InBlocks = tuple[Value, Value]  # an element's block of 8-bit state, and its index in that block
 
 
 def in_blocks(b: Builder, position: Value) -> InBlocks:
@@ -33,7 +33,7 @@ class Operands:
         self._addresses, self._index, self._blocks = addresses, index, blocks
 
     def load(self, operand: int) -> list[Value]:
-        """As stored, but for 8-bit state, which comes as float32."""
+        """Return the operand's lanes as they are stored, except that 8-bit state is decoded to float32."""
         b, words = self._b, []
         for place, alignment in self._places(operand):
             loaded = self._mark(b.load(place, align=alignment), operand)
@@ -66,12 +66,18 @@ class Operands:
             self._mark(b.store(packed, place, align=alignment), operand)
 
     def _word(self, operand: int) -> Any:
-        """16-bit lanes move in pairs: NVVM splits a load that is cast to a vector of them."""
+        """Return the type in which the operand is loaded and stored.
+
+        16-bit lanes move in pairs, because NVVM splits a load that is cast to a vector of 16-bit values.
+        """
         stored = STORAGE[self._dtypes[operand]]
         return I32 if stored == I16 and self._lanes > 1 else stored
 
     def _places(self, operand: int) -> list[tuple[Value, int]]:
-        """A pointer and its alignment for each access: up to 16 aligned bytes on CUDA, a word on the CPU."""
+        """Return a pointer and its alignment for each access.
+
+        An access covers up to 16 aligned bytes on CUDA, and one `_word` on the CPU.
+        """
         b, dtype, word = self._b, self._dtypes[operand], self._word(operand)
         word_bytes, total = 4 if word == I32 else ITEMSIZE[dtype], ITEMSIZE[dtype] * self._lanes
         address = b.extract_value(self._addresses, operand)
@@ -86,7 +92,10 @@ class Operands:
         return [(b.gep(first, [I64(part)], inbounds=True), alignment) for part in range(total // size)]
 
     def _mark(self, access: Value, operand: int) -> Value:
-        """Plans refuse overlapping buffers. Told so, LLVM vectorises without checks of its own."""
+        """Tell LLVM that this access aliases no other operand, so that it vectorises without runtime checks.
+
+        This is safe because the dispatcher refuses overlapping buffers.
+        """
         if not on_gpu(self._b):
             module = self._b.module
             domain = module.add_metadata(["operands"])

@@ -18,7 +18,10 @@ from .variant import Variant
 
 
 class StateStores:
-    """A loop tracks a `peak`, the greatest magnitude that it has stored, to know whether any overflowed."""
+    """Emits the rounding and saturation of one variant's state.
+
+    A loop tracks a `peak`, the greatest magnitude that it has stored, to know whether any value overflowed.
+    """
 
     def __init__(self, variant: Variant) -> None:
         self._variant, self._real = variant, compute_type(variant.param)
@@ -27,6 +30,7 @@ class StateStores:
     def rounded(
         self, formats: Formats, state: dict[str, Value], grad: Value, noise: Noise
     ) -> tuple[list[Value], Value]:
+        """Return the value to store in each slot, and their peak. 8-bit state is only dithered."""
         variant, b, real = self._variant, formats.b, grad.type
         if variant.algorithm.is_exact:
             return [formats.narrow(state[name], variant.state) for name in variant.slots], self.no_peak
@@ -40,7 +44,8 @@ class StateStores:
             return [(state | dithered)[name] for name in variant.slots], self.no_peak
         sizes = {name: formats.size(state[name], name in variant.squared) for name in narrow}
         is_small = {name: formats.is_subnormal(sizes[name], variant.state) for name in narrow}
-        # A square is flushed only with what it divides: the other slots, or else the gradient.
+        # A second moment is a divisor, so it is flushed only if its numerator is 0 too. The numerator is
+        # the other slots, or the gradient if there are none.
         others = [is_small[name] for name in narrow if name not in variant.squared]
         is_idle = functools.reduce(b.and_, others) if others else b.fcmp_ordered("==", grad, real(0))
         slots = []
@@ -53,7 +58,7 @@ class StateStores:
             slots.append(
                 formats.narrow(value, variant.state, None if variant.rounding == "nearest" else next(noise))
             )
-        # With one range for all, a square overflows before the moments of the same gradient do.
+        # Except in float16, watching the squares is enough: they overflow before the other moments do.
         watched = narrow if variant.state == "float16" else variant.squared or narrow
         peak = functools.reduce(partial(higher, b), [sizes[name] for name in watched], self.no_peak)
         return slots, peak
@@ -66,7 +71,7 @@ class StateStores:
     ) -> None:
         """Replace any infinity that a finite gradient left in the state by the largest number.
 
-        The loops only note the greatest size, which is far cheaper than limiting each value.
+        The loops only track the peak, which is far cheaper than limiting each value.
         """
         variant, formats = self._variant, Formats(context, b)
         if not variant.narrow_slots or variant.algorithm.is_exact:
@@ -83,6 +88,7 @@ class StateStores:
                 operands.store(FIRST_SLOT + variant.slots.index(name), [formats.narrow(value, variant.state)])
 
     def saturated(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
+        """Return the narrow slots, limited to the finite range of their dtype if `grad` is finite."""
         variant, b = self._variant, formats.b
         largest = min(LARGEST[variant.state], LARGEST[self._real])
         slots = {name: state[name] for name in variant.narrow_slots}
@@ -90,7 +96,7 @@ class StateStores:
         cut = [b.fcmp_ordered(">", slots[name], slots[name].type(largest)) for name in variant.squared]
         is_cut, saturated = functools.reduce(b.or_, cut, ir.IntType(1)(0)), {}
         for name, value in slots.items():
-            # Beside a square that has been cut short, a moment that has not would give a huge step.
+            # If v saturates but m does not, m / sqrt(v) explodes, so limit m to about sqrt(largest).
             lower = largest if name in variant.squared else 2.0 ** (math.frexp(largest)[1] // 2)
             limit = b.select(is_cut, value.type(lower), value.type(largest))
             saturated[name] = b.select(is_finite, formats.limit(value, limit), value)

@@ -1,4 +1,4 @@
-"""Finding an element of a tensor that is not flat, from the cells of its geometry."""
+"""Locate an element of a tensor that is not flat, from the words of its geometry."""
 
 from typing import Any
 
@@ -8,14 +8,14 @@ from ..compiler.intrinsics import int64s, jitable, quotient
 
 @jitable
 def flags_word(geometry: Any, operand: int) -> int:
-    """Where an operand's flags are. Its strides follow them."""
+    """Return the index of an operand's flags in `geometry`. Its strides follow them."""
     ndim: int = geometry[NDIM]
     return SHAPE + ndim + operand * (ndim + 1)
 
 
 @jitable
 def byte_offset(geometry: Any, operand: int, position: int, row_indices: int) -> int:
-    """From an operand's address to the element that is visited at `position`."""
+    """Return the offset in bytes from an operand's address to the element that is visited at `position`."""
     flags = flags_word(geometry, operand)
     offset, axis = 0, geometry[NDIM] - 1
     while axis > 0:

@@ -11,7 +11,7 @@ from ..sums import Transformed
 
 
 class Variant(NamedTuple):
-    """All that an update kernel is specialised on."""
+    """Everything that an update kernel is specialised on."""
 
     algorithm: Algorithm
     param: str
@@ -33,7 +33,7 @@ class Variant(NamedTuple):
 
     @property
     def narrow_slots(self) -> tuple[str, ...]:
-        """Those in the dtype `state`, whatever that is."""
+        """Return the slots that are not `wide`. They are stored in the `state` dtype, even a 64-bit one."""
         return tuple(name for name in self.slots if not self.algorithm.slots[name].wide)
 
     @property
@@ -52,7 +52,7 @@ class Variant(NamedTuple):
         return [operand for operand, dtype in enumerate(self.dtypes) if format_of(dtype)]
 
     def written(self, kind: int) -> tuple[bool, ...]:
-        """For each operand, whether the UPDATE or the SURVEY writes it."""
+        """Return, for each operand, whether the pass `kind` (UPDATE or REDUCE) writes it."""
         slots = [not isinstance(self.algorithm.slots[name], FactoredMoment) for name in self.slots]
         by_update = [not self.algorithm.keeps_param, self.zero_grads, *slots]
         if self.flags.ema:
@@ -66,19 +66,19 @@ class Variant(NamedTuple):
 
     @property
     def squared(self) -> tuple[str, ...]:
-        """The slots that hold squares of the gradient."""
+        """Return the narrow slots that hold squares of the gradient."""
         return tuple(name for name in self.narrow_slots if self.algorithm.slots[name].squared)
 
     @property
     def overflows(self) -> int:
-        """When a finite gradient can become infinite on its way to the compute type."""
+        """Return when a finite gradient can overflow the compute type: NEVER, IF_MAGNIFIED or ALWAYS."""
         if self.param == "float64" or self.flags.clips:
             return NEVER
         return ALWAYS if self.grad == "float64" else IF_MAGNIFIED
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        """Of each operand."""
+        """Return the dtype of each operand."""
         real = compute_type(self.param)
         optional = [(real, self.flags.ema), (RESIDUAL, self.compensated), (real, self.has_derived)]
         others = [dtype for dtype, is_present in optional if is_present]
@@ -86,7 +86,7 @@ class Variant(NamedTuple):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Equal for variants that compile to the same code, in any process."""
+        """Return a key that is equal for variants that compile to the same code, in any process."""
         algorithm, sample = self.algorithm, self.algorithm.sample_coefficients
         present = tuple(
             (name in self.slots, slot.squared, slot.wide, bool(slot.when), type(slot).__name__)

@@ -27,9 +27,9 @@ class BlockFormat:
     name: str  # the dtype of a slot in this format, in layouts and files
     state_dtype: str  # what the user asks for, which is also the name of the signed format
     is_signed: bool
-    bits: int  # of a code
+    bits: int  # the width of a code
     mantissa_bits: int
-    least_offset: int  # keeps the values, and an idle second moment as it decays, clear of slow subnormals
+    least_offset: int  # It keeps values, and an idle second moment as it decays, clear of slow subnormals.
 
     # Sizes
 
@@ -38,7 +38,7 @@ class BlockFormat:
         return self.packed_size(BLOCK)
 
     def packed_size(self, elements: int) -> int:
-        """Return the bytes that this many elements take. For whole blocks, that is where the next starts."""
+        """Return the bytes that this many elements take. After whole blocks, the next starts there."""
         return -(-elements * self.bits // 8) + HEADER * -(-elements // BLOCK)
 
     @property
@@ -47,7 +47,7 @@ class BlockFormat:
 
     @property
     def not_finite(self) -> int:
-        """The least magnitude of a truncated float that is infinite or NaN."""
+        """Return the least magnitude of a truncated float that is infinite or NaN."""
         return 0xFF << self.mantissa_bits
 
     @property
@@ -88,8 +88,8 @@ class BlockFormat:
         codes = np.maximum(sizes - offsets, 0).astype(np.uint8) | (rows < 0).astype(np.uint8) << self.bits - 1
         return np.hstack((offsets.view(np.uint8), codes)).reshape(-1)[: self.packed_size(len(flat))]
 
-    # As LLVM IR. A value is stored in three steps: `dither`, `truncate`, and once the block's greatest
-    # magnitude has given its offset, `code_of`.
+    # The methods below emit LLVM IR. A value is stored in three steps: `dither`, `truncate`, and once the
+    # block's greatest magnitude has given its offset, `code_of`.
 
     def header_at(self, b: Builder, address: Value, block: Value) -> Value:
         return pointer(b, b.add(address, b.mul(block, I64(self.block_bytes))), I32)
@@ -135,7 +135,11 @@ class BlockFormat:
         return b.select(b.icmp_unsigned("==", top, I32(0)), top, offset)
 
     def code_of(self, b: Builder, truncated: Value, offset: Value) -> Value:
-        """Below the block's range, a signed value becomes 0 and a magnitude the least: a shorter step."""
+        """Return the code of a truncated value in a block that has this offset.
+
+        Below the block's range, a signed value becomes 0 and an unsigned one (a divisor) rounds up to the
+        least in range. Both errors make the step smaller.
+        """
         size, word = self.magnitude(b, truncated), truncated.type
         code = b.select(b.icmp_unsigned(">", size, offset), b.sub(size, offset), word(0))
         if self.is_signed:

@@ -25,12 +25,15 @@ ITEMSIZE = {
 
 
 def compute_type(param_dtype: str) -> str:
-    """The type that a parameter's arithmetic is done in."""
+    """Return the dtype that a parameter's arithmetic is done in."""
     return "float64" if param_dtype in ("float64", "complex128") else "float32"
 
 
 def state_type(param_dtype: str, wanted: str | None = None) -> str:
-    """By default the compute type. A complex parameter's is complex, and so never has 16-bit parts."""
+    """Return the dtype of a parameter's state, which is the compute type unless another is `wanted`.
+
+    The state of a complex parameter is complex, and so never has 16-bit parts.
+    """
     dtype = param_dtype if wanted == "param" else wanted or compute_type(param_dtype)
     if param_dtype in PARTS:
         return "complex128" if compute_type(dtype) == "float64" else "complex64"
@@ -38,7 +41,7 @@ def state_type(param_dtype: str, wanted: str | None = None) -> str:
 
 
 def float_name(option: str, dtype: Any) -> str:
-    """The name of a float dtype that is given as a string, a NumPy type or a torch dtype."""
+    """Return the name of a float dtype that is given as a string, a NumPy type or a torch dtype."""
     name = str(dtype).lower().removeprefix("torch.")
     if name not in FLOATS and dtype is not None:
         try:
@@ -52,6 +55,6 @@ def float_name(option: str, dtype: Any) -> str:
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
-        # Registers the name. It takes most of a second, so only users of bfloat16 pay for it.
+        # The import registers the name with NumPy. It takes most of a second, so it is done on demand.
         importlib.import_module("ml_dtypes")
     return np.dtype(name)

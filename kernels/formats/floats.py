@@ -34,25 +34,31 @@ LARGEST = {
 }
 
 _SIGN, _MAGNITUDE, _EXPONENT = 0x80000000, 0x7FFFFFFF, 0x7F800000
-# Bit patterns of float32 that mark out float16's range.
+# These float32 bit patterns mark the ends of float16's normal range.
 _HALF_MIN_NORMAL, _HALF_OVERFLOW = 113 << 23, 0x477FF000
 _LARGEST_FLOAT32 = 0x7F7FFFFF
 _HALF_REBIAS = 112 << 23
 
 
 def shaped_like(value: Value, element: Any) -> Any:
-    """`element`, or a vector of it when `value` is a vector."""
+    """Return the type `element`, or a vector of it when `value` is a vector."""
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
 def top_binade(dtype: str, width: int) -> int:
-    """The size, of a float of `width` bits, from which a value may round to infinity in `dtype`."""
+    """Return the bits of the largest power of two that both `dtype` and a float of `width` bits can hold.
+
+    The result is a `Formats.size` of that width. Only values from there up may round to infinity in `dtype`.
+    """
     power = math.frexp(min(LARGEST[dtype], LARGEST[f"float{width}"]))[1] - 1
     return power + 1023 << 52 if width == 64 else power + 127 << 23
 
 
 def _converts_float16(context: Context) -> bool:
-    """Without the instructions, LLVM calls a helper that Numba does not link, and the process crashes."""
+    """Return whether the CPU has instructions that convert float16.
+
+    Without them, LLVM calls a helper that Numba does not link, and the process crashes.
+    """
     triple, _, features = context.codegen().magic_tuple()
     return bool(triple.startswith(("aarch64", "arm64")) or "+f16c" in features.split(","))
 
@@ -64,11 +70,12 @@ class Formats:
         self.b = builder
         self._gpu = on_gpu(builder)
         self._float16_in_hardware = self._gpu or _converts_float16(context)
-        # A CPU's NaN is the default one or an input's, so from bfloat16 inputs its low half is empty.
+        # A CPU yields the default NaN or an input's. If all inputs are bfloat16, the low 16 bits of a NaN
+        # are therefore 0, and rounding cannot carry out of them.
         self._nans_are_safe = only_bfloat16 and not self._gpu
 
     def widen(self, stored: Value, dtype: str) -> Value:
-        """The exact value of a scalar or vector: float32 for the 16-bit formats."""
+        """Return the exact value of a stored scalar or vector. The 16-bit formats become float32."""
         b, word, single = self.b, shaped_like(stored, I32), shaped_like(stored, F32)
         if dtype == "bfloat16":
             return b.bitcast(b.shl(b.zext(stored, word), word(16)), single)
@@ -81,7 +88,7 @@ class Formats:
         return self._widen_float16_with_integers(stored)
 
     def convert(self, value: Value, kind: Any) -> Value:
-        """Between float32 and float64."""
+        """Convert between float32 and float64."""
         if value.type == kind:
             return value
         return self.b.fpext(value, kind) if kind == F64 else self.b.fptrunc(value, kind)
@@ -91,7 +98,7 @@ class Formats:
     ) -> Value:
         """Round to nearest even or, to a 16-bit format, stochastically by 16 bits of `noise`.
 
-        With `may_be_past_range`, chance never takes a value to infinity.
+        With `may_be_past_range`, the noise never rounds a finite value up to infinity.
         """
         if STORAGE[dtype] != I16:
             return self.convert(value, STORAGE[dtype])
@@ -106,14 +113,17 @@ class Formats:
         return self._cut_bfloat16(value, noise, stays_finite=may_be_past_range)
 
     def size(self, value: Value, is_square: bool = False) -> Value:
-        """An integer that grows with the magnitude."""
+        """Return the bits of the magnitude as an integer, which sorts as the magnitude does."""
         return self.b.bitcast(
             value if is_square else self._magnitude(value), I64 if value.type == F64 else I32
         )
 
     def is_subnormal(self, size: Value, dtype: str) -> Value:
-        """Or 0, once stored. Decaying state would stick at a subnormal, which slows many CPUs."""
-        if dtype == "float16":  # Its subnormals are normal in float32, and a third of its range.
+        """Return whether a value of this `size` is subnormal or 0 once it is stored in `dtype`.
+
+        Callers flush such values, because decaying state would stick at a subnormal, which slows many CPUs.
+        """
+        if dtype == "float16":  # Keep its subnormals: they are normal in float32, and much of its range.
             return ir.IntType(1)(0)
         real = F32 if size.type == I32 else F64
         return self.b.fcmp_ordered(
@@ -126,13 +136,13 @@ class Formats:
         return self.clamp(value, self.b.fsub(largest.type(0), largest), largest)
 
     def clamp(self, value: Value, least: Value, largest: Value) -> Value:
-        """NaN stays."""
+        """Clamp `value` between `least` and `largest`. A NaN passes through."""
         b = self.b
         value = b.select(b.fcmp_ordered(">", value, largest), largest, value)
         return b.select(b.fcmp_ordered("<", value, least), least, value)
 
     def join(self, stored: Value, residual: Value, dtype: str) -> Value:
-        """A 16-bit weight plus what rounding took from it.
+        """Return the float32 sum of a 16-bit weight and its residual, the part that rounding took from it.
 
         A residual that does not belong to the weight, because the user has written the weight since,
         is dropped wherever it could change what the weight rounds to.
@@ -147,7 +157,7 @@ class Formats:
         return b.select(belongs, joined, weight)
 
     def split(self, value: Value, dtype: str) -> tuple[Value, Value]:
-        """The inverse of `join`.
+        """Split a float32 into a 16-bit weight and its residual. This is the inverse of `join`.
 
         For bfloat16 the residual is the signed low half of the float32, so nothing is lost. For float16
         it counts 65536ths of the weight's last place.
@@ -172,15 +182,17 @@ class Formats:
     def _cut_bfloat16(self, value: Value, increment: Value, stays_finite: bool = False) -> Value:
         b = self.b
         bits = b.add(b.bitcast(value, I32), increment)
-        if stays_finite:  # With the low bit of its exponent set, a value is far from the top or not finite.
+        if stays_finite:
+            # The cap is the largest finite float32 only if the exponent is even. A value with an odd
+            # exponent needs no cap: it is either far from overflowing or already not finite.
             highest = b.or_(b.bitcast(value, I32), I32(_LARGEST_FLOAT32))
             bits = b.select(b.icmp_unsigned("<", bits, highest), bits, highest)
-        if not self._nans_are_safe:  # The increment would carry some into infinity or zero.
+        if not self._nans_are_safe:  # The increment would turn some NaNs into infinity or zero.
             bits = b.select(self._is_nan(value), I32(0x7FC00000), bits)
         return b.trunc(b.lshr(bits, I32(16)), I16)
 
     def _round_to_odd(self, double: Value) -> Value:
-        """To float32 in a way that lets a second rounding give what a single one would."""
+        """Round to float32 such that rounding again, to 16 bits, gives what a single rounding would."""
         b = self.b
         single = b.fptrunc(double, F32)
         back = b.fpext(single, F64)
@@ -189,7 +201,10 @@ class Formats:
         return b.bitcast(b.or_(truncated, b.zext(b.fcmp_ordered("!=", back, double), I32)), F32)
 
     def _float16_binade(self, value: Value) -> Value:
-        """The exponent bits of `value`, no lower than those from which float16's spacing is constant."""
+        """Return the exponent bits of `value`, or of float16's least normal number if those are greater.
+
+        Below that number, float16's spacing is constant.
+        """
         b = self.b
         exponent, lowest = b.and_(b.bitcast(value, I32), I32(_EXPONENT)), I32(_HALF_MIN_NORMAL)
         return b.select(b.icmp_unsigned("<", exponent, lowest), lowest, exponent)
@@ -201,9 +216,12 @@ class Formats:
         return self.b.bitcast(self.b.sub(I32((254 - shift << 23) - 2**32), binade), F32)
 
     def _onto_float16_grid(self, value: Value, noise: Value) -> Value:
-        """One of the two float16 neighbours, chosen so that the mean is `value`; or itself, past the last."""
+        """Return one of the two float16 neighbours of `value`, chosen at random so that the mean is `value`.
+
+        A value beyond the largest float16 is returned unchanged.
+        """
         b, binade = self.b, self._float16_binade(value)
-        # In last places, with 13 bits of fraction: all that float32 has beyond float16.
+        # Count units in float16's last place, with 13 bits of fraction: all that float32 has beyond float16.
         places = b.fptosi(b.fmul(self._magnitude(value), self._reciprocal(binade, -23)), I32)
         whole = b.lshr(b.add(places, b.lshr(noise, I32(3))), I32(13))
         rounded = b.bitcast(b.fmul(b.sitofp(whole, F32), self._power_of_two(binade, -10)), I32)
@@ -238,7 +256,7 @@ class Formats:
         return b.bitcast(b.or_(bits, b.shl(b.xor(half, size), word(16))), single)
 
 
-# What `as_stored` takes: a place in _LOSSY, or -1 for a weight that is stored whole, and 16 bits of noise.
+# `as_stored` takes this pair: an index into _LOSSY (-1 if storing loses nothing), and 16 bits of noise.
 ROUNDING = types.UniTuple(types.int32, 2)
 _LOSSY = [(dtype, rounding) for dtype in ("float16", "bfloat16") for rounding in ("nearest", "stochastic")]
 

@@ -1,4 +1,4 @@
-"""Where an array's elements are."""
+"""Descriptions of how an array's elements are laid out in memory."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ DEFAULT_STREAM = 1  # CUDA's legacy stream
 
 
 class Layout(NamedTuple):
-    """All that there is to know of an array's memory, apart from the address."""
+    """A full description of an array's memory, apart from its address."""
 
     dtype: str
     itemsize: int
@@ -63,7 +63,7 @@ class Layout(NamedTuple):
 class Buffer(NamedTuple):
     address: int
     layout: Layout
-    owner: Any  # keeps the memory where it is
+    owner: Any  # the object that keeps the memory alive and in place
     stream: int | None = None  # the CUDA stream that the producer works on
     unordered: bool = False  # DLPack hides the producer's stream, so its later work may not wait for ours.
 
@@ -75,7 +75,7 @@ def device_name(device: int) -> str:
 def dense_strides(
     shape: tuple[int, ...], itemsize: int, order: tuple[int, ...] | None = None
 ) -> tuple[int, ...]:
-    """Strides without gaps, with the axes in `order` from outermost to innermost (C order by default)."""
+    """Return strides without gaps. `order` lists the axes from outermost to innermost (default: C order)."""
     strides, step = [0] * len(shape), itemsize
     for axis in reversed(order or range(len(shape))):
         strides[axis], step = step, step * shape[axis]
@@ -101,13 +101,13 @@ def make_layout(
 
 @functools.lru_cache(maxsize=4096)
 def memory_order(layout: Layout) -> tuple[int, ...]:
-    """The axes from outermost to innermost."""
+    """Return the axes from outermost to innermost."""
     return tuple(sorted(range(len(layout.shape)), key=lambda axis: -abs(layout.strides[axis])))
 
 
 @functools.lru_cache(maxsize=4096)
 def extent(layout: Layout) -> tuple[int, int]:
-    """The first byte and the one after the last, from the buffer's address."""
+    """Return the offsets, from the buffer's address, of its first byte and of the byte after its last."""
     if 0 in layout.shape:
         return 0, 0
     reaches = [(size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True)]

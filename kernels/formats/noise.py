@@ -1,9 +1,9 @@
-"""Random bits for stochastic rounding, from the seed, the path, the step and the element's place.
+"""Random bits for stochastic rounding, from the seed, the path, the step and the element's position.
 
-There is no generator to save or to share between threads. An element's number has the keys of its tensor
-and of the step in its high half, and its place in the low. A strong hash of each block of elements gives
-every store an odd multiplier. Two neighbours share the word `multiplier * u`, where `u` is a cheap scramble
-of that hash and their place in the block.
+There is no generator to save or to share between threads. Each element has a 64-bit number, with the keys of
+its tensor and of the step in the high half, and its position in the low half. A strong hash of each block of
+elements gives every store an odd multiplier. Two neighbours each take 16 bits of the product
+`multiplier * u`, where `u` is a cheap scramble of that hash and their position in the block.
 """
 
 import zlib
@@ -17,12 +17,12 @@ _GOLDEN_RATIO = 0x9E3779B1
 
 
 def noise_key(name: object) -> int:
-    """Stands for a seed or a path, and is the same in every process."""
+    """Return a 31-bit key for a seed or a path. It is the same in every process."""
     return zlib.crc32(str(name).encode(errors="backslashreplace")) >> 1
 
 
 def tensor_key(name: object, first_element: int = 0) -> int:
-    """The number of a tensor's first element."""
+    """Return the 64-bit number of a tensor's first element, before the step's key is added."""
     return (noise_key(name) << 32) + first_element
 
 
@@ -42,18 +42,18 @@ def place_in_block(b: Builder, number: Value) -> Value:
 
 
 def spread(b: Builder, place: Value) -> Value:
-    """The first half of the scramble. For consecutive pairs it is a running sum."""
+    """Return the first half of the scramble. It grows by a constant from each pair to the next."""
     return b.mul(b.lshr(place, I32(1)), I32(_GOLDEN_RATIO))
 
 
 class Noise:
-    """One element's draws: another for each of its stores."""
+    """The random draws of one element. Each value that the element stores takes the next draw."""
 
     def __init__(self, b: Builder, block: Value, seed: Value, place: Value) -> None:
         self._b, self._block, self._seed, self._place, self._stores = b, block, seed, place, 0
 
     def __next__(self) -> Value:
-        """16 bits."""
+        """Return 16 random bits."""
         b = self._b
         word = b.mul(b.or_(self._hash(), I32(1)), b.xor(self._seed, b.lshr(self._seed, I32(15))))
         return b.and_(b.lshr(word, b.shl(b.and_(self._place, I32(1)), I32(4))), I32(0xFFFF))
@@ -68,7 +68,7 @@ def ramp_at(b: Builder, place: Value) -> Value:
 
 
 class Ramp(Noise):
-    """Draws that cost one addition. They are fair and new in each step, but related to the neighbours'."""
+    """Draws that cost one addition. They are unbiased and new in each step, but neighbours correlate."""
 
     def __init__(self, b: Builder, block: Value, ramp: Value) -> None:
         self._b, self._block, self._ramp, self._stores = b, block, ramp, 0
@@ -85,7 +85,7 @@ def single(b: Builder, block: Value, place: Value) -> list[Noise]:
 
 
 def pair(b: Builder, block: Value, seed: Value) -> list[Noise]:
-    """The 16-bit draws of `single` for an even place and the next. `seed` is `block` plus their spread."""
+    """Return what `single` would for an even place and the next. `seed` is `block` plus their `spread`."""
     return [Noise(b, block, seed, I32(is_odd)) for is_odd in (0, 1)]
 
 
