@@ -9,7 +9,7 @@ from ..kernels.interface import PathCounts
 class Changes:
     def __init__(self) -> None:
         self.paths: set[str] = set()  # paths whose state the planner must look at again
-        self.uncommitted: set[str] = set()  # paths whose state came from another optimizer
+        self.imported: set[str] = set()  # paths whose state came from another optimizer
 
 
 class _Watched(dict[str, Any]):
@@ -82,7 +82,7 @@ class _Entries(_Watched):
             raise TypeError(f"state[{path!r}] must be a dict of arrays, under a path that is a string")
         if not isinstance(slots, _Slots) or slots.changes is not self.changes:
             if isinstance(slots, _Slots):
-                self.changes.uncommitted.add(path)
+                self.changes.imported.add(path)
             slots = _Slots(slots)
             slots.changes, slots.paths = self.changes, set()
         slots.paths.add(path)
@@ -104,7 +104,7 @@ class State:
         if uncounted:
             self.counts.catch_up()
             if not self.counts.steps:  # State seeded before any step rightly starts at 1.
-                uncounted = [path for path in uncounted if path in self.changes.uncommitted]
+                uncounted = [path for path in uncounted if path in self.changes.imported]
         if not uncounted:
             return None
         return (

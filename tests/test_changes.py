@@ -128,7 +128,7 @@ def test_only_the_tensor_that_changes_is_examined(device):
     grads = {path: device.full((2, 3), 1) for path in params}
     with lessons() as learnt:
         opt.step(params, grads)
-    assert learnt == {"plans": 1, "states": 20, "entries": 1}
+    assert learnt == {"dispatchers": 1, "states": 20, "entries": 1}
     with lessons() as learnt:
         for _ in range(3):
             opt.step(params, grads)

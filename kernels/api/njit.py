@@ -16,7 +16,7 @@ from ..codegen.variant import Variant
 from ..common.checks import Check, Flag, Interval, Numbers
 from ..definition import Algorithm, Options
 from .njit_step import compiled_step
-from .prange import aloud
+from .prange import warning_on_errors
 
 
 def register(
@@ -47,7 +47,9 @@ def register(
                 raise TypingError(f"{algorithm.name}() needs {name}")
         step = _checked_step(algorithm, kinds, needs_step)
         passed = ", ".join(inspect.signature(step).parameters)
-        return define(f"step_aloud({passed})", step_aloud=aloud(step, algorithm.name))
+        return define(
+            f"step_with_warnings({passed})", step_with_warnings=warning_on_errors(step, algorithm.name)
+        )
 
     typer = define("return implement(locals())", implement=implement)
     overload(kernel, jit_options={"forceinline": True, "_nrt": False, "error_model": "numpy"})(typer)

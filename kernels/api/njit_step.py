@@ -54,24 +54,24 @@ def _inspector(kinds: Sequence[Any], zeroes: bool) -> Compiled:
 
     @emits(types.int64, types.Tuple(kinds))
     def inspect_arrays(context: Context, b: Builder, arrays: Value) -> Value:
-        views, decision = _views(context, b, kinds, arrays), I64(_FINE)
+        views, problem = _views(context, b, kinds, arrays), I64(_FINE)
         starts, ends, repeats = zip(
             *(_span(b, *pair) for pair in zip(kinds, views, strict=True)), strict=True
         )
         for operand, repeated in enumerate(repeats):
             if operand != GRAD or zeroes:
-                decision = b.select(repeated, I64(_BROADCAST), decision)
+                problem = b.select(repeated, I64(_BROADCAST), problem)
         for one in range(len(views)):
             for other in range(one):
-                register = b.and_(
+                overlaps = b.and_(
                     b.icmp_signed("<", starts[one], ends[other]), b.icmp_signed("<", starts[other], ends[one])
                 )
-                decision = b.select(register, I64(_SHARED), decision)
+                problem = b.select(overlaps, I64(_SHARED), problem)
         for view in views[1:]:
             for axis in range(kinds[0].ndim):
                 sizes = (b.extract_value(view.shape, axis), b.extract_value(views[0].shape, axis))
-                decision = b.select(b.icmp_signed("!=", *sizes), I64(_SHAPES_DIFFER), decision)
-        return decision
+                problem = b.select(b.icmp_signed("!=", *sizes), I64(_SHAPES_DIFFER), problem)
+        return problem
 
     return inspect_arrays
 
@@ -127,12 +127,12 @@ def compiled_step(
             builder.store(builder.extract_value(row, index), word(builder, address, index, F64))
 
     def run(buffers: Any, row: Any, step: float, zero_grads: bool, carried: Any) -> None:
-        decision = inspect_arrays(buffers)
-        if decision == _SHAPES_DIFFER:
+        problem = inspect_arrays(buffers)
+        if problem == _SHAPES_DIFFER:
             raise ValueError("param, grad and state must have the same shape")
-        if decision == _SHARED:
+        if problem == _SHARED:
             raise ValueError("param, grad and state must not share memory")
-        if decision == _BROADCAST:
+        if problem == _BROADCAST:
             raise ValueError("an array that the step writes has elements that share memory; pass a copy")
         options, constant_row = new_options(), new_constants()
         store_options(options, row)

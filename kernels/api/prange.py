@@ -47,7 +47,7 @@ def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> No
         python.gil_release(gil)
 
 
-def aloud(function: Callable[..., None], name: str) -> Compiled:
+def warning_on_errors(function: Callable[..., None], name: str) -> Compiled:
     """Wrap `function` for compiled code to call, so that an error on a `prange` thread gives a warning."""
     message = f"{name}() left its arrays as they were, inside prange, where Numba drops errors: %S"
     dispatcher = njit(function, error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)

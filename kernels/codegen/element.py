@@ -30,7 +30,7 @@ from ..compiler.intrinsics import (
     emit_call,
     emits,
     higher,
-    raise_to,
+    keep_maximum,
     resolve_call,
     word,
 )
@@ -122,7 +122,9 @@ class Update:
         def update(context: Context, b: Builder, where: Value, count: Value, fixed: Value) -> None:
             peak = cgutils.alloca_once_value(b, self.stores.no_peak)
             with cgutils.for_range(b, count) as loop:
-                raise_to(b, peak, self.emit(context, b, where, loop.index, fixed, *single(b, I32(0), I32(0))))
+                keep_maximum(
+                    b, peak, self.emit(context, b, where, loop.index, fixed, *single(b, I32(0), I32(0)))
+                )
             self.stores.saturate(context, b, where, I64(0), count, b.load(peak))
 
         return update

@@ -94,10 +94,10 @@ class StateStores:
         slots = {name: state[name] for name in variant.narrow_slots}
         is_finite = b.fcmp_ordered("==", b.fsub(grad, grad), grad.type(0))
         cut = [b.fcmp_ordered(">", slots[name], slots[name].type(largest)) for name in variant.squared]
-        is_cut, saturated = functools.reduce(b.or_, cut, ir.IntType(1)(0)), {}
+        is_saturated, saturated = functools.reduce(b.or_, cut, ir.IntType(1)(0)), {}
         for name, value in slots.items():
             # If v saturates but m does not, m / sqrt(v) explodes, so limit m to about sqrt(largest).
             lower = largest if name in variant.squared else 2.0 ** (math.frexp(largest)[1] // 2)
-            limit = b.select(is_cut, value.type(lower), value.type(largest))
+            limit = b.select(is_saturated, value.type(lower), value.type(largest))
             saturated[name] = b.select(is_finite, formats.limit(value, limit), value)
         return saturated

@@ -134,7 +134,7 @@ def higher(b: Builder, one: Value, other: Value) -> Value:
     return b.select(b.icmp_signed(">", one, other), one, other)
 
 
-def raise_to(b: Builder, variable: Value, value: Value) -> None:
+def keep_maximum(b: Builder, variable: Value, value: Value) -> None:
     """Emit `variable = max(variable, value)` for signed integers."""
     b.store(higher(b, b.load(variable), value), variable)
 

@@ -91,8 +91,8 @@ class Snapshot:
             self._facts.append(list(self._copies).index(function))
             return self._copies[function]
         code, scope = function.__code__, {"__name__": __name__}
-        words = [types.CellType() for _ in code.co_freevars]
-        copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, tuple(words))
+        cells = [types.CellType() for _ in code.co_freevars]
+        copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, tuple(cells))
         self._copies[function] = copy
         self._capture((code, function.__defaults__))
         attributes = _names(code, "LOAD_ATTR", "LOAD_METHOD")
@@ -100,7 +100,7 @@ class Snapshot:
             if name in function.__globals__:
                 self._facts.append(name)
                 scope[name] = self._reach(function.__globals__[name], attributes)
-        for new, old in zip(words, function.__closure__ or (), strict=True):
+        for new, old in zip(cells, function.__closure__ or (), strict=True):
             new.cell_contents = self._reach(old.cell_contents, attributes)
         return copy
 

@@ -81,7 +81,7 @@ class Dispatcher(DispatcherCalls):
         can_guard: steps may measure the gradient norm first, and be skipped or clipped as a result.
         borrows_state: someone else keeps the state alive, as a torch class does.
         """
-        SLOW_PATH_CALLS["plans"] += 1
+        SLOW_PATH_CALLS["dispatchers"] += 1
         self.tables = tables = Tables(algorithms, counts)
         self.can_guard, self.entries = can_guard, DispatchCache(tables, can_guard)
         self.tree, self.warnings = PathIndex(tables), UsageWarnings(tables)
@@ -225,7 +225,7 @@ class Dispatcher(DispatcherCalls):
             return AGAIN
         if key in self.entries.by_key:
             return self.entries.by_key[key]
-        if context.shares_state and tables.keeper(index).init_serial != context.serial:
+        if context.shares_state and tables.state_owner(index).init_serial != context.serial:
             self.init_state(keep_alive, index)  # A parameter that has become 16-bit needs a residual.
             return AGAIN
         SLOW_PATH_CALLS["entries"] += 1

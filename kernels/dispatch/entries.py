@@ -29,7 +29,7 @@ class DispatchCache:
         """Check a tensor's operands, compile each pass over them, and return the new entry's number."""
         tables, operands = self._tables, self.operands(keep_alive, index)
         spec, some_rows = (
-            tables.specs[tables.keeper(index).spec],
+            tables.specs[tables.state_owner(index).spec],
             bool(tables.tensors[index].row_indices),
         )
         part, zero_grads = tables.parts[spec.part], bool(tables.context.zero_grads)
@@ -86,8 +86,8 @@ class DispatchCache:
     def operands(self, keep_alive: KeepAlive, index: int) -> list[Named]:
         """Return a labelled buffer for each array of the tensor that the kernels use, in operand order."""
         tables = self._tables
-        context, tensor, keeper = tables.context, tables.tensors[index], tables.keeper(index)
-        spec, state = tables.specs[keeper.spec], [*keeper.state][: keeper.state_count]  # type: ignore[misc]
+        context, tensor, state_owner = tables.context, tables.tensors[index], tables.state_owner(index)
+        spec, state = tables.specs[state_owner.spec], [*state_owner.state][: state_owner.state_count]  # type: ignore[misc]
         algorithm, grad = (
             tables.parts[spec.part].algorithm,
             tensor.row_sums if tensor.row_indices else tensor.grad,

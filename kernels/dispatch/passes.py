@@ -64,8 +64,8 @@ def checked_variant(
             )
     if spec.untyped and spec.untyped not in dtypes:
         raise ValueError(f"dtype={spec.untyped} is for untyped memory, but {label} is already {param.dtype}")
-    is_by_chance = quantized or (spec.rounding == "compensated" and dtypes[-1] in HALVES)
-    if is_by_chance and not spec.has_step:
+    is_stochastic = quantized or (spec.rounding == "compensated" and dtypes[-1] in HALVES)
+    if is_stochastic and not spec.has_step:
         raise TypeError(f"{narrow[0][1]} is rounded stochastically, which needs step= (counted from 1)")
     if needs_residual(spec.rounding, param):
         if len(layouts) == FIRST_SLOT + len(spec.state):
@@ -130,8 +130,8 @@ def build_entry(
         backend = backend_for(param.device)
         if kind in (UPDATE, REDUCE) and variant:
             with variant.algorithm.explaining_errors():
-                if kind == REDUCE and (reductions := _axis_means(variant, layouts)):
-                    entry.launches[MEANS] = backend.compile_means(variant, reductions)
+                if kind == REDUCE and (axis_means := _axis_means(variant, layouts)):
+                    entry.launches[MEANS] = backend.compile_means(variant, axis_means)
                 lined = [_broadcast(own, param) for own in layouts] if variant.has_derived else layouts
                 geometry = line_up(tuple(lined), variant.written(kind), GRAD if some_rows else None)
                 launch = backend.compile_pass(kind, variant, geometry)

@@ -41,7 +41,7 @@ class Runner:
         for part in self._parts:
             if part.reductions:
                 part.reductions.prepare(part.backend_for)
-            if (devices := part.work.devices) != part.backends_are_for:
+            if (devices := part.work.devices) != part.backend_devices:
                 part.choose_backends()
             if devices > ONLY_CPU:
                 for backend in part.backends:

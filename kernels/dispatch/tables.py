@@ -47,7 +47,7 @@ class Part:
         )
         self.norms = np.zeros(0, numpy_record(Norm))
         self.backends: list[Backend] = []  # the back ends that have work in this step
-        self.backends_are_for = 0  # the `work.devices` that `backends` was chosen for
+        self.backend_devices = 0  # the `work.devices` that `backends` was chosen for
         self._opened: dict[int, Backend] = {}
         work.carried, work.first_carried = len(algorithm.carries) if algorithm else 0, first_carried
         work.per_shape, work.clip_norm, work.weight = bool(algorithm and algorithm.derives), math.inf, 1.0
@@ -67,7 +67,7 @@ class Part:
         return self._opened[device]
 
     def choose_backends(self) -> None:
-        self.backends_are_for = devices = self.work.devices
+        self.backend_devices = devices = self.work.devices
         self.backends = [own for device, own in sorted(self._opened.items()) if devices >> device + 1 & 1]
 
     def task_column(self, field: str) -> NDArray[np.int64]:
@@ -108,7 +108,7 @@ class Tables:
         found: list[int] = self._leaves[: self.context.leaf_count].tolist()
         return found
 
-    def keeper(self, index: int) -> Tensor:
+    def state_owner(self, index: int) -> Tensor:
         """Return the tensor whose state this one is stepped with: itself, unless it is tied to another."""
         return self.tensors[self.tensors[index].owner if self.context.shares_state else index]
 
@@ -132,7 +132,7 @@ class Tables:
         slot = (
             ""
             if operand < FIRST_SLOT
-            else (*self.specs[self.keeper(index).spec].state, "residual")[operand - FIRST_SLOT]
+            else (*self.specs[self.state_owner(index).spec].state, "residual")[operand - FIRST_SLOT]
         )
         if self.argument_names:
             name = slot or self.argument_names[operand]

@@ -107,8 +107,8 @@ class UsageWarnings(WarningCalls):
     def _note_gradient(self, index: int) -> None:
         path, tensor = self._paths[index], self._tensors[index]
         param, grad = object_at(tensor.param), object_at(tensor.grad)
-        if tensor.learner_type != id(type(param)):
-            tensor.learner_type, tensor.may_freeze = id(type(param)), tensor.may_freeze and is_torch(param)
+        if tensor.param_type != id(type(param)):
+            tensor.param_type, tensor.may_freeze = id(type(param)), tensor.may_freeze and is_torch(param)
         was_own = path in self.gradients and self.gradients[path]() is grad
         if is_torch(param) and type(grad).__weakrefoffset__ and (was_own or _is_own_gradient(param, grad)):
             self.gradients[path], tensor.own_gradient = weakref.ref(grad), id(grad)
@@ -134,7 +134,7 @@ class UsageWarnings(WarningCalls):
             tensor.own_gradient = 0
             self.found.setdefault("stale", []).append(path)
 
-    def is_frozen(self, index: int) -> None:
+    def param_is_frozen(self, index: int) -> None:
         """Record a warning if a parameter with `requires_grad=False` is still stepped with its `.grad`."""
         path, tensor = self._paths[index], self._tensors[index]
         param = object_at(tensor.param)

@@ -41,7 +41,7 @@ class WarningCalls(Protocol):
 
     def param_moved(self, index: int) -> None: ...
     def gradient_differs(self, index: int) -> None: ...
-    def is_frozen(self, index: int) -> None: ...
+    def param_is_frozen(self, index: int) -> None: ...
 
 
 @record
@@ -83,7 +83,7 @@ class Tensor(Record):
 
     first_item: Int32  # the child that came first in the last walk, or 0
     children: Object  # a dict from keys to tensors, or null
-    learner_type: Object  # the parameter's type when `may_freeze` and `own_gradient` were set
+    param_type: Object  # the parameter's type when `may_freeze` and `own_gradient` were set
     init_serial: int  # the serial number of the step that last initialised its state
     first_of_tie: Int32  # the first leaf of this step that has the same array
     agreed_owner: Int32  # the last owner whose options were compared with its own, plus 1

@@ -162,9 +162,9 @@ def _read_operand(
 
 
 @inlined
-def _plain_key(context: StepContext, keeper: Tensor, param: Reading) -> int:
+def _plain_key(context: StepContext, state_owner: Tensor, param: Reading) -> int:
     """Return the key of the dispatch entry whose operands are all in C order with the parameter's dtype."""
-    return mix(mix(-1, keeper.spec << 8 | keeper.state_count << 1 | context.zero_grads), param.kind)
+    return mix(mix(-1, state_owner.spec << 8 | state_owner.state_count << 1 | context.zero_grads), param.kind)
 
 
 @inlined
@@ -173,15 +173,15 @@ def _with_layout(key: int, param: Reading) -> int:
 
 
 @inlined
-def _fit(context: StepContext, index: int, tensor: Tensor, keeper: Tensor, task: Task, key: Key) -> int:
+def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, task: Task, key: Key) -> int:
     """Read a tensor's operands into its task, and return their dispatch entry or AGAIN.
 
-    `keeper` is the tensor whose state is used: the owner of a tied weight, or else `tensor` itself.
+    `state_owner` is the tensor whose state is used: the owner of a tied weight, or else `tensor` itself.
     """
     param, model = tensor.reading, model_of(tensor.param)
-    key.digest = _plain_key(context, keeper, param)
+    key.digest = _plain_key(context, state_owner, param)
     key.any_size, key.size = (
-        param.size != 0 and not param.strides and not context.parts[keeper.part].per_shape,
+        param.size != 0 and not param.strides and not context.parts[state_owner.part].per_shape,
         param.size,
     )
     key.lacks_address = not param.address
@@ -193,7 +193,7 @@ def _fit(context: StepContext, index: int, tensor: Tensor, keeper: Tensor, task:
         _read_operand(context, tensor, GRAD, tensor.grad, task, key)
     # Our own arrays never move or change shape, so they are read once. Replacing one resets `tensor.entry`.
     is_settled, outline = (
-        context.shares_state and not context.borrows_state and keeper is tensor and not model,
+        context.shares_state and not context.borrows_state and state_owner is tensor and not model,
         0,
     )
     if is_settled:
@@ -202,15 +202,15 @@ def _fit(context: StepContext, index: int, tensor: Tensor, keeper: Tensor, task:
             for slot in range(tensor.state_count):
                 _place(context, task, FIRST_SLOT + slot, tensor.settled_addresses[slot])
             return tensor.entry - 1
-    for slot in range(keeper.state_count):
-        address = address_if_like(keeper.state[slot], model)
+    for slot in range(state_owner.state_count):
+        address = address_if_like(state_owner.state[slot], model)
         if address:
             _place(context, task, FIRST_SLOT + slot, address)
         else:
-            _read_operand(context, tensor, FIRST_SLOT + slot, keeper.state[slot], task, key)
+            _read_operand(context, tensor, FIRST_SLOT + slot, state_owner.state[slot], task, key)
         if is_settled:
             tensor.settled_addresses[slot] = task.addresses[FIRST_SLOT + slot]
-            is_settled = how_to_read(type_of(keeper.state[slot])) == OWN_ARRAY
+            is_settled = how_to_read(type_of(state_owner.state[slot])) == OWN_ARRAY
     tensor.settled_for = outline if is_settled else 0
     digest = key.digest if key.any_size else _with_layout(key.digest, param)
     if not tensor.entry or context.entries[tensor.entry - 1].key != digest:
@@ -223,22 +223,22 @@ def _fit(context: StepContext, index: int, tensor: Tensor, keeper: Tensor, task:
 @routine
 def _ask_autograd(context: StepContext, index: int, tensor: Tensor) -> None:
     """Report a parameter that has been frozen, or a gradient that has ceased to be its `.grad`."""
-    if type_of(tensor.param) is not tensor.learner_type:  # The new type may lack these attributes.
+    if type_of(tensor.param) is not tensor.param_type:  # The new type may lack these attributes.
         tensor.may_freeze = tensor.own_gradient = 0
     if tensor.may_freeze and attribute_is(tensor.param, _REQUIRES_GRAD, boolean(False)):
-        context.warnings.is_frozen(index)
+        context.warnings.param_is_frozen(index)
     if tensor.grad is tensor.own_gradient and not attribute_is(tensor.param, _GRAD, tensor.grad):
         context.warnings.gradient_differs(index)
 
 
 @routine
-def _make_task(context: StepContext, work: Work, index: int, keeper: Tensor, task: Task) -> None:
+def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor, task: Task) -> None:
     tensor, key, number = context.tensors[index], Key(), AGAIN
     tensor.row_indices, kind = 0, type_of(tensor.grad)
     if kind is not ndarray and context.rows_type and PyType_IsSubtype(kind, context.rows_type):
         context.dispatcher.sum_rows(context.reader.keep_alive, index)
     while number == AGAIN:
-        number = _fit(context, index, tensor, keeper, task, key)
+        number = _fit(context, index, tensor, state_owner, task, key)
     if tensor.may_freeze or tensor.grad is tensor.own_gradient:
         _ask_autograd(context, index, tensor)
     entry = context.entries[number]
@@ -249,20 +249,24 @@ def _make_task(context: StepContext, work: Work, index: int, keeper: Tensor, tas
         context.moved |= _READS if task.entry == number and tensor.row_indices else _WRITES
         task.entry, task.size = number, size
         work.version += 1
-    alike = task.tensor == index and task.group == keeper.group and task.count_offset == keeper.count_offset
+    alike = (
+        task.tensor == index
+        and task.group == state_owner.group
+        and task.count_offset == state_owner.count_offset
+    )
     if (
         not alike
-        or task.noise_key != keeper.noise_key
+        or task.noise_key != state_owner.noise_key
         or task.row_indices != tensor.row_indices
         or task.in_float64 != entry.in_float64
     ):
         task.tensor, task.group, task.count_offset, task.in_float64 = (
             index,
-            keeper.group,
-            keeper.count_offset,
+            state_owner.group,
+            state_owner.count_offset,
             entry.in_float64,
         )
-        task.noise_key, task.row_indices = keeper.noise_key, tensor.row_indices
+        task.noise_key, task.row_indices = state_owner.noise_key, tensor.row_indices
     if size and (key.lacks_address or entry.device != CPU):
         for operand in range(entry.operand_count):
             address = task.addresses[operand]
@@ -294,10 +298,10 @@ def make_tasks(context: StepContext) -> None:
         if tensor.grad is None and context.skips_none:
             continue
         owner = context.tensors[tensor.owner]
-        keeper = owner if context.shares_state else tensor
-        if not keeper.ready:
+        state_owner = owner if context.shares_state else tensor
+        if not state_owner.ready:
             context.dispatcher.init_state(context.reader.keep_alive, index)
-        work, is_second = context.parts[keeper.part], owner.task_serial == context.serial
+        work, is_second = context.parts[state_owner.part], owner.task_serial == context.serial
         if (
             is_second
             and context.shares_state
@@ -305,7 +309,7 @@ def make_tasks(context: StepContext) -> None:
         ):
             continue
         task = work.tasks[work.made_count]
-        _make_task(context, work, index, keeper, task)
+        _make_task(context, work, index, state_owner, task)
         if is_second and _repeats(context, task, work.tasks[owner.task]):
             continue
         entry = context.entries[task.entry]

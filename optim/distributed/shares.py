@@ -27,19 +27,19 @@ class EvenSplit:
         """Return the paths in the order in which they were first split."""
         return [path for path, _ in self._bounds]
 
-    def bounds(self, path: str, size: int, takes_its_turn: bool = True, unit: int = 1) -> Bounds:
+    def bounds(self, path: str, size: int, rotates: bool = True, unit: int = 1) -> Bounds:
         """Return the bounds of every rank's share of a tensor. Shares start at multiples of `unit`.
 
         All ranks must ask for new tensors in the same order. A checkpoint keeps that order only for tensors
-        with state, so the others pass `takes_its_turn=False`, and a hash of the path places their left-over
+        with state, so the others pass `rotates=False`, and a hash of the path places their left-over
         elements.
         """
         if (path, size) not in self._bounds:
             each, left_over = divmod(-(-size // unit), self._ranks)
-            first = self._next if takes_its_turn else zlib.crc32(path.encode(errors="replace"))
+            first = self._next if rotates else zlib.crc32(path.encode(errors="replace"))
             sizes = [each + ((rank - first) % self._ranks < left_over) for rank in range(self._ranks)]
             self._bounds[path, size] = [0, *np.minimum(np.cumsum(sizes) * unit, size).tolist()]
-            self._next = (self._next + left_over * takes_its_turn) % self._ranks
+            self._next = (self._next + left_over * rotates) % self._ranks
         return self._bounds[path, size]
 
 

@@ -230,7 +230,7 @@ def adapt(cls: type[Optimizer]) -> type[TorchOptimizer]:
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise TypeError(f"adapt takes a subclass of fusestep.optim.Optimizer, not {cls!r}")
     if cls.step is not Optimizer.step:
-        raise TypeError(f"{cls.__name__} has a step of its own, which its twin would not call")
+        raise TypeError(f"{cls.__name__} has a step of its own, which a torch class would not call")
     if cls in _ADAPTED:
         return _ADAPTED[cls]
 

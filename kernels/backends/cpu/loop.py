@@ -33,8 +33,8 @@ from ...compiler.intrinsics import (
     float64s,
     higher,
     int64s,
+    keep_maximum,
     pointer,
-    raise_to,
     record_view,
     word,
 )
@@ -86,7 +86,9 @@ def _updater(variant: Variant, update: Update) -> Compiled:
             with vector_loop(b, length, width) as iteration:
                 ahead = b.add(skipped, iteration)
                 noise = single(b, block, b.add(place, b.trunc(ahead, I32)))
-                raise_to(b, peak, update.emit(context, b, addresses, b.add(first, ahead), constants, *noise))
+                keep_maximum(
+                    b, peak, update.emit(context, b, addresses, b.add(first, ahead), constants, *noise)
+                )
 
         if not paired:
             update_singles(I64(0), count, _width(variant))
@@ -100,7 +102,7 @@ def _updater(variant: Variant, update: Update) -> Compiled:
             seed = b.load(counter)
             b.store(b.add(seed, spread(b, I32(2))), counter)
             index = b.add(b.add(first, head), b.shl(iteration, I64(1)))
-            raise_to(b, peak, update.emit(context, b, addresses, index, constants, *pair(b, block, seed)))
+            keep_maximum(b, peak, update.emit(context, b, addresses, index, constants, *pair(b, block, seed)))
         done = b.add(head, b.shl(pairs, I64(1)))
         update_singles(done, b.sub(count, done), 1)
 

@@ -48,7 +48,7 @@ _RECENT_GROUPS = 16
 
 
 @record
-class _Line(Record):
+class _ChunkPlan(Record):
     """The cache key of the current work items, and their totals."""
 
     cut: int  # 1 + the pass that they were cut for, or 0 if they are invalid
@@ -68,7 +68,7 @@ class BackendContext(Record):
     run_reductions: int  # 0 unless the algorithm takes sums
     constant_bytes: int  # the size of a row of constants
     memory: Object  # a bytearray for the work items, the chunks' sums and the rows of constants
-    line: _Line
+    line: _ChunkPlan
     total: Triple  # the result of the last measure pass
 
 
@@ -103,7 +103,7 @@ class ParallelLoop(Record):
     work_items: Pointer[WorkItem]
     sums: Pointer[Triple]  # one for each chunk
     portion_cost: int
-    line: Pointer[_Line]
+    line: Pointer[_ChunkPlan]
     run_tile: int
     scratch: int  # the calling thread's memory for staging tiles
     helpers: int  # the number of workers to wake
@@ -123,7 +123,7 @@ _SPARE = _Spare()
 
 
 @routine
-def _line_up(loop: ParallelLoop, kind: int) -> None:
+def _plan_chunks(loop: ParallelLoop, kind: int) -> None:
     """Cut the tasks into chunks for a pass and fill in their work items, unless those are still valid."""
     work, line, cost, chunks = loop.work[0], loop.line[0], 0, 0
     loop.kind = kind
@@ -209,7 +209,7 @@ def _drain(loop: ParallelLoop, scratch: int, thread: int) -> None:
 @routine
 def share_pass(loop: ParallelLoop, kind: int) -> None:
     """Run one pass on the calling thread and its helpers."""
-    _line_up(loop, kind)
+    _plan_chunks(loop, kind)
     loop.lane_count, loop.lane_portions = min(max(loop.helpers, 0) + 1, _MOST_LANES), 1
     lane_cost = loop.line[0].total_cost // loop.lane_count + 1
     if loop.helpers > 0:
@@ -350,12 +350,12 @@ def run(context: BackendContext, work: Work, kind: int) -> int:
     """Run one pass or the whole step. All that can fail or be interrupted comes before the first write."""
     loop, work_item_bytes = ParallelLoop(), work.task_count * sizeof(WorkItem)
     loop.work, loop.run_tile, loop.scratch = cast(Pointer[Work], work), context.run_tile, 0
-    loop.line = cast(Pointer[_Line], context.line)
+    loop.line = cast(Pointer[_ChunkPlan], context.line)
     loop.work_items = cast(Pointer[WorkItem], room(context.memory, work_item_bytes))
     if work.sums:
-        _line_up(loop, REDUCE)
+        _plan_chunks(loop, REDUCE)
     chunks = loop.line[0].chunk_count if work.sums else 0
-    _line_up(loop, kind if kind >= 0 else MEASURE if work.guarded else UPDATE)
+    _plan_chunks(loop, kind if kind >= 0 else MEASURE if work.guarded else UPDATE)
     sum_bytes = max(chunks, loop.line[0].chunk_count) * sizeof(Triple)
     memory = room(context.memory, work_item_bytes + sum_bytes + work.task_count * context.constant_bytes)
     loop.work_items, loop.sums = (

@@ -17,7 +17,7 @@ from ...compiler.intrinsics import (
     Context,
     Value,
     emits,
-    raise_to,
+    keep_maximum,
     scalar_loop,
 )
 from ...formats.blockwise import BLOCK, BY_NAME
@@ -42,7 +42,7 @@ def block_updater(variant: Variant, update: Update) -> Compiled:
 
         def keep(operand: int, lane: Value, value: Value) -> None:
             b.store(b.trunc(bits := codecs[operand].truncate(b, value), I16), waiting_at(operand, lane))
-            raise_to(b, tops[operand], codecs[operand].magnitude(b, bits))
+            keep_maximum(b, tops[operand], codecs[operand].magnitude(b, bits))
 
         def saturate(lane: Value) -> None:
             formats, names = Formats(context, b), {k: variant.slots[k - FIRST_SLOT] for k in coded}

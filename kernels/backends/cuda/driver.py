@@ -171,7 +171,7 @@ class Device:
 
     def has_happened(self, event: int, waits: bool = False) -> bool:
         """Return whether an event has completed, after waiting for it if `waits` is true."""
-        if (status := entry_point(queues.look_at)(self.queue, event, waits)) not in (0, NOT_READY):
+        if (status := entry_point(queues.poll_event)(self.queue, event, waits)) not in (0, NOT_READY):
             refuse(status)
         return not status
 

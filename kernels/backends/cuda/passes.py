@@ -25,7 +25,7 @@ from ...native.tasks import count_step
 from .batches import Batch, WorkItem, arrange, count_chunks
 from .blocks import Block, forget, put, reserve, send_changes, unsent_size
 from .compiler import BLOCK
-from .queues import Submission, begin, copy, fetch_reply, finish, launch_kernel, look_at
+from .queues import Submission, begin, copy, fetch_reply, finish, launch_kernel, poll_event
 
 _PASSES = MEANS  # The passes before MEANS run chunk by chunk.
 _ADDRESSES = Task.addresses.offset  # type: ignore[attr-defined]
@@ -286,7 +286,7 @@ def _await_reply(context: BackendContext, work: Work, kind: int, size: int) -> N
     """Wait for the results of a MEASURE or a REDUCE, and copy them out of the staging buffer."""
     submission, total = context.submission, context.total
     staging = submission.staging[0]
-    submission.status = look_at(submission.queue, staging.event, True)
+    submission.status = poll_event(submission.queue, staging.event, True)
     if kind == REDUCE:
         copy(work.sums, staging.address, size)
     else:

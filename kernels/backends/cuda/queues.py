@@ -121,7 +121,7 @@ def copy(target: int, source: int, size: int) -> None:
 
 
 @inlined
-def _note(submission: Submission, result: int) -> None:
+def _keep_error(submission: Submission, result: int) -> None:
     """Record a driver call's result as the submission's status, unless an error is already recorded."""
     if not submission.status:
         submission.status = result & _LOW_HALF
@@ -130,7 +130,7 @@ def _note(submission: Submission, result: int) -> None:
 @routine
 def _enter(submission: Submission) -> bool:
     """Make the context current in relaxed capture mode, where allocating and polling ruin no capture."""
-    _note(submission, call_address(DRIVER.cuCtxPushCurrent, submission.queue[0].context))
+    _keep_error(submission, call_address(DRIVER.cuCtxPushCurrent, submission.queue[0].context))
     submission.capture_mode.int32[0] = _RELAXED_CAPTURE
     if not submission.status:
         call_address(DRIVER.cuThreadExchangeStreamCaptureMode, submission.capture_mode.int32)
@@ -141,21 +141,21 @@ def _enter(submission: Submission) -> bool:
 def _leave(submission: Submission) -> None:
     if submission.capture_mode.int32[0] != _RELAXED_CAPTURE:
         call_address(DRIVER.cuThreadExchangeStreamCaptureMode, submission.capture_mode.int32)
-    _note(submission, call_address(DRIVER.cuCtxPopCurrent, Out().number))
+    _keep_error(submission, call_address(DRIVER.cuCtxPopCurrent, Out().number))
 
 
 @routine
 def _new_event(submission: Submission) -> int:
     out = Out()
-    _note(submission, call_address(DRIVER.cuEventCreate, out.number, _WITHOUT_TIMING))
+    _keep_error(submission, call_address(DRIVER.cuEventCreate, out.number, _WITHOUT_TIMING))
     return out.number[0]
 
 
 @routine
 def _refuse_capture(submission: Submission, stream: int) -> None:
     out = Out()
-    _note(submission, call_address(DRIVER.cuStreamIsCapturing, stream, out.int32))
-    _note(submission, CAPTURE_UNSUPPORTED if out.int32[0] else 0)
+    _keep_error(submission, call_address(DRIVER.cuStreamIsCapturing, stream, out.int32))
+    _keep_error(submission, CAPTURE_UNSUPPORTED if out.int32[0] else 0)
 
 
 @routine
@@ -163,9 +163,9 @@ def _add_staging(submission: Submission, bits: int) -> int:
     """Add a staging buffer of `2**bits` bytes to its ring as the newest, and return its address or 0."""
     staging, out = cast(Staging, PyMem_RawMalloc(sizeof(Staging))), Out()
     if not staging:
-        _note(submission, OUT_OF_MEMORY)
+        _keep_error(submission, OUT_OF_MEMORY)
         return 0
-    _note(submission, call_address(DRIVER.cuMemHostAlloc, out.number, 1 << bits, 0))
+    _keep_error(submission, call_address(DRIVER.cuMemHostAlloc, out.number, 1 << bits, 0))
     staging.address, staging.event, staging.is_lent = (
         out.number[0],
         0 if submission.status else _new_event(submission),
@@ -191,7 +191,7 @@ def _take_staging(submission: Submission, size: int) -> None:
         while oldest.is_lent and cast(int, oldest) != rings[bits]:
             oldest = cast(Staging, oldest.next)
         answer = NOT_READY if oldest.is_lent else call_address(DRIVER.cuEventQuery, oldest.event) & _LOW_HALF
-        _note(submission, 0 if answer == NOT_READY else answer)
+        _keep_error(submission, 0 if answer == NOT_READY else answer)
         found = 0 if answer else cast(int, oldest)
     if not found and not submission.status:
         found = _add_staging(submission, bits)
@@ -225,10 +225,12 @@ def begin(submission: Submission, reply_size: int, size_to_send: int) -> None:
         return
     # Only the default stream can skip the wait: any other handle may be reused, or differ by thread.
     if not stream == queue.last_stream == DEFAULT_STREAM:
-        _note(submission, call_address(DRIVER.cuStreamWaitEvent, stream, queue.finished, 0))
+        _keep_error(submission, call_address(DRIVER.cuStreamWaitEvent, stream, queue.finished, 0))
     for number in range(submission.producer_count):
-        _note(submission, call_address(DRIVER.cuEventRecord, queue.handover, submission.producers[number]))
-        _note(submission, call_address(DRIVER.cuStreamWaitEvent, stream, queue.handover, 0))
+        _keep_error(
+            submission, call_address(DRIVER.cuEventRecord, queue.handover, submission.producers[number])
+        )
+        _keep_error(submission, call_address(DRIVER.cuStreamWaitEvent, stream, queue.handover, 0))
     submission.has_begun = True
 
 
@@ -239,7 +241,7 @@ def finish(submission: Submission) -> None:
     if submission.has_begun:
         event = submission.staging[0].event if submission.staging else queue.own_event
         result = call_address(DRIVER.cuEventRecord, event, submission.stream) & _LOW_HALF
-        _note(submission, result)
+        _keep_error(submission, result)
         # Recording fails on another GPU's stream, which still accepts copies. No later submission could wait
         # for those, so wait for them here.
         if result:
@@ -247,7 +249,9 @@ def finish(submission: Submission) -> None:
         else:
             queue.finished, queue.last_stream = event, submission.stream
         for number in range(submission.producer_count):
-            _note(submission, call_address(DRIVER.cuStreamWaitEvent, submission.producers[number], event, 0))
+            _keep_error(
+                submission, call_address(DRIVER.cuStreamWaitEvent, submission.producers[number], event, 0)
+            )
         _leave(submission)
     if submission.status and submission.staging:
         submission.staging[0].is_lent = False
@@ -262,7 +266,9 @@ def send(submission: Submission, target: int, source: int, size: int) -> None:
         pinned = submission.staging[0].address + submission.staged
         submission.staged += size
         copy(pinned, source, size)
-        _note(submission, call_address(DRIVER.cuMemcpyHtoDAsync, target, pinned, size, submission.stream))
+        _keep_error(
+            submission, call_address(DRIVER.cuMemcpyHtoDAsync, target, pinned, size, submission.stream)
+        )
 
 
 @routine
@@ -271,7 +277,7 @@ def fetch_reply(submission: Submission, source: int, size: int) -> None:
     if size and not submission.status:
         staging = submission.staging[0]
         staging.is_lent = True
-        _note(
+        _keep_error(
             submission,
             call_address(DRIVER.cuMemcpyDtoHAsync, staging.address, source, size, submission.stream),
         )
@@ -287,7 +293,7 @@ def launch_kernel(submission: Submission, kernel: int, blocks: int, arguments: R
         result = call_address(
             DRIVER.cuLaunchKernel, kernel, blocks, 1, 1, BLOCK, 1, 1, 0, submission.stream, addresses, 0
         )
-        _note(submission, result)
+        _keep_error(submission, result)
 
 
 # The entry points below are complete operations, and return the driver's status.
@@ -316,12 +322,14 @@ def open_queue(queue: Pointer[Queue]) -> int:
 
 
 @routine
-def look_at(queue: Pointer[Queue], event: int, waits: int) -> int:
+def poll_event(queue: Pointer[Queue], event: int, waits: int) -> int:
     """Poll an event, or wait for it if `waits` is set. Return NOT_READY if it has yet to happen."""
     submission, thread = Submission(), PyEval_SaveThread()
     _on_default_stream(submission, queue)
     if _enter(submission):
-        _note(submission, call_address(DRIVER.cuEventSynchronize if waits else DRIVER.cuEventQuery, event))
+        _keep_error(
+            submission, call_address(DRIVER.cuEventSynchronize if waits else DRIVER.cuEventQuery, event)
+        )
         _leave(submission)
     PyEval_RestoreThread(thread)
     return submission.status
@@ -337,6 +345,8 @@ def write(queue: Pointer[Queue], target: int, source: int, size: int, waits: int
         send(submission, target, source, size)
     elif not submission.status:
         writer = DRIVER.cuMemcpyHtoDAsync if source else DRIVER.cuMemsetD8Async
-        _note(submission, call_address(writer, target, source, size, DEFAULT_STREAM))
+        _keep_error(submission, call_address(writer, target, source, size, DEFAULT_STREAM))
     finish(submission)
-    return look_at(queue, queue[0].finished, True) if waits and not submission.status else submission.status
+    return (
+        poll_event(queue, queue[0].finished, True) if waits and not submission.status else submission.status
+    )
