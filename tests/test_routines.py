@@ -74,7 +74,7 @@ def quotient(a: int, b: int) -> int:
 
 def test_a_division_by_zero_is_never_silent():
     code = "from test_routines import *; routines.cache.load = routines.cache.save = lambda *_: None"
-    message = python(f"{code}; entry(quotient)(1, 0)", status=-signal.SIGABRT)
+    message = python(f"{code}; entry_point(quotient)(1, 0)", status=-signal.SIGABRT)
     assert f"test_routines, line {quotient.__code__.co_firstlineno + 2}: division by zero" in message
 
 

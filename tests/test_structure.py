@@ -68,7 +68,8 @@ def test_an_edit_in_any_folder_changes_the_cache_key(tmp_path, folder):
 
 def test_routines_live_apart_from_ordinary_python():
     homes = {path.relative_to(ROOT).parent.as_posix() for path in SOURCES if "\n@routine" in path.read_text()}
-    assert homes == {"kernels/native", "kernels/backends/cpu", "kernels/backends/cuda"}
+    # The benchmark's two are stubs for the CUDA driver.
+    assert homes == {"kernels/native", "kernels/backends/cpu", "kernels/backends/cuda", "bench"}
 
 
 def test_optim_subclasses_nothing_of_kernels():

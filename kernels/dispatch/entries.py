@@ -38,7 +38,11 @@ class DispatchCache:
             validate.check_float(layouts[GRAD], operands[GRAD].label)
             variant, passes, written = None, [MEASURE], [False, False]
         else:
-            variant = checked_variant(part.algorithm, spec, operands, zero_grads, some_rows)
+            try:
+                variant = checked_variant(part.algorithm, spec, operands, zero_grads, some_rows)
+            except ValueError:
+                self._check_params_overlap(keep_alive)  # Wrong slices of one buffer explain a wrong shape.
+                raise
             written = [place != GRAD or zero_grads for place in range(len(layouts))]
             is_needed = {
                 UPDATE: variant,
@@ -73,15 +77,15 @@ class DispatchCache:
                 ]
                 if task.tensor in keep_alive.cleared:
                     found.append((GRAD, Named(keep_alive.cleared[task.tensor], operands[GRAD].label), True))
-        # Parameters come first, since an overlap of theirs explains the rest.
-        found = sorted((item for item in found if item[1].buffer.layout.size), key=lambda item: item[0])
-        buffers = [named.buffer._replace(layout=named.buffer.layout.in_bytes()) for _, named, _ in found]
-        if pair := validate.first_clash(buffers, [written for *_, written in found]):
-            one, other = (found[number][1].label for number in pair)
-            raise ValueError(
-                f"{one} and {other} share memory, and the step writes to it. Give each its own; a tied "
-                "weight must be the same view each time, with the same gradient array"
-            )
+        _refuse_clash(found)
+
+    def _check_params_overlap(self, keep_alive: KeepAlive) -> None:
+        tables, params = self._tables, []
+        for index in tables.leaves():
+            tensor, label = tables.tensors[index], tables.label(index, PARAM)
+            if tensor.owner == index and tensor.reading.address and tables.grad(index) is not None:
+                params.append((PARAM, Named(keep_alive.describe(tables.param(index), label), label), True))
+        _refuse_clash(params)
 
     def operands(self, keep_alive: KeepAlive, index: int) -> list[Named]:
         """Return a labelled buffer for each array of the tensor that the kernels use, in operand order."""
@@ -119,6 +123,19 @@ class DispatchCache:
             validate.check_readable(buffer, label)
             operands.append(Named(buffer, label))
         return operands
+
+
+def _refuse_clash(operands: list[tuple[int, Named, bool]]) -> None:
+    """Refuse operands that overlap. Each comes with its place in its task, and whether it is written."""
+    # Parameters come first, since an overlap of theirs explains the rest.
+    found = sorted((item for item in operands if item[1].buffer.layout.size), key=lambda item: item[0])
+    buffers = [named.buffer._replace(layout=named.buffer.layout.in_bytes()) for _, named, _ in found]
+    if pair := validate.first_clash(buffers, [written for *_, written in found]):
+        one, other = (found[number][1].label for number in pair)
+        raise ValueError(
+            f"{one} and {other} share memory, and the step writes to it. Give each its own; a tied "
+            "weight must be the same view each time, with the same gradient array"
+        )
 
 
 def _as_quantized(packed: Buffer, param: Layout, is_signed: bool, label: str) -> Buffer:

@@ -62,6 +62,7 @@ class Part:
     def backend_for(self, device: int) -> Backend:
         if device not in self._opened:
             self._opened[device] = backend = open_backend(device, self.algorithm)
+            self.backend_devices = -1  # A dry run may have had tasks on this device before any pass.
             if backend.compiled_step and not self.reductions and not self.work.carried:
                 self.work.step_code, self.work.step_state = backend.compiled_step
         return self._opened[device]

@@ -57,7 +57,7 @@ def _take_means(words: Pointer[int], task: Task, constants: int, helpers: int) -
 
 
 @routine
-def _reduce(context: BackendContext, loop: ParallelLoop, rows: int) -> None:
+def _reduce_pass(context: BackendContext, loop: ParallelLoop, rows: int) -> None:
     """Take the axis means, run the reduction pass, and store each task's sums in `work.sums`."""
     work, total = loop.work[0], Triple()
     fill_constants(context, loop, rows, False)
@@ -88,7 +88,7 @@ def _run(context: BackendContext, loop: ParallelLoop, kind: int, rows: int) -> N
         work.sums = cast(Pointer[TensorSums], sums + first * sizeof(TensorSums))
         loop.work_items = cast(Pointer[WorkItem], work_items + first * sizeof(WorkItem))
         loop.helpers, loop.line[0].cut = min(helpers, useful_threads(cost) - 1), 0
-        _reduce(context, loop, rows + first * context.constant_bytes)
+        _reduce_pass(context, loop, rows + first * context.constant_bytes)
         if kind == UPDATE:
             fill_constants(context, loop, rows + first * context.constant_bytes, True)
             share_pass(loop, UPDATE)

@@ -262,7 +262,7 @@ def _take_means(context: BackendContext, work: Work, decision: int) -> None:
 
 
 @routine
-def _reduce(context: BackendContext, work: Work, decision: int) -> None:
+def _reduce_pass(context: BackendContext, work: Work, decision: int) -> None:
     places, given = context.places, _ForAddChunks()
     _fill_constants(context, work, decision, False, 0)
     _take_means(context, work, decision)
@@ -333,7 +333,7 @@ def run(context: BackendContext, work: Work, kind: int, count_bytes: int, is_ahe
     elif kind == MEASURE:
         _measure(context, work, reply, reply + _ROW_OF_SUMS if work.norms else 0, False)
     if passes >> REDUCE & 1:
-        _reduce(context, work, decision)
+        _reduce_pass(context, work, decision)
     if passes >> UPDATE & 1:
         _fill_constants(context, work, decision, kind == WHOLE_STEP, places.tensor_sums if work.sums else 0)
         _launch_pass(context, UPDATE, places.constants, decision)
