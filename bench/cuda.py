@@ -15,7 +15,7 @@ from . import cuda_host, gpu_arrays, peers, report, shapes
 from .algorithms import IN_SCALAR_PEER
 from .peers import Arrays, Contender, random_arrays
 from .shapes import Shapes
-from .timing import Step, race
+from .timing import Step, Timing, race, ratio
 
 Row = dict[str, Any]
 _COPY = "device copy"
@@ -70,7 +70,8 @@ def measure(driver: Any, own: Shapes, dtype: str, rounds: int, algorithm: str) -
     params, slots = [*map(put, start)], [*on_cpu.state["0"]]
     step = partial(_optimizer(algorithm).step, params, [*map(put, host_grads)])
     ours = Contender("fusestep", step, lambda k: gpu_arrays.read(params[k]))
-    right, _ = peers.agreeing(ours, list(_peers(device, algorithm, slots, start, host_grads)), start)
+    for _ in range(2):
+        ours.step()
     for index, expected in enumerate(host_params):
         # A fused multiply-add may flip each of two roundings.
         tolerance = np.abs(expected.astype("f4")).max() * (2**-6 if expected.itemsize == 2 else 1e-6)
@@ -80,20 +81,45 @@ def measure(driver: Any, own: Shapes, dtype: str, rounds: int, algorithm: str) -
     state_bytes = sum(array.nbytes for own in on_cpu.state.values() for array in own.values())
     moved = 3 * sum(array.nbytes for array in start) + 2 * state_bytes  # Only the gradient is not written.
     source, target = device.allocate(moved // 2), device.allocate(moved // 2)
-    steps = {contender.name: contender.step for contender in (ours, *right)}
-    with device.current():
-        copy = lambda: driver.check(driver.cu.cuMemcpyDtoDAsync(target, source, moved // 2, DEFAULT_STREAM))  # noqa: E731
-        times = race({_COPY: copy, **steps}, rounds, _event_clock(driver))
-        on_host = race(steps, rounds, cuda_host.clock_for(device))
-    device.free(source)
-    device.free(target)
+    try:
+        with device.current():
+            copy = partial(driver.cu.cuMemcpyDtoDAsync, target, source, moved // 2, DEFAULT_STREAM)
+            times = race(
+                {_COPY: lambda: driver.check(copy()), ours.name: ours.step}, rounds, _event_clock(driver)
+            )
+            on_host = race({ours.name: ours.step}, rounds, cuda_host.clock_for(device))
+    finally:
+        device.free(source)
+        device.free(target)
+    yield from _rows(times, on_host, moved, times[_COPY]["seconds"])
+
+    # One peer at a time is on the card, since all of them together would take 14 GB for GPT-2.
+    on_the_cpu = Contender("fusestep", lambda: None, host_params.__getitem__)
+    for peer in _peers(device, algorithm, slots, start, host_grads):
+        if peers.agrees(on_the_cpu, peer, start):
+            steps = {ours.name: ours.step, peer.name: peer.step}
+            with device.current():
+                beside = race(steps, rounds, _event_clock(driver))
+                on_host = race({peer.name: peer.step}, rounds, cuda_host.clock_for(device))
+            (row,) = _rows({peer.name: beside[peer.name]}, on_host, moved, times[_COPY]["seconds"])
+            yield row | {"our_speed_up": round(ratio(beside[peer.name], beside[ours.name]), 2)}
+            del steps
+        else:
+            report.show_row({"contender": peer.name, "left out": "its result differs from the CPU's"})
+        del peer
+        gpu_arrays.free_unused_memory()
+
+
+def _rows(
+    times: dict[str, Timing], on_host: dict[str, Timing], moved: int, copy_seconds: float
+) -> Iterator[Row]:
     for name, timing in times.items():
         yield {
             "contender": name,
             "device_us": round(timing["seconds"] * 1e6, 1),
             "spread": round(timing["spread"], 3),
             "gb_per_s": round(moved / timing["seconds"] / 1e9, 1),
-            "share_of_copy": round(times[_COPY]["seconds"] / timing["seconds"], 3),
+            "share_of_copy": round(copy_seconds / timing["seconds"], 3),
             **({"host_us": round(on_host[name]["seconds"] * 1e6, 1)} if name in on_host else {}),
         }
 
@@ -142,7 +168,10 @@ def main(arguments: argparse.Namespace) -> None:
     results: dict[str, Any] = {"gpu": driver.device(0).name, "rows": [], "host": []}
     jobs = [(", ".join(job[1].values()), job) for job in _jobs(driver, arguments)]
     for section, labels, run in report.with_progress(jobs):
-        results[section] += [labels | row for row in run()]
+        for row in run():  # Each is shown at once, in case a later one runs out of memory.
+            results[section].append(labels | row)
+            report.show_row(row)
+        gpu_arrays.free_unused_memory()
     titles = {"rows": "Beside the peers", "host": "On the host, with launches stubbed out"}
     tables = [f"### {title}\n\n{report.table(results[key])}" for key, title in titles.items() if results[key]]
     report.emit(results, "\n\n".join([results["gpu"], *tables]), arguments.json)

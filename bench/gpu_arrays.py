@@ -1,6 +1,8 @@
 """The GPU, and each library that can put arrays on it."""
 
 import contextlib
+import gc
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -140,3 +142,12 @@ def libraries() -> dict[str, Library]:
         if is_present:
             found[name] = make()
     return found
+
+
+def free_unused_memory() -> None:
+    """Give back to the driver what torch's and CuPy's pools hold but do not use."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    if cupy := sys.modules.get("cupy"):
+        cupy.get_default_memory_pool().free_all_blocks()

@@ -232,26 +232,28 @@ def on_cpu(
         yield from deepspeed(start, given, clip_norm)
 
 
+def agrees(ours: Contender, peer: Contender, start: Arrays, is_coarse: bool = False) -> bool:
+    """Step a peer twice, and return whether its result matches that of our two steps."""
+    for _ in range(2):
+        peer.step()
+    # Some peers round after every operation.
+    tolerance = 0.1 if is_coarse or start[0].itemsize == 2 else 1e-3
+    for index in {0, len(start) // 2, len(start) - 1}:
+        before, mine, theirs = (
+            np.asarray(a, np.float64) for a in (start[index], ours.param(index), peer.param(index))
+        )
+        if not np.linalg.norm(theirs - mine) < tolerance * np.linalg.norm(mine - before):
+            return False
+    return True
+
+
 def agreeing(
     ours: Contender, peers: Sequence[Contender], start: Arrays, is_coarse: bool = False
 ) -> tuple[list[Contender], list[str]]:
     """Step each contender twice. Return the peers whose results match ours, and the names of the others."""
-    for contender in (ours, *peers, ours, *peers):
-        contender.step()
-    tolerance = (
-        0.1 if is_coarse or start[0].itemsize == 2 else 1e-3
-    )  # Some peers round after every operation.
-
-    def agrees(peer: Contender) -> bool:
-        for index in {0, len(start) // 2, len(start) - 1}:
-            before, mine, theirs = (
-                np.asarray(a, np.float64) for a in (start[index], ours.param(index), peer.param(index))
-            )
-            if not np.linalg.norm(theirs - mine) < tolerance * np.linalg.norm(mine - before):
-                return False
-        return True
-
-    right = [peer for peer in peers if agrees(peer)]
+    for _ in range(2):
+        ours.step()
+    right = [peer for peer in peers if agrees(ours, peer, start, is_coarse)]
     if peers and not right:
         raise ValueError("fusestep's result differs from that of every peer")
     return right, [peer.name for peer in peers if peer not in right]

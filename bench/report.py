@@ -26,6 +26,10 @@ def with_progress(items: Sequence[tuple[str, Item]]) -> Iterator[Item]:
         yield item
 
 
+def show_row(row: dict[str, Any]) -> None:
+    print("   ", ", ".join(f"{name}: {value}" for name, value in row.items()), file=sys.stderr, flush=True)
+
+
 def table(rows: Sequence[dict[str, Any]]) -> str:
     """Return the rows as a Markdown table with aligned columns."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
