@@ -40,6 +40,7 @@ class Progress(NamedTuple):
     totals: tuple[float, ...] = ()
     peaks: tuple[float, ...] = ()
     weight_decay: float = 0.0  # the decoupled decay, for a rule that applies it itself (`decays=True`)
+    state_eps: float = 0.0  # the machine epsilon of the state, if that is narrower than the arithmetic
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,13 @@ class Subtracted(Slot):
     """A slot whose square is subtracted from another slot to give a divisor, as in centered RMSprop."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sensitive(Slot):
+    """A slot whose quantization can make steps much longer, for the reason given."""
+
+    because: str
+
+
 class Maximum(Slot):
     """An optional running maximum. If absent it reads NaN, so comparisons with it compile to nothing."""
 
@@ -84,7 +92,10 @@ class Average(Slot):
 
 
 class Anchor(Slot):
-    """A slot that gives the evaluation weights, `param + pull * (slot - param)`, with a carried `pull`."""
+    """A slot that gives the evaluation weights, `param + pull * (slot - param)`, with a carried `pull`.
+
+    Bounds apply to it too. The coefficient `reach` says how far the weight moves when they move it by 1.
+    """
 
 
 class Unfactored(Slot):
@@ -122,14 +133,17 @@ class Algorithm:
         sums: Sums | None = None,
         decays: bool = False,
         choices: Mapping[str, tuple[str, ...]] | None = None,
+        required: Collection[str] = (),
     ) -> None:
         """Build the algorithm. `kernels.algorithm` describes most of the arguments.
 
         is_signed: its options may be negative, apart from `lr` and `betas`.
         choices: the strings that each such option may be. The coefficients receive the chosen one's index.
+        required: the keywords that its kernel function cannot do without.
         """
         self.name, self.slots, self.check, self.is_signed = name, dict(slots), check, is_signed
         self.carries, self.sums, self.decays, self.choices = carries, sums, decays, choices or {}
+        self.needs_count, self.needs_carried = "step" in required, "carried" in required
         self.derives = isinstance(sums, Factored | Transformed)
         unknown, one = (np.float64(math.nan),) * len(carries), np.float64(1)
         overall = unknown if sums and sums.over_all else ()
@@ -301,6 +315,16 @@ class Algorithm:
                     f"{self.name} seems to keep squares in {name}, which {own.bits}-bit state could round "
                     f"down to 0; declare it with slots={{{name!r}: kernels.Slot(squared=True)}}"
                 )
+
+    def quantization_warning(self) -> str | None:
+        """Return the warning to give if this algorithm's state is quantized."""
+        for slot in self.slots.values():
+            if isinstance(slot, Sensitive):
+                return (
+                    f"{self.name} can take far longer steps with 8-bit state than with float32, because "
+                    f"{slot.because}; give it another state_dtype"
+                )
+        return None
 
     def _ignores_sign(self, slot: str) -> bool:
         """Return whether gradients of 1 and -1 leave the same positive value in the slot."""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .compiler.intrinsics import jitable
-from .definition import Algorithm, Average, State
+from .definition import Algorithm, Anchor, Average, Slot, State
 from .formats.floats import as_stored, like
 from .hyperparams import Flags
 
@@ -52,13 +52,19 @@ def effective_gradient(grad: float, param: float, c: Constants, flags: Flags, sc
     return grad
 
 
+def _place_of(algorithm: Algorithm, kind: type[Slot]) -> tuple[bool, int, int]:
+    """Return whether the algorithm has a slot of this kind, its place in the state, and the next place."""
+    places = [place for place, slot in enumerate(algorithm.slots.values()) if isinstance(slot, kind)]
+    return bool(places), sum(places), sum(places) + 1
+
+
 @functools.cache
 def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, State, float]]:
     """Return the update of one element, with this algorithm's rule inside it."""
     rule, scales, decays = algorithm.rule.compilable, algorithm.scales_gradient, not algorithm.is_exact
     # ASGD keeps its evaluation weights in a slot, for which its rule returns a gain and not a value.
-    places = [place for place, slot in enumerate(algorithm.slots.values()) if isinstance(slot, Average)]
-    has_average, average, after_average = bool(places), sum(places), sum(places) + 1
+    has_average, average, after_average = _place_of(algorithm, Average)
+    has_anchor, anchor, after_anchor = _place_of(algorithm, Anchor)
 
     def update(
         param: float,
@@ -74,6 +80,14 @@ def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, St
         if decays:
             param *= c.keep
         param, new_state = rule(param, grad, state, own)
+        if has_anchor:  # noqa: SIM102 (Numba drops a branch only if its whole test is a constant.)
+            if flags.bounded:
+                # The weight lies between the anchor and the average. If only the weight were bounded, the
+                # anchor would run off one way and the average the other.
+                free = new_state[anchor]
+                bounded = c.high if free > c.high else c.low if free < c.low else free
+                param = param if bounded == free else param + own.reach * (bounded - free)
+                new_state = new_state[:anchor] + (bounded,) + new_state[after_anchor:]  # noqa: RUF005
         if flags.bounded:
             param = c.high if param > c.high else param
             param = c.low if param < c.low else param
@@ -91,5 +105,7 @@ def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, St
         return param, grad, new_state, ema
 
     # The name must identify the code: cached code from other processes shares a linker that merges by name.
-    update.__qualname__ = f"update_{algorithm.rule.digest}_{scales}_{decays}_{has_average}_{average}"
+    update.__qualname__ = (
+        f"update_{algorithm.rule.digest}_{scales}_{decays}_{has_average}_{average}_{has_anchor}"
+    )
     return jitable(update)

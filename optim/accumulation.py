@@ -4,7 +4,7 @@ Adding a gradient is a step of its own, with an algorithm whose only slot is the
 the gradient of the optimizer's step, which clears it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ class SavedSums(NamedTuple):
     calls: int = 0
     arrays: Mapping[str, Any] = {}
     rows: Mapping[str, list[int]] = {}  # the row indices, for paths whose gradients have all been Rows
+    loss_scale: float | None = None  # that the sums have in them, or None for the optimizer's present one
 
 
 class Adder(Planner):
@@ -51,6 +52,7 @@ class Adder(Planner):
         return super().has_state(path) or path in self.optimizer_state.entries
 
     def check_tie(self, path: str, other: str, array: Any) -> None:
+        self.has_run_users_code = True
         self.optimizer_settings.check_tie(path, other, array)
 
     def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
@@ -71,9 +73,14 @@ class GradientSums:
     `state.counts` holds the number of calls, and for each path the number in which it had a gradient.
     """
 
-    def __init__(self, saved: SavedSums) -> None:
-        counts = PathCounts(dict.fromkeys(saved.arrays, 1), steps=saved.calls)
-        self.state = State({path: {SUM: array} for path, array in saved.arrays.items()}, counts)
+    def __init__(self, saved: SavedSums, empty: Mapping[str, Any] = {}) -> None:
+        """Continue from `saved`. `empty` has arrays of zeros for paths that have had no gradient."""
+        counts = PathCounts(dict.fromkeys(empty, 0) | dict.fromkeys(saved.arrays, 1), steps=saved.calls)
+        self.state = State({path: {SUM: own} for path, own in {**empty, **saved.arrays}.items()}, counts)
+        self.loss_scale = saved.loss_scale
+        self.version = 0  # goes up whenever an array is made or freed
+        self.released: set[str] = set()  # the paths whose sums are freed when the accumulation ends
+        self.tried_with_rows: set[str] = set()  # the paths whose update is known to take Rows
         self._rows = {path: [np.array(rows, np.int64)] for path, rows in saved.rows.items()}
         self._adder: Adder | None = None
         self._gradients: tuple[bytes | None, dict[str, Any]] = (None, {})
@@ -94,30 +101,53 @@ class GradientSums:
         rows = {
             path: indices.tolist() for path in self._rows if (indices := self._only_rows(path)) is not None
         }
-        return SavedSums(self.calls, {path: self.state.entries[path][SUM] for path in self.paths()}, rows)
+        arrays = {path: self.state.entries[path][SUM] for path in self.paths()}
+        return SavedSums(self.calls, arrays, rows, self.loss_scale)
+
+    def weight_for(self, loss_scale: float) -> float:
+        """Return the factor that brings a gradient with this loss scale to that of the sums."""
+        if not self.calls or self.loss_scale is None:
+            self.loss_scale = loss_scale
+        return self.loss_scale / loss_scale
+
+    def replace(self, path: str, array: Any) -> None:
+        self.state.entries[path], self._gradients = {SUM: array}, (None, {})
+
+    def release(self, paths: Iterable[str]) -> None:
+        """Free the sums of paths whose state was deleted. One that holds gradients is applied first."""
+        self.released.update(self.state.entries.keys() & paths)
+        self.free([path for path in self.released if not self.state.counts.of(path)])
+
+    def free(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self.state.entries.pop(path, None)
+            self.state.counts.start_over(path)
+            self.state.loaded.discard(path)
+            self._rows.pop(path, None)
+            self.released.discard(path)
+            self._gradients, self.version = (None, {}), self.version + 1
 
     def take_adder(self, settings: Settings, state: State, allocator: Allocator | None) -> Adder:
         """Detach the cached adder. `keep` puts it back on success, so an exception discards it."""
         adder, self._adder = self._adder, None
         if adder is None or adder.optimizer_state is not state:
             adder = Adder(self.state, settings, state, allocator)
-        self.state.changes.paths.clear()
+        adder.refresh()
         return adder
 
     def keep(self, adder: Adder) -> None:
+        adder.refresh()  # This lets go of the sums that have been freed.
         self._adder = None if adder.dispatcher.is_stale else adder
 
     def commit(self, adder: Adder) -> None:
         if adder.uncommitted:
-            self._gradients = (None, {})
+            self._gradients, self.version = (None, {}), self.version + 1
             adder.commit()
 
     def gradients(self, adder: Adder, keep_alive: KeepAlive) -> dict[str, Any]:
         """Return, by path, the gradients for the update. They hold the full sums once the adder has run."""
-        if self.state.loaded:
-            adder.dispatcher.ask_for_state(
-                keep_alive, self.state.loaded
-            )  # This moves loaded sums to their parameters' devices and layouts.
+        if self.state.loaded:  # This moves loaded sums to their parameters' devices and layouts.
+            adder.dispatcher.ask_for_state(keep_alive, self.state.loaded)
         is_due = self.state.counts.of_tensors > 0
         is_due[adder.dispatcher.count_offsets()] = True
         if (pattern := is_due.tobytes()) != self._gradients[0] or adder.uncommitted:
@@ -153,6 +183,7 @@ class GradientSums:
         self._rows.clear()
         self.state.counts.of_tensors[:] = 0
         self.state.counts.write(steps=0)
+        self.free(list(self.released))
 
     def _only_rows(self, path: str) -> Indices | None:
         """Return the rows of `path` that have had a gradient, or None if any of its gradients was dense."""

@@ -277,7 +277,7 @@ class Muon(Optimizer, kernel=functions.muon):
 class ScheduleFreeAdamW(Optimizer, kernel=functions.schedulefreeadamw):
     """AdamW that averages the weights instead of decaying its learning rate.
 
-    Evaluate and save the model inside `averaged`.
+    Evaluate and export the model inside `averaged`. To resume training, save it outside the block.
     """
 
     def __init__(

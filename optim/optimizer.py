@@ -26,6 +26,16 @@ class Declaration(NamedTuple):
     name: str
 
 
+class _OwnCopy(dict[str, Any]):
+    """State that was copied for `copy` or `deepcopy`, which need not copy it again. It pickles as a dict."""
+
+    def __deepcopy__(self, memo: Any) -> "_OwnCopy":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class Optimizer:
     """An optimizer that keeps the state for a kernel function. To make a class for a kernel of your own:
 
@@ -113,12 +123,11 @@ class Optimizer:
         params = trees.gathered(params) if (are_own := grads is trees.OWN_GRADIENTS) else params
         with self._stepper.lock:
             call = self._stepper.prepare(KeepAlive(), params, grads, zero_grads, stream)
-            dispatcher = next(filter(None, call)).plan.dispatcher
+            dispatcher = next(filter(None, (call.adding, call.update))).plan.dispatcher
             if not are_own and not dispatcher.task_paths():
                 warn_user("bind got no gradient, so its steps will change nothing; bind once they exist")
-            self._stepper.commit(call)
             dispatcher.warnings.note_gradients()
-            self._stepper.keep(call)
+            self._stepper.make_state(call)
         return partial(
             self.step,
             trees.in_new_containers(params, are_own),
@@ -180,6 +189,7 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """Return the counts and, under "state", host copies of the state. Options are in `get_config`."""
         self._refuse_if_owned("state_dict")
+        self._stepper.warn_if_saved_while_averaged()
         with self._stepper.lock:
             return on_the_host(self._stepper.live_state_dict(), copy=True)
 
@@ -191,6 +201,7 @@ class Optimizer:
     def save(self, file: checkpoint.File) -> None:
         """Write the options, counts and state to one safetensors file, which `optim.load` reads."""
         self._refuse_if_owned("save")
+        self._stepper.warn_if_saved_while_averaged()
         with self._stepper.lock:
             checkpoint.write(file, self.get_config(), self._stepper.live_state_dict())
 
@@ -205,14 +216,20 @@ class Optimizer:
     def __getstate__(self) -> tuple[Any, ...]:
         with self._stepper.lock:
             added_by_user = {name: value for name, value in vars(self).items() if name != "_stepper"}
-            return self._stepper.settings.as_given(), self.state_dict(), added_by_user
+            saved = self.state_dict()
+            saved["state"] = _OwnCopy(saved["state"])
+            return self._stepper.settings.as_given(), saved, added_by_user
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         options, state_dict, added_by_user = saved
         Optimizer.__init__(self, **options)
-        # Unpickled arrays may be read-only, or mapped to a file.
-        self._stepper.load_state_dict(state_dict, copy=True, has_the_options=True)
+        self._take_over(state_dict)
         vars(self).update(added_by_user)
+
+    def _take_over(self, state_dict: Mapping[str, Any]) -> None:
+        # Unpickled arrays may be read-only, or mapped to a file.
+        must_copy = not isinstance(state_dict["state"], _OwnCopy)
+        self._stepper.load_state_dict(state_dict, must_copy, has_the_options=True)
 
     def _is_a_subclasses_own(self, name: str) -> bool:
         """Return whether `name` is a subclass's own attribute, and not our feature of the same name.

@@ -39,13 +39,21 @@ class OptionRows:
         self.settings, self._membership = settings, settings.membership
         self._groups: dict[tuple[int, ...], Group] = {}
         self.written_lr: Rate | None = None  # None if the rows have to be written in each step
+        self._base_lr: float | None = None  # this step's, for the groups that have none of their own
         self.follow_settings()
 
-    def group_for(self, own: PathSettings) -> Group:
-        if own.matches not in self._groups:
+    def group_for(self, own: PathSettings, path: str) -> Group:
+        is_new = own.matches not in self._groups
+        if is_new:
             self._groups[own.matches] = Group(self._table.add_group(), own)
-            self._write_constants(self._groups[own.matches])
-        return self._groups[own.matches]
+        (group := self._groups[own.matches]).paths.add(path)
+        if is_new:
+            self._write_constants(group)
+            if self._base_lr is not None:
+                if self._needs_steps:
+                    self._counts.catch_up()
+                self._write_group(group, self._base_lr, self._counts.steps)
+        return group
 
     def follow_settings(self) -> bool:
         """Apply the options that have been assigned. Return False if they need a new dispatcher."""
@@ -69,21 +77,9 @@ class OptionRows:
         if self._needs_steps or (type(lr) is not float and needs_steps(lr)):
             counts.catch_up()
         steps = counts.steps
-        base = lr if type(lr) is float else at("lr", lr, steps)
+        self._base_lr = base = lr if type(lr) is float else at("lr", lr, steps)
         for group in self._groups.values():
-            given = group.own.given
-            try:
-                rate = base if given["lr"] is None else at("lr", given["lr"], steps)
-                if group.own.varying:
-                    self._write_varying(group, steps)
-                    rate *= at("lr_scale", given["lr_scale"], steps)
-                else:
-                    rate *= given["lr_scale"]
-            except (TypeError, ValueError) as error:
-                if not group.own.matches or type(error) not in (TypeError, ValueError):
-                    raise
-                raise type(error)(f"in the groups that match {min(group.paths)!r}: {error}") from error
-            table.write_lr(group.number, rate)
+            self._write_group(group, base, steps)
         table.clip_norm = at("clip_norm", values["clip_norm"], steps)
         if callable(values["loss_scale"]):
             counts.write(loss_scale=at("loss_scale", values["loss_scale"], steps))
@@ -99,6 +95,21 @@ class OptionRows:
             guards = (table.clip_norm, self._counts.read("loss_scale"))
             values += np.nan_to_num(np.append(varying, guards), posinf=-1, neginf=-1).tolist()
         return values
+
+    def _write_group(self, group: Group, base_lr: float, steps: int) -> None:
+        given, at = group.own.given, self.settings.checks.at
+        try:
+            rate = base_lr if given["lr"] is None else at("lr", given["lr"], steps)
+            if group.own.varying:
+                self._write_varying(group, steps)
+                rate *= at("lr_scale", given["lr_scale"], steps)
+            else:
+                rate *= given["lr_scale"]
+        except (TypeError, ValueError) as error:
+            if not group.own.matches or type(error) not in (TypeError, ValueError):
+                raise
+            raise type(error)(f"in the groups that match {min(group.paths)!r}: {error}") from error
+        self._table.write_lr(group.number, rate)
 
     def _write_constants(self, group: Group) -> None:
         own = group.own

@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..kernels.interface import Allocator, Buffer, Dispatcher, KeepAlive, TensorState, signals_deferred
+from ..kernels.interface import (
+    Allocator,
+    Buffer,
+    Dispatcher,
+    TensorState,
+    blockwise,
+    describe,
+    on_host,
+    signals_deferred,
+)
 from .option_rows import OptionRows
 from .settings import PathSettings, Settings
 from .slots import check_names, lasting_slots
@@ -40,9 +49,10 @@ class Planner:
     ) -> None:
         """Make the dispatcher. If `on_commit` is given, its owner must keep the state arrays alive."""
         self.state, self._settings, self._shares, self._on_commit = state, settings, shares, on_commit
-        self.uncommitted: dict[
-            str, Mapping[str, Any]
-        ] = {}  # the state of the paths that this step has looked up, until `commit`
+        # This has the state of the paths that this step has looked up, until `commit`.
+        self.uncommitted: dict[str, Mapping[str, Any]] = {}
+        self.has_run_users_code = False  # such as a group's function, since the arrays were last read
+        self._fresh_averages, self._mistakes = set[str](), dict[str, str]()
         parts, self._deleted = settings.parts(), 0
         self.dispatcher = dispatcher = Dispatcher(
             [part.algorithm for part in parts], state.counts, self, settings.is_guarded, on_commit is not None
@@ -61,6 +71,12 @@ class Planner:
         for rows in self._rows:
             if rows.version != rows.settings.version and not rows.follow_settings():
                 return False
+        if fresh := self.state.fresh_averages:
+            for path in list(fresh):
+                if self.state.counts.of(path) > fresh[path].steps:
+                    del fresh[path]
+                else:
+                    self.dispatcher.forget_state(path)
         changed = self.state.changes.paths
         while changed:
             self.dispatcher.forget_state(path := changed.pop())
@@ -69,12 +85,11 @@ class Planner:
                 self.dispatcher.is_stale = True
         return True
 
-    def make_ready(self, keep_alive: KeepAlive, stream: Any) -> None:
-        """Write this step's options, and choose its streams."""
+    def write_options(self) -> None:
+        """Write this step's options. A schedule may change arrays, so do this before reading any."""
         for rows in self._rows:
             if (lr := rows.settings.values["lr"]) is not rows.written_lr:
                 rows.write(lr)
-        self.dispatcher.choose_streams(keep_alive, stream)
 
     def scheduled_values(self) -> list[float]:
         """Return the values that processes which step together should agree on."""
@@ -82,12 +97,8 @@ class Planner:
 
     def likely_mistakes(self) -> dict[str, str]:
         """Return warnings, each under a key that lets the optimizer give it only once."""
-        found, state = {}, self.state
-        if self.dispatcher.has_squares_in_float16:
-            found["float16"] = (
-                "state in float16 cannot hold the square of a gradient below about 2e-4, so steps may be "
-                'far too large; state_dtype="bfloat16" has the range in the same memory'
-            )
+        found, state, self._mistakes = self._mistakes, self.state, {}
+        found |= self.dispatcher.precision_warnings()
         if missing := state.missing_counts(self.uncommitted):
             found[missing] = missing
         fresh = [path for path in self.uncommitted if path not in state.entries]
@@ -115,6 +126,8 @@ class Planner:
                 state.loaded.discard(path)
             if self._on_commit:
                 self._on_commit(self.uncommitted)
+            while self._fresh_averages:
+                state.note_fresh_average(self._fresh_averages.pop())
             self.uncommitted.clear()
 
     # The dispatcher calls the next three methods, which make up `StateSource`.
@@ -123,14 +136,15 @@ class Planner:
         return path in self.state.entries
 
     def check_tie(self, path: str, other: str, array: Any) -> None:
+        self.has_run_users_code = True
         self._settings.check_tie(path, other, array)
 
     def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
+        self.has_run_users_code = True
         self._settings.register(path, array)
         part = self._settings.part_for(path) or self._settings
         number, own = self._part_numbers[part], part.for_path(path)
-        group = self._rows[number].group_for(own)
-        group.paths.add(path)
+        group = self._rows[number].group_for(own, path)
         self.uncommitted[path] = slots = self._slots(path, param, part, own)
         return TensorState(
             slots,
@@ -149,6 +163,7 @@ class Planner:
         if found is not None:
             needed = [name for name in names if name in own.slots]
             check_names(path, found, needed, part.slots_in_flux(part.assigned), lasting_slots(part.algorithm))
+        has_fresh_average = self.state.has_fresh_average(path)
         if found and path in self.state.loaded:
             # Move one slot at a time, before the commit, so that two copies of all the state never exist.
             for number, name in enumerate(list(found)):
@@ -158,10 +173,52 @@ class Planner:
                 if moved is not found[name]:
                     found[name] = moved
                     self.state.changes.paths.discard(path)
+        kept = self._still_of_use(path, found or {}, param, has_fresh_average, "ema" in names)
         whole_size = self._shares[path].whole_size if path in self._shares else None
         option_value = partial(self._option_value, part, own)
-        new = builder.missing(param, names, found or {}, own.given["state_dtype"], option_value, whole_size)
-        return found if found is not None and not new else {**(found or {}), **new}
+        new = builder.missing(param, names, kept, own.given["state_dtype"], option_value, whole_size)
+        if "ema" in part.algorithm.features and ("ema" in new or (has_fresh_average and "ema" in kept)):
+            self._fresh_averages.add(path)
+        slots = found if found is not None and not new and len(kept) == len(found) else {**kept, **new}
+        if path in self.state.quantized or blockwise.format_of(own.given["state_dtype"]):
+            self._check_still_quantized(path, slots, part)
+        return slots
+
+    def _still_of_use(
+        self, path: str, found: Mapping[str, Any], param: Buffer, has_fresh_average: bool, needs_average: bool
+    ) -> dict[str, Any]:
+        """Return the slots to keep. Code that prunes or moves a tensor may know only the algorithm's own."""
+        kept, is_borrowed = dict(found), self._on_commit is not None
+
+        def fits(name: str) -> bool:
+            own = describe(kept[name], f"the state {name!r} of {path!r}").layout
+            return (own.shape, own.device) == (param.layout.shape, param.layout.device)
+
+        if "residual" in kept and not fits("residual"):
+            del kept["residual"]
+        if has_fresh_average and needs_average and not is_borrowed and fits("ema"):
+            kept["ema"][...] = on_host(param)
+            self.state.note_fresh_average(path)
+        elif has_fresh_average:
+            del kept["ema"]
+        elif is_borrowed and "ema" in self._settings.algorithm.features & kept.keys() and not fits("ema"):
+            del kept["ema"]
+            self._mistakes["outgrown ema"] = (
+                f"the ema of {path!r} does not fit its parameter any more, so it starts again from the "
+                'weight; prune or move the state "ema" along with the other slots'
+            )
+        return kept
+
+    def _check_still_quantized(self, path: str, slots: Mapping[str, Any], part: Settings) -> None:
+        narrow = slots.keys() & part.algorithm.slots.keys() - part.algorithm.wide_slots
+        layouts = [describe(slots[name], f"the state {name!r} of {path!r}").layout for name in narrow]
+        if any(own.itemsize == 1 for own in layouts):
+            self.state.quantized.add(path)
+        elif path in self.state.quantized and any(own.size >= blockwise.FEWEST_ELEMENTS for own in layouts):
+            self._mistakes["widened"] = (
+                f"the 8-bit state of {path!r} was replaced by {layouts[0].dtype} arrays, and stays that "
+                'wide; assign the values into those of kernels.new_state(..., dtype="8bit")'
+            )
 
     def _option_value(self, part: Settings, own: PathSettings, name: str) -> float:
         """Return this step's value of an option that gives a slot its initial value."""

@@ -1,9 +1,12 @@
 """The state arrays by path, in dicts that notice when the user changes them, and each path's count."""
 
+import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..kernels.interface import PathCounts
+import numpy as np
+
+from ..kernels.interface import BlockArray, PathCounts, describe, on_host
 
 
 class Changes:
@@ -89,14 +92,56 @@ class _Entries(_Watched):
         super().__setitem__(path, slots)
 
 
+class FreshAverage(NamedTuple):
+    """An `ema` that is a copy of its weight, and that no step has updated yet."""
+
+    steps: int  # its tensor's count when it was made
+    array_id: int
+    checksum: int | None = None
+
+
+def _checksum(array: Any) -> int:
+    return zlib.crc32(np.ravel(on_host(describe(array, "")), "K").view(np.uint8).data)
+
+
 class State:
     def __init__(self, entries: Mapping[str, Mapping[str, Any]], counts: PathCounts) -> None:
         """Treat `entries` as loaded state, which a step may move to its parameter's device and layout."""
         self.changes, watched, self.counts = Changes(), _Entries(), counts
         watched.changes = self.changes
-        self.entries: dict[str, Any] = watched
-        self.entries.update(entries)
+        watched.update(entries)
+        self.keep_in(watched)
         self.loaded = set(entries)
+        # These paths have had quantized state, which a user who edits it may widen by mistake.
+        self.quantized = {
+            path for path, slots in entries.items() if any(type(own) is BlockArray for own in slots.values())
+        }
+        # State can be made ahead of its first step, by `bind` or by a step that is skipped, and other weights
+        # may be loaded in between. So these averages follow their weights until that step.
+        self.fresh_averages: dict[str, FreshAverage] = {}
+
+    def keep_in(self, entries: dict[str, Any]) -> None:
+        self.entries = self.counts.with_state = entries
+
+    def note_fresh_average(self, path: str) -> None:
+        self.fresh_averages[path] = FreshAverage(self.counts.of(path), id(self.entries[path]["ema"]))
+
+    def watch_fresh_averages(self) -> None:
+        """Take checksums, which will tell whether the user has filled the averages in place."""
+        for path in list(self.fresh_averages):
+            if self.has_fresh_average(path):
+                checksum = _checksum(self.entries[path]["ema"])
+                self.fresh_averages[path] = self.fresh_averages[path]._replace(checksum=checksum)
+
+    def has_fresh_average(self, path: str) -> bool:
+        if (fresh := self.fresh_averages.get(path)) is None:
+            return False
+        array = self.entries.get(path, {}).get("ema")
+        is_same = (self.counts.of(path), id(array)) == (fresh.steps, fresh.array_id)
+        if is_same and (fresh.checksum is None or fresh.checksum == _checksum(array)):
+            return True
+        del self.fresh_averages[path]
+        return False
 
     def missing_counts(self, paths: Iterable[str]) -> str | None:
         """Return a warning if any of `paths` has state from the middle of a run, but no step count."""

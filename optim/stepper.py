@@ -5,7 +5,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping
+import weakref
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, cast
 
 from ..kernels.interface import (
@@ -44,6 +45,8 @@ class Call(NamedTuple):
 
     adding: Stage | None
     update: Stage | None
+    trial: Planner | None = None  # a dry run of the update, in a call that only adds
+    loss_scale: float = 1.0  # that the gradients have in them, if they are added
 
 
 class Stepper:
@@ -62,11 +65,11 @@ class Stepper:
         self.own_gradients: dict[str, Any] = {}  # weak references to gradients that were a parameter's .grad
         self.keeper: Keeper | None = None
         self.averaging = 0  # how many `averaged` blocks are open
+        self.extrapolated: set[tuple[str, int]] = set()  # their schedule-free weights, by path and address
         self.is_owned = False  # True once a Sharded or a Partition has taken it, even if that is gone
-        self.whole: Callable[[], Stepper | None] = lambda: (
-            None
-        )  # This returns the stepper of the owning Partition, which keeps the counts.
-        self._clip_eps, self._prefix = clip_eps, ""
+        # These are the steppers of the Partitions that have it as a part, and its prefix in each.
+        self._wholes: weakref.WeakKeyDictionary[Stepper, str] | None = None
+        self._clip_eps = clip_eps
         self._plan: Planner | None = None
         self.start_from(Saved({}, {}, {}))
 
@@ -74,19 +77,17 @@ class Stepper:
         with self.lock:
             keep_alive = KeepAlive()
             if self.sums or self.settings.accumulates or self.averaging:
-                return self.run(self.prepare(keep_alive, params, grads, zero_grads, stream))
-            # This inlines `prepare` and `run`, whose tuples would take a tenth of a small step's time.
-            plan = self._take_plan()
-            dispatcher = plan.dispatcher
-            dispatcher.fill(
-                keep_alive, params, grads, zero_grads is not False and checks.flag("zero_grads", zero_grads)
-            )
-            self._finish(plan, keep_alive, stream)
-            if plan.uncommitted:
-                plan.commit()
-            result = dispatcher.run(keep_alive)
-            if self._plan is None and not dispatcher.is_stale:
-                self._plan = plan
+                result = self.run(self.prepare(keep_alive, params, grads, zero_grads, stream))
+            else:  # This inlines `prepare` and `run`, whose tuples would take a tenth of a small step's time.
+                zero_grads = zero_grads is not False and checks.flag("zero_grads", zero_grads)
+                plan = self._filled_plan(keep_alive, params, grads, zero_grads, stream)
+                if plan.uncommitted:
+                    plan.commit()
+                result = plan.dispatcher.run(keep_alive)
+                if self._plan is None and not plan.dispatcher.is_stale:
+                    self._plan = plan
+            if self.state.counts.owes_warning:
+                self.state.counts.warn_of_skips()
             return result
 
     def prepare(self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, stream: Any) -> Call:
@@ -97,24 +98,65 @@ class Stepper:
         if self.averaging:
             raise ValueError("a step inside `averaged` would be lost when the block ends; take it outside")
         zero_grads = checks.flag("zero_grads", zero_grads)
-        if not self.settings.accumulates and not (self.sums and self.sums.calls):
-            self.sums, plan = None, self._take_plan()
-            plan.dispatcher.fill(keep_alive, params, grads, zero_grads)
-            return Call(None, Stage(self._finish(plan, keep_alive, stream), keep_alive))
+        if self.settings.accumulates or (self.sums and self.sums.calls):
+            return self._prepare_sums(keep_alive, params, grads, zero_grads, stream)
+        self.sums = None
+        return Call(None, Stage(self._filled_plan(keep_alive, params, grads, zero_grads, stream), keep_alive))
+
+    def _filled_plan(
+        self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, stream: Any
+    ) -> Planner:
+        plan = self._take_plan()
+        plan.write_options()
+        dispatcher = plan.dispatcher
+        dispatcher.fill(keep_alive, params, grads, zero_grads)
+        if plan.has_run_users_code or dispatcher.warnings.found or not self._has_known_paths:
+            # A group's function or a warning's handler may have rebound an array, and freed its memory.
+            self._give_warnings(plan)
+            keep_alive.forget_descriptions()
+            dispatcher.fill(keep_alive, params, grads, zero_grads)
+        dispatcher.choose_streams(keep_alive, stream)
+        return plan
+
+    def _prepare_sums(
+        self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, stream: Any
+    ) -> Call:
         sums = self.sums = self.sums or GradientSums(SavedSums())
+        if changed := self.state.changes.paths:
+            sums.release(changed.difference(self.state.entries))
+        loss_scale, applies, plan = self.loss_scale(), self.applies_next(), None
+        if applies:
+            (plan := self._take_plan()).write_options()
         adder = sums.take_adder(self.settings, self.state, self.keeper.allocate if self.keeper else None)
         self.watch(adder.dispatcher)
-        adder.dispatcher.fill(keep_alive, params, grads, zero_grads)
+        own_keep_alive = KeepAlive()
+        for _ in range(2):  # As in `_filled_plan`, the arrays are read again if a user's code has run.
+            adder.dispatcher.fill(keep_alive, params, grads, zero_grads)
+            if applies and sums.released:
+                sums.free(sums.released.difference(adder.dispatcher.leaf_paths()))
+            # Trying the update on new tensors refuses in their first call what it would in the last.
+            if plan or adder.uncommitted or not sums.tried_with_rows.issuperset(keep_alive.summed_rows):
+                plan, totals = plan or self._take_plan(), sums.gradients(adder, keep_alive)
+                if not applies:
+                    totals = {path: totals[path] for path in adder.dispatcher.stepped_paths()}
+                plan.dispatcher.fill_with_sums(own_keep_alive, params, grads is trees.OWN_GRADIENTS, totals)
+            is_settled = not any(
+                own.has_run_users_code or own.dispatcher.warnings.found for own in (adder, plan) if own
+            )
+            adder.has_run_users_code = False
+            self.give_usage_warnings(adder.dispatcher)
+            if plan and not (is_settled and self._has_known_paths):
+                self._give_warnings(plan)
+            if is_settled:
+                break
+            keep_alive.forget_descriptions()
+            own_keep_alive.forget_descriptions()
+        sums.tried_with_rows.update(keep_alive.summed_rows)
         adder.dispatcher.choose_streams(keep_alive, stream)
-        adding = Stage(adder, keep_alive)
-        self.give_usage_warnings(adder.dispatcher)
-        if not self.applies_next():
-            return Call(adding, None)
-        plan, own_keep_alive = self._take_plan(), KeepAlive()
-        plan.dispatcher.fill_with_sums(
-            own_keep_alive, params, grads is trees.OWN_GRADIENTS, sums.gradients(adder, keep_alive)
-        )
-        return Call(adding, Stage(self._finish(plan, own_keep_alive, stream), own_keep_alive))
+        if not (plan and applies):
+            return Call(Stage(adder, keep_alive), None, plan, loss_scale)
+        plan.dispatcher.choose_streams(own_keep_alive, stream)
+        return Call(Stage(adder, keep_alive), Stage(plan, own_keep_alive), None, loss_scale)
 
     def applies_next(self) -> bool:
         """Return whether the next call will update the parameters, and not only accumulate."""
@@ -129,15 +171,14 @@ class Stepper:
             self.sums.commit(cast(Adder, call.adding.plan))
         if call.update:
             call.update.plan.commit()
+        if call.trial and self.keeper:  # torch's checkpoints learn the state's form from the first call.
+            call.trial.commit()
 
-    def make_state(self, params: Any) -> None:
-        """Make the state of the paths that have gradient sums, ahead of the step that applies them."""
-        if self.sums:
-            plan = self._take_plan()
-            plan.dispatcher.fill_with_sums(KeepAlive(), params, False, dict(self.sums.saved().arrays))
-            self._warn_of_likely_mistakes(plan)
-            plan.commit()
-            self._plan = plan
+    def make_state(self, call: Call) -> None:
+        """Keep the state that a prepared call has made, and do not run it."""
+        self.commit(call)
+        self.state.watch_fresh_averages()
+        self.keep(call)
 
     def run(self, call: Call, ranks: Ranks | None = None, weight: float = 1.0) -> StepResult:
         """Run a prepared call, with its gradients multiplied by `weight`."""
@@ -146,12 +187,14 @@ class Stepper:
         with signals_deferred() if call.adding else contextlib.nullcontext():
             if call.adding and sums:
                 adder, keep_alive = call.adding
-                adder.dispatcher.weigh_gradients(weight)
+                rescale = sums.weight_for(call.loss_scale)
+                adder.dispatcher.weigh_gradients(weight * rescale)
                 adder.dispatcher.run(keep_alive)
                 sums.note_rows(keep_alive)
+                weight = 1 / (sums.calls * rescale)
             if call.update:
                 dispatcher, keep_alive = call.update.plan.dispatcher, call.update.keep_alive
-                if (weight := 1 / sums.calls if sums else weight) != 1:
+                if weight != 1:
                     dispatcher.weigh_gradients(weight)
                 result = dispatcher.run(keep_alive, ranks)
                 if weight != 1:
@@ -165,12 +208,9 @@ class Stepper:
         """Cache the call's planners for the next step, unless they are stale or have uncommitted state."""
         if call.adding and self.sums and not call.adding.plan.uncommitted:
             self.sums.keep(cast(Adder, call.adding.plan))
-        if (
-            call.update
-            and self._plan is None
-            and not (call.update.plan.dispatcher.is_stale or call.update.plan.uncommitted)
-        ):
-            self._plan = call.update.plan
+        plan = call.update.plan if call.update else call.trial
+        if plan and self._plan is None and not (plan.dispatcher.is_stale or plan.uncommitted):
+            self._plan = plan
 
     def _take_plan(self) -> Planner:
         """Detach and return the cached planner, or return a new one if it is missing or out of date."""
@@ -189,34 +229,33 @@ class Stepper:
         """
         dispatcher.warnings.gradients, dispatcher.warnings.is_on = self.own_gradients, not self.keeper
 
-    def _finish(self, plan: Planner, keep_alive: KeepAlive, stream: Any) -> Planner:
-        plan.make_ready(keep_alive, stream)
-        if plan.uncommitted or not self._has_known_paths:
-            self._warn_of_likely_mistakes(plan)
-        if plan.dispatcher.warnings.found:
-            self.give_usage_warnings(plan.dispatcher)
-        return plan
+    def join(self, whole: "Stepper", prefix: str) -> None:
+        """Become a part of the Partition that has this stepper."""
+        self._wholes, self.is_owned = self._wholes or weakref.WeakKeyDictionary(), True
+        self._wholes[whole] = prefix
 
-    def join(self, whole: Callable[[], "Stepper | None"], prefix: str) -> None:
-        """Become a part of the Partition whose stepper `whole` returns."""
-        self.whole, self._prefix, self.is_owned = whole, prefix, True
+    def whole(self) -> "Stepper | None":
+        """Return the stepper of the Partition that keeps this part's counts: the newest that has stepped."""
+        if not self._wholes:
+            return None
+        return max(reversed([*self._wholes]), key=lambda own: own.state.counts.steps > 0, default=None)
 
     def greatest_carried(self, name: str) -> float:
-        keeper = self.whole() or self
-        with keeper.lock:
-            return keeper.state.counts.greatest_carried(name if keeper is self else self._prefix + name)
+        owner = self.whole() or self
+        with owner.lock:
+            return owner.state.counts.greatest_carried((self._wholes[owner] if self._wholes else "") + name)
 
     def assign(self, name: str, value: Any) -> None:
-        keeper = self.whole() or self
+        owner = self.whole() or self
         if name in FIXED:
             raise AttributeError(
                 f"{name} is fixed; make a new optimizer, and move the state with load_state_dict"
             )
-        if keeper is not self and name in OF_THE_WHOLE and name not in self.algorithm.defaults:
+        if owner is not self and name in OF_THE_WHOLE and name not in self.algorithm.defaults:
             raise AttributeError(f"{name} belongs to the whole; set it on the Partition")
-        self.settings.assign(name, value, has_state=bool(keeper.state.entries))
+        self.settings.assign(name, value, has_state=bool(owner.state.entries))
         if name == "groups":
-            keeper._has_known_paths = False
+            owner._has_known_paths = False
         elif name == "loss_scale":
             with self.lock:
                 self.state.counts.write(**self._scaling(), good_steps=0)
@@ -229,8 +268,10 @@ class Stepper:
         )
 
     def loss_scale(self) -> float:
-        is_scheduled = callable(self.settings.values["loss_scale"])
-        return float(self.option("loss_scale")) if is_scheduled else self.read_counters("loss_scale")
+        owner = self.whole() or self
+        if isinstance(owner.settings.values["loss_scale"], DynamicScale):
+            return owner.read_counters("loss_scale")
+        return float(owner.option("loss_scale") or 1)
 
     def read_counters(self, field: str) -> float:
         """Return one field of the step counters.
@@ -245,6 +286,7 @@ class Stepper:
                 counts.catch_up()
             finally:
                 self.lock.release()
+            counts.warn_of_skips()
         return counts.read(field)
 
     def give_usage_warnings(self, dispatcher: Dispatcher) -> None:
@@ -254,6 +296,21 @@ class Stepper:
     def replace_state(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
         with self.lock:
             self.state, self._plan = State(entries, self.state.counts), None
+            if self.sums:
+                self.sums.release(self.sums.state.entries.keys() - entries.keys())
+
+    def warn_once(self, key: str, message: str) -> None:
+        if key not in self._warned_of and key not in self.silenced:
+            self._warned_of.add(key)
+            warn_user(message)
+
+    def warn_if_saved_while_averaged(self) -> None:
+        if self.extrapolated:
+            self.warn_once(
+                "saved while averaged",
+                "a schedule-free optimizer is being saved inside `averaged`, where the model holds the "
+                "weights to evaluate with; to resume from this state, save the model outside the block",
+            )
 
     def live_state_dict(self) -> dict[str, Any]:
         """Return a state dict of the live arrays. The caller must hold the lock while it uses them."""
@@ -271,6 +328,7 @@ class Stepper:
         """
         with self.lock:
             saved = state_dicts.read(state_dict, self.settings, self.state.entries, copy, has_the_options)
+            state_dicts.warn_of_lost_scalars(saved, self.settings)
             if not has_the_options:
                 self.warn_of_lost_options(saved)
             self.start_from(saved)
@@ -319,13 +377,12 @@ class Stepper:
             self.settings.note_assigned(saved.assigned)
             self._warned_of, self._has_known_paths = set[str](), False
 
-    def _warn_of_likely_mistakes(self, plan: Planner) -> None:
-        messages = plan.likely_mistakes()
+    def _give_warnings(self, plan: Planner) -> None:
+        messages, plan.has_run_users_code = plan.likely_mistakes(), False
         if not self._has_known_paths and (paths := plan.dispatcher.leaf_paths()):
             for pattern in self.settings.unmatched_patterns(paths):
                 messages[f"group {pattern}"] = f"the group {pattern!r} matches no path, such as {paths[:3]}"
             self._has_known_paths = True
         for key, message in messages.items():
-            if key not in self._warned_of and key not in self.silenced:
-                self._warned_of.add(key)
-                warn_user(message)
+            self.warn_once(key, message)
+        self.give_usage_warnings(plan.dispatcher)

@@ -119,8 +119,12 @@ def test_a_subclass_runs_each_hook_once_and_the_profiler_sees_the_step():
 
 @pytest.mark.parametrize("options", [{}, {"clip_norm": 1}, {"accumulate": 2}])
 @pytest.mark.parametrize("unscales", [False, True])
-def test_a_grad_scaler_hands_over_its_scale(unscales, options):
-    opt, plain = (drop_ins.Adam(parameters(torch.float32), 0.1, eps=1, **options) for _ in range(2))
+@pytest.mark.parametrize("fused", [None, True])
+def test_under_a_grad_scaler(fused, unscales, options):
+    opt, plain = (
+        drop_ins.Adam(parameters(torch.float32), 0.1, eps=1, fused=fused, **options) for _ in range(2)
+    )
+    assert opt._step_supports_amp_scaling == bool(fused)
     scaler = torch.amp.GradScaler("cpu", init_scale=8, growth_interval=2)
     for step in range(7):
         for own in (opt, plain):
@@ -129,17 +133,37 @@ def test_a_grad_scaler_hands_over_its_scale(unscales, options):
             (scaler.scale(loss) if own is opt else loss).backward()
         if unscales:
             scaler.unscale_(opt)
-        given = params_of(opt)[0].grad.clone()
         scaler.step(opt)
         scaler.update()
-        torch.testing.assert_close(params_of(opt)[0].grad, given, equal_nan=True, rtol=0, atol=0)
         if step == 3:
             assert not opt.result.applied
         else:
             plain.step()
+            assert torch.equal(params_of(opt)[0].grad, params_of(plain)[0].grad)
             assert opt.result.grad_norm == plain.result.grad_norm
     assert_alike(opt, plain, tolerance=0)
     assert scaler.get_scale() == 16
+
+
+def test_a_grad_scaler_works_on_float16_gradients_which_it_cannot_unscale_itself():
+    opt, scaler = drop_ins.SGD([param := one(dtype=torch.float16)], 0.25), torch.amp.GradScaler("cpu", 8)
+    opt.zero_grad()
+    scaler.scale(2 * param.float().sum()).backward()
+    scaler.step(opt)
+    assert (param.item(), param.grad.item(), opt._step_supports_amp_scaling) == (0.5, 2, False)
+
+
+def test_errors_and_norms_use_the_parameters_names():
+    model = torch.nn.Linear(2, 1)
+    opt = drop_ins.Adam(model.named_parameters(), clip_norm=1)
+    model.bias.grad = torch.full((1,), 3.0)
+    opt.step()
+    norms = opt.result.grad_norms
+    assert norms == {"0/1": 3} and norms["bias"] == norms.get("bias") == 3 and "weight" not in norms
+    opt.state[model.bias]["exp_avg"] = torch.zeros(2)
+    for action in (opt.step, lambda: opt.load_state_dict(opt.state_dict())):
+        with pytest.raises(ValueError, match="'exp_avg' of 'bias'"):
+            action()
 
 
 def test_under_torch_compile_the_step_runs_eagerly():

@@ -112,8 +112,11 @@ def test_a_bfloat16_run_resumes_to_the_same_bits(name, features, way):
 
 def test_prodigys_step_size_can_be_read():
     opt = drop_ins.Prodigy(parameters(), d0=0.01)
-    assert opt.d == 0.01 and not hasattr(drop_ins.Adam(parameters()), "d")
+    assert opt.d == opt.param_groups[0]["d"] == 0.01 and not hasattr(drop_ins.Adam(parameters()), "d")
     assert advance(opt, [1] * 9).d == float(opt.state[params_of(opt)[0]]["d"]) > 0.01
+    opt.add_param_group({"params": one()})
+    opt.load_state_dict(opt.state_dict())
+    assert [group["d"] for group in opt.param_groups] == [opt.d] * 2
 
 
 def test_bfloat16_state_from_torchs_class_and_a_residual_that_it_spoiled():

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..definition import Options, Progress, Slot, State
+from ..definition import Options, Progress, Sensitive, Slot, State
 from .epsilon import under_root
 
 
@@ -31,7 +31,10 @@ def check(o: Options) -> None:
         raise ValueError("rho must be at most 1")
 
 
-SLOTS = {"square_avg": Slot(squared=True), "acc_delta": Slot(squared=True)}
+SLOTS = {
+    "square_avg": Slot(squared=True),
+    "acc_delta": Sensitive(squared=True, because="its past steps feed on their own rounding errors"),
+}
 
 
 @algorithm(coefficients, rule, slots=SLOTS, check=check)

@@ -18,15 +18,19 @@ def _swap(param: float, grad: float, state: State, c: tuple[float]) -> tuple[flo
     return grad, (param,)
 
 
-def _rate(o: Options, progress: Progress) -> tuple[float]:
-    return (o.lr,)
+def _exchange(param: float, grad: float, state: State, c: tuple[float]) -> tuple[float, State]:
+    return state[0], (param,)
+
+
+def _push_of(o: Options, progress: Progress) -> tuple[float]:
+    return (-o.pull,)
 
 
 def _push(param: float, grad: float, state: State, c: tuple[float]) -> tuple[float, State]:
     return param, (param + c[0] * (param - grad),)
 
 
-@algorithm(_rate, _push, slots={"beyond": Tally()})
+@algorithm(_push_of, _push, slots={"beyond": Tally()})
 def extrapolate(
     param: Buffers,
     grad: Buffers,
@@ -34,9 +38,10 @@ def extrapolate(
     *,
     step: Step | None = None,
     lr: float = 0.0,
+    pull: float = -1.0,
     **common: Unpack[Common],
 ) -> None:
-    """Set `beyond = param + lr * (param - grad)`. The parameter is only read."""
+    """Set `beyond = param + pull * (grad - param)`. The parameter is only read."""
 
 
 @algorithm(_no_coefficients, _add, slots={"grad_sum": Tally()})
@@ -63,3 +68,16 @@ def replace(
     **common: Unpack[Common],
 ) -> None:
     """Overwrite `param` with `grad`, and save the old values in `former` if it is given."""
+
+
+@algorithm(_no_coefficients, _exchange, slots={"other": Exact()})
+def exchange(
+    param: Buffers,
+    grad: Buffers,
+    other: Buffers,
+    *,
+    step: Step | None = None,
+    lr: float = 0.0,
+    **common: Unpack[Common],
+) -> None:
+    """Swap `param` and `other`. The gradient is checked, but not used."""

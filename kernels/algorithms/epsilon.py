@@ -6,15 +6,19 @@ With a smaller epsilon, a gradient whose square underflows would be divided by a
 from ..definition import Progress
 
 
+def _has_wide_range(progress: Progress) -> bool:
+    return progress.in_float64 and progress.state_eps == 0
+
+
 def beside_root(eps: float, progress: Progress) -> float:
     """Return `eps`, raised if need be to the least that is safe in `sqrt(v) + eps`."""
-    least = 2.0**-535 if progress.in_float64 else 2.0**-72  # just above the root of the least subnormal
+    least = 2.0**-535 if _has_wide_range(progress) else 2.0**-72  # just above the root of the least subnormal
     return eps if eps > least else least
 
 
 def under_root(eps: float, progress: Progress) -> float:
     """Return `eps`, raised if need be to the least that is safe in `sqrt(v + eps)`."""
-    least = 2.0**-1022 if progress.in_float64 else 2.0**-126
+    least = 2.0**-1022 if _has_wide_range(progress) else 2.0**-126
     return eps if eps > least else least
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..definition import Options, Progress, State
+from ..definition import Options, Progress, Sensitive, State
 from ..sums import Transformed
 
 Adjustment = Literal["original", "match_rms_adamw"]
@@ -71,6 +71,7 @@ def check(o: Options) -> None:
 @algorithm(
     coefficients,
     rule,
+    slots={"momentum_buffer": Sensitive(because="it amplifies the rounding of a momentum of low rank")},
     check=check,
     sums=Transformed(terms, squared=True, transform=orthogonalise, spare_size=spare_size),
     defaults={"weight_decay": 0.1, "decoupled_weight_decay": True},

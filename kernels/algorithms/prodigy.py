@@ -14,6 +14,7 @@ from .adam import moments
 from .epsilon import beside_root
 
 CARRIES = ("d", "d_max", "d_of_moments", "d_numerator", "d_denominator")
+_LEAST_DENOMINATOR = 2.0**-1000  # Near float64's subnormals, the ratio of the two sums is mere rounding.
 
 
 class Coefficients(NamedTuple):
@@ -37,7 +38,7 @@ class Coefficients(NamedTuple):
 def estimate(o: Options, d: float, progress: Progress) -> tuple[float, float]:
     """Return the next d, and the greatest estimate so far."""
     _, _, _, numerator, denominator = progress.totals
-    guess = o.d_coef * numerator / denominator if denominator > 0 else 0.0
+    guess = o.d_coef * numerator / denominator if denominator > _LEAST_DENOMINATOR else 0.0
     d_max = progress.peaks[1] if progress.peaks[1] > d else d
     d_max = guess if guess > d_max else d_max
     limit = o.growth_rate * (guess if d == o.d0 and guess > d else d)
@@ -48,9 +49,13 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
     (beta1, beta2), step = o.betas, progress.step
     beta3 = math.sqrt(beta2) if math.isnan(o.beta3) else o.beta3
     d = progress.peaks[0] if progress.peaks[0] > 0 else o.d0
-    _, _, earlier_d, numerator, _ = progress.carried
+    _, _, earlier_d, numerator, denominator = progress.carried
     rescale, numerator = (earlier_d / d, numerator) if earlier_d > 0 else (1.0, 0.0)
     lr = o.lr * math.sqrt(1 - beta2**step) / (1 - beta1**step) if o.use_bias_correction else o.lr
+    gain3 = 1.0 if o.safeguard_warmup else lr
+    # In exact arithmetic, sum(abs(s)) cannot fall below this. Stored values can, as they underflow or are
+    # rounded, and d would then run away.
+    least, measured = beta3 * denominator - d * d * gain3 * progress.sums[2], d * d * progress.sums[1]
     next_d, d_max = estimate(o, d, progress)
     return Coefficients(
         beta1 * rescale,
@@ -58,7 +63,7 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
         beta2 * rescale * rescale,
         1 - beta2,
         beta3 * rescale * rescale,
-        1.0 if o.safeguard_warmup else lr,
+        gain3,
         d * lr,
         beside_root(o.eps * next_d / d, progress),
         progress.weight_decay,
@@ -67,7 +72,7 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
         d_max,
         d,
         beta3 * numerator + d * d * lr * progress.sums[0],
-        d * d * progress.sums[1],
+        least if least > measured else measured,
     )
 
 
@@ -77,7 +82,7 @@ def history(param: float, grad: float, state: State, c: Coefficients) -> tuple[f
 
 def terms(param: float, grad: float, state: State, c: Coefficients) -> State:
     s, start = history(param, grad, state, c)
-    return grad * (start - param), abs(s)
+    return grad * (start - param), abs(s), abs(grad)
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
@@ -100,7 +105,7 @@ def check(o: Options) -> None:
     slots={"exp_avg_sq": Slot(squared=True), "p0": Slot(initial="param", wide=True)},
     check=check,
     carries=CARRIES,
-    sums=Sums(terms, 2, over_all=True),
+    sums=Sums(terms, 3, over_all=True),
     decays=True,
     defaults={"decoupled_weight_decay": True},
 )

@@ -3,13 +3,9 @@
 import math
 from typing import NamedTuple, Unpack
 
-import numpy as np
-
 from ..api.declare import Buffers, Common, Step, algorithm
 from ..definition import Options, Progress, Slot, State, Subtracted
 from .epsilon import beside_root
-
-ZERO: float = np.float32(0)  # type: ignore[assignment]  # A plain 0 would widen float32 arithmetic.
 
 
 class Coefficients(NamedTuple):
@@ -21,10 +17,12 @@ class Coefficients(NamedTuple):
     eps: float
     eps_root: float
     largest: float
+    least_share: float  # of the mean square, that the variance may be
 
 
-def largest(progress: Progress) -> float:
-    return 1e308 if progress.in_float64 else 3e38
+def limits(progress: Progress) -> tuple[float, float]:
+    """Return the coefficients `largest` and `least_share`."""
+    return 1e308 if progress.in_float64 else 3e38, 4 * progress.state_eps
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
@@ -37,7 +35,7 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
         o.lr,
         beside_root(o.eps, progress),
         o.eps_root,
-        largest(progress),
+        *limits(progress),
     )
 
 
@@ -47,8 +45,9 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     mean = c.alpha * mean + c.mean_gain * grad
     spread = mean * mean
     variance = square - (c.largest if spread > c.largest else spread)  # The cap avoids inf - inf, a NaN.
-    if variance < ZERO:  # Rounding can cause this once the gradient is steady.
-        variance = ZERO
+    # Once the gradient is steady, the difference is smaller than the rounding of the stored terms.
+    if variance < c.least_share * square:
+        variance = c.least_share * square
     velocity = c.momentum * velocity + grad / (math.sqrt(variance + c.eps_root) + c.eps)
     return param - c.lr * velocity, (square, mean, velocity)
 

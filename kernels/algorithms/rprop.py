@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..definition import Options, Progress, Slot, State
+from ..definition import Options, Progress, Sensitive, Slot, State
 
 
 class Coefficients(NamedTuple):
@@ -40,7 +40,13 @@ def check(o: Options) -> None:
         raise ValueError("step_sizes must be (least, largest), in that order")
 
 
-@algorithm(coefficients, rule, slots={"step_size": Slot(initial="lr", wide=True)}, check=check)
+SLOTS = {
+    "prev": Sensitive(because="a gradient beside a far larger one loses its sign"),
+    "step_size": Slot(initial="lr", wide=True),
+}
+
+
+@algorithm(coefficients, rule, slots=SLOTS, check=check)
 def rprop(
     param: Buffers,
     grad: Buffers,

@@ -17,6 +17,7 @@ class Coefficients(NamedTuple):
     mix: float
     rate: float
     z_rate: float
+    reach: float
     is_first: float
     lr_max: float
     weight_sum: float
@@ -40,6 +41,7 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
         mix,
         lr * (1 - beta1 * (1 - mix)),
         lr,
+        1 - beta1 * (1 - mix),
         1.0 if step == 1 else 0.0,
         lr_max,
         weight_sum,

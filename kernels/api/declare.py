@@ -154,8 +154,20 @@ def algorithm(
         own = {key: value for key, value in keywords.items() if key not in ("step", *extra, *_RESERVED)}
         words = {p.name: tuple(_words_in(p.annotation)) for p in parameters if p.name in own}
         choices = {option: own for option, own in words.items() if own}
+        required = [key for key, default in keywords.items() if default is REQUIRED]
         definition = Algorithm(
-            name, own, all_slots, coefficients, rule, check, not is_ours, carried, sums, decays, choices
+            name,
+            own,
+            all_slots,
+            coefficients,
+            rule,
+            check,
+            not is_ours,
+            carried,
+            sums,
+            decays,
+            choices,
+            required,
         )
         offered = hyperparams.keywords(hyperparams.KERNEL, definition.features)
         signature = spell_out(

@@ -114,7 +114,7 @@ def compiled_step(
     update = Update(variant)
     read_constants, keeping = update.constants_reader(), update.run_updater()
     clearing = Update(variant._replace(zero_grads=True)).run_updater()
-    option_count, in_float64 = coefficients.option_words(algorithm), variant.param == "float64"
+    option_count, precision = coefficients.option_words(algorithm), variant.precision
     first_carried = coefficients.first_carried(algorithm)
     new_options, new_constants = (
         stack_words(option_count),
@@ -145,7 +145,7 @@ def compiled_step(
         if carried is not None:
             for k in range(len(carried)):
                 float64s(tail)[k] = carried[k]
-        fill(options, constant_row, step, step, in_float64, 1.0, 0 if carried is None else tail, 0, 0)
+        fill(options, constant_row, step, step, precision, 1.0, 0 if carried is None else tail, 0, 0)
         if carried is not None:
             for k in range(len(carried)):
                 carried[k] = float64s(tail)[k]

@@ -8,7 +8,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 from ..formats.blockwise import BLOCK, BY_NAME, BlockFormat
-from ..formats.layout import Buffer, make_layout
+from ..formats.layout import Buffer, dense_strides, make_layout
 from .buffers import describe
 from .located import OwnArray
 
@@ -75,8 +75,12 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
         return values
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        copies: dict[int, NDArray[np.float32]] = {}
+
         def decoded(array: Any) -> Any:
-            return array.copy_to_host() if isinstance(array, BlockArray) else array
+            if isinstance(array, BlockArray) and id(array) not in copies:
+                copies[id(array)] = array.copy_to_host()
+            return copies.get(id(array), array)
 
         if method == "at":  # It would write to a copy.
             return NotImplemented
@@ -85,19 +89,62 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
         result = getattr(ufunc, method)(*map(decoded, inputs), **options)
         for target, values in zip(targets, options.get("out", ()), strict=True):
             if isinstance(target, BlockArray):
-                target[...] = values
+                target._write(0, values)
         return targets[0] if len(targets) == 1 else result
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> Any:
-        return np.asarray(self)[index]
+        _, _, view, rest = self._read(index)
+        view.flags.writeable = False
+        return view[rest]
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        edited = self.copy_to_host()
-        edited[index] = values
-        self._bytes[...] = self.format.encode(edited)
+        start, decoded, view, rest = self._read(index)
+        view[rest] = values
+        self._write(start, decoded)
+
+    def _read(self, index: Any) -> tuple[int, NDArray[np.float32], NDArray[np.float32], Any]:
+        """Decode the blocks that `index` may select.
+
+        Return their first element, their values, a view of those, and the index that is left to apply to it.
+        """
+        parts = index if type(index) is tuple else (index,)
+        is_basic = all(
+            part is ... or type(part) in (int, slice) or isinstance(part, np.integer) for part in parts
+        )
+        if not is_basic or not self.size:
+            return 0, (values := self.copy_to_host()), values, index
+        # Indexing an array of one-byte elements shows which range is selected. Its memory is never touched.
+        whole = np.lib.stride_tricks.as_strided(
+            np.empty(1, np.uint8), self.shape, dense_strides(self.shape, 1)
+        )
+        has_ellipsis = any(part is ... for part in parts)
+        chosen = whole[parts if has_ellipsis else (*parts, ...)]
+        if not chosen.size:
+            return 0, np.empty(0, np.float32), np.empty(chosen.shape, np.float32), ...
+        low, high = (end - whole.ctypes.data for end in np.lib.array_utils.byte_bounds(chosen))
+        start, stop = low - low % BLOCK, min(high + -high % BLOCK, self.size)
+        values = self.format.decode(self._bytes_of(start, stop), stop - start)
+        offset, strides = chosen.ctypes.data - whole.ctypes.data - start, np.multiply(chosen.strides, 4)
+        view = np.ndarray(chosen.shape, np.float32, values, 4 * offset, tuple(strides.tolist()))
+        return start, values, view, ... if has_ellipsis else ()
+
+    def _bytes_of(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """Return the bytes of whole blocks, which are a copy if the array is on a GPU."""
+        first, last = self.format.packed_size(start), self.format.packed_size(stop)
+        own: Any = self._bytes
+        found: NDArray[np.uint8] = (
+            own[first:last] if isinstance(own, np.ndarray) else own.read_bytes(first, last)
+        )
+        return found
+
+    def _write(self, start: int, values: NDArray[np.float32]) -> None:
+        if isinstance(self._bytes, np.ndarray):
+            self.format.encode(values, self._bytes_of(start, start + values.size))
+        elif values.size:
+            self._bytes.write_bytes(self.format.packed_size(start), self.format.encode(values))
 
     def __eq__(self, other: object) -> Any:
         if not isinstance(other, BlockArray):

@@ -191,7 +191,7 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
         constants: int,
         step: float,
         optimizer_step: float,
-        in_float64: int,
+        precision: int,
         factor: float,
         carried: int,
         sums: int,
@@ -202,13 +202,14 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
         progress = Progress(
             step,
             optimizer_step,
-            in_float64 != 0,
+            precision & 1 != 0,
             read_carried(carried if step > 1 else 0),
             read_sums(sums),
             read_size(sums)[0],
             read_totals(overall),
             read_peaks(overall),
             decay,
+            1 / (1 << (precision >> 1)) if precision > 1 else 0.0,
         )
         float64s(constants)[SCALE_IN_FLOAT64] = shared.scale
         int64s(constants)[NOISE_KEY] = key_of_step(common.seed, step)

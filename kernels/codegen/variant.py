@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+from ml_dtypes import finfo
+
 from ..common.work import ALWAYS, IF_MAGNIFIED, NEVER, REDUCE, UPDATE
 from ..definition import Algorithm, FactoredMoment
 from ..formats.blockwise import format_of, slot_dtype
-from ..formats.dtypes import HALVES, RESIDUAL, compute_type
+from ..formats.dtypes import HALVES, RESIDUAL, compute_type, numpy_dtype
 from ..hyperparams import Flags
 from ..sums import Transformed
 
@@ -68,6 +70,14 @@ class Variant(NamedTuple):
     def squared(self) -> tuple[str, ...]:
         """Return the narrow slots that hold squares of the gradient."""
         return tuple(name for name in self.narrow_slots if self.algorithm.slots[name].squared)
+
+    @property
+    def precision(self) -> int:
+        """1 for float64 arithmetic, plus twice the state's bits of mantissa if the state is narrower."""
+        codec = format_of(self.state)
+        bits = codec.mantissa_bits if codec else finfo(numpy_dtype(self.state)).nmant
+        is_narrower = self.state not in ("float64", compute_type(self.param))
+        return (self.param == "float64") + (2 * int(bits) if is_narrower else 0)
 
     @property
     def overflows(self) -> int:

@@ -3,7 +3,7 @@
 import collections
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -37,6 +37,7 @@ class Counts:
         self.carried = carried
         self.in_flight: collections.deque[Readback] = collections.deque()
         self.sender: object = None
+        self.owes_warning = False  # whether a long run of skipped steps has yet to be reported
         defaults = {
             "loss_scale": 1,
             "factor": 1,
@@ -67,7 +68,7 @@ class Counts:
                 while self.in_flight and (wait or self.in_flight[0].done()):
                     self.words[:] = np.frombuffer(self.in_flight[0].read(), count=len(self.words))
                     self.in_flight.popleft()
-                    self.warn_of_a_long_run()
+                    self.note_skips()
 
     @property
     def steps(self) -> int:
@@ -90,13 +91,24 @@ class Counts:
         for field, value in fields.items():
             setattr(self.counters, field, value)
 
-    def warn_of_a_long_run(self) -> None:
-        if self.counters.skips_in_a_row == _LONG_RUN:
+    def note_skips(self) -> None:
+        self.owes_warning |= self.counters.skips_in_a_row == _LONG_RUN
+
+    def warn_of_skips(self) -> None:
+        """Give any warning that is owed. It may be raised as an error, so call this only between steps."""
+        if self.owes_warning:
+            self.owes_warning = False
             warn_user(
                 f"the last {_LONG_RUN} steps were all skipped because a gradient was NaN or infinite; "
                 "the model is not learning",
                 RuntimeWarning,
             )
+
+    def live_rows(self) -> NDArray[np.float64]:
+        """Return a copy of the rows of the tensors that take part in the run."""
+        rows = self.rows()
+        found: NDArray[np.float64] = rows[rows[:, 0] > 0]
+        return found
 
     def _move_to(self, words: NDArray[np.float64]) -> None:
         self.words, self.counters, self.address = (
@@ -119,6 +131,7 @@ class PathCounts(Counts):
         super().__init__(len(carries), **counters)
         self.count_offsets: dict[str, int] = {}
         self.known = set(by_path)  # the paths that have been stepped, or were loaded with a count
+        self.with_state: Collection[str] = self.known
         self._carries = carries
         for path, count in by_path.items():
             count_offset, own = self.count_offset(path), (carried or {}).get(path, {})
@@ -147,8 +160,16 @@ class PathCounts(Counts):
     def greatest_carried(self, name: str) -> float:
         """Return the maximum of a carried value over all tensors, or NaN before the first step."""
         self.catch_up()
+        return float(np.fmax.reduce(self.live_rows()[:, 1 + self._carries.index(name)], initial=math.nan))
+
+    def live_rows(self) -> NDArray[np.float64]:
+        """Leave out paths whose state is gone. They keep their count, in case the state is put back."""
         rows = self.rows()
-        return float(np.fmax.reduce(rows[rows[:, 0] > 0, 1 + self._carries.index(name)], initial=math.nan))
+        is_live = rows[:, 0] > 0
+        for path in self.known.difference(self.with_state):
+            is_live[self.count_offsets[path] // (1 + self.carried)] = False
+        found: NDArray[np.float64] = rows[is_live]
+        return found
 
     def of(self, path: str) -> int:
         """Return the number of steps that a path has taken."""

@@ -99,7 +99,7 @@ class DispatchEntry(Record):
     device: int
     size: int  # the number of elements, or -1 if the entry serves every size
     parts: int  # real numbers per gradient element (2 if complex); used when `size` is -1
-    in_float64: int
+    precision: int  # from `Variant.precision`
     overflows: int  # NEVER, IF_MAGNIFIED or ALWAYS
     operand_count: int
     launches: Annotated[Pointer[Launch], PASSES]
@@ -115,7 +115,7 @@ class Task(Record):
     size: int  # elements to visit
     group: int  # its row in the table of options
     count_offset: int  # the position of its step count, in words after the `StepCounters`
-    in_float64: int
+    precision: int  # from `Variant.precision`
     noise_key: int
     row_indices: int  # the address of the indices of the rows to update, or 0 for all rows
     addresses: Annotated[Pointer[int], MAX_OPERANDS]

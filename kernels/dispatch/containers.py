@@ -12,7 +12,16 @@ import numpy as np
 import optree
 
 from ..arrays.buffers import describe, is_buffer
-from ..native.walk import DICT, HOLDER, LEAF, NO_ROOT, OTHER_BRANCH, OWN_GRADIENTS as OWN_GRADIENTS, SEQUENCE
+from ..native.walk import (
+    DEEPEST,
+    DICT,
+    HOLDER,
+    LEAF,
+    NO_ROOT,
+    OTHER_BRANCH,
+    OWN_GRADIENTS as OWN_GRADIENTS,
+    SEQUENCE,
+)
 
 _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, array.array, range)
 _SETTINGS = (int, str, type, enum.Enum, np.dtype, np.ufunc, types.FunctionType, types.BuiltinFunctionType)
@@ -98,6 +107,15 @@ def children_of(branch: Any, are_written: bool, has_own_gradients: bool) -> dict
     return children
 
 
+def check_holder(leaf: Any, path: str) -> None:
+    """Refuse a leaf whose `.data` is a new copy each time that it is read."""
+    if _are_copies(leaf.data, leaf.data):
+        raise TypeError(
+            f"the .data of parameter {path!r} is a copy, so that updating it would change nothing; "
+            f"make {type(leaf).__name__}.data return the array itself, or pass the arrays and their gradients"
+        )
+
+
 def _are_copies(one: Any, other: Any) -> bool:
     try:
         first, second = describe(one, ""), describe(other, "")
@@ -135,11 +153,24 @@ def in_new_containers(tree: Any, has_own_gradients: bool = False) -> Any:
     return list(children.values()) if role == SEQUENCE else children
 
 
-def arrays_by_path(tree: Any, path: str | None = None) -> dict[str, Any]:
-    """Return each parameter's array by path, whether the leaves are arrays or hold one in `.data`."""
-    if (role := role_of(tree, True)) <= NO_ROOT:
-        return {"0" if path is None else path: tree.data if role == HOLDER else tree}
-    found: dict[str, Any] = {}
-    for key, child in children_of(tree, True, True).items():
-        found |= arrays_by_path(child, str(key) if path is None else f"{path}/{key}")
+def leaves_by_path(tree: Any) -> dict[str, Any]:
+    """Return the leaves of a tree of parameters. Each is an array, or holds one in `.data`."""
+    found, pending = {}, [(tuple[str, ...](), tree)]
+    while pending:
+        keys, value = pending.pop()
+        if role_of(value, True) <= NO_ROOT:
+            found["/".join(keys) if keys else "0"] = value
+        elif len(keys) > DEEPEST:
+            raise ValueError("params contains itself (a cycle), or is nested too deeply")
+        else:
+            children = children_of(value, True, True).items()
+            pending += [((*keys, str(key)), child) for key, child in reversed(children)]
     return found
+
+
+def array_of(leaf: Any, path: str) -> Any:
+    """Return the array that a leaf stands for."""
+    if role_of(leaf, True) != HOLDER:
+        return leaf
+    check_holder(leaf, path)
+    return leaf.data

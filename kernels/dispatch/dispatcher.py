@@ -150,6 +150,7 @@ class Dispatcher(DispatcherCalls):
         if (index := self.tree.index_of.get(path)) is not None:
             self.tables.tensors[index].ready = False
             self._state_arrays.pop(index, None)
+            self.warnings.forget(path)
 
     def ask_for_state(self, keep_alive: KeepAlive, paths: Collection[str]) -> None:
         """Fetch the state of each of `paths` that is in this step, whether or not it has a gradient."""
@@ -172,9 +173,18 @@ class Dispatcher(DispatcherCalls):
         """Return the offset of each task's step count among the per-tensor counts."""
         return self._task_column("count_offset")
 
-    @property
-    def has_squares_in_float16(self) -> bool:
-        return any(variant.state == "float16" and variant.squared for variant in self.entries.variants)
+    def precision_warnings(self) -> dict[str, str]:
+        """Return, by key, the warnings about state that is too narrow for its algorithm."""
+        found = {}
+        for variant in self.entries.variants:
+            if variant.state == "float16" and variant.squared:
+                found["float16"] = (
+                    "state in float16 cannot hold the square of a gradient below about 2e-4, so steps may be "
+                    'far too large; state_dtype="bfloat16" has the range in the same memory'
+                )
+            if variant.quantized_operands and (warning := variant.algorithm.quantization_warning()):
+                found[warning] = warning
+        return found
 
     def _task_column(self, field: str) -> NDArray[np.int64]:
         columns = [part.task_column(field) for part in self.tables.parts]

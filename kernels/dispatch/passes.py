@@ -106,7 +106,7 @@ def build_entry(
         operand_count=len(layouts),
     )
     if variant:
-        entry.in_float64, entry.overflows = variant.param == "float64", variant.overflows
+        entry.precision, entry.overflows = variant.precision, variant.overflows
     for place, layout in enumerate(layouts):
         follows_size = any_size or (some_rows and place == GRAD)
         span = () if follows_size else (*extent(layout.in_bytes()), *gaps(layout))

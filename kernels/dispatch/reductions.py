@@ -81,9 +81,7 @@ class Reductions:
 
     def _all_carried(self) -> NDArray[np.float64]:
         """Return a row of carried numbers for each tensor ever stepped, even if it has no gradient now."""
-        rows = self._counts.rows()
-        found: NDArray[np.float64] = rows[rows[:, 0] > 0, self._work.first_carried :][:, : self._work.carried]
-        return found
+        return self._counts.live_rows()[:, self._work.first_carried :][:, : self._work.carried]
 
     def _derived_of_tasks(self) -> dict[int, tuple[int, Layout]]:
         entries = self._tasks.columns()["entry"][: self._work.task_count].tolist()

@@ -134,7 +134,7 @@ class Runner:
             entry_point(count_step)(ctypes.addressof(work))
 
     def _result(self, norms: NDArray[Any]) -> StepResult:
-        self._counts.warn_of_a_long_run()
+        self._counts.note_skips()
         return Measured(bytes(self._counts.counters) + norms.tobytes(), len(norms), self._paths)
 
 

@@ -83,13 +83,14 @@ class Tables:
         self.tensors, self.paths, self.specs = Table(Tensor), [""], list[KernelSpec]()
         self.argument_names: tuple[str, str] | None = None  # a kernel function's labels, in place of paths
         self._spec_numbers: dict[KernelSpec, int] = {}
-        self._leaves, self._sorting_memory = np.zeros(0, np.int64), (bytearray(), bytearray())
+        self._leaves, self._scratch = np.zeros(0, np.int64), (bytearray(), bytearray(), bytearray())
         self._works = (Work * len(algorithms))()
         self.context = StepContext(
             parts=address_of(self._works),
             part_count=len(algorithms),
-            tie_memory=id(self._sorting_memory[0]),
-            span_memory=id(self._sorting_memory[1]),
+            tie_memory=id(self._scratch[0]),
+            span_memory=id(self._scratch[1]),
+            walk_memory=id(self._scratch[2]),
         )
         self.parts: list[Part] = []
         for algorithm, work in zip(algorithms, self._works, strict=True):

@@ -8,7 +8,7 @@ from ..common.records import object_at
 from ..native import walk
 from ..native.context import TreeCalls
 from ..native.keep_alive import KeepAlive
-from .containers import children_of, role_of
+from .containers import check_holder, children_of, role_of
 from .tables import Tables
 
 _SIDES = {walk.PARAMS: "params", walk.GRADS: "grads"}
@@ -68,6 +68,10 @@ class PathIndex(TreeCalls):
             self._tables.reserve(len(self._paths))
             self._tensors[len(self._paths) - 1].parent = parent
         return self.index_of[path]
+
+    def check_holder(self, index: int, leaf: Any) -> None:
+        check_holder(leaf, self._paths[index])
+        self._tensors[index].holder_type = id(type(leaf))
 
     def refuse_root(self, side: int, tree: Any) -> NoReturn:
         raise TypeError(f"{_SIDES[side]} is a {type(tree).__name__}; make it a list or a dict first")

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from ..arrays.buffers import describe, is_torch
+from ..arrays.buffers import describe, is_sparse, is_torch
 from ..common.records import object_at
 from ..native.context import WarningCalls
 from .tables import Tables
@@ -11,6 +11,8 @@ from .tables import Tables
 _MESSAGES = {
     "shared": "the paths {} have gone back to arrays that they had before, so several arrays share one "
     "state; step them together in one list or dict, under names of their own, or with an optimizer each",
+    "moved": "the arrays at {} were under other paths in an earlier step, but state follows the path, so "
+    "they get another array's state or none; keep each in its place, with None for a missing gradient",
     "stale": "the gradients bound or passed for {} were those parameters' .grad, but are not any more, as "
     "after zero_grad(), so old values are applied; pass the current .grad at each step, or clear the "
     "gradients with zero_grads=True",
@@ -18,6 +20,7 @@ _MESSAGES = {
     "their .grad; set it to None, or pass None for them",
 }
 _MOST_ARRAYS, _DEATHS = 1024, 8
+_NO_ARRAY = (0, 0)
 
 
 def _memory_of(array: Any, address: int) -> tuple[Any, int]:
@@ -43,20 +46,41 @@ def _is_parameter(tensor: Any) -> bool:
     return any(kind.__name__ == "Parameter" for kind in type(tensor).__mro__)
 
 
+class _Identity:
+    """Recognises an array without keeping it alive.
+
+    A weak reference to a torch tensor would make `torch.utils.swap_tensors` refuse it, so this refers to the
+    tensor's storage.
+    """
+
+    def __init__(self, array: Any) -> None:
+        self._id, self._anchor = id(array), weakref.ref(self._anchor_of(array))
+
+    def matches(self, array: Any) -> bool:
+        return id(array) == self._id and self._anchor() is self._anchor_of(array)
+
+    @staticmethod
+    def _anchor_of(array: Any) -> Any:
+        return array.untyped_storage() if is_torch(array) and not is_sparse(array) else array
+
+
 class _History:
     """The arrays that have been passed under one path."""
 
     def __init__(self) -> None:
         self._owners: dict[tuple[int, int], weakref.ref[Any]] = {}
-        self._last, self._deaths = (0, 0), 0
+        self.last, self._deaths = _NO_ARRAY, 0
 
     def has_returned(self, owner: Any, place: int) -> bool:
         """Record this step's array, and return whether the path has come back to it from another one."""
-        key, last = (id(owner), place), self._owners.get(self._last)
+        key, last = (id(owner), place), self._owners.get(self.last)
         self._deaths = self._deaths + 1 if last is not None and last() is None else 0
-        returned = key != self._last and key in self._owners and self._owners[key]() is owner
-        self._owners[key], self._last = weakref.ref(owner), key
+        returned = key != self.last and self.has_had(owner, place)
+        self._owners[key], self.last = weakref.ref(owner), key
         return returned
+
+    def has_had(self, owner: Any, place: int) -> bool:
+        return (known := self._owners.get((id(owner), place))) is not None and known() is owner
 
     @property
     def is_worth_keeping(self) -> bool:
@@ -70,17 +94,20 @@ class UsageWarnings(WarningCalls):
         self.is_on = True
         self.found: dict[str, list[str]] = {}  # paths, by the key of their message
         self._histories: dict[str, _History] = {}
-        self._learners: dict[str, weakref.ref[Any]] = {}
+        self._homes: dict[tuple[int, int], str] = {}  # the path that each array was last under
+        self._trained: dict[str, _Identity] = {}  # the torch parameters that required a gradient
         # These gradients were their parameter's `.grad`. The owner may pass them on to the next dispatcher.
-        self.gradients: dict[str, weakref.ref[Any]] = {}
+        self.gradients: dict[str, _Identity] = {}
 
     def take(self, given_already: set[str]) -> list[str]:
         """Return a message for each new finding, and add it to `given_already`."""
         messages = []
         while self.found:
             kind, paths = self.found.popitem()
-            if new := [path for path in paths if f"{kind} {path}" not in given_already]:
-                given_already.update(f"{kind} {path}" for path in new)
+            # One filtered list moves other arrays in every step, so that is said only once.
+            keys = {path: kind if kind == "moved" else f"{kind} {path}" for path in paths}
+            if new := [path for path, key in keys.items() if key not in given_already]:
+                given_already.update(keys.values())
                 messages.append(_MESSAGES[kind].format(new[:5]))
         return messages
 
@@ -101,7 +128,7 @@ class UsageWarnings(WarningCalls):
         if brings_gradient:  # A gradient read from the leaf is never stale, nor that of a frozen layer.
             return
         if is_torch(param) and (getattr(param, "requires_grad", False) or _is_parameter(param)):
-            self._learners[path], tensor.may_freeze = weakref.ref(param), True
+            self._trained[path], tensor.may_freeze = _Identity(param), True
         self._note_gradient(index)
 
     def _note_gradient(self, index: int) -> None:
@@ -109,26 +136,46 @@ class UsageWarnings(WarningCalls):
         param, grad = object_at(tensor.param), object_at(tensor.grad)
         if tensor.param_type != id(type(param)):
             tensor.param_type, tensor.may_freeze = id(type(param)), tensor.may_freeze and is_torch(param)
-        was_own = path in self.gradients and self.gradients[path]() is grad
+        was_own = path in self.gradients and self.gradients[path].matches(grad)
         if is_torch(param) and type(grad).__weakrefoffset__ and (was_own or _is_own_gradient(param, grad)):
-            self.gradients[path], tensor.own_gradient = weakref.ref(grad), id(grad)
+            self.gradients[path], tensor.own_gradient = _Identity(grad), id(grad)
 
     def param_moved(self, index: int) -> None:
-        """Record a warning if the path has gone back to an array that it had before."""
+        """Record a warning if the path has gone back to an earlier array, or has another path's."""
         path, tensor = self._paths[index], self._tensors[index]
         history, tensor.is_followed = self._histories[path], False
         if tensor.reading.size:
             owner, place = _memory_of(object_at(tensor.param), tensor.reading.address)
-            if type(owner).__weakrefoffset__ and history.has_returned(owner, place):
-                self.found.setdefault("shared", []).append(path)
-                return
+            if type(owner).__weakrefoffset__:
+                if self._displaces(path, owner, place):
+                    self.found.setdefault("moved", []).append(path)
+                self._homes[id(owner), place] = path
+                if history.has_returned(owner, place):
+                    self.found.setdefault("shared", []).append(path)
+                    return
         tensor.is_followed = history.is_worth_keeping
+
+    def forget(self, path: str) -> None:
+        """Note that the user has edited a path's state, and may have moved it along with the array."""
+        if path in self._histories:
+            self._homes.pop(self._histories[path].last, None)
+
+    def _displaces(self, path: str, owner: Any, place: int) -> bool:
+        """Return whether an array has left another path, and either path has changed arrays.
+
+        One buffer that is staged under many paths in turn is no mistake.
+        """
+        key = (id(owner), place)
+        former = self._histories[self._homes.get(key, path)]
+        if former is self._histories[path] or not former.has_had(owner, place):
+            return False
+        return former.last != key or self._histories[path].last not in (key, _NO_ARRAY)
 
     def gradient_differs(self, index: int) -> None:
         """Record a warning if the gradient passed was once the parameter's `.grad` but is not any more."""
         path, tensor = self._paths[index], self._tensors[index]
         grad = object_at(tensor.grad)
-        if self.gradients[path]() is not grad:  # A different object has reused the address.
+        if not self.gradients[path].matches(grad):  # A different object has reused the address.
             tensor.own_gradient = 0
         elif not _is_own_gradient(object_at(tensor.param), grad):
             tensor.own_gradient = 0
@@ -138,7 +185,7 @@ class UsageWarnings(WarningCalls):
         """Record a warning if a parameter with `requires_grad=False` is still stepped with its `.grad`."""
         path, tensor = self._paths[index], self._tensors[index]
         param = object_at(tensor.param)
-        if self._learners[path]() is not param and not _is_parameter(param):
+        if not self._trained[path].matches(param) and not _is_parameter(param):
             tensor.may_freeze = False
         elif _is_own_gradient(param, object_at(tensor.grad)):
             tensor.may_freeze = False

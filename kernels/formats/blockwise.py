@@ -7,6 +7,7 @@ Other code knows these formats only through `format_of`. A new one is an entry i
 not whole bytes, the two `quantized.py` loops and `codegen/operands.py` must also pack them.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..compiler.intrinsics import F32, I32, I64, Builder, Value, higher, on_gpu,
 BLOCK_BITS = 8
 BLOCK = 1 << BLOCK_BITS  # elements in a block, in every format
 FEWEST_ELEMENTS = 4096  # Smaller tensors, such as biases and norms, are not worth the noise.
+_SLICE = 64 * BLOCK
 HEADER = 4  # A block starts with its offset, as an int32.
 
 
@@ -65,6 +67,28 @@ class BlockFormat:
     # On the host
 
     def decode(self, packed: NDArray[np.uint8], size: int) -> NDArray[np.float32]:
+        values = np.empty(size, np.float32)
+        for elements, own_bytes in self._slices(size):
+            values[elements] = self._decode_slice(packed[own_bytes], len(values[elements]))
+        return values
+
+    def encode(self, values: NDArray[Any], out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+        """Return the packed bytes. This rounds to nearest, whereas a step rounds stochastically."""
+        flat = values.reshape(-1)
+        if not self.is_signed and np.fmin.reduce(flat, initial=0) < 0:
+            raise ValueError(f"this {self.bits}-bit state holds magnitudes, which cannot be negative")
+        out = np.empty(self.packed_size(len(flat)), np.uint8) if out is None else out
+        for elements, own_bytes in self._slices(len(flat)):
+            out[own_bytes] = self._encode_slice(np.asarray(flat[elements], np.float32))
+        return out
+
+    def _slices(self, size: int) -> Iterator[tuple[slice, slice]]:
+        """Yield ranges of elements, and of their bytes, that are short enough to keep temporaries small."""
+        for start in range(0, size, _SLICE):
+            stop = min(start + _SLICE, size)
+            yield slice(start, stop), slice(self.packed_size(start), self.packed_size(stop))
+
+    def _decode_slice(self, packed: NDArray[np.uint8], size: int) -> NDArray[np.float32]:
         blocks = np.pad(packed, (0, -len(packed) % self.block_bytes)).reshape(-1, self.block_bytes)
         offsets, codes = blocks[:, :HEADER].copy().view("<u4"), blocks[:, HEADER:]
         bits = (codes & self._top_code) + offsets << self._dropped_bits
@@ -74,11 +98,8 @@ class BlockFormat:
         values: NDArray[np.float32] = bits.view(np.float32).reshape(-1)[:size]
         return values
 
-    def encode(self, values: Any) -> NDArray[np.uint8]:
-        """Return the packed bytes. This rounds to nearest, whereas a step rounds stochastically."""
-        flat, dropped = np.asarray(values, np.float32).reshape(-1), self._dropped_bits
-        if not self.is_signed and (flat < 0).any():
-            raise ValueError(f"this {self.bits}-bit state holds magnitudes, which cannot be negative")
+    def _encode_slice(self, flat: NDArray[np.float32]) -> NDArray[np.uint8]:
+        dropped = self._dropped_bits
         rows = np.pad(flat, (0, -len(flat) % BLOCK)).reshape(-1, BLOCK)
         rounded = np.abs(rows).view(np.uint32) + (1 << dropped - 1) >> dropped
         sizes = np.minimum(rounded.view(np.int32), self._magnitude_mask)
@@ -142,6 +163,10 @@ class BlockFormat:
         """
         size, word = self.magnitude(b, truncated), truncated.type
         code = b.select(b.icmp_unsigned(">", size, offset), b.sub(size, offset), word(0))
+        if on_gpu(b):
+            # A GPU computes the state twice, and may fuse the two differently. So a value can exceed the
+            # greatest that set the offset, and its code would wrap to 0.
+            code = b.select(b.icmp_unsigned(">", code, word(self._top_code)), word(self._top_code), code)
         if self.is_signed:
             sign = b.and_(
                 b.lshr(truncated, word(32 - self._dropped_bits - self.bits)), word(self._top_code + 1)

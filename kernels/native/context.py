@@ -27,6 +27,7 @@ class TreeCalls(Protocol):
     def as_dict(self, keep_alive: Object, branch: Object, side: int) -> int: ...
     def child(self, parent: int, key: Object) -> int: ...
     def item(self, parent: int, position: int) -> int: ...
+    def check_holder(self, index: int, leaf: Object) -> None: ...
     def refuse_root(self, side: int, tree: Object) -> NoReturn: ...
     def refuse_leaf(self, index: int, leaf: Object) -> NoReturn: ...
     def refuse_cycle(self, side: int) -> NoReturn: ...
@@ -53,6 +54,7 @@ class Tensor(Record):
     grad_serial: int
     param: Object
     grad: Object
+    holder_type: Object  # the type of the last leaf whose `.data` was found to be no copy
     next_item: Int32  # the sibling that followed it in the last walk, or 0
     parent: Int32
     key: Object  # the key under which it has appeared in a dict
@@ -131,6 +133,7 @@ class StepContext(Record):
     distinct_count: int  # the number of leaves in the last search for ties
     tie_memory: Object  # a bytearray for that search's hash table
     moved: int  # bits for the kinds of operand (read, written) that have moved since the last step
+    walk_memory: Object  # a bytearray for the branches above the one that is being walked
     span_memory: Object  # a bytearray for the overlap check
     spans: int  # the address of the sorted `Span`s that the last step wrote
     span_count: int

@@ -155,7 +155,7 @@ def torch_is_as_expected(tensor_type: type) -> bool:
             library[f"aoti_torch_{name}"]()
             for name in ("layout_strided", "device_type_cpu", "device_type_cuda")
         )
-        for name in ("float64", "float32", "float16", "bfloat16", "complex128", "complex64", "int16"):
+        for name in ("float64", "float32", "float16", "bfloat16", "complex128", "complex64", "int16", "uint8"):
             number = library[f"aoti_torch_dtype_{name}"]()
             TORCH.codes[number], TORCH.itemsizes[number] = dtype_code(name), getattr(torch, name).itemsize
         sample = torch.empty(6, 10, dtype=torch.float32, device="cpu")[1::2, ::2]

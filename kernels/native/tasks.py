@@ -258,13 +258,13 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
         not alike
         or task.noise_key != state_owner.noise_key
         or task.row_indices != tensor.row_indices
-        or task.in_float64 != entry.in_float64
+        or task.precision != entry.precision
     ):
-        task.tensor, task.group, task.count_offset, task.in_float64 = (
+        task.tensor, task.group, task.count_offset, task.precision = (
             index,
             state_owner.group,
             state_owner.count_offset,
-            entry.in_float64,
+            entry.precision,
         )
         task.noise_key, task.row_indices = state_owner.noise_key, tensor.row_indices
     if size and (key.lacks_address or entry.device != CPU):

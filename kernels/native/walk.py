@@ -4,11 +4,12 @@ Paths form a trie, so any subset of them, in any order and any containers, costs
 """
 
 import sys
+from ctypes import sizeof
 from typing import Any, cast
 
 from numpy import ndarray
 
-from ..common.records import Object
+from ..common.records import Object, Record, record
 from ..compiler.routines import inlined, routine
 from .capi import (
     Out,
@@ -26,6 +27,7 @@ from .capi import (
     hold,
     items_of,
     optional_attribute,
+    room,
     type_of,
 )
 from .context import StepContext
@@ -37,7 +39,24 @@ OWN_GRADIENTS: Any = ...  # in place of a tree of gradients: use each leaf's `.g
 _DATA, _GRAD, _REQUIRES_GRAD = map(sys.intern, ("data", "grad", "requires_grad"))
 PARAMS, GRADS = range(2)
 ROOT = 0
-_DEEPEST = 1000
+DEEPEST = 1000
+
+
+@record
+class _Level(Record):
+    """A branch that the walk has left for one of its children, and the place to go on from."""
+
+    parent: int
+    branch: Object
+    role: int
+    position: int
+    length: int
+    dict_position: int
+
+
+@routine
+def _level_at(context: StepContext, depth: int) -> _Level:
+    return cast(_Level, room(context.walk_memory, (depth + 1) * sizeof(_Level)) + depth * sizeof(_Level))
 
 
 @inlined
@@ -84,6 +103,8 @@ def _take_with_gradient(context: StepContext, index: int, leaf: Object, role: in
             context.tree.refuse_leaf(index, leaf)
         if _role_of(context, hold(keep_alive, grad)) == HOLDER:
             grad = hold(keep_alive, PyObject_GetAttr(grad, _DATA))
+    if role == HOLDER and grad is not None and context.tensors[index].holder_type is not type_of(leaf):
+        context.tree.check_holder(index, leaf)
     _take_leaf(
         context, PARAMS, index, hold(keep_alive, PyObject_GetAttr(leaf, _DATA)) if role == HOLDER else leaf
     )
@@ -144,27 +165,44 @@ def _item(context: StepContext, parent: int, previous: int, position: int) -> in
 
 
 @routine
-def _walk(context: StepContext, side: int, parent: int, branch: Object, role: int, depth: int) -> None:
-    """Visit a branch's items through a copy, which keeps them alive and no other thread can change."""
-    if depth > _DEEPEST:
-        context.tree.refuse_cycle(side)
-    keep_alive, out, index = context.reader.keep_alive, Out(), 0
+def _copy_of(context: StepContext, side: int, branch: Object, role: int) -> Object:
+    """Return a tuple or dict of a branch's items, which keeps them alive and no other thread can change."""
+    keep_alive = context.reader.keep_alive
     if role == OTHER_BRANCH:
-        branch = cast(Object, context.tree.as_dict(keep_alive, branch, side))
-    else:
-        branch = hold(keep_alive, PyDict_Copy(branch) if role == DICT else PySequence_Tuple(branch))
-    out.number[0], length = 0, PyObject_Size(branch)
-    for position in range(length):
+        return cast(Object, context.tree.as_dict(keep_alive, branch, side))
+    return hold(keep_alive, PyDict_Copy(branch) if role == DICT else PySequence_Tuple(branch))
+
+
+@routine
+def _walk(context: StepContext, side: int, tree: Object, role: int) -> None:
+    """Visit a tree's leaves in order. Recursion would overflow a thread that has a small stack."""
+    branch, out, parent = _copy_of(context, side, tree, role), Out(), ROOT
+    index = position = depth = out.number[0] = 0
+    length = PyObject_Size(branch)
+    while position < length or depth:
+        if position == length:
+            depth -= 1
+            level = _level_at(context, depth)
+            index, parent, branch, role = parent, level.parent, level.branch, level.role
+            position, length, out.number[0] = level.position, level.length, level.dict_position
+            continue
         if role == SEQUENCE:
             value, index = items_of(branch)[position], _item(context, parent, index, position)
         else:
             PyDict_Next(branch, out.number, out.key, out.value)
             value, index = out.value[0], _child(context, parent, index, out.key[0])
-        inner = _role_of(context, value)
+        inner, position = _role_of(context, value), position + 1
         if inner <= NO_ROOT:
             _take(context, side, index, value, inner)
-        else:
-            _walk(context, side, index, value, inner, depth + 1)
+            continue
+        if depth == DEEPEST:
+            context.tree.refuse_cycle(side)
+        level, depth = _level_at(context, depth), depth + 1
+        level.parent, level.branch, level.role = parent, branch, role
+        level.position, level.length, level.dict_position = position, length, out.number[0]
+        parent, branch, role = index, _copy_of(context, side, value, inner), inner
+        index = position = out.number[0] = 0
+        length = PyObject_Size(branch)
 
 
 @routine
@@ -179,7 +217,7 @@ def _walk_root(context: StepContext, side: int, tree: Object) -> bool:
             context, side, ROOT if side == GRADS and tree is None else _item(context, ROOT, 0, 0), tree, role
         )
     else:
-        _walk(context, side, ROOT, tree, role, 0)
+        _walk(context, side, tree, role)
     return role < NO_ROOT
 
 

@@ -33,6 +33,7 @@ _CODES = {
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
+_LONGEST_HEADER = 100_000_000
 
 __all__ = ["Contents", "File", "read", "write"]
 
@@ -85,6 +86,12 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
         text += b" " * (-len(text) % 8)
         return _LENGTH.pack(len(text)) + text
 
+    if (size := len(encoded_header()) - _LENGTH.size) > _LONGEST_HEADER:
+        cure = "; it lists the Rows that have been accumulated, so save after the step that applies them"
+        raise ValueError(
+            f"cannot save {file}: its header would take {size:,} bytes, and safetensors reads only "
+            f"{_LONGEST_HEADER:,}{cure if state_dict.get('summed_rows') else ''}"
+        )
     with replacing(file) as draft:
         draft.write(encoded_header())
         fingerprints = {}

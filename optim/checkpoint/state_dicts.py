@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.interface import Algorithm, BlockArray, checks, describe, dtypes, on_host, validate
+from ...kernels.interface import Algorithm, BlockArray, checks, describe, dtypes, on_host, validate, warn_user
 from ..accumulation import SUM, SavedSums
 from ..settings import Settings
 from ..slots import check_names, checked_dtypes, lasting_slots, parameter_shape
@@ -27,6 +27,7 @@ class Saved(NamedTuple):
     accumulated: int = 0  # calls since the last step. Their sums are among the entries.
     summed_rows: Mapping[str, list[int]] = {}
     carried: Mapping[str, Mapping[str, float]] = {}
+    summed_scale: float | None = None  # the loss scale that the sums have in them, if it is known
 
 
 def _checked(array: Any, path: str, slot: str) -> Any:
@@ -70,15 +71,24 @@ def take(settings: Settings, state: State, sums: SavedSums) -> dict[str, Any]:
     """Return a state dict that holds the live arrays, not copies."""
     state.counts.catch_up()
     entries = dict(state.entries)
+    for path in filter(state.has_fresh_average, list(state.fresh_averages)):
+        # The first step will make it again, from the weight as it is then.
+        entries[path] = {name: array for name, array in entries[path].items() if name != "ema"}
     for path, array in sums.arrays.items():
         entries[path] = {**entries.get(path, {}), SUM: array}
     carried = {path: state.counts.carried_by(path) for path in state.entries if state.counts.carried}
+    scaling = settings.values["loss_scale"]
+    loss_scale = None if scaling is None else state.counts.read("loss_scale")
+    is_scale_implied = sums.loss_scale is None or (
+        sums.loss_scale == (loss_scale or 1) and not callable(scaling)
+    )
     return {
         "algorithm": settings.algorithm.name,
         **{name: int(state.counts.read(name)) for name in _COUNTERS},
-        "loss_scale": None if settings.values["loss_scale"] is None else state.counts.read("loss_scale"),
+        "loss_scale": loss_scale,
         **({"assigned": assigned} if (assigned := assigned_options(settings)) else {}),
         **({"accumulated": sums.calls, "summed_rows": sums.rows} if sums.calls else {}),
+        **({"summed_scale": sums.loss_scale} if sums.calls and not is_scale_implied else {}),
         **({"carried": carried} if any(carried.values()) else {}),
         "counts": {path: state.counts.of(path) if path in state.entries else 0 for path in entries},
         "state": {
@@ -95,7 +105,7 @@ def without_sums(saved: Saved) -> tuple[dict[str, dict[str, Any]], dict[str, int
         arrays[path] = entries[path].pop(SUM)
         if not entries[path] and not counts[path]:
             del entries[path], counts[path]
-    return entries, counts, SavedSums(saved.accumulated, arrays, saved.summed_rows)
+    return entries, counts, SavedSums(saved.accumulated, arrays, saved.summed_rows, saved.summed_scale)
 
 
 def read(
@@ -149,9 +159,28 @@ def read(
             path: {name: checks.real(f"the {name} of {path!r}", value) for name, value in own.items()}
             for path, own in given.get("carried", {}).items()
         }
-        return Saved(entries, counts, counters, assigned, accumulated, rows, carried)
+        # A schedule's saved scale is that of the last step, and not that of the sums.
+        implied = None if callable(settings.values["loss_scale"]) else counters.get("loss_scale", 1.0)
+        scale = checks.positive("summed_scale", given["summed_scale"]) if "summed_scale" in given else implied
+        return Saved(entries, counts, counters, assigned, accumulated, rows, carried, scale)
     except (TypeError, AttributeError) as error:
         raise ValueError(f"the state dict is malformed: {error}") from None
+
+
+def warn_of_lost_scalars(saved: Saved, settings: Settings) -> None:
+    """Warn if a path has been stepped, but the numbers that it carries are missing or under another path."""
+    has_strays = not saved.carried.keys() <= saved.counts.keys()
+    lost = [
+        path
+        for path, count in saved.counts.items()
+        if count and not saved.carried.get(path) and (part := settings.part_for(path))
+        if part.algorithm.needs_carried or (has_strays and part.algorithm.carries)
+    ]
+    if lost:
+        warn_user(
+            f'the state dict has no "carried" numbers for {lost[:5]}, so those start afresh beside old '
+            'state; if the paths were renamed, rename them in "carried" too'
+        )
 
 
 def _check_names(
@@ -163,6 +192,11 @@ def _check_names(
     check_names(path, slots, needed, part.slots_in_flux(assigned), spare)
 
 
+def _shape_of(slots: Mapping[str, Any]) -> tuple[int, ...]:
+    names = slots.keys() - {"residual"} or slots
+    return parameter_shape([tuple(np.shape(slots[name])) for name in names])
+
+
 def _checked_entry(
     path: str, slots: dict[str, Any], present: Mapping[str, Any], algorithm: Algorithm
 ) -> dict[str, Any]:
@@ -170,8 +204,11 @@ def _checked_entry(
 
     No parameter is at hand, so its shape is inferred from the `present` state, or else from the loaded slots.
     """
+    if "residual" in slots and len(slots) > 1 and slots["residual"].shape != _shape_of(slots):
+        # The other slots were pruned, and the next step would have dropped it.
+        slots = {name: array for name, array in slots.items() if name != "residual"}
     layouts = {name: describe(array, "").layout for name, array in slots.items()}
-    shape = parameter_shape([tuple(np.shape(array)) for array in (present or slots).values()])
+    shape = _shape_of(present or slots)
     wanted = checked_dtypes(
         path, {name: (own.dtype, own.shape) for name, own in layouts.items()}, algorithm, shape
     )

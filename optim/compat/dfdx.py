@@ -35,7 +35,7 @@ def _rmsprop_coefficients(
         o.lr,
         algorithms.epsilon.beside_root(0.0, progress),
         o.eps,
-        algorithms.rmsprop.largest(progress),
+        *algorithms.rmsprop.limits(progress),
     )
 
 

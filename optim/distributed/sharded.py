@@ -107,6 +107,7 @@ class Sharded:
                 if zero_grads:
                     exchange.inspection.clear_gradients(keep_alive)
             self._exchange = None if exchange.dispatcher.is_stale else exchange
+            stepper.state.counts.warn_of_skips()
             return result
 
     def bind(
@@ -168,6 +169,7 @@ class Sharded:
                     path: array.shape for path, slots in saved.entries.items() for array in slots.values()
                 }
                 stepper.warn_of_lost_options(saved)
+                state_dicts.warn_of_lost_scalars(saved, stepper.settings)
                 for path, shape in shapes.items():
                     shares.check_shape(path, shape)
                 facts += [
@@ -322,6 +324,8 @@ class Sharded:
     def _gather_state(self, keep: bool, only: Collection[str] | None = None) -> dict[str, Any]:
         """Return the state dict with its slots, or `only` those, gathered whole on ranks that pass `keep`."""
         with together(self._comm) as facts:
+            if only is None:
+                self._stepper.warn_if_saved_while_averaged()
             taken = state_dicts.on_the_host(self._stepper.live_state_dict(), copy=False)
             facts += _inventory(taken["state"], taken["counts"])
             shares = {

@@ -1,6 +1,5 @@
 """The `Partition` class."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NoReturn
@@ -41,13 +40,29 @@ class Partition(Optimizer):
             [(key, part) for key, part in pairs],
             Stepper(settings, 0.0, ()),
         )
-        for part, own in zip(dict.fromkeys(part for _, part in pairs), settings.parts(), strict=True):
-            stepper_of(part).join(weakref.ref(self._stepper), own.prefix)
+        for part, prefix in self._prefixes().items():
+            stepper_of(part).join(self._stepper, prefix)
             self._stepper.silenced |= stepper_of(part).silenced
 
     @property
     def parts(self) -> Mapping[GroupKey, Optimizer]:
-        return MappingProxyType(dict(self._pairs))
+        views = {part: self._view_of(part, prefix) for part, prefix in self._prefixes().items()}
+        return MappingProxyType({key: views[part] for key, part in self._pairs})
+
+    def _prefixes(self) -> dict[Optimizer, str]:
+        parts = zip(
+            dict.fromkeys(part for _, part in self._pairs), self._stepper.settings.parts(), strict=True
+        )
+        return {part: own.prefix for part, own in parts}
+
+    def _view_of(self, part: Optimizer, prefix: str) -> Optimizer:
+        """Return the part, or if it answers for another Partition, a stand-in that shares its options."""
+        if stepper_of(part).whole() is self._stepper:
+            return part
+        view = type(part).__new__(type(part))
+        vars(view).update(vars(part), _stepper=Stepper(stepper_of(part).settings, 0.0, ()))
+        stepper_of(view).join(self._stepper, prefix)
+        return view
 
     @property
     def lr(self) -> float:
@@ -91,7 +106,7 @@ class Partition(Optimizer):
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         options, state_dict, added_by_user = saved
         Partition.__init__(self, **options)
-        self._stepper.load_state_dict(state_dict, copy=True, has_the_options=True)
+        self._take_over(state_dict)
         vars(self).update(added_by_user)
 
 

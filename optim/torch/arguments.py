@@ -20,6 +20,12 @@ def torchs_class(original: type[Optimizer]) -> Any:
     return getattr(torch.optim, original.__name__, None) if original.__module__ == classes.__name__ else None
 
 
+def shown_in_groups(original: type[Optimizer]) -> list[str]:
+    """Return the carried numbers that the class lets you read, such as Prodigy's `d`, which trainers log."""
+    carries = declaration_of(original).algorithm.carries
+    return [name for name in carries if isinstance(getattr(original, name, None), property)]
+
+
 def _torchs_parameters(original: type[Optimizer]) -> dict[str, Parameter]:
     theirs = torchs_class(original)
     return dict(inspect.signature(theirs).parameters) if theirs else {}

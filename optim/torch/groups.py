@@ -6,10 +6,19 @@ from typing import Any
 
 from ...kernels.interface import Watch, definition
 from ..optimizer import Optimizer, declaration_of, stepper_of
-from ..options import Current, group_options, needs_steps
+from ..options import Checks, Current, group_options, needs_steps
 from ..stepper import Stepper
 
 Group = dict[str, Any]
+
+
+def by_path(groups: Sequence[Group]) -> dict[str, Any]:
+    """Return the parameters by path. One that is listed twice is stepped once, under its first."""
+    found: dict[int, tuple[str, Any]] = {}
+    for g, group in enumerate(groups):
+        for k, param in enumerate(group["params"]):
+            found.setdefault(id(param), (f"{g}/{k}", param))
+    return dict(found.values())
 
 
 class _InGroup(Current):
@@ -32,21 +41,41 @@ class Groups:
         self._shared = self.shared_names(original)
         self._declared, self._groups = declared, list(groups)
         # An option that has changed once is likely to again, so the stepper reads it at each step.
-        self._moving = [set() if needs_steps(group.get("lr")) else {"lr"} for group in groups]
+        # So it does one that is out of range, as a scheduler may leave it after the last step of a run.
+        self._checks = Checks(algorithm)
+        self._moving = [
+            {
+                name
+                for name in self._checks.numbers.intersection(self._own, group)
+                if self._is_out_of_range(group, name)
+            }
+            | (set() if needs_steps(group.get("lr")) else {"lr"})
+            for group in groups
+        ]
         optimizer, first = original.__new__(original), groups[0] if groups else {}
         required = {name: first[name] for name, default in declared.items() if default is definition.REQUIRED}
         # The groups override these, but a property such as Prodigy's `d` may read them.
         in_all = [
             name for name in algorithm.defaults if groups and all(type(g.get(name)) is float for g in groups)
         ]
-        required |= {name: first[name] for name in in_all if name != "lr"}
+        required |= {name: first[name] for name in in_all if name != "lr" and name not in self._moving[0]}
         Optimizer.__init__(optimizer, **required, **self._shared_options(), groups=self._by_pattern())
         self.optimizer = optimizer
         self.stepper: Stepper = stepper_of(optimizer)
-        for group, moving in zip(groups, self._moving, strict=True):
-            for name in moving & group.keys():
-                self.stepper.settings.checks.given(name, group[name])
         self._note()
+
+    def check(self) -> None:
+        """Refuse now the options that only a step would."""
+        for group, moving in zip(self._groups, self._moving, strict=True):
+            for name in moving & group.keys():
+                self._checks.given(name, group[name])
+
+    def _is_out_of_range(self, group: Group, name: str) -> bool:
+        try:
+            self._checks.given(name, group[name])
+        except ValueError:
+            return True
+        return False
 
     @staticmethod
     def shared_names(original: type[Optimizer]) -> list[str]:

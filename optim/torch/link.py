@@ -1,10 +1,10 @@
-"""The link from a torch class to its stepper. It lasts while the same parameters keep their places."""
+"""The stepper behind a torch class, for as long as it has the same parameters in the same places."""
 
 import contextlib
 import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...kernels.interface import KeepAlive, Ranks, StepResult, Watch
 from .. import averaging
@@ -12,53 +12,43 @@ from ..accumulation import SUM, GradientSums, SavedSums
 from ..checkpoint.state_dicts import Saved
 from ..optimizer import Optimizer
 from ..planner import Keeper
-from . import dtensors, tensors
-from .arguments import torchs_class
-from .groups import Group, Groups
+from ..stepper import Call
+from . import dtensors, progress, tensors
+from .arguments import shown_in_groups, torchs_class
+from .groups import Group, Groups, by_path
+from .names import NamedResult, names_by_path
+from .progress import PROGRESS, SavedProgress
 from .state import StateMirror, TorchState
 
 _GRAD = operator.attrgetter("grad")
-_COUNTERS = ("steps", "good_steps", "skips_in_a_row", "loss_scale")
-
-
-class SavedProgress(NamedTuple):
-    """The step counters and gradient sums of a run, which its groups and its state do not hold."""
-
-    counters: dict[str, float]
-    accumulated: int
-    sums: dict[Any, Any]  # by parameter
-    summed: dict[
-        Any, list[int] | None
-    ]  # for each parameter that has had a gradient: its rows if all were Rows, or else None
-
-
-def by_path(groups: Sequence[Group]) -> dict[str, Any]:
-    return {f"{g}/{k}": param for g, group in enumerate(groups) for k, param in enumerate(group["params"])}
 
 
 class Link:
-    def __init__(self, original: type[Optimizer], groups: Sequence[Group], progress: SavedProgress) -> None:
+    def __init__(
+        self, original: type[Optimizer], groups: Sequence[Group], state: TorchState, saved: SavedProgress
+    ) -> None:
         self._members = [(group, list(group["params"])) for group in groups]
-        self._lists, self._params = [params for _, params in self._members], by_path(groups)
-        self._groups = Groups(original, groups)
+        self._lists, self.params = [params for _, params in self._members], by_path(groups)
+        self._groups, self._shown_names = Groups(original, groups), shown_in_groups(original)
         self.optimizer = self._groups.optimizer
         self.stepper = stepper = self._groups.stepper
         stepper.silenced.update(f"group {number}/*" for number in range(len(groups)))
-        stepper.start_from(Saved({}, {}, progress.counters))
-        if progress.accumulated:
-            summed = {path: param for path, param in self._params.items() if param in progress.summed}
-            arrays = {path: dtensors.local(progress.sums[param]) for path, param in summed.items()}
-            rows = {path: own for path, p in summed.items() if (own := progress.summed[p]) is not None}
-            stepper.sums = GradientSums(SavedSums(progress.accumulated, arrays, rows))
+        stepper.start_from(Saved({}, {}, saved.counters))
+        if saved.accumulated or stepper.settings.accumulates:
+            stepper.sums = self._sums_from(state, saved)
         is_uncounted = getattr(torchs_class(original), "__name__", "") in ("SGD", "Muon")
-        self.mirror = StateMirror(stepper, self._params, always_counts=not is_uncounted)
+        self.mirror = StateMirror(stepper, self.params, always_counts=not is_uncounted)
+        unstepped = set(saved.unstepped)
+        self.mirror.unstepped = {path for path, param in self.params.items() if param in unstepped}
         stepper.keeper = Keeper(tensors.allocate, self.mirror.publish)
         self.watch: Watch | None = None
-        is_spread = any(map(dtensors.is_spread, self._params.values()))
-        self._spread = dtensors.RankSums(self._params) if is_spread else None
+        self._names: dict[str, str] = {}
+        self._shown_progress: str | None = None  # None unless the options depend on progress
+        is_spread = any(map(dtensors.is_spread, self.params.values()))
+        self._spread = dtensors.RankSums(self.params) if is_spread else None
 
     def fits(self, groups: Sequence[Group]) -> bool:
-        """Return whether `groups` are still the same dicts, with the same parameters in the same order."""
+        """Return whether these are still the same groups, with the same parameters."""
         if len(groups) != len(self._members):
             return False
         for now, (group, params) in zip(groups, self._members, strict=True):
@@ -67,56 +57,116 @@ class Link:
                 return False
         return True
 
+    def has_other_progress(self, groups: Sequence[Group]) -> bool:
+        """Return whether a wrapper has loaded a checkpoint, by writing to the groups and the state itself."""
+        shown = self._shown_progress
+        return shown is not None and groups[0].get(PROGRESS, shown) != shown
+
     def follow(self, groups: list[Group]) -> None:
         self.watch = None
         self._groups.follow()
+        self._names = names_by_path(groups)
+        self._shown_progress = "" if progress.is_needed(groups, self.stepper) else None
+        self.show_in_groups()
         self.watch = self._groups.watch(groups)
 
+    def show_in_groups(self) -> None:
+        if self._shown_progress is not None:
+            self._members[0][0][PROGRESS] = self._shown_progress = progress.counters_of(self.stepper)
+        for name in self._shown_names:
+            value = getattr(self.optimizer, name)
+            for group, _ in self._members:
+                group[name] = value
+
     def step(self, state: TorchState, weight: float) -> StepResult:
+        """Step on each parameter's `.grad`, multiplied by `weight`."""
         stepper = self.stepper
         with stepper.lock:
             alive = self.mirror.follow(state)
-            if self._spread or weight != 1 or stepper.settings.accumulates:
-                result = self._step_in_stages(weight)
-            else:
-                result = stepper.step(self._lists, [[*map(_GRAD, own)] for own in self._lists], False, None)
-            self.mirror.show_steps()
+            try:
+                if self._spread or weight != 1 or stepper.sums or stepper.settings.accumulates:
+                    result = self._step_in_stages(weight)
+                else:
+                    grads = [[*map(_GRAD, own)] for own in self._lists]
+                    result = stepper.step(self._lists, grads, False, None)
+            finally:  # A warning that is raised as an error may come after the step.
+                self.mirror.scalars.show_step()
+                if self._shown_progress or self._shown_names:
+                    self.show_in_groups()
             del alive
-        return result
+        return NamedResult(result, self._names) if self._names and stepper.settings.is_guarded else result
 
-    def _step_in_stages(self, weight: float) -> StepResult:
-        stepper, params, grads = self.stepper, self._lists, [[*map(_GRAD, own)] for own in self._lists]
+    def make_state(self, state: TorchState) -> None:
+        """Make the state that a step would, but take none."""
+        with self.stepper.lock:
+            alive = self.mirror.follow(state)
+            self.stepper.make_state(self._prepare())
+            self.mirror.show_sums()
+            del alive
+
+    def note_fresh_averages(self) -> None:
+        """Have the loaded averages that no step has updated follow their weights until one does."""
+        state = self.stepper.state
+        for path, slots in state.entries.items() if "ema" in self.stepper.algorithm.features else ():
+            if "ema" in slots and not state.counts.of(path):
+                state.note_fresh_average(path)
+        state.watch_fresh_averages()
+
+    def _prepare(self) -> Call:
+        params, grads = self._lists, [[*map(_GRAD, own)] for own in self._lists]
         if self._spread:
             grads = [
                 [*map(dtensors.local, map(dtensors.placed_like, *pair))]
                 for pair in zip(params, grads, strict=True)
             ]
-            params = self._local_params()
-        call = stepper.prepare(KeepAlive(), params, grads, False, None)
-        ranks = None
+            params = self.local_params()
+        return self.stepper.prepare(KeepAlive(), params, grads, False, None)
+
+    def _step_in_stages(self, weight: float) -> StepResult:
+        call, ranks = self._prepare(), None
         if self._spread and call.update:
             paths = call.update.plan.dispatcher.task_paths()
             ranks = Ranks(partial(self._spread.add_norms, paths), partial(self._spread.add, paths))
-        has_new_sums = bool(call.adding and call.adding.plan.uncommitted and not call.update)
-        result = stepper.run(call, ranks, weight)
-        if has_new_sums:  # torch.distributed.checkpoint learns the state's structure from one call.
-            stepper.make_state(params)
+        result = self.stepper.run(call, ranks, weight)
+        self.mirror.show_sums()
+        self.stepper.state.counts.warn_of_skips()
         return result
 
     def averaged(self, state: TorchState) -> contextlib.AbstractContextManager[None]:
         self.mirror.follow(state)
-        return averaging.averaged(self.stepper, self._local_params(), self.stepper.state.entries)
+        return averaging.averaged(self.stepper, self.local_params(), self.stepper.state.entries)
 
-    def progress(self) -> SavedProgress:
-        counters, sums = {name: self.stepper.read_counters(name) for name in _COUNTERS}, self.stepper.sums
-        saved, arrays = (sums.saved(), sums.state.entries) if sums else (SavedSums(), {})
-        params = self._params
+    def progress(self, state: TorchState) -> SavedProgress:
+        counters = {name: self.stepper.read_counters(name) for name in progress.COUNTERS}
+        saved, params = self.stepper.sums.saved() if self.stepper.sums else SavedSums(), self.params
         return SavedProgress(
             counters,
             saved.calls,
-            {params[path]: dtensors.spread_like(params[path], own[SUM]) for path, own in arrays.items()},
-            {params[path]: saved.rows.get(path) for path in saved.arrays},
+            saved.loss_scale,
+            {params[path]: dtensors.spread_like(params[path], own) for path, own in saved.arrays.items()},
+            {params[path]: rows for path, rows in saved.rows.items()},
+            [
+                params[path]
+                for path, slots in self.stepper.state.entries.items()
+                if slots
+                and not self.mirror.scalars.count_of(path)
+                and "step" not in state.get(params[path], ())
+            ],
         )
 
-    def _local_params(self) -> list[list[Any]]:
+    def local_params(self) -> list[list[Any]]:
         return [[*map(dtensors.local, own)] for own in self._lists]
+
+    def _sums_from(self, state: TorchState, saved: SavedProgress) -> GradientSums:
+        """Return the sums that `saved` lists, and any others in `state` that are of use."""
+        sums, empty = {}, {}
+        for path, param in self.params.items():
+            if param in saved.sums:
+                sums[path] = dtensors.local(saved.sums[param])
+            elif (total := state.get(param, {}).get(SUM)) is not None and total.shape == param.shape:
+                if not dtensors.local(total).any():
+                    empty[path] = dtensors.local(total)
+                elif saved.accumulated:  # The progress in a live group does not list them.
+                    sums[path] = dtensors.local(total)
+        rows = {path: saved.rows[param] for path, param in self.params.items() if param in saved.rows}
+        return GradientSums(SavedSums(saved.accumulated, sums, rows, saved.summed_scale), empty)

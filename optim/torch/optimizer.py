@@ -3,37 +3,42 @@
 import collections
 import contextlib
 import inspect
-import types
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ...kernels.interface import StepResult, blockwise, hyperparams
+from ...kernels.interface import StepResult, blockwise, hyperparams, warn_user
+from ..averaging import Swap
 from ..optimizer import Optimizer, declaration_of
-from . import saving
-from .arguments import defaults_for, signature_for
+from ..settings import Settings
+from . import callers, names, progress, saving
+from .arguments import defaults_for, shown_in_groups, signature_for
 from .dtensors import is_spread
-from .groups import Group, Groups
-from .link import Link, SavedProgress, by_path
+from .groups import Group, Groups, by_path
+from .link import Link
 from .state import TorchState
 
 _SKIPPED = StepResult(applied=False)
-_PATHS = "The path 'g/k' means param_groups[g]['params'][k]."
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 _is_profiled = torch.autograd._profiler_enabled
-_ADAPTED: dict[type[Optimizer], type["TorchOptimizer"]] = {}
+TORCH_CLASSES: dict[type[Optimizer], type["TorchOptimizer"]] = {}
 
 
 class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """One of our classes as a `torch.optim.Optimizer`."""
 
-    result: StepResult | None = None  # the last step's `applied`, `grad_norm` and `grad_norms`
     _original: ClassVar[type[Optimizer]]
     _signature: ClassVar[inspect.Signature]
-    _link: Link | None = None
-    _step_supports_amp_scaling = True  # GradScaler then hands over `grad_scale` and `found_inf`.
+    # Lightning's wrapper is a subclass that forwards the attributes it lacks. So `__getattr__` gives these
+    # their defaults, which the wrapper would find first if the class had them.
+    result: StepResult | None  # the last step's `applied`, `grad_norm` and `grad_norms`
+    _unwrapped: "TorchOptimizer"
+    _link: Link | None
+    _evaluation: Swap | None  # the training weights, while a schedule-free class is in `eval` mode
+    _has_part_of_a_model: bool | None  # as under ZeRO, until that has been warned of
 
     def __init_subclass__(cls, of: type[Optimizer] | None = None, **others: Any) -> None:
         super().__init_subclass__(**others)
@@ -43,12 +48,13 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 TorchOptimizer.__init__(self, params, *args, **options)
 
             cls._original, cls._signature, cls.__doc__ = of, signature_for(of), of.__doc__
-            _ADAPTED.setdefault(of, cls)
+            TORCH_CLASSES.setdefault(of, cls)
             first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
             vars(__init__)["__signature__"] = inspect.Signature([first, *cls._signature.parameters.values()])
             cls.__init__ = __init__  # type: ignore[method-assign]
 
     def __init__(self, params: Iterable[Any], *args: Any, **options: Any) -> None:
+        self._has_part_of_a_model = callers.is_zero_on_several_ranks()
         super().__init__(params, defaults_for(self._original, self._signature, args, options))
 
     def add_param_group(self, param_group: Group) -> None:
@@ -75,10 +81,13 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                         f"{codec.bits}-bit state cannot be spread by FSDP2, whose checkpoints would cut "
                         "its blocks"
                     )
-            Groups(self._original, [*self.param_groups[:-1][:1], param_group])
+            (groups := Groups(self._original, [*self.param_groups[:-1][:1], param_group])).check()
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
+        for name in shown_in_groups(self._original):
+            param_group[name] = self.param_groups[0].get(name, getattr(groups.optimizer, name))
+        self._warn_of_partial_sums(groups.stepper.settings)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a `.grad`. Run `closure` first, and return its result."""
@@ -100,22 +109,32 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if type(self).step is not TorchOptimizer.step:  # torch has already wrapped the subclass's step.
             return self._step(closure)
         arguments = () if closure is None else (closure,)
-        return self.profile_hook_step(TorchOptimizer._step)(self, *arguments)
+        return self.profile_hook_step(type(self)._step)(self, *arguments)
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss, own = None, vars(self)
+        if "state" not in own:
+            return self._unwrapped._step(closure)
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         if own.get("found_inf"):
             self.result = _SKIPPED
             return loss
-        scale = own.get("grad_scale")
+        state, scale = own["state"], own.get("grad_scale")
         try:
-            self.result = self._current_link().step(own["state"], 1.0 if scale is None else 1 / float(scale))
+            if not state and self.param_groups[0].get("lr") == 0 and callers.is_checkpoint_probe():
+                self._current_link().make_state(state)
+                self._leave_only_options_in_groups()
+            else:
+                self.result = self._current_link().step(state, 1.0 if scale is None else 1 / float(scale))
         except (TypeError, ValueError) as error:
-            error.add_note(_PATHS)
+            names.explain(error, self.param_groups)
             raise
+        if scale is not None:  # torch's fused classes leave the gradients unscaled too.
+            for param in by_path(self.param_groups).values():
+                if param.grad is not None:
+                    param.grad.detach().mul_(1 / float(scale))
         return loss
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
@@ -128,40 +147,69 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return self._current_link().stepper.loss_scale()
 
     def __getattr__(self, name: str) -> Any:
-        """Return a property that the original class adds, such as Prodigy's `d`."""
+        """Return an attribute's default, or a property of the plain class, such as Prodigy's `d`."""
+        if name in ("result", "_link", "_evaluation", "_has_part_of_a_model"):
+            return None
+        if name == "_unwrapped":
+            return self
+        if name == "_step_supports_amp_scaling":
+            return self._unscales_for_itself()
         member = getattr(self._original, name, None)
         if not isinstance(member, property) or hasattr(Optimizer, name):
             return object.__getattribute__(self, name)
-        link = self._current_link()
-        link.mirror.follow(self.state)
-        return getattr(link.optimizer, name)
+        return getattr(self._followed_link().optimizer, name)
+
+    def _unscales_for_itself(self) -> bool:
+        """Return whether a GradScaler should hand over its scale, and whether it has found an infinity.
+
+        As in torch, only `fused=True` asks for that, since Lightning then refuses to clip. But the scaler
+        cannot unscale float16 gradients itself.
+        """
+        is_fused = any(group.get("fused") for group in self.param_groups)
+        if not callers.is_grad_scaler():
+            return is_fused
+        self.result = _SKIPPED  # The scaler skips a step by not calling it.
+        return is_fused or any(
+            p.dtype == torch.float16 for group in self.param_groups for p in group["params"]
+        )
 
     @property
     def state(self) -> TorchState:
-        if self._link:
-            with self._link.stepper.lock:
-                self._link.mirror.catch_up()
-        state: TorchState = vars(self)["state"]
+        own = self if "state" in vars(self) else self._unwrapped
+        if link := own._link:
+            with link.stepper.lock:
+                link.mirror.catch_up()
+        if shown_in_groups(self._original) and callers.is_checkpoint_probe():
+            self._leave_only_options_in_groups()
+        state: TorchState = vars(own)["state"]
         return state
 
     @state.setter
     def state(self, state: TorchState) -> None:
-        self.__dict__["state"] = state
+        self._unwrapped.__dict__["state"] = state
         if self._link:
             self._link.mirror.source[0] = state
 
+    def _leave_only_options_in_groups(self) -> None:
+        """Take out what we only show there, since a flattened checkpoint must have each key of each group."""
+        for group, name in itertools.product(self.param_groups, shown_in_groups(self._original)):
+            group.pop(name, None)
+
     def state_dict(self) -> dict[str, Any]:
         def complete(_: TorchOptimizer, packed: dict[str, Any]) -> None:
-            progress, options = self._noted_progress(), declaration_of(self._original).defaults
-            steps = int(progress.counters["steps"])
-            for group, saved in zip(self.param_groups, packed["param_groups"], strict=True):
-                saved.update(saving.as_plain_data(group, options, steps), params=saved["params"])
+            entries, first_group, steps = self._to_save()
+            for number, group in enumerate(self.param_groups):
+                saved = packed["param_groups"][number]
+                plain = saving.as_plain_data(
+                    self._original, saved | (first_group if not number else {}), steps
+                )
+                packed["param_groups"][number] = plain
                 for param, key in zip(group["params"], saved["params"], strict=True):
-                    if entry := saving.saved_entry(packed["state"].get(key, {}), progress.sums.get(param)):
-                        packed["state"][key] = entry
+                    if param in entries:
+                        packed["state"][key] = entries[param]
 
         with self.register_state_dict_post_hook(complete, prepend=True):
-            found: dict[str, Any] = super().state_dict()
+            found: dict[str, Any] = super(TorchOptimizer, self._unwrapped).state_dict()
         return found
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -173,79 +221,95 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if self._link and self._link.stepper.averaging:
             raise ValueError("a state dict cannot be loaded inside `averaged`")
         with self.register_load_state_dict_pre_hook(protect):
-            super().load_state_dict(state_dict)
+            try:
+                super(TorchOptimizer, self._unwrapped).load_state_dict(state_dict)
+            except ValueError as error:
+                names.explain(error, self.param_groups)
+                raise
 
     def __getstate__(self) -> dict[str, Any]:
-        sums, state = self._noted_progress().sums, self.state
-        entries = {key: saving.saved_entry(state.get(key, {}), total) for key, total in sums.items()}
-        return {**super().__getstate__(), "state": {**state, **entries}}
+        (entries, first_group, _), (first, *others) = self._to_save(), self.param_groups
+        state = saving.LiveState({**self.state, **entries})
+        return {**super().__getstate__(), "state": state, "param_groups": [first | first_group, *others]}
 
     def __setstate__(self, given: dict[str, Any]) -> None:
-        """Restore the groups and the state. torch's `load_state_dict` calls this too."""
+        """Restore a pickle or a copy. torch's `load_state_dict` ends here too."""
         saved, present = given["param_groups"], vars(self).get("state", {})
-        groups = [
-            saving.loaded_group(self._original, *pair)
-            for pair in zip(saved, vars(self).get("param_groups", saved), strict=True)
-        ]
-        stepper, paths = (
-            Groups(self._original, groups).stepper,
-            {p: path for path, p in by_path(groups).items()},
-        )
+        pairs = zip(saved, vars(self).get("param_groups", saved), strict=True)
+        groups = [saving.loaded_group(self._original, *pair) for pair in pairs]
+        stepper, paths = Groups(self._original, groups).stepper, {p: at for at, p in by_path(groups).items()}
+        is_ours = "state" not in vars(self) and not isinstance(given["state"], saving.LiveState)
         state: TorchState = collections.defaultdict(dict)
         for key, entry in given["state"].items():
             entry = entry.entry if isinstance(entry, saving.Unchanged) else entry
-            if key in paths:
-                entry = saving.loaded_entry(entry, key, paths[key], present.get(key, {}), stepper)
+            if path := paths.get(key):
+                group, usable = (
+                    groups[int(path.partition("/")[0])],
+                    entry if is_ours else present.get(key, {}),
+                )
+                entry = saving.loaded_entry(entry, key, path, group, stepper, usable)
             state[key] = entry
-        link = Link(self._original, groups, saving.take_progress(groups, state))
+        was_scaled = saved[0].get("loss_scale") is not None
+        link = Link(self._original, groups, state, progress.read(groups, state, was_scaled))
         link.mirror.follow(state)
-        super().__setstate__(given | {"state": state, "param_groups": groups, "_link": link})
+        link.mirror.show_sums()
+        link.note_fresh_averages()
+        link.follow(groups)
+        super().__setstate__(
+            given | {"state": state, "param_groups": groups, "_link": link, "_evaluation": None}
+        )
 
     def _current_link(self) -> Link:
+        """Return the link, brought up to date with `param_groups`, or a new one if the parameters changed."""
         link, groups = self._link, self.param_groups
-        if link and link.watch and link.watch.holds(groups):
+        is_reloaded = link is not None and link.has_other_progress(groups)
+        if link and link.watch and not is_reloaded and link.watch.holds(groups):
             return link
-        if link is None or not link.fits(groups):
+        if link is None or is_reloaded or not link.fits(groups):
             if link and link.stepper.averaging:
                 raise ValueError("the parameters cannot change inside `averaged`")
-            progress = link.progress() if link else saving.take_progress(groups, self.state)
+            state = self.state
+            saved = link.progress(state) if link and not is_reloaded else progress.read(groups, state)
             if link:
-                link.mirror.catch_up()
-            link = self._link = Link(self._original, groups, progress)
+                link.mirror.scalars.hand_over(state)
+            link = self._unwrapped._link = Link(self._original, groups, state, saved)
+            link.mirror.follow(state)
+            link.mirror.show_sums()
         link.follow(groups)
+        self._warn_of_partial_sums(link.stepper.settings)
         return link
 
-    def _noted_progress(self) -> SavedProgress:
-        link = self._current_link()
-        link.mirror.follow(self.state)
-        saving.note_progress(self.param_groups, self.state, progress := link.progress(), link.stepper)
-        return progress
+    def _followed_link(self) -> Link:
+        """Return the link, brought up to date with the state too."""
+        (link := self._current_link()).mirror.follow(self.state)
+        return link
+
+    def _to_save(self) -> tuple[dict[Any, Any], Group, int]:
+        """Return each parameter's state as it is saved, the first group's progress, and the step count."""
+        link, state = self._followed_link(), self.state
+        link.stepper.warn_if_saved_while_averaged()
+        saved = link.progress(state)
+        entries = {
+            param: saving.saved_entry(state.get(param, {}), param, saved.sums.get(param), link.stepper)
+            for param in link.params.values()
+            if param in state or param in saved.sums
+        }
+        first_group = progress.for_first_group(self.param_groups, state, saved, link.stepper)
+        return entries, first_group, int(saved.counters["steps"])
+
+    def _warn_of_partial_sums(self, settings: Settings) -> None:
+        if not self._has_part_of_a_model:
+            return
+        if options := [
+            name for name in ("clip_norm", "loss_scale", "skip_nonfinite") if settings.values[name]
+        ]:
+            cause, cure = " and ".join(options), "use torch.nn.utils.clip_grad_norm_ or a GradScaler instead"
+        elif settings.algorithm.sums and settings.algorithm.sums.over_all:
+            cause, cure = f"the step size of {self._original.__name__}", "use DDP alone, or FSDP2"
+        else:
+            return
+        self._unwrapped._has_part_of_a_model = False
+        warn_user(f"under ZeroRedundancyOptimizer, {cause} will see only each rank's own parameters; {cure}")
 
 
 _eager_step = torch.compiler.disable(TorchOptimizer._hooked_step)
-
-
-def adapt(cls: type[Optimizer]) -> type[TorchOptimizer]:
-    """Return the `torch.optim.Optimizer` for a class of your own: `adapt(AdaBelief)(model.parameters())`."""
-    if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
-        raise TypeError(f"adapt takes a subclass of fusestep.optim.Optimizer, not {cls!r}")
-    if cls.step is not Optimizer.step:
-        raise TypeError(f"{cls.__name__} has a step of its own, which a torch class would not call")
-    if cls in _ADAPTED:
-        return _ADAPTED[cls]
-
-    def __reduce_ex__(self: TorchOptimizer, protocol: Any) -> Any:
-        """Pickle through the original class, since no module has the adapted class under its name."""
-        is_adapted = type(self) is adapt(cls)
-        return (
-            (unpickle_adapted, (cls,), self.__getstate__())
-            if is_adapted
-            else object.__reduce_ex__(self, protocol)
-        )
-
-    members = {"__module__": cls.__module__, "__reduce_ex__": __reduce_ex__}
-    return types.new_class(cls.__name__, (TorchOptimizer,), {"of": cls}, lambda body: body.update(members))
-
-
-def unpickle_adapted(cls: type[Optimizer]) -> TorchOptimizer:
-    return object.__new__(adapt(cls))

@@ -1,14 +1,11 @@
-"""The state dict of a torch class. It has torch's format, so extras go where torch's tools keep them.
-
-Sums of gradients are the state `grad_sum`. The rest is JSON under the key `progress` of the first group.
-"""
+"""The groups and the state in a torch class's state dict, which has torch's format."""
 
 import dataclasses
-import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...kernels.interface import Algorithm, blockwise
@@ -17,68 +14,64 @@ from ..optimizer import Optimizer, declaration_of
 from ..options import DynamicScale, needs_steps, value_at
 from ..slots import Shape, check_names, checked_dtypes
 from ..stepper import Stepper
-from . import dtensors
+from . import dtensors, tensors
+from .arguments import shown_in_groups
 from .groups import Group
-from .link import SavedProgress, by_path
-from .state import TorchState, slot_names
-
-PROGRESS = "progress"
+from .state import slot_names
 
 
 class Unchanged:
-    """A wrapper that hides state from torch's loading, which would cast it to the parameter's dtype."""
+    """Carries a parameter's state through torch's loading, which would cast it to the parameter's dtype."""
 
     def __init__(self, entry: Any) -> None:
         self.entry = entry
 
 
-def _greatest_count(state: TorchState) -> float:
-    return max(
-        (float(entry.get("step", 0)) for entry in state.values() if isinstance(entry, dict)), default=0
-    )
+class LiveState(dict[Any, Any]):
+    """State whose tensors an optimizer still uses. Only `copy.copy` hands it on as it is."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
-def note_progress(
-    groups: Sequence[Group], state: TorchState, progress: SavedProgress, stepper: Stepper
-) -> None:
-    """Write `progress` into the first group.
+def saved_entry(entry: Mapping[str, Any], param: Any, total: Any, stepper: Stepper) -> dict[str, Any]:
+    """Return a parameter's state as it is saved, with `total` if that is a sum of its gradients."""
+    saved = dict(entry)
+    for name in saved.keys() & {"residual", "ema", SUM} - stepper.algorithm.slots.keys():
+        if isinstance(saved[name], torch.Tensor) and saved[name].shape != param.shape:
+            del saved[name]  # The parameter was pruned, and the next step would make this again.
+    if dtensors.is_spread(saved.get("residual")):  # Neither gloo nor NCCL can gather int16.
+        saved["residual"] = saved["residual"].int()
+    for name, value in saved.items():
+        if isinstance(value, tensors.PackedState):
+            # A further key would not match the checkpoints that lack it. `torch.save` keeps an attribute.
+            saved[name] = value.as_subclass(torch.Tensor)
+            saved[name].values_shape = tuple(param.shape)
+    return saved if total is None else saved | {SUM: total}
 
-    This is skipped if the state alone implies it, since torch's own checkpoints lack the key.
+
+def as_plain_data(original: type[Optimizer], group: Group, steps: int) -> Group:
+    """Return a group that `torch.load` takes by default, and that torch's classes can use.
+
+    A schedule becomes its next value.
     """
-    values = [value for group in groups for name, value in group.items() if name in stepper.settings.values]
-    is_needed = any(needs_steps(value) or isinstance(value, DynamicScale) for value in values)
-    is_needed |= bool(stepper.sums) or stepper.settings.accumulates
-    is_counted = any("step" in entry for entry in state.values() if isinstance(entry, dict))
-    if (
-        is_needed
-        or PROGRESS in groups[0]
-        or (is_counted and progress.counters["steps"] != _greatest_count(state))
-    ):
-        summed = {path: progress.summed[p] for path, p in by_path(groups).items() if p in progress.summed}
-        groups[0][PROGRESS] = json.dumps(
-            {**progress.counters, "accumulated": progress.accumulated, "summed": summed}
-        )
-
-
-def saved_entry(entry: dict[str, Any], total: Any) -> dict[str, Any]:
-    """Return a parameter's state as it is saved, including its gradient sum `total` if it has one."""
-    if dtensors.is_spread(entry.get("residual")):  # Neither gloo nor NCCL can gather int16.
-        entry = entry | {"residual": entry["residual"].int()}
-    return entry if total is None else entry | {SUM: total}
-
-
-def as_plain_data(group: Group, options: Mapping[str, Any], steps: int) -> Group:
-    """Return a group that `torch.load` accepts by default, and that torch's classes can use.
-
-    A schedule is replaced by its next value.
-    """
-    plain = dict(group)
-    for name in group.keys() & options:
+    plain = {name: value for name, value in group.items() if name not in shown_in_groups(original)}
+    for name in group.keys() & declaration_of(original).defaults:
         if isinstance(group[name], DynamicScale):
             plain[name] = dataclasses.asdict(group[name])
         elif needs_steps(group[name]):
             plain[name] = value_at(group[name], steps)
-    return plain
+    return {name: _without_numpy(value) for name, value in plain.items()}
+
+
+def _without_numpy(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_without_numpy, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.item() if value.size == 1 else value.tolist()
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    return value
 
 
 def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Group:
@@ -96,26 +89,31 @@ def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Gro
 
 
 def loaded_entry(
-    saved: Any, param: Any, path: str, present: Mapping[str, Any], stepper: Stepper
+    saved: Any, param: Any, path: str, group: Group, stepper: Stepper, usable: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Validate a parameter's saved state, and return it with its slots copied to the parameter's device.
+    """Check a parameter's loaded state, and return it on the parameter's device, in the state's own dtype.
 
-    The slots keep their own dtype, and are not cast to the parameter's.
+    Its tensors are copied, unless they are the same objects as in `usable`.
     """
-    entry, algorithm, shape = dict(saved), stepper.algorithm, tuple(param.shape)
-    if "residual" in entry and torch.is_floating_point(entry["residual"]):  # torch's class has cast it.
-        del entry["residual"]
+    algorithm, shape = stepper.algorithm, tuple(param.shape)
+    # A flattened checkpoint gives an empty dict for a key that it lacks.
+    entry = {name: value for name, value in dict(saved).items() if type(value) is not dict or value}
+    residual = entry.get("residual")
+    if isinstance(residual, torch.Tensor) and (residual.is_floating_point() or residual.shape != shape):
+        del entry["residual"]  # torch's class has cast it, or the other slots were pruned without it.
     slots = {name: entry[name] for name in (*slot_names(stepper), SUM) if entry.get(name) is not None}
     given = {name: _outline(value, name, path, algorithm, shape) for name, value in slots.items()}
     wanted = checked_dtypes(path, given, algorithm, shape)
-    if entry:
-        found = [name for name, own in entry.items() if own is not None]
-        needed = [
-            own for own in stepper.settings.for_path(path).slots if algorithm.shape_of(own, shape) is not None
-        ]
-        # torch makes an optional slot only when it is first used. But a key that we do not know is suspect.
-        optional = [name for name in needed if algorithm.slots[name].when and {*found} <= {*slots, "step"}]
-        check_names(path, found, needed, optional, spare=found)
+    if entry.keys() - ({SUM} - algorithm.slots.keys()):
+        _check_keys(entry, slots, path, shape, stepper)
+        if "step" not in entry and "step" in group:  # Apex counts in the group.
+            entry["step"] = group["step"]
+    for name in ("step", *algorithm.carries):
+        # Numbers become views of our counts. Only a count that processes share must stay the tensor it is.
+        if isinstance(value := entry.get(name), torch.Tensor) and not (
+            value is usable.get(name) and _is_shared(value)
+        ):
+            entry[name] = value.item()
     for name, value in slots.items():
         if name in algorithm.wide_slots:
             dtype = torch.promote_types(param.dtype, torch.float32)
@@ -125,14 +123,34 @@ def loaded_entry(
             dtype = torch.uint8
         else:
             raise ValueError(f"the loaded state of {path!r} is quantized only in part")
-        if value.dtype != dtype or value is not present.get(name):
+        if value.dtype != dtype or value is not usable.get(name):
             source = dtensors.placed_like(param, value.to_dense() if value.is_sparse else value.detach())
             model = param if source.shape == param.shape else source
             device = source.device if param.is_meta else param.device
-            entry[name] = torch.empty_like(model, dtype=dtype, device=device, requires_grad=False).copy_(
-                source
-            )
+            value = torch.empty_like(model, dtype=dtype, device=device, requires_grad=False).copy_(source)
+        entry[name] = tensors.marked(value)
     return entry
+
+
+def _is_shared(tensor: Any) -> bool:
+    return bool(tensor.is_cpu and tensor.is_shared())
+
+
+def _check_keys(
+    entry: Mapping[str, Any], slots: Mapping[str, Any], path: str, shape: Shape, stepper: Stepper
+) -> None:
+    algorithm, found = stepper.algorithm, [name for name, own in entry.items() if own is not None]
+    needed = [
+        own for own in stepper.settings.for_path(path).slots if algorithm.shape_of(own, shape) is not None
+    ]
+    # torch makes an optional slot only when it is first used. But a key that we do not know is suspect.
+    optional = [name for name in needed if algorithm.slots[name].when and {*found} <= {*slots, "step"}]
+    check_names(path, found, needed, optional, spare=found)
+    if algorithm.needs_carried and (missing := [name for name in algorithm.carries if name not in found]):
+        raise ValueError(
+            f"the loaded state of {path!r} lacks {missing}, without which {algorithm.name} cannot go on; "
+            "is it from another package's optimizer? Load only the model, and start this one afresh"
+        )
 
 
 def _outline(value: Any, name: str, path: str, algorithm: Algorithm, param_shape: Shape) -> tuple[str, Shape]:
@@ -143,18 +161,5 @@ def _outline(value: Any, name: str, path: str, algorithm: Algorithm, param_shape
     if is_narrow and value.dtype == torch.uint8 and value.ndim == 1:
         codec = blockwise.format_by_size(math.prod(param_shape), len(value), algorithm.slots[name].is_signed)
         if codec:
-            return codec.name, param_shape
+            return codec.name, tuple(getattr(value, "values_shape", param_shape))
     return str(value.dtype).removeprefix("torch."), tuple(value.shape)
-
-
-def take_progress(groups: Sequence[Group], state: TorchState) -> SavedProgress:
-    """Return the progress that the groups and the state record, and remove the sums from `state`."""
-    counters, params = json.loads(groups[0].get(PROGRESS, "{}")), by_path(groups)
-    accumulated, summed = counters.pop("accumulated", 0), counters.pop("summed", {})
-    sums = {
-        p: state[p].pop(SUM) for p in params.values() if PROGRESS in groups[0] and SUM in state.get(p, ())
-    }
-    counters["steps"] = max(counters.get("steps", 0), _greatest_count(state))
-    if lost := [path for path in summed if params.get(path) not in sums]:
-        raise ValueError(f"the state dict is from within an accumulation, but has no {SUM} for {lost[:5]}")
-    return SavedProgress(counters, accumulated, sums, {params[path]: rows for path, rows in summed.items()})

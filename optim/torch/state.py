@@ -3,16 +3,15 @@
 Between steps only `opt.state` keeps the tensors alive, so that moving or deleting them frees their memory.
 """
 
-import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import torch
-
-from ...kernels.interface import Watch, checks
+from ...kernels.interface import Watch
+from ..accumulation import SUM
 from ..stepper import Stepper
 from .dtensors import is_spread, local, spread_like
+from .scalars import Scalars
 
 TorchState = dict[Any, dict[str, Any]]
 
@@ -26,139 +25,117 @@ class _Slots(Mapping[str, Any]):
 
     def __init__(self, source: list[TorchState], param: Any, tensors: Mapping[str, Any]) -> None:
         self._source, self._param = source, param
-        self.addresses = {name: id(tensor) for name, tensor in tensors.items()}
+        self.tensor_ids = {name: id(tensor) for name, tensor in tensors.items()}
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self.addresses:
+        if name not in self.tensor_ids:
             raise KeyError(name)
         return local(self._source[0][self._param][name])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.addresses)
+        return iter(self.tensor_ids)
 
     def __len__(self) -> int:
-        return len(self.addresses)
+        return len(self.tensor_ids)
 
 
 class StateMirror:
     def __init__(self, stepper: Stepper, params: Mapping[str, Any], always_counts: bool) -> None:
-        """Attach to `stepper`. `always_counts` keeps `step` in the state even if no result depends on it."""
+        """With `always_counts`, `step` is in the state even where no result depends on it."""
         self._params, self._always_counts, self._names = params, always_counts, slot_names(stepper)
-        self._carries, self._counts, self._changed = (
-            stepper.algorithm.carries,
-            stepper.state.counts,
-            stepper.state.changes.paths,
-        )
-        self._entries: dict[str, Any] = {}
-        stepper.state.entries = self._entries
+        self._stepper = weakref.proxy(stepper)  # It refers to this, and a cycle would keep its sums alive.
+        self._changed, self._entries = stepper.state.changes.paths, dict[str, Any]()
+        stepper.state.keep_in(self._entries)
+        self.scalars = Scalars(stepper.state.counts, params, stepper.algorithm.carries)
         self.source: list[TorchState] = [{}]
+        self.unstepped: set[str] = set()  # loaded paths that have state but no `step`, and a count of 0
         self._watch: Watch | None = None
         self._is_watchable = not any(map(is_spread, params.values()))  # A watch cannot see into a DTensor.
-        self._places, width = {path: place for place, path in enumerate(params)}, 1 + len(self._carries)
-        for path in params:
-            self._counts.count_offset(path)
-        self._counts.known.update(params)
-        self._words = self._counts.of_tensors[: len(params) * width].reshape(len(params), width)
-        self._true_steps = self._words[:, 0]
-        # torch's counts are float32, and so cannot be views of ours.
-        self._steps = np.zeros(len(params), "f8" if torch.get_default_dtype() == torch.float64 else "f4")
-        self._shown, self._scalars = self._steps.tobytes(), dict[str, dict[str, Any]]()
+        self._has_sums, self._shown_sums = "accumulate" in stepper.algorithm.features, (-1, -1)
 
     def follow(self, state: TorchState) -> list[Any]:
-        """Apply any edits, replacements and deletions. Return a list that keeps the tensors alive."""
-        if self._steps.tobytes() != self._shown:
-            self._take_steps()
-        alive: list[Any] = []
-        if not self._watch or not self._watch.holds(state, alive):
+        """Take over whatever has been edited, replaced or deleted. The result keeps the tensors alive."""
+        scalars, alive = self.scalars, list[Any]()
+        scalars.take_edits()
+        if not self._watch or scalars.lost_memory or not self._watch.holds(state, alive):
             self.source[0], self._watch = state, None
+            scalars.lost_memory.clear()
             for path, param in self._params.items():
                 alive += self._take_entry(path, state.get(param) or {})
-            self.show_steps()
-            self._start_watching()
+            scalars.show()
+            if self._is_watchable:
+                self._watch = Watch([state, *(own for own in state.values() if isinstance(own, dict))])
+        scalars.read_foreign()
         return alive
 
     def publish(self, paths: Iterable[str]) -> None:
         """Move the state that the stepper has made into `opt.state`."""
         for path in paths:
             param, slots = self._params[path], self._entries[path]
-            is_rounded = any(own.element_size() <= 2 for own in (param, *slots.values()))
-            if (scalars := self._scalars_of(path) if self._always_counts or is_rounded else {}) or slots:
+            is_counted = self._always_counts or any(
+                own.element_size() <= 2 for own in (param, *slots.values())
+            )
+            if is_counted or slots or param in self.source[0]:
                 entry = self.source[0].setdefault(param, {})
-                entry.update(scalars)
+                if is_counted:
+                    self.scalars.add_to(entry, path)
                 for name in [name for name in slots if local(entry.get(name)) is not slots[name]]:
                     entry[name] = spread_like(param, slots[name])
+                for name in entry.keys() & {"ema", "residual"}.intersection(self._names) - slots.keys():
+                    del entry[name]
             self._entries[path] = _Slots(self.source, param, slots)
         self._watch = None
 
+    def show_sums(self) -> None:
+        """Put the sums of gradients in `opt.state`, where torch's tools look for what to save and to move."""
+        sums = self._stepper.sums
+        version = (id(sums), sums.version if sums else 0)
+        if self._has_sums and version != self._shown_sums:
+            self._shown_sums, state = version, self.source[0]
+            for path, param in self._params.items():
+                if sums and path in sums.state.entries and path not in sums.released:
+                    total, entry = sums.state.entries[path][SUM], state.setdefault(param, {})
+                    if local(entry.get(SUM)) is not total:
+                        entry[SUM] = spread_like(param, total)
+                elif SUM in state.get(param, ()):
+                    del state[param][SUM]
+
     def catch_up(self) -> None:
-        """Bring the `step` tensors up to date, waiting for a GPU that is ahead of the host's counts."""
-        self._take_steps()
-        self.show_steps()
-
-    def show_steps(self) -> None:
-        """Copy the stepper's counts into the `step` tensors of `opt.state`."""
-        self._steps[:] = self._true_steps
-        self._shown = self._steps.tobytes()
-
-    def _start_watching(self) -> None:
-        state = self.source[0]
-        self._watch = (
-            Watch([state, *(own for own in state.values() if isinstance(own, dict))])
-            if self._is_watchable
-            else None
-        )
-
-    def _take_steps(self) -> None:
-        """Copy any `step` that the user has edited in place into the stepper's counts."""
-        self._counts.catch_up()
-        if self._steps.tobytes() != self._shown:
-            for place in np.flatnonzero(self._steps != np.frombuffer(self._shown, self._steps.dtype)):
-                self._true_steps[place] = _count(self._steps[place], [*self._params][place])
-            self.show_steps()
-
-    def _scalars_of(self, path: str) -> dict[str, Any]:
-        if path not in self._scalars:
-            place = self._places[path]
-            if not self._true_steps[place]:
-                # Only torch reads carried values before the first step: a product is 1, and a rate 0.
-                self._words[place, 1:] = [name != "eta" for name in self._carries]
-            views = [
-                self._steps[place, ...],
-                *(self._words[place, k, ...] for k in range(1, 1 + len(self._carries))),
-            ]
-            self._scalars[path] = dict(
-                zip(("step", *self._carries), map(torch.from_numpy, views), strict=True)
-            )
-        return self._scalars[path]
+        """Bring the counts up to date with a GPU, which may be ahead of them."""
+        self._stepper.state.counts.catch_up()
+        self.scalars.take_edits()
+        self.scalars.show()
 
     def _take_entry(self, path: str, entry: dict[str, Any]) -> Iterable[Any]:
+        """Give the stepper one parameter's entry of `opt.state`, and return its tensors."""
         slots = {name: local(entry[name]) for name in self._names if entry.get(name) is not None}
-        present, own = self._entries.get(path), self._scalars.get(path, {})
-        is_counted = "step" in entry and all(
-            entry.get(name) is own.get(name, ()) for name in ("step", *self._carries)
-        )
-        if not slots and "step" not in entry:
-            if present or own:
-                self._counts.catch_up()
-                self._entries.pop(path, None)
-                self._scalars.pop(path, None)
+        present, has_step = self._entries.get(path), entry.get("step") is not None
+        if (sums := self._stepper.sums) and path in sums.state.entries:
+            if entry.get(SUM) is None:
+                sums.release([path])
+            elif local(entry[SUM]) is not sums.state.entries[path][SUM]:
+                sums.replace(path, local(entry[SUM]))
+        if not slots and not has_step:
+            if present or (present is not None and self.scalars.are_shown_for(path)):
+                del self._entries[path]
                 self._changed.add(path)
-                self._words[self._places[path]] = 0
+            if path not in self._entries:
+                self.scalars.take_uncounted(path, None)
             return ()
-        if present is None or present.addresses != {name: id(tensor) for name, tensor in slots.items()}:
+        is_new = present is None or present.tensor_ids != {name: id(own) for name, own in slots.items()}
+        if has_step:
+            self.scalars.take(path, entry)
+        else:
+            is_stepped = is_new and path not in self.unstepped
+            if is_stepped and self._stepper.algorithm.needs_count and not self.scalars.count_of(path):
+                self._stepper.warn_once(
+                    "no step",
+                    f'the state of {path!r} has no "step", so it counts as one step old and its bias '
+                    'correction starts over; set its "step" to the number of steps that it has taken',
+                )
+            self.scalars.take_uncounted(path, int(is_stepped))
+        self.unstepped.discard(path)
+        if is_new:
             self._entries[path] = _Slots(self.source, self._params[path], slots)
             self._changed.add(path)
-        if not is_counted:
-            self._counts.catch_up()
-            words = self._words[self._places[path]]
-            if "step" not in entry:
-                words[0] = max(words[0], 1)
-                return slots.values()
-            words[0] = words[0] if entry["step"] is own.get("step") else _count(entry["step"], path)
-            words[1:] = [float(entry.get(name, math.nan)) for name in self._carries]
-            entry.update(self._scalars_of(path))
         return slots.values()
-
-
-def _count(step: Any, path: str) -> int:
-    return checks.count(f"the step of {path!r}", step)

@@ -1,5 +1,5 @@
 """Released pickles of adapted classes name `_unmade` in this module."""
 
-from .optimizer import unpickle_adapted
+from .adapting import unpickle_adapted
 
 _unmade = unpickle_adapted

@@ -40,6 +40,8 @@ class Algorithm:
     remembers_options: bool = False
     # The slots that keep their full precision under 8-bit state.
     exact_slots: tuple[str, ...] = ()
+    # It warns of 8-bit state, which can make its steps far longer.
+    needs_fine_state: bool = False
     in_torch: bool = False
     # torch keeps one of its scalars in float32, even for float64 parameters.
     torch_rounds: bool = False
@@ -93,6 +95,7 @@ ROWS = [
         kernels.adadelta,
         reference.adadelta,
         {"adadelta": {"lr": 0.7, "rho": 0.8, "eps": 0.02}},
+        needs_fine_state=True,
         in_torch=True,
         torch_changes={"rho": [0.9, 0.5], "eps": [1e-6, 1e-2]},
     ),
@@ -200,6 +203,7 @@ ROWS = [
         reference.rprop,
         {"rprop": {"lr": 0.1, "etas": (0.4, 1.5), "step_sizes": (0.03, 0.2)}},
         exact_slots=("step_size",),
+        needs_fine_state=True,
         in_torch=True,
     ),
     Algorithm(
@@ -297,6 +301,7 @@ ROWS = [
         needs_whole_matrices=True,
         multiplies_matrices=True,
         cpu_only=True,
+        needs_fine_state=True,
         in_torch=True,
     ),
 ]

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 from fusestep import optim
@@ -130,6 +132,38 @@ def resumes_to_the_same_bits(wrap):
         torch.testing.assert_close(
             run(dtype, options, 3, form), run(dtype, options, None, form), rtol=0, atol=0
         )
+
+
+def under_zero(wrap):
+    def run(cls, stop=None, **options):
+        model = wrap(network())
+        opt = ZeroRedundancyOptimizer(model.parameters(), cls, **options)
+        for step in range(7):
+            if step == stop:
+                opt.consolidate_state_dict(0)
+                dist.broadcast_object_list(saved := [opt.state_dict() if dist.get_rank() == 0 else None])
+                opt = ZeroRedundancyOptimizer(model.parameters(), cls, **options)
+                opt.load_state_dict(saved[0])
+            opt.zero_grad()
+            model(torch.full((3, 4), step - dist.get_rank(), dtype=torch.float64)).square().sum().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            opt.step()
+        return model.state_dict()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "under Zero")
+        torch.testing.assert_close(run(AdamW, 3, lr=0.1), run(torch.optim.AdamW, lr=0.1), rtol=0, atol=1e-12)
+        features = {"lr": optim.schedules.linear(0.1, 5), "accumulate": 2, "ema": 0.5}
+        for stop in (3, 4):
+            torch.testing.assert_close(run(NAdam, stop, **features), run(NAdam, **features), rtol=0, atol=0)
+    for cls, options, cause in (
+        (drop_ins.SGD, {"clip_norm": 0.1}, "clip_norm .* each rank's own .* clip_grad_norm_"),
+        (AdamW, {"loss_scale": "dynamic"}, "loss_scale .* GradScaler"),
+        (drop_ins.Prodigy, {}, "step size of Prodigy"),
+    ):
+        with pytest.warns(UserWarning, match=cause.replace(" .* ", ".*")) as caught:
+            run(cls, lr=1, **options)
+        assert sum("under Zero" in str(own.message) for own in caught) == 1
 
 
 def _main(rank, jobs):

@@ -248,7 +248,7 @@ def _measure(context: BackendContext, loop: ParallelLoop) -> None:
 def _stand_alike(work: Work, task: Task, other: Task) -> bool:
     """Return whether two tasks get the same constants."""
     words = cast(Pointer[int], work.counters + sizeof(StepCounters))  # Compare bits, so NaN equals itself.
-    alike = task.group == other.group and task.in_float64 == other.in_float64
+    alike = task.group == other.group and task.precision == other.precision
     alike &= words[task.count_offset] == words[other.count_offset]
     for k in range(work.carried):
         alike &= (
@@ -287,7 +287,7 @@ def fill_constants(context: BackendContext, loop: ParallelLoop, rows: int, with_
                 row,
                 step,
                 counters.steps + 1,
-                task.in_float64,
+                task.precision,
                 counters.factor,
                 carried,
                 sums,

@@ -113,6 +113,13 @@ class DeviceArray(OwnArray):
         """Overwrite with a host array, or anything else that broadcasts to this shape."""
         self._device.upload(self.address, self._as_bytes(values))
 
+    def read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
+        self._device.download(memory := np.empty(stop - start, np.uint8), self.address + start)
+        return memory
+
+    def write_bytes(self, start: int, content: NDArray[np.uint8]) -> None:
+        self._device.upload(self.address + start, content)
+
     def _as_bytes(self, values: Any) -> NDArray[np.uint8]:
         memory = np.empty(self.nbytes, np.uint8)
         np.ndarray(self.shape, self.dtype, memory, 0, self._strides if self.size else None)[...] = values

@@ -407,7 +407,7 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
                 row,
                 count,
                 step,
-                task.in_float64,
+                task.precision,
                 factor,
                 carried,
                 sums and sums + number * _SUM_BYTES,

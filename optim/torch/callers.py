@@ -1,0 +1,30 @@
+"""Recognises calls from those of torch's tools that give an optimizer no other sign of what they want."""
+
+import sys
+from types import FrameType
+
+
+def _frame_of(module: str, function: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (frame.f_code.co_name != function or frame.f_globals.get("__name__") != module):
+        frame = frame.f_back
+    return frame
+
+
+def is_grad_scaler() -> bool:
+    """Return whether `GradScaler.step` is about to step, or to skip without a word."""
+    return _frame_of("torch.amp.grad_scaler", "step") is not None
+
+
+def is_checkpoint_probe() -> bool:
+    """Return whether `torch.distributed.checkpoint` is finding out which keys the state has.
+
+    If there is none, it takes a step with a rate and gradients of 0.
+    """
+    return _frame_of("torch.distributed.checkpoint.state_dict", "_init_optim_state") is not None
+
+
+def is_zero_on_several_ranks() -> bool:
+    """Return whether `ZeroRedundancyOptimizer` is making the optimizer for one rank's part of a model."""
+    frame = _frame_of("torch.distributed.optim.zero_redundancy_optimizer", "_init_local_optimizer")
+    return frame is not None and bool(frame.f_locals["self"].world_size > 1)

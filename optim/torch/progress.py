@@ -1,0 +1,94 @@
+"""What a torch class's run has besides its options and each parameter's state.
+
+It is JSON under the key `progress` of the first group, where torch's tools will keep it. The live group has
+only the counters, which is enough for a wrapper such as ZeRO that saves the groups and the state itself. A
+state dict also says which parameters have sums.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..accumulation import SUM
+from ..options import DynamicScale, needs_steps
+from ..stepper import Stepper
+from .groups import Group, by_path
+from .state import TorchState
+
+PROGRESS = "progress"
+COUNTERS = ("steps", "good_steps", "skips_in_a_row", "loss_scale")
+
+
+class SavedProgress(NamedTuple):
+    counters: dict[str, float]
+    accumulated: int  # calls since the last step
+    summed_scale: float | None  # the loss scale that the sums have in them
+    sums: Mapping[Any, Any]  # by parameter, for those that have had a gradient in those calls
+    rows: Mapping[Any, list[int]]  # for the parameters whose gradients have all been sparse
+    unstepped: Sequence[Any]  # the parameters that have state with no `step`, and a count of 0
+
+
+def is_needed(groups: Sequence[Group], stepper: Stepper) -> bool:
+    """Return whether these options depend on progress. torch's own checkpoints lack the key."""
+    values = (value for group in groups for name, value in group.items() if name in stepper.settings.values)
+    has_curve = any(needs_steps(value) or isinstance(value, DynamicScale) for value in values)
+    return has_curve or stepper.settings.accumulates or bool(stepper.sums)
+
+
+def counters_of(stepper: Stepper) -> str:
+    """Return the JSON for the live group. It is written in every step, so it never waits for a GPU."""
+    now, sums = stepper.state.counts.counters, stepper.sums
+    scale = f', "summed_scale": {sums.loss_scale}' if sums and sums.calls and sums.loss_scale else ""
+    return (
+        f'{{"steps": {now.steps}, "good_steps": {now.good_steps}, "skips_in_a_row": {now.skips_in_a_row}, '
+        f'"loss_scale": {now.loss_scale}, "accumulated": {sums.calls if sums else 0}{scale}}}'
+    )
+
+
+def for_first_group(
+    groups: Sequence[Group], state: TorchState, progress: SavedProgress, stepper: Stepper
+) -> Group:
+    """Return the key to save, or nothing if the state alone tells the progress."""
+    counts = _counts_in(state)
+    is_told = not counts or progress.counters["steps"] == max(counts)
+    has_skipped_first = progress.unstepped and progress.counters["skips_in_a_row"]
+    if is_told and not (has_skipped_first or PROGRESS in groups[0] or is_needed(groups, stepper)):
+        return {}
+    paths = {param: path for path, param in by_path(groups).items()}
+    fields: dict[str, Any] = {**progress.counters, "accumulated": progress.accumulated}
+    fields["summed"] = {paths[param]: progress.rows.get(param) for param in progress.sums}
+    if progress.accumulated and progress.summed_scale:
+        fields["summed_scale"] = progress.summed_scale
+    if progress.unstepped:
+        fields["unstepped"] = [paths[param] for param in progress.unstepped]
+    return {PROGRESS: json.dumps(fields)}
+
+
+def read(groups: Sequence[Group], state: TorchState, was_scaled: bool = True) -> SavedProgress:
+    """Return the progress that the groups and the state tell.
+
+    `was_scaled` is whether the run that wrote it had a loss scale. If not, a dynamic one starts afresh.
+    """
+    fields, params = json.loads(groups[0].get(PROGRESS, "{}")), by_path(groups)
+    counters = {name: fields[name] for name in COUNTERS if name in fields}
+    counters["steps"] = max(counters.get("steps", 0), *_counts_in(state), 0)
+    if not was_scaled:
+        counters = {
+            name: value for name, value in counters.items() if name not in ("loss_scale", "good_steps")
+        }
+    summed = fields.get("summed", {})
+    if lost := [path for path in summed if SUM not in state.get(params.get(path), ())]:
+        raise ValueError(f"the state dict is from within an accumulation, but has no {SUM} for {lost[:5]}")
+    return SavedProgress(
+        counters,
+        fields.get("accumulated", 0),
+        fields.get("summed_scale", None if was_scaled else 1.0),
+        {params[path]: state[params[path]][SUM] for path in summed},
+        {params[path]: rows for path, rows in summed.items() if rows is not None},
+        [params[path] for path in fields.get("unstepped", ()) if path in params],
+    )
+
+
+def _counts_in(state: TorchState) -> list[float]:
+    entries = (entry for entry in state.values() if isinstance(entry, dict))
+    return [float(entry["step"]) for entry in entries if entry.get("step") is not None]
