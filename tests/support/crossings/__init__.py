@@ -1,0 +1,1 @@
+"""A seeded state machine that crosses algorithms, formats and features."""
