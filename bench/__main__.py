@@ -46,14 +46,18 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--algorithm", nargs="+", type=str.lower, choices=names, default=default, metavar="NAME"
         )
-    for command, dtypes in ((cuda, None), (check, FLOATS)):
+    for command, dtypes in ((cpu, None), (cuda, None), (check, FLOATS)):
         command.add_argument("--dtype", nargs="+", type=str.lower, choices=FLOATS, default=dtypes)
-    cuda.add_argument(
-        "--shapes",
-        nargs="+",
-        type=_shapes,
-        help=f"each a model ({', '.join(shapes.MODELS)}) or a list of tensors, such as 768x3072,12*768",
+    cpu.add_argument(
+        "--algorithm", nargs="+", type=str.lower, choices=list(algorithms.KERNELS), metavar="NAME"
     )
+    for command in (cpu, cuda):
+        command.add_argument(
+            "--shapes",
+            nargs="+",
+            type=_shapes,
+            help=f"each a model ({', '.join(shapes.MODELS)}) or a list of tensors, such as 768x3072,12*768",
+        )
     cuda.add_argument("--only", choices=("device", "host"), help="one of the two tables")
     inspect.add_argument("--ptx", metavar="DIR", help="also write each kernel's PTX there")
     inspect.add_argument("--arch", nargs="+", type=_arch, default=["sm_90"])

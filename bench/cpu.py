@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import itertools
 import math
 import os
 import platform
@@ -67,7 +68,7 @@ def _against_peers(
     may_compile: bool = True,
 ) -> Row:
     def make() -> optim.Optimizer:
-        opt: optim.Optimizer = getattr(optim, name)(**peers.OPTIONS[name], **_LEAN, clip_norm=clip_norm)
+        opt: optim.Optimizer = getattr(optim, name)(**peers.options_of(name), **_LEAN, clip_norm=clip_norm)
         stepper_of(opt).silenced.add("float16")  # The peers keep their state in it too.
         return opt
 
@@ -76,7 +77,9 @@ def _against_peers(
     ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
     others = list(peers.on_cpu(name, start, grads, clip_norm, may_compile))
     right, wrong = peers.agreeing(ours, others, start)
-    steps = _with_roofline(opt, params, grads)
+    steps = {"fusestep": ours.step}
+    if not stepper_of(opt).algorithm.derives:
+        steps["roofline"] = _roofline_of_passes(opt, params, grads)
     if peers.installed("torch"):
         steps[cpu_report.ON_TORCH] = peers.on_tensors(
             "", lambda own: partial(make().step, own, [param.grad for param in own]), start, grads
@@ -254,6 +257,18 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
             yield "memory", "large, clip_norm, drop-in", partial(footprint.peak_memory, blocks, as_torch=True)
 
 
+def _chosen_rows(arguments: argparse.Namespace) -> Iterator[tuple[str, str, Callable[[], Row]]]:
+    """Yield a row for each model, algorithm and dtype that the user has asked for."""
+    versus = partial(_against_peers, 3 if arguments.quick else 15, may_compile=not arguments.quick)
+    for work, algorithm, dtype in itertools.product(
+        arguments.shapes or shapes.MODELS, arguments.algorithm or ["adamw"], arguments.dtype or ["float32"]
+    ):
+        name, own = peers.CLASSES[algorithm].__name__, shapes.parse(work)
+        if name == "Muon" and not (own := [shape for shape in own if len(shape) == 2]):
+            raise ValueError(f"Muon steps only matrices, and {work!r} has none")
+        yield "chosen", f"{algorithm}, {work}, {dtype}", partial(versus, own, name, dtype)
+
+
 def _use_threads(count: int) -> None:
     kernels.set_num_threads(count)
     if hasattr(os, "sched_setaffinity"):  # Affinity is the only limit that XLA's threads obey.
@@ -286,7 +301,11 @@ def _machine() -> dict[str, Any]:
 def main(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         import matplotlib  # noqa: F401 (If it is missing, fail before measuring.)
-    chosen = [(f"{row[0]}: {row[1]}", row) for row in _rows(arguments.quick)]
+    is_own = arguments.shapes or arguments.algorithm or arguments.dtype
+    chosen = [
+        (f"{row[0]}: {row[1]}", row)
+        for row in (_chosen_rows(arguments) if is_own else _rows(arguments.quick))
+    ]
     if not (chosen := [item for item in chosen if arguments.only in item[0]]):
         raise ValueError(f"no row's section or name contains {arguments.only!r}")
     _use_threads(arguments.threads)

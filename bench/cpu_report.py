@@ -93,6 +93,7 @@ def _memory(row: Row) -> Row:
 
 _SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
     "peers": ("Beside the fastest peer (float32 AdamW unless stated)", _peers),
+    "chosen": ("Beside the fastest peer", _peers),
     "loops": ("Loops in which things change (float32 Adam unless stated)", _beside_one),
     "drop-in": ("As a torch optimizer (float32 AdamW, new gradients in every step)", _beside_one),
     "features": ("What a feature costs (float32 AdamW)", partial(_beside_one, as_cost=True)),
@@ -112,7 +113,10 @@ _SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
 def text(results: dict[str, Any]) -> str:
     parts = [", ".join(f"{name} {value}" for name, value in results["machine"].items())]
     large = "1 GPT-2 block, 7M" if results["quick"] else "6 GPT-2 blocks, 42M"
-    parts.append(f'Medians, ± half the interquartile range. "Large" is {large} values.')
+    has_large = any(row["section"] != "chosen" for row in results["rows"])
+    parts.append(
+        "Medians, ± half the interquartile range." + (f' "Large" is {large} values.' if has_large else "")
+    )
     for section, (title, cells) in _SECTIONS.items():
         if rows := [
             {"work": row["name"], **cells(row)} for row in results["rows"] if row["section"] == section
@@ -126,7 +130,11 @@ def plot(results: dict[str, Any], file: str) -> None:
 
     figure = Figure(figsize=(11, 4), layout="constrained")
     bars, curve = figure.subplots(1, 2, width_ratios=(3, 2))
-    rows = [(row, best) for row in results["rows"] if row["section"] == "peers" and (best := _fastest(row))]
+    rows = [
+        (row, best)
+        for row in results["rows"]
+        if row["section"] in ("peers", "chosen") and (best := _fastest(row))
+    ]
     gains = [_ratio(row, best, "fusestep") - 1 for row, best in rows]  # Bars start at 1, so losses go left.
     drawn = bars.barh([row["name"] for row, _ in rows], gains, left=1, log=True)
     bars.bar_label(drawn, [f"{_ratio(row, best, 'fusestep'):.2f}x {best}" for row, best in rows], padding=3)

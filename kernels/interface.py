@@ -4,7 +4,7 @@ from . import algorithms, definition, functions, hyperparams
 from .api import declare, threads
 from .arrays import views
 from .arrays.block_array import BlockArray
-from .arrays.buffers import describe
+from .arrays.buffers import check_torch_device, describe
 from .backends import on_host
 from .backends.cpu.copies import Ranges
 from .codegen import decision as norms
@@ -44,6 +44,7 @@ __all__ = [
     "Watch",
     "algorithms",
     "blockwise",
+    "check_torch_device",
     "checks",
     "declare",
     "definition",

@@ -65,6 +65,11 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(can_run, items)
 
 
+def pytest_runtest_setup(item):
+    if os.name != "posix" and (mark := item.get_closest_marker("posix")):
+        pytest.skip(f"needs POSIX's {mark.args[0]}")
+
+
 def pytest_runtest_logstart():
     """Numba and torch keep millions of objects, which each full collection would take seconds to visit."""
     gc.collect()

@@ -218,6 +218,7 @@ def test_unsuitable_state_leaves_the_optimizer_as_it_was():
         after_a_step(fresh, (3, 1))
 
 
+@pytest.mark.posix("resource limits")
 def test_a_full_disk_leaves_the_old_file(tmp_path):
     code = """
         import resource, signal
@@ -235,6 +236,7 @@ def test_a_full_disk_leaves_the_old_file(tmp_path):
     assert optim.load(tmp_path / "opt").steps == 0 and os.listdir(tmp_path) == ["opt"]
 
 
+@pytest.mark.posix("links and file modes")
 def test_saving_keeps_a_link_and_the_files_mode(tmp_path):
     file, link = tmp_path / "file", tmp_path / "latest"
     file.touch(0o640)

@@ -58,6 +58,7 @@ def test_an_edit_is_noticed_but_a_faithful_copy_is_not(saved):
 
 
 @pytest.mark.parametrize("target", ["fifo", "link", "loop", "run/", "folder", "file/"])
+@pytest.mark.posix("FIFOs and links")
 def test_only_a_regular_file_is_replaced(tmp_path, monkeypatch, target):
     monkeypatch.chdir(tmp_path)
     os.mkfifo("fifo")
@@ -74,6 +75,7 @@ def test_only_a_regular_file_is_replaced(tmp_path, monkeypatch, target):
     }
 
 
+@pytest.mark.posix("SIGKILL")
 def test_killed_saves_leave_at_most_one_file(tmp_path):
     code = """
         import os, sys
@@ -120,6 +122,7 @@ def test_state_in_another_order_is_copied_an_array_at_a_time(tmp_path):
 
 
 @pytest.mark.parametrize("spare", [20, 100])
+@pytest.mark.posix("resource limits")
 def test_too_little_memory_is_a_memory_error(tmp_path, spare):
     code = f"""
         import re, resource, safetensors

@@ -19,6 +19,7 @@ from support.processes import run
 from support.runs import arrays
 
 
+@pytest.mark.posix("mprotect")
 def test_buffers_against_guard_pages():
     run(sys.executable, "-m", "support.guard_pages")
 

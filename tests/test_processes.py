@@ -1,6 +1,7 @@
 """Threads, forks, interrupts and the disk cache."""
 
 import concurrent.futures
+import os
 import sys
 import threading
 from importlib import metadata
@@ -56,15 +57,16 @@ def test_fork_and_spawn(tmp_path):
         kernels.set_num_threads(2)
         opt = optim.SGD(1, momentum=1)
         child.step(opt)
-        for method in ("fork", "spawn"):
+        for method in {"fork", "spawn"}.intersection(multiprocessing.get_all_start_methods()):
             process = multiprocessing.get_context(method).Process(target=child.step, args=(opt,))
             process.start()
             process.join()
             print(process.exitcode)
     """
-    assert python(code, cwd=tmp_path).split() == ["0", "0"]
+    assert python(code, cwd=tmp_path).split() == ["0"] * (2 if os.name == "posix" else 1)
 
 
+@pytest.mark.posix("fork")
 def test_a_fork_while_another_thread_steps():
     code = f"""
         import os, signal, threading
@@ -82,6 +84,7 @@ def test_a_fork_while_another_thread_steps():
     assert python(code).split() == ["0"] * 5  # And the interpreter exits with a step under way.
 
 
+@pytest.mark.posix("interval timers")
 def test_ctrl_c_leaves_whole_counted_steps():
     code = f"""
         import signal, time

@@ -72,6 +72,7 @@ def quotient(a: int, b: int) -> int:
     return a // b
 
 
+@pytest.mark.posix("SIGABRT")
 def test_a_division_by_zero_is_never_silent():
     code = "from test_routines import *; routines.cache.load = routines.cache.save = lambda *_: None"
     message = python(f"{code}; entry_point(quotient)(1, 0)", status=-signal.SIGABRT)

@@ -158,6 +158,7 @@ def test_ctrl_c_while_a_kernel_loads():
     assert python(code).split() == ["True", "True"]
 
 
+@pytest.mark.posix("fork")
 def test_a_fork_while_another_thread_compiles(tmp_path):
     code = """
         import os, signal, threading

@@ -36,10 +36,14 @@ def _step(opt):
 
 
 @pytest.mark.parametrize("name", ["Adam", "NAdam"])
-@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.integration)])
+@pytest.mark.parametrize(
+    "start",
+    [
+        pytest.param("fork", marks=pytest.mark.posix("fork")),
+        pytest.param("spawn", marks=pytest.mark.integration),
+    ],
+)
 def test_processes_share_state_that_is_in_shared_memory(name, start):
-    if start not in torch.multiprocessing.get_all_start_methods():
-        pytest.skip("this system cannot fork")
     opt, alone = (getattr(drop_ins, name)([one().share_memory_()], 0.1) for _ in range(2))
     opt.step()
     for tensor in opt.state[params_of(opt)[0]].values():

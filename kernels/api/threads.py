@@ -12,5 +12,5 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """Return the most threads that a CPU step uses: by default, the number of cores this process may use."""
+    """Return the most threads that a CPU step uses: by default OMP_NUM_THREADS, or else the usable cores."""
     return POOL.most_threads

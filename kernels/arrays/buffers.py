@@ -15,6 +15,7 @@ from .foreign import is_immutable
 from .located import OwnArray
 
 _BYTES = ("uint8", "int8", "bytes8", "void8")
+_NO_ROCM = "but ROCm is not supported; only the CPU and NVIDIA's CUDA are"
 _WORDS = ("uint16", "int16", "void16")
 
 
@@ -128,30 +129,42 @@ def _from_numpy(array: np.ndarray[Any, Any], label: str) -> Buffer:
     return Buffer(address, layout, array)
 
 
+def check_torch_device(tensor: Any, label: str) -> None:
+    if tensor.is_cuda and sys.modules["torch"].version.hip:  # torch calls AMD's GPUs "cuda" too.
+        raise TypeError(f"{label} is on an AMD GPU, {_NO_ROCM}")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(f"{label} is on the device {tensor.device}; only the CPU and CUDA are supported")
+
+
+@functools.lru_cache(maxsize=4096)
+def _torch_layout(
+    dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], device: int
+) -> tuple[Layout, int]:
+    """Return a tensor's layout, and how many bytes it reaches past its first element."""
+    name, in_bytes = str(dtype).removeprefix("torch."), tuple([own * dtype.itemsize for own in strides])
+    return (layout := make_layout(name, dtype.itemsize, tuple(shape), in_bytes, device)), extent(layout)[1]
+
+
 def _from_torch(tensor: Any, label: str) -> Buffer:
     """Read a tensor directly. DLPack and the array interface refuse a Parameter; one mistypes bfloat16."""
-    if not (tensor.is_cpu or tensor.is_cuda) or (tensor.is_cuda and sys.modules["torch"].version.hip):
-        raise TypeError(f"{label} is on the device {tensor.device}; only the CPU and CUDA are supported")
-    if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_neg():
+    if not (is_on_cpu := tensor.is_cpu):
+        check_torch_device(tensor, label)
+        require_cuda(label)
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested or tensor.is_neg():
         raise TypeError(f"{label} is a sparse, nested or lazily negated tensor; pass a plain dense one")
-    if "complex" in str(tensor.dtype) and tensor.is_conj():  # Autograd can leave a gradient like this.
+    if (dtype := tensor.dtype).is_complex and tensor.is_conj():  # Autograd can leave a gradient like this.
         copy = _from_torch(tensor.resolve_conj(), label)
         return copy._replace(layout=copy.layout._replace(writable=False))
-    device, itemsize = tensor.get_device(), tensor.element_size()
-    if device != CPU:
-        require_cuda(label)
-    strides = tuple([stride * itemsize for stride in tensor.stride()])
-    layout = make_layout(
-        str(tensor.dtype).removeprefix("torch."), itemsize, tuple(tensor.shape), strides, device
-    )
+    device = CPU if is_on_cpu else tensor.get_device()
+    layout, reach = _torch_layout(dtype, tensor.shape, tensor.stride(), device)
     try:
         address, storage = tensor.data_ptr(), tensor.untyped_storage()
         end = storage.data_ptr() + storage.nbytes()  # Storage can shrink under its views without moving.
     except RuntimeError:  # A wrapper tensor, as inside torch.func, has no storage.
         address = end = 0
-    if address and 0 not in layout.shape and address + extent(layout)[1] > end:
+    if address and reach and address + reach > end:
         raise ValueError(f"{label} reaches past the end of its storage, which has been shrunk or freed")
-    return Buffer(address, layout, tensor, None if device == CPU else torch_stream(device))
+    return Buffer(address, layout, tensor, None if is_on_cpu else torch_stream(device))
 
 
 def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> Buffer:
@@ -180,6 +193,8 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
 
 def _from_dlpack(value: Any, label: str) -> Buffer:
     kind, ordinal = value.__dlpack_device__()
+    if kind == dlpack.ROCM_DEVICE:
+        raise TypeError(f"{label} is on an AMD GPU, {_NO_ROCM}")
     if kind not in dlpack.HOST_DEVICES + dlpack.CUDA_DEVICES:
         raise TypeError(f"{label} is on DLPack device type {int(kind)}; only the CPU and CUDA are supported")
     if on_gpu := kind in dlpack.CUDA_DEVICES:

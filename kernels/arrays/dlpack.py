@@ -7,6 +7,7 @@ from ..formats.layout import DEFAULT_STREAM
 
 HOST_DEVICES = (1, 3)  # CPU, and pinned host memory
 CUDA_DEVICES = (2, 13)  # CUDA, and managed memory
+ROCM_DEVICE = 10
 _READ_ONLY, _COPIED = 1, 2
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 

@@ -1,5 +1,6 @@
 """Finds out whether another library's memory may be written, when its own interface does not say."""
 
+import ctypes
 import os
 import weakref
 from typing import Any
@@ -11,6 +12,7 @@ from .views import memory_at
 
 # The torch storages that are known to be writable, by the address of a tensor in them.
 WRITABLE_IN_TORCH: dict[int, Any] = {}
+_WRITABLE_PAGES = 0xCC  # PAGE_READWRITE and PAGE_WRITECOPY, each with or without EXECUTE
 
 
 def is_immutable(value: Any, address: int, on_gpu: bool) -> bool:
@@ -26,16 +28,39 @@ def is_immutable(value: Any, address: int, on_gpu: bool) -> bool:
     return view.ctypes.data == address and not view.flags.writeable
 
 
+class _Region(ctypes.Structure):
+    """Windows' MEMORY_BASIC_INFORMATION."""
+
+    _fields_ = (
+        ("base", ctypes.c_size_t),
+        ("allocation", ctypes.c_size_t * 2),
+        ("size", ctypes.c_size_t),
+        ("state", ctypes.c_uint32),
+        ("protection", ctypes.c_uint32),
+        ("kind", ctypes.c_size_t),
+    )
+
+
+def _windows_allows_writing(address: int) -> bool:
+    region, query = _Region(), ctypes.CDLL("kernel32").VirtualQuery
+    is_known = query(ctypes.c_void_p(address), ctypes.byref(region), ctypes.c_size_t(ctypes.sizeof(region)))
+    return bool(is_known and region.protection & _WRITABLE_PAGES)
+
+
 def system_allows_writing(buffer: Buffer) -> bool:
-    """Return whether the buffer's first and last bytes are writable, by having a system call rewrite them.
+    """Return whether the buffer's first and last bytes are writable, without writing to them ourselves.
 
     A system call that writes to a protected page fails cleanly, whereas a kernel would crash the process.
     """
-    if os.name != "posix" or not buffer.layout.size:
+    if not buffer.layout.size:
         return True
-    (low, high), (outlet, inlet) = extent(buffer.layout), os.pipe()
+    low, high = extent(buffer.layout)
+    ends = (buffer.address + low, buffer.address + high - 1)
+    if os.name == "nt":
+        return all(map(_windows_allows_writing, ends))
+    outlet, inlet = os.pipe()
     try:
-        for address in (buffer.address + low, buffer.address + high - 1):
+        for address in ends:
             byte = memory_at(address, 1)
             os.write(inlet, byte)
             os.readv(outlet, [byte])  # This writes back the byte that was already there.

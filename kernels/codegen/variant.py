@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-from ml_dtypes import finfo
-
 from ..common.work import ALWAYS, IF_MAGNIFIED, NEVER, REDUCE, UPDATE
 from ..definition import Algorithm, FactoredMoment
 from ..formats.blockwise import format_of, slot_dtype
-from ..formats.dtypes import HALVES, RESIDUAL, compute_type, numpy_dtype
+from ..formats.dtypes import HALVES, MANTISSA_BITS, RESIDUAL, compute_type
 from ..hyperparams import Flags
 from ..sums import Transformed
 
@@ -75,9 +73,9 @@ class Variant(NamedTuple):
     def precision(self) -> int:
         """1 for float64 arithmetic, plus twice the state's bits of mantissa if the state is narrower."""
         codec = format_of(self.state)
-        bits = codec.mantissa_bits if codec else finfo(numpy_dtype(self.state)).nmant
+        bits = codec.mantissa_bits if codec else MANTISSA_BITS[self.state]
         is_narrower = self.state not in ("float64", compute_type(self.param))
-        return (self.param == "float64") + (2 * int(bits) if is_narrower else 0)
+        return (self.param == "float64") + (2 * bits if is_narrower else 0)
 
     @property
     def overflows(self) -> int:

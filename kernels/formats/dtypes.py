@@ -9,6 +9,7 @@ from . import blockwise
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 HALVES = ("float16", "bfloat16")
+MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
 RESIDUAL = "int16"
 PARTS = {"complex128": "float64", "complex64": "float32"}  # A complex number is stepped as two reals.
 ITEMSIZE = {

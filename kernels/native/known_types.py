@@ -32,6 +32,7 @@ def learn_type(value: Any, buffer: Buffer) -> None:
         # Any other subclass may override, in Python, what its C++ object says.
         is_plain = kind is torch.Tensor or kind is torch.nn.Parameter or "_is_plain_tensor" in vars(kind)
         how = TORCH_TENSOR if is_plain and structs.torch_is_as_expected(torch.Tensor) else None
+        structs.warn_if_torch_is_slow()
     elif buffer.layout.device != CPU and not buffer.unordered:
         cuda_interface.learn(value, buffer.layout.dtype)
         how = CUPY_ARRAY if is_cupy(value) else CUDA_ARRAY

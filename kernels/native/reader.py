@@ -148,18 +148,18 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
     dtype, place = _ask_int32(TORCH.get_dtype, handle), _ask_int32(TORCH.get_device_type, handle)
     if not 0 <= dtype < TORCH_TYPES or not TORCH.codes[dtype] or (place != TORCH.cpu and place != TORCH.cuda):
         return False
-    if _ask_int32(TORCH.get_layout, handle) != TORCH.strided:
+    keys = cast(Pointer[Pointer[int]], handle)[0][TORCH.keys_word]
+    if keys & (TORCH.dense_bit | TORCH.lazy_bits) != TORCH.dense_bit:
         return False
     address, shape = _ask(TORCH.get_data_ptr, handle), _ask(TORCH.get_sizes, handle)
     if address == 0 or address == -1 or shape == -1:
         return False
-    is_lazy = cast(Pointer[Pointer[int]], handle)[0][TORCH.keys_word] & TORCH.lazy_bits
     sizes, strides = cast(Pointer[int], shape), cast(Pointer[int], _ask(TORCH.get_strides, handle))
     ndim, last = _ask(TORCH.get_dim, handle), _ask(TORCH.get_storage_offset, handle)
     for axis in range(ndim):
         last += (sizes[axis] - 1) * strides[axis]
     itemsize = TORCH.itemsizes[dtype]
-    if is_lazy or (last + 1) * itemsize > _ask(TORCH.get_storage_size, handle):
+    if (last + 1) * itemsize > _ask(TORCH.get_storage_size, handle):
         return False
     device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
     if use != LOOK and device >= 0:

@@ -5,6 +5,8 @@ Each is verified on a sample before any routine relies on it. If it differs, Pyt
 
 import ctypes
 import functools
+import inspect
+import itertools
 import sys
 from typing import Annotated, Any
 
@@ -12,11 +14,11 @@ import numpy as np
 
 from ..arrays.located import dtype_code
 from ..common.records import WORD, Header, Int32, Object, Pointer, Record, UInt8, address_of, record
+from ..common.warning import warn_user
 
 NUMPY_C_ORDER, NUMPY_WRITABLE = 0x1, 0x400
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 NUMPY_TYPES, TORCH_TYPES = 512, 64  # Higher type numbers go through Python.
-_TORCH_WORDS = 22  # A tensor's C++ object has at least this many words.
 _READABLE = (
     "float64",
     "float32",
@@ -71,16 +73,16 @@ class TorchApi(Record):
     """
 
     handle_offset: int  # the byte offset, in the Python object, of the pointer to the C++ tensor
-    # This word of the C++ tensor has the bits for lazy negation and conjugation, which no getter shows.
+    # This word of the C++ tensor is its dispatch keys. No getter shows lazy negation and conjugation, and
+    # older releases have none for the layout.
     keys_word: int
+    dense_bit: int
     lazy_bits: int
     untyped_storage: Object
-    strided: int
     cpu: int
     cuda: int
     codes: Annotated[Pointer[int], TORCH_TYPES]
     itemsizes: Annotated[Pointer[int], TORCH_TYPES]
-    get_layout: int
     get_device_type: int
     get_device_index: int
     get_dtype: int
@@ -93,6 +95,7 @@ class TorchApi(Record):
 
 
 NUMPY, TORCH = NumpyCodes(), TorchApi()
+_UNREPORTED: list[str] = []
 
 
 @functools.cache
@@ -121,8 +124,8 @@ def learn_numpy_dtype(number: int, name: str) -> None:
         NUMPY.by_number[number], NUMPY.is_known = dtype_code(name), True
 
 
-def _words_of(tensor: Any) -> Any:
-    return (ctypes.c_int64 * _TORCH_WORDS).from_address(tensor._cdata)
+def _word_of(tensor: Any, word: int) -> int:
+    return ctypes.c_int64.from_address(tensor._cdata + word * WORD).value
 
 
 def _ask_torch(getter: int, tensor: Any) -> int:
@@ -131,53 +134,75 @@ def _ask_torch(getter: int, tensor: Any) -> int:
     return result.value
 
 
-def _changed_by(switch: Any, sample: Any) -> list[tuple[int, int]]:
-    """Call `switch(sample, True)`, and return `(word, bit)` for each C++ word in which it set one bit."""
-    words = _words_of(sample)
-    before = list(words)
-    switch(sample, True)
-    bits = [new & ~old for old, new in zip(before, words, strict=True)]
-    return [(word, bit) for word, bit in enumerate(bits) if bit.bit_count() == 1]
+def _only_bit(bits: int) -> int:
+    if bits.bit_count() != 1:
+        raise ValueError("its dispatch keys are not as expected")
+    return bits
+
+
+def _find_keys(torch: Any) -> None:
+    """Find the dispatch keys in the C++ tensor, and the bits of them that matter."""
+    plain, *others = (torch.empty(1, dtype=torch.complex64, device="cpu") for _ in range(64))
+    # No two structs overlap, so the least distance between two bounds their size. The keys come last, so the
+    # search stops there, and reads up to that bound only on a torch that it does not know.
+    tensors = sorted(others, key=lambda tensor: tensor._cdata)
+    sample, after = min(itertools.pairwise(tensors), key=lambda pair: pair[1]._cdata - pair[0]._cdata)
+    for word in range((after._cdata - sample._cdata) // WORD):
+        before = _word_of(sample, word)
+        torch._C._set_neg(sample, True)
+        negated = _word_of(sample, word) & ~before
+        torch._C._set_neg(sample, False)
+        if negated:
+            sparse = torch.empty(1, layout=torch.sparse_coo, device="cpu")
+            conjugated = _word_of(plain.conj(), word) & ~before
+            TORCH.keys_word, TORCH.lazy_bits = word, _only_bit(negated) | _only_bit(conjugated)
+            TORCH.dense_bit = _only_bit(before & ~_word_of(sparse, word))
+            return
+    raise ValueError("its dispatch keys were not found")
+
+
+def _fill_torch_api(torch: Any) -> None:
+    """Fill `TORCH`, and raise unless its getters give the right answers for a sample tensor."""
+    # Other systems also search the libraries that a library depends on.
+    is_windows = sys.platform == "win32"
+    library = ctypes.CDLL("torch_cpu.dll" if is_windows else torch._C.__file__)
+    for name in inspect.get_annotations(TorchApi):
+        if name.startswith("get_"):
+            setattr(TORCH, name, ctypes.cast(library[f"aoti_torch_{name}"], ctypes.c_void_p).value)
+    TORCH.cpu, TORCH.cuda = (library[f"aoti_torch_device_type_{name}"]() for name in ("cpu", "cuda"))
+    TORCH.cuda = -1 if torch.version.hip else TORCH.cuda  # Python then refuses a ROCm tensor by name.
+    for name in ("float64", "float32", "float16", "bfloat16", "complex128", "complex64", "int16", "uint8"):
+        number = library[f"aoti_torch_dtype_{name}"]()
+        TORCH.codes[number], TORCH.itemsizes[number] = dtype_code(name), getattr(torch, name).itemsize
+    sample = torch.empty(6, 10, dtype=torch.float32, device="cpu")[1::2, ::2]
+    words = list((ctypes.c_int64 * (torch.Tensor.__basicsize__ // WORD)).from_address(id(sample)))
+    TORCH.handle_offset = WORD * words.index(sample._cdata)
+    TORCH.untyped_storage = id(torch.Tensor.untyped_storage)
+    _find_keys(torch)
+    names = ("data_ptr", "dim", "storage_offset", "storage_size", "sizes", "strides")
+    *numbers, sizes, strides = (_ask_torch(getattr(TORCH, f"get_{name}"), sample) for name in names)
+    if numbers != [sample.data_ptr(), 2, 10, 240] or [_pair(sizes), _pair(strides)] != [(3, 5), (20, 2)]:
+        raise ValueError("its getters give other answers")
 
 
 @functools.cache
 def torch_is_as_expected(tensor_type: type) -> bool:
-    """Fill `TORCH`, and return whether its getters give the right answers for a sample tensor."""
+    """Fill `TORCH`, and return whether routines can read this torch's tensors. If not, warn once."""
     torch = sys.modules["torch"]
     try:
-        library = ctypes.CDLL(torch._C.__file__)
-        getters = {
-            name: library[f"aoti_torch_{name}"]
-            for name in TorchApi.__annotations__
-            if name.startswith("get_")
-        }
-        TORCH.strided, TORCH.cpu, TORCH.cuda = (
-            library[f"aoti_torch_{name}"]()
-            for name in ("layout_strided", "device_type_cpu", "device_type_cuda")
+        if type(torch.empty(0)) is not tensor_type:
+            raise ValueError("a mode is making fake tensors")
+        _fill_torch_api(torch)
+    except (AttributeError, OSError, RuntimeError, ValueError) as error:
+        _UNREPORTED.append(
+            f"fusestep cannot read the tensors of torch {torch.__version__} directly ({error}), so a step "
+            "takes a few microseconds more for each tensor; torch 2.6 to 2.16 are known to work"
         )
-        for name in ("float64", "float32", "float16", "bfloat16", "complex128", "complex64", "int16", "uint8"):
-            number = library[f"aoti_torch_dtype_{name}"]()
-            TORCH.codes[number], TORCH.itemsizes[number] = dtype_code(name), getattr(torch, name).itemsize
-        sample = torch.empty(6, 10, dtype=torch.float32, device="cpu")[1::2, ::2]
-        words = list((ctypes.c_int64 * (tensor_type.__basicsize__ // WORD)).from_address(id(sample)))
-        TORCH.handle_offset = WORD * words.index(sample._cdata)
-        ((TORCH.keys_word, negated),) = _changed_by(torch._C._set_neg, sample.detach())
-        ((_, conjugated),) = _changed_by(
-            torch._C._set_conj, torch.empty(1, dtype=torch.complex64, device="cpu")
-        )
-        TORCH.lazy_bits = negated | conjugated
-    except (AttributeError, OSError, RuntimeError, ValueError):
         return False
+    return True
 
-    def get(name: str) -> int:
-        return _ask_torch(getattr(TORCH, name), sample)
 
-    for name, function in getters.items():
-        setattr(TORCH, name, ctypes.cast(function, ctypes.c_void_p).value)
-    TORCH.untyped_storage = id(torch.Tensor.untyped_storage)
-    return (
-        type(sample) is torch.Tensor  # This is false under a mode that makes fake tensors.
-        and [get(f"get_{name}") for name in ("data_ptr", "dim", "storage_offset", "storage_size")]
-        == [sample.data_ptr(), 2, 10, 240]
-        and [_pair(get("get_sizes")), _pair(get("get_strides"))] == [(3, 5), (20, 2)]
-    )
+def warn_if_torch_is_slow() -> None:
+    """Give the warning apart from the cached check, which would be run again if the warning were raised."""
+    while _UNREPORTED:
+        warn_user(_UNREPORTED.pop())

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ...kernels.interface import StepResult, blockwise, hyperparams, warn_user
+from ...kernels.interface import StepResult, blockwise, check_torch_device, hyperparams, warn_user
 from ..averaging import Swap
 from ..optimizer import Optimizer, declaration_of
 from ..settings import Settings
@@ -72,6 +72,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             for param in param_group["params"]:
                 if param.device.type not in ("cpu", "cuda", "meta"):
                     raise ValueError(f"a parameter is on {param.device}; only the CPU and CUDA are supported")
+                if param.is_cuda:
+                    check_torch_device(param, "a parameter")
                 if is_spread(param) and declaration_of(self._original).algorithm.derives:
                     raise TypeError(
                         f"{self._original.__name__} needs whole matrices, which FSDP2 splits among the ranks"

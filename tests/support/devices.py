@@ -13,8 +13,6 @@ import pytest
 from fusestep.kernels.arrays import dlpack
 from fusestep.kernels.arrays.cuda import require_cuda
 
-from .standin import Driver
-
 
 def with_memory(array):
     """A copy of the bytes that an array spans, with its alignment, and the first element's offset in them."""
@@ -123,6 +121,8 @@ def emulated_driver():
     if real_gpu.cache_info().currsize:
         pytest.skip("this process uses a real GPU; run `pytest -m gpu` on its own")
     pytest.importorskip("numba_cuda", reason="needs the `cuda-tools` extra")
+    from .standin import Driver
+
     driver = Driver()
     require_cuda_compiler()
     return driver

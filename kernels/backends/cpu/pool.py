@@ -46,7 +46,7 @@ class _PoolState(Record):
     inside: Atomic  # the number of workers that may be touching `loop`
     never_free: int  # a lock that is always held, so that a timed wait on it is a short sleep
     most_threads: int
-    spawned: int
+    spawned: Atomic
     workers: Annotated[Pointer[_Worker], MAX_THREADS]
 
 
@@ -54,8 +54,14 @@ def usable_cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
+def _default_threads() -> int:
+    """Follow OMP_NUM_THREADS, by which launchers such as torchrun share the cores among their ranks."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min((int(outermost) if outermost.isdecimal() else 0) or len(usable_cores()), MAX_THREADS)
+
+
 POOL: _PoolState = lasting(_PoolState)
-POOL.most_threads = min(len(usable_cores()), MAX_THREADS)
+POOL.most_threads = _default_threads()
 
 
 @routine
@@ -104,11 +110,13 @@ def spawn_workers(useful_threads: int) -> int:
     `useful_threads` is the number of threads that the work can keep busy, including the caller.
     """
     wanted = min(useful_threads, POOL.most_threads) - 1
-    while POOL.spawned < wanted:
+    while atomic_load(POOL.spawned) < wanted:
         if not POOL.never_free:
             POOL.never_free = _held_lock()
-        POOL.spawned += 1  # Count the worker first, so that no two get the same number.
-        _start_worker(POOL.spawned - 1)
+        # Without a GIL, two callers may get here at once. The counter gives each worker its own number.
+        number = fetch_add(POOL.spawned, 1)
+        if number < MAX_THREADS:
+            _start_worker(number)
     return wanted
 
 
