@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from . import functions, jit as jit, pickled_names
 from .api.declare import algorithm as algorithm, kernels_in
-from .api.function import grad_norm as grad_norm
+from .api.norm import grad_norm as grad_norm
 from .api.scalar import scalar as scalar
 from .api.state import new_state as new_state
 from .api.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
+from .api.view import view as view
 from .definition import Slot as Slot
 from .functions import *  # noqa: F403
 from .sums import Sums as Sums
@@ -29,5 +30,6 @@ if not TYPE_CHECKING:  # A type checker cannot read a computed list, and follows
         "new_state",
         "scalar",
         "set_num_threads",
+        "view",
     ]
     __all__ += kernels_in(functions)

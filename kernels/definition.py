@@ -294,6 +294,10 @@ class Algorithm:
             else param
         )
 
+    def is_shared_by_rows(self, slot: str, rank: int) -> bool:
+        """Return whether the slot is a mean over the first axis, as Adafactor's columns of a matrix are."""
+        return isinstance(own := self.slots.get(slot), FactoredMoment) and rank + own.axis == 0
+
     def dtype_of(self, slot: str, param: str, size: int, wanted: str | None) -> str:
         """Return a new slot's dtype, given the parameter's dtype and size and the `wanted` state dtype."""
         if slot in self.wide_slots or (format_of(wanted) and (size < FEWEST_ELEMENTS or param in PARTS)):

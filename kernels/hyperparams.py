@@ -40,10 +40,12 @@ class Scope(enum.Flag):
     FIXED = enum.auto()  # It cannot be assigned once the optimizer is made.
     WHOLE = enum.auto()  # It belongs to a Partition, and its parts may not have it.
     INHERITED = enum.auto()  # A Partition passes it to each part that has left it at the default.
+    GUARD = enum.auto()  # to a kernel function, outside @njit, unless its algorithm has taken the name
+    EACH = enum.auto()  # A kernel function also takes one for each tensor.
     ROW = enum.auto()  # Compiled code reads it from the row of options.
 
 
-KERNEL, JIT, SCALAR, CLASS, GROUP, SCHEDULE, FIXED, WHOLE, INHERITED, ROW = Scope
+KERNEL, JIT, SCALAR, CLASS, GROUP, SCHEDULE, FIXED, WHOLE, INHERITED, GUARD, EACH, ROW = Scope
 _PER_ELEMENT = KERNEL | JIT | SCALAR | ROW
 
 
@@ -86,17 +88,17 @@ _ROUNDING = Choice(("nearest", "stochastic", "compensated"))
 
 # fmt: off
 TABLE = (
-    Hyperparam("weight_decay", 0.0, checks.non_negative, _PER_ELEMENT | CLASS | GROUP | SCHEDULE,
+    Hyperparam("weight_decay", 0.0, checks.non_negative, _PER_ELEMENT | CLASS | GROUP | SCHEDULE | EACH,
                flag="l2", unless="decoupled_weight_decay"),
     Hyperparam("decoupled_weight_decay", False, checks.flag, _PER_ELEMENT | CLASS | GROUP),
     Hyperparam("maximize", False, checks.flag, _PER_ELEMENT | CLASS | GROUP | INHERITED),
     Hyperparam("lr_scale", 1.0, checks.non_negative, GROUP | SCHEDULE),
-    Hyperparam("clip_norm", None, _THRESHOLD, CLASS | SCHEDULE | WHOLE),
+    Hyperparam("clip_norm", None, _THRESHOLD, CLASS | SCHEDULE | WHOLE | GUARD),
     Hyperparam("grad_scale", 1.0, checks.finite, _PER_ELEMENT),
     Hyperparam("clip_value", None, _THRESHOLD, _PER_ELEMENT | CLASS | SCHEDULE | WHOLE, flag="clips"),
     Hyperparam("zero_grads", False, checks.flag, KERNEL | JIT | ROW),
     Hyperparam("loss_scale", None, checks.positive, CLASS | SCHEDULE | WHOLE),
-    Hyperparam("skip_nonfinite", False, checks.flag, CLASS | WHOLE),
+    Hyperparam("skip_nonfinite", False, checks.flag, CLASS | WHOLE | GUARD),
     Hyperparam("state_dtype", None, Custom(_state_dtype), CLASS | GROUP | FIXED | INHERITED),
     Hyperparam("rounding", "nearest", _ROUNDING, KERNEL | CLASS | GROUP | FIXED | INHERITED,
                buffer="residual", in_classes={"default": "compensated"}),

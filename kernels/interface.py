@@ -17,7 +17,7 @@ from .definition import Algorithm
 from .dispatch import containers as trees, validate
 from .dispatch.dispatcher import Dispatcher, TensorState
 from .dispatch.inspection import Inspection
-from .dispatch.rows import Rows
+from .dispatch.rows import Masked, Rows
 from .dispatch.run import Ranks
 from .dispatch.state import Allocator, StateBuilder
 from .formats import blockwise, dtypes
@@ -34,6 +34,7 @@ __all__ = [
     "Inspection",
     "KeepAlive",
     "Layout",
+    "Masked",
     "PathCounts",
     "Ranges",
     "Ranks",

@@ -1,6 +1,7 @@
-"""The elementwise updates, for use inside your own `@njit` functions, on float32 and float64 arrays.
+"""The elementwise updates and `grad_norm`, for use inside your own `@njit` functions.
 
-They take the kernel functions' arguments, except lists, `rounding`, `seed`, `residual`, `dtype` and `stream`.
+They take float32 and float64 arrays, and with `dtype="float16"` or `"bfloat16"` also 16-bit integers that
+hold the bits. They take no lists, `rounding`, `seed`, `residual`, `clip_norm`, `skip_nonfinite` or `stream`.
 Each call is inlined and runs on the calling thread. A kernel made by `kernels.algorithm` works there too.
 """
 
@@ -8,7 +9,9 @@ from typing import TYPE_CHECKING
 
 from . import functions
 from .api.declare import algorithm_of, kernels_in
+from .api.norm import grad_norm as grad_norm
 from .functions import *  # noqa: F403
 
 if not TYPE_CHECKING:  # A type checker cannot read a computed list, and follows the imports instead.
     __all__ = [name for name, kernel in kernels_in(functions).items() if not algorithm_of(kernel).sums]
+    __all__ += ["grad_norm"]

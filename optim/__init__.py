@@ -5,7 +5,7 @@ Only the names in `__all__` are public.
 
 from typing import TYPE_CHECKING
 
-from ..kernels.interface import Rows as Rows
+from ..kernels.interface import Masked as Masked, Rows as Rows
 from . import classes, compat as compat, schedules as schedules
 from .classes import *  # noqa: F403
 from .distributed.sharded import Sharded as Sharded
@@ -19,6 +19,7 @@ DynamicScale.__module__ = Partition.__module__ = __name__  # Pickles then name n
 if not TYPE_CHECKING:  # A type checker cannot read such a list, and follows the imports instead.
     __all__ = [
         "DynamicScale",
+        "Masked",
         "Optimizer",
         "Partition",
         "Rows",

@@ -14,6 +14,7 @@ from ..kernels.interface import (
     Allocator,
     Buffer,
     KeepAlive,
+    Masked,
     PathCounts,
     Rows,
     TensorState,
@@ -47,6 +48,7 @@ class Adder(Planner):
         defaults = {**algorithm.defaults, **common_defaults(algorithm)}
         super().__init__(Settings("", algorithm, defaults, {"rounding": "nearest"}), sums, {}, allocator)
         self.optimizer_settings, self.optimizer_state = settings, state
+        self.dispatcher.row_tasks.lists_every_row = True
 
     def has_state(self, path: str) -> bool:
         return super().has_state(path) or path in self.optimizer_state.entries
@@ -113,6 +115,12 @@ class GradientSums:
     def replace(self, path: str, array: Any) -> None:
         self.state.entries[path], self._gradients = {SUM: array}, (None, {})
 
+    def reindex(self, path: str, total: Any, index: Indices) -> None:
+        """Take a sum whose row `i` is the old row `index[i]`."""
+        self.replace(path, total)
+        if path in self._rows:
+            self._rows[path] = [np.flatnonzero(np.isin(index, rows)) for rows in self._rows[path]]
+
     def release(self, paths: Iterable[str]) -> None:
         """Free the sums of paths whose state was deleted. One that holds gradients is applied first."""
         self.released.update(self.state.entries.keys() & paths)
@@ -176,10 +184,11 @@ class GradientSums:
             self._rows.setdefault(path, []).append(indices.copy())
 
     def start_over(self) -> None:
-        """Reset the counts and clear the sums of `Rows`. The update has already cleared the dense sums."""
+        """Reset the counts and clear the sums of `Rows` on the CPU. The update has cleared the others."""
         for path in self._rows:
-            if (indices := self._only_rows(path)) is not None:
-                self.state.entries[path][SUM][indices] = 0
+            total = self.state.entries[path][SUM]
+            if _is_on_cpu(total) and (indices := self._only_rows(path)) is not None:
+                total[indices] = 0
         self._rows.clear()
         self.state.counts.of_tensors[:] = 0
         self.state.counts.write(steps=0)
@@ -193,7 +202,15 @@ class GradientSums:
         return np.unique(np.concatenate([np.zeros(0, np.int64), *parts]))
 
 
-def _joined(total: NDArray[Any], earlier: Indices, new: tuple[Indices, NDArray[Any]] | None) -> Rows:
+def _is_on_cpu(total: Any) -> bool:
+    return type(total) is np.ndarray or describe(total, "").layout.is_on_cpu
+
+
+def _joined(total: NDArray[Any], earlier: Indices, new: tuple[Indices, NDArray[Any]] | None) -> Rows | Masked:
+    if not _is_on_cpu(total):  # A GPU reads the sum itself, once the adder has run.
+        mask = np.zeros(total.shape[0], bool)
+        mask[earlier] = mask[earlier if new is None else new[0]] = True
+        return Masked(total, mask)
     if new is None:
         return Rows(earlier, total[earlier])
     indices, values = new

@@ -7,11 +7,21 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
-from ..kernels.interface import Algorithm, KeepAlive, StepResult, declare, definition, trees, warn_user
-from . import averaging
+from ..kernels.interface import (
+    Algorithm,
+    KeepAlive,
+    StepResult,
+    checks,
+    declare,
+    definition,
+    trees,
+    warn_user,
+)
+from . import averaging, reindexing
 from .checkpoint import file as checkpoint
 from .checkpoint.config import config_of, is_ours, register
 from .checkpoint.state_dicts import Saved, on_the_host
+from .counts import StepCounts
 from .misnomers import meant_option
 from .options import FEATURE_DEFAULTS, RESERVED, Rate, common_defaults
 from .settings import Settings
@@ -44,6 +54,8 @@ class Optimizer:
     That also registers it for `from_config` and `load`, under `name=` or else the class's name.
     """
 
+    # Each path's own step count, to read or set. `__getattr__` gives it, so a subclass may have its own.
+    counts: StepCounts
     _declaration: ClassVar[Declaration | None] = None
     _clip_eps: ClassVar[float] = 0.0  # Some other systems add this to the norm in the clip factor.
     _misnomers: ClassVar = frozenset(("learning_rate", "lr_scale"))  # names that it is an error to assign
@@ -78,6 +90,9 @@ class Optimizer:
             return MappingProxyType({key: MappingProxyType(own) for key, own in stepper.settings.groups})
         if stepper and name in stepper.settings.values:
             return stepper.option(name)
+        if stepper and name == "counts":
+            self._refuse_if_owned("state_dict")
+            return StepCounts(stepper)
         if isinstance(getattr(type(self), name, None), property):  # The property's own error says more.
             return object.__getattribute__(self, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -98,6 +113,10 @@ class Optimizer:
         is_new = is_ours(type(self)) and not hasattr(type(self), name) and name not in vars(self)
         if is_new and (meant := meant_option(name, defaults)):
             warn_user(f"setting {name} has no effect on the steps; this optimizer's option is called {meant}")
+        if is_new and name == "counts":
+            warn_user(
+                "setting counts has no effect on the steps; set opt.counts[path], or use opt.counts.update"
+            )
         super().__setattr__(name, value)
 
     def step(
@@ -143,6 +162,14 @@ class Optimizer:
         with averaging.averaged(self._stepper, params, self._stepper.state.entries):
             yield
 
+    def reindex(self, path: str, new_param: Any, index: Any) -> None:
+        """Follow a parameter whose rows have changed: row `i` of each slot becomes its old row `index[i]`.
+
+        An index of -1 gives a fresh row, at the slot's starting value. The formats and the count stay.
+        """
+        self._refuse_if_owned("reindex")
+        reindexing.reindex(self._stepper, path, new_param, index)
+
     def reset(self) -> None:
         """Free the state, and start the counts, the schedule and the loss scale over."""
         self._refuse_if_part("reset")
@@ -162,6 +189,12 @@ class Optimizer:
     def steps(self) -> int:
         """Return the number of applied steps."""
         return int(self._stepper.read_counters("steps"))
+
+    @steps.setter
+    def steps(self, value: int) -> None:
+        self._refuse_if_part("steps")
+        with self._stepper.lock:
+            self._stepper.state.counts.write(steps=checks.count("steps", value))
 
     @property
     def loss_scale(self) -> float:

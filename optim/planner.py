@@ -117,13 +117,14 @@ class Planner:
         state = self.state
         with signals_deferred():
             for path, slots in self.uncommitted.items():
-                if path not in state.entries:
+                if path not in state.entries and path not in state.preset_counts:
                     state.counts.start_over(path)
                 state.counts.known.add(path)
                 if slots is not state.entries.get(path):
                     state.entries[path] = slots
                     state.changes.paths.discard(path)
                 state.loaded.discard(path)
+                state.preset_counts.discard(path)
             if self._on_commit:
                 self._on_commit(self.uncommitted)
             while self._fresh_averages:
@@ -175,7 +176,7 @@ class Planner:
                     self.state.changes.paths.discard(path)
         kept = self._still_of_use(path, found or {}, param, has_fresh_average, "ema" in names)
         whole_size = self._shares[path].whole_size if path in self._shares else None
-        option_value = partial(self._option_value, part, own)
+        option_value = partial(part.starting_value, own, self.state.counts)
         new = builder.missing(param, names, kept, own.given["state_dtype"], option_value, whole_size)
         if "ema" in part.algorithm.features and ("ema" in new or (has_fresh_average and "ema" in kept)):
             self._fresh_averages.add(path)
@@ -219,11 +220,3 @@ class Planner:
                 f"the 8-bit state of {path!r} was replaced by {layouts[0].dtype} arrays, and stays that "
                 'wide; assign the values into those of kernels.new_state(..., dtype="8bit")'
             )
-
-    def _option_value(self, part: Settings, own: PathSettings, name: str) -> float:
-        """Return this step's value of an option that gives a slot its initial value."""
-        at, given, steps = part.checks.at, own.given, int(self.state.counts.read("steps"))
-        if name != "lr":
-            return float(at(name, given[name], steps))
-        rate = part.values["lr"] if given["lr"] is None else given["lr"]
-        return float(at("lr", rate, steps) * at("lr_scale", given["lr_scale"], steps))

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..kernels.interface import Algorithm, definition, hyperparams
+from ..kernels.interface import Algorithm, PathCounts, definition, hyperparams
 from .groups import Membership, group_pairs
 from .options import (
     FEATURE_DEFAULTS,
@@ -107,6 +107,14 @@ class Settings:
         if matches not in self._by_matches:
             self._by_matches[matches] = self._merge(self.values, self.groups, matches)
         return self._by_matches[matches]
+
+    def starting_value(self, own: PathSettings, counts: PathCounts, name: str) -> float:
+        """Return this step's value of an option that gives a slot its initial value."""
+        at, given, steps = self.checks.at, own.given, int(counts.read("steps"))
+        if name != "lr":
+            return float(at(name, given[name], steps))
+        rate = self.values["lr"] if given["lr"] is None else given["lr"]
+        return float(at("lr", rate, steps) * at("lr_scale", given["lr_scale"], steps))
 
     def assign(self, name: str, value: Any, has_state: bool) -> None:
         """Validate and set one option. On an error the settings stay as they were."""

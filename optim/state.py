@@ -112,6 +112,7 @@ class State:
         watched.update(entries)
         self.keep_in(watched)
         self.loaded = set(entries)
+        self.preset_counts: set[str] = set()  # paths whose count the user has set, and no step has used yet
         # These paths have had quantized state, which a user who edits it may widen by mistake.
         self.quantized = {
             path for path, slots in entries.items() if any(type(own) is BlockArray for own in slots.values())

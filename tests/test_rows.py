@@ -99,7 +99,7 @@ def test_rows_on_cuda_are_refused(driver):
 def test_rows_are_refused_where_sums_are_taken(algorithm, options):
     opt, message = (
         algorithm.cls(**options),
-        f"has Rows for a gradient, but {algorithm.kernel.__name__} takes sums",
+        f"has Rows or Masked for a gradient, but {algorithm.kernel.__name__} takes sums",
     )
     with pytest.raises(TypeError, match=message):
         opt.step(np.ones((5, 3)), optim.Rows([1], np.ones((1, 3))))

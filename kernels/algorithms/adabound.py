@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, State
 from .adam import SLOTS, corrected, moments
 from .epsilon import beside_root
@@ -64,7 +64,7 @@ def adabound(
     max_exp_avg_sq: Buffers = None,
     *,
     step: Step,
-    lr: float = 1e-3,
+    lr: Each = 1e-3,
     base_lr: float,
     betas: tuple[float, float] = (0.9, 0.999),
     final_lr: float = 0.1,

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Sensitive, Slot, State
 from .epsilon import under_root
 
@@ -45,7 +45,7 @@ def adadelta(
     acc_delta: Buffers,
     *,
     step: Step | None = None,
-    lr: float = 1.0,
+    lr: Each = 1.0,
     rho: float = 0.9,
     eps: float = 1e-6,
     **common: Unpack[Common],

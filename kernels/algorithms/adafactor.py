@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import FactoredMoment, Options, Progress, State, Unfactored
 from ..sums import Factored
 from .epsilon import under_root
@@ -83,7 +83,7 @@ def adafactor(
     col_var: Buffers = None,
     *,
     step: Step,
-    lr: float = 1e-2,
+    lr: Each = 1e-2,
     beta2_decay: float = -0.8,
     eps: tuple[float | None, float] = (None, 1e-3),
     d: float = 1.0,

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Slot, State
 from .epsilon import beside_root
 
@@ -41,7 +41,7 @@ def adagrad(
     sum: Buffers,
     *,
     step: Step | None = None,
-    lr: float = 1e-2,
+    lr: Each = 1e-2,
     lr_decay: float = 0.0,
     eps: float = 1e-10,
     eps_root: float = 0.0,

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Maximum, Options, Progress, Slot, State
 from .epsilon import beside_root
 
@@ -55,7 +55,7 @@ def adam(
     max_exp_avg_sq: Buffers = None,
     *,
     step: Step,
-    lr: float = 1e-3,
+    lr: Each = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     eps_root: float = 0.0,
@@ -78,7 +78,7 @@ def adamw(
     max_exp_avg_sq: Buffers = None,
     *,
     step: Step,
-    lr: float = 1e-3,
+    lr: Each = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     eps_root: float = 0.0,

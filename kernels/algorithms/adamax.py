@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Magnitude, Options, Progress, State
 from .epsilon import beside_root
 
@@ -37,7 +37,7 @@ def adamax(
     exp_inf: Buffers,
     *,
     step: Step,
-    lr: float = 2e-3,
+    lr: Each = 2e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     **common: Unpack[Common],

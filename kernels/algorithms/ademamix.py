@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Slot, State
 from .adam import corrected, moments
 
@@ -44,7 +44,7 @@ def ademamix(
     exp_avg_slow: Buffers,
     *,
     step: Step,
-    lr: float = 1e-3,
+    lr: Each = 1e-3,
     betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
     alpha: float = 5.0,
     eps: float = 1e-8,

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Average, Options, Progress, State
 
 
@@ -37,7 +37,7 @@ def asgd(
     ax: Buffers,
     *,
     step: Step,
-    lr: float = 1e-2,
+    lr: Each = 1e-2,
     lambd: float = 1e-4,
     alpha: float = 0.75,
     t0: float = 1e6,

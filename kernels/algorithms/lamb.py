@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Slot, State
 from ..sums import Sums
 from .adam import corrected, moments
@@ -61,7 +61,7 @@ def lamb(
     exp_avg_sq: Buffers,
     *,
     step: Step,
-    lr: float = 1e-3,
+    lr: Each = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-6,
     eps_root: float = 0.0,

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Slot, State
 from ..sums import Sums
 from .epsilon import within_range
@@ -41,7 +41,7 @@ def lars(
     momentum_buffer: Buffers = None,
     *,
     step: Step | None = None,
-    lr: float = 1e-3,
+    lr: Each = 1e-3,
     momentum: float = 0.9,
     nesterov: bool = False,
     trust_coefficient: float = 1e-3,

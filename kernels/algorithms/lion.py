@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, State
 
 
@@ -33,7 +33,7 @@ def lion(
     exp_avg: Buffers,
     *,
     step: Step | None = None,
-    lr: float = 1e-4,
+    lr: Each = 1e-4,
     betas: tuple[float, float] = (0.9, 0.99),
     **common: Unpack[Common],
 ) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Unpack, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Sensitive, State
 from ..sums import Transformed
 
@@ -82,7 +82,7 @@ def muon(
     momentum_buffer: Buffers,
     *,
     step: Step | None = None,
-    lr: float = 1e-3,
+    lr: Each = 1e-3,
     momentum: float = 0.95,
     nesterov: bool = True,
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),

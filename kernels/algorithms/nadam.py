@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Slot, State
 from .adam import moments
 from .epsilon import beside_root
@@ -66,7 +66,7 @@ def nadam(
     exp_avg_sq: Buffers,
     *,
     step: Step,
-    lr: float = 2e-3,
+    lr: Each = 2e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     momentum_decay: float = 4e-3,

@@ -7,7 +7,7 @@ Here each moment is stored without those factors, and is rescaled when d has gro
 import math
 from typing import Any, NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Slot, State
 from ..sums import Sums
 from .adam import moments
@@ -119,7 +119,7 @@ def prodigy(
     *,
     step: Step,
     carried: Any,
-    lr: float = 1.0,
+    lr: Each = 1.0,
     betas: tuple[float, float] = (0.9, 0.999),
     beta3: float | None = None,
     eps: float = 1e-8,

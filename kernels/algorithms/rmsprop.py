@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Slot, State, Subtracted
 from .epsilon import beside_root
 
@@ -73,7 +73,7 @@ def rmsprop(
     momentum_buffer: Buffers = None,
     *,
     step: Step | None = None,
-    lr: float = 1e-2,
+    lr: Each = 1e-2,
     alpha: float = 0.99,
     eps: float = 1e-8,
     eps_root: float = 0.0,

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Sensitive, Slot, State
 
 
@@ -54,7 +54,7 @@ def rprop(
     step_size: Buffers,
     *,
     step: Step | None = None,
-    lr: float = 1e-2,
+    lr: Each = 1e-2,
     etas: tuple[float, float] = (0.5, 1.2),
     step_sizes: tuple[float, float] = (1e-6, 50.0),
     **common: Unpack[Common],

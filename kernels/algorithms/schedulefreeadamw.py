@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Anchor, Options, Progress, Slot, State
 from .epsilon import beside_root
 
@@ -77,7 +77,7 @@ def schedulefreeadamw(
     *,
     step: Step,
     carried: Any,
-    lr: float = 0.0025,
+    lr: Each = 0.0025,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     warmup_steps: float = 0,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Unpack
 
-from ..api.declare import Buffers, Common, Step, algorithm
+from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, Slot, State
 
 
@@ -49,7 +49,7 @@ def sgd(
     momentum_buffer: Buffers = None,
     *,
     step: Step | None = None,
-    lr: float = 1e-3,
+    lr: Each = 1e-3,
     momentum: float = 0.0,
     dampening: float = 0.0,
     nesterov: bool = False,

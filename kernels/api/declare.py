@@ -4,28 +4,33 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, TypedDict, cast, get_args
+from typing import Any, ParamSpec, TypedDict, cast, get_args
+
+from numpy.typing import NDArray
 
 from .. import hyperparams
 from ..common.work import MAX_SLOTS
-from ..compiler.intrinsics import Function
 from ..definition import REQUIRED, Algorithm, Options, Slot
 from ..sums import Sums
 from . import njit
-from .function import Caller
+from .function import GUARDS, Caller
 
 Buffers = Any  # one buffer, or a list of them
 Step = int | Sequence[int]  # counted from 1: one number for all tensors, or one for each
+Each = float | Sequence[float] | NDArray[Any]  # likewise
+Arguments = ParamSpec("Arguments")
 
 
 class Common(TypedDict, total=False):
     """The keywords of every kernel function."""
 
-    weight_decay: float
+    weight_decay: Each
     decoupled_weight_decay: bool
     maximize: bool
     grad_scale: float
     clip_value: float | None
+    clip_norm: float | None
+    skip_nonfinite: bool
     bounds: Sequence[float | None] | None
     ema: Buffers
     ema_decay: float | None
@@ -58,12 +63,13 @@ def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Calla
     header = signature.replace(
         parameters=[p.replace(default=p.empty) for p in parameters], return_annotation=signature.empty
     )
-    scope, made = {"__call__": caller.call}, dict[str, Any]()
-    exec(
-        f"def {name if name.isidentifier() else 'kernel'}{header}: __call__(({', '.join(caller.order)}))",
-        scope,
-        made,
-    )
+    # The guards are tested here, since a call without them takes only a microsecond.
+    guards = [name if name in caller.guards else repr(off) for name, off in GUARDS.items()]
+    is_guarded = " or ".join(f"{own} is not {GUARDS[own]!r}" for own in caller.guards) or "False"
+    given = f"({', '.join(caller.order)})"
+    body = f"return __guarded__({given}, {', '.join(guards)}) if {is_guarded} else __call__({given})"
+    scope, made = {"__call__": caller.call, "__guarded__": caller.call_guarded}, dict[str, Any]()
+    exec(f"def {name if name.isidentifier() else 'kernel'}{header}: {body}", scope, made)
     (function,) = made.values()
     optional = [p for p in parameters if p.default is not p.empty]
     function.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
@@ -104,7 +110,7 @@ def algorithm(
     carries: Sequence[str] = (),
     sums: Sums | None = None,
     decays: bool = False,
-) -> Callable[[Function], Function]:
+) -> Callable[[Callable[Arguments, None]], Callable[Arguments, Any]]:
     """Make a kernel function, for every dtype and both devices, out of the signature it decorates.
 
     The signature is `(param, grad, *state, *, step, lr, **options)`; the body is never run. Each option
@@ -122,10 +128,10 @@ def algorithm(
     decays: the rule applies decoupled weight decay itself, from `progress.weight_decay`.
     """
 
-    def decorate(declaration: Function) -> Function:
+    def decorate(declaration: Callable[Arguments, None]) -> Callable[Arguments, Any]:
         name, is_ours = declaration.__name__, str(declaration.__module__).startswith("fusestep.")
         optional = hyperparams.keywords(hyperparams.KERNEL).keys() - _RESERVED.keys()
-        common = {k: v for k, v in {**_RESERVED, **(defaults or {})}.items() if k not in optional}
+        common = {k: v for k, v in {**_RESERVED, **(defaults or {})}.items() if k not in {*optional, *GUARDS}}
         carried = (carries,) if isinstance(carries, str) else tuple(carries)
         if sums is not None and not isinstance(sums, Sums):
             raise TypeError(f"sums must be a kernels.Sums, not {sums!r}")
@@ -169,7 +175,7 @@ def algorithm(
             choices,
             required,
         )
-        offered = hyperparams.keywords(hyperparams.KERNEL, definition.features)
+        offered = hyperparams.keywords(hyperparams.KERNEL, definition.features) | GUARDS
         signature = spell_out(
             signature, offered | {k: v for k, v in (defaults or {}).items() if k in offered}
         )
@@ -178,6 +184,6 @@ def algorithm(
         )
         vars(kernel).update(__signature__=signature, _algorithm=definition, _needs_step=needs_step)
         njit.register(kernel, definition, signature, needs_step)
-        return cast(Function, kernel)
+        return cast(Callable[Arguments, Any], kernel)
 
     return decorate

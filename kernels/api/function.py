@@ -9,10 +9,10 @@ import numpy as np
 
 from .. import hyperparams
 from ..codegen import coefficients
-from ..codegen.decision import norm_of
 from ..common import checks
 from ..common.counts import Counts
 from ..common.records import Table, address_of
+from ..common.result import StepResult
 from ..common.work import FIRST_SLOT
 from ..compiler.routines import entry_point
 from ..definition import Algorithm, Options
@@ -23,9 +23,13 @@ from ..formats.noise import tensor_key
 from ..native import arguments
 from ..native.arguments import FIRST_BUFFER, CallerCalls, KernelCall, Option, Range
 from ..native.keep_alive import KeepAlive
+from .per_tensor import PerTensorOptions
+
+GUARDS = hyperparams.keywords(hyperparams.GUARD)
+_PER_TENSOR = frozenset(("lr", *hyperparams.keywords(hyperparams.EACH)))
 
 
-def _reserve(dispatcher: Dispatcher, counts: Counts, tensors: int) -> None:
+def reserve_tensors(dispatcher: Dispatcher, counts: Counts, tensors: int) -> None:
     """Make room for tensors that are identified by position and whose state the caller passes in."""
     tables, width = dispatcher.tables, 1 + counts.carried
     known = len(tables.tensors)
@@ -58,7 +62,9 @@ class Caller:
             *(["carried"] if algorithm.carries else []),
         )
         self._needs_carried = bool(algorithm.carries) and parameters["carried"].default is not None
+        self.guards = [name for name in GUARDS if name not in (*algorithm.defaults, *algorithm.slots)]
         self._idle: list[_CallState] = []  # Each call pops one, so threads never share one.
+        self._idle_guarded: list[_CallState] = []
 
     def call(self, given: tuple[Any, ...]) -> None:
         try:
@@ -67,13 +73,43 @@ class Caller:
             state = _CallState(self)
         keep_alive = KeepAlive()
         if not state.run(state.address, keep_alive, given):
-            carried = state.take_carried(given[-1], self._needs_carried) if self.algorithm.carries else None
-            state.dispatcher.choose_streams(keep_alive, given[arguments.STREAM])
-            state.dispatcher.run(keep_alive)
-            if carried is not None:
-                carried[...] = state.counts.rows()[: state.context.leaf_count, 1:].reshape(carried.shape)
+            self._run_from_python(state, keep_alive, given)
         if not state.dispatcher.is_stale:
             self._idle.append(state)
+
+    def call_guarded(self, given: tuple[Any, ...], clip_norm: Any, skip_nonfinite: Any) -> StepResult:
+        """Measure the norm of all the gradients first, and clip or skip the step by it, as a class does."""
+        clip_norm = hyperparams.BY_NAME["clip_norm"].check("clip_norm", clip_norm)
+        if not checks.flag("skip_nonfinite", skip_nonfinite) and clip_norm is None:
+            self.call(given)
+            return StepResult()
+        # The norm is that of the scaled gradients, so the decision applies all of the scale but its sign.
+        place = self.order.index("grad_scale")
+        scale = self.checks["grad_scale"]("grad_scale", given[place])
+        given = (*given[:place], math.copysign(1, scale), *given[place + 1 :])
+        try:
+            state = self._idle_guarded.pop()
+        except IndexError:
+            state = _CallState(self, is_guarded=True)
+        state.counts.catch_up()  # A GPU's answer to the last call would overwrite this one's counts.
+        state.run(state.address, keep_alive := KeepAlive(), given)
+        state.dispatcher.options(0).clip_norm = clip_norm
+        state.dispatcher.weigh_gradients(abs(scale))
+        result = self._run_from_python(state, keep_alive, given)
+        if not state.dispatcher.is_stale:
+            self._idle_guarded.append(state)
+        return result
+
+    def _run_from_python(
+        self, state: "_CallState", keep_alive: KeepAlive, given: tuple[Any, ...]
+    ) -> StepResult:
+        carried = state.take_carried(given[-1], self._needs_carried) if self.algorithm.carries else None
+        state.dispatcher.choose_streams(keep_alive, given[arguments.STREAM])
+        result = state.dispatcher.run(keep_alive)
+        if carried is not None:
+            state.counts.catch_up()
+            carried[...] = state.counts.rows()[: state.context.leaf_count, 1:].reshape(carried.shape)
+        return result
 
 
 class _CallState(CallerCalls):
@@ -82,7 +118,7 @@ class _CallState(CallerCalls):
     The routines in `native/arguments.py` call its methods for whatever they cannot handle themselves.
     """
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Caller, is_guarded: bool = False) -> None:
         algorithm = caller.algorithm
         self._caller, self._algorithm = caller, algorithm
         self._places, self._names = coefficients.places(algorithm), list(caller.checks)
@@ -93,15 +129,15 @@ class _CallState(CallerCalls):
         for number, name in enumerate(caller.checks):
             self._options[number] = self._describe(name)
         self.counts = Counts(len(algorithm.carries))
-        self.dispatcher = Dispatcher([algorithm], self.counts)
+        self.dispatcher = Dispatcher([algorithm], self.counts, can_guard=is_guarded)
         self._tables, self.context, options = (
             self.dispatcher.tables,
             self.dispatcher.tables.context,
             self.dispatcher.options(0),
         )
         self._tables.argument_names = ("param", "grad")
-        group = options.add_group()
-        self._row = options.rows[group]
+        options.add_group()
+        self._row, self._per_tensor = options.rows[0], PerTensorOptions(algorithm, options)
         self._call.context, self._call.python = address_of(self.context), id(self)  # type: ignore[assignment]
         self._spec = KernelSpec()
         self._approved: dict[str, Any] = {}  # This keeps alive what `Option.approved` points to.
@@ -113,8 +149,9 @@ class _CallState(CallerCalls):
         self.address, self.run = int(address_of(self._call)), entry_point(arguments.run)
 
     def reserve(self, tensors: int) -> None:
-        _reserve(self.dispatcher, self.counts, tensors)
-        self._call.capacity = len(self._tables.tensors)
+        reserve_tensors(self.dispatcher, self.counts, tensors)
+        self._call.capacity, paths = len(self._tables.tensors), self._tables.paths
+        paths[:] = map(str, range(self._call.capacity))  # These are the keys of `grad_norms`.
 
     def _describe(self, name: str) -> Option:
         """Return the record that tells routines an option's allowed range and its place in the row."""
@@ -138,6 +175,10 @@ class _CallState(CallerCalls):
     def take_option(self, number: int, value: Any) -> None:
         """Check and store an option that the routines could not accept by themselves."""
         name = self._names[number]
+        if name in _PER_TENSOR and checks.is_sequence(value) and not checks.is_array_of_one(value):
+            if not self._call.has_lists:
+                self._per_tensor.start_call()
+            value, self._call.has_lists = self._per_tensor.take(name, value, self._caller.checks[name]), True
         checked = self._caller.checks[name](name, value)
         if name in self._places:
             self._places[name].write(self._row, checked)
@@ -153,6 +194,7 @@ class _CallState(CallerCalls):
         """Build and check the kernel spec that this call's buffers and options select."""
         caller, row, all_slots, step = self._caller, self._row, self._algorithm.slots, given[arguments.STEP]
         common = dict(zip(caller.common, given[FIRST_BUFFER + len(caller.buffers) :], strict=False))
+        common |= {name: row[self._places[name].first] for name in _PER_TENSOR.intersection(common)}
         buffers = zip(caller.buffers, given[FIRST_BUFFER:], strict=False)
         names = [
             name for place, (name, value) in enumerate(buffers) if value is not None or place < FIRST_SLOT
@@ -183,6 +225,14 @@ class _CallState(CallerCalls):
             self._algorithm.check or depends_on_options or (step is None and caller.needs_step)
         )
         self._call.spec = self._tables.spec_number(self._spec)
+
+    def spread_options(self) -> None:
+        """Give each tensor the row of options that has its own values."""
+        groups = self._per_tensor.write_rows(self.context.leaf_count)
+        self._row, self._tables.tensors.columns()["group"][: len(groups)] = (
+            self.dispatcher.options(0).rows[0],
+            groups,
+        )
 
     def check_options(self) -> None:
         algorithm, caller = self._algorithm, self._caller
@@ -224,31 +274,3 @@ class _CallState(CallerCalls):
         if lists_buffers(value) != lists_buffers(params):
             raise TypeError(f"{name} and param must both be single buffers, or both lists of buffers")
         raise ValueError(f"{name} has {len(value)} buffers, but param has {len(params)}")
-
-
-_idle_for_norms: list[tuple[Dispatcher, Counts]] = []
-
-
-def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
-    """Return the L2 norm of one buffer, or of a list of buffers together. Entries that are None are skipped.
-
-    No intermediate overflows, and the result is the same for any number of threads. On a GPU the call blocks.
-    """
-    spec = KernelSpec(untyped=hyperparams.BY_NAME["dtype"].check("dtype", dtype))
-    try:
-        dispatcher, counts = _idle_for_norms.pop()
-    except IndexError:
-        dispatcher = Dispatcher([None], counts := Counts())
-        dispatcher.tables.argument_names = ("grads", "grads")
-        dispatcher.tables.context.reads_only = dispatcher.tables.context.skips_none = True
-    dispatcher.tables.context.listed = is_list = lists_buffers(grads)
-    keep_alive, grads = KeepAlive(), tuple(grads) if is_list else (grads,)
-    _reserve(dispatcher, counts, len(grads) or 1)
-    entry_point(arguments.take_gradients)(
-        dispatcher.address, keep_alive, grads, dispatcher.tables.spec_number(spec)
-    )
-    dispatcher.choose_streams(keep_alive, stream)
-    norm = norm_of(dispatcher.runner.measure())
-    if not dispatcher.is_stale:
-        _idle_for_norms.append((dispatcher, counts))
-    return norm

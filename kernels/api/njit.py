@@ -1,4 +1,4 @@
-"""Makes a kernel function callable from users' own `@njit` code, on float32 and float64 arrays."""
+"""Makes a kernel function callable from users' own `@njit` code."""
 
 import inspect
 import math
@@ -15,6 +15,7 @@ from ..codegen import coefficients
 from ..codegen.variant import Variant
 from ..common.checks import Check, Flag, Interval, Numbers
 from ..definition import Algorithm, Options
+from ..formats.dtypes import HALVES, compute_type
 from .njit_step import compiled_step
 from .prange import warning_on_errors
 
@@ -29,8 +30,10 @@ def register(
     inside, outside = (
         hyperparams.keywords(scope, algorithm.features) for scope in (hyperparams.JIT, hyperparams.KERNEL)
     )
-    left_out = {*outside, "stream"}.difference(inside)
+    guards = hyperparams.keywords(hyperparams.GUARD).keys() - {*algorithm.defaults, *algorithm.slots}
+    left_out = {*outside, *guards, "stream"}.difference(inside)
     parameters = {name: p for name, p in signature.parameters.items() if name not in left_out}
+    parameters["dtype"] = signature.parameters["dtype"]  # It goes last, since these are positional too.
     defaults = {name: None if p.default is p.empty else p.default for name, p in parameters.items()}
     # Numba reads real signatures, and takes no keyword-only arguments, so this one has to be source text.
     header = ", ".join(f"{name}=defaults[{name!r}]" for name in parameters)
@@ -68,6 +71,31 @@ def _is_none(kind: Any) -> bool:
     return _default(kind) in (None, types.none)
 
 
+def untyped_dtype(kind: Any) -> str | None:
+    """Return the dtype that an argument `dtype=` of this Numba type names."""
+    if _is_none(kind):
+        return None
+    if not isinstance(kind, types.StringLiteral) and not _is_omitted(kind):
+        # Numba then tries again, with the values of any arguments that are constants.
+        raise TypingError(f'inside @njit, dtype must be a constant string such as "bfloat16", not {kind}')
+    name: str = _checked_constant(
+        "dtype", getattr(kind, "literal_value", _default(kind)), hyperparams.BY_NAME["dtype"].check
+    )
+    return name
+
+
+def dtype_in(kind: Any, name: str, untyped: str | None) -> str:
+    """Return the dtype of the values in an array of this Numba type."""
+    if isinstance(kind, types.Array) and kind.dtype in (types.float32, types.float64):
+        return str(kind.dtype)
+    if isinstance(kind, types.Array) and kind.dtype in (types.uint16, types.int16) and untyped in HALVES:
+        return str(untyped)
+    raise TypingError(
+        f"inside @njit, {name} must be a float32 or float64 array, or one of 16-bit integers with "
+        f'dtype="float16" or "bfloat16", not {kind}'
+    )
+
+
 def _checked_step(
     algorithm: Algorithm, kinds: Mapping[str, Any], needs_step: Callable[[Options], bool] | None
 ) -> Callable[..., None]:
@@ -76,6 +104,7 @@ def _checked_step(
         raise TypingError(f"{algorithm.name} takes sums over whole tensors; call it outside @njit")
     for name in algorithm.choices:
         raise TypingError(f"{algorithm.name} has the option {name}, which is a word; call it outside @njit")
+    untyped, kinds = untyped_dtype(kinds["dtype"]), {name: kinds[name] for name in kinds if name != "dtype"}
     given = [name for name, kind in kinds.items() if not _is_omitted(kind) and not _is_none(kind)]
     slots = tuple(name for name in algorithm.slots if name in given)
     common = hyperparams.offered(hyperparams.JIT, algorithm.features)
@@ -117,7 +146,7 @@ def _checked_step(
 
     zeroes = "zero_grads" in given or bool(known["zero_grads"])
     arrays = {name: kinds[name] for name in ("param", "grad", *slots, *(["ema"] if flags.ema else []))}
-    variant = _variant(algorithm, arrays, slots, zeroes)._replace(flags=flags)
+    variant = _variant(algorithm, arrays, slots, zeroes, untyped)._replace(flags=flags)
     arguments = (
         f"({', '.join(arrays)})",
         f"({', '.join(map(str, row))})",
@@ -170,22 +199,22 @@ def _write_option(name: str, kind: Any, check: Check, row: list[Any], first: int
 
 
 def _variant(
-    algorithm: Algorithm, arrays: Mapping[str, Any], slots: tuple[str, ...], zeroes: bool
+    algorithm: Algorithm, arrays: Mapping[str, Any], slots: tuple[str, ...], zeroes: bool, untyped: str | None
 ) -> Variant:
+    param, grad, *state = dtypes = [dtype_in(kind, name, untyped) for name, kind in arrays.items()]
+    if untyped and untyped not in dtypes:
+        raise TypingError(f"dtype={untyped} is for 16-bit integers, but param is already {param}")
     for name, kind in arrays.items():
-        if not isinstance(kind, types.Array) or kind.dtype not in (types.float32, types.float64):
-            raise TypingError(f"inside @njit, {name} must be a float32 or float64 array, not {kind}")
         if kind.ndim != arrays["param"].ndim:
             raise TypingError(f"{name} has {kind.ndim} dimensions, but param has {arrays['param'].ndim}")
         if not kind.mutable and (name != "grad" or zeroes):
             raise TypingError(f"{name} is read-only, but the step writes to it")
-    param, grad, *state = (str(kind.dtype) for kind in arrays.values())
     state, averages = state[: len(slots)], state[len(slots) :]
     wide = {name: dtype for name, dtype in zip(slots, state, strict=True) if algorithm.slots[name].wide}
     for name, dtype in [*wide.items(), *(("ema", dtype) for dtype in averages)]:
-        if dtype != param:
-            raise TypingError(f"{name} must be {param}, as param is")
+        if dtype != compute_type(param):
+            raise TypingError(f"{name} must be {compute_type(param)}, beside a param of {param}")
     state = [dtype for name, dtype in zip(slots, state, strict=True) if name not in wide]
     if len(set(state)) > 1:
         raise TypingError("one tensor's state must share a dtype")
-    return Variant(algorithm, param, grad, (state or [param])[0], slots)
+    return Variant(algorithm, param, grad, (state or [compute_type(param)])[0], slots)

@@ -76,7 +76,7 @@ def _inspector(kinds: Sequence[Any], zeroes: bool) -> Compiled:
     return inspect_arrays
 
 
-def _locator(kinds: Sequence[Any]) -> Compiled:
+def locator(kinds: Sequence[Any]) -> Compiled:
     """Return a compiled `locate(arrays, index)`, which gives that element's address in each array."""
     result, ndim = types.UniTuple(types.int64, len(kinds)), kinds[0].ndim
 
@@ -103,7 +103,7 @@ def compiled_step(
     """Return a compilable function that checks arrays of the Numba types `kinds` and then updates them."""
     algorithm = variant.algorithm
     flat = {kind.layout for kind in kinds} in ({"C"}, {"F"})
-    inspect_arrays, locate, origin = _inspector(kinds, zeroes), _locator(kinds), (0,) * kinds[0].ndim
+    inspect_arrays, locate, origin = _inspector(kinds, zeroes), locator(kinds), (0,) * kinds[0].ndim
     check, lacks_step = (
         Snapshot(function or _never).compilable for function in (algorithm.check, needs_step)
     )

@@ -16,7 +16,7 @@ from ..codegen.variant import Variant
 from ..common import checks
 from ..compiler.intrinsics import Builder, Compiled, Context, Value
 from ..definition import Algorithm
-from ..formats.dtypes import HALVES, float_name
+from ..formats.dtypes import HALVES, compute_type, float_name
 from .declare import algorithm_of, needs_step_of
 
 
@@ -29,23 +29,20 @@ def scalar(
     tuple of scalars. `update(param, grad, state, coefficients)` returns one element's new `(param, state)`,
     inside `@cuda.jit` or `@njit`. The state is a tuple in the order of the kernel function's arguments.
 
-    dtype: the type of the arithmetic and the results, float32 or float64.
+    dtype: the type of the weight and the gradient. With float16 or bfloat16 they are uint16 bits, the
+        state is float32, and the new weight is rounded to nearest.
     slots: the optional state arguments to include, such as "max_exp_avg_sq".
     """
     algorithm, dtype = algorithm_of(kernel), float_name("dtype", dtype)
     if algorithm.sums:
         raise TypeError(f"{algorithm.name} takes sums over a whole tensor, so it has no rule for one element")
-    if dtype in HALVES:
-        raise ValueError(
-            f"dtype is that of the arithmetic, so not {dtype}; pass float32, and round as you store"
-        )
     chosen = {slots} if isinstance(slots, str) else set(slots)
     for name in chosen.difference(algorithm.slots):
         raise ValueError(f"{algorithm.name} has no slot {name!r}; its slots are {', '.join(algorithm.slots)}")
     present = tuple(name for name, slot in algorithm.slots.items() if not slot.when or name in chosen)
     # The options are unknown until `coefficients` is called, so compile the update with all their flags on.
     flags = {option.flag: True for option in hyperparams.offered(hyperparams.SCALAR) if option.flag}
-    variant = Variant(algorithm, dtype, dtype, dtype, present, flags=hyperparams.Flags(**flags))
+    variant = Variant(algorithm, dtype, dtype, compute_type(dtype), present, flags=hyperparams.Flags(**flags))
     return _coefficients(kernel, algorithm, variant), _update(variant)
 
 
@@ -91,22 +88,27 @@ def _coefficients(
             carried = algorithm.checked_carried(
                 given["carried"], (len(algorithm.carries),), "carried" not in defaults
             )
-        return constants_for(algorithm, row, step, variant.param, carried)
+        return constants_for(algorithm, row, step, variant.state, carried)
 
     vars(coefficients).update(__signature__=signature)
     return coefficients
 
 
 def _update(variant: Variant) -> Compiled:
-    real, count = getattr(types, variant.param), len(variant.slots)
+    real, count = getattr(types, variant.state), len(variant.slots)
+    stored = types.uint16 if variant.param in HALVES else real
     state_type = types.BaseTuple.from_types([real] * count)
-    result = types.BaseTuple.from_types((real, state_type))
+    result = types.BaseTuple.from_types((stored, state_type))
 
     def update(typing_context: Any, param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
         emitter = Update(variant)
         expected = emitter.constants_type[2]
         if not isinstance(state, types.BaseTuple) or len(state) != count:
             raise TypingError(f"the state must be a tuple of {count} values, {variant.slots}, not {state}")
+        if stored != real and not all(isinstance(kind, types.Integer) for kind in (param, grad)):
+            raise TypingError(
+                f"the weight and the gradient must be uint16 bits of {variant.param}, not {param} and {grad}"
+            )
         if coefficients != expected:
             raise TypingError(
                 f"the last argument must come from this update's own `coefficients`, not be {coefficients}"
@@ -114,9 +116,8 @@ def _update(variant: Variant) -> Compiled:
 
         def lower(context: Context, b: Builder, signature: Any, given: Sequence[Value]) -> Value:
             values = [*given[:2], *(b.extract_value(given[2], k) for k in range(count))]
-            values = [
-                context.cast(b, v, kind, real) for v, kind in zip(values, (param, grad, *state), strict=True)
-            ]
+            kinds = zip(values, (param, grad, *state), (stored, stored, *[real] * count), strict=True)
+            values = [context.cast(b, *own) for own in kinds]
             parts = (b.extract_value(given[3], 0), context.get_constant(types.int64, 0), given[3])
             with variant.algorithm.explaining_errors():
                 weight, *slots = emitter.by_value(

@@ -1,5 +1,6 @@
 """Describes any array as an address, a dtype, a shape, strides and a device, without copying it."""
 
+import ctypes
 import functools
 import math
 import sys
@@ -15,6 +16,7 @@ from .foreign import is_immutable
 from .located import OwnArray
 
 _BYTES = ("uint8", "int8", "bytes8", "void8")
+_VIEW = "wrap it with kernels.view(source, dtype, shape)"
 _NO_ROCM = "but ROCm is not supported; only the CPU and NVIDIA's CUDA are"
 _WORDS = ("uint16", "int16", "void16")
 
@@ -59,7 +61,19 @@ def is_inexact_scalar(value: Any) -> bool:
     )
 
 
+def is_ctypes_pointer(value: Any) -> bool:
+    return isinstance(value, ctypes._Pointer | ctypes.c_void_p | ctypes.c_char_p)
+
+
+def is_cffi(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("_cffi_backend"), "_CDataBase", ()))
+
+
 def refuse_scalar(value: Any, label: str) -> None:
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        raise TypeError(
+            f"{label} is a scalar ({type(value).__name__}), not an array; if it is an address, {_VIEW}"
+        )
     if isinstance(value, np.generic | int | float | complex):
         raise TypeError(
             f"{label} is a scalar ({type(value).__name__}), not an array; use an array of shape (), "
@@ -103,6 +117,8 @@ def _as_it_is(value: Any, label: str) -> Buffer:
     if isinstance(value, OwnArray):
         return value.buffer()
     refuse_scalar(value, label)
+    if is_ctypes_pointer(value) or is_cffi(value):
+        raise TypeError(f"{label} is a C pointer or array, not a typed buffer; {_VIEW}")
     if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
         return _from_cuda_interface(value, interface, label)
     try:

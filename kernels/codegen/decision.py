@@ -57,7 +57,7 @@ def decide(counters: StepCounters, sums: Squares, overflows: int, clip_norm: flo
     if norm > clip_norm:
         factor = clip_norm / (root + counters.clip_eps / factor / unit) / unit
     counters.norm, counters.factor = norm, factor
-    may_magnify = counters.loss_scale < 1 or counters.backoff < 1
+    may_magnify = counters.loss_scale < 1 or weight > 1 or counters.backoff < 1
     at_risk = overflows == ALWAYS or (overflows == IF_MAGNIFIED and may_magnify)
     if root < math.inf and not (at_risk and root * factor * unit > _LARGEST_FLOAT32):
         counters.applied, counters.skips_in_a_row = 1, 0.0

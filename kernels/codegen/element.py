@@ -108,11 +108,12 @@ class Update:
     def by_value(self, context: Context, b: Builder, values: Sequence[Value], fixed: Value) -> list[Value]:
         """Return one element's new weight and state.
 
-        `values` holds its weight, gradient and state, none of which may be in a 16-bit format.
+        `values` holds its weight, gradient and state. The state may not be in a 16-bit format.
         """
         (weight, _, *state), _ = self._element(context, b, values, single(b, I32(0), I32(0))[0], fixed)
         slots = dict(zip(self._variant.slots, state, strict=True))
-        return [weight, *(slots | self.stores.saturated(Formats(context, b), values[GRAD], slots)).values()]
+        grad = (formats := Formats(context, b)).widen(values[GRAD], self._variant.grad)
+        return [weight, *(slots | self.stores.saturated(formats, grad, slots)).values()]
 
     def run_updater(self) -> Compiled:
         """Return `update(addresses, count, constants)`, for consecutive elements that need no random bits."""

@@ -176,6 +176,12 @@ class PathCounts(Counts):
         self.catch_up()
         return int(self.of_tensors[self.count_offsets[path]]) if path in self.known else 0
 
+    def set_count(self, path: str, count: int) -> None:
+        offset = self.count_offset(path)
+        self.catch_up()
+        self.of_tensors[offset] = count
+        self.known.add(path)
+
     def start_over(self, path: str) -> None:
         if path in self.known:
             self.catch_up()

@@ -32,6 +32,7 @@ class Geometry(NamedTuple):
     strides: tuple[tuple[int, ...], ...]
     flags: tuple[int, ...]
     whole_rows: bool  # whether a tile of several rows is contiguous, in place or once copied to scratch
+    mask_stride: int | None = None  # in bytes, if a GPU visits only the rows that a mask chooses
 
     @property
     def transposes(self) -> bool:
@@ -117,7 +118,7 @@ class Task(Record):
     count_offset: int  # the position of its step count, in words after the `StepCounters`
     precision: int  # from `Variant.precision`
     noise_key: int
-    row_indices: int  # the address of the indices of the rows to update, or 0 for all rows
+    row_indices: int  # the address of the indices of the rows to update, or on a GPU of a mask; or 0
     addresses: Annotated[Pointer[int], MAX_OPERANDS]
 
 

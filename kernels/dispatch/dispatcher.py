@@ -7,6 +7,7 @@ Routines read every array afresh in each step, and call back only for a tensor o
 import collections
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
@@ -14,20 +15,22 @@ from numpy.typing import NDArray
 
 from ..arrays.buffers import is_sparse
 from ..common.counts import Counts
-from ..common.records import WORD, address_of
+from ..common.records import address_of
 from ..common.work import GRAD, PARAM
 from ..compiler.routines import entry_point
 from ..definition import Algorithm
-from ..formats.layout import Buffer, Layout, extent
+from ..formats.layout import Buffer
 from ..formats.noise import tensor_key
 from ..hyperparams import Flags
 from ..native import walk
 from ..native.context import DispatcherCalls
 from ..native.keep_alive import WRITE, KeepAlive
 from ..native.tasks import AGAIN
-from . import rows, validate
+from . import validate
 from .entries import DispatchCache
 from .option_table import OptionTable
+from .row_tasks import RowTasks
+from .rows import Masked, SomeRows
 from .run import Runner
 from .state import Allocator, StateBuilder, needs_residual
 from .tables import KernelSpec, Tables
@@ -90,7 +93,7 @@ class Dispatcher(DispatcherCalls):
         self.is_stale = False  # whether it caches so many unused entries that it should be rebuilt
         self.only_dense_on_cpu_for: str | None = None  # the name of a caller with that limit, for errors
         self._counts, self._state_arrays = counts, dict[int, Sequence[Any]]()
-        self._row_tables: dict[int, tuple[bytes, Layout]] = {}  # layouts of parameters with Rows gradients
+        self.row_tasks = RowTasks(tables)
         context = self._context = tables.context
         context.dispatcher, context.tree, context.warnings = map(id, (self, self.tree, self.warnings))  # type: ignore[assignment]
         context.borrows_state, context.keeps_params = (
@@ -101,7 +104,7 @@ class Dispatcher(DispatcherCalls):
         self.guard(can_guard)
         if source is not None:
             self._source: StateSource = weakref.proxy(source)  # A cycle would keep freed state alive.
-            context.shares_state, context.skips_none, context.rows_type = True, True, id(rows.Rows)
+            context.shares_state, context.skips_none, context.rows_type = True, True, id(SomeRows)
             tables.reserve(2)
             self._fill = entry_point(walk.fill)
 
@@ -246,27 +249,14 @@ class Dispatcher(DispatcherCalls):
         return number
 
     def sum_rows(self, keep_alive: KeepAlive, index: int) -> None:
-        """Add up the repeated rows of a `Rows` gradient, or of a sparse tensor."""
-        tensor, label = self.tables.tensors[index], self.tables.label(index, GRAD)
+        """Prepare a gradient that covers only some rows."""
         if name := self.only_dense_on_cpu_for:
-            raise TypeError(f"{label} is Rows, which {name} does not take; pass a dense gradient")
-        outline = bytes(tensor.reading)[WORD:]  # This is everything but the address.
-        if self._row_tables.get(index, (b"",))[0] != outline:
-            self._row_tables[index] = outline, self._param(keep_alive, index).layout
-        given, table = self.tables.grad(index), self._row_tables[index][1]
-        given = given if isinstance(given, rows.Rows) else rows.from_sparse(given, label, table)
-        values, tensor.cleared_high = rows.describe_values(given, label, table), 0
-        if self._context.zero_grads:
-            validate.check_writable(values.layout, f"with zero_grads, {label}")
-            keep_alive.cleared[index] = values
-            if values.layout.size:
-                tensor.cleared_low, tensor.cleared_high = (
-                    values.address + end for end in extent(values.layout)
-                )
-        indices, sums = rows.coalesce(given.indices, values, label, table.in_reals())
-        keep_alive += (indices, sums)
-        keep_alive.summed_rows[self.tables.owner_path(index)] = indices[: len(sums)], sums
-        tensor.row_indices, tensor.row_sums = address_of(indices), id(sums)
+            label, kind = (
+                self.tables.label(index, GRAD),
+                "Masked" if type(self.tables.grad(index)) is Masked else "Rows",
+            )
+            raise TypeError(f"{label} is {kind}, which {name} does not take; pass a dense gradient")
+        self.row_tasks.prepare(keep_alive, index, partial(self._param, keep_alive, index))
 
     def refuse_address(self, keep_alive: KeepAlive, index: int, operand: int) -> NoReturn:
         self.entries.operands(keep_alive, index)  # This raises a specific error for the usual causes.

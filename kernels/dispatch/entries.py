@@ -28,16 +28,17 @@ class DispatchCache:
     def add(self, keep_alive: KeepAlive, index: int, key: int, any_size: bool) -> int:
         """Check a tensor's operands, compile each pass over them, and return the new entry's number."""
         tables, operands = self._tables, self.operands(keep_alive, index)
-        spec, some_rows = (
-            tables.specs[tables.state_owner(index).spec],
-            bool(tables.tensors[index].row_indices),
-        )
+        spec, tensor = tables.specs[tables.state_owner(index).spec], tables.tensors[index]
+        some_rows = bool(tensor.row_indices)
+        mask_stride = tensor.mask_key >> 1 if some_rows and tensor.mask_key else None
         part, zero_grads = tables.parts[spec.part], bool(tables.context.zero_grads)
         layouts = [named.buffer.layout for named in operands]
         if tables.context.reads_only:
             validate.check_float(layouts[GRAD], operands[GRAD].label)
             variant, passes, written = None, [MEASURE], [False, False]
         else:
+            if mask_stride is not None:
+                validate.check_gradient(layouts[GRAD], operands[GRAD].label, layouts[PARAM], zero_grads)
             try:
                 variant = checked_variant(part.algorithm, spec, operands, zero_grads, some_rows)
             except ValueError:
@@ -52,7 +53,16 @@ class DispatchCache:
                 CLEAR: zero_grads and len(layouts) > GRAD and (self._can_guard or not variant),
             }
             passes = [kind for kind in is_needed if is_needed[kind]]
-        entry = build_entry(layouts, written, variant, passes, part.backend_for, any_size, some_rows)
+        entry = build_entry(
+            layouts,
+            written,
+            variant,
+            passes,
+            part.backend_for,
+            any_size,
+            some_rows and mask_stride is None,
+            mask_stride,
+        )
         entry.key, number = key, len(self.layouts)
         tables.context.entries = self._entries.reserve(number + 1)
         for own in tables.parts:

@@ -15,11 +15,16 @@ _SHORT_ROW = 128  # Below this, a call of the loop for each row costs more than 
 
 
 @functools.lru_cache(maxsize=4096)
-def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int | None) -> Geometry | None:
+def line_up(
+    layouts: tuple[Layout, ...],
+    written: tuple[bool, ...],
+    compact: int | None,
+    mask_stride: int | None = None,
+) -> Geometry | None:
     """Return the operands' geometry, with adjacent axes merged where possible, or None for a flat tensor.
 
     When only some rows are updated, operand number `compact` holds those rows alone, and the first axis of
-    every other operand goes through an index.
+    every other operand goes through an index. With a `mask_stride` it is whole, and a mask chooses the rows.
     """
     indexed = compact is not None
     full_shape = layouts[compact or 0].shape
@@ -44,13 +49,14 @@ def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int
 
     shape = tuple(size for size, _ in merged)
     strides = tuple(zip(*(per_operand for _, per_operand in merged), strict=True))
-    whole_rows = bool(coded) or (shape[-1] < _SHORT_ROW and not indexed)
+    whole_rows = bool(coded) or shape[-1] < _SHORT_ROW
     flags = []
     for number, (layout, own, itemsize) in enumerate(zip(layouts, strides, itemsizes, strict=True)):
         in_place = own == dense_strides(shape, itemsize) if whole_rows else own[-1] == itemsize
         in_place |= layout.block_format is not None or (
             whole_rows and shape[0] == 1 and own[1:] == (itemsize,)
         )
+        in_place &= not (whole_rows and indexed and number != compact)
         flags.append(
             STAGED * (layout.swapped or not in_place)
             | SWAPPED * layout.swapped
@@ -58,7 +64,7 @@ def line_up(layouts: tuple[Layout, ...], written: tuple[bool, ...], compact: int
             | WRITTEN * written[number]
             | INDEXED * (indexed and number != compact)
         )
-    return Geometry(shape, strides, tuple(flags), whole_rows)
+    return Geometry(shape, strides, tuple(flags), whole_rows, mask_stride)
 
 
 def gaps(layout: Layout) -> tuple[int, int]:

@@ -59,7 +59,7 @@ def checked_variant(
         algorithm.check_quantized(spec.slots, quantized.name)
         if some_rows:
             raise TypeError(
-                f"{label} has Rows for a gradient, which {quantized.bits}-bit state cannot take; "
+                f"{label} has Rows or Masked for a gradient, which {quantized.bits}-bit state cannot take; "
                 "give it another state_dtype"
             )
     if spec.untyped and spec.untyped not in dtypes:
@@ -91,11 +91,13 @@ def build_entry(
     backend_for: Callable[[int], Backend],
     any_size: bool,
     some_rows: bool,
+    mask_stride: int | None,
 ) -> DispatchEntry:
     """Compile `passes` for these layouts, and return their dispatch entry.
 
     `any_size` means that every operand is in C order, so the entry serves for other shapes too.
     `some_rows` means that the gradient holds only some of the parameter's rows.
+    `mask_stride` is that of a mask that chooses among the rows of a whole gradient, or None.
     """
     parts = 2 if layouts[PARAM].dtype in PARTS and not some_rows else 1
     param, layouts = layouts[PARAM].in_reals(), [*map(Layout.in_reals, layouts)]
@@ -126,6 +128,7 @@ def build_entry(
         )
     if not param.size:
         passes = []  # An empty tensor needs no kernel.
+    by_rows = some_rows or mask_stride is not None
     for kind in passes:
         backend = backend_for(param.device)
         if kind in (UPDATE, REDUCE) and variant:
@@ -133,13 +136,17 @@ def build_entry(
                 if kind == REDUCE and (axis_means := _axis_means(variant, layouts)):
                     entry.launches[MEANS] = backend.compile_means(variant, axis_means)
                 lined = [_broadcast(own, param) for own in layouts] if variant.has_derived else layouts
-                geometry = line_up(tuple(lined), variant.written(kind), GRAD if some_rows else None)
+                geometry = line_up(
+                    tuple(lined), variant.written(kind), GRAD if by_rows else None, mask_stride
+                )
                 launch = backend.compile_pass(kind, variant, geometry)
             launch.first_operand, launch.operand_count = PARAM, len(layouts)
         else:  # These passes follow the gradient's own memory order, so that a transposed one is flat too.
-            launch = backend.compile_pass(
-                kind, layouts[GRAD].dtype, line_up((layouts[GRAD],), (kind != MEASURE,), None)
+            is_masked = kind == MEASURE and mask_stride is not None
+            geometry = line_up(
+                (layouts[GRAD],), (kind != MEASURE,), *((0, mask_stride) if is_masked else (None,))
             )
+            launch = backend.compile_pass(kind, layouts[GRAD].dtype, geometry)
             launch.first_operand, launch.operand_count = GRAD, 1
         entry.launches[kind] = launch
     return entry

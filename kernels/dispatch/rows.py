@@ -1,8 +1,7 @@
-"""Sparse gradients, which cover only some rows of a parameter such as an embedding table."""
+"""Gradients that cover only some rows of a parameter such as an embedding table."""
 
 import itertools
 import math
-from ctypes import sizeof
 from typing import Any
 
 import numpy as np
@@ -10,20 +9,41 @@ from numpy.typing import NDArray
 
 from ..arrays.buffers import describe
 from ..arrays.views import typed_view
-from ..backends.cpu.copies import converter
-from ..common.records import WORD, address_of
+from ..backends.cpu.rows import gatherer, row_adder
+from ..common.records import address_of
 from ..compiler.routines import entry_point
 from ..formats.dtypes import numpy_dtype
-from ..formats.layout import CPU, Buffer, Layout
-from ..native.copies import sum_rows
-from ..native.overlap import Span
+from ..formats.layout import CPU, Buffer, Layout, device_name
+from ..native.keep_alive import KeepAlive
+from ..native.rows import ALREADY_SORTED, OUT_OF_RANGE, SCRATCH_PER_INDEX, move_rows, rank_rows
 from . import validate
 
 _MOST_AXES = 64  # NumPy's limit
-_SPAN_WORDS = sizeof(Span) // WORD
 
 
-class Rows:
+class SomeRows:
+    """A gradient that leaves some rows out."""
+
+    __slots__ = ()
+
+
+class Masked(SomeRows):
+    """A gradient in its parameter's full shape, and one boolean for each row, such as those a camera saw.
+
+    The step is that of `Rows` on the true rows. Whatever the others hold, even NaN, is ignored.
+    """
+
+    __module__ = "fusestep.optim"  # Pickles use the public name.
+    __slots__ = ("grad", "mask")
+
+    def __init__(self, grad: Any, mask: Any) -> None:
+        self.grad, self.mask = grad, mask
+
+    def __repr__(self) -> str:
+        return f"Masked(grad={self.grad!r}, mask={self.mask!r})"
+
+
+class Rows(SomeRows):
     """A sparse gradient: `values[i]` is the gradient of row `indices[i]`. Repeated indices are summed.
 
     Other rows and their state stay as they are: they get no momentum and no weight decay. CPU only.
@@ -68,7 +88,9 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
     if table.device != CPU or any(
         hasattr(part, "__cuda_array_interface__") for part in (rows.indices, rows.values)
     ):
-        raise ValueError(f"{label} is Rows, which work on the CPU only; on CUDA pass a dense gradient")
+        raise ValueError(
+            f"{label} is Rows, which work on the CPU only; on CUDA pass a dense gradient, or Masked"
+        )
     if not table.shape:
         raise ValueError(f"{label} is Rows, but its parameter has no axes")
     values = rows.values
@@ -89,7 +111,7 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
 def coalesce(
     indices: Any, values: Buffer, label: str, table: Layout
 ) -> tuple[NDArray[np.int64], NDArray[Any]]:
-    """Return an array that starts with the distinct row indices, in order, and each row's summed gradient."""
+    """Return the distinct row indices, in order, and each row's summed gradient."""
     _refuse_masks(indices, f"the indices in {label}")
     try:
         indices = np.asarray(indices)
@@ -112,18 +134,56 @@ def coalesce(
     )
     if values.layout.swapped or not values.layout.is_c_contiguous:
         values = describe(np.array(typed_view(values), numpy_dtype(dtype), order="C"), label)
-    words, sums = np.empty(count * (1 + 2 * _SPAN_WORDS), np.int64), np.empty((count, *row_shape), wide)
-    words[:count] = indices.reshape(-1)
-    source = (
-        values.address,
-        width * values.layout.itemsize,
-        converter(dtype, wide),
-        converter(dtype, wide, adds=True),
+    ranks, (distinct, scratch) = (
+        np.array(indices, np.int64, order="C").reshape(-1),
+        (np.empty(count * size, np.int64) for size in (1, SCRATCH_PER_INDEX)),
     )
-    distinct = entry_point(sum_rows)(
-        address_of(words), count, height, width, *source, address_of(sums), width * sums.itemsize
+    found = entry_point(rank_rows)(
+        address_of(ranks), count, height, address_of(distinct), address_of(scratch)
     )
-    if distinct < 0:
+    if found == OUT_OF_RANGE:
         index = indices.min() if indices.min() < 0 else indices.max()
         raise ValueError(f"the index {index} in {label} is out of range for a table of {height} rows")
-    return words, sums[:distinct]
+    if found == ALREADY_SORTED:
+        return ranks, typed_view(values).astype(wide).reshape(count, *row_shape)
+    sums = np.full((found, *row_shape), -0.0, wide)  # Adding to it changes no value, not even a -0.
+    table_of_sums = (address_of(sums), width * sums.itemsize)
+    entry_point(move_rows)(
+        row_adder(dtype, wide), *table_of_sums, address_of(ranks), count, values.address, width
+    )
+    return distinct[:found], sums
+
+
+def describe_masked(given: Masked, label: str, table: Layout, keep_alive: KeepAlive) -> tuple[Buffer, Buffer]:
+    """Check a masked gradient against its parameter, and return the gradient's buffer and the mask's."""
+    if not table.shape:
+        raise ValueError(f"{label} is Masked, but its parameter has no axes")
+    grad, mask, mask_label = keep_alive.describe(given.grad, label), given.mask, f"the mask of {label}"
+    validate.check_gradient(grad.layout, label, table, zero_grads=False)
+    if isinstance(mask, list | tuple):
+        keep_alive.append(mask := np.array(mask) if mask else np.zeros(0, bool))
+    own = (buffer := keep_alive.describe(mask, mask_label)).layout
+    if own.dtype != "bool":
+        raise TypeError(f"{mask_label} must be booleans, not {own.dtype}; for row numbers, use Rows")
+    if own.shape != table.shape[:1]:
+        raise ValueError(
+            f"{mask_label} has shape {own.shape}, but needs one entry for each of {table.shape[0]} rows"
+        )
+    if own.size and own.device not in (CPU, table.device):
+        raise ValueError(
+            f"{mask_label} is on {device_name(own.device)}, but its parameter is on "
+            f"{device_name(table.device)}"
+        )
+    return grad, buffer
+
+
+def gather(grad: Buffer, indices: NDArray[np.int64]) -> NDArray[Any]:
+    """Return a copy of these rows of a gradient on the CPU."""
+    layout = grad.layout
+    row = layout._replace(shape=layout.shape[1:], strides=layout.strides[1:])
+    if layout.swapped or not row.is_c_contiguous or not layout.size:
+        return np.array(typed_view(grad)[indices], numpy_dtype(layout.dtype), order="C")
+    rows = np.empty((len(indices), *row.shape), numpy_dtype(layout.dtype))
+    chosen = (grad.address, layout.strides[0], address_of(indices), len(indices))
+    entry_point(move_rows)(gatherer(), *chosen, address_of(rows), row.size * row.itemsize)
+    return rows

@@ -70,7 +70,7 @@ class StateBuilder:
                 dtype = self._dtype_beside(name, present, size) or algorithm.dtype_of(
                     name, layout.dtype, size, state_dtype
                 )
-                content = self._starting_value(name, param, option_value)
+                content = self.starting_value(name, param, option_value)
             new[name] = self.like(
                 layout._replace(shape=algorithm.shape_of(name, layout.shape) or ()), dtype, content, number
             )
@@ -118,7 +118,7 @@ class StateBuilder:
                 )
         return None
 
-    def _starting_value(self, name: str, param: Buffer, option_value: Callable[[str], float]) -> Any:
+    def starting_value(self, name: str, param: Buffer, option_value: Callable[[str], float]) -> Any:
         initial = self._algorithm.slots[name].initial if name in self._algorithm.slots else "param"
         if initial is None:
             return 0.0

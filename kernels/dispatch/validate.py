@@ -26,7 +26,11 @@ def check_readable(buffer: Buffer, label: str) -> None:
 
 def check_float(layout: Layout, label: str) -> None:
     if layout.dtype not in FLOATS and not layout.is_complex:
-        cure = "; for untyped memory, pass dtype= to a kernel function" if is_untyped(layout) else ""
+        cure = (
+            "; wrap untyped memory with kernels.view, or pass dtype= to a kernel function"
+            if is_untyped(layout)
+            else ""
+        )
         raise TypeError(
             f"{label} has dtype {layout.dtype}, but must be one of {', '.join((*FLOATS, *PARTS))}{cure}"
         )
@@ -106,7 +110,8 @@ def check_for_sums(
     name = algorithm.name
     if some_rows:
         raise TypeError(
-            f"{label} has Rows for a gradient, but {name} takes sums over whole tensors; pass a dense one"
+            f"{label} has Rows or Masked for a gradient, but {name} takes sums over whole tensors; "
+            "pass a dense one"
         )
     if algorithm.derives and param.is_complex:
         raise TypeError(f"{label} is complex, but {name} works on real matrices")

@@ -43,6 +43,9 @@ class BlockFormat:
         """Return the bytes that this many elements take. After whole blocks, the next starts there."""
         return -(-elements * self.bits // 8) + HEADER * -(-elements // BLOCK)
 
+    def elements_in(self, packed_size: int) -> int:
+        return (packed_size - HEADER * -(-packed_size // self.block_bytes)) * 8 // self.bits
+
     @property
     def largest(self) -> float:
         return (2 - 2.0**-self.mantissa_bits) * 2.0**127

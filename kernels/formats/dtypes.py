@@ -1,6 +1,7 @@
 """The element types that kernels read and write, known by their NumPy names."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ ITEMSIZE = {
     "float16": 2,
     "bfloat16": 2,
     RESIDUAL: 2,
+    "uint16": 2,
     "uint8": 1,
+    "bool": 1,
     **dict.fromkeys(blockwise.BY_NAME, 1),  # Their layouts count elements, and `in_bytes` gives the bytes.
     "complex128": 16,
     "complex64": 8,
@@ -41,17 +44,21 @@ def state_type(param_dtype: str, wanted: str | None = None) -> str:
     return dtype
 
 
-def float_name(option: str, dtype: Any) -> str:
-    """Return the name of a float dtype that is given as a string, a NumPy type or a torch dtype."""
+def dtype_name(option: str, dtype: Any, allowed: Sequence[str]) -> str:
+    """Return the name of a dtype that is given as a string, a NumPy type or a torch dtype."""
     name = str(dtype).lower().removeprefix("torch.")
-    if name not in FLOATS and dtype is not None:
+    if name not in allowed and dtype is not None:
         try:
             name = np.dtype(dtype).name
         except (TypeError, ValueError):
             name = ""
-    if name not in FLOATS:
-        raise ValueError(f"{option} must be one of {', '.join(FLOATS)}, not {dtype!r}")
+    if name not in allowed:
+        raise ValueError(f"{option} must be one of {', '.join(allowed)}, not {dtype!r}")
     return name
+
+
+def float_name(option: str, dtype: Any) -> str:
+    return dtype_name(option, dtype, FLOATS)
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

@@ -40,6 +40,7 @@ class CallerCalls(Protocol):
 
     def take_option(self, number: int, value: Object) -> None: ...
     def take_spec(self, given: Object) -> None: ...
+    def spread_options(self) -> None: ...
     def check_options(self) -> None: ...
     def take_steps(self, step: Object) -> None: ...
     def reserve(self, tensors: int) -> None: ...
@@ -87,6 +88,7 @@ class KernelCall(Record):
     capacity: int  # the number of tensors that the tables have room for
     switches: int  # a bit for each flag and optional argument that `spec` was made for, or 0
     spec: int  # the index of the kernel spec
+    has_lists: int  # whether an option of this call has a value for each tensor
 
 
 @inlined
@@ -201,7 +203,7 @@ def _take_buffers(call: KernelCall, arguments: Object) -> None:
             if operand == PARAM:
                 tensor.param, tensor.spec, context.leaves[index] = value, call.spec, index
             elif operand == GRAD:
-                tensor.grad, tensor.state_count = value, 0
+                tensor.grad, tensor.state_count, tensor.group = value, 0, 0
             else:
                 tensor.state[tensor.state_count] = value
                 tensor.state_count += 1
@@ -235,12 +237,15 @@ def run(call: KernelCall, keep_alive: Object, arguments: Object) -> bool:
     """Check a call and make its tasks. Return whether the step has run too; if not, Python runs it."""
     context = call.context[0]
     begin(context, keep_alive)
+    call.has_lists = False
     _take_options(call, arguments)
     _take_buffers(call, arguments)
+    if call.has_lists:
+        call.python.spread_options()
     _take_steps(call, items_of(arguments)[STEP])
     read_params(context)
     make_tasks(context)
-    return items_of(arguments)[STREAM] is None and run_at_once(context)
+    return items_of(arguments)[STREAM] is None and not context.parts[0].guarded and run_at_once(context)
 
 
 @routine

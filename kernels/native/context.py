@@ -64,7 +64,7 @@ class Tensor(Record):
     task_serial: int
     task: Int32
     entry: Int32  # its last dispatch entry plus 1, or 0 if it has none
-    row_indices: int  # the address of a sparse gradient's row indices, or 0
+    row_indices: int  # the address of a sparse gradient's row indices, or on a GPU of its mask, or 0
 
     # Python sets these when it initialises the tensor's state.
     ready: UInt8
@@ -91,6 +91,7 @@ class Tensor(Record):
     agreed_owner: Int32  # the last owner whose options were compared with its own, plus 1
     # A sparse gradient also has its per-row sums, and the address range that zero_grads will clear.
     row_sums: Object
+    mask_key: int  # 0 with row indices, and with a mask twice its stride plus 1
     cleared_low: int
     cleared_high: int
 

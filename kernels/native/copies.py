@@ -1,15 +1,11 @@
 """Routines that move memory on the CPU. They call Numba's conversion loops by address."""
 
-from ctypes import sizeof
-from typing import cast
-
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..common.records import WORD, Pointer, Record, record
+from ..common.records import Pointer, Record, record
 from ..compiler.intrinsics import I64, Builder, Value, pointer
 from ..compiler.routines import call_numba, primitive, routine
-from .overlap import Span, sort_spans
 
 SKIP, ZEROS = 0, 1  # in place of a tensor's address: leave its range alone, or fill it with zeros
 _BYTE = ir.IntType(8)
@@ -65,44 +61,6 @@ def copy_ranges(
         elif address != SKIP:
             _move_bytes(run if inwards else place, place if inwards else run, size * itemsize)
         run, length = run + size * itemsize, length - size
-
-
-@routine
-def sum_rows(
-    indices: Pointer[int],
-    count: int,
-    height: int,
-    width: int,
-    values: int,
-    value_bytes: int,
-    copy: int,
-    add: int,
-    sums: int,
-    sum_bytes: int,
-) -> int:
-    """Add up the rows of `values` that share an index into `sums`, and return the number of distinct indices.
-
-    The distinct indices replace `indices`, in sorted order. The result is -1 if an index is out of range.
-    `indices` must be followed by room for `2 * count` spans, which the sort uses.
-    """
-    spans, distinct = cast(Pointer[Span], indices + count * WORD), 0
-    for position in range(count):
-        if not 0 <= indices[position] < height:
-            return -1
-        spans[position].low, spans[position].high = indices[position], position
-    spans = sort_spans(spans, cast(Pointer[Span], spans + count * sizeof(Span)), count)
-    for number in range(count):
-        is_first = not number or spans[number].low != spans[number - 1].low
-        distinct += is_first
-        indices[distinct - 1] = spans[number].low
-        call_numba(
-            copy if is_first else add,
-            values + spans[number].high * value_bytes,
-            sums + (distinct - 1) * sum_bytes,
-            width,
-            1.0,
-        )
-    return distinct
 
 
 @routine

@@ -51,6 +51,11 @@ class KeepAlive(list[Any]):
         """The distinct rows of each path whose gradient is `Rows`, and the summed gradient of each row."""
         return {}
 
+    @lazy
+    def true_rows(self) -> dict[int, tuple[Buffer, Any]]:
+        """The buffer of each mask, by its id, and the indices of its true rows."""
+        return {}
+
     def describe(self, value: Any, label: str, use: int = READ) -> Buffer:
         """Return an array's `Buffer`, cached for the step since each DLPack export may be new memory."""
         if use >= WRITE:
@@ -81,16 +86,21 @@ class KeepAlive(list[Any]):
         except (TypeError, ValueError):
             return False
         learn_type(value, buffer)
-        if use != LOOK and buffer.stream:
-            self.join_stream(buffer.layout.device, buffer.stream)
-        if use != LOOK and buffer.unordered:
-            self.exports.append(buffer)
+        if use != LOOK:
+            self.wait_for(buffer)
         if use == WRITE and is_torch(value):
             self.torch_written.append(value)
         self.append(layout := packed(buffer.layout))
         located = Located.from_address(place)
         located.address, located.layout = buffer.address, address_of(layout)
         return True
+
+    def wait_for(self, buffer: Buffer) -> None:
+        """Have the step follow the work that fills a buffer on a GPU, and keep an export until it is done."""
+        if buffer.stream:
+            self.join_stream(buffer.layout.device, buffer.stream)
+        if buffer.unordered:
+            self.exports.append(buffer)
 
     def list_for_torch(self) -> int:
         """Return the address of `torch_written`, so that a routine can append to it."""

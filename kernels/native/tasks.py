@@ -146,7 +146,9 @@ def _read_operand(
     read(tensor.row_sums if is_rows else value, reading, context.reader, use)
     _place(context, task, operand, reading.address)
     key.lacks_address |= not reading.address
-    if is_rows:
+    if is_rows and tensor.mask_key:
+        key.digest, key.any_size = mix(mix(key.digest, _SOME_ROWS), tensor.mask_key), False
+    if is_rows and not tensor.mask_key:
         key.digest, key.size, key.any_size = (
             mix(mix(key.digest, _SOME_ROWS), reading.kind),
             reading.size,
@@ -242,7 +244,7 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
     if tensor.may_freeze or tensor.grad is tensor.own_gradient:
         _ask_autograd(context, index, tensor)
     entry = context.entries[number]
-    if tensor.row_indices:
+    if tensor.row_indices and not tensor.mask_key:
         context.moved |= _WRITES if context.zero_grads else _READS
     size = entry.size if entry.size >= 0 else key.size * entry.parts
     if task.entry != number or task.size != size:

@@ -189,6 +189,11 @@ class Sharded:
             shares.shapes, shares.complex_paths, self._exchange = shapes, complex_paths, None
             stepper.start_from(saved)
 
+    def reindex(self, *arguments: Any) -> NoReturn:
+        raise TypeError(
+            "Sharded cannot reindex, since rows would move between ranks; reindex its state_dict in a plain optimizer"
+        )
+
     def get_config(self) -> dict[str, Any]:
         return self._opt.get_config()
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ...kernels.interface import KeepAlive, Ranks, StepResult, Watch
+from ...kernels.interface import KeepAlive, Masked, Ranks, StepResult, Watch
 from .. import averaging
 from ..accumulation import SUM, GradientSums, SavedSums
 from ..checkpoint.state_dicts import Saved
@@ -78,14 +78,20 @@ class Link:
             for group, _ in self._members:
                 group[name] = value
 
-    def step(self, state: TorchState, weight: float) -> StepResult:
+    def step(self, state: TorchState, weight: float, mask: Any) -> StepResult:
         """Step on each parameter's `.grad`, multiplied by `weight`."""
         stepper = self.stepper
         with stepper.lock:
             alive = self.mirror.follow(state)
             try:
-                if self._spread or weight != 1 or stepper.sums or stepper.settings.accumulates:
-                    result = self._step_in_stages(weight)
+                if (
+                    self._spread
+                    or mask is not None
+                    or weight != 1
+                    or stepper.sums
+                    or stepper.settings.accumulates
+                ):
+                    result = self._step_in_stages(weight, mask)
                 else:
                     grads = [[*map(_GRAD, own)] for own in self._lists]
                     result = stepper.step(self._lists, grads, False, None)
@@ -112,8 +118,12 @@ class Link:
                 state.note_fresh_average(path)
         state.watch_fresh_averages()
 
-    def _prepare(self) -> Call:
+    def _prepare(self, mask: Any = None) -> Call:
         params, grads = self._lists, [[*map(_GRAD, own)] for own in self._lists]
+        if mask is not None:
+            if self._spread:
+                raise ValueError("mask= cannot be used under FSDP2, where each rank has other rows")
+            grads = [[None if grad is None else Masked(grad, mask) for grad in own] for own in grads]
         if self._spread:
             grads = [
                 [*map(dtensors.local, map(dtensors.placed_like, *pair))]
@@ -122,8 +132,8 @@ class Link:
             params = self.local_params()
         return self.stepper.prepare(KeepAlive(), params, grads, False, None)
 
-    def _step_in_stages(self, weight: float) -> StepResult:
-        call, ranks = self._prepare(), None
+    def _step_in_stages(self, weight: float, mask: Any) -> StepResult:
+        call, ranks = self._prepare(mask), None
         if self._spread and call.update:
             paths = call.update.plan.dispatcher.task_paths()
             ranks = Ranks(partial(self._spread.add_norms, paths), partial(self._spread.add, paths))

@@ -19,6 +19,7 @@ from .arguments import defaults_for, shown_in_groups, signature_for
 from .dtensors import is_spread
 from .groups import Group, Groups, by_path
 from .link import Link
+from .replacing import replace_param
 from .state import TorchState
 
 _SKIPPED = StepResult(applied=False)
@@ -91,32 +92,37 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             param_group[name] = self.param_groups[0].get(name, getattr(groups.optimizer, name))
         self._warn_of_partial_sums(groups.stepper.settings)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter that has a `.grad`. Run `closure` first, and return its result."""
+    def step(self, closure: Callable[[], Any] | None = None, *, mask: Any = None) -> Any:
+        """Update each parameter that has a `.grad`. Run `closure` first, and return its result.
+
+        `mask` has a boolean for each row of those parameters. Only the true rows and their state change.
+        """
         # torch's wrappers take longer than a small model's step, so they are used only when needed.
         if torch.compiler.is_compiling():
-            return _eager_step(self, closure)
+            return _eager_step(self, closure, mask)
         if (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or any(_GLOBAL_HOOKS)
             or _is_profiled()
         ):
-            return self._hooked_step(closure)
-        return self._step(closure)
+            return self._hooked_step(closure, mask)
+        return self._step(closure, mask)
 
     step.hooked = True  # type: ignore[attr-defined]
 
-    def _hooked_step(self, closure: Callable[[], Any] | None) -> Any:
+    def _hooked_step(self, closure: Callable[[], Any] | None, mask: Any) -> Any:
         if type(self).step is not TorchOptimizer.step:  # torch has already wrapped the subclass's step.
-            return self._step(closure)
+            return self._step(closure, mask)
         arguments = () if closure is None else (closure,)
-        return self.profile_hook_step(type(self)._step)(self, *arguments)
+        return self.profile_hook_step(type(self)._step)(
+            self, *arguments, **{} if mask is None else {"mask": mask}
+        )
 
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
         loss, own = None, vars(self)
         if "state" not in own:
-            return self._unwrapped._step(closure)
+            return self._unwrapped._step(closure, mask)
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
@@ -129,7 +135,9 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 self._current_link().make_state(state)
                 self._leave_only_options_in_groups()
             else:
-                self.result = self._current_link().step(state, 1.0 if scale is None else 1 / float(scale))
+                self.result = self._current_link().step(
+                    state, 1.0 if scale is None else 1 / float(scale), mask
+                )
         except (TypeError, ValueError) as error:
             names.explain(error, self.param_groups)
             raise
@@ -142,6 +150,22 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Make the parameters hold their averages inside a `with` block, and restore their bits after it."""
         return self._current_link().averaged(self.state)
+
+    def reindex(self, old_param: Any, new_param: Any, index: Any) -> None:
+        """Put `new_param` in `old_param`'s place. Row `i` of each slot becomes its old row `index[i]`.
+
+        An index of -1 gives a fresh row, at the slot's starting value. The formats and the count stay.
+        """
+        if self._evaluation:
+            raise ValueError("the parameters cannot change after eval(); call train() first")
+        try:
+            saved = replace_param(
+                self._followed_link(), self.param_groups, self.state, old_param, new_param, index
+            )
+        except (TypeError, ValueError) as error:
+            names.explain(error, self.param_groups)
+            raise
+        self._relink(saved)
 
     @property
     def loss_scale(self) -> float:
@@ -271,14 +295,20 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             if link and link.stepper.averaging:
                 raise ValueError("the parameters cannot change inside `averaged`")
             state = self.state
-            saved = link.progress(state) if link and not is_reloaded else progress.read(groups, state)
-            if link:
-                link.mirror.scalars.hand_over(state)
-            link = self._unwrapped._link = Link(self._original, groups, state, saved)
-            link.mirror.follow(state)
-            link.mirror.show_sums()
+            link = self._relink(
+                link.progress(state) if link and not is_reloaded else progress.read(groups, state)
+            )
         link.follow(groups)
         self._warn_of_partial_sums(link.stepper.settings)
+        return link
+
+    def _relink(self, saved: progress.SavedProgress) -> Link:
+        state = self.state
+        if self._link:
+            self._link.mirror.scalars.hand_over(state)
+        link = self._unwrapped._link = Link(self._original, self.param_groups, state, saved)
+        link.mirror.follow(state)
+        link.mirror.show_sums()
         return link
 
     def _followed_link(self) -> Link:

@@ -29,7 +29,7 @@ class ScheduleFree(TorchOptimizer):
             _turn(link, own.state, is_evaluating=True, undo=own._evaluation)
             own._evaluation = None
 
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
         if self._evaluation:
             self._current_link().stepper.warn_once(
                 "step in eval",
@@ -37,7 +37,7 @@ class ScheduleFree(TorchOptimizer):
                 "averaged weights; call train() on it before the forward pass",
             )
         ScheduleFree.train(self)  # A subclass may have given the name another meaning.
-        return super()._step(closure)
+        return super()._step(closure, mask)
 
 
 def _turn(link: Link, state: Any, is_evaluating: bool, undo: Swap | None = None) -> Swap | None:

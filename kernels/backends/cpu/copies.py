@@ -18,11 +18,10 @@ from .compiler import compile_native
 
 
 @cache
-def converter(source: str, target: str, adds: bool = False) -> int:
+def converter(source: str, target: str) -> int:
     """Return the address of a loop `(origin, run, count, divisor)` that converts between two dtypes.
 
-    It reads `source` values at `origin`, divides them and writes them as `target` values at `run`. If `adds`
-    is true, it adds them to what is there instead, and does not divide.
+    It reads `source` values at `origin`, divides them and writes them as `target` values at `run`.
     """
 
     @emits(types.void, types.int64, types.int64, types.int64, types.float64)
@@ -34,15 +33,13 @@ def converter(source: str, target: str, adds: bool = False) -> int:
                 formats.convert(formats.widen(stored, source), real),
                 b.gep(pointer(b, run, real), [loop.index]),
             )
-            b.store(
-                b.fadd(b.load(place), value) if adds else b.fdiv(value, formats.convert(divisor, real)), place
-            )
+            b.store(b.fdiv(value, formats.convert(divisor, real)), place)
 
     def convert(origin: int, run: int, count: int, divisor: float) -> None:
         emit(origin, run, count, divisor)
 
     signature = types.void(*[types.int64] * 3, types.float64)
-    return compile_native(lambda: convert, signature, "convert", source, target, adds).address
+    return compile_native(lambda: convert, signature, "convert", source, target).address
 
 
 class Ranges:

@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 
 from ...codegen import coefficients
-from ...codegen.decision import MAGNIFY, SHRINK, decide, norm_of, three_sums
+from ...codegen.decision import MAGNIFY, SHRINK, Squares, decide, norm_of, three_sums
 from ...codegen.element import Update
 from ...codegen.variant import Variant
 from ...common.records import WORD, address_of
@@ -33,6 +33,7 @@ from ...compiler.intrinsics import (
     float64s,
     higher,
     int64s,
+    jitable,
     keep_maximum,
     pointer,
     record_view,
@@ -197,21 +198,35 @@ def _squares_adder(dtype: str, lanes: int) -> Compiled:
 
 
 @cache
+def squares_in(dtype: str) -> Compiled:
+    """Return `squares(address, count)`, which gives the three sums of the squares of consecutive values."""
+    add_groups, add_singles = _squares_adder(dtype, LANES), _squares_adder(dtype, 1)
+    itemsize, all_three = ITEMSIZE[dtype], dtype == "float64"
+
+    def squares(address: int, count: int) -> Squares:
+        groups = count // LANES
+        body = add_groups(address, groups)
+        tail = add_singles(address + groups * LANES * itemsize, count - groups * LANES)
+        if all_three:
+            return body[0] + tail[0], body[-2] + tail[-2], body[-1] + tail[-1]
+        return three_sums(body[0] + tail[0])
+
+    squares.__qualname__ = f"squares_in_{dtype}"
+    return jitable(squares)
+
+
+@cache
 def norm_loop(dtype: str) -> Native:
     """Compile the loop that adds a gradient's squares to the three sums at `argument`."""
 
     def build() -> Any:
-        add_groups, add_singles = _squares_adder(dtype, LANES), _squares_adder(dtype, 1)
-        itemsize, all_three = ITEMSIZE[dtype], dtype == "float64"
+        squares = squares_in(dtype)
 
         def add_squares(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()
-            address, groups, totals = int64s(operands)[0], count // LANES, float64s(argument)
-            body = add_groups(address, groups)
-            tail = add_singles(address + groups * LANES * itemsize, count - groups * LANES)
-            derived = three_sums(body[0] + tail[0])
+            sums, totals = squares(int64s(operands)[0], count), float64s(argument)
             for which in range(3):
-                totals[which] += body[which] + tail[which] if all_three else derived[which]
+                totals[which] += sums[which]
 
         return add_squares
 

@@ -38,7 +38,7 @@ from .pool import share_out, spawn_workers
 from .primitives import DEFAULT_FLOAT_MODE, Atomic, exchange, fetch_add, swap_float_mode
 from .tiles import SCRATCH_BYTES, TILE
 
-_CHUNK = 1 << 14  # elements in a chunk of a flat tensor
+CHUNK = 1 << 14  # elements in a chunk of a flat tensor
 _WAKING = 18_000  # Waking a worker takes about as long as this many elements.
 _TENSOR_OVERHEAD = 64  # Starting on a tensor takes about as long as this many elements.
 _WORTH_THE_GIL = 1 << 13  # Fewer elements are done before another thread could take the released GIL.
@@ -134,9 +134,9 @@ def _plan_chunks(loop: ParallelLoop, kind: int) -> None:
     for number in range(work.task_count):
         task, work_item = work.tasks[number], loop.work_items[number]
         entry = work.entries[task.entry]
-        launch, count, each = entry.launches[kind], 0, _CHUNK
+        launch, count, each = entry.launches[kind], 0, CHUNK
         if entry.device == CPU and task.size and launch.kernel:
-            count = (task.size + _CHUNK - 1) // _CHUNK
+            count = (task.size + CHUNK - 1) // CHUNK
             if launch.geometry:
                 across = (launch.width + launch.tile_columns - 1) // launch.tile_columns
                 count = across * ((task.size // launch.width + launch.tile_rows - 1) // launch.tile_rows)
@@ -160,12 +160,12 @@ def _run_chunk(loop: ParallelLoop, task: Task, work_item: WorkItem, chunk: int, 
         sums = loop.sums[work_item.first_chunk + chunk]
         sums.plain = sums.shrunk = sums.magnified = 0.0
         sums.constants, argument = work_item.constants, cast(int, sums)
-    addresses, start = _Words(), 0 if launch.geometry else chunk * _CHUNK
+    addresses, start = _Words(), 0 if launch.geometry else chunk * CHUNK
     for k in range(launch.operand_count):
         skipped = (start >> BLOCK_BITS) * entry.operands[launch.first_operand + k].block_bytes
         addresses.at[k] = task.addresses[launch.first_operand + k] + skipped
     if not launch.geometry:
-        call_numba(launch.kernel, addresses, min(_CHUNK, task.size - start), argument, task.noise_key + start)
+        call_numba(launch.kernel, addresses, min(CHUNK, task.size - start), argument, task.noise_key + start)
         return
     across = (launch.width + launch.tile_columns - 1) // launch.tile_columns
     row, column = chunk // across * launch.tile_rows, chunk % across * launch.tile_columns

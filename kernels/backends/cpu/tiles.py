@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from ...codegen.strides import byte_offset, flags_word
+from ...common.records import WORD
 from ...common.work import (
     BY_RANGES,
     IN_BLOCKS,
@@ -46,11 +47,13 @@ from ...formats.blockwise import BLOCK_BITS
 from .compiler import Native, compile_native
 from .loop import call_loop
 from .primitives import prefer_wide_vectors, prefetch, prefetch_run, stack_words
+from .rows import copy_rows
 
 TILE = 1 << 16  # elements
 # A strip is the tile of a tensor with a transposed operand. That operand is read in runs as long as the strip
 # is high, and the others in runs as long as it is wide.
 _STRIP_ROWS, _STRIP_COLUMNS = 64, 4096
+_GATHERED = 1 << 12  # elements in a tile of chosen rows, all of whose operands are staged
 _PADDING = 16  # These extra elements keep staged rows off the same cache sets.
 _OPERAND_SCRATCH = 8 * _STRIP_ROWS * (_STRIP_COLUMNS + _PADDING) + 64  # A strip is the largest tile.
 SCRATCH_BYTES = MAX_OPERANDS * _OPERAND_SCRATCH  # Only the part that is used becomes resident.
@@ -67,7 +70,8 @@ def tiling(geometry: Geometry) -> tuple[int, int, int]:
     width = geometry.shape[-1]
     columns = min(width, _STRIP_COLUMNS if geometry.transposes else TILE)
     padded = columns if geometry.whole_rows else max(columns, 8 * _PADDING)
-    rows = max(TILE // padded, _STRIP_ROWS if geometry.transposes else 1)
+    is_gathered = geometry.whole_rows and any(flags & INDEXED for flags in geometry.flags)
+    rows = max((_GATHERED if is_gathered else TILE) // padded, _STRIP_ROWS if geometry.transposes else 1)
     return width, rows - rows % _BLOCK if rows > _BLOCK else rows, columns
 
 
@@ -146,6 +150,10 @@ def _stage(
             for row in range(rows):
                 first = base + byte_offset(geometry, operand, start + row * width, row_indices)
                 _broadcast(first, scratch + row * pitch, columns, itemsize)
+        return
+    if ndim == 2 and step == itemsize and flags & (SWAPPED | INDEXED) == INDEXED:
+        indices = row_indices + quotient(start, width) * WORD
+        copy_rows(base, geometry[at + 1], indices, rows, scratch, width * itemsize, back)
         return
     if ndim == 2 and geometry[at + 1] == itemsize and not flags & (SWAPPED | INDEXED):
         block_rows, block_columns = rows & -_BLOCK, columns & -_BLOCK

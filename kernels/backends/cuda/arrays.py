@@ -1,4 +1,4 @@
-"""The arrays that hold an optimizer's state on a GPU."""
+"""fusestep's own arrays on a GPU: views of raw memory, and an optimizer's state."""
 
 import weakref
 from collections.abc import Callable
@@ -50,33 +50,17 @@ class Slabs:
         return slab, slab.address + slab.used - size
 
 
-class DeviceArray(OwnArray):
-    """Dense memory on a GPU. `cupy.asarray` and `torch.as_tensor` view it without a copy.
+class DeviceView(OwnArray):
+    """Memory on a GPU. `cupy.asarray` and `torch.as_tensor` view it without a copy.
 
     They cannot view bfloat16, for which the CUDA array interface has no name. Every way of reading or
     changing the array first waits for the GPU.
     """
 
-    __module__ = "fusestep.kernels.pickled_names"
-
-    def __init__(
-        self,
-        device: int,
-        dtype: str,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        slabs: Slabs | None = None,
-        content: float | NDArray[Any] = 0.0,
-    ) -> None:
-        require_cuda("the state")
-        layout = make_layout(dtype, ITEMSIZE[dtype], shape, strides, device)
-        self._device, address = driver.device(device), 0
-        self._strides = dense_strides(shape, layout.itemsize, memory_order(layout))
-        if layout.size:
-            self._slab, address = (slabs or Slabs()).take(self._device, layout.size * layout.itemsize)
-        super().__init__(address, layout, DEFAULT_STREAM)
-        if isinstance(content, np.ndarray) or content != 0:
-            self._device.fill(address, self._as_bytes(content))
+    def __init__(self, buffer: Buffer) -> None:
+        super().__init__(buffer.address, buffer.layout, DEFAULT_STREAM)
+        self._owner, self._device = buffer.owner, driver.device(buffer.layout.device)
+        self._strides = buffer.layout.strides
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -101,13 +85,42 @@ class DeviceArray(OwnArray):
             "version": 3,
             "shape": self.shape,
             "typestr": self.dtype.str,
-            "data": (self.address, False),
+            "data": (self.address, not self.layout.writable),
             "strides": self._strides if self.size else None,
             "stream": None,
         }
 
     def copy_to_host(self) -> NDArray[Any]:
         return download(self.buffer())
+
+    def __repr__(self) -> str:
+        layout = self.layout
+        return f"{type(self).__name__}(shape={layout.shape}, dtype={layout.dtype}, device={layout.device})"
+
+
+class DeviceArray(DeviceView):
+    """Dense memory on a GPU that fusestep has allocated."""
+
+    __module__ = "fusestep.kernels.pickled_names"
+
+    def __init__(
+        self,
+        device: int,
+        dtype: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        slabs: Slabs | None = None,
+        content: float | NDArray[Any] = 0.0,
+    ) -> None:
+        require_cuda("the state")
+        layout = make_layout(dtype, ITEMSIZE[dtype], shape, strides, device)
+        slab, address = None, 0
+        if layout.size:
+            slab, address = (slabs or Slabs()).take(driver.device(device), layout.size * layout.itemsize)
+        super().__init__(Buffer(address, layout, slab))
+        self._strides = dense_strides(shape, layout.itemsize, memory_order(layout))
+        if isinstance(content, np.ndarray) or content != 0:
+            self._device.fill(address, self._as_bytes(content))
 
     def copy_to_device(self, values: Any) -> None:
         """Overwrite with a host array, or anything else that broadcasts to this shape."""
@@ -139,7 +152,3 @@ class DeviceArray(OwnArray):
 
     def __setstate__(self, saved: tuple[NDArray[Any]]) -> None:
         self.copy_to_device(saved[0])
-
-    def __repr__(self) -> str:
-        layout = self.layout
-        return f"DeviceArray(shape={layout.shape}, dtype={layout.dtype}, device={layout.device})"

@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,8 @@ class CudaBackend:
             MEASURE: loop.norm_ptx,
             CLEAR: loop.clear_ptx,
         }[kind]
+        if geometry is not None and geometry.mask_stride is not None:
+            make = partial(make, masked=True)
         launch = Launch(kernel=device.function(make(subject, geometry is not None, device.capability)))
         if isinstance(subject, Variant):
             context.fill = device.function(loop.fill_ptx(subject.algorithm, device.capability))

@@ -2,8 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,8 @@ from ...codegen.element import Update
 from ...codegen.operands import Operands
 from ...codegen.variant import Variant
 from ...common.records import WORD
-from ...common.work import GRAD, Norm, StepCounters, Task, TensorSums
+from ...common.work import GRAD, Norm, StepCounters, TensorSums
 from ...compiler.intrinsics import (
-    I64,
     Builder,
     Compiled,
     Context,
@@ -27,143 +25,23 @@ from ...compiler.intrinsics import (
     int64s,
     jitable,
     record_view,
-    word,
 )
 from ...definition import Algorithm
-from ...formats.blockwise import HEADER, format_of
-from ...formats.dtypes import ITEMSIZE, compute_type
-from ...formats.floats import STORAGE, Formats
-from .batches import CHUNK, WorkItem
+from ...formats.dtypes import compute_type
+from ...formats.floats import Formats
 from .compiler import BLOCK, Capability, compile_ptx
-from .strided import advancer
+from .walks import INT, clearer, lanes_of, masked_walker, own_work_item, task_at, walker
 
-INT = types.int64
 # A pass's kernel takes the work items, their count, the tasks, rows of constants or sums, and counters or 0.
 PASS = (INT,) * 5
-_TASK_BYTES, _COUNTERS_BYTES = ctypes.sizeof(Task), ctypes.sizeof(StepCounters)
-_ADDRESSES = Task.addresses.offset  # type: ignore[attr-defined]
-_work_item_at, task_at, counters_at, _norm_at = map(record_view, (WorkItem, Task, StepCounters, Norm))
+_COUNTERS_BYTES = ctypes.sizeof(StepCounters)
+counters_at, _norm_at = map(record_view, (StepCounters, Norm))
 _SUM_BYTES = ctypes.sizeof(TensorSums)
-_WIDEST_ACCESS = 16  # bytes
 _OPERANDS_IN_64_REGISTERS, _VALUES_IN_80_REGISTERS = 4, 24
 
 # A thread keeps the norm's three sums of squares in float32, since many GPUs are slow at float64. It adds few
 # enough squares for one of the three to stay in range.
 _SHRINK32, _MAGNIFY32, _LEAST_ACCURATE32 = 2.0**-70, 2.0**95, 2.0**-80
-
-
-def address_reader(count: int) -> Compiled:
-    result = types.UniTuple(INT, count)
-
-    @emits(result, INT)
-    def read(context: Context, b: Builder, row: Value) -> Value:
-        return context.make_tuple(b, result, [b.load(word(b, row, k, I64)) for k in range(count)])
-
-    return read
-
-
-def _alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
-    @emits(types.boolean, types.UniTuple(INT, len(dtypes)))
-    def are_aligned(context: Context, b: Builder, addresses: Value) -> Value:
-        stray = I64(0)
-        for operand, dtype in enumerate(dtypes):
-            stray = b.or_(
-                stray, b.and_(b.extract_value(addresses, operand), I64(ITEMSIZE[dtype] * lanes - 1))
-            )
-        return b.icmp_unsigned("==", stray, I64(0))
-
-    return are_aligned
-
-
-def _lanes(dtypes: Sequence[str]) -> int:
-    """Return how many consecutive elements a thread loads or stores at once."""
-    lanes = _WIDEST_ACCESS // max(ITEMSIZE[dtype] for dtype in dtypes)
-    # Quantized codes follow their block's header, so they are aligned only to its size.
-    return min(lanes, HEADER) if any(map(format_of, dtypes)) else lanes
-
-
-def task_addresses(first_operand: int, count: int) -> Compiled:
-    """Return `read(work_item, tasks)`, which loads `count` of the addresses of a work item's task."""
-    read_words, offset = address_reader(count), _ADDRESSES + first_operand * WORD
-    return jitable(lambda work_item, tasks: read_words(tasks + work_item.task * _TASK_BYTES + offset))
-
-
-def range_walker(
-    dtypes: Sequence[str], strided: bool, visitor: Callable[[int], Compiled], team: int
-) -> Compiled:
-    """Return `walk(addresses, geometry, start, count, member, carry)`, which visits one thread's elements.
-
-    A team of `team` threads shares the `count` elements from `start`, and `member` is the thread's index.
-    `visitor(lanes)` gives `visit(addresses, index, position, carry)`, which returns the next carry. The
-    widest operand moves 128 bits a thread and the others less, so that every access is fully coalesced.
-    """
-    lanes, advance = _lanes(dtypes), advancer(len(dtypes))
-    are_aligned, visit_one, visit_many = _alignment_test(dtypes, lanes), visitor(1), visitor(lanes)
-
-    def walk_flat(addresses: Any, geometry: int, start: int, count: int, member: int, carry: Any) -> Any:
-        tail = start + (count & -lanes) if are_aligned(addresses) else start
-        index = start + member * lanes
-        while index < tail:
-            carry = visit_many(addresses, index, index, carry)
-            index += team * lanes
-        index = tail + member
-        while index < start + count:
-            carry = visit_one(addresses, index, index, carry)
-            index += team
-        return carry
-
-    def walk_strided(addresses: Any, geometry: int, start: int, count: int, member: int, carry: Any) -> Any:
-        position = start + member
-        while position < start + count:
-            carry = visit_one(advance(addresses, geometry, position), 0, position, carry)
-            position += team
-        return carry
-
-    return jitable(walk_strided if strided else walk_flat)
-
-
-def walker(
-    dtypes: Sequence[str], first_operand: int, strided: bool, visitor: Callable[[int], Compiled]
-) -> Compiled:
-    """Return `walk(work_item, tasks, carry)`, which visits this thread's part of this block's chunk."""
-    read_addresses, walk_range = (
-        task_addresses(first_operand, len(dtypes)),
-        range_walker(dtypes, strided, visitor, BLOCK),
-    )
-
-    def walk(work_item: Any, tasks: int, carry: Any) -> Any:
-        start, count = own_chunk(work_item, tasks)
-        return walk_range(
-            read_addresses(work_item, tasks),
-            work_item.geometry,
-            start,
-            count,
-            np.int64(cuda.threadIdx.x),
-            carry,
-        )
-
-    return jitable(walk)
-
-
-@jitable
-def own_work_item(work_items: int, count: int) -> Any:
-    """Return this block's work item: the last one that starts at or before the block."""
-    first = 0
-    while count - first > 1:
-        middle = (first + count) >> 1
-        if _work_item_at(work_items, middle).first_block <= cuda.blockIdx.x:
-            first = middle
-        else:
-            count = middle
-    return _work_item_at(work_items, first)
-
-
-@jitable
-def own_chunk(work_item: Any, tasks: int) -> tuple[int, int]:
-    """Return the first element and the length of this block's chunk."""
-    start = (cuda.blockIdx.x - work_item.first_block) * CHUNK
-    left = task_at(tasks, work_item.task).size - start
-    return start, left if left < CHUNK else CHUNK
 
 
 def _blocks(variant: Variant) -> int:
@@ -178,14 +56,16 @@ def _blocks(variant: Variant) -> int:
         return 2
     if len(set(dtypes)) == 1 and not variant.flags.bounded and operands <= _OPERANDS_IN_64_REGISTERS:
         return 4
-    return 3 if len(variant.slots) < 3 and _lanes(dtypes) * operands <= _VALUES_IN_80_REGISTERS else 2
+    return 3 if len(variant.slots) < 3 and lanes_of(dtypes) * operands <= _VALUES_IN_80_REGISTERS else 2
 
 
 @cache
-def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
+def update_ptx(variant: Variant, strided: bool, capability: Capability, masked: bool = False) -> str:
     def build() -> Any:
         update = Update(variant)
         read_constants, walk = update.constants_reader(), walker(variant.dtypes, 0, strided, update.updater)
+        if masked:
+            walk = masked_walker(variant.dtypes, 0, update.updater, variant.zero_grads)
         row_bytes = coefficients.constant_words(variant.algorithm) * WORD
 
         @cuda.jit
@@ -203,7 +83,7 @@ def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
         return update_chunks
 
     cacheable = variant.algorithm.is_cacheable
-    identity = ("update", variant.identity, strided)
+    identity = ("update", variant.identity, strided, masked)
     return compile_ptx(build, PASS, capability, *identity, cacheable=cacheable, blocks=_blocks(variant))
 
 
@@ -214,18 +94,8 @@ def clear_ptx(dtype: str, strided: bool, capability: Capability) -> str:
     Given the step counters, it clears only after a skipped step, since an update clears them itself.
     """
 
-    def clearer(lanes: int) -> Compiled:
-        @emits(INT, types.UniTuple(INT, 1), INT, INT, INT)
-        def clear(
-            context: Context, b: Builder, addresses: Value, index: Value, position: Value, carry: Value
-        ) -> Value:
-            Operands(b, (dtype,), addresses, index, lanes).store(0, [STORAGE[dtype](0)] * lanes)
-            return carry
-
-        return clear
-
     def build() -> Any:
-        walk = walker((dtype,), GRAD, strided, clearer)
+        walk = walker((dtype,), GRAD, strided, partial(clearer, dtype))
 
         @cuda.jit
         def clear_chunks(work_items: int, count: int, tasks: int, rows: int, counters: int) -> None:
@@ -264,7 +134,7 @@ def _widened(sums: Squares) -> Squares:
 
 
 @cache
-def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
+def norm_ptx(dtype: str, strided: bool, capability: Capability, masked: bool = False) -> str:
     """Compile the measure kernel, which writes each chunk's three sums of squares to its own row."""
     narrow, real = dtype != "float64", getattr(types, compute_type(dtype))
     scales = (1.0, _SHRINK32, _MAGNIFY32) if narrow else (1.0, decision.SHRINK, decision.MAGNIFY)
@@ -285,7 +155,8 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
         return add
 
     def build() -> Any:
-        walk, zero = walker((dtype,), GRAD, strided, adder), np.dtype(compute_type(dtype)).type(0)
+        walk = masked_walker((dtype,), GRAD, adder) if masked else walker((dtype,), GRAD, strided, adder)
+        zero = np.dtype(compute_type(dtype)).type(0)
 
         @cuda.jit
         def measure_chunks(work_items: int, count: int, tasks: int, rows: int, counters: int) -> None:
@@ -300,7 +171,7 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability) -> str:
 
         return measure_chunks
 
-    return compile_ptx(build, PASS, capability, "norm", dtype, strided)
+    return compile_ptx(build, PASS, capability, "norm", dtype, strided, masked)
 
 
 @jitable

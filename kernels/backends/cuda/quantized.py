@@ -21,7 +21,8 @@ from ...compiler.intrinsics import I32, I64, Builder, Compiled, Context, Value, 
 from ...formats import blockwise
 from ...formats.noise import Ramp, block_hash, place_in_block, ramp_at
 from .compiler import BLOCK, Capability, compile_ptx
-from .loop import INT, PASS, counters_at, own_chunk, own_work_item, range_walker, task_addresses, task_at
+from .loop import PASS, counters_at
+from .walks import INT, own_chunk, own_work_item, range_walker, task_addresses, task_at
 
 _WARP, _CODES = 32, blockwise.BLOCK
 _BUTTERFLY = 3  # the shuffle mode in which lanes swap with those whose index differs in a given bit

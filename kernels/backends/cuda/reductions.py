@@ -18,8 +18,9 @@ from ...common.work import MEAN_OPERANDS, AxisMean, Geometry
 from ...compiler.intrinsics import Builder, Compiled, Context, Value, emits, float64s, int64s
 from . import loop
 from .compiler import BLOCK, Capability, compile_ptx
-from .loop import INT, PASS, block_total, counters_at, grand_total, own_work_item, task_at
+from .loop import PASS, block_total, counters_at, grand_total
 from .strided import advancer, geometry_words
+from .walks import INT, own_work_item, task_at
 
 # These index the words that describe an `AxisMean`. The geometry of the other axes follows them.
 _COUNT, _LENGTH, _TEAM_BITS, _IS_ALONG, _OPERANDS = range(5)

@@ -1,26 +1,36 @@
 """Finds an element of a tensor that is not flat. It avoids division, for which a GPU has no instruction."""
 
+import math
+
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from ...common.records import WORD
 from ...common.work import IN_BLOCKS, Geometry
-from ...compiler.intrinsics import I64, Builder, Compiled, Context, Value, emits, scalar_loop, word
+from ...compiler.intrinsics import I64, Builder, Compiled, Context, Value, emits, pointer, scalar_loop, word
 
-_SIZE, _RECIPROCAL, _STRIDES = range(3)  # the words that describe one axis
+_STRIDES = 2  # An axis's words are its size, that size's reciprocal, and then each operand's stride.
+MASK_BYTES = 3 * WORD
+
+
+def _reciprocal(size: int) -> int:
+    return (2**64 - 1) // max(size, 2)
 
 
 def geometry_words(geometry: Geometry) -> list[int]:
     """Return a geometry as kernels read it: the number of axes, then each axis's words, innermost first."""
     axes = [axis for axis in reversed(range(len(geometry.shape))) if geometry.shape[axis] > 1] or [0]
     words = [len(axes)]
+    if geometry.mask_stride is not None:  # These MASK_BYTES come first.
+        row_size = math.prod(geometry.shape[1:])
+        words[:0] = (row_size, _reciprocal(row_size), geometry.mask_stride)
     # Quantized state gets strides of 0, since it is found from its start and the element's position.
     pairs = [
         (own, not flags & IN_BLOCKS) for own, flags in zip(geometry.strides, geometry.flags, strict=True)
     ]
     for axis in axes:
-        reciprocal = (2**64 - 1) // max(geometry.shape[axis], 2)
+        reciprocal = _reciprocal(geometry.shape[axis])
         words += (geometry.shape[axis], reciprocal, *(strides[axis] * moves for strides, moves in pairs))
     return words
 
@@ -53,3 +63,11 @@ def advancer(count: int) -> Compiled:
         return context.make_tuple(b, addresses_type, [*map(b.load, places)])
 
     return advance
+
+
+@emits(types.boolean, types.int64, types.int64, types.int64)
+def is_chosen(context: Context, b: Builder, mask: Value, geometry: Value, position: Value) -> Value:
+    """Return the mask's entry for the row that has the element at `position`."""
+    size, reciprocal, stride = (b.load(word(b, geometry, k, I64)) for k in range(MASK_BYTES // WORD))
+    row = b.select(b.icmp_unsigned("==", size, I64(1)), position, _divide(b, position, size, reciprocal)[0])
+    return cgutils.is_true(b, b.load(pointer(b, b.add(mask, b.mul(row, stride)), ir.IntType(8))))

@@ -1,0 +1,97 @@
+"""`view`: memory that is known by an address, a pointer or its bytes, as an array that a kernel takes."""
+
+import ctypes
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from ..arrays.buffers import describe, is_cffi, is_ctypes_pointer
+from ..arrays.cuda import device_of, require_cuda
+from ..arrays.views import typed_view
+from ..common import checks
+from ..formats.dtypes import FLOATS, ITEMSIZE, PARTS, RESIDUAL, dtype_name
+from ..formats.layout import CPU, Buffer, device_name, make_layout
+
+_DTYPES = (*FLOATS, *PARTS, RESIDUAL, "uint16", "uint8", "bool")
+
+
+def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = None) -> Any:
+    """Return `source`'s memory as an array of `dtype`, in C order. Nothing is copied.
+
+    source: an integer address, a ctypes or cffi pointer, or any buffer. The view keeps an object alive, but
+        cannot keep or check the memory behind an address or a pointer.
+    shape: needed for an address or a pointer. A buffer may be larger. Without it, a buffer keeps its own
+        shape if its elements have the size of `dtype`, and is otherwise flat.
+    device: the number of the GPU that an address or a pointer is on.
+
+    On the CPU the result is a NumPy array. On a GPU it has the CUDA array interface.
+    """
+    dtype = dtype_name("dtype", dtype, _DTYPES)
+    if shape is not None:
+        sizes = shape if checks.is_sequence(shape) else [shape]
+        shape = tuple([checks.count("each size in shape", size) for size in sizes])
+    device = device if device is None else checks.count("device", device)
+    if is_cffi(source) and (backend := sys.modules["_cffi_backend"]).typeof(source).kind == "array":
+        source = backend.buffer(source)  # Unlike a pointer, it knows its size.
+    if (address := _address_in(source)) is None:
+        buffer = _over_buffer(describe(source, "source"), dtype, shape, device)
+    else:
+        buffer = _at_address(address, source, dtype, shape, device)
+    if buffer.layout.is_on_cpu:
+        return typed_view(buffer)
+    from ..backends.cuda.arrays import DeviceView  # This import is late because it loads the CUDA bindings.
+
+    return DeviceView(buffer)
+
+
+def _address_in(source: Any) -> int | None:
+    """Return the address that `source` holds, or None if it is itself memory."""
+    if is_ctypes_pointer(source):
+        return ctypes.cast(source, ctypes.c_void_p).value or 0
+    if is_cffi(source):
+        backend = sys.modules["_cffi_backend"]
+        return int(backend.cast(backend.new_primitive_type("uintptr_t"), source))
+    if source is None or isinstance(source, int | float | np.number):  # ctypes gives None for a null pointer.
+        return 0 if source is None else checks.integer("the address", source)
+    return None
+
+
+def _at_address(
+    address: int, owner: Any, dtype: str, shape: tuple[int, ...] | None, device: int | None
+) -> Buffer:
+    if not address:
+        raise ValueError("source is a null address")
+    if shape is None:
+        raise TypeError("an address or a pointer does not tell its size, so view needs a shape")
+    if not 0 < address <= 2**63 - math.prod(shape) * ITEMSIZE[dtype]:
+        raise ValueError(f"no array of shape {shape} can start at the address {address}")
+    if device is not None:
+        require_cuda("source")
+        if (found := device_of(address, f"the address {address:#x}")) != device:
+            raise ValueError(f"the address {address:#x} is on {device_name(found)}, but device is {device}")
+    return Buffer(
+        address, make_layout(dtype, ITEMSIZE[dtype], shape, None, CPU if device is None else device), owner
+    )
+
+
+def _over_buffer(buffer: Buffer, dtype: str, shape: tuple[int, ...] | None, device: int | None) -> Buffer:
+    own, itemsize = buffer.layout, ITEMSIZE[dtype]
+    if device not in (None, own.device):
+        raise ValueError(f"source is on {device_name(own.device)}, but device is {device}")
+    if own.block_format or own.dtype == "object":
+        raise TypeError(f"source has dtype {own.dtype}, whose memory is not plain numbers")
+    if own.itemsize == itemsize and shape in (None, own.shape):
+        return buffer._replace(layout=own._replace(dtype=dtype))
+    if not own.is_c_contiguous:
+        raise ValueError("source has gaps or is not in C order, so it cannot take another shape or item size")
+    size = own.size * own.itemsize
+    if shape is None and size % itemsize:
+        raise ValueError(f"source has {size} bytes, which is no whole number of {dtype} values")
+    shape = (size // itemsize,) if shape is None else shape
+    if math.prod(shape) * itemsize > size:
+        raise ValueError(
+            f"{dtype} of shape {shape} takes {math.prod(shape) * itemsize} bytes, but source has {size}"
+        )
+    return buffer._replace(layout=make_layout(dtype, itemsize, shape, None, own.device, own.writable))

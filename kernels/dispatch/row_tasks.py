@@ -1,0 +1,74 @@
+"""Turns a `Rows`, `Masked` or sparse gradient into what its task needs.
+
+On the CPU, each becomes sorted row indices and a compact gradient. A GPU reads the whole gradient and the
+mask, so that the host need not wait to learn how many rows are chosen.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..backends import on_host
+from ..common.records import WORD, address_of
+from ..common.work import GRAD
+from ..formats.layout import Buffer, Layout, extent, make_layout
+from ..native.context import Tensor
+from ..native.keep_alive import KeepAlive
+from . import rows, validate
+from .tables import Tables
+
+
+class RowTasks:
+    def __init__(self, tables: Tables) -> None:
+        self._tables, self._layouts = tables, dict[int, tuple[bytes, Layout]]()
+        self.lists_every_row = False  # whether `summed_rows` must have a GPU's too, at the cost of a wait
+
+    def prepare(self, keep_alive: KeepAlive, index: int, describe_param: Callable[[], Buffer]) -> None:
+        tensor, label = self._tables.tensors[index], self._tables.label(index, GRAD)
+        outline = bytes(tensor.reading)[WORD:]  # all but the address
+        if self._layouts.get(index, (b"",))[0] != outline:
+            self._layouts[index] = outline, describe_param().layout
+        given, table = self._tables.grad(index), self._layouts[index][1]
+        tensor.cleared_high = tensor.mask_key = 0
+        if isinstance(given, rows.Masked):
+            values, mask = rows.describe_masked(given, label, table, keep_alive)
+            if not table.is_on_cpu:
+                return self._mask_on_gpu(keep_alive, index, given, mask)
+            values = values._replace(layout=values.layout.in_reals())
+            if id(mask) not in keep_alive.true_rows:  # One mask often serves for several tensors.
+                keep_alive.true_rows[id(mask)] = mask, np.flatnonzero(on_host(mask))
+            sums = rows.gather(values, indices := keep_alive.true_rows[id(mask)][1])
+        else:
+            given = given if isinstance(given, rows.Rows) else rows.from_sparse(given, label, table)
+            values = rows.describe_values(given, label, table)
+            indices, sums = rows.coalesce(given.indices, values, label, table.in_reals())
+        if self._tables.context.zero_grads:
+            validate.check_writable(values.layout, f"with zero_grads, {label}")
+            keep_alive.cleared[index] = values
+            if values.layout.size:
+                tensor.cleared_low, tensor.cleared_high = (
+                    values.address + end for end in extent(values.layout)
+                )
+        keep_alive += (indices, sums)
+        keep_alive.summed_rows[self._tables.owner_path(index)] = indices, sums
+        _point_to(tensor, address_of(indices), sums)
+
+    def _mask_on_gpu(self, keep_alive: KeepAlive, index: int, given: rows.Masked, mask: Buffer) -> None:
+        tables, device = self._tables, self._layouts[index][1].device
+        if self.lists_every_row:
+            keep_alive.summed_rows[tables.owner_path(index)] = np.flatnonzero(on_host(mask)), None
+        if mask.layout.is_on_cpu:
+            backend = tables.parts[tables.state_owner(index).part].backend_for(device)
+            mask = backend.allocate(
+                make_layout("bool", 1, mask.layout.shape, None, device), on_host(mask), 0
+            ).buffer()
+        else:
+            keep_alive.wait_for(mask)
+        keep_alive += (mask, given.grad)
+        tables.tensors[index].mask_key = 2 * mask.layout.strides[0] + 1
+        _point_to(tables.tensors[index], mask.address, given.grad)
+
+
+def _point_to(tensor: Tensor, chosen_rows: int, grad: object) -> None:
+    # An empty array may have no address, but 0 would mean a dense gradient.
+    tensor.row_indices, tensor.row_sums = chosen_rows or WORD, id(grad)

@@ -1,0 +1,121 @@
+"""State for a parameter whose rows have been pruned, cloned, reordered or added to."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernels.interface import (
+    Algorithm,
+    BlockArray,
+    Layout,
+    StateBuilder,
+    blockwise,
+    describe,
+    on_host,
+    signals_deferred,
+    trees,
+    validate,
+)
+from .accumulation import SUM
+from .stepper import Stepper
+
+
+def reindexed(
+    stepper: Stepper, path: str, new_param: Any, index: Any, old_rows: int | None = None
+) -> dict[str, Any]:
+    """Return new slots for a path, whose row `i` is the old row `index[i]`, or fresh where that is -1.
+
+    Any sum of gradients is reindexed in place, but only once nothing else can fail.
+    """
+    if stepper.averaging:
+        raise ValueError("the parameters cannot change inside `averaged`")
+    param = describe(trees.array_of(new_param, path), "new_param")
+    validate.check_param(param.layout, "new_param")
+    index = _checked_index(index, param.layout, old_rows)
+    stepper.settings.register(path, new_param)
+    part, sums = stepper.settings.part_for(path) or stepper.settings, stepper.sums
+    algorithm, shape = part.algorithm, param.layout.shape
+    builder = StateBuilder(algorithm, allocator=stepper.keeper.allocate if stepper.keeper else None)
+    option_value = partial(part.starting_value, part.for_path(path), stepper.state.counts)
+
+    def moved(number: int, name: str, array: Any) -> Any:
+        label, own_shape = f"the state {name!r} of {path!r}", algorithm.shape_of(name, shape)
+        values, dtype = _values_of(array, label, algorithm, name, shape)
+        if own_shape is None or values.shape[1:] != own_shape[1:] or not values.ndim:
+            raise ValueError(f"{label} has shape {values.shape}, so its rows do not fit new_param's {shape}")
+        if not algorithm.is_shared_by_rows(name, len(shape)):
+            _check_range(index, len(values))
+            is_zero = name in ("residual", SUM) and name not in algorithm.slots
+            start = 0 if is_zero else builder.starting_value(name, param, option_value)
+            values = values[index] if len(values) else np.empty(own_shape, values.dtype)
+            values[index < 0] = start[index < 0] if isinstance(start, np.ndarray) else start
+        return builder.like(param.layout._replace(shape=own_shape), dtype, values, number)
+
+    slots: Mapping[str, Any] = stepper.state.entries.get(path, {})
+    new = {name: moved(number, name, array) for number, (name, array) in enumerate(slots.items())}
+    if sums and path in sums.state.entries:
+        sums.reindex(path, moved(0, SUM, sums.state.entries[path][SUM]), index)
+    return new
+
+
+def reindex(stepper: Stepper, path: str, new_param: Any, index: Any) -> None:
+    with stepper.lock, signals_deferred():
+        entries = stepper.state.entries
+        known = {**entries, **(stepper.sums.state.entries if stepper.sums else {})}
+        if not isinstance(path, str) or (known and path not in known):
+            raise ValueError(
+                f"no state has the path {path!r}; the paths are strings, such as {[*known][:3] or '0'}"
+            )
+        had_fresh_average = stepper.state.has_fresh_average(path)
+        if slots := reindexed(stepper, path, new_param, index):
+            entries[path] = slots
+        if had_fresh_average:
+            stepper.state.note_fresh_average(path)
+
+
+def _checked_index(index: Any, param: Layout, old_rows: int | None) -> NDArray[np.int64]:
+    if not param.shape:
+        raise ValueError("new_param has no axes, and so no rows")
+    found = (
+        np.asarray(index) if isinstance(index, list | tuple | range) else on_host(describe(index, "index"))
+    )
+    if (
+        found.size
+        and found.dtype.kind not in "iu"
+        and not (found.dtype.kind == "f" and not np.any(found % 1))
+    ):
+        cure = "; for a mask, pass the numbers of its true rows" if found.dtype.kind == "b" else ""
+        raise TypeError(f"index must be integers, not {found.dtype}{cure}")
+    if found.shape != param.shape[:1]:
+        raise ValueError(
+            f"index has shape {found.shape}, but needs an entry for each of the {param.shape[0]} new rows"
+        )
+    _check_range(found, 2**63 if old_rows is None else old_rows)
+    return found.astype(np.int64)
+
+
+def _check_range(index: NDArray[Any], rows: int) -> None:
+    if index.size and (index.min() < -1 or int(index.max()) >= rows):
+        wrong, of = index.min() if index.min() < -1 else index.max(), f" for {rows} old rows" * (rows < 2**63)
+        raise ValueError(f"the index {wrong} is out of range{of}; -1 gives a fresh row")
+
+
+def _values_of(
+    array: Any, label: str, algorithm: Algorithm, name: str, shape: tuple[int, ...]
+) -> tuple[NDArray[Any], str]:
+    """Return a slot's values on the host, and the dtype or the format that it is kept in."""
+    if isinstance(array, BlockArray):
+        return array.copy_to_host(), array.kind
+    values = on_host(buffer := describe(array, label))
+    if buffer.layout.dtype != "uint8":
+        return values, buffer.layout.dtype
+    # torch keeps quantized state as plain bytes.
+    codec = blockwise.BY_NAME[
+        blockwise.slot_dtype(blockwise.STATE_DTYPES[0], algorithm.slots[name].is_signed)
+    ]
+    values = codec.decode(values, codec.elements_in(len(values)))
+    width = int(np.prod(shape[1:]))
+    return values.reshape(-1, *shape[1:]) if width and not values.size % width else values, codec.name

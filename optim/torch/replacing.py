@@ -1,0 +1,44 @@
+"""Puts a parameter with other rows in the place of one that a torch class has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..accumulation import SUM
+from ..reindexing import reindexed
+from .dtensors import is_spread
+from .groups import Group
+from .link import Link
+from .progress import SavedProgress
+from .state import TorchState
+
+
+def replace_param(
+    link: Link, groups: Sequence[Group], state: TorchState, old: Any, new: Any, index: Any
+) -> SavedProgress:
+    """Move the reindexed state and the place in the groups over to `new`, and return the run's progress."""
+    paths = {id(param): path for path, param in link.params.items()}
+    if id(old) not in paths:
+        raise ValueError("old_param is not one of this optimizer's parameters")
+    if not isinstance(new, torch.Tensor) or not new.is_leaf:
+        raise TypeError("new_param must be a leaf tensor, such as torch.nn.Parameter(rows)")
+    if new is not old and id(new) in paths:
+        raise ValueError("new_param is already one of this optimizer's parameters")
+    if is_spread(old) or is_spread(new):
+        raise TypeError("reindex cannot be used under FSDP2, where rows would move between ranks")
+    with link.stepper.lock:
+        slots = reindexed(
+            link.stepper, paths[id(old)], new, index, len(old) if new is not old and old.ndim else None
+        )
+        saved = link.progress(state)
+    if entry := state.pop(old, None):
+        entry.pop(SUM, None)  # The new link shows the new sum.
+        state[new] = entry | slots
+    for group in groups:
+        group["params"][:] = [new if param is old else param for param in group["params"]]
+    return saved._replace(
+        sums={new if param is old else param: total for param, total in saved.sums.items()},
+        rows={new if param is old else param: rows for param, rows in saved.rows.items()},
+        unstepped=[new if param is old else param for param in saved.unstepped],
+    )
