@@ -10,7 +10,7 @@ from .backends.cpu.copies import Ranges
 from .codegen import decision as norms
 from .common import checks
 from .common.counts import PathCounts
-from .common.result import StepResult
+from .common.result import NamedResult, StepResult
 from .common.signals import signals_deferred
 from .common.warning import warn_user
 from .definition import Algorithm
@@ -35,6 +35,7 @@ __all__ = [
     "KeepAlive",
     "Layout",
     "Masked",
+    "NamedResult",
     "PathCounts",
     "Ranges",
     "Ranks",

@@ -256,13 +256,8 @@ class Optimizer:
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         options, state_dict, added_by_user = saved
         Optimizer.__init__(self, **options)
-        self._take_over(state_dict)
+        take_over(self, state_dict)
         vars(self).update(added_by_user)
-
-    def _take_over(self, state_dict: Mapping[str, Any]) -> None:
-        # Unpickled arrays may be read-only, or mapped to a file.
-        must_copy = not isinstance(state_dict["state"], _OwnCopy)
-        self._stepper.load_state_dict(state_dict, must_copy, has_the_options=True)
 
     def _is_a_subclasses_own(self, name: str) -> bool:
         """Return whether `name` is a subclass's own attribute, and not our feature of the same name.
@@ -300,6 +295,12 @@ def declaration_of(cls: type[Optimizer]) -> Declaration:
 
 def stepper_of(optimizer: Optimizer) -> Stepper:
     return optimizer._stepper
+
+
+def take_over(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
+    """Load the state of a pickle or a copy. Unpickled arrays may be read-only, or mapped to a file."""
+    must_copy = not isinstance(state_dict["state"], _OwnCopy)
+    stepper_of(optimizer).load_state_dict(state_dict, must_copy, has_the_options=True)
 
 
 def refuse_assigning(cls: type[Optimizer], names: Iterable[str]) -> None:

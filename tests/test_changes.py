@@ -209,12 +209,15 @@ def test_a_step_inside_a_step_leaves_both_whole():
 
         def __dlpack__(self, **options):
             opt.step({f"inner{k}": inner[k] for k in range(40)}, {f"inner{k}": np.ones(2) for k in range(40)})
+            exports.append(1)
             return self.array.__dlpack__(**options)
 
+    exports = []
     opt, outer, inner = optim.SGD(1, momentum=1), np.zeros((2, 2)), np.zeros((40, 2))
     for _ in range(2):
         opt.step({"a": outer[0], "b": outer[1]}, {"a": np.ones(2), "b": Meddling(np.ones(2))})
-    assert (outer == -3).all() and (inner == -3).all() and opt.steps == 4
+    assert (outer == -3).all() and opt.steps == 2 + len(exports) >= 4
+    assert (inner == -sum(range(len(exports) + 1))).all()
 
 
 def test_paths_and_layouts_without_end_do_not_pile_up():

@@ -167,34 +167,10 @@ def test_dlpack_is_preferred_to_an_interface_that_names_no_stream(driver):
 
 
 def test_torch_cuda_tensors_use_their_current_stream(driver, monkeypatch):
-    """With a stand-in for torch, since the CPU build makes no CUDA tensors."""
-
-    class Tensor:
-        is_cpu = is_nested = False
-        is_cuda, layout, dtype, shape = True, "torch.strided", "torch.bfloat16", (4,)
-
-        def __init__(self, value):
-            self.array = gpu.full(4, value, "bfloat16")
-
-    facts = {
-        "is_neg": False,
-        "get_device": 0,
-        "element_size": 2,
-        "stride": (1,),
-        "nbytes": 8,
-    }
-    for name, value in facts.items():
-        setattr(Tensor, name, lambda self, value=value: value)
-    Tensor.data_ptr = lambda self: self.array.start
-    Tensor.untyped_storage = lambda self: self
-    current = types.SimpleNamespace(cuda_stream=0)
-    cuda, version = (
-        types.SimpleNamespace(current_stream=lambda device: current),
-        types.SimpleNamespace(hip=None),
-    )
-    torch = types.SimpleNamespace(Tensor=Tensor, UntypedStorage=Tensor, cuda=cuda, version=version)
-    monkeypatch.setitem(sys.modules, "torch", torch)
-    opt, param, grads = optim.SGD(1, momentum=0.5), Tensor(0), [Tensor(2), Tensor(3), Tensor(6)]
+    convert = devices.torch_on_the_standin(monkeypatch)
+    current = sys.modules["torch"].cuda.current_stream(0)
+    param, *grads = (convert(gpu.full(4, value, "bfloat16")) for value in (0, 2, 3, 6))
+    opt = optim.SGD(1, momentum=0.5)
     for current.cuda_stream, grad in zip((0x60, 0, 0x70), grads, strict=True):
         opt.step(param, grad)
-    assert driver.launch_streams[::2] == [0x60, 1, 0x70] and (gpu.get(param.array) == -14).all()
+    assert driver.launch_streams[::2] == [0x60, 1, 0x70] and (gpu.get(param.memory) == -14).all()

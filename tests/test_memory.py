@@ -141,7 +141,8 @@ def test_10_000_tensors_take_linear_work():
         opt = optim.SGD(1, momentum=1, groups={"*0": {"lr_scale": 1}})
         with cProfile.Profile() as profile:
             opt.step(params, grads)
-            opt.step(params[::-1], grads[::-1])
+            with pytest.warns(UserWarning, match="were under other paths"):
+                opt.step(params[::-1], grads[::-1])
         assert (np.array(params) == -3).all()
         return sum(entry.callcount for entry in profile.getstats())
 

@@ -43,7 +43,10 @@ def test_a_view_is_the_same_memory(source):
 
 def test_weights_and_moments_of_two_dtypes_in_one_arena(rng):
     arena, start = mmap.mmap(-1, 1200), rng.normal(size=100).astype("bfloat16")
-    weights, grad = kernels.view(arena, "bfloat16", 100), kernels.view(memoryview(arena)[200:], "bfloat16", 100)
+    weights, grad = (
+        kernels.view(arena, "bfloat16", 100),
+        kernels.view(memoryview(arena)[200:], "bfloat16", 100),
+    )
     moments = kernels.view(memoryview(arena)[400:], np.float32, (2, 100))
     weights[:], grad[:], expected = start, start[::-1], np.zeros((2, 100), "f4")
     kernels.adam(weights, grad, *moments, step=1, lr=0.1)

@@ -43,9 +43,13 @@ def test_formats_stay(device, dtype, state_dtype):
     assert [*map(type, opt.state["0"].values())] == kinds
     for name, array in (after := opt.state_dict()["state"]["0"]).items():
         assert array.nbytes * 20 == before[name].nbytes * 7 and not np.asarray(array)[INDEX < 0].any()
-        np.testing.assert_array_equal(np.asarray(array)[INDEX >= 0], np.asarray(before[name])[INDEX[INDEX >= 0]])
+        np.testing.assert_array_equal(
+            np.asarray(array)[INDEX >= 0], np.asarray(before[name])[INDEX[INDEX >= 0]]
+        )
     resumed, other = pickle.loads(pickle.dumps(opt)), device.put(device.get(new))
-    found = [runs.take_steps(device, o, [(7, 256)], [5], [p], dtype) for o, p in ((opt, new), (resumed, other))]
+    found = [
+        runs.take_steps(device, o, [(7, 256)], [5], [p], dtype) for o, p in ((opt, new), (resumed, other))
+    ]
     assert runs.bits(device, *found[0]) == runs.bits(device, *found[1])
     assert opt.state["0"]["exp_avg"].nbytes == after["exp_avg"].nbytes
 

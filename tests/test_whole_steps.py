@@ -159,7 +159,9 @@ def test_every_rule_takes_bfloat16_bits(algorithm, options):
     (param, grad, *_), keywords = halves("bfloat16"), algorithm.keywords(options) | {"step": 1}
     state, expected = (kernels.new_state(algorithm.kernel, param, **options) for _ in range(2))
     given = ", ".join([*(f"{name}={name}" for name in state), *(f"{k}={v!r}" for k, v in keywords.items())])
-    step = eval(f"lambda p, g, {', '.join(state)}: f(p, g, {given}, dtype='bfloat16')", {"f": algorithm.kernel})
+    step = eval(
+        f"lambda p, g, {', '.join(state)}: f(p, g, {given}, dtype='bfloat16')", {"f": algorithm.kernel}
+    )
     numba.njit(step)((found := param.copy()).view("u2"), grad.view("u2"), *state.values())
     algorithm.kernel(param, grad, **expected, **keywords)
     np.testing.assert_equal([found.astype("f8"), state], [param.astype("f8"), expected])

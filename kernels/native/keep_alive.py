@@ -75,6 +75,7 @@ class KeepAlive(list[Any]):
     def forget_descriptions(self) -> None:
         """Describe the arrays afresh, since user code may have changed them. Their memory stays alive."""
         self.append(vars(self).pop("described", None))
+        vars(self).pop("torch_written", None)  # The next reading lists them again.
 
     def locate(self, value: Any, place: int, use: int) -> bool:
         """Fill the `Located` at address `place`, or return False if the value is not a usable array.

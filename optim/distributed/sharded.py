@@ -191,7 +191,8 @@ class Sharded:
 
     def reindex(self, *arguments: Any) -> NoReturn:
         raise TypeError(
-            "Sharded cannot reindex, since rows would move between ranks; reindex its state_dict in a plain optimizer"
+            "Sharded cannot reindex, since rows would move between ranks; load its state_dict into a plain "
+            "optimizer, reindex that, and shard it again"
         )
 
     def get_config(self) -> dict[str, Any]:

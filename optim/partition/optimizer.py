@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from ..checkpoint.config import config_of, encoded, register
 from ..groups import keyed_pairs
-from ..optimizer import Optimizer, stepper_of
+from ..optimizer import Optimizer, stepper_of, take_over
 from ..options import OF_THE_WHOLE, GroupKey
 from ..stepper import Stepper
 from .settings import DEFAULTS, PartitionSettings, shared_options
@@ -106,7 +106,7 @@ class Partition(Optimizer):
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         options, state_dict, added_by_user = saved
         Partition.__init__(self, **options)
-        self._take_over(state_dict)
+        take_over(self, state_dict)
         vars(self).update(added_by_user)
 
 

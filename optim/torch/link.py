@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ...kernels.interface import KeepAlive, Masked, Ranks, StepResult, Watch
+from ...kernels.interface import KeepAlive, Masked, NamedResult, Ranks, StepResult, Watch
 from .. import averaging
 from ..accumulation import SUM, GradientSums, SavedSums
 from ..checkpoint.state_dicts import Saved
@@ -16,7 +16,7 @@ from ..stepper import Call
 from . import dtensors, progress, tensors
 from .arguments import shown_in_groups, torchs_class
 from .groups import Group, Groups, by_path
-from .names import NamedResult, names_by_path
+from .names import names_by_path
 from .progress import PROGRESS, SavedProgress
 from .state import StateMirror, TorchState
 
@@ -42,6 +42,7 @@ class Link:
         self.mirror.unstepped = {path for path, param in self.params.items() if param in unstepped}
         stepper.keeper = Keeper(tensors.allocate, self.mirror.publish)
         self.watch: Watch | None = None
+        self.evaluation: averaging.Swap | None = None  # the training weights, after a schedule-free `eval`
         self._names: dict[str, str] = {}
         self._shown_progress: str | None = None  # None unless the options depend on progress
         is_spread = any(map(dtensors.is_spread, self.params.values()))

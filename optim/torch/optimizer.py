@@ -11,7 +11,6 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ...kernels.interface import StepResult, blockwise, check_torch_device, hyperparams, warn_user
-from ..averaging import Swap
 from ..optimizer import Optimizer, declaration_of
 from ..settings import Settings
 from . import callers, names, progress, saving
@@ -38,7 +37,6 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     result: StepResult | None  # the last step's `applied`, `grad_norm` and `grad_norms`
     _unwrapped: "TorchOptimizer"
     _link: Link | None
-    _evaluation: Swap | None  # the training weights, while a schedule-free class is in `eval` mode
     _has_part_of_a_model: bool | None  # as under ZeRO, until that has been warned of
 
     def __init_subclass__(cls, of: type[Optimizer] | None = None, **others: Any) -> None:
@@ -156,7 +154,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
         An index of -1 gives a fresh row, at the slot's starting value. The formats and the count stay.
         """
-        if self._evaluation:
+        if self._link and self._link.evaluation:
             raise ValueError("the parameters cannot change after eval(); call train() first")
         try:
             saved = replace_param(
@@ -174,7 +172,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
         """Return an attribute's default, or a property of the plain class, such as Prodigy's `d`."""
-        if name in ("result", "_link", "_evaluation", "_has_part_of_a_model"):
+        if name in ("result", "_link", "_has_part_of_a_model"):
             return None
         if name == "_unwrapped":
             return self
@@ -281,9 +279,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         link.mirror.show_sums()
         link.note_fresh_averages()
         link.follow(groups)
-        super().__setstate__(
-            given | {"state": state, "param_groups": groups, "_link": link, "_evaluation": None}
-        )
+        super().__setstate__(given | {"state": state, "param_groups": groups, "_link": link})
 
     def _current_link(self) -> Link:
         """Return the link, brought up to date with `param_groups`, or a new one if the parameters changed."""
@@ -303,10 +299,11 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return link
 
     def _relink(self, saved: progress.SavedProgress) -> Link:
-        state = self.state
-        if self._link:
-            self._link.mirror.scalars.hand_over(state)
+        state, former = self.state, self._link
+        if former:
+            former.mirror.scalars.hand_over(state)
         link = self._unwrapped._link = Link(self._original, self.param_groups, state, saved)
+        link.evaluation = former and former.evaluation
         link.mirror.follow(state)
         link.mirror.show_sums()
         return link
@@ -342,6 +339,10 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             return
         self._unwrapped._has_part_of_a_model = False
         warn_user(f"under ZeroRedundancyOptimizer, {cause} will see only each rank's own parameters; {cure}")
+
+
+def link_of(optimizer: TorchOptimizer, follows_state: bool = True) -> Link:
+    return optimizer._followed_link() if follows_state else optimizer._current_link()
 
 
 _eager_step = torch.compiler.disable(TorchOptimizer._hooked_step)

@@ -6,7 +6,7 @@ from typing import Any
 from ...kernels.interface import signals_deferred, trees
 from ..averaging import Source, Swap
 from .link import Link
-from .optimizer import TorchOptimizer
+from .optimizer import TorchOptimizer, link_of
 
 
 class ScheduleFree(TorchOptimizer):
@@ -18,20 +18,20 @@ class ScheduleFree(TorchOptimizer):
 
     def eval(self) -> None:
         """Put the averaged weights in the model, until `train`. A checkpoint from either mode resumes."""
-        own, link = self._unwrapped, self._followed_link()
-        if swap := _turn(link, own.state, is_evaluating=False):
-            own._evaluation = swap
+        link = link_of(self)
+        if swap := _turn(link, self.state, is_evaluating=False):
+            link.evaluation = swap
 
     def train(self) -> None:
         """Put the training weights back. They have their exact bits, unless state was loaded since `eval`."""
-        own, link = self._unwrapped, self._followed_link()
-        if own._evaluation or link.mirror.scalars.has_any_positive("pull"):
-            _turn(link, own.state, is_evaluating=True, undo=own._evaluation)
-            own._evaluation = None
+        link = link_of(self)
+        if link.evaluation or link.mirror.scalars.has_any_positive("pull"):
+            _turn(link, self.state, is_evaluating=True, undo=link.evaluation)
+            link.evaluation = None
 
     def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
-        if self._evaluation:
-            self._current_link().stepper.warn_once(
+        if (link := link_of(self, follows_state=False)).evaluation:
+            link.stepper.warn_once(
                 "step in eval",
                 "this schedule-free optimizer is stepped after eval(), so its gradient is that of the "
                 "averaged weights; call train() on it before the forward pass",
