@@ -37,6 +37,8 @@ class Case(NamedTuple):
     vary: Callable[[int, dict[str, Any]], Mapping[str, Any]] = lambda step, grads: {}
     zero_grads: bool = False
     resumes: bool = False
+    is_masked: bool = False
+    reindexes: bool = False
 
 
 def _spike(step: int, grads: dict[str, Any]) -> Mapping[str, Any]:
@@ -69,6 +71,9 @@ _FEATURES = {
     "complex": Case({"clip_norm": 1}, dtype="complex64"),
     "sums, with a skip": Case({"clip_norm": 1}, "adafactor", vary=_spike),
     "Partition": Case({"clip_norm": 1}, "partition", resumes=True),
+    "Masked": Case({"clip_norm": 1}, is_masked=True, zero_grads=True),
+    "Masked, with accumulation": Case({"accumulate": 2}, is_masked=True, resumes=True),
+    "reindex": Case({"ema": 0.5}, dtype="bfloat16", reindexes=True),
     "save and load": Case({"clip_norm": 1}, resumes=True),
 }
 
@@ -98,7 +103,11 @@ def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
             grads = {
                 path: None if grad is None else library.put(np.asarray(grad)) for path, grad in given.items()
             }
-            results.append(opt.step(params, grads, case.zero_grads, stream=stream))
+            mask = library.put(np.arange(len(given["matrix"])) % 3 != step % 3) if case.is_masked else None
+            masked = {"matrix": optim.Masked(grads["matrix"], mask)} if case.is_masked else {}
+            results.append(opt.step(params, grads | masked, case.zero_grads, stream=stream))
+            if case.reindexes and step == 3:
+                opt.reindex("matrix", params["matrix"], np.arange(len(given["matrix"])) // 2 - 1)
             opt = _reloaded(opt) if case.resumes and step == 3 else opt
         arrays = params | {f"gradient {path}": grad for path, grad in grads.items() if grad is not None}
         for path, slots in opt.state.items():  # A residual jumps whenever its weight rounds the other way.
@@ -130,8 +139,11 @@ def _train_in_eight_bits(library: Library) -> Results:
 def _call_kernel(library: Library) -> Results:
     buffers = [[*map(library.put, _arrays("float32", seed, 1).values())] for seed in range(3)]
     kernels.sgd(*buffers, lr=0.1, momentum=0.5, grad_scale=2)
-    found = {f"buffer {k}": read(array) for k, array in enumerate(buffers[0] + buffers[2])}
-    return found | {"grad_norm": np.array(kernels.grad_norm(buffers[1]), "f4")}
+    words = [library.put(array.view("u2")) for array in _arrays("bfloat16", 0, 1).values()]
+    weights, rates = [kernels.view(own, "bfloat16") for own in words], [0.1, 0.2, 0.3, 0.1]
+    result = kernels.sgd(weights, buffers[1], lr=rates, weight_decay=rates[::-1], clip_norm=50)
+    found = {f"buffer {k}": read(array) for k, array in enumerate(buffers[0] + buffers[2] + weights)}
+    return found | {"grad_norm": np.array([kernels.grad_norm(buffers[1]), result.grad_norm], "f4")}
 
 
 def _verdict(run: Callable[[Library], Results], library: Library) -> str:
@@ -156,7 +168,7 @@ def _checks(arguments: argparse.Namespace) -> Iterator[tuple[str, Callable[[Libr
     for name, case in _FEATURES.items():
         yield name, partial(_train, case), plain
     yield "8-bit state", _train_in_eight_bits, plain
-    yield "a kernel function and grad_norm", _call_kernel, plain
+    yield "kernel functions, view and grad_norm", _call_kernel, plain
     for name, library in libraries.items():
         for dtype in (dtype for dtype in arguments.dtype if dtype in library.dtypes):
             case = Case({"clip_norm": 1}, dtype=dtype)

@@ -20,7 +20,7 @@ from .. import kernels, optim
 from ..kernels.backends.cpu.pool import usable_cores
 from ..kernels.formats.dtypes import numpy_dtype
 from ..optim.optimizer import stepper_of
-from . import cpu_report, features, footprint, loops, peers, report, shapes, sharded
+from . import cpu_report, features, footprint, loops, peers, raw, report, shapes, sharded
 from .peers import Contender, random_arrays
 from .roofline import in_turn, roofline
 from .shapes import Shapes
@@ -212,6 +212,8 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
         )
     if sharded.launcher():
         yield "loops", "Sharded on 2 ranks, 1,000 tensors", partial(sharded.measure, rounds)
+    for name, measure in raw.rows(rounds, quick):
+        yield "raw", name, measure
     yield "first step", "a group for each tensor", partial(loops.first_steps, min(rounds, 5))
     for name, measure in features.rows(rounds, large):
         yield "features", name, measure

@@ -20,6 +20,10 @@ def gpt2() -> Shapes:
     return [(50257, 768), (1024, 768), *gpt2_blocks(12), (768,), (768,)]
 
 
+def narrowed(shapes: Shapes, factor: int) -> Shapes:
+    return [tuple(size // factor for size in shape) for shape in shapes]
+
+
 def resnet50() -> Shapes:
     convolutions, channels = [(64, 3, 7, 7)], 64
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):

@@ -29,6 +29,14 @@ def test_the_quick_cpu_run(tmp_path):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.integration
+def test_the_cpu_benchmark_takes_a_users_own_shapes():
+    chosen = ("--shapes", "9x33,2*5", "--algorithm", "Lion", "adamw", "--dtype", "float32", "bfloat16")
+    rows = json.loads(bench("cpu", "--quick", *chosen, "--json"))["rows"]
+    names = [f"{name}, 9x33,2*5, {dtype}" for name in ("lion", "adamw") for dtype in ("float32", "bfloat16")]
+    assert [row["name"] for row in rows] == names and "numpy" in rows[2]["times"]
+
+
 def test_a_peer_with_other_results_is_left_out():
     start = [np.ones(4)]
     ours, right, wrong = (

@@ -167,7 +167,7 @@ def test_dlpack_is_preferred_to_an_interface_that_names_no_stream(driver):
 
 
 def test_torch_cuda_tensors_use_their_current_stream(driver, monkeypatch):
-    convert = devices.torch_on_the_standin(monkeypatch)
+    convert = torch_on_the_standin(monkeypatch)
     current = sys.modules["torch"].cuda.current_stream(0)
     param, *grads = (convert(gpu.full(4, value, "bfloat16")) for value in (0, 2, 3, 6))
     opt = optim.SGD(1, momentum=0.5)

@@ -38,6 +38,21 @@ def test_embeddings():
     assert last < first / 10
 
 
+@pytest.mark.parametrize("name", [pytest.param("c_trainer", marks=pytest.mark.posix("cc")), "with_jax"])
+def test_steps_from_compiled_code(name):
+    if name == "with_jax":
+        pytest.importorskip("jax")
+    first, last = map(float, re.findall(r"\d+\.\d+", run(sys.executable, EXAMPLES / f"{name}.py")))
+    assert last < first / 100
+
+
+def test_gaussians(tmp_path):
+    output = run(sys.executable, EXAMPLES / "gaussians.py", tmp_path / "fit.png")
+    count, pruned, cloned, psnr = map(float, re.findall(r"[\d.]+", output))
+    assert count == 80 - pruned + cloned and min(pruned, cloned) > 0 and psnr > 28
+    assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_experts():
     output = run(sys.executable, EXAMPLES / "train_experts.py")
     untrained, ours, by_hand = map(float, re.findall(r"loss ([\d.]+)", output))

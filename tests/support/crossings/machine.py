@@ -69,21 +69,28 @@ class Run:
         )
         self.model, self.has_average = Model(row.name, own, features, self.start), row.averages
         self.distance = dict.fromkeys(SHAPES, 0.0)
+        self.takes_masks = not row.takes_sums and formats.get("state_dtype") != "8bit"
 
     def _values(self, shape, spread):
         return self.rng.normal(0, spread, shape).astype(self.dtype)
 
     def step(self):
         keys = [key for key in SHAPES if self.random.random() < 0.8]
+        mask = None
+        if keys and self.takes_masks and self.random.random() < 0.3:  # A torch class takes one for all.
+            keys = [self.random.choice(keys)]
+            mask = np.append(True, self.rng.random(len(self.model.params[keys[0]]) - 1) < 0.5)
         scale, before = self.model.loss_scale, dict(self.model.params)
         assert self.subject.opt.loss_scale == scale
-        grads = {key: (self._values(SHAPES[key], 1).astype("f8") * scale).astype(self.dtype) for key in keys}
+        grads = {
+            key: (self._values(before[key].shape, 1).astype("f8") * scale).astype(self.dtype) for key in keys
+        }
         is_guarded = self.features.get("skip_nonfinite")  # The other guards may be turned off meanwhile.
         if is_spoilt := bool(keys and is_guarded and self.random.random() < 0.15):
             grads[keys[-1]][0, 0] = np.inf
-        self.log.append(("step", keys, is_spoilt))
-        applied = self.model.step({key: grad.astype(np.float64) for key, grad in grads.items()})
-        assert self.subject.step(grads) == self.undisturbed.step(grads) == applied
+        self.log.append(("step", keys, is_spoilt, mask is not None))
+        applied = self.model.step({key: grad.astype(np.float64) for key, grad in grads.items()}, mask)
+        assert self.subject.step(grads, mask) == self.undisturbed.step(grads, mask) == applied
         for key, param in self.model.params.items():
             self.distance[key] += np.linalg.norm(param - before[key])
 
@@ -109,6 +116,20 @@ class Run:
         for own in (self.subject, self.undisturbed):
             own.delete_state(key)
 
+    def reindex(self):
+        if not self.model.state:
+            return
+        key = self.random.choice([*self.model.state])
+        rows = index = self.rng.permutation(len(self.model.params[key]))
+        if self.model.name != "Prodigy":  # Its sums remember pruned rows, which the model's do not.
+            rows = np.append(rows[1:], rows[-2:])
+            index = np.append(rows[:-1], -1)
+        self.log.append(("reindex", key))
+        self.model.reindex(key, self.model.params[key][rows], index)
+        self.distance[key] *= 2  # Cloning a row repeats its error.
+        for own in (self.subject, self.undisturbed):
+            own.reindex(key, rows, index)
+
     def reload(self):
         self.log.append(("reload", route := self.random.choice(self.subject.ROUTES)))
         self.subject.reload(route)
@@ -129,6 +150,8 @@ class Run:
     def check(self):
         np.testing.assert_equal(weights := self.subject.weights(), self.undisturbed.weights())
         self._compare(weights, self.model.params)
+        for key, state in self.model.state.items():
+            assert self.subject.count(key) in (state["n"], None)
 
     def _compare(self, weights, expected):
         rounding = 2.0**-7 if np.dtype(self.dtype).itemsize == 2 else 4 * np.finfo(self.dtype).eps
@@ -160,9 +183,9 @@ def run(seed, kind, device, moves=30):
         except ValueError as error:
             assert "cannot learn with 8-bit state and centered" in str(error)
             return False
-        choices = [own.step, own.change_option, own.delete_state, own.reload, own.average]
+        choices = [own.step, own.change_option, own.delete_state, own.reload, own.average, own.reindex]
         try:
-            for move in own.random.choices(choices, [10, 3, 1, 5, 2], k=moves):
+            for move in own.random.choices(choices, [10, 3, 1, 5, 2, 1], k=moves):
                 move()
                 own.check()
         except Exception as error:

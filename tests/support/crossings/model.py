@@ -42,7 +42,8 @@ def prodigy(
 class Model:
     def __init__(self, name, own_options, features, params):
         self.name, self.own, self.options = name, set(own_options), own_options | features
-        self.params, self.state, self.sums = dict(params), {}, {}
+        self.params, self.state, self.sums, self.masks = dict(params), {}, {}, {}
+        self.is_dense = {}  # whether any gradient in a sum has had no mask
         self.steps = self.calls = self.good_steps = 0
         self.dynamic_scale = getattr(features.get("loss_scale"), "initial", None)
 
@@ -50,20 +51,51 @@ class Model:
     def loss_scale(self):
         return self.dynamic_scale or self.options.get("loss_scale") or 1
 
-    def step(self, grads):
+    def step(self, grads, mask=None):
         """Return whether the step was applied."""
         for key, grad in grads.items():
+            rows = np.ones(len(grad), bool) if mask is None else mask
+            grad, self.masks[key] = np.where(rows[:, None], grad, 0), self.masks.get(key, False) | rows
+            self.is_dense[key] = mask is None or (key in self.sums and self.is_dense[key])
             self.sums[key] = self.sums.get(key, 0) + grad / self.loss_scale
         self.calls += 1
         if self.calls < self.options.get("accumulate", 1):
             return False
         means = {key: total / self.calls for key, total in self.sums.items()}
-        self.sums, self.calls = {}, 0
+        masks, self.sums, self.masks, self.calls = self.masks, {}, {}, 0
         norm = np.sqrt(sum(np.sum(grad**2) for grad in means.values()))
         self._rescale(is_good := bool(np.isfinite(norm)))
         if is_good:
+            before = {key: (self.params[key], dict(self.state.get(key, {}))) for key in means}
             self._update({key: self._prepared(grad, norm) for key, grad in means.items()})
+            for key, (param, state) in before.items():
+                self._put_back(key, ~masks[key][:, None], param, state)
         return is_good
+
+    def reindex(self, key, param, index):
+        self.params[key], is_fresh, state = param, index[:, None] < 0, self.state.get(key, {})
+        for name in self._slots_by_row(key):
+            state[name] = np.where(is_fresh, self._start(name, param), state[name][index])
+        if key in self.sums:
+            self.sums[key] = np.where(is_fresh, 0, self.sums[key][index])
+            self.masks[key] = self.masks[key][index] & (~is_fresh[:, 0] | self.is_dense[key])
+
+    def _slots_by_row(self, key):
+        return [name for name, own in self.state.get(key, {}).items() if np.ndim(own) and name != "col_var"]
+
+    def _start(self, slot, param):
+        if slot in ("ema", "z", "ax", "p0"):
+            return param
+        option = {"sum": "initial_accumulator_value", "square_avg": "initial_square_avg", "step_size": "lr"}
+        return self.options.get(option.get(slot), 0)
+
+    def _put_back(self, key, rows, param, state):
+        """Undo the update of the rows that no mask chose."""
+        self.params[key] = np.where(rows, param, self.params[key])
+        for name in self._slots_by_row(key) if rows.any() else ():
+            self.state[key][name] = np.where(
+                rows, state.get(name, self._start(name, param)), self.state[key][name]
+            )
 
     def averages(self):
         return {key: self._average(param, self.state.get(key, {})) for key, param in self.params.items()}

@@ -17,9 +17,18 @@ class Plain:
         self.device, self.opt = device, getattr(optim, name)(**options)
         self.params = {key: device.put(values) for key, values in params.items()}
 
-    def step(self, grads):
-        given = {key: self.device.put(grads[key]) if key in grads else None for key in self.params}
-        return self.opt.step(self.params, given).applied
+    def step(self, grads, mask=None):
+        given = {key: self.device.put(grad) for key, grad in grads.items()}
+        if mask is not None:
+            given = {key: optim.Masked(grad, self.device.put(mask)) for key, grad in given.items()}
+        return self.opt.step(self.params, dict.fromkeys(self.params) | given).applied
+
+    def reindex(self, key, rows, index):
+        self.params[key] = self.device.put(self.device.get(self.params[key])[rows])
+        self.opt.reindex(key, self.params[key], index)
+
+    def count(self, key):
+        return self.opt.counts.get(key, 0)
 
     def set(self, name, value):
         setattr(self.opt, name, value)
@@ -69,10 +78,18 @@ class Torch:
 
         return torch.from_numpy(values.astype(np.float64)).to(self.dtype)
 
-    def step(self, grads):
+    def reindex(self, key, rows, index):
+        old, self.model[key] = self.model[key], self.model[key].detach()[rows]
+        self.opt.reindex(old, self.model[key], index)
+
+    def count(self, key):
+        """Return None where torch's class would keep no count."""
+        return self.opt.state.get(self.model[key], {}).get("step")
+
+    def step(self, grads, mask=None):
         for key, grad in grads.items():
             self.model[key].grad = self._tensor(grad)
-        self.opt.step()
+        self.opt.step(mask=mask)
         self.opt.zero_grad()
         return self.opt.result.applied
 
