@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     for command, file in ((cpu, "fusestep-cpu.png"), (cuda, "fusestep-cuda.png")):
         command.add_argument("--plot", metavar="FILE", nargs="?", const=file, help="also draw the results")
-    names = algorithms.ON_CUDA
+    names = list(algorithms.KERNELS)
     for command, default in ((cuda, ["adamw"]), (check, names), (inspect, names)):
         command.add_argument(
             "--algorithm", nargs="+", type=str.lower, choices=names, default=default, metavar="NAME"

@@ -2,8 +2,6 @@
 
 from ..kernels import functions
 from ..kernels.api.declare import algorithm_of, kernels_in
-from ..kernels.sums import Transformed
 
 KERNELS = kernels_in(functions)
 IN_SCALAR_PEER = [name for name, kernel in KERNELS.items() if not algorithm_of(kernel).sums]
-ON_CUDA = [name for name, kernel in KERNELS.items() if not isinstance(algorithm_of(kernel).sums, Transformed)]

@@ -39,6 +39,7 @@ class Case(NamedTuple):
     resumes: bool = False
     is_masked: bool = False
     reindexes: bool = False
+    in_parts: bool = False
 
 
 def _spike(step: int, grads: dict[str, Any]) -> Mapping[str, Any]:
@@ -49,7 +50,15 @@ def _partition(lr: float, **options: Any) -> optim.Optimizer:
     return optim.Partition({"*": optim.AdamW(lr), "matrix": optim.LAMB(lr)}, **options)
 
 
-_MAKERS: dict[str, Any] = peers.CLASSES | {"partition": _partition, "prodigy": partial(optim.Prodigy, d0=0.1)}
+def _muon(lr: float, **options: Any) -> optim.Optimizer:
+    return optim.Partition({"*": optim.AdamW(lr), "matrix": optim.Muon(lr)}, **options)
+
+
+_MAKERS: dict[str, Any] = peers.CLASSES | {
+    "partition": _partition,
+    "muon": _muon,
+    "prodigy": partial(optim.Prodigy, d0=0.1),
+}
 _FALLING = optim.schedules.linear(0.9, _STEPS, end=0.5)
 _FEATURES = {
     "AMSGrad": Case({"amsgrad": True}),
@@ -71,6 +80,9 @@ _FEATURES = {
     "complex": Case({"clip_norm": 1}, dtype="complex64"),
     "sums, with a skip": Case({"clip_norm": 1}, "adafactor", vary=_spike),
     "Partition": Case({"clip_norm": 1}, "partition", resumes=True),
+    "cautious decay": Case({"cautious_decay": True, "weight_decay": 1}),
+    "clip_tensor_norm": Case({"clip_tensor_norm": 2}, "sgd"),
+    "a step in parts": Case({"clip_tensor_norm": 2}, in_parts=True),
     "Masked": Case({"clip_norm": 1}, is_masked=True, zero_grads=True),
     "Masked, with accumulation": Case({"accumulate": 2}, is_masked=True, resumes=True),
     "reindex": Case({"ema": 0.5}, dtype="bfloat16", reindexes=True),
@@ -105,7 +117,10 @@ def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
             }
             mask = library.put(np.arange(len(given["matrix"])) % 3 != step % 3) if case.is_masked else None
             masked = {"matrix": optim.Masked(grads["matrix"], mask)} if case.is_masked else {}
-            results.append(opt.step(params, grads | masked, case.zero_grads, stream=stream))
+            with opt.in_parts() if case.in_parts else contextlib.nullcontext():
+                for paths in [[path] for path in params] if case.in_parts else [params]:
+                    own = ({path: tree[path] for path in paths} for tree in (params, grads | masked))
+                    results.append(opt.step(*own, case.zero_grads, stream=stream))
             if case.reindexes and step == 3:
                 opt.reindex("matrix", params["matrix"], np.arange(len(given["matrix"])) // 2 - 1)
             opt = _reloaded(opt) if case.resumes and step == 3 else opt
@@ -173,6 +188,9 @@ def _checks(arguments: argparse.Namespace) -> Iterator[tuple[str, Callable[[Libr
         for dtype in (dtype for dtype in arguments.dtype if dtype in library.dtypes):
             case = Case({"clip_norm": 1}, dtype=dtype)
             yield f"{name} arrays, {dtype}", partial(_train, case), library
+            if "muon" in arguments.algorithm:  # Each library multiplies its own matrices.
+                muon = partial(_train, Case({}, "muon", dtype), on_the_side=True)
+                yield f"{name} arrays, {dtype}, Muon on a side stream", muon, library
             yield (
                 f"{name} arrays, {dtype}, on a side stream",
                 partial(_train, case, on_the_side=True),

@@ -20,7 +20,7 @@ from .. import kernels, optim
 from ..kernels.backends.cpu.pool import usable_cores
 from ..kernels.formats.dtypes import numpy_dtype
 from ..optim.optimizer import stepper_of
-from . import cpu_report, features, footprint, loops, peers, raw, report, shapes, sharded
+from . import cpu_report, features, footprint, loops, peers, raw, report, shapes, sharded, torch_rows
 from .peers import Contender, random_arrays
 from .roofline import in_turn, roofline
 from .shapes import Shapes
@@ -33,8 +33,25 @@ _REDUCING = {
     "lamb": ("exp_avg", "exp_avg_sq"),
     "lars": (),
     "prodigy": ("s", "p0"),
+    "cautiousadamw": ("exp_avg",),
+    "stableadamw": ("exp_avg_sq",),
 }
-_WITH_PEERS = ("LAMB", "LARS", "Prodigy", "Adafactor", "AdEMAMix", "ASGD", "Rprop", "ScheduleFreeAdamW")
+_IGNORE_WEIGHTS = ("cautiousadamw", "stableadamw")  # in that pass
+_WITH_PEERS = (
+    "ADOPT",
+    "Adan",
+    "AdaBelief",
+    "CautiousAdamW",
+    "StableAdamW",
+    "LAMB",
+    "LARS",
+    "Prodigy",
+    "Adafactor",
+    "AdEMAMix",
+    "ASGD",
+    "Rprop",
+    "ScheduleFreeAdamW",
+)
 _OTHERS: dict[str, Callable[[], optim.Optimizer]] = {
     "SGD": optim.SGD,
     "SGD, Nesterov": partial(optim.SGD, momentum=0.9, nesterov=True),
@@ -76,7 +93,7 @@ def _against_peers(
     params, opt = [array.copy() for array in start], make()
     ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
     others = list(peers.on_cpu(name, start, grads, clip_norm, may_compile))
-    right, wrong = peers.agreeing(ours, others, start)
+    right, wrong = peers.agreeing(ours, others, start, is_coarse=name == "Muon")  # torch's uses bfloat16.
     steps = {"fusestep": ours.step}
     if not stepper_of(opt).algorithm.derives:
         steps["roofline"] = _roofline_of_passes(opt, params, grads)
@@ -136,8 +153,7 @@ def _beside_others(rounds: int, own: Shapes, name: str, may_compile: bool) -> Ro
     steps, algorithm = {"fusestep": ours.step}, stepper_of(opt).algorithm
     if not algorithm.derives:
         steps["roofline"] = _roofline_of_passes(opt, params, grads)
-    if name != "Muon":
-        steps["AdamW"] = partial(optim.AdamW().step, start, grads)
+    steps["AdamW"] = partial(optim.AdamW().step, start, grads)
     return {"times": race(steps | {peer.name: peer.step for peer in right}, rounds), "left_out": wrong}
 
 
@@ -152,7 +168,7 @@ def _roofline_of_passes(opt: optim.Optimizer, params: list[Any], grads: list[Any
     if not algorithm.sums:
         return roofline(tensors)
     reducing = [
-        (*own[:2], *(slots[name] for name in _REDUCING[algorithm.name]))
+        (*own[algorithm.name in _IGNORE_WEIGHTS : 2], *(slots[name] for name in _REDUCING[algorithm.name]))
         for own, slots in zip(tensors, state, strict=True)
     ]
     parts = [slice(None)] if algorithm.sums.over_all else [slice(k, k + 2) for k in range(0, len(tensors), 2)]
@@ -210,12 +226,13 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
             "MLP, OneCycleLR",
             partial(loops.measure, partial(loops.drop_in, shapes.MLP, True), rounds),
         )
+        yield from torch_rows.rows(rounds, large, quick)
     if sharded.launcher():
         yield "loops", "Sharded on 2 ranks, 1,000 tensors", partial(sharded.measure, rounds)
     for name, measure in raw.rows(rounds, quick):
         yield "raw", name, measure
     yield "first step", "a group for each tensor", partial(loops.first_steps, min(rounds, 5))
-    for name, measure in features.rows(rounds, large):
+    for name, measure in features.rows(rounds, large, quick):
         yield "features", name, measure
     variant = partial(_against_float32, rounds, large)
     yield "formats", "8-bit state", partial(variant, state_dtype="8bit")
@@ -238,12 +255,6 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
         yield "algorithms", name, partial(_against_roofline, rounds, large, make)
     for name in _WITH_PEERS[:1] if quick else _WITH_PEERS:
         yield "algorithms", name, partial(_beside_others, min(rounds, 9), large, name, not quick)
-    matrices: Shapes = [shape for shape in shapes.gpt2_blocks(1) if len(shape) == 2]
-    yield (
-        "algorithms",
-        "Muon, one block's matrices",
-        partial(_beside_others, min(rounds, 7), matrices[1:2] if quick else matrices, "Muon", False),
-    )
     for millions in (1, 4) if quick else (1, 4, 16, 40, 100, 400):
         yield (
             "scaling",

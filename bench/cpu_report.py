@@ -96,7 +96,10 @@ _SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
     "chosen": ("Beside the fastest peer", _peers),
     "loops": ("Loops in which things change (float32 Adam unless stated)", _beside_one),
     "raw": ("A new 30% of 200,000 rows in each step, and whole steps by a kernel function", _beside_one),
-    "drop-in": ("As a torch optimizer (float32 AdamW, new gradients in every step)", _beside_one),
+    "drop-in": (
+        "As a torch optimizer (float32; AdamW with new gradients in every step, unless stated)",
+        _beside_one,
+    ),
     "features": ("What a feature costs (float32 AdamW)", partial(_beside_one, as_cost=True)),
     "first step": ("A first step, for each tensor, by their number", _times),
     "formats": ("Beside our float32 step (large, AdamW)", _format),

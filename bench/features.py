@@ -88,7 +88,20 @@ def _norms(rounds: int, own: Shapes) -> Row:
     }
 
 
-def rows(rounds: int, large: Shapes) -> Iterator[tuple[str, Callable[[], Row]]]:
+def _in_parts(rounds: int, own: Shapes) -> Row:
+    (params, grads), opt = _data(own), optim.AdamW()
+
+    def step() -> None:
+        with opt.in_parts():
+            for path in reversed(range(len(params))):
+                opt.step({path: params[path]}, {path: grads[path]})
+
+    return {
+        "times": race({"fusestep": step, "a whole step": partial(optim.AdamW().step, params, grads)}, rounds)
+    }
+
+
+def rows(rounds: int, large: Shapes, quick: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
     for name, make in (
         ("1,000 objects with .data and .grad", _own_gradients),
         ("three options on schedules, 200 tensors", _schedules),
@@ -96,6 +109,10 @@ def rows(rounds: int, large: Shapes) -> Iterator[tuple[str, Callable[[], Row]]]:
         yield name, partial(lambda make: {"times": race(make(), rounds, clock)}, make)
     yield "ema, large", partial(_option, rounds, large, ema=0.999)
     yield "bounds, large", partial(_option, rounds, large, bounds=(-1, 1))
+    yield "cautious_decay, large", partial(_option, rounds, large, cautious_decay=True)
+    yield "clip_tensor_norm, large", partial(_option, rounds, large, clip_tensor_norm=1.0)
+    gpt2 = shapes.narrowed(shapes.gpt2(), 8 if quick else 1)
+    yield "GPT-2's 148 tensors in 148 parts", partial(_in_parts, rounds, gpt2)
     yield "unread grad_norms, large", partial(_norms, rounds, large)
     yield "unread grad_norms, 1,000 tensors", partial(_norms, rounds, shapes.MANY_SMALL)
     yield "a call that only accumulates, large", partial(_accumulation, rounds, large)

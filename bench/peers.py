@@ -5,8 +5,8 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 BY_HAND = ("AdamW", "RMSprop", "Adadelta")
 _IN_OPTAX = (*BY_HAND, "LAMB", "LARS", "AdEMAMix", "ScheduleFreeAdamW")
+_IN_TIMM: dict[str, tuple[str, str, dict[str, bool]]] = {
+    "ADOPT": ("adopt", "Adopt", {}),
+    "Adan": ("adan", "Adan", {}),
+    "AdaBelief": ("adabelief", "AdaBelief", {"rectify": False}),
+    "CautiousAdamW": ("adamw", "AdamWLegacy", {"caution": True}),
+}
 CLASSES: dict[str, Any] = {name.lower(): cls for name, cls in vars(optim).items() if name.lower() in KERNELS}
 
 
@@ -37,6 +43,24 @@ class Contender(NamedTuple):
     name: str
     step: Step
     param: Callable[[int], NDArray[Any]]  # a function that reads one parameter back
+
+
+def from_timm(module: str, name: str) -> Any:
+    """Import one of timm's optimizers without timm's `__init__` files, which need torchvision."""
+    for package in ("timm", "timm.optim"):
+        if package not in sys.modules and (spec := importlib.util.find_spec(package)):
+            sys.modules[package] = importlib.util.module_from_spec(spec)
+    return getattr(importlib.import_module(f"timm.optim.{module}"), name)
+
+
+def from_its_package(name: str) -> tuple[str, Callable[..., Any]] | None:
+    """Return the package that defines an algorithm that torch lacks, and its class, if that is installed."""
+    if name in _IN_TIMM and installed("timm"):
+        module, cls, options = _IN_TIMM[name]
+        return "timm", partial(from_timm(module, cls), **options)
+    if name == "StableAdamW" and installed("optimi"):
+        return "optimi", importlib.import_module("optimi").StableAdamW
+    return None
 
 
 def installed(module: str) -> bool:
@@ -145,16 +169,19 @@ def _torch_style(cls: Any, name: str, **switch: bool) -> Callable[[list[Any]], S
     return lambda params: cls(params, **options_of(name), **switch).step
 
 
-def deepspeed(start: Arrays, given: Arrays, clip_norm: float | None) -> Iterator[Contender]:
-    """Yield DeepSpeed's CPU AdamW, or nothing if its C++ cannot be built here."""
+@cache
+def deepspeeds_adam() -> Any:
+    """Return DeepSpeed's CPU AdamW, or None if it is missing or its C++ cannot be built here."""
+    if not installed("deepspeed"):
+        return None
     with contextlib.redirect_stdout(sys.stderr):  # Its build log would corrupt our JSON on stdout.
         try:
             cls = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
-            built = on_tensors("DeepSpeed", _torch_style(cls, "AdamW"), start, given, clip_norm)
+            cls([torch_tensor(np.ones(1, np.float32), "cpu")])
         except (ImportError, RuntimeError) as error:
             print(f"DeepSpeed is left out: {error}")
-            return
-    yield built
+            return None
+    return cls
 
 
 def bitsandbytes(start: Arrays, given: Arrays) -> Contender:
@@ -171,10 +198,12 @@ def torch_optimizers(
         make_step = _torch_style(getattr(torch.optim, name), name, **switch)
         return on_tensors(f"torch {kind}", make_step, start, given, clip_norm, device)
 
-    if name == "Muon":  # It iterates in bfloat16, which most CPUs emulate, unless that cast is undone.
-        muon = contender("in float32")
-        yield muon._replace(step=mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)(muon.step))
-    if name == "Muon" or not hasattr(torch.optim, name):
+    if package := from_its_package(name):
+        yield on_tensors(package[0], _torch_style(package[1], name), start, given, clip_norm, device)
+    if not hasattr(torch.optim, name):
+        return
+    if name == "Muon":
+        yield contender("default")
         return
     if name in ("Adam", "AdamW", "SGD"):
         yield contender("fused", fused=True)
@@ -228,14 +257,18 @@ def on_cpu(
         yield from torch_optimizers(name, start, given, clip_norm)
     if may_compile and name in _IN_OPTAX and installed("optax"):
         yield optax_optimizer(name, start, given, clip_norm)
-    if may_compile and name == "AdamW" and start[0].itemsize > 2 and installed("deepspeed"):
-        yield from deepspeed(start, given, clip_norm)
+    if may_compile and name == "AdamW" and start[0].itemsize > 2 and (cls := deepspeeds_adam()):
+        yield on_tensors("DeepSpeed", _torch_style(cls, name), start, given, clip_norm)
 
 
 def agrees(ours: Contender, peer: Contender, start: Arrays, is_coarse: bool = False) -> bool:
     """Step a peer twice, and return whether its result matches that of our two steps."""
     for _ in range(2):
         peer.step()
+    return are_close(ours, peer, start, is_coarse)
+
+
+def are_close(ours: Contender, peer: Contender, start: Arrays, is_coarse: bool) -> bool:
     # Some peers round after every operation.
     tolerance = 0.1 if is_coarse or start[0].itemsize == 2 else 1e-3
     for index in {0, len(start) // 2, len(start) - 1}:

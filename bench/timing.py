@@ -31,11 +31,17 @@ def ratio(one: Timing, other: Timing) -> float:
 
 
 def race(
-    contenders: Mapping[str, Any], rounds: int, clock: Callable[[Any, int], float] = wall_clock
+    contenders: Mapping[str, Any],
+    rounds: int,
+    clock: Callable[[Any, int], float] = wall_clock,
+    warms: bool = True,
 ) -> dict[str, Timing]:
-    """Time every contender once in each round, and return a `summary` of each one's seconds per call."""
-    repeats = {}
-    for name, step in contenders.items():
+    """Time every contender once in each round, and return a `summary` of each one's seconds per call.
+
+    Steps that take many seconds need no calls that only warm them up, which `warms=False` leaves out.
+    """
+    repeats = dict.fromkeys(contenders, 1)
+    for name, step in contenders.items() if warms else ():
         clock(step, 2)
         repeats[name] = max(1, round(_SAMPLE_SECONDS / clock(step, 1)))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
@@ -43,7 +49,8 @@ def race(
     for _ in range(rounds):
         for name in order:
             time.sleep(_SETTLE_SECONDS)
-            contenders[name]()  # This brings its data into the cache and wakes its threads.
+            if warms:
+                contenders[name]()  # This brings its data into the cache and wakes its threads.
             samples[name].append(clock(contenders[name], repeats[name]) / repeats[name])
         order.reverse()
     return {name: summary(own) for name, own in samples.items()}

@@ -12,8 +12,8 @@ from .api.scalar import scalar as scalar
 from .api.state import new_state as new_state
 from .api.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
 from .api.view import view as view
-from .definition import Slot as Slot
 from .functions import *  # noqa: F403
+from .slots import Slot as Slot
 from .sums import Sums as Sums
 
 Slot.__module__ = Sums.__module__ = __name__  # This keeps internal module names out of pickles.

@@ -1,4 +1,4 @@
-"""The definition of an algorithm: its options, state slots, coefficients and update rule."""
+"""The definition of an algorithm: its options, coefficients and update rule."""
 
 import collections
 import contextlib
@@ -6,7 +6,6 @@ import dataclasses
 import math
 import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from .common.lazy import lazy
 from .compiler.snapshot import Snapshot
 from .formats.blockwise import FEWEST_ELEMENTS, format_of, slot_dtype
 from .formats.dtypes import PARTS, state_type
+from .slots import Anchor, Average, Exact, FactoredMoment, Sensitive, Slot, Subtracted, Tally, Unfactored
 from .sums import Factored, Sums, Transformed
 
 Options = Any  # a named tuple of one algorithm's options
@@ -41,80 +41,7 @@ class Progress(NamedTuple):
     peaks: tuple[float, ...] = ()
     weight_decay: float = 0.0  # the decoupled decay, for a rule that applies it itself (`decays=True`)
     state_eps: float = 0.0  # the machine epsilon of the state, if that is narrower than the arithmetic
-
-
-@dataclass(frozen=True, kw_only=True)
-class Slot:
-    """The properties of one state array.
-
-    when: the option that must be true or non-zero for the slot to exist. Without the slot, the rule
-        reads 0 and what it returns for the slot is dropped, so no memory moves.
-    initial: the name of a class option that holds the starting value, which is otherwise 0; or
-        "param", for a copy of the parameter.
-    squared: the slot holds squared gradients, whose range float16 lacks. It is never negative.
-    wide: the slot is kept in the type of the arithmetic, whatever the other state's dtype is.
-    """
-
-    when: str | None = None
-    initial: str | None = None
-    squared: bool = False
-    wide: bool = False
-
-    @property
-    def is_signed(self) -> bool:
-        return not self.squared and not isinstance(self, Magnitude)
-
-
-class Magnitude(Slot):
-    """A slot that holds a non-negative divisor that is not a square, such as Adamax's `exp_inf`."""
-
-
-class Subtracted(Slot):
-    """A slot whose square is subtracted from another slot to give a divisor, as in centered RMSprop."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sensitive(Slot):
-    """A slot whose quantization can make steps much longer, for the reason given."""
-
-    because: str
-
-
-class Maximum(Slot):
-    """An optional running maximum. If absent it reads NaN, so comparisons with it compile to nothing."""
-
-
-class Average(Slot):
-    """A slot that holds a running average of the weights, which is used for evaluation.
-
-    The rule returns a gain for it instead of a value: the fraction by which it moves towards the new weight.
-    """
-
-
-class Anchor(Slot):
-    """A slot that gives the evaluation weights, `param + pull * (slot - param)`, with a carried `pull`.
-
-    Bounds apply to it too. The coefficient `reach` says how far the weight moves when they move it by 1.
-    """
-
-
-class Unfactored(Slot):
-    """The unfactored second moment of a tensor that has fewer than two axes. If absent it reads NaN."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class FactoredMoment(Slot):
-    """A second moment that is averaged along `axis`, where its size is 1. Only the MEANS pass writes it."""
-
-    axis: int
-
-
-class Exact(Slot):
-    """A slot that stores subnormal and infinite values unchanged."""
-
-
-class Tally(Exact):
-    """A slot that is the only result of its algorithm, which leaves the parameter unchanged."""
+    has_decay: bool = False  # whether the tensor gets weight decay of any kind
 
 
 class Algorithm:
@@ -131,18 +58,21 @@ class Algorithm:
         is_signed: bool = False,
         carries: tuple[str, ...] = (),
         sums: Sums | None = None,
-        decays: bool = False,
-        choices: Mapping[str, tuple[str, ...]] | None = None,
+        decays: bool | str = False,
+        own_checks: Mapping[str, checks.Check] | None = None,
         required: Collection[str] = (),
     ) -> None:
         """Build the algorithm. `kernels.algorithm` describes most of the arguments.
 
         is_signed: its options may be negative, apart from `lr` and `betas`.
-        choices: the strings that each such option may be. The coefficients receive the chosen one's index.
+        own_checks: the checks of those options whose defaults do not tell what they may be.
         required: the keywords that its kernel function cannot do without.
         """
         self.name, self.slots, self.check, self.is_signed = name, dict(slots), check, is_signed
-        self.carries, self.sums, self.decays, self.choices = carries, sums, decays, choices or {}
+        self.carries, self.sums, self.decays, self._own_checks = carries, sums, bool(decays), own_checks or {}
+        self.clashes: dict[tuple[str, ...], str] = dict(hyperparams.CLASHES)
+        if decays and decays != "unless cautious":
+            self.clashes["cautious",] = f"{name} applies its own weight decay, and cannot take cautious_decay"
         self.needs_count, self.needs_carried = "step" in required, "carried" in required
         self.derives = isinstance(sums, Factored | Transformed)
         unknown, one = (np.float64(math.nan),) * len(carries), np.float64(1)
@@ -247,8 +177,8 @@ class Algorithm:
         """Infer an option's check from its default. None or infinity is allowed only where the default is."""
         if type(default) is bool:
             return checks.flag
-        if option in self.choices:
-            return checks.Choice(self.choices[option], may_be_none=default is None)
+        if option in self._own_checks:
+            return self._own_checks[option]
         parts = default if isinstance(default, tuple) else (default,)
         if option == "betas" and isinstance(default, tuple):
             usual = checks.fractions
@@ -267,6 +197,14 @@ class Algorithm:
         if isinstance(default, tuple):
             return checks.Numbers(members, f"{len(default)} numbers, such as {default}")
         return members[0]
+
+    def flags_for(self, values: Mapping[str, Any]) -> hyperparams.Flags:
+        """Return the flags that these common options need, or raise if they cannot go together."""
+        flags = hyperparams.flags_for(values)
+        for names, message in self.clashes.items():
+            if all(getattr(flags, name) for name in names):
+                raise ValueError(message)
+        return flags
 
     def checked_carried(self, value: Any, shape: tuple[int, ...], is_needed: bool) -> Any:
         """Check and return a kernel function's `carried=` array, which holds per-tensor scalar state."""

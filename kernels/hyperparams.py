@@ -26,6 +26,7 @@ class Flags(NamedTuple):
     l2: bool = False
     ema: bool = False
     bounded: bool = False
+    cautious: bool = False
 
 
 class Scope(enum.Flag):
@@ -40,7 +41,7 @@ class Scope(enum.Flag):
     FIXED = enum.auto()  # It cannot be assigned once the optimizer is made.
     WHOLE = enum.auto()  # It belongs to a Partition, and its parts may not have it.
     INHERITED = enum.auto()  # A Partition passes it to each part that has left it at the default.
-    GUARD = enum.auto()  # to a kernel function, outside @njit, unless its algorithm has taken the name
+    GUARD = enum.auto()  # A kernel function takes it outside @njit, unless its algorithm has the name.
     EACH = enum.auto()  # A kernel function also takes one for each tensor.
     ROW = enum.auto()  # Compiled code reads it from the row of options.
 
@@ -110,8 +111,13 @@ TABLE = (
                flag="ema", buffer="ema", yields=True, in_classes={"name": "ema"}),
     Hyperparam("accumulate", 1, Custom(partial(checks.count, least=1)), CLASS | SCHEDULE | WHOLE,
                buffer="grad_sum", yields=True),
+    Hyperparam("cautious_decay", False, checks.flag, _PER_ELEMENT | CLASS | GROUP | INHERITED,
+               flag="cautious", yields=True),
+    Hyperparam("clip_tensor_norm", None, _THRESHOLD, ROW | CLASS | GROUP | SCHEDULE | INHERITED, yields=True),
 )
 # fmt: on
+# These flags cannot be on together.
+CLASHES = {("cautious", "l2"): "cautious_decay needs decoupled decay; pass decoupled_weight_decay=True"}
 BY_NAME = {option.name: option for option in TABLE}
 # The options that an algorithm may lack, by their names in the classes.
 FEATURES = frozenset(option.for_classes().name for option in TABLE if option.yields)

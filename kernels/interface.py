@@ -20,6 +20,7 @@ from .dispatch.inspection import Inspection
 from .dispatch.rows import Masked, Rows
 from .dispatch.run import Ranks
 from .dispatch.state import Allocator, StateBuilder
+from .dispatch.usage_warnings import memory_of
 from .formats import blockwise, dtypes
 from .formats.layout import Buffer, Layout
 from .native.keep_alive import KeepAlive
@@ -54,6 +55,7 @@ __all__ = [
     "dtypes",
     "functions",
     "hyperparams",
+    "memory_of",
     "norms",
     "on_host",
     "signals_deferred",

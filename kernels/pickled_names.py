@@ -13,7 +13,7 @@ _HOMES = {
     "BlockArray": "arrays.block_array",
     "DeviceArray": "backends.cuda.arrays",
     "Rows": "dispatch.rows",
-    "Slot": "definition",
+    "Slot": "slots",
     "StepResult": "common.result",
     "Sums": "sums",
 }

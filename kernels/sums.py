@@ -47,13 +47,17 @@ class Factored(Sums):
 
 @dataclass(frozen=True, kw_only=True)
 class Transformed(Sums):
-    """Sums for an algorithm that transforms whole matrices, such as Muon. They work on the CPU only.
+    """Sums for an algorithm that transforms whole matrices, such as Muon.
 
-    Each element's first term is stored in a matrix, which Python then turns into the derived values.
+    Each element's one term is stored, and Python turns the matrices of those terms into the derived values.
 
-    transform: takes `(matrix, spare, sums, options)` and overwrites `matrix`. `spare` is scratch memory
-        of `spare_size(*matrix.shape)` elements.
+    matrices_in: maps `(shape, options)` to a tensor's `(count, rows, columns)`, or raises ValueError.
+    warning_for: maps `(shape, options)` to a warning that the shape may be misread, or to None.
+    spare_size: maps `(count, rows, columns)` to the elements of scratch memory that `transform` needs.
+    transform: takes `(products, matrices, norms, options)`, and overwrites that array of matrices.
     """
 
+    matrices_in: Callable[..., tuple[int, int, int]]
+    warning_for: Callable[..., str | None]
+    spare_size: Callable[[int, int, int], int]
     transform: Callable[..., None]
-    spare_size: Callable[[int, int], int]

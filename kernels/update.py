@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .compiler.intrinsics import jitable
-from .definition import Algorithm, Anchor, Average, Slot, State
+from .definition import Algorithm, State
 from .formats.floats import as_stored, like
 from .hyperparams import Flags
+from .slots import Anchor, Average, Slot
 
 
 class Constants(NamedTuple):
@@ -25,18 +26,23 @@ class Constants(NamedTuple):
     ema_gain: Any  # 1 - ema_decay, 0.001
     low: Any  # the weights' lower bound: -inf
     high: Any  # the weights' upper bound: inf
+    caution: Any  # what cautious decay takes from a weight, in place of `keep`: 0.0
 
 
-def constants_for(o: Any, lr: float, factor: float, rule_decays: bool) -> tuple[Constants, float]:
+def constants_for(
+    o: Any, lr: float, factor: float, norm: float, rule_decays: bool
+) -> tuple[Constants, float]:
     """Return the constants, and the decoupled decay for a rule that applies it itself.
 
-    This runs once a step. `o` holds the common options; `factor` unscales the gradients and clips their norm.
+    This runs once a step. `o` holds the common options. `factor` unscales the gradients and clips their
+    global norm, and `norm` is that of this tensor's gradient, if it has been measured.
     """
-    scale = factor * o.grad_scale
-    l2, decay = (0.0, o.weight_decay) if o.decoupled_weight_decay else (o.weight_decay, 0.0)
-    keep = 1.0 if rule_decays else 1 - lr * decay
+    scale = (o.clip_tensor_norm / norm if norm * factor > o.clip_tensor_norm else factor) * o.grad_scale
     scale = -scale if o.maximize else scale
-    return Constants(scale, o.clip_value, l2, keep, 1 - o.ema_decay, o.bounds[0], o.bounds[1]), decay
+    l2, decay = (0.0, o.weight_decay) if o.decoupled_weight_decay else (o.weight_decay, 0.0)
+    caution, decay = (lr * decay, 0.0) if o.cautious_decay else (0.0, decay)
+    keep = 1.0 if rule_decays else 1 - lr * decay
+    return Constants(scale, o.clip_value, l2, keep, 1 - o.ema_decay, o.bounds[0], o.bounds[1], caution), decay
 
 
 @jitable
@@ -79,7 +85,12 @@ def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, St
         grad = effective_gradient(grad, param, c, flags, scales)
         if decays:
             param *= c.keep
-        param, new_state = rule(param, grad, state, own)
+        before, (param, new_state) = param, rule(param, grad, state, own)
+        if flags.cautious:  # A weight decays only if the rule has not moved it away from 0.
+            is_inwards = ((before > like(before, 0)) & (param <= before)) | (
+                (before < like(before, 0)) & (param >= before)
+            )
+            param = param - c.caution * before if is_inwards & (c.caution != like(before, 0)) else param
         if has_anchor:  # noqa: SIM102 (Numba drops a branch only if its whole test is a constant.)
             if flags.bounded:
                 # The weight lies between the anchor and the average. If only the weight were bounded, the

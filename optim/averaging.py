@@ -108,7 +108,7 @@ class Swap:
         """Return a slot on its weight's device. One that was loaded is on the host until its first step."""
         if path not in self._stepper.state.loaded:
             return slots[name]
-        builder = StateBuilder((self._stepper.settings.part_for(path) or self._stepper.settings).algorithm)
+        builder = StateBuilder(self._stepper.settings.algorithm_for(path))
         return builder.moved_to(param.layout, name, slots[name], f"the state {name!r} of {path!r}", 0)
 
 

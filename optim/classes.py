@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from ..kernels.interface import checks, functions
 from .optimizer import Optimizer, stepper_of
@@ -203,9 +203,12 @@ class LAMB(Optimizer, kernel=functions.lamb):
         betas: Betas = (0.9, 0.999),
         eps: Rate = 1e-6,
         eps_root: Rate = 0.0,
+        adapt_without_decay: bool = True,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, eps_root=eps_root, **common)
+        super().__init__(
+            lr, betas=betas, eps=eps, eps_root=eps_root, adapt_without_decay=adapt_without_decay, **common
+        )
 
 
 class LARS(Optimizer, kernel=functions.lars):
@@ -245,7 +248,7 @@ class Adafactor(Optimizer, kernel=functions.adafactor):
 
 
 class Muon(Optimizer, kernel=functions.muon):
-    """An optimizer that steps each matrix by its orthogonalised momentum, on the CPU.
+    """An optimizer that steps each matrix by its orthogonalised momentum.
 
     Use a `Partition` to give the other tensors to another optimizer.
     """
@@ -256,10 +259,12 @@ class Muon(Optimizer, kernel=functions.muon):
         *,
         momentum: Rate = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Sequence[Rate] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Sequence[Rate] | Sequence[Sequence[float]] | str = (3.4445, -4.775, 2.0315),
         eps: Rate = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
+        stack_axes: int | None = None,
+        ns_dtype: Any = None,
         **common: Unpack[Common],
     ) -> None:
         super().__init__(
@@ -270,6 +275,8 @@ class Muon(Optimizer, kernel=functions.muon):
             eps=eps,
             ns_steps=ns_steps,
             adjust_lr_fn=adjust_lr_fn,
+            stack_axes=stack_axes,
+            ns_dtype=ns_dtype,
             **common,
         )
 
@@ -385,6 +392,75 @@ class Prodigy(Optimizer, kernel=functions.prodigy):
         """Return the step size estimated so far, which `lr` multiplies."""
         found = stepper_of(self).greatest_carried("d")
         return float(self.d0) if math.isnan(found) else found
+
+
+class ADOPT(Optimizer, kernel=functions.adopt):
+    """Adam that divides by the second moment as it was before this gradient."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        *,
+        betas: Betas = (0.9, 0.9999),
+        eps: Rate = 1e-6,
+        clip_exp: Rate | None = 0.333,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(lr, betas=betas, eps=eps, clip_exp=clip_exp, **common)
+
+
+class Adan(Optimizer, kernel=functions.adan):
+    """Adam with a further moment, of the change from one gradient to the next."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        *,
+        betas: Betas = (0.98, 0.92, 0.99),
+        eps: Rate = 1e-8,
+        no_prox: bool = False,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(lr, betas=betas, eps=eps, no_prox=no_prox, **common)
+
+
+class AdaBelief(Optimizer, kernel=functions.adabelief):
+    """AdamW that divides by the gradient's spread around its mean."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        *,
+        betas: Betas = (0.9, 0.999),
+        eps: Rate = 1e-16,
+        amsgrad: bool = False,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(lr, betas=betas, eps=eps, amsgrad=amsgrad, **common)
+
+
+class CautiousAdamW(Optimizer, kernel=functions.cautiousadamw):
+    """AdamW that moves only the elements whose momentum agrees with their gradient."""
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        *,
+        betas: Betas = (0.9, 0.999),
+        eps: Rate = 1e-8,
+        amsgrad: bool = False,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(lr, betas=betas, eps=eps, amsgrad=amsgrad, **common)
+
+
+class StableAdamW(Optimizer, kernel=functions.stableadamw):
+    """AdamW that lowers a tensor's rate while its second moment lags behind its gradient."""
+
+    def __init__(
+        self, lr: Rate = 1e-3, *, betas: Betas = (0.9, 0.99), eps: Rate = 1e-6, **common: Unpack[Common]
+    ) -> None:
+        super().__init__(lr, betas=betas, eps=eps, **common)
 
 
 if not TYPE_CHECKING:  # A type checker cannot read such a list, and takes all that is defined here.

@@ -1,9 +1,9 @@
 """Functions that build a new optimizer from a config or a checkpoint."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from ..kernels.interface import warn_user
 from .checkpoint import file as checkpoint
 from .checkpoint.config import is_ours, parse
 from .optimizer import Optimizer, stepper_of
@@ -17,7 +17,11 @@ def from_config(
 
     Options passed here replace the config's. A config cannot hold functions, so pass those again.
     """
-    cls, options = parse(config, {"lr": lr, "groups": groups, **others}, from_config)
+    return _made(config, {"lr": lr, "groups": groups, **others}, is_saved=False)
+
+
+def _made(config: Mapping[str, Any], replacements: Mapping[str, Any], is_saved: bool) -> Optimizer:
+    cls, options = parse(config, replacements, lambda part: _made(part, {}, is_saved), is_saved)
     try:
         optimizer: Optimizer = cls(**options)
     except TypeError as error:
@@ -25,10 +29,9 @@ def from_config(
             raise
         optimizer = cls.__new__(cls)
         Optimizer.__init__(optimizer, **options)
-        warnings.warn(
+        warn_user(
             f"{cls.__name__}.__init__ does not take the saved options ({error}), so it was bypassed; "
             "set any attributes of your own again",
-            stacklevel=2,
         )
     else:
         if not is_ours(cls.__init__):  # A subclass's __init__ may have transformed saved options again.
@@ -40,7 +43,7 @@ def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None, *
     """Return the optimizer that `save` wrote. Pass again any option that held a function of your own."""
     try:
         config, state_dict, is_intact = checkpoint.read(file)
-        optimizer = from_config(config, lr=lr, groups=groups, **others)
+        optimizer = _made(config, {"lr": lr, "groups": groups, **others}, is_saved=True)
         stepper_of(optimizer).load_state_dict(state_dict, copy=False, has_the_options=True)
         if not is_intact:  # This is checked last, since the other errors say more about what is wrong.
             raise ValueError("it is damaged, or has been edited: its checksum does not match")

@@ -162,6 +162,19 @@ class Optimizer:
         with averaging.averaged(self._stepper, params, self._stepper.state.entries):
             yield
 
+    @contextlib.contextmanager
+    def in_parts(self) -> Iterator[None]:
+        """Make the calls of `step` inside a `with` block one step, so each gradient can be freed at once.
+
+        The parts share one count and one place in each schedule, and give the bits of a whole step.
+        """
+        self._refuse_if_owned("step")
+        self._stepper.open_parts()
+        try:
+            yield
+        finally:
+            self._stepper.close_parts()
+
     def reindex(self, path: str, new_param: Any, index: Any) -> None:
         """Follow a parameter whose rows have changed: row `i` of each slot becomes its old row `index[i]`.
 

@@ -34,9 +34,10 @@ class Group:
 
 
 class OptionRows:
-    def __init__(self, dispatcher: Dispatcher, part: int, settings: Settings, counts: PathCounts) -> None:
+    def __init__(self, dispatcher: Dispatcher, part: int, whole: Settings, counts: PathCounts) -> None:
         self._dispatcher, self._table, self._counts = dispatcher, dispatcher.options(part), counts
-        self.settings, self._membership = settings, settings.membership
+        self._whole, self.settings = whole, whole.parts()[part]
+        self._membership = self.settings.membership
         self._groups: dict[tuple[int, ...], Group] = {}
         self.written_lr: Rate | None = None  # None if the rows have to be written in each step
         self._base_lr: float | None = None  # this step's, for the groups that have none of their own
@@ -58,10 +59,10 @@ class OptionRows:
     def follow_settings(self) -> bool:
         """Apply the options that have been assigned. Return False if they need a new dispatcher."""
         settings, dispatcher = self.settings, self._dispatcher
-        if settings.membership is not self._membership or settings.is_guarded > dispatcher.can_guard:
+        if settings.membership is not self._membership or self._whole.is_guarded > dispatcher.can_guard:
             return False
         self.version, self._varies, self._needs_steps = settings.version, False, False
-        dispatcher.guard(settings.is_guarded)
+        dispatcher.guard(self._whole.may_skip, self._whole.clips_tensors)
         dispatcher.weigh_gradients(1.0)
         self._note(settings.for_groups(()))
         for matches, group in self._groups.items():

@@ -38,15 +38,13 @@ class DynamicScale:
             )
 
 
-class Common(TypedDict, total=False):
-    """The keyword arguments that every optimizer class accepts."""
+class OfPartition(TypedDict, total=False):
+    """The keyword arguments that a Partition has, as well as every other class."""
 
-    weight_decay: Rate
-    decoupled_weight_decay: bool
     maximize: bool
-    groups: Mapping[Any, Mapping[str, Any]] | Sequence[tuple[GroupKey, Mapping[str, Any]]] | None
     clip_norm: Rate | None
     clip_value: Rate | None
+    clip_tensor_norm: Rate | None
     loss_scale: Rate | str | DynamicScale | None
     skip_nonfinite: bool
     state_dtype: Any
@@ -55,6 +53,15 @@ class Common(TypedDict, total=False):
     ema: Rate | None
     accumulate: int | Callable[[int], int]
     bounds: Sequence[Rate | None] | None
+    cautious_decay: bool
+
+
+class Common(OfPartition, total=False):
+    """The keyword arguments that every optimizer class accepts."""
+
+    weight_decay: Rate
+    decoupled_weight_decay: bool
+    groups: Mapping[Any, Mapping[str, Any]] | Sequence[tuple[GroupKey, Mapping[str, Any]]] | None
 
 
 def named(scope: hyperparams.Scope, features: Collection[str] = hyperparams.FEATURES) -> dict[str, Any]:

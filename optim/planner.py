@@ -62,7 +62,7 @@ class Planner:
             settings not in parts,
         )
         self._builders = [dispatcher.state_builder(k, allocator) for k in range(len(parts))]
-        self._rows = [OptionRows(dispatcher, k, part, state.counts) for k, part in enumerate(parts)]
+        self._rows = [OptionRows(dispatcher, k, settings, state.counts) for k in range(len(parts))]
 
     def refresh(self) -> bool:
         """Apply changes to the options and the state. Return False if they need a new planner."""
@@ -98,16 +98,9 @@ class Planner:
     def likely_mistakes(self) -> dict[str, str]:
         """Return warnings, each under a key that lets the optimizer give it only once."""
         found, state, self._mistakes = self._mistakes, self.state, {}
-        found |= self.dispatcher.precision_warnings()
+        found |= self.dispatcher.precision_warnings() | self.dispatcher.matrix_warnings()
         if missing := state.missing_counts(self.uncommitted):
             found[missing] = missing
-        fresh = [path for path in self.uncommitted if path not in state.entries]
-        waiting = state.loaded.intersection(state.entries) if fresh and state.loaded else set()
-        if waiting and (unclaimed := sorted(waiting.difference(self.dispatcher.leaf_paths()))):
-            found[f"unclaimed {unclaimed[:5]}"] = (
-                f"no parameter claims the loaded state of {unclaimed[:5]}, while {fresh[:5]} start afresh; "
-                "were the parameters renamed?"
-            )
         return found
 
     def commit(self) -> None:

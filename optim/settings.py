@@ -50,9 +50,17 @@ class Settings:
         self.take(values, groups, Membership([key for key, _ in groups]), [()])
 
     @property
-    def is_guarded(self) -> bool:
-        """Return whether a step measures the gradient norm first, and may be skipped."""
+    def may_skip(self) -> bool:
         return bool(self.values["skip_nonfinite"] or self.values["clip_norm"] or self.values["loss_scale"])
+
+    @property
+    def clips_tensors(self) -> bool:
+        return any(part._clips_tensors for part in self.parts())
+
+    @property
+    def is_guarded(self) -> bool:
+        """Return whether a step measures the gradients' norms first."""
+        return self.may_skip or self.clips_tensors
 
     def as_given(self) -> dict[str, Any]:
         """Return the keyword arguments that would recreate these settings."""
@@ -69,6 +77,9 @@ class Settings:
     def part_for(self, path: str) -> "Settings | None":
         """Return the part that steps `path`, or None until a Partition's key functions have seen it."""
         return self
+
+    def algorithm_for(self, path: str) -> Algorithm:
+        return (self.part_for(path) or self).algorithm
 
     def register(self, path: str, param: Any) -> None:
         self.membership.register(path, param)
@@ -157,6 +168,9 @@ class Settings:
                     raise ValueError(f"in group {key!r}: {alone}") from None
         self.values, self.groups, self.membership, self._by_matches = values, groups, membership, by_matches
         self.accumulates = self.feature("accumulate") != 1
+        self._clips_tensors = "clip_tensor_norm" in self.algorithm.features and any(
+            own.get("clip_tensor_norm") for own in (values, *(own for _, own in groups))
+        )
         self.version += 1
 
     def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,7 +204,7 @@ class Settings:
         algorithm.check_quantized(slots, given.get("state_dtype"))
         given["lr"] = own_lr
         common = hyperparams.offered(hyperparams.CLASS, algorithm.features)
-        flags = hyperparams.flags_for(
+        flags = algorithm.flags_for(
             {own.name: given.get(own.for_classes().name, own.default) for own in common}
         )
         return PathSettings(matches, given, tuple(slots), varying, flags)

@@ -1,7 +1,7 @@
 """The state arrays by path, in dicts that notice when the user changes them, and each path's count."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -157,3 +157,12 @@ class State:
             f"the state of {uncounted[:5]} was assigned without a step count, so it starts again at step 1; "
             "load_state_dict carries the counts too"
         )
+
+    def unclaimed(self, listed: Collection[str], fresh: Sequence[str]) -> dict[str, str]:
+        """Return a warning, under its key, if loaded state waits while the `fresh` paths start from none."""
+        waiting = sorted(self.loaded.intersection(self.entries).difference(listed))[:5] if fresh else []
+        message = (
+            f"no parameter claims the loaded state of {waiting}, while {fresh[:5]} start afresh; were the "
+            "parameters renamed?"
+        )
+        return {f"unclaimed {waiting}": message} if waiting else {}

@@ -26,6 +26,7 @@ from .checkpoint.config import encoded_option
 from .checkpoint.state_dicts import Saved
 from .locks import step_lock
 from .options import FIXED, OF_THE_WHOLE, DynamicScale, needs_steps
+from .parts import Parts, check_options
 from .planner import Keeper, Planner, Share
 from .settings import Settings
 from .state import State
@@ -64,6 +65,7 @@ class Stepper:
         self.shares: dict[str, Share] | None = None  # This is set while a Sharded owns the stepper.
         self.own_gradients: dict[str, Any] = {}  # weak references to gradients that were a parameter's .grad
         self.keeper: Keeper | None = None
+        self.parts: Parts | None = None  # This is set while a step is being taken in parts.
         self.averaging = 0  # how many `averaged` blocks are open
         self.extrapolated: set[tuple[str, int]] = set()  # their schedule-free weights, by path and address
         self.is_owned = False  # True once a Sharded or a Partition has taken it, even if that is gone
@@ -76,7 +78,7 @@ class Stepper:
     def step(self, params: Any, grads: Any, zero_grads: bool, stream: Any) -> StepResult:
         with self.lock:
             keep_alive = KeepAlive()
-            if self.sums or self.settings.accumulates or self.averaging:
+            if self.sums or self.settings.accumulates or self.averaging or self.parts:
                 result = self.run(self.prepare(keep_alive, params, grads, zero_grads, stream))
             else:  # This inlines `prepare` and `run`, whose tuples would take a tenth of a small step's time.
                 zero_grads = zero_grads is not False and checks.flag("zero_grads", zero_grads)
@@ -98,10 +100,36 @@ class Stepper:
         if self.averaging:
             raise ValueError("a step inside `averaged` would be lost when the block ends; take it outside")
         zero_grads = checks.flag("zero_grads", zero_grads)
+        if self.parts:
+            check_options(self.settings)
         if self.settings.accumulates or (self.sums and self.sums.calls):
             return self._prepare_sums(keep_alive, params, grads, zero_grads, stream)
         self.sums = None
-        return Call(None, Stage(self._filled_plan(keep_alive, params, grads, zero_grads, stream), keep_alive))
+        plan = self._filled_plan(keep_alive, params, grads, zero_grads, stream)
+        if self.parts:
+            self.parts.check(plan.dispatcher)
+        return Call(None, Stage(plan, keep_alive))
+
+    def open_parts(self) -> Parts:
+        """Make the calls from here to `close_parts` the parts of one step."""
+        with self.lock:
+            self.refuse_in_parts("another cannot begin")
+            check_options(self.settings)
+            if self.sums and self.sums.calls:
+                raise ValueError("accumulate has summed gradients that a step in parts would not apply")
+            self.parts = Parts(self.state.counts)
+            return self.parts
+
+    def close_parts(self) -> None:
+        with self.lock:
+            parts, self.parts = self.parts, None
+            if parts:
+                parts.close()
+                self._warn_of_strays(sorted(parts.listed), parts.fresh)
+
+    def refuse_in_parts(self, consequence: str) -> None:
+        if self.parts:
+            raise ValueError(f"a step in parts is still open, so {consequence}; close it first")
 
     def _filled_plan(
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, stream: Any
@@ -183,6 +211,8 @@ class Stepper:
     def run(self, call: Call, ranks: Ranks | None = None, weight: float = 1.0) -> StepResult:
         """Run a prepared call, with its gradients multiplied by `weight`."""
         self.commit(call)
+        if self.parts and call.update:
+            return self._run_part(call, call.update, self.parts, ranks)
         result, sums = _ONLY_ACCUMULATED, self.sums
         with signals_deferred() if call.adding else contextlib.nullcontext():
             if call.adding and sums:
@@ -201,6 +231,15 @@ class Stepper:
                     dispatcher.weigh_gradients(1.0)
                 if sums:
                     sums.start_over()
+        self.keep(call)
+        return result
+
+    def _run_part(self, call: Call, stage: Stage, parts: Parts, ranks: Ranks | None) -> StepResult:
+        parts.note(stage.plan.dispatcher)
+        try:
+            result = stage.plan.dispatcher.run(stage.keep_alive, ranks)
+        finally:
+            parts.rewind()
         self.keep(call)
         return result
 
@@ -315,6 +354,7 @@ class Stepper:
     def live_state_dict(self) -> dict[str, Any]:
         """Return a state dict of the live arrays. The caller must hold the lock while it uses them."""
         with self.lock:
+            self.refuse_in_parts("the state cannot be saved")
             if warning := self.state.missing_counts(self.state.entries):
                 warn_user(warning)
             return state_dicts.take(
@@ -358,6 +398,7 @@ class Stepper:
         }
 
     def start_from(self, saved: Saved) -> None:
+        self.refuse_in_parts("the state cannot be replaced")
         if isinstance(self.settings.values["loss_scale"], DynamicScale):
             counters = self._scaling() | saved.counters
         else:  # A fixed scale is an option, which no loaded state overrides.
@@ -379,10 +420,21 @@ class Stepper:
 
     def _give_warnings(self, plan: Planner) -> None:
         messages, plan.has_run_users_code = plan.likely_mistakes(), False
-        if not self._has_known_paths and (paths := plan.dispatcher.leaf_paths()):
+        for key, message in messages.items():
+            self.warn_once(key, message)
+        fresh = [path for path in plan.uncommitted if path not in self.state.entries]
+        if self.parts:  # Only all the parts together tell which paths there are.
+            self.parts.fresh += fresh
+        else:
+            self._warn_of_strays(plan.dispatcher.leaf_paths(), fresh)
+        self.give_usage_warnings(plan.dispatcher)
+
+    def _warn_of_strays(self, paths: list[str], fresh: list[str]) -> None:
+        """Warn of groups and loaded state that belong to none of the paths of a step."""
+        messages = self.state.unclaimed(paths, fresh)
+        if not self._has_known_paths and paths:
             for pattern in self.settings.unmatched_patterns(paths):
                 messages[f"group {pattern}"] = f"the group {pattern!r} matches no path, such as {paths[:3]}"
             self._has_known_paths = True
         for key, message in messages.items():
             self.warn_once(key, message)
-        self.give_usage_warnings(plan.dispatcher)

@@ -55,16 +55,6 @@ def set_threads():
     kernels.set_num_threads(before)
 
 
-def pytest_collection_modifyitems(config, items):
-    """A case marked `cpu_only` has no form on a GPU. test_algorithms.py checks that a GPU refuses it."""
-
-    def can_run(item):
-        return not item.get_closest_marker("cpu_only") or item.callspec.params.get("device", "cpu") == "cpu"
-
-    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
-    items[:] = filter(can_run, items)
-
-
 def pytest_runtest_setup(item):
     if os.name != "posix" and (mark := item.get_closest_marker("posix")):
         pytest.skip(f"needs POSIX's {mark.args[0]}")

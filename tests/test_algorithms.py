@@ -22,17 +22,10 @@ def test_the_table_names_exactly_the_public_classes_and_functions():
     functions = {own for name in kernels.__all__ if hasattr(own := getattr(kernels, name), "_algorithm")}
     assert {row.cls for row in where()} == built_in and {row.kernel for row in where()} == functions
     assert all(row.kernel.__name__ == row.name.lower() for row in where()) and len(where()) == len(built_in)
-    assert {row.kernel.__name__ for row in where(takes_sums=False)} == set(kernels.jit.__all__)
+    assert {row.kernel.__name__ for row in where(takes_sums=False)} == set(kernels.jit.__all__) - {
+        "grad_norm"
+    }
     assert len(cases()) == sum(len(row.cases) for row in where())  # No case hides another of its name.
-
-
-@pytest.mark.parametrize("device", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize("algorithm", where(cpu_only=True), ids=lambda row: row.name)
-@pytest.mark.parametrize("state_dtype", [None, "8bit"])
-def test_a_gpu_refuses_what_runs_on_the_cpu_only(device, algorithm, state_dtype):
-    message = f"'0' is on CUDA device 0, but {algorithm.kernel.__name__} runs on the CPU only"
-    with pytest.raises(ValueError, match=message):
-        algorithm.cls(state_dtype=state_dtype).step(device.full((64, 64), 1), device.full((64, 64), 1))
 
 
 def follow_reference(device, rng, algorithm, options, dtype, steps):
@@ -79,7 +72,7 @@ def test_each_option_changes_the_result(algorithm, options):
             opt.step(params, arrays([(9, 7)], step, "f8", 0.5))
         return np.append(params[0], opt.state["0"].get("ax", ()))
 
-    for dropped in options:
+    for dropped in options.keys() - {"stack_axes"}:  # test_muon.py has tensors to which that matters.
         if dropped == "momentum" and options.get("nesterov") and not algorithm.cls().momentum:
             continue  # Nesterov's step is refused without momentum.
         rest = {option: value for option, value in options.items() if option != dropped}

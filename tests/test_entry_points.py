@@ -32,6 +32,8 @@ VALUES = {
     "clip_norm": ([inf], [0.0, nan]),
     "loss_scale": ([1.0], [0.0, inf, "static"]),
     "skip_nonfinite": ([True], [2]),
+    "cautious_decay": ([False, 0], [2, 0.5]),
+    "clip_tensor_norm": ([inf], [0.0, -1.0, nan]),
     "accumulate": ([1, 1.0], [0, 1.5]),
 }
 
@@ -49,18 +51,34 @@ def by_function_again(param, grad, options):
 
 @numba.njit
 def compiled(
-    p, g, m, v, ema, lr, betas, eps, decay, decoupled, maximize, scale, clip, zero, bounds, ema_decay
+    p,
+    g,
+    m,
+    v,
+    ema,
+    lr,
+    betas,
+    eps,
+    decay,
+    decoupled,
+    maximize,
+    scale,
+    clip,
+    zero,
+    bounds,
+    ema_decay,
+    cautious,
 ):
     kernels.jit.adam(
         p, g, m, v, step=1, lr=lr, betas=betas, eps=eps, weight_decay=decay, decoupled_weight_decay=decoupled,
         maximize=maximize, grad_scale=scale, clip_value=clip, zero_grads=zero, bounds=bounds, ema=ema,
-        ema_decay=ema_decay,
+        ema_decay=ema_decay, cautious_decay=cautious,
     )  # fmt: skip
 
 
 def by_jit(param, grad, options):
     off = {"decoupled_weight_decay": 0, "maximize": 0, "grad_scale": 1, "clip_value": inf, "zero_grads": 0}
-    given = USUAL | off | {"bounds": (-inf, inf), "ema_decay": 0} | options
+    given = USUAL | off | {"bounds": (-inf, inf), "ema_decay": 0, "cautious_decay": 0} | options
     # As floats, so that all the cases share one compilation.
     numbers = [value if type(value) is tuple else float(value) for value in given.values()]
     compiled(param, grad, *np.zeros((3, len(param)), "f4"), *numbers)
@@ -158,6 +176,18 @@ def test_good_values_give_the_same_bits_and_bad_ones_are_refused(entry_point, na
         with pytest.raises((TypeError, ValueError), match=f"{keyword}.* must"):
             entry_point(param, grad, USUAL | {keyword: value})
         assert param.tobytes() == arrays()[0].tobytes()
+
+
+@pytest.mark.parametrize(
+    "entry_point", [by_function, by_function_again, by_jit, by_scalar, by_class, by_group, by_torch_class]
+)
+def test_cautious_decay_must_be_decoupled(entry_point):
+    (param, grad), cautious = arrays(), USUAL | {"cautious_decay": True}
+    with pytest.raises(ValueError, match="cautious_decay needs decoupled decay"):
+        entry_point(param, grad, cautious)
+    entry_point(param, grad, cautious | {"decoupled_weight_decay": True})
+    start = arrays()[0]  # Only the first weight moves towards 0, and so decays.
+    assert param == pytest.approx(start - 0.5 * grad / (abs(grad) + 0.125) - [0.125, 0, 0])
 
 
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS, ids=lambda function: function.__name__)

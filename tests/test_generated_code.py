@@ -16,7 +16,7 @@ from support.devices import require_cuda_compiler
 from support.reference import DTYPES
 
 FACTORS = {
-    "name": [row.kernel.__name__ for row in where(cpu_only=False)],
+    "name": [row.kernel.__name__ for row in where()],
     "param": DTYPES,
     "grad": DTYPES,
     "state": DTYPES,

@@ -21,9 +21,8 @@ def tree(device, seed, dtype="f8", scale=1):
 
 
 def parts(device):
-    for_matrices = optim.Adafactor(0.1) if device.is_gpu else optim.Muon(0.02)
     rest = optim.NAdam(optim.schedules.linear(0.1, 9), groups={"*bias": {"lr_scale": 2}})
-    return {"*": rest, "blocks/*": for_matrices, "head": optim.Prodigy(d0=0.01), "*bias": rest}
+    return {"*": rest, "blocks/*": optim.Muon(0.02), "head": optim.Prodigy(d0=0.01), "*bias": rest}
 
 
 def bits(device, opt, params):

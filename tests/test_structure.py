@@ -79,6 +79,7 @@ def test_optim_subclasses_nothing_of_kernels():
         if name.startswith("fusestep.optim.")
         for value in vars(module).values()
         if isinstance(value, type) and value.__module__.startswith("fusestep.optim")
+        if value not in (optim.Rows, optim.Masked)  # These are of kernels, and only pickled under that name.
     ]
     bases = {base for cls in classes for base in cls.__mro__[1:]}
     assert optim.Optimizer in bases

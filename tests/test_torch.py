@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fusestep import optim
+from fusestep.kernels.arrays import products
 from support import devices
 from support.algorithms import ALGORITHMS, where
 
@@ -29,13 +30,14 @@ TORCHS = [row.name for row in where(in_torch=True)]
 
 @pytest.fixture(autouse=True)
 def muon_at_full_precision(request, monkeypatch):
-    """torch's iterates in bfloat16."""
+    """torch's iterates in bfloat16, and so does ours on some CPUs."""
     if "Muon" in request.node.name:
+        monkeypatch.setattr(products, "multiplies_bfloat16", lambda features: False)
         monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
 
 
 def test_the_table_names_every_torch_class_and_those_that_torch_has():
-    assert ALGORITHMS.keys() == set(drop_ins.__all__) - {"adapt"}
+    assert ALGORITHMS.keys() == set(drop_ins.__all__) - {"adapt", "Partition"}
     assert [name for name in ALGORITHMS if hasattr(torch.optim, name)] == TORCHS
 
 

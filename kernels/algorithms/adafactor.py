@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
-from ..definition import FactoredMoment, Options, Progress, State, Unfactored
+from ..definition import Options, Progress, State
+from ..slots import FactoredMoment, Unfactored
 from ..sums import Factored
 from .epsilon import under_root
 

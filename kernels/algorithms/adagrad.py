@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
-from ..definition import Options, Progress, Slot, State
+from ..definition import Options, Progress, State
+from ..slots import Slot
 from .epsilon import beside_root
 
 

@@ -3,7 +3,8 @@
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
-from ..definition import Magnitude, Options, Progress, State
+from ..definition import Options, Progress, State
+from ..slots import Magnitude
 from .epsilon import beside_root
 
 

@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
-from ..definition import Average, Options, Progress, State
+from ..definition import Options, Progress, State
+from ..slots import Average
 
 
 class Coefficients(NamedTuple):

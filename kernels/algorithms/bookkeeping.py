@@ -3,7 +3,8 @@
 from typing import Unpack
 
 from ..api.declare import Buffers, Common, Step, algorithm
-from ..definition import Exact, Options, Progress, State, Tally
+from ..definition import Options, Progress, State
+from ..slots import Exact, Tally
 
 
 def _no_coefficients(o: Options, progress: Progress) -> tuple[float]:

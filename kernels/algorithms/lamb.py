@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
-from ..definition import Options, Progress, Slot, State
+from ..definition import Options, Progress, State
+from ..slots import Slot
 from ..sums import Sums
 from .adam import corrected, moments
 from .epsilon import within_range
@@ -25,7 +26,8 @@ class Coefficients(NamedTuple):
 def coefficients(o: Options, progress: Progress) -> Coefficients:
     a = corrected(1.0, o.betas, o.eps, o.eps_root, progress.step, progress)
     weight_norm, update_norm = math.sqrt(progress.sums[0]), math.sqrt(progress.sums[1])
-    trust = 1.0 if weight_norm == 0 or update_norm == 0 else weight_norm / update_norm
+    adapts = (o.adapt_without_decay or progress.has_decay) and weight_norm != 0 and update_norm != 0
+    trust = weight_norm / update_norm if adapts else 1.0
     rate = within_range(o.lr * trust, progress)
     return Coefficients(
         a.beta1, a.gain1, a.beta2, a.gain2, a.rate, a.eps, a.eps_root, progress.weight_decay, rate
@@ -51,7 +53,7 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     rule,
     slots={"exp_avg_sq": Slot(squared=True)},
     sums=Sums(terms, 2, squared=True),
-    decays=True,
+    decays="unless cautious",
     defaults={"decoupled_weight_decay": True},
 )
 def lamb(
@@ -65,6 +67,7 @@ def lamb(
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-6,
     eps_root: float = 0.0,
+    adapt_without_decay: bool = True,
     **common: Unpack[Common],
 ) -> None:
     """Take one step of LAMB, in place. m and v are Adam's moments, and norms are over the whole tensor.

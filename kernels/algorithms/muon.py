@@ -1,17 +1,33 @@
-"""Muon: Jordan et al. (2024), as in torch, but with its matrix products in the compute type."""
+"""Muon: Jordan et al. (2024), as in torch."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Unpack, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Unpack, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
-from ..definition import Options, Progress, Sensitive, State
+from ..arrays.products import Products
+from ..common import checks
+from ..definition import Options, Progress, State
+from ..formats.dtypes import dtype_name
+from ..slots import Sensitive
 from ..sums import Transformed
+from . import newton_schulz
 
-Adjustment = Literal["original", "match_rms_adamw"]
+Adjustment = Literal["original", "match_rms_adamw", "spectral_unclamped"]
+_NS_DTYPES = ("float32", "bfloat16")
+_POLYNOMIALS = newton_schulz.Polynomials(
+    (checks.finite,) * 3, 'three numbers, a list of such triples, or "polar_express"'
+)
+_NS_DTYPE = checks.Custom(
+    lambda name, value: None if value is None else dtype_name(name, value, _NS_DTYPES),
+    lambda value: math.nan if value is None else _NS_DTYPES.index(value),
+)
+_STACK_AXES = checks.Custom(
+    lambda name, value: None if value is None else checks.count(name, value),
+    lambda value: math.nan if value is None else value,
+)
 
 
 class Coefficients(NamedTuple):
@@ -34,27 +50,39 @@ def terms(param: float, grad: float, state: State, c: Coefficients) -> State:
     return (average(m, grad, c) if c.nesterov else m,)
 
 
-def spare_size(rows: int, columns: int) -> int:
-    return rows * columns + 2 * min(rows, columns) ** 2
+def matrices_in(shape: tuple[int, ...], o: Options) -> tuple[int, int, int]:
+    axes = 0 if math.isnan(o.stack_axes) else int(o.stack_axes)
+    if len(shape) < axes + 2:
+        raise ValueError(f"has shape {shape}, which leaves no matrices after stack_axes={axes}")
+    return math.prod(shape[:axes]), shape[axes], math.prod(shape[axes + 1 :])
 
 
-def orthogonalise(matrix: NDArray[Any], spare: NDArray[Any], sums: Sequence[float], o: Options) -> None:
-    (rows, columns), (a, b, c), limits = matrix.shape, o.ns_coefficients, np.finfo(matrix.dtype)
-    side, other = min(rows, columns), spare[: matrix.size].reshape(matrix.shape)
-    gram, factor = spare[matrix.size :].reshape(2, side, side)
-    matrix /= min(max(math.sqrt(sums[0]), o.eps, float(limits.tiny)), float(limits.max))
-    x, other = (matrix, other) if rows <= columns else (matrix.T, other.T)
-    for _ in range(int(o.ns_steps)):
-        # NumPy sees that a product with the transpose is symmetric, and has BLAS do half the work.
-        np.matmul(x, x.T, out=gram)
-        np.matmul(gram, gram.T, out=factor)
-        factor *= c
-        factor += np.multiply(gram, b, out=gram)
-        factor.reshape(-1)[:: side + 1] += a
-        x, other = np.matmul(factor, x, out=other), x
-    matches_adamw = o.adjust_lr_fn == get_args(Adjustment).index("match_rms_adamw")
-    scale = 0.2 * math.sqrt(max(rows, columns)) if matches_adamw else math.sqrt(max(1, rows / columns))
-    np.multiply(x if rows <= columns else x.T, scale, out=matrix)
+def warning_for(shape: tuple[int, ...], o: Options) -> str | None:
+    if len(shape) != 3 or not math.isnan(o.stack_axes):
+        return None
+    return (
+        f"has shape {shape}, which Muon takes as one matrix of {shape[0]} x {shape[1] * shape[2]}; pass "
+        "stack_axes=1 if it is a stack of matrices, such as experts, or stack_axes=0 if it is not"
+    )
+
+
+def orthogonalise(products: Products, matrices: Any, norms: Sequence[float], o: Options) -> None:
+    (_, rows, columns), dtype = matrices.shape, str(matrices.dtype).removeprefix("torch.")
+    tiny, largest = float(np.finfo(dtype).tiny), float(np.finfo(dtype).max)
+    products.divide(matrices, [min(max(norm, o.eps, tiny), largest) for norm in norms])
+    if not math.isnan(o.ns_dtype):
+        dtype = _NS_DTYPES[int(o.ns_dtype)]
+    elif dtype == "float32" and products.prefers_bfloat16:
+        dtype = "bfloat16"
+    triples = _POLYNOMIALS.for_steps(o.ns_coefficients, int(o.ns_steps))
+    if (result := newton_schulz.iterate(products, matrices, triples, dtype)) is not matrices:
+        matrices[...] = result
+    scales = {
+        "original": math.sqrt(max(1, rows / columns)),
+        "match_rms_adamw": 0.2 * math.sqrt(max(rows, columns)),
+        "spectral_unclamped": math.sqrt(rows / columns),
+    }
+    matrices *= scales[get_args(Adjustment)[0 if math.isnan(o.adjust_lr_fn) else int(o.adjust_lr_fn)]]
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
@@ -73,7 +101,14 @@ def check(o: Options) -> None:
     rule,
     slots={"momentum_buffer": Sensitive(because="it amplifies the rounding of a momentum of low rank")},
     check=check,
-    sums=Transformed(terms, squared=True, transform=orthogonalise, spare_size=spare_size),
+    sums=Transformed(
+        terms,
+        squared=True,
+        matrices_in=matrices_in,
+        warning_for=warning_for,
+        spare_size=newton_schulz.spare_size,
+        transform=orthogonalise,
+    ),
     defaults={"weight_decay": 0.1, "decoupled_weight_decay": True},
 )
 def muon(
@@ -85,13 +120,15 @@ def muon(
     lr: Each = 1e-3,
     momentum: float = 0.95,
     nesterov: bool = True,
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+    ns_coefficients: Annotated[Sequence[Any], _POLYNOMIALS] = (3.4445, -4.775, 2.0315),
     eps: float = 1e-7,
     ns_steps: int = 5,
     adjust_lr_fn: Adjustment | None = None,
+    stack_axes: Annotated[int | None, _STACK_AXES] = None,
+    ns_dtype: Annotated[Any, _NS_DTYPE] = None,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of Muon, in place, on the CPU. Weight decay is decoupled, and 0.1 by default.
+    """Take one step of Muon, in place. Weight decay is decoupled, and 0.1 by default.
 
     The tensor is treated as a matrix whose rows are its first axis. With (a, b, c) = ns_coefficients:
 

@@ -8,7 +8,8 @@ import math
 from typing import Any, NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
-from ..definition import Options, Progress, Slot, State
+from ..definition import Options, Progress, State
+from ..slots import Slot
 from ..sums import Sums
 from .adam import moments
 from .epsilon import beside_root

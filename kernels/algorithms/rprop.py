@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
-from ..definition import Options, Progress, Sensitive, Slot, State
+from ..definition import Options, Progress, State
+from ..slots import Sensitive, Slot
 
 
 class Coefficients(NamedTuple):

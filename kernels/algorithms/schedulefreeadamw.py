@@ -4,7 +4,8 @@ import math
 from typing import Any, NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
-from ..definition import Anchor, Options, Progress, Slot, State
+from ..definition import Options, Progress, State
+from ..slots import Anchor, Slot
 from .epsilon import beside_root
 
 

@@ -3,7 +3,8 @@
 from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
-from ..definition import Options, Progress, Slot, State
+from ..definition import Options, Progress, State
+from ..slots import Slot
 
 
 class Coefficients(NamedTuple):

@@ -4,13 +4,15 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, ParamSpec, TypedDict, cast, get_args
+from typing import Any, Literal, ParamSpec, TypedDict, cast, get_args
 
 from numpy.typing import NDArray
 
 from .. import hyperparams
+from ..common.checks import Check, Choice
 from ..common.work import MAX_SLOTS
-from ..definition import REQUIRED, Algorithm, Options, Slot
+from ..definition import REQUIRED, Algorithm, Options
+from ..slots import Slot
 from ..sums import Sums
 from . import njit
 from .function import GUARDS, Caller
@@ -32,6 +34,7 @@ class Common(TypedDict, total=False):
     clip_norm: float | None
     skip_nonfinite: bool
     bounds: Sequence[float | None] | None
+    cautious_decay: bool
     ema: Buffers
     ema_decay: float | None
     zero_grads: bool
@@ -84,6 +87,15 @@ def _words_in(annotation: Any) -> list[str]:
     ]
 
 
+def _check_in(parameter: inspect.Parameter) -> Check | None:
+    """Return the check that an option's annotation gives, as `Annotated[..., check]` or a `Literal`."""
+    for detail in getattr(parameter.annotation, "__metadata__", ()):
+        if isinstance(detail, Check):
+            return detail
+    words = tuple(_words_in(parameter.annotation))
+    return Choice(words, may_be_none=parameter.default is None) if words else None
+
+
 def needs_step_of(kernel: Any) -> Callable[[Options], bool] | None:
     found: Callable[[Options], bool] | None = kernel._needs_step
     return found
@@ -109,7 +121,7 @@ def algorithm(
     defaults: Common | None = None,
     carries: Sequence[str] = (),
     sums: Sums | None = None,
-    decays: bool = False,
+    decays: bool | Literal["unless cautious"] = False,
 ) -> Callable[[Callable[Arguments, None]], Callable[Arguments, Any]]:
     """Make a kernel function, for every dtype and both devices, out of the signature it decorates.
 
@@ -125,7 +137,8 @@ def algorithm(
     carries: fields of the coefficients that a class keeps for each tensor, as the next `progress.carried`.
         The kernel function keeps them in its keyword `carried`, optional if the signature has `carried=None`.
     sums: what to add up over each tensor before the update.
-    decays: the rule applies decoupled weight decay itself, from `progress.weight_decay`.
+    decays: the rule applies decoupled weight decay itself, from `progress.weight_decay`. It then refuses
+        `cautious_decay`; but with "unless cautious", that is applied around the rule, which sees no decay.
     """
 
     def decorate(declaration: Callable[Arguments, None]) -> Callable[Arguments, Any]:
@@ -158,8 +171,7 @@ def algorithm(
         for slot in all_slots.keys() & _RESERVED.keys():
             raise TypeError(f"{name} cannot call its state {slot!r}, which is a keyword of every kernel")
         own = {key: value for key, value in keywords.items() if key not in ("step", *extra, *_RESERVED)}
-        words = {p.name: tuple(_words_in(p.annotation)) for p in parameters if p.name in own}
-        choices = {option: own for option, own in words.items() if own}
+        own_checks = {p.name: found for p in parameters if p.name in own and (found := _check_in(p))}
         required = [key for key, default in keywords.items() if default is REQUIRED]
         definition = Algorithm(
             name,
@@ -172,7 +184,7 @@ def algorithm(
             carried,
             sums,
             decays,
-            choices,
+            own_checks,
             required,
         )
         offered = hyperparams.keywords(hyperparams.KERNEL, definition.features) | GUARDS

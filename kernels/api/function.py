@@ -13,6 +13,7 @@ from ..common import checks
 from ..common.counts import Counts
 from ..common.records import Table, address_of
 from ..common.result import StepResult
+from ..common.warning import warn_user
 from ..common.work import FIRST_SLOT
 from ..compiler.routines import entry_point
 from ..definition import Algorithm, Options
@@ -65,6 +66,7 @@ class Caller:
         self.guards = [name for name in GUARDS if name not in (*algorithm.defaults, *algorithm.slots)]
         self._idle: list[_CallState] = []  # Each call pops one, so threads never share one.
         self._idle_guarded: list[_CallState] = []
+        self._warned_of: set[str] = set()
 
     def call(self, given: tuple[Any, ...]) -> None:
         try:
@@ -104,6 +106,11 @@ class Caller:
         self, state: "_CallState", keep_alive: KeepAlive, given: tuple[Any, ...]
     ) -> StepResult:
         carried = state.take_carried(given[-1], self._needs_carried) if self.algorithm.carries else None
+        if self.algorithm.derives:
+            for message in state.dispatcher.matrix_warnings().values():
+                if message not in self._warned_of:
+                    self._warned_of.add(message)
+                    warn_user(message)
         state.dispatcher.choose_streams(keep_alive, given[arguments.STREAM])
         result = state.dispatcher.run(keep_alive)
         if carried is not None:
@@ -203,7 +210,7 @@ class _CallState(CallerCalls):
         self._spec = KernelSpec(
             slots,
             self._checked["rounding"],
-            hyperparams.flags_for(common),
+            self._algorithm.flags_for(common),
             self._checked["dtype"],
             step is not None,
         )

@@ -102,7 +102,7 @@ def _checked_step(
     """Return a function to compile, which checks arguments of these Numba types and then takes the step."""
     if algorithm.sums:
         raise TypingError(f"{algorithm.name} takes sums over whole tensors; call it outside @njit")
-    for name in algorithm.choices:
+    for name in (name for name, check in algorithm.checks.items() if not check.parts):
         raise TypingError(f"{algorithm.name} has the option {name}, which is a word; call it outside @njit")
     untyped, kinds = untyped_dtype(kinds["dtype"]), {name: kinds[name] for name in kinds if name != "dtype"}
     given = [name for name, kind in kinds.items() if not _is_omitted(kind) and not _is_none(kind)]
@@ -136,6 +136,14 @@ def _checked_step(
         elif slot.when and name not in slots:
             message = f"{slot.when} needs the buffer {name}"
             lines.append(f"if {row[places[slot.when].first]}: raise ValueError({message!r})")
+    for names, message in algorithm.clashes.items():
+        if all(getattr(flags, name) for name in names):  # Only the values can tell whether they are on.
+            tests = [
+                f"{row[places[own.name].first]} and not {row[places[own.unless].first] if own.unless else 0}"
+                for own in common
+                if own.flag in names
+            ]
+            lines.append(f"if {' and '.join(tests)}: raise ValueError({message!r})")
     if "step" in given:
         lines.append("if not step >= 1 or step % 1: raise ValueError('step must be an integer from 1')")
     if has_carried := bool(algorithm.carries) and "carried" in given:

@@ -145,7 +145,7 @@ def compiled_step(
         if carried is not None:
             for k in range(len(carried)):
                 float64s(tail)[k] = carried[k]
-        fill(options, constant_row, step, step, precision, 1.0, 0 if carried is None else tail, 0, 0)
+        fill(options, constant_row, step, step, precision, 1.0, 0.0, 0 if carried is None else tail, 0, 0)
         if carried is not None:
             for k in range(len(carried)):
                 carried[k] = float64s(tail)[k]

@@ -50,12 +50,8 @@ def _coefficients(
     kernel: Callable[..., None], algorithm: Algorithm, variant: Variant
 ) -> Callable[..., tuple[Any, ...]]:
     declared, needs_step = inspect.signature(kernel).parameters, needs_step_of(kernel)
-    wanted = {
-        "step",
-        "carried",
-        *algorithm.defaults,
-        *hyperparams.keywords(hyperparams.SCALAR, algorithm.features),
-    }
+    common = hyperparams.keywords(hyperparams.SCALAR, algorithm.features)
+    wanted = {"step", "carried", *algorithm.defaults, *common}
     signature = inspect.Signature(
         [p for p in declared.values() if p.kind is p.KEYWORD_ONLY and p.name in wanted]
     )
@@ -75,6 +71,7 @@ def _coefficients(
         for name, value in (switches | given).items():
             if place := places.get(name):
                 place.write(row, place.check(name, value))
+        algorithm.flags_for({name: row[places[name].first] for name in common})
         chosen = rows.options_in(algorithm, row)
         if algorithm.check:
             algorithm.check(chosen)

@@ -28,6 +28,10 @@ class Backend(Protocol):
 
     def __init__(self, device: int, algorithm: Algorithm | None) -> None: ...
 
+    @property
+    def stream(self) -> int:
+        """Return the handle of the chosen stream, or 0 if this device has none."""
+
     def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> Any:
         """Return a new state array filled with `content`. `number` is its index in its tensor's state."""
 

@@ -152,7 +152,8 @@ _constants_for = expanded(update.constants_for)
 def row_filler(algorithm: Algorithm) -> Callable[..., None]:
     """Return the function, not yet compiled, that fills a row of constants from a row of options.
 
-    Its `factor` multiplies the gradient. Its `carried`, `sums` and `overall` are addresses, or 0 if absent.
+    Its `factor` multiplies the gradient, whose `norm` is 0 unless it was measured. Its `carried`, `sums` and
+    `overall` are addresses, or 0 if absent.
     """
     read_options, coefficients = options_reader(algorithm.sample_options), algorithm.coefficients.compilable
     kinds = (typeof(algorithm.sample_options), typeof(algorithm.first_progress))
@@ -193,12 +194,13 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
         optimizer_step: float,
         precision: int,
         factor: float,
+        norm: float,
         carried: int,
         sums: int,
         overall: int,
     ) -> None:
         common, chosen = _read_common(options), read_options(options)
-        shared, decay = _constants_for(common, chosen.lr, factor, decays)
+        shared, decay = _constants_for(common, chosen.lr, factor, norm, decays)
         progress = Progress(
             step,
             optimizer_step,
@@ -210,6 +212,7 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
             read_peaks(overall),
             decay,
             1 / (1 << (precision >> 1)) if precision > 1 else 0.0,
+            common.weight_decay != 0,
         )
         float64s(constants)[SCALE_IN_FLOAT64] = shared.scale
         int64s(constants)[NOISE_KEY] = key_of_step(common.seed, step)

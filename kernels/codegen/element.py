@@ -34,11 +34,11 @@ from ..compiler.intrinsics import (
     resolve_call,
     word,
 )
-from ..definition import Maximum, Unfactored
 from ..formats.dtypes import compute_type
 from ..formats.floats import ROUNDING, STORAGE, Formats, rounding_value
 from ..formats.noise import Noise, block_hash, pair, place_in_block, single, spread
 from ..hyperparams import Flags
+from ..slots import Maximum, Unfactored
 from ..sums import Sums, Transformed
 from . import coefficients
 from .operands import InBlocks, Operands

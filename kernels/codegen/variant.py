@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from ..common.work import ALWAYS, IF_MAGNIFIED, NEVER, REDUCE, UPDATE
-from ..definition import Algorithm, FactoredMoment
+from ..definition import Algorithm
 from ..formats.blockwise import format_of, slot_dtype
 from ..formats.dtypes import HALVES, MANTISSA_BITS, RESIDUAL, compute_type
 from ..hyperparams import Flags
+from ..slots import FactoredMoment
 from ..sums import Transformed
 
 

@@ -157,10 +157,14 @@ class PathCounts(Counts):
             name: value for name, value in zip(self._carries, values, strict=False) if not math.isnan(value)
         }
 
+    def column_of(self, name: str) -> int:
+        """Return a carried value's place in each tensor's row."""
+        return 1 + self._carries.index(name)
+
     def greatest_carried(self, name: str) -> float:
         """Return the maximum of a carried value over all tensors, or NaN before the first step."""
         self.catch_up()
-        return float(np.fmax.reduce(self.live_rows()[:, 1 + self._carries.index(name)], initial=math.nan))
+        return float(np.fmax.reduce(self.live_rows()[:, self.column_of(name)], initial=math.nan))
 
     def live_rows(self) -> NDArray[np.float64]:
         """Leave out paths whose state is gone. They keep their count, in case the state is put back."""

@@ -165,6 +165,7 @@ class StepCounters(Record):
     growth: float
     backoff: float
     interval: float
+    never_skips: int  # whether the norms are measured only to clip each tensor by its own
 
 
 @record
@@ -189,6 +190,7 @@ class Work(Record):
     clip_norm: float
     weight: float  # a multiplier of the gradients, below 1 if they are accumulated sums
     norms: Pointer[Norm]  # one per task, for the MEASURE pass to fill; or null
+    clips_tensors: int  # whether a task's constants depend on its norm
     zero_grads: int
     overflows: int
     made_count: int  # the number of tasks so far, while a step is building them

@@ -34,6 +34,7 @@ from .rows import Masked, SomeRows
 from .run import Runner
 from .state import Allocator, StateBuilder, needs_residual
 from .tables import KernelSpec, Tables
+from .transforms import Transforms
 from .trees import PathIndex
 from .usage_warnings import UsageWarnings
 
@@ -101,7 +102,7 @@ class Dispatcher(DispatcherCalls):
             all(own and own.keeps_param for own in algorithms),
         )
         self.address = int(address_of(context))
-        self.guard(can_guard)
+        self._set_guards(can_guard, False)
         if source is not None:
             self._source: StateSource = weakref.proxy(source)  # A cycle would keep freed state alive.
             context.shares_state, context.skips_none, context.rows_type = True, True, id(SomeRows)
@@ -136,10 +137,11 @@ class Dispatcher(DispatcherCalls):
         assert own.algorithm
         return StateBuilder(own.algorithm, own.backend_for, allocator)
 
-    def guard(self, is_on: bool) -> None:
-        """Choose whether steps measure the norm first, and may be skipped."""
-        for part in self.tables.parts:
-            part.work.guarded = is_on
+    def guard(self, may_skip: bool, clips_tensors: bool) -> None:
+        """Choose whether steps may be skipped or clip each tensor. With either, they measure the norms."""
+        self._set_guards(may_skip or clips_tensors, clips_tensors)
+        if self._counts.counters.never_skips != (never_skips := clips_tensors and not may_skip):
+            self._counts.write(never_skips=never_skips)
 
     def weigh_gradients(self, weight: float) -> None:
         """Set the factor that multiplies the gradients, which is below 1 if they are accumulated sums."""
@@ -172,6 +174,15 @@ class Dispatcher(DispatcherCalls):
         """Return the paths whose state this step uses."""
         return set(map(self.tables.owner_path, self._task_column("tensor").tolist()))
 
+    def stepped_weights(self) -> list[tuple[str, Any, int]]:
+        """Return the path of each weight in this step, its array, and its address, or 0 if it is empty."""
+        tables = self.tables
+        tasks = [part.tasks[number] for part in tables.parts for number in range(part.work.task_count)]
+        return [
+            (tables.owner_path(task.tensor), tables.param(task.tensor), task.size and task.addresses[PARAM])
+            for task in tasks
+        ]
+
     def count_offsets(self) -> NDArray[np.int64]:
         """Return the offset of each task's step count among the per-tensor counts."""
         return self._task_column("count_offset")
@@ -188,6 +199,18 @@ class Dispatcher(DispatcherCalls):
             if variant.quantized_operands and (warning := variant.algorithm.quantization_warning()):
                 found[warning] = warning
         return found
+
+    def matrix_warnings(self) -> dict[str, str]:
+        """Return, by key, the warnings about this step's matrices."""
+        found: dict[str, str] = {}
+        for part in self.tables.parts:
+            if isinstance(part.reductions, Transforms):
+                found |= part.reductions.warnings(self.tables)
+        return found
+
+    def _set_guards(self, is_on: bool, clips_tensors: bool) -> None:
+        for part in self.tables.parts:
+            part.work.guarded, part.work.clips_tensors = is_on, clips_tensors
 
     def _task_column(self, field: str) -> NDArray[np.int64]:
         columns = [part.task_column(field) for part in self.tables.parts]

@@ -71,7 +71,7 @@ class DispatchCache:
         self.layouts.append(layouts)
         if variant:
             self.variants.add(variant)
-            if variant.has_derived and part.reductions and layouts[PARAM].size:
+            if variant.has_derived and part.reductions:
                 part.reductions.derived[number] = len(layouts), derived_layout(variant, layouts[PARAM])
         return number
 

@@ -17,10 +17,11 @@ from ..common.work import (
     DispatchEntry,
     Operand,
 )
-from ..definition import Algorithm, FactoredMoment
+from ..definition import Algorithm
 from ..formats.blockwise import BLOCK, format_of, state_dtype_of
 from ..formats.dtypes import HALVES, ITEMSIZE, PARTS, compute_type
 from ..formats.layout import Buffer, Layout, extent, make_layout
+from ..slots import FactoredMoment
 from ..sums import Transformed
 from . import validate
 from .geometry import gaps, line_up

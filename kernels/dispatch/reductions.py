@@ -1,10 +1,9 @@
 """The host's part in the update of an algorithm that takes sums.
 
 A back end that runs a whole step alone computes the sums as it updates. The host steps in between the
-reduction pass and the update to add sums over ranks or tensors, or to transform a matrix in Python.
+reduction pass and the update to add sums over ranks or tensors.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,15 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays.buffers import describe
-from ..arrays.views import flat_view
 from ..backends.protocol import Backend
-from ..codegen.coefficients import options_in
 from ..common.counts import Counts
 from ..common.records import WORD, Table, address_of
 from ..common.work import MAX_SUMS, ONLY_COUNT, REDUCE, UPDATE, Task, Work
 from ..definition import Algorithm
 from ..formats.layout import CPU, Layout, make_layout
-from ..sums import Transformed
 
 AddSums = Callable[[NDArray[np.float64]], object]  # It adds each task's row over the ranks, in place.
 
@@ -29,13 +25,12 @@ AddSums = Callable[[NDArray[np.float64]], object]  # It adds each task's row ove
 class Reductions:
     def __init__(self, algorithm: Algorithm, work: Work, tasks: Table[Task], counts: Counts) -> None:
         self._algorithm, self._work, self._tasks, self._counts = algorithm, work, tasks, counts
-        self._transformed = algorithm.sums if isinstance(algorithm.sums, Transformed) else None
         self._is_over_all = bool(algorithm.sums and algorithm.sums.over_all)
-        self.needs_host = bool(self._transformed) or self._is_over_all
+        self.needs_host = self._is_over_all
         self.derived: dict[int, tuple[int, Layout]] = {}  # the derived operand's index and layout, by entry
         self._sums, self._overall = np.zeros((0, MAX_SUMS + 1)), np.zeros((2, len(algorithm.carries)))
         self._scratch: dict[int, Any] = {}
-        self._placed_for, self._versions = -1, itertools.count(-2, -1)
+        self._placed_for = -1
         work.overall = address_of(self._overall) if self._is_over_all else 0
 
     def prepare(self, backend_for: Callable[[int], Backend]) -> None:
@@ -45,19 +40,12 @@ class Reductions:
             self._sums = np.zeros((len(self._tasks) + 1, MAX_SUMS + 1))
             work.sums = address_of(self._sums)
         work.is_reduced = False
-        if self._transformed:
-            sizes = [
-                self._room_for(self._transformed, layout) for _, layout in self._derived_of_tasks().values()
-            ]
-            self._scratch[CPU] = np.empty(max(sizes, default=0), np.uint8)
-        elif self.derived and self._placed_for != work.version:
+        if self.derived and self._placed_for != work.version:
             self._place_derived(backend_for)
 
     def update(self, backends: Sequence[Backend], cpu: Callable[[int], Backend], add: AddSums | None) -> None:
         """Run the reduction and update passes of a step that is known not to be skipped."""
         work, counts = self._work, self._counts
-        if self._transformed:
-            return self._transform_each(self._transformed, cpu(CPU))
         if not (self._is_over_all or add or work.carried):
             for backend in backends:
                 backend.run(UPDATE, work, counts)
@@ -85,7 +73,8 @@ class Reductions:
 
     def _derived_of_tasks(self) -> dict[int, tuple[int, Layout]]:
         entries = self._tasks.columns()["entry"][: self._work.task_count].tolist()
-        return {number: self.derived[entry] for number, entry in enumerate(entries) if entry in self.derived}
+        found = {number: self.derived.get(entry) for number, entry in enumerate(entries)}
+        return {number: own for number, own in found.items() if own and self._tasks[number].size}
 
     def _place_derived(self, backend_for: Callable[[int], Backend]) -> None:
         """Point each task's derived operand at its own part of the scratch memory on its device."""
@@ -101,30 +90,3 @@ class Reductions:
         for number, (place, layout) in derived.items():
             self._tasks[number].addresses[place] = starts[layout.device] + offsets[number]
         self._placed_for = self._work.version
-
-    @staticmethod
-    def _room_for(sums: Transformed, layout: Layout) -> int:
-        rows = layout.shape[0]
-        return (layout.size + sums.spare_size(rows, layout.size // rows)) * layout.itemsize
-
-    def _transform_each(self, sums: Transformed, cpu: Backend) -> None:
-        """Reduce, transform and update one matrix at a time, so that all share one scratch buffer."""
-        whole, scratch = self._work, self._scratch.pop(CPU)
-        for number, (place, layout) in self._derived_of_tasks().items():
-            task, work = self._tasks[number], Work.from_buffer_copy(whole)
-            work.tasks, work.task_count, work.version = address_of(task), 1, next(self._versions)
-            task.addresses[place], values = (
-                address_of(scratch),
-                scratch[: self._room_for(sums, layout)].view(layout.dtype),
-            )
-            row = flat_view(
-                work.options + task.group * work.option_bytes, work.option_bytes // WORD, "float64"
-            )
-            cpu.run(REDUCE, work, self._counts)
-            with np.errstate(all="ignore"):
-                matrix = values[: layout.size].reshape(layout.shape[0], -1)
-                sums.transform(
-                    matrix, values[layout.size :], self._sums[0], options_in(self._algorithm, row.tolist())
-                )
-            work.is_reduced = True
-            cpu.run(UPDATE, work, self._counts)

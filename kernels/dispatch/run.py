@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +19,9 @@ from ..compiler.routines import entry_point
 from ..formats.layout import CPU
 from ..native.keep_alive import KeepAlive
 from ..native.tasks import count_step
-from .reductions import AddSums
+from .reductions import Reductions
 from .tables import Part, Tables
+from .transforms import Transforms
 
 _UNMEASURED = StepResult()
 
@@ -29,23 +31,28 @@ class Ranks(NamedTuple):
 
     # It returns the sums of squares over all ranks, and completes each task's norm in place.
     add_norms: Callable[[Squares, NDArray[np.float64]], Squares]
-    add_sums: AddSums
+    # It adds a row of sums for each of these paths over the ranks, in place.
+    add_sums: Callable[[list[str], NDArray[np.float64]], object]
+    # Given the paths first, it is a `transforms.WithWhole`.
+    with_whole: Callable[[list[str], int, Any, Callable[[Any], None]], None] | None = None
 
 
 class Runner:
     def __init__(self, tables: Tables, counts: Counts) -> None:
-        self._parts, self._counts, self._paths = tables.parts, counts, tables.paths
+        self._tables, self._parts, self._counts, self._paths = tables, tables.parts, counts, tables.paths
 
     def choose_streams(self, keep_alive: KeepAlive, stream: Any) -> None:
         """Prepare this step's back ends, scratch memory and streams. This is the last stage that can fail."""
         for part in self._parts:
-            if part.reductions:
+            if isinstance(part.reductions, Reductions):
                 part.reductions.prepare(part.backend_for)
             if (devices := part.work.devices) != part.backend_devices:
                 part.choose_backends()
             if devices > ONLY_CPU:
                 for backend in part.backends:
                     backend.choose_stream(keep_alive, stream)
+            if isinstance(part.reductions, Transforms):
+                part.reductions.prepare(self._tables, part.backend_for)
         if stream is not None and any(part.backends for part in self._parts):
             gpus = max((part.work.devices >> 1).bit_count() for part in self._parts)
             if gpus != 1:
@@ -103,7 +110,10 @@ class Runner:
             if work.guarded:
                 each = [*map(_empty_norms, self._parts)]
                 sums, norms = self.measure(), np.concatenate(each)
-                sums = ranks.add_norms(sums, norms["value"]) if ranks else sums
+                if ranks:
+                    sums = ranks.add_norms(sums, norms["value"])
+                    for own, whole in zip(each, np.split(norms, np.cumsum([*map(len, each)])), strict=False):
+                        own[:] = whole
                 overflows = max(part.work.overflows for part in self._parts)
                 decide(counts.counters, sums, overflows, work.clip_norm, work.weight)
             if not work.guarded or counts.counters.applied:
@@ -123,8 +133,14 @@ class Runner:
     def _update(self, part: Part, ranks: Ranks | None) -> None:
         work, counts = part.work, self._counts
         work.counters = counts.address
-        if part.reductions:
-            part.reductions.update(part.backends, part.backend_for, ranks.add_sums if ranks else None)
+        if reductions := part.reductions:
+            paths = [self._paths[index] for index in part.task_column("tensor").tolist()] if ranks else []
+            if isinstance(reductions, Transforms):
+                reductions.update(
+                    part.norms, partial(ranks.with_whole, paths) if ranks and ranks.with_whole else None
+                )
+            else:
+                reductions.update(part.backends, part.backend_for, ranks and partial(ranks.add_sums, paths))
         else:
             for backend in part.backends:
                 backend.run(UPDATE, work, counts)

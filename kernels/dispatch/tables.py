@@ -17,8 +17,10 @@ from ..definition import Algorithm
 from ..formats.layout import CPU
 from ..hyperparams import Flags
 from ..native.context import StepContext, Tensor
+from ..sums import Transformed
 from .option_table import OptionTable
 from .reductions import Reductions
+from .transforms import Transforms
 
 
 class KernelSpec(NamedTuple):
@@ -42,9 +44,10 @@ class Part:
 
     def __init__(self, algorithm: Algorithm | None, work: Work, counts: Counts, first_carried: int) -> None:
         self.algorithm, self.work, self.tasks = algorithm, work, Table(Task)
-        self.reductions = (
-            Reductions(algorithm, work, self.tasks, counts) if algorithm and algorithm.sums else None
-        )
+        self.reductions: Reductions | Transforms | None = None
+        if algorithm and algorithm.sums:
+            kind = Transforms if isinstance(algorithm.sums, Transformed) else Reductions
+            self.reductions = kind(algorithm, work, self.tasks, counts)
         self.norms = np.zeros(0, numpy_record(Norm))
         self.backends: list[Backend] = []  # the back ends that have work in this step
         self.backend_devices = 0  # the `work.devices` that `backends` was chosen for

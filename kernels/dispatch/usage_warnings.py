@@ -23,7 +23,7 @@ _MOST_ARRAYS, _DEATHS = 1024, 8
 _NO_ARRAY = (0, 0)
 
 
-def _memory_of(array: Any, address: int) -> tuple[Any, int]:
+def memory_of(array: Any, address: int) -> tuple[Any, int]:
     """Return the owner of an array's memory and a position in it, which outlast any temporary view."""
     if is_torch(array):
         return array.untyped_storage(), address - array.untyped_storage().data_ptr()
@@ -145,7 +145,7 @@ class UsageWarnings(WarningCalls):
         path, tensor = self._paths[index], self._tensors[index]
         history, tensor.is_followed = self._histories[path], False
         if tensor.reading.size:
-            owner, place = _memory_of(object_at(tensor.param), tensor.reading.address)
+            owner, place = memory_of(object_at(tensor.param), tensor.reading.address)
             if type(owner).__weakrefoffset__:
                 if self._displaces(path, owner, place):
                     self.found.setdefault("moved", []).append(path)

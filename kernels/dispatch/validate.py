@@ -122,14 +122,11 @@ def check_for_sums(
     ]
     if wanted != (found := [slot for slot in slots if slot in algorithm.slots_by_rank]):
         raise ValueError(f"{label} has {len(param.shape)} axes, so its state must be {wanted}, not {found}")
-    if isinstance(algorithm.sums, Transformed):
-        if len(param.shape) < 2:
-            raise ValueError(
-                f"{label} has shape {param.shape}, but {name} steps only matrices; give the others to AdamW, "
-                "say, with optim.Partition"
-            )
-        if param.device != CPU:
-            raise ValueError(f"{label} is on {device_name(param.device)}, but {name} runs on the CPU only")
+    if isinstance(algorithm.sums, Transformed) and len(param.shape) < 2:
+        raise ValueError(
+            f"{label} has shape {param.shape}, but {name} steps only matrices; give the others to AdamW, "
+            "say, with optim.Partition or, for a torch class, fusestep.optim.torch.Partition"
+        )
 
 
 def check_average(layout: Layout, label: str, param: Layout) -> None:

@@ -11,6 +11,9 @@ from ..options import FEATURE_DEFAULTS, DynamicScale, Live
 from ..settings import Settings
 
 _classes: dict[str, dict[str, Any]] = {}  # by name, then by module
+# Programs may have had classes of their own under these names before we did, and theirs keep the names.
+_YIELDING = ("ADOPT", "Adan", "AdaBelief", "CautiousAdamW", "StableAdamW")
+_yielding_classes: dict[str, Any] = {}
 
 
 def is_ours(value: Any) -> bool:
@@ -18,7 +21,10 @@ def is_ours(value: Any) -> bool:
 
 
 def register(cls: type, name: str) -> None:
-    _classes.setdefault(name, {})[cls.__module__] = cls
+    if name in _YIELDING and is_ours(cls):
+        _yielding_classes[name] = cls
+    else:
+        _classes.setdefault(name, {})[cls.__module__] = cls
 
 
 def _find(name: str) -> Any:
@@ -103,25 +109,31 @@ def encoded_option(settings: Settings, name: str) -> Any:
 
 
 def config_of(cls: type, name: str, settings: Settings) -> dict[str, Any]:
-    if len(_classes[name]) > 1 and not is_ours(cls):
+    if not is_ours(cls) and len(_classes[name]) > 1:
         name = f"{cls.__module__}.{name}"
     # A feature that is off is left out, since a subclass's __init__ may not take it.
     unused = {name for name in settings.algorithm.features if settings.values[name] == FEATURE_DEFAULTS[name]}
     options = {own: encoded_option(settings, own) for own in settings.as_given() if own not in unused}
-    return {"class": name, "options": options}
+    return {"class": name, "options": options} | (
+        {"built_in": True} if cls in _yielding_classes.values() else {}
+    )
 
 
 def parse(
-    config: Any, replacements: Mapping[str, Any], make: Callable[[Any], Any]
+    config: Any, replacements: Mapping[str, Any], make: Callable[[Any], Any], is_saved: bool
 ) -> tuple[Any, dict[str, Any]]:
-    """Return the class and the options of a config. `make` builds a Partition's part from its config."""
+    """Return the class and the options of a config. `make` builds a Partition's part from its config.
+
+    A config that `is_saved` says whether its class is built in, which one that a person wrote may not.
+    """
     if not (
         isinstance(config, Mapping)
         and isinstance(config.get("class"), str)
         and isinstance(config.get("options"), Mapping)
     ):
         raise ValueError('a config is {"class": name, "options": {...}}, as get_config() returns it')
-    cls = _find(config["class"])
+    may_be_built_in = config.get("built_in") or not (is_saved or config["class"] in _classes)
+    cls = (may_be_built_in and _yielding_classes.get(config["class"])) or _find(config["class"])
     given = {
         name: value
         for name, value in replacements.items()

@@ -189,6 +189,9 @@ class Sharded:
             shares.shapes, shares.complex_paths, self._exchange = shapes, complex_paths, None
             stepper.start_from(saved)
 
+    def in_parts(self) -> NoReturn:
+        raise TypeError("Sharded cannot step in parts, since it averages all the gradients together")
+
     def reindex(self, *arguments: Any) -> NoReturn:
         raise TypeError(
             "Sharded cannot reindex, since rows would move between ranks; load its state_dict into a plain "
@@ -314,7 +317,7 @@ class Sharded:
         self._is_steady, self._last_tensors = tensors is not None and tensors == self._last_tensors, tensors
         return exchange, on_tensors.flags
 
-    def _add_sums(self, sums: Array) -> None:
+    def _add_sums(self, paths: list[str], sums: Array) -> None:
         """Add `sums` over the ranks in place, in rank order so that all ranks get the same bits."""
         self._comm.Allgather(sums, everyones := np.empty((self._comm.Get_size(), *sums.shape)))
         with np.errstate(all="ignore"):

@@ -1,7 +1,7 @@
 """Support for DTensor parameters, which are spread over processes as in FSDP2. Each rank steps its part."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,8 +32,11 @@ def placed_like(param: Any, tensor: Any) -> Any:
 
 
 def spread_like(param: Any, part: Any) -> Any:
-    """Wrap the local tensor `part` as a DTensor like `param`, if `param` is one."""
-    if not is_spread(param):
+    """Wrap the local tensor `part` as a DTensor like `param`, if `param` is one.
+
+    Quantized state stays local, since its packed bytes have no place in the whole tensor.
+    """
+    if not is_spread(param) or part.dtype == torch.uint8:
         return part
     whole = sys.modules["torch.distributed.tensor"].DTensor.from_local(
         part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
@@ -42,10 +45,11 @@ def spread_like(param: Any, part: Any) -> Any:
     return whole
 
 
-class RankSums:
-    """The all-reduce of per-tensor sums over the ranks that hold different parts of each tensor."""
+class Collectives:
+    """The collectives among the ranks that hold different parts of each tensor."""
 
     def __init__(self, params: Mapping[str, Any]) -> None:
+        self._params = params
         self._places = {path: place for place, path in enumerate(params)}
         self._by_axis: dict[tuple[Any, int], list[int]] = {}
         for place, param in enumerate(params.values()):
@@ -75,3 +79,10 @@ class RankSums:
         rows = self.add(paths, squares)
         task_norms[:] = [norms.norm_of(tuple(row)) for row in squares.tolist()]
         return norms.add_sums(rows.tolist())
+
+    def with_whole(self, paths: Sequence[str], number: int, part: Any, change: Callable[[Any], None]) -> None:
+        """Gather a tensor like the parameter `paths[number]`, `change` it in place, and keep our `part`."""
+        if not is_spread(param := self._params[paths[number]]):
+            return change(part)
+        change(whole := spread_like(param, part).full_tensor().contiguous())
+        part.copy_(local(placed_like(param, whole)))

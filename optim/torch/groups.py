@@ -6,10 +6,11 @@ from typing import Any
 
 from ...kernels.interface import Watch, definition
 from ..optimizer import Optimizer, declaration_of, stepper_of
-from ..options import Checks, Current, group_options, needs_steps
+from ..options import OF_THE_WHOLE, Checks, Current, group_options, needs_steps
+from ..partition.optimizer import Partition
+from ..partition.settings import DEFAULTS
 from ..stepper import Stepper
-
-Group = dict[str, Any]
+from .originals import PART, Group as Group, Originals
 
 
 def by_path(groups: Sequence[Group]) -> dict[str, Any]:
@@ -34,12 +35,72 @@ class _InGroup(Current):
 class Groups:
     """A stepper whose groups mirror `param_groups`. The path of `param_groups[g]["params"][k]` is "g/k"."""
 
-    def __init__(self, original: type[Optimizer], groups: Sequence[Group]) -> None:
+    def __init__(self, originals: Originals, groups: Sequence[Group]) -> None:
+        self._groups, numbers = list(groups), [*map(originals.part_of, groups)]
+        self._whole = OF_THE_WHOLE if originals.is_partition else ()
+        parts = {
+            part: _Part(
+                originals.classes[part],
+                {g: groups[g] for g, own in enumerate(numbers) if own == part},
+                self._whole,
+            )
+            for part in sorted(set(numbers))
+        }
+        self._parts, self._seen = list(parts.values()), self._options_of_the_whole()
+        self.optimizers = [parts[part].optimizer for part in numbers]  # the plain one behind each group
+        self._optimizer = self.optimizers[0]
+        if originals.is_partition:
+            self._optimizer = Partition(
+                {f"{g}/*": own for g, own in enumerate(self.optimizers)}, **self._seen
+            )
+        self.stepper: Stepper = stepper_of(self._optimizer)
+
+    def check(self) -> None:
+        """Refuse now the options that only a step would."""
+        for part in self._parts:
+            part.check()
+
+    def follow(self) -> None:
+        for part in self._parts:
+            part.follow()
+        _assign_changed(self.stepper, options := self._options_of_the_whole())
+        self._seen = options
+
+    def watch(self, groups: list[Group]) -> Watch:
+        """Return a watch that holds until `follow` has a change to apply. `_seen` keeps its values alive."""
+        always = {"params", PART, *self._whole}
+        fixed = {
+            id(group): always.union(names) for part in self._parts for group, names in part.fixed_names()
+        }
+        return Watch(
+            [groups, *groups, *(group["params"] for group in groups)], lambda own, key: key in fixed[id(own)]
+        )
+
+    def _options_of_the_whole(self) -> dict[str, Any]:
+        return _same_in_all(self._groups, {name: DEFAULTS[name] for name in self._whole})
+
+
+def shared_names(originals: Originals) -> Sequence[str]:
+    """Return the names of the options that apply to the whole optimizer, and not to one group."""
+    if originals.is_partition:
+        return OF_THE_WHOLE
+    algorithm, declared, _ = declaration_of(originals.classes[0])
+    return [name for name in declared if name not in (*group_options(algorithm), "groups")]
+
+
+class _Part:
+    """The plain optimizer behind the groups that have one algorithm, which it gets by their numbers."""
+
+    def __init__(
+        self, original: type[Optimizer], numbered: Mapping[int, Group], whole: Sequence[str]
+    ) -> None:
         algorithm, declared, _ = declaration_of(original)
         # timm's schedulers apply an `lr_scale` themselves.
         self._own = [name for name in group_options(algorithm) if name != "lr_scale"]
-        self._shared = self.shared_names(original)
-        self._declared, self._groups = declared, list(groups)
+        self._shared = {
+            name: declared[name] for name in shared_names(Originals((original,))) if name not in whole
+        }
+        self._numbers, self._groups = list(numbered), (groups := list(numbered.values()))
         # An option that has changed once is likely to again, so the stepper reads it at each step.
         # So it does one that is out of range, as a scheduler may leave it after the last step of a run.
         self._checks = Checks(algorithm)
@@ -52,20 +113,18 @@ class Groups:
             | (set() if needs_steps(group.get("lr")) else {"lr"})
             for group in groups
         ]
-        optimizer, first = original.__new__(original), groups[0] if groups else {}
+        optimizer, first = original.__new__(original), groups[0]
         required = {name: first[name] for name, default in declared.items() if default is definition.REQUIRED}
         # The groups override these, but a property such as Prodigy's `d` may read them.
-        in_all = [
-            name for name in algorithm.defaults if groups and all(type(g.get(name)) is float for g in groups)
-        ]
+        in_all = [name for name in algorithm.defaults if all(type(g.get(name)) is float for g in groups)]
         required |= {name: first[name] for name in in_all if name != "lr" and name not in self._moving[0]}
-        Optimizer.__init__(optimizer, **required, **self._shared_options(), groups=self._by_pattern())
-        self.optimizer = optimizer
-        self.stepper: Stepper = stepper_of(optimizer)
+        Optimizer.__init__(
+            optimizer, **required, **_same_in_all(groups, self._shared), groups=self._by_pattern()
+        )
+        self.optimizer, self._stepper = optimizer, stepper_of(optimizer)
         self._note()
 
     def check(self) -> None:
-        """Refuse now the options that only a step would."""
         for group, moving in zip(self._groups, self._moving, strict=True):
             for name in moving & group.keys():
                 self._checks.given(name, group[name])
@@ -77,26 +136,17 @@ class Groups:
             return True
         return False
 
-    @staticmethod
-    def shared_names(original: type[Optimizer]) -> list[str]:
-        """Return the names of the options that apply to the whole optimizer, and not to one group."""
-        algorithm, declared, _ = declaration_of(original)
-        return [name for name in declared if name not in (*group_options(algorithm), "groups")]
-
     def follow(self) -> None:
         for group, (names, values) in zip(self._groups, self._seen, strict=True):
             if not all(map(operator.is_, map(group.get, names), values)):
                 return self._take_changes()
 
-    def watch(self, groups: list[Group]) -> Watch:
-        """Return a watch that holds until `follow` has a change to apply. `_seen` keeps its values alive."""
-        fixed = {id(group): {"params", *names} for group, (names, _) in zip(groups, self._seen, strict=True)}
-        return Watch(
-            [groups, *groups, *(group["params"] for group in groups)], lambda own, key: key in fixed[id(own)]
-        )
+    def fixed_names(self) -> list[tuple[Group, list[str]]]:
+        """Return each group with the names of its options that are not read at each step."""
+        return [(group, names) for group, (names, _) in zip(self._groups, self._seen, strict=True)]
 
     def _take_changes(self) -> None:
-        settings = self.stepper.settings
+        settings = self._stepper.settings
         for group, moving, (names, values) in zip(self._groups, self._moving, self._seen, strict=True):
             moving.update(
                 name
@@ -105,11 +155,9 @@ class Groups:
                 and name in settings.checks.numbers
                 and _has_moved(value, group.get(name))
             )
-        shared = {name: settings.checks.given(name, own) for name, own in self._shared_options().items()}
-        self.stepper.assign("groups", self._by_pattern())
-        for name, value in shared.items():
-            if value != settings.values[name]:
-                self.stepper.assign(name, value)
+        shared = _same_in_all(self._groups, self._shared)
+        self._stepper.assign("groups", self._by_pattern())
+        _assign_changed(self._stepper, shared)
         self._note()
 
     def _note(self) -> None:
@@ -117,16 +165,6 @@ class Groups:
         for group, moving in zip(self._groups, self._moving, strict=True):
             names = [name for name in (*self._own, *self._shared, "differentiable") if name not in moving]
             self._seen.append((names, [*map(group.get, names)]))
-
-    def _shared_options(self) -> dict[str, Any]:
-        found = {}
-        for name in self._shared:
-            found[name], *others = [group.get(name, self._declared[name]) for group in self._groups or [{}]]
-            if any(other is not found[name] and other != found[name] for other in others):
-                raise ValueError(
-                    f"{name} applies to the whole optimizer, so every param group needs the same"
-                )
-        return found
 
     def _by_pattern(self) -> list[tuple[str, Mapping[str, Any]]]:
         if any(group.get("differentiable") for group in self._groups):
@@ -144,8 +182,24 @@ class Groups:
                 f"{number}/*",
                 {k: _InGroup(group, k) if k in moving else group[k] for k in self._own if k in group},
             )
-            for number, (group, moving) in enumerate(zip(self._groups, self._moving, strict=True))
+            for number, group, moving in zip(self._numbers, self._groups, self._moving, strict=True)
         ]
+
+
+def _same_in_all(groups: Sequence[Group], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for name, default in defaults.items():
+        found[name], *others = [group.get(name, default) for group in groups]
+        if any(other is not found[name] and other != found[name] for other in others):
+            raise ValueError(f"{name} applies to the whole optimizer, so every param group needs the same")
+    return found
+
+
+def _assign_changed(stepper: Stepper, options: Mapping[str, Any]) -> None:
+    checked = {name: stepper.settings.checks.given(name, own) for name, own in options.items()}
+    for name, value in checked.items():
+        if value != stepper.settings.values[name]:
+            stepper.assign(name, value)
 
 
 def _has_moved(before: Any, now: Any) -> bool:

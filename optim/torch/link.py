@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,13 @@ from ...kernels.interface import KeepAlive, Masked, NamedResult, Ranks, StepResu
 from .. import averaging
 from ..accumulation import SUM, GradientSums, SavedSums
 from ..checkpoint.state_dicts import Saved
-from ..optimizer import Optimizer
-from ..planner import Keeper
+from ..planner import Keeper, Share
 from ..stepper import Call
 from . import dtensors, progress, tensors
 from .arguments import shown_in_groups, torchs_class
 from .groups import Group, Groups, by_path
 from .names import names_by_path
+from .originals import Originals
 from .progress import PROGRESS, SavedProgress
 from .state import StateMirror, TorchState
 
@@ -25,19 +25,29 @@ _GRAD = operator.attrgetter("grad")
 
 class Link:
     def __init__(
-        self, original: type[Optimizer], groups: Sequence[Group], state: TorchState, saved: SavedProgress
+        self, originals: Originals, groups: Sequence[Group], state: TorchState, saved: SavedProgress
     ) -> None:
         self._members = [(group, list(group["params"])) for group in groups]
         self._lists, self.params = [params for _, params in self._members], by_path(groups)
-        self._groups, self._shown_names = Groups(original, groups), shown_in_groups(original)
-        self.optimizer = self._groups.optimizer
+        self._groups, self._originals = Groups(originals, groups), originals
+        self._parts = [*map(originals.part_of, groups)]
+        self.optimizers = self._groups.optimizers
+        self._shown = [
+            (group, own, name)
+            for group, own in zip(groups, self.optimizers, strict=True)
+            for name in shown_in_groups(type(own))
+        ]
         self.stepper = stepper = self._groups.stepper
         stepper.silenced.update(f"group {number}/*" for number in range(len(groups)))
         stepper.start_from(Saved({}, {}, saved.counters))
         if saved.accumulated or stepper.settings.accumulates:
             stepper.sums = self._sums_from(state, saved)
-        is_uncounted = getattr(torchs_class(original), "__name__", "") in ("SGD", "Muon")
-        self.mirror = StateMirror(stepper, self.params, always_counts=not is_uncounted)
+        is_uncounted = [
+            getattr(torchs_class(type(own)), "__name__", "") in ("SGD", "Muon") for own in self.optimizers
+        ]
+        self.mirror = StateMirror(
+            stepper, self.params, {path for path in self.params if is_uncounted[int(path.partition("/")[0])]}
+        )
         unstepped = set(saved.unstepped)
         self.mirror.unstepped = {path for path, param in self.params.items() if param in unstepped}
         stepper.keeper = Keeper(tensors.allocate, self.mirror.publish)
@@ -45,12 +55,15 @@ class Link:
         self.evaluation: averaging.Swap | None = None  # the training weights, after a schedule-free `eval`
         self._names: dict[str, str] = {}
         self._shown_progress: str | None = None  # None unless the options depend on progress
-        is_spread = any(map(dtensors.is_spread, self.params.values()))
-        self._spread = dtensors.RankSums(self.params) if is_spread else None
+        self._spread = None
+        if any(map(dtensors.is_spread, self.params.values())):
+            self._spread = dtensors.Collectives(self.params)
+            # The whole tensor's size chooses the state's format, so that all ranks choose alike.
+            stepper.shares = {path: Share(0, param.numel()) for path, param in self.params.items()}
 
     def fits(self, groups: Sequence[Group]) -> bool:
         """Return whether these are still the same groups, with the same parameters."""
-        if len(groups) != len(self._members):
+        if [*map(self._originals.part_of, groups)] != self._parts:
             return False
         for now, (group, params) in zip(groups, self._members, strict=True):
             listed = group["params"]
@@ -74,10 +87,8 @@ class Link:
     def show_in_groups(self) -> None:
         if self._shown_progress is not None:
             self._members[0][0][PROGRESS] = self._shown_progress = progress.counters_of(self.stepper)
-        for name in self._shown_names:
-            value = getattr(self.optimizer, name)
-            for group, _ in self._members:
-                group[name] = value
+        for group, optimizer, name in self._shown:
+            group[name] = getattr(optimizer, name)
 
     def step(self, state: TorchState, weight: float, mask: Any) -> StepResult:
         """Step on each parameter's `.grad`, multiplied by `weight`."""
@@ -98,7 +109,7 @@ class Link:
                     result = stepper.step(self._lists, grads, False, None)
             finally:  # A warning that is raised as an error may come after the step.
                 self.mirror.scalars.show_step()
-                if self._shown_progress or self._shown_names:
+                if self._shown_progress or self._shown:
                     self.show_in_groups()
             del alive
         return NamedResult(result, self._names) if self._names and stepper.settings.is_guarded else result
@@ -114,8 +125,10 @@ class Link:
     def note_fresh_averages(self) -> None:
         """Have the loaded averages that no step has updated follow their weights until one does."""
         state = self.stepper.state
-        for path, slots in state.entries.items() if "ema" in self.stepper.algorithm.features else ():
-            if "ema" in slots and not state.counts.of(path):
+        for path, slots in state.entries.items():
+            if "ema" in self.stepper.settings.algorithm_for(
+                path
+            ).features & slots.keys() and not state.counts.of(path):
                 state.note_fresh_average(path)
         state.watch_fresh_averages()
 
@@ -134,14 +147,32 @@ class Link:
         return self.stepper.prepare(KeepAlive(), params, grads, False, None)
 
     def _step_in_stages(self, weight: float, mask: Any) -> StepResult:
-        call, ranks = self._prepare(mask), None
-        if self._spread and call.update:
-            paths = call.update.plan.dispatcher.task_paths()
-            ranks = Ranks(partial(self._spread.add_norms, paths), partial(self._spread.add, paths))
-        result = self.stepper.run(call, ranks, weight)
+        result = self._run(self._prepare(mask), weight)
         self.mirror.show_sums()
         self.stepper.state.counts.warn_of_skips()
         return result
+
+    def step_some(self, params: Mapping[str, Any]) -> None:
+        """Step these parameters, by path, as a part of a step. The mirror must have followed the state."""
+        grads = {path: param.grad for path, param in params.items()}
+        try:
+            if self._spread:
+                grads = {
+                    path: dtensors.local(dtensors.placed_like(params[path], own))
+                    for path, own in grads.items()
+                }
+                parts = {path: dtensors.local(param) for path, param in params.items()}
+                self._run(self.stepper.prepare(KeepAlive(), parts, grads, False, None), 1.0)
+            else:
+                self.stepper.step(params, grads, False, None)
+        finally:
+            self.mirror.scalars.show_step()
+
+    def _run(self, call: Call, weight: float) -> StepResult:
+        if not (self._spread and call.update):
+            return self.stepper.run(call, None, weight)
+        add_norms = partial(self._spread.add_norms, call.update.plan.dispatcher.task_paths())
+        return self.stepper.run(call, Ranks(add_norms, self._spread.add, self._spread.with_whole), weight)
 
     def averaged(self, state: TorchState) -> contextlib.AbstractContextManager[None]:
         self.mirror.follow(state)

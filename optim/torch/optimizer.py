@@ -3,21 +3,22 @@
 import collections
 import contextlib
 import inspect
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ...kernels.interface import StepResult, blockwise, check_torch_device, hyperparams, warn_user
+from ...kernels.interface import StepResult, check_torch_device, warn_user
 from ..optimizer import Optimizer, declaration_of
 from ..settings import Settings
 from . import callers, names, progress, saving
 from .arguments import defaults_for, shown_in_groups, signature_for
+from .backward import BackwardHandle, OpenStep
 from .dtensors import is_spread
-from .groups import Group, Groups, by_path
+from .groups import Group, Groups, by_path, shared_names
 from .link import Link
+from .originals import Originals
 from .replacing import replace_param
 from .state import TorchState
 
@@ -32,11 +33,14 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     _original: ClassVar[type[Optimizer]]
     _signature: ClassVar[inspect.Signature]
+    _originals: Originals
     # Lightning's wrapper is a subclass that forwards the attributes it lacks. So `__getattr__` gives these
     # their defaults, which the wrapper would find first if the class had them.
     result: StepResult | None  # the last step's `applied`, `grad_norm` and `grad_norms`
     _unwrapped: "TorchOptimizer"
     _link: Link | None
+    _open_step: OpenStep | None  # from the first hook of `step_in_backward` until `step`
+    _is_a_part: bool | None  # of a Partition, which has taken its groups
     _has_part_of_a_model: bool | None  # as under ZeRO, until that has been warned of
 
     def __init_subclass__(cls, of: type[Optimizer] | None = None, **others: Any) -> None:
@@ -47,6 +51,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 TorchOptimizer.__init__(self, params, *args, **options)
 
             cls._original, cls._signature, cls.__doc__ = of, signature_for(of), of.__doc__
+            cls._originals = Originals((of,))
             TORCH_CLASSES.setdefault(of, cls)
             first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
             vars(__init__)["__signature__"] = inspect.Signature([first, *cls._signature.parameters.values()])
@@ -59,35 +64,19 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def add_param_group(self, param_group: Group) -> None:
         # Options of the whole optimizer come from the first group, where they may have been changed.
         for name in (
-            Groups.shared_names(self._original) if self.param_groups and isinstance(param_group, dict) else ()
+            shared_names(self._originals) if self.param_groups and isinstance(param_group, dict) else ()
         ):
             if name in self.param_groups[0]:
                 param_group.setdefault(name, self.param_groups[0][name])
         super().add_param_group(param_group)
         try:
-            state_dtype = hyperparams.BY_NAME["state_dtype"].check(
-                "state_dtype", param_group.get("state_dtype")
-            )
-            for param in param_group["params"]:
-                if param.device.type not in ("cpu", "cuda", "meta"):
-                    raise ValueError(f"a parameter is on {param.device}; only the CPU and CUDA are supported")
-                if param.is_cuda:
-                    check_torch_device(param, "a parameter")
-                if is_spread(param) and declaration_of(self._original).algorithm.derives:
-                    raise TypeError(
-                        f"{self._original.__name__} needs whole matrices, which FSDP2 splits among the ranks"
-                    )
-                if is_spread(param) and (codec := blockwise.format_of(state_dtype)):
-                    raise ValueError(
-                        f"{codec.bits}-bit state cannot be spread by FSDP2, whose checkpoints would cut "
-                        "its blocks"
-                    )
-            (groups := Groups(self._original, [*self.param_groups[:-1][:1], param_group])).check()
+            _check_params(param_group["params"], original := self._originals.of(param_group))
+            (groups := Groups(self._originals, [*self.param_groups[:-1][:1], param_group])).check()
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
-        for name in shown_in_groups(self._original):
-            param_group[name] = self.param_groups[0].get(name, getattr(groups.optimizer, name))
+        for name in shown_in_groups(original):
+            param_group[name] = self.param_groups[0].get(name, getattr(groups.optimizers[-1], name))
         self._warn_of_partial_sums(groups.stepper.settings)
 
     def step(self, closure: Callable[[], Any] | None = None, *, mask: Any = None) -> Any:
@@ -124,6 +113,9 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if own.get("_open_step"):
+            self._close_step(mask is None and own.get("grad_scale") is None)
+            return loss
         if own.get("found_inf"):
             self.result = _SKIPPED
             return loss
@@ -145,6 +137,35 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                     param.grad.detach().mul_(1 / float(scale))
         return loss
 
+    def step_in_backward(self) -> BackwardHandle:
+        """Have each backward pass step a parameter as soon as it has its gradient, and free that gradient.
+
+        Call `step` after each backward pass as usual: it steps any gradient that is left, and counts.
+        The handle's `remove` ends this, and so does the end of `with opt.step_in_backward():`.
+        """
+        return BackwardHandle(self._current_link(), self._unwrapped._step_in_hook)
+
+    def _step_in_hook(self, param: Any) -> None:
+        with (self._link or self._current_link()).stepper.lock:  # Each GPU's hooks run on their own thread.
+            try:
+                self._open_step = self._open_step or OpenStep(
+                    self._current_link(), self.param_groups, self.state
+                )
+                self._open_step.step(param)
+            except (TypeError, ValueError) as error:
+                names.explain(error, self.param_groups)
+                raise
+
+    def _close_step(self, is_plain: bool) -> None:
+        own = self._unwrapped
+        open_step, own._open_step, own.result = own._open_step, None, StepResult()
+        try:
+            if open_step:
+                open_step.close(self.param_groups, self.state, is_plain)
+        except (TypeError, ValueError) as error:
+            names.explain(error, self.param_groups)
+            raise
+
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Make the parameters hold their averages inside a `with` block, and restore their bits after it."""
         return self._current_link().averaged(self.state)
@@ -156,6 +177,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """
         if self._link and self._link.evaluation:
             raise ValueError("the parameters cannot change after eval(); call train() first")
+        self._current_link().stepper.refuse_in_parts("the parameters cannot change")
         try:
             saved = replace_param(
                 self._followed_link(), self.param_groups, self.state, old_param, new_param, index
@@ -172,16 +194,19 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
         """Return an attribute's default, or a property of the plain class, such as Prodigy's `d`."""
-        if name in ("result", "_link", "_has_part_of_a_model"):
+        if name in ("result", "_link", "_open_step", "_is_a_part", "_has_part_of_a_model"):
             return None
         if name == "_unwrapped":
             return self
         if name == "_step_supports_amp_scaling":
             return self._unscales_for_itself()
-        member = getattr(self._original, name, None)
-        if not isinstance(member, property) or hasattr(Optimizer, name):
-            return object.__getattribute__(self, name)
-        return getattr(self._followed_link().optimizer, name)
+        if name != "_originals" and not hasattr(Optimizer, name):
+            for original in self._originals.classes:
+                if isinstance(getattr(original, name, None), property):
+                    return getattr(
+                        next(own for own in self._followed_link().optimizers if type(own) is original), name
+                    )
+        return object.__getattribute__(self, name)
 
     def _unscales_for_itself(self) -> bool:
         """Return whether a GradScaler should hand over its scale, and whether it has found an infinity.
@@ -192,6 +217,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         is_fused = any(group.get("fused") for group in self.param_groups)
         if not callers.is_grad_scaler():
             return is_fused
+        if self._open_step:
+            self._close_step(is_plain=False)
         self.result = _SKIPPED  # The scaler skips a step by not calling it.
         return is_fused or any(
             p.dtype == torch.float16 for group in self.param_groups for p in group["params"]
@@ -203,7 +230,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if link := own._link:
             with link.stepper.lock:
                 link.mirror.catch_up()
-        if shown_in_groups(self._original) and callers.is_checkpoint_probe():
+        if any(map(shown_in_groups, self._originals.classes)) and callers.is_checkpoint_probe():
             self._leave_only_options_in_groups()
         state: TorchState = vars(own)["state"]
         return state
@@ -216,8 +243,9 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _leave_only_options_in_groups(self) -> None:
         """Take out what we only show there, since a flattened checkpoint must have each key of each group."""
-        for group, name in itertools.product(self.param_groups, shown_in_groups(self._original)):
-            group.pop(name, None)
+        for group in self.param_groups:
+            for name in shown_in_groups(self._originals.of(group)):
+                group.pop(name, None)
 
     def state_dict(self) -> dict[str, Any]:
         def complete(_: TorchOptimizer, packed: dict[str, Any]) -> None:
@@ -225,7 +253,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             for number, group in enumerate(self.param_groups):
                 saved = packed["param_groups"][number]
                 plain = saving.as_plain_data(
-                    self._original, saved | (first_group if not number else {}), steps
+                    self._originals.of(group), saved | (first_group if not number else {}), steps
                 )
                 packed["param_groups"][number] = plain
                 for param, key in zip(group["params"], saved["params"], strict=True):
@@ -260,8 +288,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Restore a pickle or a copy. torch's `load_state_dict` ends here too."""
         saved, present = given["param_groups"], vars(self).get("state", {})
         pairs = zip(saved, vars(self).get("param_groups", saved), strict=True)
-        groups = [saving.loaded_group(self._original, *pair) for pair in pairs]
-        stepper, paths = Groups(self._original, groups).stepper, {p: at for at, p in by_path(groups).items()}
+        groups = [saving.loaded_group(self._originals.of(own), theirs, own) for theirs, own in pairs]
+        stepper, paths = Groups(self._originals, groups).stepper, {p: at for at, p in by_path(groups).items()}
         is_ours = "state" not in vars(self) and not isinstance(given["state"], saving.LiveState)
         state: TorchState = collections.defaultdict(dict)
         for key, entry in given["state"].items():
@@ -274,12 +302,14 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 entry = saving.loaded_entry(entry, key, path, group, stepper, usable)
             state[key] = entry
         was_scaled = saved[0].get("loss_scale") is not None
-        link = Link(self._original, groups, state, progress.read(groups, state, was_scaled))
+        link = Link(self._originals, groups, state, progress.read(groups, state, was_scaled))
         link.mirror.follow(state)
         link.mirror.show_sums()
         link.note_fresh_averages()
         link.follow(groups)
-        super().__setstate__(given | {"state": state, "param_groups": groups, "_link": link})
+        super().__setstate__(
+            given | {"state": state, "param_groups": groups, "_link": link, "_open_step": None}
+        )
 
     def _current_link(self) -> Link:
         """Return the link, brought up to date with `param_groups`, or a new one if the parameters changed."""
@@ -288,8 +318,12 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if link and link.watch and not is_reloaded and link.watch.holds(groups):
             return link
         if link is None or is_reloaded or not link.fits(groups):
+            if self._is_a_part:
+                raise TypeError("this optimizer is a part of a Partition, which has the state; use that")
             if link and link.stepper.averaging:
                 raise ValueError("the parameters cannot change inside `averaged`")
+            if link:
+                link.stepper.refuse_in_parts("the parameters cannot change")
             state = self.state
             link = self._relink(
                 link.progress(state) if link and not is_reloaded else progress.read(groups, state)
@@ -302,7 +336,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         state, former = self.state, self._link
         if former:
             former.mirror.scalars.hand_over(state)
-        link = self._unwrapped._link = Link(self._original, self.param_groups, state, saved)
+        link = self._unwrapped._link = Link(self._originals, self.param_groups, state, saved)
         link.evaluation = former and former.evaluation
         link.mirror.follow(state)
         link.mirror.show_sums()
@@ -316,11 +350,14 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _to_save(self) -> tuple[dict[Any, Any], Group, int]:
         """Return each parameter's state as it is saved, the first group's progress, and the step count."""
         link, state = self._followed_link(), self.state
+        link.stepper.refuse_in_parts("the state cannot be saved")
         link.stepper.warn_if_saved_while_averaged()
         saved = link.progress(state)
         entries = {
-            param: saving.saved_entry(state.get(param, {}), param, saved.sums.get(param), link.stepper)
-            for param in link.params.values()
+            param: saving.saved_entry(
+                state.get(param, {}), param, saved.sums.get(param), link.stepper.settings.algorithm_for(path)
+            )
+            for path, param in link.params.items()
             if param in state or param in saved.sums
         }
         first_group = progress.for_first_group(self.param_groups, state, saved, link.stepper)
@@ -334,11 +371,30 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         ]:
             cause, cure = " and ".join(options), "use torch.nn.utils.clip_grad_norm_ or a GradScaler instead"
         elif settings.algorithm.sums and settings.algorithm.sums.over_all:
-            cause, cure = f"the step size of {self._original.__name__}", "use DDP alone, or FSDP2"
+            cause, cure = f"the step size of {type(self).__name__}", "use DDP alone, or FSDP2"
         else:
             return
         self._unwrapped._has_part_of_a_model = False
         warn_user(f"under ZeroRedundancyOptimizer, {cause} will see only each rank's own parameters; {cure}")
+
+
+def _check_params(params: Iterable[Any], original: type[Optimizer]) -> None:
+    for param in params:
+        if param.device.type not in ("cpu", "cuda", "meta"):
+            raise ValueError(f"a parameter is on {param.device}; only the CPU and CUDA are supported")
+        if param.is_cuda:
+            check_torch_device(param, "a parameter")
+        if is_spread(param) and declaration_of(original).algorithm.slots_by_rank:
+            raise TypeError(f"{original.__name__} needs whole matrices, which FSDP2 splits among the ranks")
+
+
+def hand_over(optimizer: TorchOptimizer) -> None:
+    """Make an optimizer a part of a Partition, after which it takes no steps of its own."""
+    optimizer._link, optimizer._is_a_part = None, True
+
+
+def originals_of(optimizer: TorchOptimizer) -> Originals:
+    return optimizer._originals
 
 
 def link_of(optimizer: TorchOptimizer, follows_state: bool = True) -> Link:

@@ -30,7 +30,8 @@ class SavedProgress(NamedTuple):
 
 def is_needed(groups: Sequence[Group], stepper: Stepper) -> bool:
     """Return whether these options depend on progress. torch's own checkpoints lack the key."""
-    values = (value for group in groups for name, value in group.items() if name in stepper.settings.values)
+    options = {name for part in stepper.settings.parts() for name in part.values}
+    values = (value for group in groups for name, value in group.items() if name in options)
     has_curve = any(needs_steps(value) or isinstance(value, DynamicScale) for value in values)
     return has_curve or stepper.settings.accumulates or bool(stepper.sums)
 

@@ -17,6 +17,7 @@ from ..stepper import Stepper
 from . import dtensors, tensors
 from .arguments import shown_in_groups
 from .groups import Group
+from .originals import PART
 from .state import slot_names
 
 
@@ -34,16 +35,20 @@ class LiveState(dict[Any, Any]):
         return dict, (dict(self),)
 
 
-def saved_entry(entry: Mapping[str, Any], param: Any, total: Any, stepper: Stepper) -> dict[str, Any]:
+def saved_entry(entry: Mapping[str, Any], param: Any, total: Any, algorithm: Algorithm) -> dict[str, Any]:
     """Return a parameter's state as it is saved, with `total` if that is a sum of its gradients."""
     saved = dict(entry)
-    for name in saved.keys() & {"residual", "ema", SUM} - stepper.algorithm.slots.keys():
+    for name in saved.keys() & {"residual", "ema", SUM} - algorithm.slots.keys():
         if isinstance(saved[name], torch.Tensor) and saved[name].shape != param.shape:
             del saved[name]  # The parameter was pruned, and the next step would make this again.
     if dtensors.is_spread(saved.get("residual")):  # Neither gloo nor NCCL can gather int16.
         saved["residual"] = saved["residual"].int()
     for name, value in saved.items():
-        if isinstance(value, tensors.PackedState):
+        if isinstance(value, tensors.PackedState) and dtensors.is_spread(param):
+            # A checkpoint can cut values anew for another number of ranks, but not blocks of bytes.
+            values = tensors.unpacked(value, dtensors.local(param).shape, algorithm.slots[name].is_signed)
+            saved[name] = dtensors.spread_like(param, values)
+        elif isinstance(value, tensors.PackedState):
             # A further key would not match the checkpoints that lack it. `torch.save` keeps an attribute.
             saved[name] = value.as_subclass(torch.Tensor)
             saved[name].values_shape = tuple(param.shape)
@@ -76,10 +81,12 @@ def _without_numpy(value: Any) -> Any:
 
 def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Group:
     """Return the `saved` group, but keep each `present` option that is a schedule or was not saved."""
+    if saved.get(PART, present.get(PART)) != present.get(PART, saved.get(PART)):
+        raise ValueError(f"a loaded group is of part {saved[PART]}, but this one is of part {present[PART]}")
     declared = declaration_of(original).defaults
     # torch's AdamW stays decoupled, even with the groups of an Adam.
     lasting = ["decoupled_weight_decay"] if declared["decoupled_weight_decay"] else []
-    own = {name: value for name, value in present.items() if name in declared}
+    own = {name: value for name, value in present.items() if name in declared or name == PART}
     group = (
         own | saved | {name: value for name, value in own.items() if needs_steps(value) or name in lasting}
     )
@@ -95,13 +102,13 @@ def loaded_entry(
 
     Its tensors are copied, unless they are the same objects as in `usable`.
     """
-    algorithm, shape = stepper.algorithm, tuple(param.shape)
+    algorithm, shape = stepper.settings.algorithm_for(path), tuple(param.shape)
     # A flattened checkpoint gives an empty dict for a key that it lacks.
     entry = {name: value for name, value in dict(saved).items() if type(value) is not dict or value}
     residual = entry.get("residual")
     if isinstance(residual, torch.Tensor) and (residual.is_floating_point() or residual.shape != shape):
         del entry["residual"]  # torch's class has cast it, or the other slots were pruned without it.
-    slots = {name: entry[name] for name in (*slot_names(stepper), SUM) if entry.get(name) is not None}
+    slots = {name: entry[name] for name in (*slot_names(algorithm), SUM) if entry.get(name) is not None}
     given = {name: _outline(value, name, path, algorithm, shape) for name, value in slots.items()}
     wanted = checked_dtypes(path, given, algorithm, shape)
     if entry.keys() - ({SUM} - algorithm.slots.keys()):
@@ -119,6 +126,8 @@ def loaded_entry(
             dtype = torch.promote_types(param.dtype, torch.float32)
         elif not blockwise.format_of(given[name][0]):
             dtype = getattr(torch, wanted[name])
+        elif wanted[name] == given[name][0] and dtensors.is_spread(param):
+            value, dtype = tensors.unpacked(value, shape, algorithm.slots[name].is_signed), torch.bfloat16
         elif wanted[name] == given[name][0]:
             dtype = torch.uint8
         else:
@@ -129,7 +138,24 @@ def loaded_entry(
             device = source.device if param.is_meta else param.device
             value = torch.empty_like(model, dtype=dtype, device=device, requires_grad=False).copy_(source)
         entry[name] = tensors.marked(value)
-    return entry
+    return entry | _quantized_again(
+        entry, param, algorithm, stepper.settings.for_path(path).given["state_dtype"]
+    )
+
+
+def _quantized_again(
+    entry: Mapping[str, Any], param: Any, algorithm: Algorithm, state_dtype: str | None
+) -> dict[str, Any]:
+    """Return the slots that `saved_entry` has unpacked for FSDP2, packed for this rank's part."""
+    names = [name for name in algorithm.slots.keys() - algorithm.wide_slots if entry.get(name) is not None]
+    is_due = blockwise.format_of(state_dtype) and param.numel() >= blockwise.FEWEST_ELEMENTS
+    if not is_due or any(entry[name].dtype != torch.bfloat16 for name in names):
+        return {}
+    dtypes = {name: algorithm.dtype_of(name, "float32", param.numel(), state_dtype) for name in names}
+    packed = {
+        name: tensors.repacked(dtensors.local(entry[name]), blockwise.BY_NAME[dtypes[name]]) for name in names
+    }
+    return {} if any(own is None for own in packed.values()) else packed
 
 
 def _is_shared(tensor: Any) -> bool:
@@ -139,7 +165,10 @@ def _is_shared(tensor: Any) -> bool:
 def _check_keys(
     entry: Mapping[str, Any], slots: Mapping[str, Any], path: str, shape: Shape, stepper: Stepper
 ) -> None:
-    algorithm, found = stepper.algorithm, [name for name, own in entry.items() if own is not None]
+    algorithm, found = (
+        stepper.settings.algorithm_for(path),
+        [name for name, own in entry.items() if own is not None],
+    )
     needed = [
         own for own in stepper.settings.for_path(path).slots if algorithm.shape_of(own, shape) is not None
     ]

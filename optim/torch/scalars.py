@@ -6,7 +6,7 @@ put there may be shared, as between Hogwild's workers. So it stays, and each ste
 
 import math
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,23 +16,24 @@ from ...kernels.interface import PathCounts, checks, views as array_views
 
 
 class Scalars:
-    def __init__(self, counts: PathCounts, paths: Collection[str], carries: Sequence[str]) -> None:
-        self._counts, self.names = counts, ("step", *carries)
+    def __init__(self, counts: PathCounts, paths: Mapping[str, Mapping[str, int]]) -> None:
+        """`paths` gives each one's scalars by name, as columns of its row of counts. Column 0 is "step"."""
+        self._counts, self._columns, width = counts, paths, 1 + counts.carried
         self._places = {path: place for place, path in enumerate(paths)}
         for path in paths:
             counts.count_offset(path)
         counts.known.update(paths)
-        self._words = counts.of_tensors[: len(paths) * len(self.names)].reshape(len(paths), len(self.names))
+        self._words = counts.of_tensors[: len(paths) * width].reshape(len(paths), width)
         self._true_steps = self._words[:, 0]
         # torch's counts are float32, so they are views of a copy of ours.
         self._steps = np.zeros(len(paths), "f8" if torch.get_default_dtype() == torch.float64 else "f4")
         self._shown = self._steps.tobytes()
-        self._views: dict[str, dict[str, Any]] = {}
+        self._views: dict[str, dict[int, Any]] = {}
         self._foreign: dict[str, dict[int, Any]] = {}  # by path, and then by column of `_words`
         self._steps_before = self._true_steps
         # `share_memory_` gives a tensor other memory. That frees the array behind it, which is noted here.
         self.lost_memory: list[Any] = []
-        self._arrays: dict[tuple[str, str], weakref.ref[Any]] = {}
+        self._arrays: dict[tuple[str, int], weakref.ref[Any]] = {}
 
     def count_of(self, path: str) -> int:
         return int(self._true_steps[self._places[path]])
@@ -42,7 +43,8 @@ class Scalars:
 
     def has_any_positive(self, name: str) -> bool:
         """Return whether any parameter that has been stepped carries a positive number of this name."""
-        return bool(((self._true_steps > 0) & (self._words[:, self.names.index(name)] > 0)).any())
+        column = next(iter(self._columns.values()), {}).get(name)
+        return bool(column and ((self._true_steps > 0) & (self._words[:, column] > 0)).any())
 
     def take_edits(self) -> None:
         """Apply in-place edits of our `step` tensors to the counts."""
@@ -75,11 +77,12 @@ class Scalars:
                     for column, tensor in tensors.items():
                         # Adding keeps the steps that another worker has counted meanwhile.
                         tensor.fill_(self._words[place, column]) if column else tensor.add_(1)
+            self._steps_before = self._true_steps.copy()
         self.show()
 
     def add_to(self, entry: dict[str, Any], path: str) -> None:
         """Give an entry the scalars that it lacks."""
-        for column, name in enumerate(self.names):
+        for name, column in self._columns[path].items():
             if entry.get(name) is None:
                 if column and not self.count_of(path):
                     # Only torch reads carried numbers before the first step. For it a product is 1, a rate 0.
@@ -89,10 +92,10 @@ class Scalars:
     def take(self, path: str, entry: dict[str, Any]) -> None:
         """Take over the scalars of an entry that has a `step`."""
         words, views, foreign = self._words[self._places[path]], self._views.get(path, {}), {}
-        for column, name in enumerate(self.names):
+        for name, column in self._columns[path].items():
             value, is_tensor = entry.get(name), isinstance(entry.get(name), torch.Tensor)
-            if is_tensor and name in views and self._is_view(value, path, column):
-                views[name] = value
+            if is_tensor and column in views and self._is_view(value, path, column):
+                views[column] = value
                 continue
             self._let_go(path, column)
             if is_tensor:
@@ -108,7 +111,7 @@ class Scalars:
     def take_uncounted(self, path: str, least: int | None) -> None:
         """Follow an entry that has no `step`. Its count is kept but at `least`, or with None it is 0."""
         self._foreign.pop(path, None)
-        for column in range(len(self.names)) if path in self._views else ():
+        for column in list(self._views.get(path, ())):
             self._let_go(path, column)
         if self.count_of(path) if least is None else self.count_of(path) < least:
             self._counts.catch_up()
@@ -119,7 +122,7 @@ class Scalars:
         ours = {id(view) for views in self._views.values() for view in views.values()}
         for entry in state.values():
             if isinstance(entry, dict):
-                entry.update({name: entry[name].item() for name in self.names if id(entry.get(name)) in ours})
+                entry.update({name: value.item() for name, value in entry.items() if id(value) in ours})
 
     def _array(self, path: str, column: int) -> Any:
         place = self._places[path]
@@ -130,16 +133,16 @@ class Scalars:
 
     def _view(self, path: str, column: int) -> Any:
         self._let_go(path, column)
-        name, array = self.names[column], self._array(path, column)
-        self._arrays[path, name] = weakref.ref(array, self.lost_memory.append)
+        array = self._array(path, column)
+        self._arrays[path, column] = weakref.ref(array, self.lost_memory.append)
         with torch.inference_mode(False):
-            self._views.setdefault(path, {})[name] = view = torch.from_numpy(array)
+            self._views.setdefault(path, {})[column] = view = torch.from_numpy(array)
         return view
 
     def _let_go(self, path: str, column: int) -> None:
         """Give a view memory of its own, so that it keeps its value for whoever has taken it away."""
-        if (view := self._views.get(path, {}).pop(self.names[column], None)) is not None:
-            del self._arrays[path, self.names[column]]
+        if (view := self._views.get(path, {}).pop(column, None)) is not None:
+            del self._arrays[path, column]
             if self._is_view(view, path, column):
                 with torch.inference_mode(False):
                     view.data = view.clone()

@@ -4,10 +4,10 @@ Between steps only `opt.state` keeps the tensors alive, so that moving or deleti
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from ...kernels.interface import Watch
+from ...kernels.interface import Algorithm, Watch
 from ..accumulation import SUM
 from ..stepper import Stepper
 from .dtensors import is_spread, local, spread_like
@@ -16,8 +16,8 @@ from .scalars import Scalars
 TorchState = dict[Any, dict[str, Any]]
 
 
-def slot_names(stepper: Stepper) -> tuple[str, ...]:
-    return (*stepper.algorithm.slots, *stepper.algorithm.features & {"ema"}, "residual")
+def slot_names(algorithm: Algorithm) -> tuple[str, ...]:
+    return (*algorithm.slots, *algorithm.features & {"ema"}, "residual")
 
 
 class _Slots(Mapping[str, Any]):
@@ -40,13 +40,21 @@ class _Slots(Mapping[str, Any]):
 
 
 class StateMirror:
-    def __init__(self, stepper: Stepper, params: Mapping[str, Any], always_counts: bool) -> None:
-        """With `always_counts`, `step` is in the state even where no result depends on it."""
-        self._params, self._always_counts, self._names = params, always_counts, slot_names(stepper)
+    def __init__(self, stepper: Stepper, params: Mapping[str, Any], uncounted: Collection[str]) -> None:
+        """The `uncounted` paths have a `step` only if a result depends on it, as with torch's SGD."""
+        parts = {path: stepper.settings.part_for(path) or stepper.settings for path in params}
+        counts, self._params, self._uncounted = stepper.state.counts, params, uncounted
+        self._algorithms = {path: part.algorithm for path, part in parts.items()}
+        self._names = {own: slot_names(own) for own in set(self._algorithms.values())}
         self._stepper = weakref.proxy(stepper)  # It refers to this, and a cycle would keep its sums alive.
         self._changed, self._entries = stepper.state.changes.paths, dict[str, Any]()
         stepper.state.keep_in(self._entries)
-        self.scalars = Scalars(stepper.state.counts, params, stepper.algorithm.carries)
+        columns = {
+            path: {"step": 0}
+            | {name: counts.column_of(part.prefix + name) for name in part.algorithm.carries}
+            for path, part in parts.items()
+        }
+        self.scalars = Scalars(counts, columns)
         self.source: list[TorchState] = [{}]
         self.unstepped: set[str] = set()  # loaded paths that have state but no `step`, and a count of 0
         self._watch: Watch | None = None
@@ -72,7 +80,7 @@ class StateMirror:
         """Move the state that the stepper has made into `opt.state`."""
         for path in paths:
             param, slots = self._params[path], self._entries[path]
-            is_counted = self._always_counts or any(
+            is_counted = path not in self._uncounted or any(
                 own.element_size() <= 2 for own in (param, *slots.values())
             )
             if is_counted or slots or param in self.source[0]:
@@ -81,7 +89,10 @@ class StateMirror:
                     self.scalars.add_to(entry, path)
                 for name in [name for name in slots if local(entry.get(name)) is not slots[name]]:
                     entry[name] = spread_like(param, slots[name])
-                for name in entry.keys() & {"ema", "residual"}.intersection(self._names) - slots.keys():
+                for name in (
+                    entry.keys()
+                    & {"ema", "residual"}.intersection(self._names[self._algorithms[path]]) - slots.keys()
+                ):
                     del entry[name]
             self._entries[path] = _Slots(self.source, param, slots)
         self._watch = None
@@ -108,7 +119,8 @@ class StateMirror:
 
     def _take_entry(self, path: str, entry: dict[str, Any]) -> Iterable[Any]:
         """Give the stepper one parameter's entry of `opt.state`, and return its tensors."""
-        slots = {name: local(entry[name]) for name in self._names if entry.get(name) is not None}
+        algorithm = self._algorithms[path]
+        slots = {name: local(entry[name]) for name in self._names[algorithm] if entry.get(name) is not None}
         present, has_step = self._entries.get(path), entry.get("step") is not None
         if (sums := self._stepper.sums) and path in sums.state.entries:
             if entry.get(SUM) is None:
@@ -127,7 +139,7 @@ class StateMirror:
             self.scalars.take(path, entry)
         else:
             is_stepped = is_new and path not in self.unstepped
-            if is_stepped and self._stepper.algorithm.needs_count and not self.scalars.count_of(path):
+            if is_stepped and algorithm.needs_count and not self.scalars.count_of(path):
                 self._stepper.warn_once(
                     "no step",
                     f'the state of {path!r} has no "step", so it counts as one step old and its bias '

@@ -1,13 +1,14 @@
 """Allocation of state as torch tensors."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...kernels.interface import Layout, warn_user
+from ...kernels.interface import Layout, blockwise, warn_user
 
 # These are the stems of the methods that would take packed bytes for numbers, as `mul_` and `__imul__` do.
 _ARITHMETIC = re.compile(
@@ -38,6 +39,21 @@ class PackedState(torch.Tensor):  # type: ignore[misc]
 def marked(tensor: Any) -> Any:
     """Return a slot as a `PackedState` if it is quantized, and otherwise as it is."""
     return tensor.as_subclass(PackedState) if tensor.dtype == torch.uint8 else tensor
+
+
+def unpacked(packed: Any, shape: Sequence[int], is_signed: bool) -> Any:
+    """Return quantized state as bfloat16, which holds each of its values exactly."""
+    codec = blockwise.format_by_size(math.prod(shape), len(packed), is_signed)
+    assert codec
+    values = codec.decode(packed.as_subclass(torch.Tensor).cpu().numpy(), math.prod(shape))
+    return torch.from_numpy(values).reshape(shape).to(packed.device, torch.bfloat16)
+
+
+def repacked(values: Any, codec: blockwise.BlockFormat) -> Any:
+    """Undo `unpacked`, or return None if the values are finer than the format."""
+    if (values.contiguous().view(torch.int16) & (1 << 7 - codec.mantissa_bits) - 1).any():
+        return None
+    return marked(torch.from_numpy(codec.encode(values.cpu().float().numpy())).to(values.device))
 
 
 def _over(array: np.ndarray[Any, Any]) -> Any:

@@ -33,7 +33,8 @@ class Algorithm:
     needs_whole_matrices: bool = False
     # It multiplies matrices, so it refuses vectors and needs temporaries.
     multiplies_matrices: bool = False
-    cpu_only: bool = False
+    # It applies weight decay in a way that has no cautious form.
+    refuses_caution: bool = False
     # It has averaged weights of its own, which `averaged` swaps in.
     averages: bool = False
     # It carries a product of earlier steps' options, which its reference takes to be constant.
@@ -215,6 +216,7 @@ ROWS = [
             | {"warmup_steps": 3, "r": 0.5, "weight_lr_power": 1, "weight_decay": 0.2}
         },
         averages=True,
+        refuses_caution=True,
         exact_slots=("z",),
     ),
     Algorithm(
@@ -228,6 +230,39 @@ ROWS = [
         },
         in_torch=True,
         torch_changes={"momentum": [0, 0.9, 0, 0.5], "lr": [0.1, 0.2, 0.05]},
+    ),
+    Algorithm(
+        optim.AdaBelief,
+        kernels.adabelief,
+        reference.adabelief,
+        {"adabelief": ADAM | {"weight_decay": 0.2}, "amsbelief": ADAM | {"amsgrad": True}},
+    ),
+    Algorithm(
+        optim.ADOPT,
+        kernels.adopt,
+        reference.adopt,
+        {"adopt": ADAM | {"eps": 0.5, "clip_exp": 0.5, "weight_decay": 0.2, "decoupled_weight_decay": True}},
+    ),
+    Algorithm(
+        optim.Adan,
+        kernels.adan,
+        reference.adan,
+        {"adan": ADAM | {"betas": (0.8, 0.6, 0.7), "weight_decay": 0.2}},
+    ),
+    Algorithm(
+        optim.CautiousAdamW,
+        kernels.cautiousadamw,
+        reference.cautiousadamw,
+        # As with Lion, a round beta1 could make a blend of 16-bit values exactly 0.
+        {"cautiousadamw": ADAM | {"betas": (0.8137, 0.7), "weight_decay": 0.2}},
+        takes_sums=True,
+    ),
+    Algorithm(
+        optim.StableAdamW,
+        kernels.stableadamw,
+        reference.stableadamw,
+        {"stableadamw": ADAM | {"weight_decay": 0.2}},
+        takes_sums=True,
     ),
     Algorithm(
         optim.LAMB,
@@ -270,6 +305,7 @@ ROWS = [
             }
         },
         takes_sums=True,
+        refuses_caution=True,
         exact_slots=("p0",),
     ),
     Algorithm(
@@ -292,6 +328,7 @@ ROWS = [
                 "momentum": 0.8,
                 "ns_coefficients": (2, -1.5, 0.5),
                 "ns_steps": 3,
+                "stack_axes": 0,
                 "eps": 50,
                 "adjust_lr_fn": "match_rms_adamw",
                 "weight_decay": 0.2,
@@ -300,7 +337,6 @@ ROWS = [
         takes_sums=True,
         needs_whole_matrices=True,
         multiplies_matrices=True,
-        cpu_only=True,
         needs_fine_state=True,
         in_torch=True,
     ),
@@ -309,7 +345,7 @@ ALGORITHMS = {row.name: row for row in ROWS}
 
 
 def where(**traits):
-    """Return the rows that have these traits, as in `where(takes_sums=True, cpu_only=False)`."""
+    """Return the rows that have these traits, as in `where(takes_sums=True, averages=False)`."""
     rows = [row for row in ROWS if all(getattr(row, trait) == value for trait, value in traits.items())]
     assert rows, f"no algorithm has {traits}"
     return rows
@@ -320,21 +356,16 @@ def cases(**traits):
     return {key: (row, options) for row in where(**traits) for key, options in row.cases.items()}
 
 
-def marks_of(row):
-    """Return the marks that keep a test with the `device` fixture to the algorithm's devices."""
-    return [pytest.mark.cpu_only] if row.cpu_only else []
-
-
 def every_algorithm(**traits):
     """Give a test each row with these traits, as `algorithm`."""
-    rows = [pytest.param(row, id=row.name, marks=marks_of(row)) for row in where(**traits)]
+    rows = [pytest.param(row, id=row.name) for row in where(**traits)]
     return pytest.mark.parametrize("algorithm", rows)
 
 
 def every_case(having=None, **traits):
     """Give a test each `algorithm` with these traits and each of its `options` that sets `having`."""
     found = [
-        pytest.param(row, options, id=key, marks=marks_of(row))
+        pytest.param(row, options, id=key)
         for key, (row, options) in cases(**traits).items()
         if having is None or having in options
     ]

@@ -1,6 +1,7 @@
 """What each of two processes runs for test_torch_tools.py: python -m support.gloo_jobs JOB."""
 
 import copy
+import functools
 import sys
 import warnings
 from pathlib import Path
@@ -75,9 +76,70 @@ def matches_one_process(wrap, cls=AdamW):
 def sums_span_the_ranks(wrap):
     for row in where(takes_sums=True, needs_whole_matrices=False):
         matches_one_process(wrap, getattr(drop_ins, row.name))
-    for row in where(needs_whole_matrices=True):
+    for row in where(needs_whole_matrices=True, multiplies_matrices=False):
         with pytest.raises(TypeError, match="needs whole matrices, which FSDP2 splits"):
             getattr(drop_ins, row.name)(wrap(network()).parameters())
+
+
+def muon_and_lamb(params, lr, **options):
+    params = list(params)
+    matrices, others = ([param for param in params if param.ndim == rank] for rank in (2, 1))
+    return drop_ins.Partition([drop_ins.Muon(matrices, lr), drop_ins.LAMB(others, lr)], **options)
+
+
+def matrices_are_gathered(wrap):
+    matches_one_process(wrap, muon_and_lamb)
+    matches_one_process(wrap, functools.partial(muon_and_lamb, clip_tensor_norm=0.01))
+
+
+def wide_network():
+    """Only the whole of its first matrix is large enough for 8-bit state, and its shards are uneven."""
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(4, 1101), torch.nn.Tanh(), torch.nn.Linear(1101, 1))
+
+
+def steps_in_the_backward_pass(wrap):
+    def run(make, in_backward):
+        opt = make((model := wrap(wide_network())).parameters(), 0.01)
+        if in_backward:
+            opt.step_in_backward()
+        for step in range(3):
+            backward(model, opt, step, [dist.get_rank()])
+            assert all((param.grad is None) == in_backward for param in model.parameters())
+            opt.step()
+        return [*map(whole, model.parameters())]
+
+    if wrap is ddp:
+        with pytest.raises(ValueError, match="gradients that DDP"):
+            run(AdamW, True)
+        return
+    for make in (functools.partial(AdamW, state_dtype="8bit", clip_tensor_norm=0.1), muon_and_lamb):
+        torch.testing.assert_close(run(make, True), run(make, False), rtol=0, atol=0)
+
+
+def eight_bits_resume(wrap):
+    def run(wraps, state_dtype="8bit"):
+        for number, own in enumerate(wraps):
+            opt = AdamW((model := own(wide_network())).parameters(), 0.001, state_dtype=state_dtype)
+            if number:
+                saved = dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True))
+                dcp.load(saved, checkpoint_id="eight bits")
+                set_state_dict(model, opt, model_state_dict=saved["model"], optim_state_dict=saved["opt"])
+            for step in range(6 // len(wraps) * number, 6 // len(wraps) * (number + 1)):
+                backward(model, opt, step, [dist.get_rank()])
+                opt.step()
+            moment, size = opt.state[model[0].weight]["exp_avg"], model[0].weight.to_local().numel()
+            assert (moment.nbytes < 1.02 * size) == (state_dtype == "8bit")
+            dcp.save(
+                dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True)),
+                checkpoint_id="eight bits",
+            )
+        return whole(model[0].weight) - wide_network()[0].weight
+
+    expected = run([wrap])
+    assert torch.equal(run([wrap, wrap]), expected)
+    for found in (run([wrap, replicas, wrap]), run([wrap], None)):  # `replicas` has one shard of each tensor.
+        assert 0 < (found - expected).norm() < 0.08 * expected.norm()
 
 
 def a_grad_scaler_skips_on_both(wrap):

@@ -124,14 +124,60 @@ def adamax(g, s, n, lr, betas, eps):
     return lr / (1 - betas[0] ** n) * s["exp_avg"] / s["exp_inf"]
 
 
+@functools.partial(plain, decoupled=True)
+def adabelief(g, s, n, lr, betas, eps, amsgrad=False):
+    m = s["exp_avg"] = average(s.get("exp_avg", 0), betas[0], g)
+    v = s["exp_avg_var"] = average(s.get("exp_avg_var", 0), betas[1], (g - m) ** 2) + eps
+    if amsgrad:
+        v = s["max_exp_avg_var"] = np.maximum(s.get("max_exp_avg_var", 0), v)
+    return lr * m / (1 - betas[0] ** n) / (np.sqrt(v / (1 - betas[1] ** n)) + eps)
+
+
+def adopt(p, g, s, n, lr, betas, eps, clip_exp, weight_decay, decoupled_weight_decay=False):
+    g, m, v = (
+        g + weight_decay * p * (not decoupled_weight_decay),
+        s.get("exp_avg", 0 * g),
+        s.get("exp_avg_sq", 0),
+    )
+    if n == 1:
+        s.update(exp_avg=m, exp_avg_sq=v + g**2)
+        return p
+    limit = (n - 1) ** clip_exp
+    s["exp_avg"] = average(m, betas[0], np.clip(g / np.maximum(np.sqrt(v), eps), -limit, limit))
+    s["exp_avg_sq"] = average(v, betas[1], g**2)
+    return p * (1 - lr * weight_decay * decoupled_weight_decay) - lr * s["exp_avg"]
+
+
+def adan(p, g, s, n, lr, betas, eps, weight_decay, no_prox=False):
+    change, s["neg_pre_grad"] = g + s["neg_pre_grad"] if n > 1 else 0 * g, -g
+    inputs = {"exp_avg": g, "exp_avg_diff": change, "exp_avg_sq": (g + betas[1] * change) ** 2}
+    for (name, value), beta in zip(inputs.items(), betas, strict=True):
+        s[name] = average(s.get(name, 0), beta, value)
+    m, d, v = (s[name] / (1 - beta**n) for name, beta in zip(inputs, betas, strict=True))
+    u = lr * (m + betas[1] * d) / (np.sqrt(v) + eps)
+    return p * (1 - lr * weight_decay) - u if no_prox else (p - u) / (1 + lr * weight_decay)
+
+
+def cautiousadamw(p, g, s, n, lr, betas, eps, weight_decay):
+    u = adam_change(g, s, n, lr, betas, eps)
+    mask = s["exp_avg"] * g > 0
+    return p * (1 - lr * weight_decay) - u * mask / max(np.mean(mask), 1e-3)
+
+
+def stableadamw(p, g, s, n, lr, betas, eps, weight_decay):
+    m, v, *_ = moments(g, s, n, [1 - (1 - beta) / (1 - beta**n) for beta in betas])
+    rate = lr / max(1, np.sqrt(np.mean(g**2 / np.maximum(v, eps**2))))
+    return p - rate * (m / (np.sqrt(v) + eps) + weight_decay * p)
+
+
 def rms(x):
     return norm(x) / np.sqrt(x.size)
 
 
-def lamb(p, g, s, n, lr, betas, eps, eps_root, weight_decay):
+def lamb(p, g, s, n, lr, betas, eps, eps_root, weight_decay, adapt_without_decay=True):
     m, v, c1, c2 = moments(g, s, n, betas)
     u = m / c1 / (np.sqrt(v / c2 + eps_root) + eps) + weight_decay * p
-    return p - lr * norm(p) / norm(u) * u
+    return p - lr * (norm(p) / norm(u) if weight_decay or adapt_without_decay else 1) * u
 
 
 def lars(p, g, s, n, lr, momentum, nesterov, trust_coefficient, eps, weight_decay):
@@ -153,7 +199,7 @@ def adafactor(p, g, s, n, lr, beta2_decay, eps, d, weight_decay):
     return p * (1 - lr * weight_decay) - min(lr, n**-0.5) * max(eps[1], rms(p)) * u / max(1, rms(u) / d)
 
 
-def muon(p, g, s, n, lr, momentum, ns_coefficients, ns_steps, eps, adjust_lr_fn, weight_decay):
+def muon(p, g, s, n, lr, momentum, ns_coefficients, ns_steps, eps, adjust_lr_fn, weight_decay, stack_axes=0):
     m = s["momentum_buffer"] = average(s.get("momentum_buffer", 0), momentum, g)
     x, (a, b, c) = average(m, momentum, g).reshape(len(p), -1), ns_coefficients
     left, values, right = np.linalg.svd(x / max(norm(x), eps), full_matrices=False)

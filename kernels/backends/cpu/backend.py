@@ -28,6 +28,8 @@ _STAGGERED_FROM = 1 << 18  # bytes
 
 
 class CpuBackend:
+    stream = 0
+
     def __init__(self, device: int, algorithm: Algorithm | None) -> None:
         self._memory, self._geometries = bytearray(), list[NDArray[np.int64]]()
         self._context = BackendContext(memory=id(self._memory))

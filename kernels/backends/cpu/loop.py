@@ -251,9 +251,8 @@ def clear_loop(dtype: str) -> Native:
 @cache
 def filler(algorithm: Algorithm) -> Native:
     """Compile the function that computes a task's row of constants from its options and step count."""
-    signature = types.void(
-        types.int64, types.int64, types.float64, types.float64, types.int64, types.float64, *[types.int64] * 3
-    )
+    number, real = types.int64, types.float64
+    signature = types.void(number, number, real, real, number, real, real, number, number, number)
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
     return compile_native(
         lambda: coefficients.row_filler(algorithm), signature, "fill", identity, cacheable=cacheable

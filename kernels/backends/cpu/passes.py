@@ -274,7 +274,7 @@ def fill_constants(context: BackendContext, loop: ParallelLoop, rows: int, with_
         if not task.size and not work.carried:
             continue
         last = recent.at[task.group & _RECENT_GROUPS - 1]
-        if last >= 0 and not with_sums and _stand_alike(work, task, tasks[last]):
+        if last >= 0 and not (with_sums or work.clips_tensors) and _stand_alike(work, task, tasks[last]):
             row = work_items[last].constants
         else:
             row, rows = rows, rows + context.constant_bytes
@@ -289,6 +289,7 @@ def fill_constants(context: BackendContext, loop: ParallelLoop, rows: int, with_
                 counters.steps + 1,
                 task.precision,
                 counters.factor,
+                work.norms[number].value if work.clips_tensors else 0.0,
                 carried,
                 sums,
                 work.overall,

@@ -4,7 +4,7 @@ from ctypes import sizeof
 from typing import Annotated, cast
 
 from ...common.records import WORD, Pointer, Record, record
-from ...common.work import MEAN_OPERANDS, MEANS, REDUCE, UPDATE, Task, TensorSums, Triple
+from ...common.work import MEAN_OPERANDS, MEANS, REDUCE, UPDATE, Norm, Task, TensorSums, Triple
 from ...compiler.routines import address_of_routine, call_numba, routine
 from ...formats.layout import CPU
 from .means import AXES, COUNT, EACH, KERNEL, NDIM, OPERANDS
@@ -79,13 +79,14 @@ def _reduce_pass(context: BackendContext, loop: ParallelLoop, rows: int) -> None
 def _run(context: BackendContext, loop: ParallelLoop, kind: int, rows: int) -> None:
     """Reduce the tasks, and update them if `kind` is UPDATE, by narrowing `work` to one batch at a time."""
     work, work_items, helpers, first = loop.work[0], loop.work_items, loop.helpers, 0
-    tasks, sums, count = work.tasks, work.sums, work.task_count
+    tasks, sums, norms, count = work.tasks, work.sums, work.norms, work.task_count
     while first < count:
         end, cost = first, 0
         while end < count and cost < _BATCH:
             end, cost = end + 1, cost + tasks[end].size
         work.tasks, work.task_count = cast(Pointer[Task], tasks + first * sizeof(Task)), end - first
         work.sums = cast(Pointer[TensorSums], sums + first * sizeof(TensorSums))
+        work.norms = cast(Pointer[Norm], norms + first * sizeof(Norm))
         loop.work_items = cast(Pointer[WorkItem], work_items + first * sizeof(WorkItem))
         loop.helpers, loop.line[0].cut = min(helpers, useful_threads(cost) - 1), 0
         _reduce_pass(context, loop, rows + first * context.constant_bytes)
@@ -93,7 +94,7 @@ def _run(context: BackendContext, loop: ParallelLoop, kind: int, rows: int) -> N
             fill_constants(context, loop, rows + first * context.constant_bytes, True)
             share_pass(loop, UPDATE)
         first = end
-    work.tasks, work.sums, work.task_count = tasks, sums, count
+    work.tasks, work.sums, work.norms, work.task_count = tasks, sums, norms, count
     loop.work_items, loop.helpers, loop.line[0].cut = work_items, helpers, 0
 
 

@@ -54,6 +54,10 @@ class CudaBackend:
         self._keep_alive: Callable[[], KeepAlive | None] = lambda: None
         self._has_new_state = False
 
+    @property
+    def stream(self) -> int:
+        return self._submission.stream
+
     def allocate(self, layout: Layout, content: float | NDArray[Any], number: int) -> DeviceArray:
         self._has_new_state = True
         return DeviceArray(layout.device, layout.dtype, layout.shape, layout.strides, self._slabs, content)

@@ -255,6 +255,7 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
             first_carried: int,
             sums: int,
             overall: int,
+            norms: int,
             step: float,
             factor: float,
         ) -> None:
@@ -280,6 +281,7 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
                 step,
                 task.precision,
                 factor,
+                _norm_at(norms, number).value if norms else 0.0,
                 carried,
                 sums and sums + number * _SUM_BYTES,
                 overall,
@@ -291,6 +293,6 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
 
         return fill
 
-    arguments = (*[INT] * 10, types.float64, types.float64)
+    arguments = (*[INT] * 11, types.float64, types.float64)
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
     return compile_ptx(build, arguments, capability, "fill", identity, cacheable=cacheable, blocks=1)

@@ -50,6 +50,7 @@ class Places(Record):
     tasks: int
     first_chunks: int
     tensor_sums: int
+    norms: int  # each task's, if its constants depend on it; or 0
     constants: int  # a row for each task
     chunks: int  # a row of sums for each chunk
     totals: int  # the sums of a measure pass that makes no skip decision, followed by the norms
@@ -126,6 +127,7 @@ class _ForFill(Record):
     first_carried: int
     sums: int
     overall: int
+    norms: int
     step: float
     factor: float
 
@@ -156,11 +158,11 @@ def _passes_of(work: Work, kind: int) -> int:
 
 
 @routine
-def _lay_out(context: BackendContext, work: Work, passes: int) -> None:
+def _lay_out(context: BackendContext, work: Work, passes: int, sends_norms: bool) -> None:
     """Build the step's tables one after another in one block, so that all their changes take one upload."""
     tables, places, count = context.tables, context.places, work.task_count
     option_bytes, overall_bytes = work.group_count * work.option_bytes, 2 * work.carried * WORD
-    task_bytes = sizeof(Task) + WORD + _PASSES * sizeof(WorkItem) + sizeof(TensorSums)
+    task_bytes = sizeof(Task) + WORD + _PASSES * sizeof(WorkItem) + sizeof(TensorSums) + sizeof(Norm)
     reserve(tables, option_bytes + overall_bytes + count * task_bytes + WORD)
     start = room(context.memory, (count + 1) * (WORD + sizeof(WorkItem) + _PASSES * sizeof(Batch)))
     first_chunks, work_items = cast(Pointer[int], start), cast(Pointer[WorkItem], start + (count + 1) * WORD)
@@ -190,6 +192,9 @@ def _lay_out(context: BackendContext, work: Work, passes: int) -> None:
     places.chunks = places.constants + constant_bytes
     places.tensor_sums = places.chunks + chunk_bytes
     places.totals = places.tensor_sums + sum_bytes
+    places.norms = 0
+    if sends_norms:
+        places.norms, end = put(tables, end, work.norms, count * sizeof(Norm)), end + count * sizeof(Norm)
     if work.is_reduced and passes == 1 << UPDATE:
         places.tensor_sums = put(tables, end, work.sums, sum_bytes)
 
@@ -241,7 +246,7 @@ def _fill_constants(context: BackendContext, work: Work, decision: int, counting
     given.rows, given.counters_row = places.constants, context.counts.address
     given.decided, given.counting, given.first_carried = decision != 0, counting, work.first_carried
     given.sums, given.overall = sums, places.overall if work.overall else 0
-    given.step, given.factor = work.counters[0].steps + 1, work.counters[0].factor
+    given.norms, given.step, given.factor = places.norms, work.counters[0].steps + 1, work.counters[0].factor
     launch_kernel(
         context.submission, context.fill, (work.task_count + BLOCK - 1) // BLOCK, given, sizeof(_ForFill)
     )
@@ -314,12 +319,13 @@ def run(context: BackendContext, work: Work, kind: int, count_bytes: int, is_ahe
     )
     decides, norm_bytes = kind == WHOLE_STEP and work.guarded != 0, work.task_count * sizeof(Norm)
     submission.has_begun = False
-    _lay_out(context, work, passes)
+    _lay_out(context, work, passes, work.clips_tensors != 0 and not decides and kind != MEASURE)
     if passes & (1 << UPDATE | 1 << REDUCE):
         _put_counts(counts, work, count_bytes, decides, is_ahead)
     decision = reply = reply_size = 0
     if decides:
         decision, reply, reply_size = counts.address, counts.address, count_bytes + norm_bytes
+        places.norms = reply + count_bytes if work.clips_tensors else 0
     elif kind == MEASURE:
         reply, reply_size = places.totals, _ROW_OF_SUMS + (norm_bytes if work.norms else 0)
     elif kind == REDUCE:

@@ -13,7 +13,7 @@ import numpy as np
 from fusestep import optim
 
 from ..algorithms import cases
-from .model import Model
+from .model import NEED_ALL_GRADIENTS, Model
 
 SHAPES = {"a": (66, 64), "b": (3, 5), "c": (4, 2)}  # The first is large enough for 8-bit state.
 # Each has the parameters' dtype, its options, and the error allowed, as a share of the distance travelled.
@@ -31,17 +31,27 @@ FEATURES = {
     "loss_scale": [8.0, 0.5, optim.DynamicScale(4, interval=2)],
     "clip_norm": [20.0, 1000.0],
     "clip_value": [0.5],
+    "clip_tensor_norm": [2.0, 30.0],
     "bounds": [(-0.75, 0.5)],
     "ema": [0.5, 0.9],
     "maximize": [True],
     "skip_nonfinite": [True],
 }
 # It may later turn these off. It may turn on only those that need no state.
-OFF = {"accumulate": 1, "loss_scale": None, "clip_norm": None, "bounds": None, "ema": None, "maximize": False}
-STATELESS = ("clip_norm", "bounds", "maximize")
+OFF = {
+    "accumulate": 1,
+    "loss_scale": None,
+    "clip_norm": None,
+    "bounds": None,
+    "ema": None,
+    "maximize": False,
+    "clip_tensor_norm": None,
+}
+STATELESS = ("clip_norm", "bounds", "maximize", "clip_tensor_norm")
 EXPECTED_WARNINGS = (
     "a schedule-free optimizer is being saved",
     "no parameter claims",
+    "muon is copying its matrices",
     r"\w+ can take far longer steps",
 )
 
@@ -49,13 +59,20 @@ EXPECTED_WARNINGS = (
 class Run:
     def __init__(self, seed, kind, device):
         self.random, self.rng, self.log = random.Random(seed), np.random.default_rng(seed), []
-        choices = cases(cpu_only=False) if device.is_gpu else cases()
+        choices = cases()
         # Neighbouring seeds take the algorithms in turn, so that a few runs cover many.
         row, own = [*choices.values()][seed % len(choices)]
         self.dtype, formats, self.tolerance = FORMATS[self.random.choice([*FORMATS])]
+        offered = FEATURES.keys() - (NEED_ALL_GRADIENTS if self.random.random() < 0.3 else ())
         features = {
-            name: self.random.choice(own) for name, own in FEATURES.items() if self.random.random() < 0.5
+            name: self.random.choice(own)
+            for name, own in FEATURES.items()
+            if self.random.random() < 0.5 and name in offered
         }
+        if row.cls(**own).decoupled_weight_decay:
+            features |= (
+                {"cautious_decay": True} if self.random.random() < 0.3 and not row.refuses_caution else {}
+            )
         self.base_lr = own["lr"]
         # Rprop's rate is only where its state starts, and a skipped step may make that early.
         self.has_rate = row.name != "Rprop"
@@ -88,9 +105,14 @@ class Run:
         is_guarded = self.features.get("skip_nonfinite")  # The other guards may be turned off meanwhile.
         if is_spoilt := bool(keys and is_guarded and self.random.random() < 0.15):
             grads[keys[-1]][0, 0] = np.inf
-        self.log.append(("step", keys, is_spoilt, mask is not None))
+        in_parts = (
+            bool(keys) and mask is None and self.model.may_step_in_parts() and self.random.random() < 0.7
+        )
+        self.log.append(("step", keys, is_spoilt, mask is not None, in_parts))
         applied = self.model.step({key: grad.astype(np.float64) for key, grad in grads.items()}, mask)
-        assert self.subject.step(grads, mask) == self.undisturbed.step(grads, mask) == applied
+        if in_parts:
+            self.subject.step_in_parts(grads)
+        assert (in_parts or self.subject.step(grads, mask)) == self.undisturbed.step(grads, mask) == applied
         for key, param in self.model.params.items():
             self.distance[key] += np.linalg.norm(param - before[key])
 

@@ -5,6 +5,8 @@ import numpy as np
 from .. import reference
 from ..algorithms import ALGORITHMS
 
+NEED_ALL_GRADIENTS = {"accumulate", "loss_scale", "clip_norm", "skip_nonfinite"}
+
 
 def schedule_free(p, g, s, n, bounds, lr, betas, eps, warmup_steps, r, weight_lr_power, weight_decay):
     """Unlike the one in reference.py, this follows changes of the rate, and bounds."""
@@ -72,6 +74,12 @@ class Model:
                 self._put_back(key, ~masks[key][:, None], param, state)
         return is_good
 
+    def may_step_in_parts(self):
+        is_on = [self.options.get(name) for name in NEED_ALL_GRADIENTS - {"accumulate"}]
+        return not (
+            any(is_on) or self.options.get("accumulate", 1) > 1 or self.calls or self.name == "Prodigy"
+        )
+
     def reindex(self, key, param, index):
         self.params[key], is_fresh, state = param, index[:, None] < 0, self.state.get(key, {})
         for name in self._slots_by_row(key):
@@ -116,8 +124,10 @@ class Model:
                 self.dynamic_scale, self.good_steps = self.dynamic_scale * policy.growth, 0
 
     def _prepared(self, grad, norm):
-        limit, largest = (self.options.get(name) or np.inf for name in ("clip_norm", "clip_value"))
-        grad = np.clip(grad * (limit / norm if norm > limit else 1), -largest, largest)
+        names = ("clip_norm", "clip_tensor_norm", "clip_value")
+        limit, own_limit, largest = (self.options.get(name) or np.inf for name in names)
+        grad = grad * (limit / norm if norm > limit else 1)
+        grad = np.clip(grad / max(reference.norm(grad) / own_limit, 1), -largest, largest)
         return -grad if self.options.get("maximize") else grad
 
     def _update(self, grads):
@@ -126,7 +136,10 @@ class Model:
             self.options.get("bounds") or (None, None),
         )
         own["lr"] = own["lr"](self.steps) if callable(own["lr"]) else own["lr"]
-        tensors = []
+        tensors, decay_rate = [], 0
+        if self.options.get("cautious_decay") and "weight_decay" in own:
+            decay_rate = own["lr"] * own["weight_decay"]
+            own["weight_decay"] = 0
         for key, grad in grads.items():
             state = self.state.setdefault(key, {})
             state["n"] = state.get("n", 0) + 1
@@ -134,6 +147,10 @@ class Model:
                 state.setdefault("ema", self.params[key])
             tensors.append((self.params[key], grad, state, state["n"]))
         for key, free, (_, _, state, n) in zip(grads, self._rule(tensors, own, bounds), tensors, strict=True):
+            if decay_rate:
+                free = free - decay_rate * self.params[key] * (
+                    (self.params[key] - free) * self.params[key] >= 0
+                )
             self.params[key] = param = np.clip(free, *bounds)
             if "ax" in state:  # It follows the weight after its bounds.
                 state["ax"] = state["ax"] + (param - free) / max(1, n - 1 - own["t0"])

@@ -23,6 +23,11 @@ class Plain:
             given = {key: optim.Masked(grad, self.device.put(mask)) for key, grad in given.items()}
         return self.opt.step(self.params, dict.fromkeys(self.params) | given).applied
 
+    def step_in_parts(self, grads):
+        with self.opt.in_parts():
+            for key, grad in reversed(grads.items()):
+                self.opt.step({key: self.params[key]}, {key: self.device.put(grad)})
+
     def reindex(self, key, rows, index):
         self.params[key] = self.device.put(self.device.get(self.params[key])[rows])
         self.opt.reindex(key, self.params[key], index)
@@ -77,6 +82,11 @@ class Torch:
         import torch
 
         return torch.from_numpy(values.astype(np.float64)).to(self.dtype)
+
+    def step_in_parts(self, grads):
+        with self.opt.step_in_backward():
+            sum((self.model[key] * self._tensor(grad)).sum() for key, grad in grads.items()).backward()
+        self.opt.step()
 
     def reindex(self, key, rows, index):
         old, self.model[key] = self.model[key], self.model[key].detach()[rows]

@@ -1,0 +1,90 @@
+"""Adan: Xie et al. (2022), as in timm."""
+
+import math
+from typing import NamedTuple, Unpack
+
+from ..api.declare import Buffers, Common, Each, Step, algorithm
+from ..definition import Options, Progress, State
+from ..slots import Slot
+from .epsilon import beside_root
+
+
+class Coefficients(NamedTuple):
+    beta1: float
+    gain1: float
+    beta2: float
+    gain2: float
+    beta3: float
+    gain3: float
+    rate: float
+    diff_rate: float
+    eps: float
+    before: float
+    after: float
+    has_past: float
+
+
+def coefficients(o: Options, progress: Progress) -> Coefficients:
+    (beta1, beta2, beta3), step, decay = o.betas, progress.step, o.lr * progress.weight_decay
+    root = math.sqrt(1 - beta3**step)
+    return Coefficients(
+        beta1,
+        1 - beta1,
+        beta2,
+        1 - beta2,
+        beta3,
+        1 - beta3,
+        o.lr * root / (1 - beta1**step),
+        o.lr * root * beta2 / (1 - beta2**step),
+        beside_root(o.eps * root, progress),
+        1 - decay if o.no_prox else 1.0,
+        1.0 if o.no_prox else 1 / (1 + decay),
+        0.0 if step == 1 else 1.0,
+    )
+
+
+def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
+    change = c.has_past * (grad + state[3])
+    ahead = grad + c.beta2 * change
+    m, d = c.beta1 * state[0] + c.gain1 * grad, c.beta2 * state[2] + c.gain2 * change
+    v = c.beta3 * state[1] + c.gain3 * ahead * ahead
+    return c.after * (c.before * param - (c.rate * m + c.diff_rate * d) / (math.sqrt(v) + c.eps)), (
+        m,
+        v,
+        d,
+        -grad,
+    )
+
+
+@algorithm(
+    coefficients,
+    rule,
+    slots={"exp_avg_sq": Slot(squared=True)},
+    decays="unless cautious",
+    defaults={"decoupled_weight_decay": True},
+)
+def adan(
+    param: Buffers,
+    grad: Buffers,
+    exp_avg: Buffers,
+    exp_avg_sq: Buffers,
+    exp_avg_diff: Buffers,
+    neg_pre_grad: Buffers,
+    *,
+    step: Step,
+    lr: Each = 1e-3,
+    betas: tuple[float, float, float] = (0.98, 0.92, 0.99),
+    eps: float = 1e-8,
+    no_prox: bool = False,
+    **common: Unpack[Common],
+) -> None:
+    """Take one step of Adan, in place. Weight decay is decoupled by default.
+
+    With D = g minus the last step's g, or 0 at step 1, and a hat for bias correction:
+
+        m = beta1 * m + (1 - beta1) * g
+        d = beta2 * d + (1 - beta2) * D
+        v = beta3 * v + (1 - beta3) * (g + beta2 * D)**2
+        u = lr * (m_hat + beta2 * d_hat) / (sqrt(v_hat) + eps)
+        p = (p - u) / (1 + lr * weight_decay),  or with no_prox  p * (1 - lr * weight_decay) - u
+    """

@@ -1,0 +1,115 @@
+"""The Newton-Schulz iteration, which brings the singular values of a batch of matrices close to 1."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..arrays.products import Products
+from ..common import checks
+
+Triple = tuple[float, float, float]
+# The Polar Express: Amsel et al. (2025), as its authors' code computes it with a safety factor of 1.01.
+POLAR_EXPRESS = (
+    (8.237312490495555, -23.157747414558198, 16.680568411445915),
+    (4.082441999064835, -2.893047735332586, 0.5252849256975648),
+    (3.9263479922546582, -2.8547468034765298, 0.5318022422894988),
+    (3.2982187133085143, -2.424541981026706, 0.48632008358844075),
+    (2.2970369434552573, -1.63662558125903, 0.4002628455953627),
+    (1.8763805351440397, -1.2347896577722228, 0.35891887501668385),
+    (1.8564423485617974, -1.2132449880935525, 0.3568003487825883),
+    (1.8749994008682747, -1.2499988017229169, 0.3749994008546422),
+)
+# Iterating on the Gram matrix pays from this side on, if the other is at least twice as long. Its rounding
+# errors grow as the square of the product of the `a`s, so it is made afresh before that passes the limit.
+_LEAST_GRAM_SIDE, _GREATEST_GAIN = 128, 500
+
+
+class Polynomials(checks.Numbers):
+    """The check of `ns_coefficients`: a triple, a list of triples, or "polar_express".
+
+    A row of options has room for one triple. So a list goes there as NaN and its number in `_lists`.
+    """
+
+    _lists: list[tuple[Triple, ...]] = []  # noqa: RUF012
+
+    def __call__(self, name: str, value: Any) -> Any:
+        if isinstance(value, str) and value.lower().replace("-", "_").replace(" ", "_") == "polar_express":
+            return "polar_express"
+        value = value.tolist() if getattr(value, "ndim", 0) == 2 else value
+        if checks.is_sequence(value) and any(checks.is_sequence(own) and len(own) != 1 for own in value):
+            return tuple([checks.Numbers.__call__(self, name, own) for own in value])
+        return super().__call__(name, value)
+
+    def as_numbers(self, value: Any) -> Any:
+        value = POLAR_EXPRESS if isinstance(value, str) else value
+        if not isinstance(value[0], tuple):
+            return value
+        if value not in self._lists:
+            self._lists.append(value)
+        return math.nan, float(self._lists.index(value)), 0.0
+
+    def for_steps(self, numbers: Triple, steps: int) -> list[Triple]:
+        """Return the triple of each iteration. The last of a list repeats."""
+        triples = self._lists[int(numbers[1])] if math.isnan(numbers[0]) else (numbers,)
+        return [triples[min(step, len(triples) - 1)] for step in range(steps)]
+
+
+def spare_size(count: int, rows: int, columns: int) -> int:
+    return count * (2 * rows * columns + 4 * min(rows, columns) ** 2)
+
+
+def iterate(products: Products, matrices: Any, triples: Sequence[Triple], dtype: str) -> Any:
+    """Apply `X = a * X + (b * A + c * A @ A) @ X`, with `A = X @ X.T`, for each triple. Return the last X."""
+    count, rows, columns = shape = tuple(matrices.shape)
+    square = (count, min(rows, columns), min(rows, columns))
+    other, x, *squares = products.scratch(dtype, [shape, shape, *[square] * 4])
+    if str(matrices.dtype).removeprefix("torch.") == dtype:
+        x = matrices
+    else:
+        products.convert(matrices, x, dtype)
+    is_oblong = max(rows, columns) >= 2 * square[1] >= 2 * _LEAST_GRAM_SIDE and dtype != "bfloat16"
+    for run in _runs(triples, _GREATEST_GAIN if is_oblong else 0):
+        wide = x if rows <= columns else x.swapaxes(1, 2)
+        if dtype == "bfloat16":  # It rounds where torch's Muon does. The diagonal could not hold `a` as well.
+            (a, b, c), (gram, factor, *_) = run[0], squares
+            products.add_product(gram, gram, 0, wide, wide.swapaxes(1, 2), 1)
+            products.add_product(factor, gram, b, gram, gram, c)
+            products.add_product(
+                other, x, a, *((factor, x) if rows <= columns else (x, factor.swapaxes(1, 2))), 1
+            )
+        else:
+            factor = _product_of_factors(products, wide, run, squares)
+            products.library.matmul(
+                *((factor, x) if rows <= columns else (x, factor.swapaxes(1, 2))), out=other
+            )
+        x, other = other, x
+    return x
+
+
+def _runs(triples: Sequence[Triple], greatest_gain: float) -> list[list[Triple]]:
+    """Group the iterations into runs that share one Gram matrix."""
+    runs: list[list[Triple]] = []
+    for triple in triples:
+        if runs and math.prod(max(abs(a), 1) for a, _, _ in (*runs[-1], triple)) <= greatest_gain:
+            runs[-1].append(triple)
+        else:
+            runs.append([triple])
+    return runs
+
+
+def _product_of_factors(products: Products, wide: Any, run: Sequence[Triple], squares: Sequence[Any]) -> Any:
+    """Return the square matrix by which a run of iterations multiplies `wide`."""
+    (gram, factor, total, spare), xp = squares, products.library
+    xp.matmul(wide, wide.swapaxes(1, 2), out=gram)  # NumPy sees the symmetry, and has BLAS do half the work.
+    for number, (a, b, c) in enumerate(run, 1):
+        xp.matmul(gram, gram.swapaxes(1, 2), out=factor)
+        factor *= c
+        factor += xp.multiply(gram, b, out=spare)
+        products.add_to_diagonals(factor, a)
+        if number < len(run):
+            xp.matmul(xp.matmul(factor, gram, out=spare), factor, out=gram)
+        if number == 1:
+            total, factor = factor, total
+        else:
+            total, spare = xp.matmul(factor, total, out=spare), total
+    return total

@@ -1,0 +1,201 @@
+"""Matrix products by the library that owns the arrays, on their device and stream: NumPy, torch or CuPy."""
+
+import contextlib
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numba.core.registry import cpu_target
+
+from ..formats.dtypes import ITEMSIZE
+from ..formats.layout import CPU
+from .buffers import describe, is_torch
+from .cuda import cupy_stream, torch_stream
+
+
+class Products:
+    """NumPy's. It holds the memory that the kernels write the matrices to, and scratch for the products."""
+
+    library: Any = np
+    prefers_bfloat16 = False
+
+    def __init__(self, device: int, stream: int, is_torch_class: bool) -> None:
+        self.device, self._stream = device, stream
+        self._matrices: Any = ()
+        self._spare: Any = ()
+        self._matrix_bytes = 0
+
+    def reserve(self, matrix_bytes: int, spare_bytes: int) -> None:
+        with self._on_stream():
+            if matrix_bytes > self._matrix_bytes:
+                self._matrices, self._matrix_bytes = self._new_matrices(matrix_bytes), matrix_bytes
+            if spare_bytes > len(self._spare):
+                self._spare = self._new_bytes(spare_bytes)
+
+    @property
+    def address(self) -> int:
+        return describe(self._matrices, "").address
+
+    @contextlib.contextmanager
+    def opened(self, shape: tuple[int, ...], dtype: str) -> Iterator[Any]:
+        """Yield what the kernels have written at `address`. They see what the block makes of it."""
+        with self._on_stream(), np.errstate(all="ignore"):
+            yield self._typed(self._matrices, 0, shape, dtype)
+
+    def scratch(self, dtype: str, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+        arrays, start = [], 0
+        for shape in shapes:
+            arrays.append(self._typed(self._spare, start, shape, dtype))
+            start += arrays[-1].nbytes
+        return arrays
+
+    def norms_of(self, matrices: Any) -> list[float]:
+        squares = self.library.einsum("kij,kij->k", matrices, matrices, dtype="float64")
+        return [*map(math.sqrt, squares.tolist())]
+
+    def divide(self, matrices: Any, divisors: Sequence[float]) -> None:
+        matrices /= self.library.asarray(divisors, dtype=matrices.dtype)[:, None, None]
+
+    def add_to_diagonals(self, squares: Any, number: float) -> None:
+        squares.reshape(len(squares), -1)[:, :: squares.shape[1] + 1] += number
+
+    def convert(self, source: Any, target: Any, dtype: str) -> None:
+        target[...] = source
+        if dtype == "bfloat16":
+            self._round_to_bfloat16(target)
+
+    def add_product(self, out: Any, base: Any, beta: float, left: Any, right: Any, alpha: float) -> None:
+        """Set `out` to `beta * base + alpha * left @ right`, in bfloat16."""
+        self.library.matmul(left, right, out=out)
+        out *= alpha
+        if beta:
+            out += beta * base
+        self._round_to_bfloat16(out)
+
+    def _round_to_bfloat16(self, values: Any) -> None:
+        """BLAS has no bfloat16, so float32 arrays hold its values."""
+        bits = values.view("uint32")
+        bits += (0x7FFF + (bits >> 16 & 1)) * (values == values)  # The carry could turn a NaN into 0.
+        bits &= 0xFFFF0000
+
+    def _new_matrices(self, size: int) -> Any:
+        return self._new_bytes(size)
+
+    def _new_bytes(self, size: int) -> Any:
+        return self.library.empty(size, "uint8")
+
+    def _typed(self, memory: Any, start: int, shape: tuple[int, ...], dtype: str) -> Any:
+        dtype = "float32" if dtype == "bfloat16" else dtype
+        return memory[start : start + math.prod(shape) * ITEMSIZE[dtype]].view(dtype).reshape(shape)
+
+    def _on_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+
+class CupyProducts(Products):
+    @property
+    def library(self) -> Any:
+        return sys.modules["cupy"]
+
+    @contextlib.contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        cuda, is_current = self.library.cuda, self._stream == cupy_stream(self.device)
+        with (
+            cuda.Device(self.device),
+            contextlib.nullcontext() if is_current else cuda.ExternalStream(self._stream),
+        ):
+            yield
+
+
+class TorchProducts(Products):
+    def __init__(self, device: int, stream: int, is_torch_class: bool) -> None:
+        super().__init__(device, stream, is_torch_class)
+        self.library = torch = sys.modules["torch"]
+        self._place = "cpu" if device == CPU else f"cuda:{device}"
+        if is_torch_class and device == CPU:
+            features = cpu_target.target_context.codegen().magic_tuple()[2]
+            self.prefers_bfloat16 = multiplies_bfloat16(features) and torch.backends.mkldnn.is_available()
+        elif is_torch_class:
+            self.prefers_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+
+    @contextlib.contextmanager
+    def opened(self, shape: tuple[int, ...], dtype: str) -> Iterator[Any]:
+        with (
+            self.library.autocast(self._place.partition(":")[0], enabled=False),
+            super().opened(shape, dtype) as matrices,
+        ):
+            yield matrices
+
+    def norms_of(self, matrices: Any) -> list[float]:
+        found: list[float] = self.library.linalg.vector_norm(
+            matrices, dim=(1, 2), dtype=self.library.float64
+        ).tolist()
+        return found
+
+    def divide(self, matrices: Any, divisors: Sequence[float]) -> None:
+        matrices /= matrices.new_tensor(divisors)[:, None, None]
+
+    def convert(self, source: Any, target: Any, dtype: str) -> None:
+        target.copy_(source)
+
+    def add_product(self, out: Any, base: Any, beta: float, left: Any, right: Any, alpha: float) -> None:
+        if len(out) == 1:  # A lone matrix takes the calls that torch's Muon makes, which are tuned for it.
+            self.library.addmm(base[0], left[0], right[0], beta=beta, alpha=alpha, out=out[0])
+        else:
+            self.library.baddbmm(base, left, right, beta=beta, alpha=alpha, out=out)
+
+    def _new_bytes(self, size: int) -> Any:
+        return self.library.empty(size, dtype=self.library.uint8, device=self._place)
+
+    def _typed(self, memory: Any, start: int, shape: tuple[int, ...], dtype: str) -> Any:
+        own = memory[start : start + math.prod(shape) * ITEMSIZE[dtype]]
+        return own.view(getattr(self.library, dtype)).reshape(shape)
+
+    def _on_stream(self) -> contextlib.AbstractContextManager[Any]:
+        if self.device == CPU or self._stream == torch_stream(self.device):
+            return contextlib.nullcontext()
+        cuda = self.library.cuda
+        switch: contextlib.AbstractContextManager[Any] = cuda.stream(
+            cuda.ExternalStream(self._stream, self._place)
+        )
+        return switch
+
+
+class ProductsOnTheHost(Products):
+    """For a GPU's arrays that no installed library can multiply. `allocate(size)` gives a `DeviceArray`."""
+
+    allocate: Any
+
+    def _new_matrices(self, size: int) -> Any:
+        return self.allocate(size)
+
+    @contextlib.contextmanager
+    def opened(self, shape: tuple[int, ...], dtype: str) -> Iterator[Any]:
+        copy = self._matrices.read_bytes(0, math.prod(shape) * ITEMSIZE[dtype])
+        with np.errstate(all="ignore"):
+            yield self._typed(copy, 0, shape, dtype)
+        self._matrices.write_bytes(0, copy)
+
+
+def multiplies_bfloat16(features: str) -> bool:
+    """Return whether a CPU with these LLVM features multiplies bfloat16 matrices faster than float32 ones."""
+    return not {"+amx-bf16", "+avx512bf16"}.isdisjoint(features.split(","))
+
+
+@functools.cache
+def _import_cupy() -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("cupy")
+
+
+def products_for(param: Any, device: int) -> type[Products]:
+    if is_torch(param):
+        return TorchProducts
+    if device == CPU:
+        return Products
+    _import_cupy()
+    return CupyProducts if sys.modules.get("cupy") else ProductsOnTheHost

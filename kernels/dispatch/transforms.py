@@ -1,0 +1,148 @@
+"""The update of an algorithm that transforms whole matrices, such as Muon.
+
+Tensors go a batch at a time through the same scratch memory. A reduction pass writes their matrices there, an
+array library transforms them, and the update reads the result. Small matrices of one shape share a batch.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..arrays.products import Products, ProductsOnTheHost, products_for
+from ..arrays.views import flat_view
+from ..backends.protocol import Backend
+from ..codegen.coefficients import options_in
+from ..common.counts import Counts
+from ..common.records import WORD, Table, address_of
+from ..common.work import MAX_SUMS, PARAM, REDUCE, UPDATE, Task, Work
+from ..definition import Algorithm, Options
+from ..formats.layout import CPU, Layout, make_layout
+from ..native.context import StepContext
+from ..sums import Transformed
+
+# A batch has at most this many elements, unless it is a single tensor. The CPU's should stay in its cache.
+_BATCH_ON_CPU, _BATCH_ON_GPU = 1 << 19, 1 << 25
+# This takes a task's number, this rank's part of its tensor, and a function to apply to the whole in place.
+WithWhole = Callable[[int, Any, Callable[[Any], None]], None]
+
+
+class Tensors(Protocol):
+    context: StepContext
+
+    def param(self, index: int) -> Any: ...
+    def label(self, index: int, operand: int) -> str: ...
+
+
+class _Batch(NamedTuple):
+    products: Products
+    backend: Backend
+    options: Options
+    layout: Layout  # that of each tensor's derived values
+    numbers: list[int]  # its tasks
+
+
+class Transforms:
+    needs_host = True
+
+    def __init__(self, algorithm: Algorithm, work: Work, tasks: Table[Task], counts: Counts) -> None:
+        self._algorithm, self._work, self._tasks, self._counts = algorithm, work, tasks, counts
+        self._sums = cast(Transformed, algorithm.sums)
+        self.derived: dict[int, tuple[int, Layout]] = {}  # the derived operand's index and layout, by entry
+        self._batches, self._versions = list[_Batch](), itertools.count(-2, -1)
+
+    def warnings(self, tensors: Tensors) -> dict[str, str]:
+        found = {}
+        for task, layout, options in self._each_task():
+            if warning := self._sums.warning_for(layout.shape, options):
+                found["misread shape"] = f"{tensors.label(task.tensor, PARAM)} {warning}"
+            if products_for(tensors.param(task.tensor), layout.device) is ProductsOnTheHost:
+                found["products on the host"] = (
+                    f"{self._algorithm.name} is copying its matrices to the CPU and back in every step, "
+                    "since they are not torch tensors; install CuPy to have them multiplied on the GPU"
+                )
+        return found
+
+    def prepare(self, tensors: Tensors, backend_for: Callable[[int], Backend]) -> None:
+        """Check the shapes and allocate scratch memory before any write, so that an error loses nothing."""
+        opened, filling, self._batches = dict[Any, Products](), dict[Any, _Batch](), []
+        for number, (task, layout, options) in enumerate(self._each_task()):
+            try:
+                count, rows, columns = self._sums.matrices_in(layout.shape, options)
+            except ValueError as error:
+                raise ValueError(f"{tensors.label(task.tensor, PARAM)} {error}") from None
+            kind, backend = (
+                products_for(tensors.param(task.tensor), layout.device),
+                backend_for(layout.device),
+            )
+            if (products := opened.get((kind, layout.device))) is None:
+                is_torch_class = bool(tensors.context.borrows_state)
+                products = opened[kind, layout.device] = kind(layout.device, backend.stream, is_torch_class)
+                if isinstance(products, ProductsOnTheHost):
+                    products.allocate = partial(_device_bytes, backend, layout.device)
+            batch = filling.get(key := (kind, layout, task.group))
+            most = _BATCH_ON_CPU if layout.device == CPU else _BATCH_ON_GPU
+            if batch is None or (len(batch.numbers) + 1) * layout.size > most:
+                self._batches.append(batch := _Batch(products, backend, options, layout, []))
+                filling[key] = batch
+            batch.numbers.append(number)
+        for products, _, options, layout, numbers in self._batches:
+            count, rows, columns = self._sums.matrices_in(layout.shape, options)
+            spare = self._sums.spare_size(len(numbers) * count, rows, columns)
+            products.reserve(max(len(numbers) * layout.size, 1) * layout.itemsize, spare * layout.itemsize)
+
+    def update(self, norms: NDArray[Any], with_whole: WithWhole | None) -> None:
+        """Run a step that is known not to be skipped. `norms` has each task's, if they were measured."""
+        batches, self._batches = self._batches, []
+        if with_whole:  # Every rank must gather the tensors in one order, whatever the shapes of its parts.
+            alone = [batch._replace(numbers=[number]) for batch in batches for number in batch.numbers]
+            batches = sorted(alone, key=lambda batch: batch.numbers)
+        for batch in batches:
+            if batch.layout.size or with_whole:
+                self._update(batch, norms, with_whole)
+
+    def _update(self, batch: _Batch, norms: NDArray[Any], with_whole: WithWhole | None) -> None:
+        products, backend, _, layout, numbers = batch
+        tasks, sums = self._tasks.columns()[numbers], np.zeros((len(numbers), MAX_SUMS + 1))
+        work, address = Work.from_buffer_copy(self._work), products.address
+        work.tasks, work.task_count, work.version = address_of(tasks), len(tasks), next(self._versions)
+        work.sums, work.norms = address_of(sums), address_of(norms := norms[numbers if work.guarded else []])
+        for place, (entry, addresses) in enumerate(zip(tasks["entry"], tasks["addresses"], strict=True)):
+            addresses[self.derived[entry][0]] = address + place * layout.size * layout.itemsize
+        if layout.size:
+            backend.run(REDUCE, work, self._counts)
+        with products.opened((len(numbers), *layout.shape), layout.dtype) as values:
+            if with_whole:
+                with_whole(numbers[0], values[0], lambda whole: self._transform(batch, whole[None], None))
+            else:
+                self._transform(batch, values, np.sqrt(sums[:, 0]).tolist())
+        work.is_reduced = True
+        if layout.size:
+            backend.run(UPDATE, work, self._counts)
+
+    def _transform(self, batch: _Batch, values: Any, norms: Sequence[float] | None) -> None:
+        """Transform the tensors along the first axis of `values`, whose norms may be known already."""
+        count, rows, columns = self._sums.matrices_in(tuple(values.shape[1:]), batch.options)
+        if math.prod(shape := (len(values) * count, rows, columns)):
+            batch.products.reserve(0, self._sums.spare_size(*shape) * batch.layout.itemsize)
+            matrices = values.reshape(shape)
+            norms = batch.products.norms_of(matrices) if norms is None or count > 1 else norms
+            self._sums.transform(batch.products, matrices, norms, batch.options)
+
+    def _each_task(self) -> Iterator[tuple[Task, Layout, Options]]:
+        work, options = self._work, dict[int, Options]()
+        for task in map(self._tasks.__getitem__, range(work.task_count)):
+            if task.group not in options:
+                row = flat_view(
+                    work.options + task.group * work.option_bytes, work.option_bytes // WORD, "float64"
+                )
+                options[task.group] = options_in(self._algorithm, row.tolist())
+            yield task, self.derived[task.entry][1], options[task.group]
+
+
+def _device_bytes(backend: Backend, device: int, size: int) -> Any:
+    return backend.allocate(make_layout("uint8", 1, (size,), None, device), 0.0, 0)

@@ -1,0 +1,77 @@
+"""The kinds of state array that an algorithm can declare."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """The properties of one state array.
+
+    when: the option that must be true or non-zero for the slot to exist. Without the slot, the rule
+        reads 0 and what it returns for the slot is dropped, so no memory moves.
+    initial: the name of a class option that holds the starting value, which is otherwise 0; or
+        "param", for a copy of the parameter.
+    squared: the slot holds squared gradients, whose range float16 lacks. It is never negative.
+    wide: the slot is kept in the type of the arithmetic, whatever the other state's dtype is.
+    """
+
+    when: str | None = None
+    initial: str | None = None
+    squared: bool = False
+    wide: bool = False
+
+    @property
+    def is_signed(self) -> bool:
+        return not self.squared and not isinstance(self, Magnitude)
+
+
+class Magnitude(Slot):
+    """A slot that holds a non-negative divisor that is not a square, such as Adamax's `exp_inf`."""
+
+
+class Subtracted(Slot):
+    """A slot whose square is subtracted from another slot to give a divisor, as in centered RMSprop."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sensitive(Slot):
+    """A slot whose quantization can make steps much longer, for the reason given."""
+
+    because: str
+
+
+class Maximum(Slot):
+    """An optional running maximum. If absent it reads NaN, so comparisons with it compile to nothing."""
+
+
+class Average(Slot):
+    """A slot that holds a running average of the weights, which is used for evaluation.
+
+    The rule returns a gain for it instead of a value: the fraction by which it moves towards the new weight.
+    """
+
+
+class Anchor(Slot):
+    """A slot that gives the evaluation weights, `param + pull * (slot - param)`, with a carried `pull`.
+
+    Bounds apply to it too. The coefficient `reach` says how far the weight moves when they move it by 1.
+    """
+
+
+class Unfactored(Slot):
+    """The unfactored second moment of a tensor that has fewer than two axes. If absent it reads NaN."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FactoredMoment(Slot):
+    """A second moment that is averaged along `axis`, where its size is 1. Only the MEANS pass writes it."""
+
+    axis: int
+
+
+class Exact(Slot):
+    """A slot that stores subnormal and infinite values unchanged."""
+
+
+class Tally(Exact):
+    """A slot that is the only result of its algorithm, which leaves the parameter unchanged."""

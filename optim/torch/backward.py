@@ -1,0 +1,119 @@
+"""Steps each parameter during the backward pass, as soon as it has its gradient, and frees that gradient."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from ..parts import check_options
+from .groups import Group
+from .link import Link
+from .state import TorchState
+
+# The links whose parameters have been through a backward pass, and are known not to be DDP's.
+_CLEARED: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+class BackwardHandle:
+    """The hooks of `step_in_backward`. They last until `remove`, or until the end of a `with` block."""
+
+    def __init__(self, link: Link, step: Callable[[Any], None]) -> None:
+        check_options(link.stepper.settings)
+        _refuse_data_parallel(link)
+        hook = partial(_call_if_alive, weakref.WeakMethod(step))  # A parameter must not keep its optimizer.
+        params = [param for param in link.params.values() if param.requires_grad]
+        self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in params]
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+class OpenStep:
+    """A step that a backward pass has begun, and that the optimizer's `step` will close."""
+
+    def __init__(self, link: Link, groups: Sequence[Group], state: TorchState) -> None:
+        if link.evaluation or link.mirror.scalars.has_any_positive("pull"):
+            raise ValueError(
+                "step_in_backward cannot step after eval(); call train() before the forward pass"
+            )
+        _refuse_data_parallel(link)
+        _CLEARED.add(link)
+        self._link, self._alive = link, link.mirror.follow(state)
+        self._paths, self._rates = {id(param): path for path, param in link.params.items()}, _rates(groups)
+        self._parts = link.stepper.open_parts()
+
+    def step(self, param: Any) -> None:
+        if (path := self._paths.get(id(param))) is None or param.grad is None:
+            return
+        if path in self._parts.paths:
+            raise ValueError(
+                f"parameter {path!r} has been stepped already, so step_in_backward cannot take a second "
+                "backward pass before step(); to accumulate, use it only around the last one"
+            )
+        self._link.step_some({path: param})
+        param.grad = None
+
+    def close(self, groups: Sequence[Group], state: TorchState, is_plain: bool) -> None:
+        """Step the gradients that are left. `is_plain` is false if `step` got a mask or a scale."""
+        link = self._link
+        try:
+            if not is_plain:
+                raise ValueError("step_in_backward has stepped already, with no mask and no loss scale")
+            self._alive = link.mirror.follow(state)
+            left = {path: param for path, param in link.params.items() if param.grad is not None}
+            if again := sorted(self._parts.paths.intersection(left)):
+                raise ValueError(
+                    f"parameter {again[0]!r} has a gradient again after step_in_backward has stepped it, as "
+                    "from a second backward pass or from DDP; that gradient has not been applied"
+                )
+            if left:
+                link.step_some(left)
+        finally:
+            link.stepper.close_parts()
+            link.show_in_groups()
+        if _rates(groups) != self._rates:
+            link.stepper.warn_once(
+                "late rate",
+                "lr was changed between the backward pass and step(), but step_in_backward had already used "
+                "the old rate; set it before the backward pass",
+            )
+
+
+def _call_if_alive(step: weakref.WeakMethod[Any], param: Any) -> None:
+    if method := step():
+        method(param)
+
+
+def _rates(groups: Sequence[Group]) -> list[Any]:
+    return [group["lr"] if callable(group["lr"]) else float(group["lr"]) for group in groups]
+
+
+def _with_subclasses(cls: type) -> Iterable[type]:
+    yield cls
+    for own in cls.__subclasses__():
+        yield from _with_subclasses(own)
+
+
+def _refuse_data_parallel(link: Link) -> None:
+    """Refuse parameters whose hooks would see one rank's gradient. DDP leaves no mark on them."""
+    if link in _CLEARED or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    ours, kind = set(link.params.values()), torch.nn.parallel.DistributedDataParallel
+    wrappers = [own for own in gc.get_referrers(*_with_subclasses(kind)) if issubclass(type(own), kind)]
+    if any(not ours.isdisjoint(wrapper.parameters()) for wrapper in wrappers) or any(
+        getattr(param, "_fsdp_flattened", False) for param in ours
+    ):
+        raise ValueError(
+            "step_in_backward would step gradients that DDP or FSDP1 has yet to average; use FSDP2, or a "
+            "plain step"
+        )

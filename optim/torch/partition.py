@@ -1,0 +1,89 @@
+"""Several torch classes as one `torch.optim.Optimizer`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack
+
+import torch
+
+from ..optimizer import declaration_of
+from ..options import OF_THE_WHOLE, OfPartition, refuse_unknown
+from ..partition.settings import DEFAULTS
+from .optimizer import TorchOptimizer, hand_over, originals_of
+from .originals import PART, Group, Originals
+from .schedule_free import ScheduleFree
+
+
+class Partition(TorchOptimizer):
+    """One optimizer that is made of several, such as Muon for the matrices and AdamW for the rest."""
+
+    def __init__(self, parts: Iterable[TorchOptimizer], **options: Unpack[OfPartition]) -> None:
+        refuse_unknown(options, DEFAULTS, "Partition")
+        if isinstance(parts, Mapping | torch.optim.Optimizer) or not (parts := list(parts)):
+            raise TypeError("parts must be a list of optimizers, such as [Muon(matrices), AdamW(others)]")
+        for number, part in enumerate(parts):
+            _check_part(number, part)
+        self._originals = Originals(tuple(originals_of(part).classes[0] for part in parts), is_partition=True)
+        self._part_defaults = [_with(part.defaults, options) for part in parts]
+        first, *others = self._part_defaults
+        defaults = {name: value for name, value in first.items() if all(name in own for own in others)}
+        copies = [
+            _with(own, options) | {PART: k} for k, part in enumerate(parts) for own in part.param_groups
+        ]
+        torch.optim.Optimizer.__init__(self, copies, defaults)
+        # The copies have passed every check, so the parts' own groups can take their place.
+        groups = [group for part in parts for group in part.param_groups]
+        for group, copy in zip(groups, self.param_groups, strict=True):
+            group.update(copy)
+        self.param_groups[:], self._parts = groups, parts
+        for part in parts:
+            hand_over(part)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group to the optimizer whose number is its key "part"."""
+        if isinstance(param_group, dict):
+            for name, value in self._part_defaults[self._originals.part_of(param_group)].items():
+                if name not in OF_THE_WHOLE:
+                    param_group.setdefault(name, value)
+        super().add_param_group(param_group)
+        self._show_groups_in_parts()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"parts": (self._originals.classes, self._part_defaults)}
+
+    def __setstate__(self, given: dict[str, Any]) -> None:
+        if "parts" in given:
+            classes, self._part_defaults = given["parts"]
+            self._originals = Originals(classes, is_partition=True)
+        super().__setstate__({name: value for name, value in given.items() if name != "parts"})
+        self._show_groups_in_parts()
+
+    def _show_groups_in_parts(self) -> None:
+        """Keep a scheduler that was given one of the parts working on the groups that are stepped."""
+        for number, part in enumerate(vars(self).get("_parts", ())):
+            part.param_groups = [group for group in self.param_groups if group[PART] == number]
+
+
+def _with(own: Group, options: Mapping[str, Any]) -> Group:
+    """Return a copy of a part's options, with the Partition's in place of those that are at the default."""
+    return own | {name: value for name, value in options.items() if _is_default(own, name)}
+
+
+def _is_default(own: Group, name: str) -> bool:
+    value = own.get(name, DEFAULTS[name])
+    return value is DEFAULTS[name] or (isinstance(value, int | float | str) and value == DEFAULTS[name])
+
+
+def _check_part(number: int, part: Any) -> None:
+    label = f"part {number}, a {type(part).__name__},"
+    if not isinstance(part, TorchOptimizer) or isinstance(part, Partition):
+        raise TypeError(f"{label} must be one of the other classes of fusestep.optim.torch")
+    if type(part).step is not TorchOptimizer.step:
+        raise TypeError(f"{label} has a step of its own, which a Partition would not call")
+    if isinstance(part, ScheduleFree):
+        raise TypeError(f"{label} needs eval() and train(), which a Partition does not have")
+    if part.state or any(PART in group for group in part.param_groups):
+        raise ValueError(f"{label} has state or is a part already, but a Partition starts afresh")
+    for name in OF_THE_WHOLE:
+        is_its_own = name in declaration_of(originals_of(part).classes[0]).algorithm.defaults
+        if is_its_own or not _is_default(part.param_groups[0], name):
+            raise ValueError(f"{label} has {name}, which belongs to the whole; pass it to the Partition")
