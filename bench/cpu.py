@@ -276,9 +276,7 @@ def _chosen_rows(arguments: argparse.Namespace) -> Iterator[tuple[str, str, Call
     for work, algorithm, dtype in itertools.product(
         arguments.shapes or shapes.MODELS, arguments.algorithm or ["adamw"], arguments.dtype or ["float32"]
     ):
-        name, own = peers.CLASSES[algorithm].__name__, shapes.parse(work)
-        if name == "Muon" and not (own := [shape for shape in own if len(shape) == 2]):
-            raise ValueError(f"Muon steps only matrices, and {work!r} has none")
+        name, own = peers.CLASSES[algorithm].__name__, shapes.for_algorithm(work, algorithm)
         yield "chosen", f"{algorithm}, {work}, {dtype}", partial(versus, own, name, dtype)
 
 

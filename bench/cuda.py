@@ -96,7 +96,7 @@ def measure(driver: Any, own: Shapes, dtype: str, rounds: int, algorithm: str) -
     # One peer at a time is on the card, since all of them together would take 14 GB for GPT-2.
     on_the_cpu = Contender("fusestep", lambda: None, host_params.__getitem__)
     for peer in _peers(device, algorithm, slots, start, host_grads):
-        if peers.agrees(on_the_cpu, peer, start):
+        if peers.agrees(on_the_cpu, peer, start, is_coarse=algorithm == "muon"):
             steps = {ours.name: ours.step, peer.name: peer.step}
             with device.current():
                 beside = race(steps, rounds, _event_clock(driver))
@@ -131,15 +131,16 @@ def _jobs(
     for work in (arguments.shapes or shapes.MODELS) if arguments.only != "host" else ():
         for algorithm in arguments.algorithm:
             for dtype in arguments.dtype or ["float32", *["bfloat16"] * (not arguments.quick)]:
-                run = partial(measure, driver, shapes.parse(work), dtype, rounds, algorithm)
+                run = partial(
+                    measure, driver, shapes.for_algorithm(work, algorithm), dtype, rounds, algorithm
+                )
                 yield "rows", {"algorithm": algorithm, "work": work, "dtype": dtype}, run
     make, dtype = partial(_optimizer, arguments.algorithm[0]), (arguments.dtype or ["float32"])[0]
     for work in (arguments.shapes or ["resnet50", "gpt2"]) if arguments.only != "device" else ():
+        own = shapes.for_algorithm(work, arguments.algorithm[0])
         for name, library in gpu_arrays.libraries().items():
             if dtype in library.dtypes and not library.put_param:
-                run = partial(
-                    cuda_host.measure, driver, make, shapes.parse(work), numpy_dtype(dtype), library, rounds
-                )
+                run = partial(cuda_host.measure, driver, make, own, numpy_dtype(dtype), library, rounds)
                 yield "host", {"work": work, "arrays": name}, run
 
 

@@ -46,6 +46,14 @@ MODELS: dict[str, Callable[[], Shapes]] = {
 }
 
 
+def for_algorithm(text: str, algorithm: str) -> Shapes:
+    """Return those of the shapes that the algorithm can step."""
+    own = [shape for shape in parse(text) if algorithm != "muon" or len(shape) == 2]
+    if not own:
+        raise ValueError(f"Muon steps only matrices, and {text!r} has none")
+    return own
+
+
 def parse(text: str) -> Shapes:
     """Return the shapes for a model's name, or for a list such as "768x3072,3072,12*768x768"."""
     if model := MODELS.get(re.sub(r"[-_ ]", "", text.lower())):

@@ -63,6 +63,7 @@ class Caller:
             *(["carried"] if algorithm.carries else []),
         )
         self._needs_carried = bool(algorithm.carries) and parameters["carried"].default is not None
+        self.defaults = {name: parameters[name].default for name in self.checks}
         self.guards = [name for name in GUARDS if name not in (*algorithm.defaults, *algorithm.slots)]
         self._idle: list[_CallState] = []  # Each call pops one, so threads never share one.
         self._idle_guarded: list[_CallState] = []
@@ -73,8 +74,7 @@ class Caller:
             state = self._idle.pop()
         except IndexError:
             state = _CallState(self)
-        keep_alive = KeepAlive()
-        if not state.run(state.address, keep_alive, given):
+        if not state.run(state.address, keep_alive := KeepAlive(), given):
             self._run_from_python(state, keep_alive, given)
         if not state.dispatcher.is_stale:
             self._idle.append(state)
@@ -163,13 +163,14 @@ class _CallState(CallerCalls):
     def _describe(self, name: str) -> Option:
         """Return the record that tells routines an option's allowed range and its place in the row."""
         check, common = self._caller.checks[name], self._caller.common.get(name)
-        ranges = (Range * len(check.parts))()
+        ranges, default = (Range * len(check.parts))(), self._caller.defaults[name]
         for number, part in enumerate(check.parts):
             if_none = math.nan if part.if_none is None else part.if_none
             ranges[number] = Range(part.least, part.greatest, if_none, isinstance(part, checks.Flag))
         self._ranges.append(ranges)
         return Option(
             word=self._places[name].first if name in self._places else -1,
+            default=id(default) if default is None or type(default) in (bool, int, float, str) else 0,
             parts=address_of(ranges),
             part_count=len(ranges),
             is_tuple=isinstance(check, checks.Numbers),

@@ -3,15 +3,28 @@
 import ctypes
 import os
 import weakref
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
 import numpy as np
 
+from ..common.records import Pointer, Record, record
 from ..formats.layout import Buffer, extent
 from .views import memory_at
 
 # The torch storages that are known to be writable, by the address of a tensor in them.
 WRITABLE_IN_TORCH: dict[int, Any] = {}
+RECENT_MASK = (1 << 14) - 1
+
+
+@record
+class Recent(Record):
+    """A cache of those addresses, each at `address >> 6 & RECENT_MASK`, which routines fill and read."""
+
+    addresses: Annotated[Pointer[int], RECENT_MASK + 1]
+
+
+RECENTLY_WRITABLE = Recent()
 _WRITABLE_PAGES = 0xCC  # PAGE_READWRITE and PAGE_WRITECOPY, each with or without EXECUTE
 
 
@@ -82,5 +95,10 @@ def torch_allows_writing(tensor: Any, buffer: Buffer) -> bool:
     if address not in WRITABLE_IN_TORCH:
         if not storage.resizable() and not system_allows_writing(buffer):
             return False
-        WRITABLE_IN_TORCH[address] = weakref.ref(storage, lambda _: WRITABLE_IN_TORCH.pop(address, None))
+        WRITABLE_IN_TORCH[address] = weakref.ref(storage, partial(_forget, address))
     return True
+
+
+def _forget(address: int, storage: Any) -> None:
+    WRITABLE_IN_TORCH.pop(address, None)
+    RECENTLY_WRITABLE.addresses[address >> 6 & RECENT_MASK] = 0

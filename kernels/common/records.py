@@ -59,7 +59,8 @@ def record(cls: type[R]) -> type[R]:
 def address_of(memory: Any) -> Pointer[Any]:
     """Return the address of a NumPy array's first element, a record or a ctypes array."""
     if isinstance(memory, np.ndarray):
-        return Pointer(memory.ctypes.data)
+        # NumPy's ABI puts it right after the object's header, and `memory.ctypes` takes five times as long.
+        return Pointer(ctypes.c_size_t.from_address(id(memory) + object.__basicsize__).value)
     return Pointer(ctypes.addressof(memory))
 
 

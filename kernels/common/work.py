@@ -32,7 +32,7 @@ class Geometry(NamedTuple):
     strides: tuple[tuple[int, ...], ...]
     flags: tuple[int, ...]
     whole_rows: bool  # whether a tile of several rows is contiguous, in place or once copied to scratch
-    mask_stride: int | None = None  # in bytes, if a GPU visits only the rows that a mask chooses
+    mask_stride: int | None = None  # in bytes, if a mask chooses the rows of a whole gradient
 
     @property
     def transposes(self) -> bool:

@@ -12,6 +12,7 @@ from ..common.work import IN_BLOCKS, INDEXED, STAGED, SWAPPED, WRITTEN, Geometry
 from ..formats.layout import Layout, dense_strides, memory_order
 
 _SHORT_ROW = 128  # Below this, a call of the loop for each row costs more than copying the rows together.
+_SHORT_CHOSEN_ROW = 32  # Chosen rows are copied for every operand, and back again.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -24,7 +25,7 @@ def line_up(
     """Return the operands' geometry, with adjacent axes merged where possible, or None for a flat tensor.
 
     When only some rows are updated, operand number `compact` holds those rows alone, and the first axis of
-    every other operand goes through an index. With a `mask_stride` it is whole, and a mask chooses the rows.
+    every other operand goes through an index. With a `mask_stride` that one is whole too.
     """
     indexed = compact is not None
     full_shape = layouts[compact or 0].shape
@@ -49,20 +50,21 @@ def line_up(
 
     shape = tuple(size for size, _ in merged)
     strides = tuple(zip(*(per_operand for _, per_operand in merged), strict=True))
-    whole_rows = bool(coded) or shape[-1] < _SHORT_ROW
+    whole_rows = bool(coded) or shape[-1] < (_SHORT_CHOSEN_ROW if indexed else _SHORT_ROW)
     flags = []
     for number, (layout, own, itemsize) in enumerate(zip(layouts, strides, itemsizes, strict=True)):
         in_place = own == dense_strides(shape, itemsize) if whole_rows else own[-1] == itemsize
         in_place |= layout.block_format is not None or (
             whole_rows and shape[0] == 1 and own[1:] == (itemsize,)
         )
-        in_place &= not (whole_rows and indexed and number != compact)
+        is_indexed = indexed and (number != compact or mask_stride is not None)
+        in_place &= not (whole_rows and is_indexed)
         flags.append(
             STAGED * (layout.swapped or not in_place)
             | SWAPPED * layout.swapped
             | IN_BLOCKS * (layout.block_format is not None)
             | WRITTEN * written[number]
-            | INDEXED * (indexed and number != compact)
+            | INDEXED * is_indexed
         )
     return Geometry(shape, strides, tuple(flags), whole_rows, mask_stride)
 

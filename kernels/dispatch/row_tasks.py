@@ -1,9 +1,10 @@
 """Turns a `Rows`, `Masked` or sparse gradient into what its task needs.
 
-On the CPU, each becomes sorted row indices and a compact gradient. A GPU reads the whole gradient and the
-mask, so that the host need not wait to learn how many rows are chosen.
+On the CPU, each gives sorted row indices. A GPU reads the mask itself, so that the host need not wait to
+learn how many rows are chosen.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -37,7 +38,13 @@ class RowTasks:
             values = values._replace(layout=values.layout.in_reals())
             if id(mask) not in keep_alive.true_rows:  # One mask often serves for several tensors.
                 keep_alive.true_rows[id(mask)] = mask, np.flatnonzero(on_host(mask))
-            sums = rows.gather(values, indices := keep_alive.true_rows[id(mask)][1])
+            indices, work = keep_alive.true_rows[id(mask)][1], self._tables.parts[0].work
+            # A norm has the bits that it has with Rows only if the rows are gathered first.
+            if not (work.guarded or work.zero_grads or self.lists_every_row):
+                keep_alive.append(given.grad)
+                tensor.mask_key, tensor.chosen_size = 1, len(indices) * math.prod(values.layout.shape[1:])
+                return _point_to(tensor, address_of(indices), given.grad)
+            sums = rows.gather(values, indices)
         else:
             given = given if isinstance(given, rows.Rows) else rows.from_sparse(given, label, table)
             values = rows.describe_values(given, label, table)
@@ -66,6 +73,7 @@ class RowTasks:
             keep_alive.wait_for(mask)
         keep_alive += (mask, given.grad)
         tables.tensors[index].mask_key = 2 * mask.layout.strides[0] + 1
+        tables.tensors[index].chosen_size = self._layouts[index][1].in_reals().size
         _point_to(tables.tensors[index], mask.address, given.grad)
 
 

@@ -44,14 +44,14 @@ class Runner:
     def choose_streams(self, keep_alive: KeepAlive, stream: Any) -> None:
         """Prepare this step's back ends, scratch memory and streams. This is the last stage that can fail."""
         for part in self._parts:
-            if isinstance(part.reductions, Reductions):
+            if part.reductions and isinstance(part.reductions, Reductions):
                 part.reductions.prepare(part.backend_for)
             if (devices := part.work.devices) != part.backend_devices:
                 part.choose_backends()
             if devices > ONLY_CPU:
                 for backend in part.backends:
                     backend.choose_stream(keep_alive, stream)
-            if isinstance(part.reductions, Transforms):
+            if part.reductions and isinstance(part.reductions, Transforms):
                 part.reductions.prepare(self._tables, part.backend_for)
         if stream is not None and any(part.backends for part in self._parts):
             gpus = max((part.work.devices >> 1).bit_count() for part in self._parts)

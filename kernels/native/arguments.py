@@ -71,6 +71,8 @@ class Option(Record):
     is_optional: int  # whether None, and not 0, turns that flag off
     unless_word: int  # the word of another option that keeps that flag off if nonzero, or -1
     approved: Object  # the last value that Python has checked, if it has no parts
+    default: Object  # its default, if that is immutable; or null
+    holds_default: int  # whether the row has that already, which spares most options their check
 
 
 @record
@@ -161,9 +163,10 @@ def _take_options(call: KernelCall, arguments: Object) -> None:
         False,
     )
     for number in range(call.option_count):
-        option = call.options[number]
-        if _take_option(call, number, option, values[first + number], row) and option.word >= _FIRST_OWN_WORD:
-            own_changed = True
+        option, value = call.options[number], values[first + number]
+        if value is not option.default or not option.holds_default:
+            own_changed |= _take_option(call, number, option, value, row) and option.word >= _FIRST_OWN_WORD
+            option.holds_default = value is option.default
     context.zero_grads = row[call.zero_grads_word] != 0
 
     switches = 2 | (values[STEP] is None)

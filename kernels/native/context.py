@@ -77,10 +77,10 @@ class Tensor(Record):
     count_offset: Int32
     noise_key: int
     own_gradient: Object  # a gradient that was passed explicitly and found to be the parameter's .grad
-    state: Annotated[Pointer[Object], MAX_SLOTS + 2]
-
     # If the state arrays can never move, this is a digest of the other operands that `entry` is for; else 0.
     settled_for: int
+    state: Annotated[Pointer[Object], MAX_SLOTS + 2]
+
     settled_addresses: Annotated[Pointer[int], MAX_SLOTS + 2]  # the addresses of those state arrays
 
     first_item: Int32  # the child that came first in the last walk, or 0
@@ -91,7 +91,8 @@ class Tensor(Record):
     agreed_owner: Int32  # the last owner whose options were compared with its own, plus 1
     # A sparse gradient also has its per-row sums, and the address range that zero_grads will clear.
     row_sums: Object
-    mask_key: int  # 0 with row indices, and with a mask twice its stride plus 1
+    mask_key: int  # 0 if those are compact; if they are the whole gradient, twice the mask's stride plus 1
+    chosen_size: int  # with a mask, the elements that the back end visits
     cleared_low: int
     cleared_high: int
 

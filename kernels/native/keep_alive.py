@@ -105,23 +105,19 @@ class KeepAlive(list[Any]):
 
     def list_for_torch(self) -> int:
         """Return the address of `torch_written`, so that a routine can append to it."""
-        return id(self.torch_written)
+        return id(vars(self).setdefault("torch_written", []))
 
     def before_writing(self) -> None:
         """Tell autograd which tensors change, so that a backward pass that saved their old values raises."""
-        if vars(self).get("torch_written"):
-            _bump_versions(self.torch_written)
+        if tensors := vars(self).get("torch_written"):
+            increment_version = sys.modules["torch"].autograd.graph.increment_version
+            try:
+                increment_version(tensors)
+            except (TypeError, RuntimeError):  # Before torch 2.5, it takes one tensor at a time.
+                for tensor in tensors:
+                    increment_version(tensor)
 
     def join_stream(self, device: int, stream: int) -> None:
         if stream < 0:
             stream = torch_stream(device) if stream == TORCHS_STREAM else cupy_stream(device)
         self.streams.append((device, stream))
-
-
-def _bump_versions(tensors: list[Any]) -> None:
-    if autograd := getattr(sys.modules["torch"], "autograd", None):
-        try:
-            autograd.graph.increment_version(tensors)
-        except (TypeError, RuntimeError):  # Before torch 2.5, it takes one tensor at a time.
-            for tensor in tensors:
-                autograd.graph.increment_version(tensor)

@@ -8,7 +8,7 @@ from typing import cast
 
 from numpy import ndarray
 
-from ..arrays.foreign import WRITABLE_IN_TORCH
+from ..arrays.foreign import RECENT_MASK, RECENTLY_WRITABLE, WRITABLE_IN_TORCH
 from ..arrays.located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnObject, OwnPlace, Reading
 from ..common.records import WORD, Object, Pointer, Record, record
 from ..compiler.routines import call_address, checked, inlined, routine
@@ -57,6 +57,8 @@ class Reader(Record):
     has_run_python: int
     stream: int  # the last stream that was passed to `keep_alive.join_stream`, or 0
     stream_device: int
+    last_type: Object  # the last type that had a known way to read it, which `last_how` is
+    last_how: int
 
 
 @inlined
@@ -121,13 +123,19 @@ def _ask_int32(getter: int, handle: int) -> int:
 
 
 @routine
-def _is_known_writable(tensor: Object, address: int) -> bool:
-    """Return whether a CPU tensor's memory has passed the write test, or was allocated by torch itself."""
+def _is_known_writable(tensor: Object, address: int, has_moved: bool) -> bool:
+    """Return whether a CPU tensor's memory has passed the write test, or was allocated by torch itself.
+
+    Asking torch is slow, so a tensor that stays where it is goes to Python once, which notes its address.
+    """
     key = PyLong_FromLongLong(address)
     known = PyDict_GetItem(WRITABLE_IN_TORCH, key)
     Py_DecRef(key)
     if known:
+        RECENTLY_WRITABLE.addresses[address >> 6 & RECENT_MASK] = address
         return True
+    if not has_moved:
+        return False
     storage = PyObject_CallOneArg(TORCH.untyped_storage, tensor)
     is_torchs_own = cast(bool, storage.resizable())
     Py_DecRef(storage)
@@ -164,7 +172,8 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
     device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
     if use != LOOK and device >= 0:
         _join_stream(reader, device, TORCHS_STREAM)
-    if use >= WRITE and device < 0 and not _is_known_writable(tensor, address):
+    needs_test = use >= WRITE and device < 0 and RECENTLY_WRITABLE.addresses[address >> 6 & RECENT_MASK] != address
+    if needs_test and not _is_known_writable(tensor, address, address != reading.address):
         return False
     if use == WRITE:
         if not reader.torch_written:
@@ -219,7 +228,10 @@ def _read_own(array: OwnObject, reading: Reading) -> None:
 
 @routine
 def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> None:
-    how = how_to_read(type_of(value))
+    how = reader.last_how
+    if type_of(value) is not reader.last_type:
+        how = reader.last_how = how_to_read(type_of(value))
+        reader.last_type = type_of(value) if how else cast(Object, 0)
     if how == OWN_ARRAY:
         _read_own(cast(OwnObject, value), reading)
         return

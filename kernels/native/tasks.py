@@ -140,7 +140,7 @@ def _read_operand(
 ) -> None:
     """Read an operand whose layout may differ from its parameter's, and mix any difference into `key`."""
     param, reading, is_rows = tensor.reading, Reading(), operand == GRAD and tensor.row_indices
-    use = WRITE_UNNOTICED if context.borrows_state else WRITE
+    use, reading.address = WRITE_UNNOTICED if context.borrows_state else WRITE, 0
     if operand == GRAD:
         use = WRITE if context.zero_grads else READ
     read(tensor.row_sums if is_rows else value, reading, context.reader, use)
@@ -172,6 +172,27 @@ def _plain_key(context: StepContext, state_owner: Tensor, param: Reading) -> int
 @inlined
 def _with_layout(key: int, param: Reading) -> int:
     return mix(mix(key, param.shape), param.strides)
+
+
+@inlined
+def _is_as_before(context: StepContext, tensor: Tensor, task: Task) -> bool:
+    """Return whether last step's task still holds, because at most its gradient has moved, and set that.
+
+    This covers only NumPy arrays in C order. It saves a quarter of a step on 1,000 tiny tensors.
+    """
+    model, param = model_of(tensor.param), tensor.reading
+    if not model or tensor.entry != task.entry + 1 or task.size != param.size or task.group != tensor.group:
+        return False
+    key = _plain_key(context, tensor, param)
+    if task.addresses[PARAM] != param.address or context.entries[task.entry].key != key:
+        return False
+    for slot in range(tensor.state_count):
+        if address_if_like(tensor.state[slot], model) != task.addresses[FIRST_SLOT + slot]:
+            return False
+    address = address_if_like(tensor.grad, model)
+    if address:
+        _place(context, task, GRAD, address)
+    return address != 0
 
 
 @inlined
@@ -212,7 +233,8 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
             _read_operand(context, tensor, FIRST_SLOT + slot, state_owner.state[slot], task, key)
         if is_settled:
             tensor.settled_addresses[slot] = task.addresses[FIRST_SLOT + slot]
-            is_settled = how_to_read(type_of(state_owner.state[slot])) == OWN_ARRAY
+            kind = type_of(state_owner.state[slot])
+            is_settled = kind is not ndarray and how_to_read(kind) == OWN_ARRAY
     tensor.settled_for = outline if is_settled else 0
     digest = key.digest if key.any_size else _with_layout(key.digest, param)
     if not tensor.entry or context.entries[tensor.entry - 1].key != digest:
@@ -237,7 +259,8 @@ def _ask_autograd(context: StepContext, index: int, tensor: Tensor) -> None:
 def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor, task: Task) -> None:
     tensor, key, number = context.tensors[index], Key(), AGAIN
     tensor.row_indices, kind = 0, type_of(tensor.grad)
-    if kind is not ndarray and context.rows_type and PyType_IsSubtype(kind, context.rows_type):
+    is_array = kind is ndarray or kind is context.reader.last_type
+    if not is_array and context.rows_type and PyType_IsSubtype(kind, context.rows_type):
         context.dispatcher.sum_rows(context.reader.keep_alive, index)
     while number == AGAIN:
         number = _fit(context, index, tensor, state_owner, task, key)
@@ -247,6 +270,7 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
     if tensor.row_indices and not tensor.mask_key:
         context.moved |= _WRITES if context.zero_grads else _READS
     size = entry.size if entry.size >= 0 else key.size * entry.parts
+    size = tensor.chosen_size if tensor.row_indices and tensor.mask_key else size
     if task.entry != number or task.size != size:
         context.moved |= _READS if task.entry == number and tensor.row_indices else _WRITES
         task.entry, task.size = number, size
@@ -311,7 +335,9 @@ def make_tasks(context: StepContext) -> None:
         ):
             continue
         task = work.tasks[work.made_count]
-        _make_task(context, work, index, state_owner, task)
+        is_own = task.tensor == index == tensor.owner and not tensor.row_indices
+        if not (is_own and _is_as_before(context, tensor, task)):
+            _make_task(context, work, index, state_owner, task)
         if is_second and _repeats(context, task, work.tasks[owner.task]):
             continue
         entry = context.entries[task.entry]
