@@ -6,6 +6,7 @@ Only the names in `__all__` are public.
 from typing import TYPE_CHECKING
 
 from . import functions, jit as jit, pickled_names
+from .api import docstrings as _docstrings
 from .api.declare import algorithm as algorithm, kernels_in
 from .api.norm import grad_norm as grad_norm
 from .api.scalar import scalar as scalar
@@ -18,6 +19,7 @@ from .sums import Sums as Sums
 
 Slot.__module__ = Sums.__module__ = __name__  # This keeps internal module names out of pickles.
 pickled_names.register()
+_docstrings.complete(kernels_in(functions))
 
 if not TYPE_CHECKING:  # A type checker cannot read a computed list, and follows the imports instead.
     __all__ = [

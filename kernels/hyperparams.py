@@ -55,13 +55,14 @@ class Hyperparam(NamedTuple):
     default: Any
     check: Check
     scope: Scope
+    doc: str  # its entry in every docstring
     flag: str | None = None  # the field of Flags that is on while the option is neither None nor 0
     unless: str | None = None  # a boolean option that keeps that flag off while it is true
     buffer: str | None = None  # the name of the array that the option needs, such as "residual"
     # If true, an algorithm with its own option or slot of this name keeps it and goes without this option.
     # Every new option must set this, or it could break users' existing algorithms.
     yields: bool = False
-    in_classes: Mapping[str, Any] = {}  # its `name` or `default` in the optimizer classes, if different
+    in_classes: Mapping[str, Any] = {}  # its `name`, `default` or `doc` in the classes, if different
 
     def for_classes(self) -> "Hyperparam":
         return self._replace(**self.in_classes)
@@ -90,30 +91,52 @@ _ROUNDING = Choice(("nearest", "stochastic", "compensated"))
 # fmt: off
 TABLE = (
     Hyperparam("weight_decay", 0.0, checks.non_negative, _PER_ELEMENT | CLASS | GROUP | SCHEDULE | EACH,
+               "The strength of weight decay. Unless it is decoupled, `weight_decay * p` is added to `g`.",
                flag="l2", unless="decoupled_weight_decay"),
-    Hyperparam("decoupled_weight_decay", False, checks.flag, _PER_ELEMENT | CLASS | GROUP),
-    Hyperparam("maximize", False, checks.flag, _PER_ELEMENT | CLASS | GROUP | INHERITED),
-    Hyperparam("lr_scale", 1.0, checks.non_negative, GROUP | SCHEDULE),
-    Hyperparam("clip_norm", None, _THRESHOLD, CLASS | SCHEDULE | WHOLE | GUARD),
-    Hyperparam("grad_scale", 1.0, checks.finite, _PER_ELEMENT),
-    Hyperparam("clip_value", None, _THRESHOLD, _PER_ELEMENT | CLASS | SCHEDULE | WHOLE, flag="clips"),
-    Hyperparam("zero_grads", False, checks.flag, KERNEL | JIT | ROW),
-    Hyperparam("loss_scale", None, checks.positive, CLASS | SCHEDULE | WHOLE),
-    Hyperparam("skip_nonfinite", False, checks.flag, CLASS | WHOLE | GUARD),
-    Hyperparam("state_dtype", None, Custom(_state_dtype), CLASS | GROUP | FIXED | INHERITED),
+    Hyperparam("decoupled_weight_decay", False, checks.flag, _PER_ELEMENT | CLASS | GROUP,
+               "Decay by multiplying `p` by `1 - lr * weight_decay`, as AdamW does."),
+    Hyperparam("maximize", False, checks.flag, _PER_ELEMENT | CLASS | GROUP | INHERITED,
+               "Negate the gradient, to maximise the objective."),
+    Hyperparam("lr_scale", 1.0, checks.non_negative, GROUP | SCHEDULE, "A factor on a group's `lr`."),
+    Hyperparam("clip_norm", None, _THRESHOLD, CLASS | SCHEDULE | WHOLE | GUARD,
+               "Scale all the gradients down so that their joint L2 norm is at most this. It implies "
+               "`skip_nonfinite`."),
+    Hyperparam("grad_scale", 1.0, checks.finite, _PER_ELEMENT, "Multiply the gradient by this first."),
+    Hyperparam("clip_value", None, _THRESHOLD, _PER_ELEMENT | CLASS | SCHEDULE | WHOLE,
+               "Clamp each element of the gradient to this magnitude.", flag="clips"),
+    Hyperparam("zero_grads", False, checks.flag, KERNEL | JIT | ROW,
+               "Set the gradients to 0 in the same pass, even if the step is skipped."),
+    Hyperparam("loss_scale", None, checks.positive, CLASS | SCHEDULE | WHOLE,
+               'Divide the gradients by this: a number, `"dynamic"` or a `DynamicScale`. Multiply each loss '
+               "by `opt.loss_scale`. It implies `skip_nonfinite`."),
+    Hyperparam("skip_nonfinite", False, checks.flag, CLASS | WHOLE | GUARD,
+               "Skip the step if any gradient is NaN or infinite. The step's result then has the norms."),
+    Hyperparam("state_dtype", None, Custom(_state_dtype), CLASS | GROUP | FIXED | INHERITED,
+               'The dtype of the state: a float dtype, `"8bit"`, or `"param"` for each parameter\'s own. '
+               "The default is float32, or float64 for float64 weights."),
     Hyperparam("rounding", "nearest", _ROUNDING, KERNEL | CLASS | GROUP | FIXED | INHERITED,
+               'How 16-bit weights are rounded. `"compensated"` keeps what rounding loses, in 2 more bytes '
+               'a weight. `"stochastic"` is right on average. `"nearest"` loses small updates.',
                buffer="residual", in_classes={"default": "compensated"}),
-    Hyperparam("seed", 0, Custom(checks.integer, noise_key), KERNEL | ROW | CLASS | FIXED | INHERITED),
-    Hyperparam("dtype", None, Custom(_dtype), KERNEL),
+    Hyperparam("seed", 0, Custom(checks.integer, noise_key), KERNEL | ROW | CLASS | FIXED | INHERITED,
+               "The seed of stochastic rounding."),
+    Hyperparam("dtype", None, Custom(_dtype), KERNEL,
+               "The float dtype of the buffers that are untyped bytes, or 16-bit integers that hold floats."),
     Hyperparam("bounds", None, checks.interval, _PER_ELEMENT | CLASS | GROUP | SCHEDULE | INHERITED,
+               "Clamp each new weight to `(low, high)`. None leaves an end open.",
                flag="bounded", yields=True),
     Hyperparam("ema_decay", None, _DECAY, KERNEL | JIT | ROW | CLASS | GROUP | SCHEDULE | INHERITED,
-               flag="ema", buffer="ema", yields=True, in_classes={"name": "ema"}),
+               "The decay rate of `ema`, such as 0.999.", flag="ema", buffer="ema", yields=True,
+               in_classes={"name": "ema", "doc": "Keep a moving average of the weights, with this decay "
+                           "rate, such as 0.999. `averaged` puts it in place."}),
     Hyperparam("accumulate", 1, Custom(partial(checks.count, least=1)), CLASS | SCHEDULE | WHOLE,
+               "Take one step for this many calls, on the mean of their gradients.",
                buffer="grad_sum", yields=True),
     Hyperparam("cautious_decay", False, checks.flag, _PER_ELEMENT | CLASS | GROUP | INHERITED,
-               flag="cautious", yields=True),
-    Hyperparam("clip_tensor_norm", None, _THRESHOLD, ROW | CLASS | GROUP | SCHEDULE | INHERITED, yields=True),
+               "Leave out the decay of each weight that the update moves away from 0. It needs decoupled "
+               "decay.", flag="cautious", yields=True),
+    Hyperparam("clip_tensor_norm", None, _THRESHOLD, ROW | CLASS | GROUP | SCHEDULE | INHERITED,
+               "Scale each tensor's gradient down so that its own L2 norm is at most this.", yields=True),
 )
 # fmt: on
 # These flags cannot be on together.

@@ -1,7 +1,7 @@
 """Everything that `optim` uses from `kernels`. This is internal, and the only module here that it imports."""
 
 from . import algorithms, definition, functions, hyperparams
-from .api import declare, threads
+from .api import declare, docstrings, threads
 from .arrays import views
 from .arrays.block_array import BlockArray
 from .arrays.buffers import check_torch_device, describe
@@ -52,6 +52,7 @@ __all__ = [
     "declare",
     "definition",
     "describe",
+    "docstrings",
     "dtypes",
     "functions",
     "hyperparams",

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Slot:
-    """The properties of one state array.
+    """What is special about one state array of your own algorithm. It is passed to `kernels.algorithm`.
 
-    when: the option that must be true or non-zero for the slot to exist. Without the slot, the rule
-        reads 0 and what it returns for the slot is dropped, so no memory moves.
-    initial: the name of a class option that holds the starting value, which is otherwise 0; or
-        "param", for a copy of the parameter.
-    squared: the slot holds squared gradients, whose range float16 lacks. It is never negative.
-    wide: the slot is kept in the type of the arithmetic, whatever the other state's dtype is.
+    Args:
+        when: The option that must be true or non-zero for the slot to exist. Without the slot, the rule
+            reads 0 and what it returns for the slot is dropped, so no memory moves.
+        initial: The name of the option that holds the starting value, which is otherwise 0; or `"param"`,
+            for a copy of the parameter.
+        squared: The slot holds squared gradients, so it is never negative and needs a wide range.
+        wide: The slot stays in the type of the arithmetic, whatever `state_dtype` is.
+
+    Example:
+        >>> from fusestep import kernels
+        >>> slots = {"exp_avg_sq": kernels.Slot(squared=True), "velocity": kernels.Slot(when="momentum")}
     """
 
     when: str | None = None

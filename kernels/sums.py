@@ -9,12 +9,20 @@ from .common.work import MAX_SUMS
 
 @dataclass(frozen=True)
 class Sums:
-    """Sums over each tensor, in float64, which reach the coefficients as `progress.sums`.
+    """Sums over each tensor that your own algorithm needs before its update, such as a norm.
 
-    terms: maps one element's `(param, grad, state, coefficients)` to a tuple of `count` numbers. It sees the
-        old state, the weight before any decoupled decay, and coefficients computed with sums of 0.
-    squared: add up the terms' squares, which then cannot overflow in float32.
-    over_all: the coefficients also need `progress.totals` or `progress.peaks`.
+    They are taken in float64, and reach the coefficients as `progress.sums`.
+
+    Args:
+        terms: Maps one element's `(param, grad, state, coefficients)` to a tuple of numbers. It sees the old
+            state, the weight before any decoupled decay, and coefficients computed with sums of 0.
+        count: How many numbers `terms` returns.
+        squared: Add up the terms' squares, which then cannot overflow in float32.
+        over_all: The coefficients also need `progress.totals` or `progress.peaks`, over all the tensors.
+
+    Example:
+        >>> from fusestep import kernels
+        >>> square_of_norm = kernels.Sums(lambda param, grad, state, c: (grad,), squared=True)
     """
 
     terms: Callable[..., Any]

@@ -1,10 +1,11 @@
-"""The built-in optimizers. Each kernel function's docstring has the formula."""
+"""The built-in optimizers. `docstrings.complete` adds each one's update, arguments, example and paper."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ..kernels.interface import checks, functions
+from . import docstrings
 from .optimizer import Optimizer, stepper_of
 from .options import Common, Rate
 
@@ -27,7 +28,11 @@ class SGD(Optimizer, kernel=functions.sgd):
 
 
 class Adagrad(Optimizer, kernel=functions.adagrad):
-    """Gradient descent that divides by the root of the sum of all squared gradients so far."""
+    """Gradient descent that divides by the root of the sum of all squared gradients so far.
+
+    Args:
+        initial_accumulator_value: The value that `sum` starts at.
+    """
 
     def __init__(
         self,
@@ -52,7 +57,9 @@ class Adagrad(Optimizer, kernel=functions.adagrad):
 class RMSprop(Optimizer, kernel=functions.rmsprop):
     """Gradient descent that divides by the root of a moving average of squared gradients.
 
-    If `centered` is set, it divides by the root of their variance instead.
+    Args:
+        centered: Divide by the root of the gradient's variance instead.
+        initial_square_avg: The value that `s` starts at.
     """
 
     def __init__(
@@ -89,7 +96,7 @@ class Adadelta(Optimizer, kernel=functions.adadelta):
 
 
 class Adam(Optimizer, kernel=functions.adam):
-    """Adam, or AMSGrad if `amsgrad` is set."""
+    """Gradient descent with momentum, which divides each element's step by the size of its gradients."""
 
     def __init__(
         self,
@@ -105,7 +112,7 @@ class Adam(Optimizer, kernel=functions.adam):
 
 
 class AdamW(Optimizer, kernel=functions.adamw):
-    """Adam with decoupled weight decay, 0.01 by default."""
+    """Adam with decoupled weight decay. It is the usual first choice."""
 
     def __init__(
         self,
@@ -121,7 +128,11 @@ class AdamW(Optimizer, kernel=functions.adamw):
 
 
 class AdaBound(Optimizer, kernel=functions.adabound):
-    """Adam with rates clamped ever closer to `final_lr`. `base_lr` is `lr` unless given."""
+    """Adam with rates clamped ever closer to `final_lr`, so that it turns into SGD.
+
+    Args:
+        base_lr: The learning rate that training began with. It defaults to `lr`, but a schedule requires it.
+    """
 
     def __init__(
         self,
@@ -154,7 +165,7 @@ class AdaBound(Optimizer, kernel=functions.adabound):
 
 
 class Lion(Optimizer, kernel=functions.lion):
-    """An optimizer that steps by the sign of a blend of momentum and gradient. Weight decay is decoupled."""
+    """An optimizer that steps by the sign of a blend of momentum and gradient, with half Adam's state."""
 
     def __init__(self, lr: Rate = 1e-4, *, betas: Betas = (0.9, 0.99), **common: Unpack[Common]) -> None:
         super().__init__(lr, betas=betas, **common)
@@ -230,10 +241,7 @@ class LARS(Optimizer, kernel=functions.lars):
 
 
 class Adafactor(Optimizer, kernel=functions.adafactor):
-    """An optimizer that keeps only the row and column means of a matrix's second moment.
-
-    Weight decay is decoupled.
-    """
+    """An optimizer that keeps only the row and column means of a matrix's second moment."""
 
     def __init__(
         self,
@@ -284,7 +292,7 @@ class Muon(Optimizer, kernel=functions.muon):
 class ScheduleFreeAdamW(Optimizer, kernel=functions.schedulefreeadamw):
     """AdamW that averages the weights instead of decaying its learning rate.
 
-    Evaluate and export the model inside `averaged`. To resume training, save it outside the block.
+    Evaluate and export the model inside `with opt.averaged(...)`. To resume training, save it outside.
     """
 
     def __init__(
@@ -469,3 +477,5 @@ if not TYPE_CHECKING:  # A type checker cannot read such a list, and takes all t
         for name, value in vars().copy().items()
         if isinstance(value, type) and value.__module__ == __name__
     ]
+    for _name in __all__:
+        docstrings.complete(vars()[_name])

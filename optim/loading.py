@@ -13,9 +13,19 @@ from .options import Rate
 def from_config(
     config: Mapping[str, Any], *, lr: Rate | None = None, groups: Any = None, **others: Any
 ) -> Optimizer:
-    """Return a new optimizer from the result of `get_config()`.
+    """Return a new optimizer, with no state, from the result of `get_config()`.
 
-    Options passed here replace the config's. A config cannot hold functions, so pass those again.
+    Any option that is passed here replaces the config's. A config cannot hold functions, so pass those again.
+
+    Args:
+        config: The result of `get_config()`.
+        lr: Another learning rate or schedule.
+        groups: Other groups.
+
+    Example:
+        >>> from fusestep import optim
+        >>> optim.from_config(optim.SGD(0.1, momentum=0.9).get_config(), lr=0.5)
+        SGD(lr=0.5, momentum=0.9)
     """
     return _made(config, {"lr": lr, "groups": groups, **others}, is_saved=False)
 
@@ -40,7 +50,21 @@ def _made(config: Mapping[str, Any], replacements: Mapping[str, Any], is_saved: 
 
 
 def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None, **others: Any) -> Optimizer:
-    """Return the optimizer that `save` wrote. Pass again any option that held a function of your own."""
+    """Return the optimizer that `save` wrote, with its options, counts and state.
+
+    Any option that is passed here replaces the file's. A file cannot hold functions, so pass those again.
+
+    Args:
+        file: The checkpoint's path.
+        lr: Another learning rate or schedule.
+        groups: Other groups.
+
+    Example:
+        >>> from fusestep import optim
+        >>> optim.SGD(0.1).save("opt.safetensors")
+        >>> optim.load("opt.safetensors")
+        SGD(lr=0.1)
+    """
     try:
         config, state_dict, is_intact = checkpoint.read(file)
         optimizer = _made(config, {"lr": lr, "groups": groups, **others}, is_saved=True)

@@ -47,11 +47,19 @@ class _OwnCopy(dict[str, Any]):
 
 
 class Optimizer:
-    """An optimizer that keeps the state for a kernel function. To make a class for a kernel of your own:
+    """The base of every optimizer class. It keeps the state and the step counts for a kernel function.
 
-        class AdaBelief(optim.Optimizer, kernel=adabelief): ...
+    Each option is also an attribute, which you can read or set between steps. `counts[path]` is a tensor's
+    own step count, which you can set too.
 
-    That also registers it for `from_config` and `load`, under `name=` or else the class's name.
+    To make a class for a kernel function of your own, subclass this with `kernel=`. That also registers the
+    class for `from_config` and `load`, under `name=` or else its own name.
+
+    Example:
+        >>> from fusestep import kernels, optim
+        >>> class Mine(optim.Optimizer, kernel=kernels.lion): ...
+        >>> Mine(0.1)
+        Mine(lr=0.1)
     """
 
     # Each path's own step count, to read or set. `__getattr__` gives it, so a subclass may have its own.
@@ -122,11 +130,14 @@ class Optimizer:
     def step(
         self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
     ) -> StepResult:
-        """Update `params` in place: an array, or a nest of dicts, lists and dataclasses that `grads` mirrors.
+        """Update `params` in place, and return a `StepResult`.
 
-        Without `grads`, each leaf brings its own `.grad`, as in `step(model.parameters())`. A None gradient
-        skips its parameter. `zero_grads` clears the gradients in the same pass. On a GPU the step is queued
-        on `stream`, or else on the arrays' own current one.
+        Args:
+            params: An array, or a nest of dicts, lists and dataclasses of arrays.
+            grads: The gradients, nested in the same way. None skips a parameter. If this is left out, each
+                parameter's own `.grad` is used, as in `step(model.parameters())`.
+            zero_grads: Set the gradients to 0 in the same pass, even if the step is skipped.
+            stream: The CUDA stream to queue the step on. The default is the arrays' current stream.
         """
         if self._stepper.is_owned:
             self._refuse_if_owned("step")
@@ -137,7 +148,7 @@ class Optimizer:
     def bind(
         self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
     ) -> Callable[[], StepResult]:
-        """Check these buffers now, and return a function that steps them. It keeps them alive."""
+        """Check the arguments of `step` now, and return a function that keeps them and steps them."""
         self._refuse_if_owned("step")
         params = trees.gathered(params) if (are_own := grads is trees.OWN_GRADIENTS) else params
         with self._stepper.lock:
@@ -176,9 +187,14 @@ class Optimizer:
             self._stepper.close_parts()
 
     def reindex(self, path: str, new_param: Any, index: Any) -> None:
-        """Follow a parameter whose rows have changed: row `i` of each slot becomes its old row `index[i]`.
+        """Make the state follow a parameter whose rows have been pruned, cloned or added.
 
-        An index of -1 gives a fresh row, at the slot's starting value. The formats and the count stay.
+        The state keeps its formats and its step count.
+
+        Args:
+            path: The parameter's path, such as `"encoder/w"`.
+            new_param: The parameter, with its new rows.
+            index: For each new row, the old row whose state it takes, or -1 for fresh state.
         """
         self._refuse_if_owned("reindex")
         reindexing.reindex(self._stepper, path, new_param, index)
@@ -335,4 +351,4 @@ def _show_options(cls: type[Optimizer], defaults: Mapping[str, Any]) -> None:
             name: signature.empty if value is definition.REQUIRED else value
             for name, value in defaults.items()
         }
-        vars(cls.__init__)["__signature__"] = declare.spell_out(signature, shown)
+        vars(cls.__init__)["__signature__"] = declare.unannotated(declare.spell_out(signature, shown))

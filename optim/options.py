@@ -16,10 +16,18 @@ GroupKey = str | Callable[[str, Any], Any]
 
 @dataclass(frozen=True)
 class DynamicScale:
-    """A loss scale that adapts to overflows.
+    """A loss scale that shrinks when gradients overflow, and grows again. It stays from 2^-24 to 2^64.
 
-    It starts at `initial`. It is multiplied by `backoff` on a skipped step, and by `growth` after `interval`
-    good steps in a row. It stops moving at 2**-24 and at 2**64.
+    Args:
+        initial: The first scale.
+        growth: The factor by which it grows after `interval` good steps in a row.
+        backoff: The factor by which it shrinks on each skipped step.
+        interval: The number of good steps that make it grow.
+
+    Example:
+        >>> from fusestep import optim
+        >>> optim.Adam(loss_scale=optim.DynamicScale(initial=1024)).loss_scale
+        1024.0
     """
 
     initial: float = 2.0**16

@@ -112,27 +112,85 @@ def _schedule(curve: str, **given: Any) -> Schedule:
 
 
 def constant(lr: float, warmup: int = 0) -> Callable[[int], float]:
-    """Return a schedule that stays at `lr`."""
+    """Return a schedule that stays at `lr`.
+
+    Args:
+        lr: The peak value.
+        warmup: The number of steps over which the value first rises from 0.
+
+    Example:
+        >>> from fusestep.optim import schedules
+        >>> list(map(schedules.constant(0.5, warmup=2), (0, 1, 9)))
+        [0.0, 0.25, 0.5]
+    """
     return _schedule("constant", lr=lr, warmup=warmup)
 
 
 def linear(lr: float, steps: int, end: float = 0.0, warmup: int = 0) -> Callable[[int], float]:
-    """Return a schedule that goes linearly from `lr` to `end`, which it reaches at `steps` and keeps."""
+    """Return a schedule that goes linearly from `lr` to `end`, which it reaches at `steps` and keeps.
+
+    Args:
+        lr: The peak value.
+        steps: The length of the whole schedule, with its warm-up.
+        end: The last value, which is kept after `steps`.
+        warmup: The number of steps over which the value first rises from 0.
+
+    Example:
+        >>> from fusestep.optim import schedules
+        >>> list(map(schedules.linear(1.0, steps=4), (0, 1, 9)))
+        [1.0, 0.75, 0.0]
+    """
     return _schedule("linear", lr=lr, steps=steps, end=end, warmup=warmup)
 
 
 def cosine(lr: float, steps: int, end: float = 0.0, warmup: int = 0) -> Callable[[int], float]:
-    """Return a half-cosine schedule from `lr` to `end`, which it reaches at `steps` and keeps."""
+    """Return a half-cosine schedule from `lr` to `end`, which it reaches at `steps` and keeps.
+
+    Args:
+        lr: The peak value.
+        steps: The length of the whole schedule, with its warm-up.
+        end: The last value, which is kept after `steps`.
+        warmup: The number of steps over which the value first rises from 0.
+
+    Example:
+        >>> from fusestep.optim import schedules
+        >>> list(map(schedules.cosine(1.0, steps=4), (0, 2, 4)))
+        [1.0, 0.5, 0.0]
+    """
     return _schedule("cosine", lr=lr, steps=steps, end=end, warmup=warmup)
 
 
 def exponential(lr: float, rate: float, every: int, warmup: int = 0) -> Callable[[int], float]:
-    """Return the schedule `lr * rate ** (n / every)`, where `n` counts the steps after the warm-up."""
+    """Return the schedule `lr * rate ** (n / every)`, where `n` counts the steps after the warm-up.
+
+    Args:
+        lr: The peak value.
+        rate: The factor by which the value falls in `every` steps.
+        every: The number of steps in which it falls by `rate`.
+        warmup: The number of steps over which the value first rises from 0.
+
+    Example:
+        >>> from fusestep.optim import schedules
+        >>> list(map(schedules.exponential(1.0, rate=0.25, every=2), (0, 1, 2)))
+        [1.0, 0.5, 0.25]
+    """
     return _schedule("exponential", lr=lr, rate=rate, every=every, warmup=warmup)
 
 
 def staircase(lr: float, rate: float, every: int, warmup: int = 0) -> Callable[[int], float]:
-    """Return the schedule `lr * rate ** (n // every)`, where `n` counts the steps after the warm-up."""
+    """Return the schedule `lr * rate ** (n // every)`, where `n` counts the steps after the warm-up.
+
+    Args:
+        lr: The peak value.
+        rate: The factor by which the value falls in `every` steps.
+        every: The number of steps in which it falls by `rate`.
+        warmup: The number of steps over which the value first rises from 0.
+
+    Example:
+        >>> from fusestep.optim import schedules
+        >>> list(map(schedules.staircase(1.0, rate=0.25, every=2), (0, 1, 2)))
+        [1.0, 1.0, 0.25]
+    """
     return _schedule("staircase", lr=lr, rate=rate, every=every, warmup=warmup)
 
 
@@ -140,6 +198,15 @@ def one_cycle(lr: float, steps: int) -> Callable[[int], float]:
     """Return a schedule with the rates of torch's OneCycleLR.
 
     It rises from `lr / 25` to `lr` over 30% of `steps`, and then falls to `lr / 250,000`.
+
+    Args:
+        lr: The peak value.
+        steps: The length of the whole schedule, with its warm-up.
+
+    Example:
+        >>> from fusestep.optim import schedules
+        >>> list(map(schedules.one_cycle(1.0, steps=10), (2, 9)))
+        [1.0, 4e-06]
     """
     return _schedule("one_cycle", lr=lr, steps=steps)
 
@@ -148,12 +215,34 @@ def wsd(lr: float, steps: int, decay: int, warmup: int = 0, end: float = 0.0) ->
     """Return a warm-up, stable, decay schedule.
 
     It holds `lr` after the warm-up, goes linearly to `end` over the last `decay` of `steps`, and stays there.
+
+    Args:
+        lr: The peak value.
+        steps: The length of the whole schedule, with its warm-up.
+        decay: The number of steps, at the end, over which it falls.
+        warmup: The number of steps over which the value first rises from 0.
+        end: The last value, which is kept after `steps`.
+
+    Example:
+        >>> from fusestep.optim import schedules
+        >>> list(map(schedules.wsd(1.0, steps=10, decay=2, warmup=2), (1, 5, 9)))
+        [0.5, 1.0, 0.5]
     """
     return _schedule("wsd", lr=lr, steps=steps, decay=decay, end=end, warmup=warmup)
 
 
 def inverse_sqrt(lr: float, warmup: int) -> Callable[[int], float]:
-    """Return a schedule that is `lr * sqrt(warmup / step)` after the warm-up."""
+    """Return a schedule that is `lr * sqrt(warmup / step)` after the warm-up.
+
+    Args:
+        lr: The peak value.
+        warmup: The number of steps over which the value first rises from 0.
+
+    Example:
+        >>> from fusestep.optim import schedules
+        >>> list(map(schedules.inverse_sqrt(1.0, warmup=4), (2, 4, 16)))
+        [0.5, 1.0, 0.5]
+    """
     return _schedule("inverse_sqrt", lr=lr, warmup=warmup)
 
 
@@ -162,7 +251,14 @@ def join(
 ) -> Callable[[int], float]:
     """Return a schedule that runs several schedules or constants in sequence.
 
-    Each after the first starts at its boundary, and counts its steps from 0 there.
+    Args:
+        schedules: The schedules or constants.
+        boundaries: The step at which each after the first starts. It counts from 0 there.
+
+    Example:
+        >>> from fusestep.optim import schedules
+        >>> list(map(schedules.join([1.0, 0.1], boundaries=[5]), (4, 5)))
+        [1.0, 0.1]
     """
     for name, given in (("schedules", schedules), ("boundaries", boundaries)):
         if not isinstance(given, Iterable):

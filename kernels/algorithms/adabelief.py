@@ -1,4 +1,4 @@
-"""AdaBelief: Zhuang et al. (2020), as in timm without rectification."""
+"""AdaBelief, as in timm without rectification."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -50,9 +50,19 @@ def adabelief(
     eps: float = 1e-16,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of AdaBelief, in place. Weight decay is decoupled by default.
+    """Take one step of AdaBelief, in place.
 
-    m = beta1 * m + (1 - beta1) * g
-    s = beta2 * s + (1 - beta2) * (g - m)**2 + eps
-    p -= lr * m / (1 - beta1**step) / (sqrt(s / (1 - beta2**step)) + eps)
+    Weight decay is decoupled by default.
+
+        m = beta1 * m + (1 - beta1) * g
+        s = beta2 * s + (1 - beta2) * (g - m)**2 + eps
+        p -= lr * m / (1 - beta1**step) / (sqrt(s / (1 - beta2**step)) + eps)
+
+    Args:
+        exp_avg_var: The moving variance `s` of the gradient.
+        max_exp_avg_var: The greatest `s` so far. If it is passed, the step divides by it, as AMSGrad does.
+
+    Paper:
+        Zhuang et al. (2020), "AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed Gradients",
+        https://arxiv.org/abs/2010.07468
     """

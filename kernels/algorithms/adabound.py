@@ -1,4 +1,4 @@
-"""AdaBound and AMSBound: Luo et al. (2019), as in the authors' code."""
+"""AdaBound and AMSBound, as in the authors' code."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -72,11 +72,20 @@ def adabound(
     eps: float = 1e-8,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of AdaBound, in place. Passing `max_exp_avg_sq` makes it AMSBound.
+    """Take one step of AdaBound, in place.
 
-    m and v are Adam's moments, and `base_lr` is the learning rate that training began with:
+    `m` and `v` are Adam's moments.
 
         f = final_lr * lr / base_lr
         r = lr * sqrt(1 - beta2**step) / (1 - beta1**step) / (sqrt(v) + eps)
         p -= clamp(r, f * (1 - 1 / (gamma * step + 1)), f * (1 + 1 / (gamma * step))) * m
+
+    Args:
+        base_lr: The learning rate that training began with, so that the bounds follow a schedule.
+        final_lr: The rate that both bounds close in on.
+        gamma: How fast the bounds close in.
+
+    Paper:
+        Luo et al. (2019), "Adaptive Gradient Methods with Dynamic Bound of Learning Rate",
+        https://arxiv.org/abs/1902.09843
     """

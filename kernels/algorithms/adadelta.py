@@ -1,4 +1,4 @@
-"""Adadelta: Zeiler (2012)."""
+"""Adadelta, as in torch."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -53,8 +53,18 @@ def adadelta(
 ) -> None:
     """Take one step of Adadelta, in place.
 
-    s = rho * s + (1 - rho) * g**2
-    d = sqrt(u + eps) / sqrt(s + eps) * g
-    u = rho * u + (1 - rho) * d**2
-    p -= lr * d
+    The update is:
+
+        s = rho * s + (1 - rho) * g**2
+        d = sqrt(u + eps) / sqrt(s + eps) * g
+        u = rho * u + (1 - rho) * d**2
+        p -= lr * d
+
+    Args:
+        square_avg: The moving average `s` of the squared gradient.
+        acc_delta: The moving average `u` of the squared update.
+        rho: The decay rate of both averages.
+
+    Paper:
+        Zeiler (2012), "ADADELTA: An Adaptive Learning Rate Method", https://arxiv.org/abs/1212.5701
     """

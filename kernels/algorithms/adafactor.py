@@ -1,4 +1,4 @@
-"""Adafactor: Shazeer and Stern (2018), as in torch."""
+"""Adafactor, as in torch."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -90,13 +90,26 @@ def adafactor(
     d: float = 1.0,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of Adafactor, in place. Weight decay is decoupled by default.
+    """Take one step of Adafactor, in place.
 
-    A tensor with fewer than two axes has `variance`. Any other has `row_var` and `col_var`, which have its
-    shape but with a 1 for the last and the second-to-last axis respectively. Each is a running average of
-    g**2 that gives the new value the weight step**beta2_decay.
+    Weight decay is decoupled by default. The state is a moving average of `g**2` that gives each new value
+    the weight `step**beta2_decay`.
 
         V = variance,  or  row_var * col_var / max(mean(row_var), eps[0])
-        u = g / sqrt(max(V, eps[0]**2))      (an eps[0] of None means the compute type's machine epsilon)
+        u = g / sqrt(max(V, eps[0]**2))
         p -= min(lr, 1 / sqrt(step)) * max(eps[1], rms(p)) * u / max(1, rms(u) / d)
+
+    Args:
+        variance: The average for each element, in a tensor that has fewer than two axes.
+        row_var: The average for each row, in any other tensor. Its shape is the tensor's, with a last size
+            of 1.
+        col_var: The same for each column, with a second-to-last size of 1.
+        beta2_decay: The exponent that makes the averages slow down. It is at most 0.
+        eps: The floors of the divisor and of the weights' size. A first value of None means the machine
+            epsilon of the arithmetic.
+        d: The greatest root mean square that `u` may have. It is at least 1.
+
+    Paper:
+        Shazeer and Stern (2018), "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost",
+        https://arxiv.org/abs/1804.04235
     """

@@ -1,4 +1,4 @@
-"""Adagrad: Duchi, Hazan and Singer (2011)."""
+"""Adagrad, as in torch."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -50,6 +50,16 @@ def adagrad(
 ) -> None:
     """Take one step of Adagrad, in place.
 
-    sum += g**2
-    p -= lr / (1 + (step - 1) * lr_decay) * g / (sqrt(sum + eps_root) + eps)
+    The update is:
+
+        sum += g**2
+        p -= lr / (1 + (step - 1) * lr_decay) * g / (sqrt(sum + eps_root) + eps)
+
+    Args:
+        sum: The sum of all the squared gradients so far.
+        lr_decay: How fast the learning rate falls with the steps.
+
+    Paper:
+        Duchi, Hazan and Singer (2011), "Adaptive Subgradient Methods for Online Learning and Stochastic
+        Optimization"
     """

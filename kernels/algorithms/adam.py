@@ -1,4 +1,4 @@
-"""Adam: Kingma and Ba (2015). AMSGrad: Reddi et al. (2018). AdamW: Loshchilov and Hutter (2019)."""
+"""Adam, AMSGrad and AdamW, as in torch."""
 
 import math
 from typing import Any, NamedTuple, Unpack
@@ -62,11 +62,16 @@ def adam(
     eps_root: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of Adam, in place. Passing `max_exp_avg_sq` makes it AMSGrad, which uses v's maximum.
+    """Take one step of Adam, in place.
 
-    m = beta1 * m + (1 - beta1) * g
-    v = beta2 * v + (1 - beta2) * g**2
-    p -= lr * m / (1 - beta1**step) / (sqrt(v / (1 - beta2**step) + eps_root) + eps)
+    The update is:
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        p -= lr * m / (1 - beta1**step) / (sqrt(v / (1 - beta2**step) + eps_root) + eps)
+
+    Paper:
+        Kingma and Ba (2015), "Adam: A Method for Stochastic Optimization", https://arxiv.org/abs/1412.6980
     """
 
 
@@ -85,4 +90,14 @@ def adamw(
     eps_root: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of AdamW, in place: `p *= 1 - lr * weight_decay` (0.01 by default), then `adam`."""
+    """Take one step of AdamW, in place.
+
+    `m` and `v` are Adam's moments.
+
+        p *= 1 - lr * weight_decay
+        p -= lr * m / (1 - beta1**step) / (sqrt(v / (1 - beta2**step) + eps_root) + eps)
+
+    Paper:
+        Loshchilov and Hutter (2019), "Decoupled Weight Decay Regularization",
+        https://arxiv.org/abs/1711.05101
+    """

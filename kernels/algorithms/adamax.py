@@ -1,4 +1,4 @@
-"""Adamax: Kingma and Ba (2015), section 7."""
+"""Adamax, as in torch."""
 
 from typing import NamedTuple, Unpack
 
@@ -45,7 +45,16 @@ def adamax(
 ) -> None:
     """Take one step of Adamax, in place.
 
-    m = beta1 * m + (1 - beta1) * g
-    u = max(beta2 * u, abs(g) + eps)
-    p -= lr / (1 - beta1**step) * m / u
+    The update is:
+
+        m = beta1 * m + (1 - beta1) * g
+        u = max(beta2 * u, abs(g) + eps)
+        p -= lr / (1 - beta1**step) * m / u
+
+    Args:
+        exp_inf: The decaying maximum `u` of the gradient's magnitude.
+
+    Paper:
+        Kingma and Ba (2015), "Adam: A Method for Stochastic Optimization", https://arxiv.org/abs/1412.6980,
+        section 7
     """

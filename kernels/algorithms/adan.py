@@ -1,4 +1,4 @@
-"""Adan: Xie et al. (2022), as in timm."""
+"""Adan, as in timm."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -78,13 +78,23 @@ def adan(
     no_prox: bool = False,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of Adan, in place. Weight decay is decoupled by default.
+    """Take one step of Adan, in place.
 
-    With D = g minus the last step's g, or 0 at step 1, and a hat for bias correction:
+    Weight decay is decoupled by default. `D` is the change in `g` since the last step, or 0 at step 1, and
+    `_hat` marks a value whose bias is corrected.
 
         m = beta1 * m + (1 - beta1) * g
         d = beta2 * d + (1 - beta2) * D
         v = beta3 * v + (1 - beta3) * (g + beta2 * D)**2
         u = lr * (m_hat + beta2 * d_hat) / (sqrt(v_hat) + eps)
         p = (p - u) / (1 + lr * weight_decay),  or with no_prox  p * (1 - lr * weight_decay) - u
+
+    Args:
+        exp_avg_diff: The moving average `d` of the change in the gradient.
+        neg_pre_grad: The last step's gradient, negated.
+        no_prox: Decay as AdamW does, in place of dividing after the update.
+
+    Paper:
+        Xie et al. (2022), "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep Models",
+        https://arxiv.org/abs/2208.06677
     """

@@ -1,4 +1,4 @@
-"""AdEMAMix: Pagliardini et al. (2024), as in optax."""
+"""AdEMAMix, as in optax."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -52,8 +52,18 @@ def ademamix(
     eps_root: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of AdEMAMix, in place. Weight decay is decoupled by default. m and v are Adam's moments.
+    """Take one step of AdEMAMix, in place.
 
-    s = beta3 * s + (1 - beta3) * g
-    p -= lr * (m / (1 - beta1**step) + alpha * s) / (sqrt(v / (1 - beta2**step) + eps_root) + eps)
+    Weight decay is decoupled by default. `m` and `v` are Adam's moments.
+
+        s = beta3 * s + (1 - beta3) * g
+        p -= lr * (m / (1 - beta1**step) + alpha * s) / (sqrt(v / (1 - beta2**step) + eps_root) + eps)
+
+    Args:
+        exp_avg_slow: The slow moving average `s` of the gradient.
+        alpha: The weight of the slow average.
+
+    Paper:
+        Pagliardini et al. (2024), "The AdEMAMix Optimizer: Better, Faster, Older",
+        https://arxiv.org/abs/2409.03137
     """

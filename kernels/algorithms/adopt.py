@@ -1,4 +1,4 @@
-"""ADOPT: Taniguchi et al. (2024), as in timm."""
+"""ADOPT, as in timm."""
 
 import math
 from typing import Annotated, NamedTuple, Unpack
@@ -55,9 +55,18 @@ def adopt(
     clip_exp: Annotated[float | None, _EXPONENT] = 0.333,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of ADOPT, in place. The first step only sets v to g**2.
+    """Take one step of ADOPT, in place.
 
-    m = beta1 * m + (1 - beta1) * clip(g / max(sqrt(v), eps), (step - 1)**clip_exp)
-    p -= lr * m
-    v = beta2 * v + (1 - beta2) * g**2
+    The first step only sets `v` to `g**2`.
+
+        m = beta1 * m + (1 - beta1) * clip(g / max(sqrt(v), eps), (step - 1)**clip_exp)
+        p -= lr * m
+        v = beta2 * v + (1 - beta2) * g**2
+
+    Args:
+        clip_exp: The exponent of the growing limit on the scaled gradient, or None for no limit.
+
+    Paper:
+        Taniguchi et al. (2024), "ADOPT: Modified Adam Can Converge with Any beta2 with the Optimal Rate",
+        https://arxiv.org/abs/2411.02853
     """

@@ -1,4 +1,4 @@
-"""Averaged SGD: Polyak and Juditsky (1992), as in torch."""
+"""Averaged SGD, as in torch."""
 
 from typing import Any, NamedTuple, Unpack
 
@@ -45,9 +45,20 @@ def asgd(
     carried: Any = None,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of averaged SGD, in place. `ax` holds the weights to evaluate with.
+    """Take one step of averaged SGD, in place.
 
-    eta = lr / (1 + lambd * lr * (step - 1))**alpha
-    p -= eta * (lambd * p + g)
-    ax += (p - ax) / max(1, step - 1 - t0)
+    The update is:
+
+        eta = lr / (1 + lambd * lr * (step - 1))**alpha
+        p -= eta * (lambd * p + g)
+        ax += (p - ax) / max(1, step - 1 - t0)
+
+    Args:
+        ax: The average of the weights, to evaluate with.
+        lambd: A weight decay, which also makes the rate fall.
+        alpha: The power with which the rate falls.
+        t0: The step at which averaging starts.
+
+    Paper:
+        Polyak and Juditsky (1992), "Acceleration of Stochastic Approximation by Averaging"
     """

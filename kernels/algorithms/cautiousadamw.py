@@ -1,4 +1,4 @@
-"""Cautious AdamW: Liang et al. (2024), as in timm."""
+"""Cautious AdamW, as in timm."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -64,10 +64,14 @@ def cautiousadamw(
     eps: float = 1e-8,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of cautious AdamW, in place. Weight decay is decoupled, and 0.01 by default.
+    """Take one step of cautious AdamW, in place.
 
-    With Adam's moments m and v, and a hat for bias correction:
+    Weight decay is decoupled by default. `m` and `v` are Adam's moments, and `_hat` marks a value whose bias
+    is corrected.
 
         mask = m * g > 0
         p -= lr * mask / max(mean(mask), 0.001) * m_hat / (sqrt(v_hat) + eps)
+
+    Paper:
+        Liang et al. (2024), "Cautious Optimizers", https://arxiv.org/abs/2411.16085
     """

@@ -1,4 +1,4 @@
-"""LAMB: You et al. (2020), as in optax."""
+"""LAMB, as in optax."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -70,8 +70,17 @@ def lamb(
     adapt_without_decay: bool = True,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of LAMB, in place. m and v are Adam's moments, and norms are over the whole tensor.
+    """Take one step of LAMB, in place.
 
-    u = m / (1 - beta1**step) / (sqrt(v / (1 - beta2**step) + eps_root) + eps) + weight_decay * p
-    p -= lr * norm(p) / norm(u) * u      (the ratio is 1 if either norm is 0)
+    `m` and `v` are Adam's moments, and the norms are those of the whole tensor.
+
+        u = m / (1 - beta1**step) / (sqrt(v / (1 - beta2**step) + eps_root) + eps) + weight_decay * p
+        p -= lr * norm(p) / norm(u) * u      (the ratio is 1 if either norm is 0)
+
+    Args:
+        adapt_without_decay: If false, a tensor that has no weight decay takes a ratio of 1, as in timm.
+
+    Paper:
+        You et al. (2020), "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes",
+        https://arxiv.org/abs/1904.00962
     """

@@ -1,4 +1,4 @@
-"""LARS: You et al. (2017), as in optax."""
+"""LARS, as in optax."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -49,9 +49,19 @@ def lars(
     eps: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of LARS, in place. g includes the weight decay, and norms are over the whole tensor.
+    """Take one step of LARS, in place.
 
-    d = lr * trust_coefficient * norm(p) / (norm(g) + eps) * g      (lr * g if either norm is 0)
-    b = momentum * b + d
-    p -= b,  or with nesterov  p -= d + momentum * b
+    `g` includes the weight decay, and the norms are those of the whole tensor.
+
+        d = lr * trust_coefficient * norm(p) / (norm(g) + eps) * g      (lr * g if either norm is 0)
+        b = momentum * b + d
+        p -= b,  or with nesterov  p -= d + momentum * b
+
+    Args:
+        momentum_buffer: The momentum `b`. It is needed if `momentum` is not 0.
+        momentum: The decay rate of the momentum.
+        trust_coefficient: The length of a step, as a share of the weights' norm, at `lr=1`.
+
+    Paper:
+        You et al. (2017), "Large Batch Training of Convolutional Networks", https://arxiv.org/abs/1708.03888
     """

@@ -1,4 +1,4 @@
-"""Lion: Chen et al. (2023)."""
+"""Lion, as in the paper."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -37,8 +37,13 @@ def lion(
     betas: tuple[float, float] = (0.9, 0.99),
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of Lion, in place. Weight decay is decoupled by default.
+    """Take one step of Lion, in place.
 
-    p -= lr * sign(beta1 * m + (1 - beta1) * g)
-    m = beta2 * m + (1 - beta2) * g
+    Weight decay is decoupled by default.
+
+        p -= lr * sign(beta1 * m + (1 - beta1) * g)
+        m = beta2 * m + (1 - beta2) * g
+
+    Paper:
+        Chen et al. (2023), "Symbolic Discovery of Optimization Algorithms", https://arxiv.org/abs/2302.06675
     """

@@ -1,4 +1,4 @@
-"""Muon: Jordan et al. (2024), as in torch."""
+"""Muon, as in torch."""
 
 import math
 from collections.abc import Sequence
@@ -128,12 +128,31 @@ def muon(
     ns_dtype: Annotated[Any, _NS_DTYPE] = None,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of Muon, in place. Weight decay is decoupled, and 0.1 by default.
+    """Take one step of Muon, in place.
 
-    The tensor is treated as a matrix whose rows are its first axis. With (a, b, c) = ns_coefficients:
+    Weight decay is decoupled by default. A tensor is taken as a matrix whose rows are its first axis, and
+    `(a, b, c)` are the `ns_coefficients`.
 
         m = momentum * m + (1 - momentum) * g
         X = m,  or with nesterov  momentum * m + (1 - momentum) * g;  then  X /= max(norm(X), eps)
         ns_steps times:  A = X @ X.T,  X = a * X + (b * A + c * A @ A) @ X
-        p -= lr * sqrt(max(1, rows / columns)) * X,  or 0.2 * sqrt(max(rows, columns)) for "match_rms_adamw"
+        p -= lr * scale * X
+
+    Args:
+        momentum_buffer: The momentum `m`.
+        momentum: The decay rate of the momentum.
+        ns_coefficients: One triple for every iteration; or a list with a triple for each, whose last one
+            repeats; or `"polar_express"`.
+        ns_steps: The number of Newton-Schulz iterations.
+        adjust_lr_fn: Chooses `scale`. It is `sqrt(max(1, rows / columns))` for None or `"original"`, `0.2 *
+            sqrt(max(rows, columns))` for `"match_rms_adamw"`, and `sqrt(rows / columns)` for
+            `"spectral_unclamped"`.
+        stack_axes: How many leading axes count separate matrices, such as 1 for a stack of experts. None
+            means 0, but warns of a tensor with three axes.
+        ns_dtype: The dtype of the matrix products, `"float32"` or `"bfloat16"`. None means that of the other
+            arithmetic, except that a torch class takes bfloat16 on hardware where it is faster.
+
+    Paper:
+        Jordan et al. (2024), "Muon: An optimizer for hidden layers in neural networks",
+        https://kellerjordan.github.io/posts/muon/
     """

@@ -1,4 +1,4 @@
-"""NAdam: Dozat (2016)."""
+"""NAdam, as in torch."""
 
 import math
 from typing import Any, NamedTuple, Unpack
@@ -74,9 +74,17 @@ def nadam(
     carried: Any = None,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of NAdam, in place. m and v are Adam's moments, n = step, and P = mu(1) * ... * mu(n).
+    """Take one step of NAdam, in place.
 
-    mu(i) = beta1 * (1 - 0.5 * 0.96**(i * momentum_decay))
-    d = (1 - mu(n)) / (1 - P) * g + mu(n + 1) / (1 - P * mu(n + 1)) * m
-    p -= lr * d / (sqrt(v / (1 - beta2**n)) + eps)
+    `m` and `v` are Adam's moments, `n` is the step, and `P = mu(1) * ... * mu(n)`.
+
+        mu(i) = beta1 * (1 - 0.5 * 0.96**(i * momentum_decay))
+        d = (1 - mu(n)) / (1 - P) * g + mu(n + 1) / (1 - P * mu(n + 1)) * m
+        p -= lr * d / (sqrt(v / (1 - beta2**n)) + eps)
+
+    Args:
+        momentum_decay: How fast the momentum `mu` rises to `beta1`.
+
+    Paper:
+        Dozat (2016), "Incorporating Nesterov Momentum into Adam"
     """

@@ -1,4 +1,4 @@
-"""Prodigy: Mishchenko and Defazio (2024), as in the authors' code.
+"""Prodigy, as in the authors' code.
 
 The authors' moments include factors of d, which starts so small that they would underflow in narrow formats.
 Here each moment is stored without those factors, and is rescaled when d has grown.
@@ -131,14 +131,27 @@ def prodigy(
     growth_rate: float = math.inf,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of Prodigy, in place. Pass all tensors at once, as lists: they share d, `carried[0, 0]`.
+    """Take one step of Prodigy, in place. Pass all tensors at once: they share `d`, `carried[0, 0]`.
 
-    m and v are Adam's moments of d * g, p0 is the initial p, and a beta3 of None means sqrt(beta2). The sums
-    are over all tensors:
+    `m` and `v` are Adam's moments of `d * g`, and the sums are over all the tensors.
 
         a = d * lr,  times sqrt(1 - beta2**step) / (1 - beta1**step) with use_bias_correction
         N = beta3 * N + d * a * sum(g * (p0 - p))
         s = beta3 * s + d * a * g,  with d in place of a under safeguard_warmup
         d = the greatest d_coef * N / sum(abs(s)) so far, from d0 up, and at most growth_rate * d
         p -= a * (m / (sqrt(v) + d * eps) + weight_decay * p)
+
+    Args:
+        s: The weighted sum `s` of the gradients.
+        p0: The weights that training began with.
+        beta3: The decay rate of `N` and `s`. None means `sqrt(beta2)`.
+        use_bias_correction: Apply Adam's bias correction.
+        safeguard_warmup: Keep a warm-up of `lr` from making `d` too large.
+        d0: The first step size.
+        d_coef: A factor on the estimate of `d`.
+        growth_rate: The greatest factor by which `d` may grow in one step.
+
+    Paper:
+        Mishchenko and Defazio (2024), "Prodigy: An Expeditiously Adaptive Parameter-Free Learner",
+        https://arxiv.org/abs/2306.06101
     """

@@ -1,4 +1,4 @@
-"""RAdam: Liu et al. (2020)."""
+"""RAdam, as in torch."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -54,10 +54,17 @@ def radam(
     eps: float = 1e-8,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of RAdam, in place. m and v are Adam's moments, and n = step.
+    """Take one step of RAdam, in place.
 
-    R = 2 / (1 - beta2) - 1;  r = R - 2 * n * beta2**n / (1 - beta2**n)
-    d = lr * m / (1 - beta1**n)
-    if r > 5:  d *= sqrt((r - 4) * (r - 2) * R / ((R - 4) * (R - 2) * r) * (1 - beta2**n)) / (sqrt(v) + eps)
-    p -= d
+    `m` and `v` are Adam's moments, and `n` is the step.
+
+        R = 2 / (1 - beta2) - 1;  r = R - 2 * n * beta2**n / (1 - beta2**n)
+        d = lr * m / (1 - beta1**n)
+        if r > 5:  d *= sqrt((r - 4) * (r - 2) * R / ((R - 4) * (R - 2) * r))
+                   d *= sqrt(1 - beta2**n) / (sqrt(v) + eps)
+        p -= d
+
+    Paper:
+        Liu et al. (2020), "On the Variance of the Adaptive Learning Rate and Beyond",
+        https://arxiv.org/abs/1908.03265
     """

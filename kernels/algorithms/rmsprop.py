@@ -1,4 +1,4 @@
-"""RMSprop: Tieleman and Hinton (2012), centered as in Graves (2013)."""
+"""RMSprop, as in torch."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -81,10 +81,23 @@ def rmsprop(
     momentum: float = 0.0,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of RMSprop, in place. Passing `grad_avg` makes it centered.
+    """Take one step of RMSprop, in place.
 
-    s = alpha * s + (1 - alpha) * g**2
-    a = alpha * a + (1 - alpha) * g             (0 unless centered)
-    b = momentum * b + g / (sqrt(max(s - a**2, 0) + eps_root) + eps)
-    p -= lr * b
+    The update is:
+
+        s = alpha * s + (1 - alpha) * g**2
+        a = alpha * a + (1 - alpha) * g             (0 unless centered)
+        b = momentum * b + g / (sqrt(max(s - a**2, 0) + eps_root) + eps)
+        p -= lr * b
+
+    Args:
+        square_avg: The moving average `s` of the squared gradient.
+        grad_avg: The moving average `a` of the gradient. Passing it makes the algorithm centered.
+        momentum_buffer: The momentum `b`. It is needed if `momentum` is not 0.
+        alpha: The decay rate of the averages.
+        momentum: The decay rate of the momentum.
+
+    Paper:
+        Tieleman and Hinton (2012), lecture notes. The centered form is from Graves (2013),
+        https://arxiv.org/abs/1308.0850
     """

@@ -1,4 +1,4 @@
-"""Rprop: Riedmiller and Braun (1993), as in torch."""
+"""Rprop, as in torch."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -60,9 +60,23 @@ def rprop(
     step_sizes: tuple[float, float] = (1e-6, 50.0),
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of Rprop, in place. `lr` is only the initial value of `step_size`.
+    """Take one step of Rprop, in place.
 
-    step_size *= etas[1] where g * prev > 0, and etas[0] where g * prev < 0; then it is clamped to step_sizes
-    prev = 0 where g * prev < 0, and g elsewhere
-    p -= sign(prev) * step_size
+    The update is:
+
+        step_size *= etas[1] where g * prev > 0, and etas[0] where g * prev < 0
+        step_size = clamp(step_size, *step_sizes)
+        prev = 0 where g * prev < 0, and g elsewhere
+        p -= sign(prev) * step_size
+
+    Args:
+        prev: The last step's gradient.
+        step_size: Each element's step size.
+        lr: The value that each `step_size` starts at. The step itself does not use it.
+        etas: The factors by which a step size shrinks and grows.
+        step_sizes: The least and the greatest step size.
+
+    Paper:
+        Riedmiller and Braun (1993), "A Direct Adaptive Method for Faster Backpropagation Learning: The RPROP
+        Algorithm"
     """

@@ -1,4 +1,4 @@
-"""Schedule-free AdamW: Defazio et al. (2024), as in the authors' code."""
+"""Schedule-free AdamW, as in the authors' code."""
 
 import math
 from typing import Any, NamedTuple, Unpack
@@ -88,10 +88,19 @@ def schedulefreeadamw(
 ) -> None:
     """Take one step of schedule-free AdamW, in place. Evaluate with `(p - (1 - beta1) * z) / beta1`.
 
-    v is Adam's second moment, z starts as p, and a = lr * min(1, step / warmup_steps):
+    `v` is Adam's second moment, and `a = lr * min(1, step / warmup_steps)`.
 
         w = step**r * (the greatest a so far)**weight_lr_power,  c = w / (the sum of all w so far)
         u = g / (sqrt(v / (1 - beta2**step)) + eps) + weight_decay * p
         p += c * (z - p) - a * (1 - beta1 * (1 - c)) * u
         z -= a * u
+
+    Args:
+        z: The weights without averaging. They start as a copy of `param`.
+        warmup_steps: The number of steps over which the rate rises from 0.
+        r: The power of the step number in each step's weight `w`.
+        weight_lr_power: The power of the learning rate in `w`.
+
+    Paper:
+        Defazio et al. (2024), "The Road Less Scheduled", https://arxiv.org/abs/2405.15682
     """

@@ -1,4 +1,4 @@
-"""Stochastic gradient descent, with momentum as in Sutskever et al. (2013)."""
+"""Stochastic gradient descent, as in torch."""
 
 from typing import NamedTuple, Unpack
 
@@ -58,6 +58,16 @@ def sgd(
 ) -> None:
     """Take one step of SGD, in place.
 
-    b = momentum * b + (1 - dampening) * g      (no dampening at step 1)
-    p -= lr * b,  or with nesterov  p -= lr * (g + momentum * b)
+    The update is:
+
+        b = momentum * b + (1 - dampening) * g      (no dampening at step 1)
+        p -= lr * b,  or with nesterov  p -= lr * (g + momentum * b)
+
+    Args:
+        momentum_buffer: The momentum `b`. It is needed if `momentum` is not 0.
+        momentum: The decay rate of the momentum.
+        dampening: The share of each gradient that is kept out of the momentum.
+
+    Paper:
+        Sutskever et al. (2013), "On the Importance of Initialization and Momentum in Deep Learning"
     """

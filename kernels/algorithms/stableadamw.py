@@ -1,4 +1,4 @@
-"""StableAdamW: Wortsman et al. (2023), as in torch-optimi."""
+"""StableAdamW, as in torch-optimi."""
 
 import math
 from typing import NamedTuple, Unpack
@@ -67,10 +67,15 @@ def stableadamw(
     eps: float = 1e-6,
     **common: Unpack[Common],
 ) -> None:
-    """Take one step of StableAdamW, in place. Weight decay is decoupled, and 0.01 by default.
+    """Take one step of StableAdamW, in place.
 
-    m and v are Adam's moments, stored with their bias corrected. The mean is over the whole tensor:
+    Weight decay is decoupled by default. `m` and `v` are Adam's moments, stored with their bias corrected,
+    and the mean is over the whole tensor.
 
         a = lr / max(1, sqrt(mean(g**2 / max(v, eps**2))))
         p -= a * (m / (sqrt(v) + eps) + weight_decay * p)
+
+    Paper:
+        Wortsman et al. (2023), "Stable and Low-Precision Training for Large-Scale Vision-Language Models",
+        https://arxiv.org/abs/2304.13013
     """

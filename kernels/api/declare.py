@@ -60,6 +60,11 @@ def spell_out(signature: inspect.Signature, defaults: Mapping[str, Any]) -> insp
     return signature.replace(parameters=own + extra)
 
 
+def unannotated(signature: inspect.Signature) -> inspect.Signature:
+    """Return the signature without its types, which `help()` would spell out at great length."""
+    return inspect.Signature([own.replace(annotation=own.empty) for own in signature.parameters.values()])
+
+
 def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Callable[..., None]:
     """Return a function with exactly this signature, so that the interpreter itself binds the arguments."""
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
@@ -123,22 +128,34 @@ def algorithm(
     sums: Sums | None = None,
     decays: bool | Literal["unless cautious"] = False,
 ) -> Callable[[Callable[Arguments, None]], Callable[Arguments, Any]]:
-    """Make a kernel function, for every dtype and both devices, out of the signature it decorates.
+    """Make a kernel function, for every dtype and both devices, out of the signature that it decorates.
 
-    The signature is `(param, grad, *state, *, step, lr, **options)`; the body is never run. Each option
+    The signature is `(param, grad, *state, *, step, lr, **options)`, and the body is never run. Each option
     is a flag, a finite number, or a tuple of them. `lr` is at least 0, and `betas` are from 0 to below 1.
 
-    coefficients: maps `(options, progress)` to a tuple of numbers. It runs once a step, in float64.
-    rule: maps one element's `(param, grad, state, coefficients)` to its new `(param, state)`.
-    slots: a `Slot` for each state argument that needs special treatment, by name.
-    check: raises ValueError for options that make no sense.
-    needs_step: if the signature has `step=None`, returns whether the given options need a step anyway.
-    defaults: other defaults for the keywords that every kernel has.
-    carries: fields of the coefficients that a class keeps for each tensor, as the next `progress.carried`.
-        The kernel function keeps them in its keyword `carried`, optional if the signature has `carried=None`.
-    sums: what to add up over each tensor before the update.
-    decays: the rule applies decoupled weight decay itself, from `progress.weight_decay`. It then refuses
-        `cautious_decay`; but with "unless cautious", that is applied around the rule, which sees no decay.
+    Args:
+        coefficients: Maps `(options, progress)` to a tuple of numbers. It runs once a step, in float64.
+        rule: Maps one element's `(param, grad, state, coefficients)` to its new `(param, state)`.
+        slots: A `Slot` for each state argument that needs special treatment, by name.
+        check: Takes the options, and raises ValueError if they make no sense.
+        needs_step: If the signature has `step=None`, returns whether the given options need a step anyway.
+        defaults: Other defaults for the keywords that every kernel function has.
+        carries: The fields of the coefficients that are kept for each tensor, and come back as the next
+            `progress.carried`. The kernel function keeps them in its keyword `carried`, which is optional
+            if the signature has `carried=None`.
+        sums: A `Sums`, which says what to add up over each tensor before the update.
+        decays: True if the rule applies decoupled weight decay itself, from `progress.weight_decay`. The
+            algorithm then refuses `cautious_decay`. With `"unless cautious"` it accepts that option, and
+            the rule sees a decay of 0 while it is on.
+
+    Example:
+        >>> import numpy as np
+        >>> from fusestep import kernels
+        >>> @kernels.algorithm(lambda o, progress: (o.lr,), lambda p, g, state, c: (p - c[0] * g, state))
+        ... def descend(param, grad, *, step=None, lr=0.25): ...
+        >>> descend(param := np.ones(2), np.ones(2))
+        >>> param
+        array([0.75, 0.75])
     """
 
     def decorate(declaration: Callable[Arguments, None]) -> Callable[Arguments, Any]:
@@ -194,7 +211,9 @@ def algorithm(
         kernel = functools.wraps(declaration)(
             _forwarder(name, signature, Caller(definition, signature, needs_step))
         )
-        vars(kernel).update(__signature__=signature, _algorithm=definition, _needs_step=needs_step)
+        vars(kernel).update(
+            __signature__=unannotated(signature), _algorithm=definition, _needs_step=needs_step
+        )
         njit.register(kernel, definition, signature, needs_step)
         return cast(Callable[Arguments, Any], kernel)
 

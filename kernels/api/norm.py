@@ -25,9 +25,20 @@ _idle_for_norms: list[tuple[Dispatcher, Counts]] = []
 
 
 def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
-    """Return the L2 norm of one buffer, or of a list of buffers together. Entries that are None are skipped.
+    """Return the L2 norm of one buffer, or of a list of buffers together.
 
-    No intermediate overflows, and the result is the same for any number of threads. On a GPU the call blocks.
+    No intermediate overflows, and the result is the same for any number of threads. On a GPU the call waits.
+
+    Args:
+        grads: One buffer, or a list of them. Entries that are None are skipped.
+        dtype: The float dtype of buffers that are untyped bytes, or 16-bit integers that hold floats.
+        stream: The CUDA stream to use.
+
+    Example:
+        >>> import numpy as np
+        >>> from fusestep import kernels
+        >>> kernels.grad_norm([np.array([3.0]), np.array([4.0])])
+        5.0
     """
     spec = KernelSpec(untyped=hyperparams.BY_NAME["dtype"].check("dtype", dtype))
     try:

@@ -23,15 +23,25 @@ from .declare import algorithm_of, needs_step_of
 def scalar(
     kernel: Callable[..., None], dtype: Any = "float32", *, slots: Iterable[str] = ()
 ) -> tuple[Callable[..., tuple[Any, ...]], Compiled]:
-    """Return `(coefficients, update)` for a kernel function, to fuse its rule into a kernel of your own.
+    """Return `(coefficients, update)`, to fuse an algorithm's rule into a compiled loop of your own.
 
-    `coefficients(step=..., lr=..., ...)` takes the kernel function's options, runs on the host, and returns a
-    tuple of scalars. `update(param, grad, state, coefficients)` returns one element's new `(param, state)`,
-    inside `@cuda.jit` or `@njit`. The state is a tuple in the order of the kernel function's arguments.
+    `coefficients(step=..., lr=..., ...)` takes the kernel function's options, runs in Python once a step, and
+    returns a tuple of scalars. `update(param, grad, state, coefficients)` returns one element's new
+    `(param, state)`, inside `@cuda.jit` or `@njit`. The state is a tuple, in the order of the kernel
+    function's arguments.
 
-    dtype: the type of the weight and the gradient. With float16 or bfloat16 they are uint16 bits, the
-        state is float32, and the new weight is rounded to nearest.
-    slots: the optional state arguments to include, such as "max_exp_avg_sq".
+    Args:
+        kernel: The kernel function of an elementwise algorithm.
+        dtype: The type of the weight and the gradient. With float16 or bfloat16 they are uint16 bits, the
+            state is float32, and the new weight is rounded to nearest.
+        slots: The optional state arguments to include, such as `"max_exp_avg_sq"`.
+
+    Example:
+        >>> from numba import njit
+        >>> from fusestep import kernels
+        >>> coefficients, update = kernels.scalar(kernels.sgd, "float64")
+        >>> njit(lambda c: update(1.0, 2.0, (), c))(coefficients(lr=0.25))
+        (0.5, ())
     """
     algorithm, dtype = algorithm_of(kernel), float_name("dtype", dtype)
     if algorithm.sums:

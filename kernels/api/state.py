@@ -17,13 +17,21 @@ from .declare import algorithm_of
 
 
 def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **options: Any) -> dict[str, Any]:
-    """Return new state for `param`, on its device, to pass as `kernel(param, grad, **state, step=...)`.
+    """Return the state that a kernel function needs, at its starting values and on the parameter's device.
 
-    For a list of parameters, each slot is a list.
+    Further keywords are the options that choose or fill the optional buffers, such as `amsgrad` or
+    `momentum`. `ema_decay` adds `ema`, and `rounding="compensated"` adds `residual` for a 16-bit weight.
 
-    dtype: the state's dtype, with the same choices as an optimizer class's `state_dtype`.
-    options: the kernel function's options, and any class options that select or initialise slots, such as
-        `amsgrad`. `ema_decay` adds `ema`, and `rounding="compensated"` adds `residual` for a 16-bit weight.
+    Args:
+        kernel: The kernel function.
+        param: One buffer, or a list of them. With a list, each entry of the state is a list too.
+        dtype: The state's dtype, with the same choices as a class's `state_dtype`.
+
+    Example:
+        >>> import numpy as np
+        >>> from fusestep import kernels
+        >>> list(kernels.new_state(kernels.adam, np.ones(8), amsgrad=True))
+        ['exp_avg', 'exp_avg_sq', 'max_exp_avg_sq']
     """
     algorithm, dtype = algorithm_of(kernel), BY_NAME["state_dtype"].check("dtype", dtype)
     declared = inspect.signature(kernel).parameters

@@ -18,15 +18,22 @@ _DTYPES = (*FLOATS, *PARTS, RESIDUAL, "uint16", "uint8", "bool")
 
 
 def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = None) -> Any:
-    """Return `source`'s memory as an array of `dtype`, in C order. Nothing is copied.
-
-    source: an integer address, a ctypes or cffi pointer, or any buffer. The view keeps an object alive, but
-        cannot keep or check the memory behind an address or a pointer.
-    shape: needed for an address or a pointer. A buffer may be larger. Without it, a buffer keeps its own
-        shape if its elements have the size of `dtype`, and is otherwise flat.
-    device: the number of the GPU that an address or a pointer is on.
+    """Return memory as an array in C order, with no copy.
 
     On the CPU the result is a NumPy array. On a GPU it has the CUDA array interface.
+
+    Args:
+        source: An integer address, a ctypes or cffi pointer, or any buffer. The view keeps a buffer alive,
+            but cannot keep or check the memory behind an address or a pointer.
+        dtype: The type of the elements, such as `"bfloat16"`.
+        shape: The array's shape, which an address or a pointer requires. Without it, a buffer keeps its own
+            shape if its elements have the size of `dtype`, and is otherwise flat.
+        device: The number of the GPU that an address or a pointer is on.
+
+    Example:
+        >>> from fusestep import kernels
+        >>> kernels.view(bytearray(48), "bfloat16", (8, 3)).shape
+        (8, 3)
     """
     dtype = dtype_name("dtype", dtype, _DTYPES)
     if shape is not None:

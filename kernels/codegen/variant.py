@@ -94,6 +94,12 @@ class Variant(NamedTuple):
         return (self.param, self.grad, *map(self.dtype_of, self.slots), *others)
 
     @property
+    def label(self) -> str:
+        return (
+            f"{self.algorithm.name} with {self.param} weights, {self.grad} gradients and {self.state} state"
+        )
+
+    @property
     def identity(self) -> tuple[object, ...]:
         """Return a key that is equal for variants that compile to the same code, in any process."""
         algorithm, sample = self.algorithm, self.algorithm.sample_coefficients

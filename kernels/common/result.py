@@ -11,7 +11,7 @@ NORM = struct.Struct("qd")  # a `Norm` record
 
 
 class StepResult:
-    """The outcome of a step. On a GPU, reading any field waits for that step to finish."""
+    """What a step returns. On a GPU, reading any field waits for that step to finish."""
 
     __module__ = "fusestep.kernels.pickled_names"
     __slots__ = ("_applied", "_grad_norm", "_grad_norms")

@@ -31,6 +31,7 @@ from ..common.records import Record
 from . import cache
 from .intrinsics import I32, I64, Builder, Function, Value
 from .lock import compiling
+from .log import logged
 
 _METH_FASTCALL = 0x80
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
@@ -171,7 +172,8 @@ def entry_point(function: Callable[..., int | None]) -> Callable[..., int]:
     with compiling():
         key = cache.key("routine", name, llvm.get_process_triple())
         if (payload := cache.load(key)) is None:
-            cache.save(key, payload := _compile(function, name))
+            with logged(f"the routine {function.__name__}"):
+                cache.save(key, payload := _compile(function, name))
         symbols, _, code = payload.partition(b"\n")
         for symbol in json.loads(symbols):
             llvm.add_symbol(symbol, _address(symbol))

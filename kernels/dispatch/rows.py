@@ -28,9 +28,21 @@ class SomeRows:
 
 
 class Masked(SomeRows):
-    """A gradient in its parameter's full shape, and one boolean for each row, such as those a camera saw.
+    """A gradient of which only some rows count, such as those of the Gaussians that a camera saw.
 
-    The step is that of `Rows` on the true rows. Whatever the others hold, even NaN, is ignored.
+    The other rows and their state stay as they are. Whatever their gradient holds, even NaN, is ignored.
+
+    Args:
+        grad: The gradient, in the parameter's full shape.
+        mask: One boolean for each row.
+
+    Example:
+        >>> import numpy as np
+        >>> from fusestep import optim
+        >>> param = np.zeros(3)
+        >>> _ = optim.SGD(1.0).step(param, optim.Masked(np.ones(3), np.array([True, False, True])))
+        >>> param
+        array([-1.,  0., -1.])
     """
 
     __module__ = "fusestep.optim"  # Pickles use the public name.
@@ -44,9 +56,21 @@ class Masked(SomeRows):
 
 
 class Rows(SomeRows):
-    """A sparse gradient: `values[i]` is the gradient of row `indices[i]`. Repeated indices are summed.
+    """A sparse gradient, for some rows of a table such as an embedding. It is for the CPU only.
 
-    Other rows and their state stay as they are: they get no momentum and no weight decay. CPU only.
+    The other rows and their state stay as they are: they get no momentum and no weight decay.
+
+    Args:
+        indices: The rows' numbers. The gradients of a repeated index are summed.
+        values: The gradients, where `values[i]` is that of row `indices[i]`.
+
+    Example:
+        >>> import numpy as np
+        >>> from fusestep import optim
+        >>> table = np.zeros((3, 2))
+        >>> _ = optim.SGD(1.0).step(table, optim.Rows([2, 2], np.ones((2, 2))))
+        >>> table[:, 0]
+        array([ 0.,  0., -2.])
     """
 
     __module__ = "fusestep.optim"  # Pickles use the public name.

@@ -172,7 +172,9 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
     device = _ask_int32(TORCH.get_device_index, handle) if place == TORCH.cuda else -1
     if use != LOOK and device >= 0:
         _join_stream(reader, device, TORCHS_STREAM)
-    needs_test = use >= WRITE and device < 0 and RECENTLY_WRITABLE.addresses[address >> 6 & RECENT_MASK] != address
+    needs_test = (
+        use >= WRITE and device < 0 and RECENTLY_WRITABLE.addresses[address >> 6 & RECENT_MASK] != address
+    )
     if needs_test and not _is_known_writable(tensor, address, address != reading.address):
         return False
     if use == WRITE:

@@ -138,10 +138,20 @@ def load_state(
 ) -> None:
     """Continue a run that another system began, from a copy of its state. Its options are not read.
 
-    saved: luma's or torch's state_dict, ruby-dnn's dump, or tfjs's named weights (a mapping or its list).
-    paths: our path for each entry, by position or as a mapping. By default names stay as they are,
-        torch's `param_names` too, and bare positions become "0", "1", ...
-    steps: the number of steps taken, which luma, ruby-dnn and torch's SGD do not save.
+    Args:
+        opt: The optimizer that takes the state.
+        system: One of "torch", "luma", "ruby-dnn" and "tfjs".
+        saved: luma's or torch's state dict, ruby-dnn's dump, or tfjs's named weights.
+        paths: Our path for each entry, by position or as a mapping. By default names stay as they are, and
+            bare positions become "0", "1" and so on.
+        steps: The number of steps taken, which luma, ruby-dnn and torch's SGD do not save.
+
+    Example:
+        >>> from fusestep.optim import compat
+        >>> opt = compat.like("luma", "RMSProp")
+        >>> compat.load_state(opt, "luma", {"tensors": {"0.square_avg": [0.1, 0.2]}}, paths=["w"])
+        >>> list(opt.state)
+        ['w']
     """
     if system not in _READERS:
         raise ValueError(f"no state can be loaded from {system!r}; only from {', '.join(_READERS)}")

@@ -53,9 +53,18 @@ for _recipes in SYSTEMS.values():
 
 
 def like(system: str, name: str, **config: Any) -> Optimizer:
-    """Return an optimizer that reproduces the class `name` of `system`, with its option names and defaults.
+    """Return an optimizer that reproduces another system's, with its option names and defaults.
 
     The keywords of every fusestep class, such as `groups`, work too, unless the system uses the same word.
+
+    Args:
+        system: One of "dfdx", "luma", "ruby-dnn", "tfjs", "tensor-js", "torch" and "sklearn".
+        name: The optimizer's name in that system.
+
+    Example:
+        >>> from fusestep.optim import compat
+        >>> compat.like("ruby-dnn", "Adam", alpha=0.01).lr
+        0.01
     """
     if system not in SYSTEMS:
         raise ValueError(f"unknown system {system!r}; the systems are {', '.join(SYSTEMS)}")

@@ -39,10 +39,20 @@ class _Ready(NamedTuple):
 
 
 class Sharded:
-    """A wrapper that runs `opt` across an mpi4py communicator.
+    """A data-parallel optimizer on MPI. It averages the gradients, and each rank keeps a share of the state.
 
-    Every rank must make every call, including this constructor. State that `opt` already has, as from
-    `optim.load`, is split among the ranks.
+    Every rank must make every call, including this constructor.
+
+    Args:
+        opt: The optimizer. State that it already has, as from `optim.load`, is split among the ranks.
+        comm: An mpi4py communicator.
+
+    Example:
+        >>> from mpi4py import MPI
+        >>> import numpy as np
+        >>> from fusestep import optim
+        >>> optim.Sharded(optim.AdamW(), MPI.COMM_WORLD).step(np.ones(8), np.ones(8)).applied
+        True
     """
 
     # With slots, assigning another library's name for an option raises instead of having no effect.
@@ -199,9 +209,11 @@ class Sharded:
         )
 
     def get_config(self) -> dict[str, Any]:
+        """Return the config of the optimizer inside."""
         return self._opt.get_config()
 
     def reset(self) -> None:
+        """Free the state, and start the counts, the schedule and the loss scale over."""
         with self._stepper.lock:
             self._opt.reset()
             self._shares.start_over()
@@ -214,6 +226,7 @@ class Sharded:
 
     @property
     def steps(self) -> int:
+        """Return the number of applied steps."""
         return self._opt.steps
 
     def __getattr__(self, name: str) -> Any:

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Unpack
 
+from .. import docstrings
 from ..checkpoint.config import config_of, encoded, register
 from ..groups import keyed_pairs
 from ..optimizer import Optimizer, stepper_of, take_over
-from ..options import OF_THE_WHOLE, GroupKey
+from ..options import OF_THE_WHOLE, GroupKey, OfPartition
 from ..stepper import Stepper
 from .settings import DEFAULTS, PartitionSettings, shared_options
 
@@ -15,17 +16,22 @@ Parts = Mapping[Any, Optimizer] | Sequence[tuple[GroupKey, Optimizer]]
 
 
 class Partition(Optimizer):
-    """One optimizer that steps each path with the part whose key is the last to match it.
+    """One optimizer that is made of several, such as Muon for the matrices and AdamW for the rest.
 
-        Partition({"*": AdamW(3e-4), "blocks/*/weight": Muon(0.02)}, clip_norm=1.0)
+    The Partition owns the step count, the state, and the options `clip_norm`, `clip_value`, `loss_scale`,
+    `skip_nonfinite` and `accumulate`. Its other options apply to each part that has left them at the default.
+    Read and set a part's own options, such as `lr`, on `parts[key]`.
 
-    Keys are as in `groups`. The Partition owns the step count, the state, and the options `clip_norm`,
-    `clip_value`, `loss_scale`, `skip_nonfinite` and `accumulate`. Its `maximize`, `ema`, `bounds`,
-    `state_dtype`, `rounding` and `seed` apply to each part that has left them at the default. Other options
-    are set on `parts[key]`.
+    Args:
+        parts: The optimizers, by keys like those of `groups`. A path goes to the last key that matches it.
+
+    Example:
+        >>> from fusestep import optim
+        >>> opt = optim.Partition({"*": optim.AdamW(3e-4), "*/weight": optim.Muon(0.02)}, clip_norm=1.0)
+        >>> opt.parts["*"].lr = 1e-4
     """
 
-    def __init__(self, parts: Parts, **options: Any) -> None:
+    def __init__(self, parts: Parts, **options: Unpack[OfPartition]) -> None:
         if not (pairs := keyed_pairs(parts, Optimizer)):
             raise TypeError(
                 f'parts must map patterns to optimizers, as in {{"*": optim.AdamW()}}, not {parts!r}'
@@ -46,6 +52,7 @@ class Partition(Optimizer):
 
     @property
     def parts(self) -> Mapping[GroupKey, Optimizer]:
+        """Return the optimizers by their keys, to read or set their options."""
         views = {part: self._view_of(part, prefix) for part, prefix in self._prefixes().items()}
         return MappingProxyType({key: views[part] for key, part in self._pairs})
 
@@ -111,6 +118,7 @@ class Partition(Optimizer):
 
 
 register(Partition, "Partition")
+docstrings.add_options(Partition, DEFAULTS)
 
 
 def _refuse(option: str) -> NoReturn:

@@ -9,7 +9,18 @@ from .schedule_free import ScheduleFree
 
 
 def adapt(cls: type[Optimizer]) -> type[TorchOptimizer]:
-    """Return the `torch.optim.Optimizer` for a class of your own: `adapt(AdaBelief)(model.parameters())`."""
+    """Return the `torch.optim.Optimizer` for an optimizer class of your own.
+
+    Args:
+        cls: A subclass of `fusestep.optim.Optimizer`.
+
+    Example:
+        >>> import torch
+        >>> from fusestep import kernels, optim
+        >>> from fusestep.optim.torch import adapt
+        >>> class Mine(optim.Optimizer, kernel=kernels.lion): ...
+        >>> opt = adapt(Mine)(torch.nn.Linear(4, 8).parameters(), lr=1e-4)
+    """
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise TypeError(f"adapt takes a subclass of fusestep.optim.Optimizer, not {cls!r}")
     if cls.step is not Optimizer.step:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...kernels.interface import declare, docstrings
 from .. import classes
 from ..optimizer import Optimizer, declaration_of, stepper_of
 from ..options import refuse_unknown, unwrapped
@@ -13,6 +14,13 @@ from ..options import refuse_unknown, unwrapped
 Parameter = inspect.Parameter
 # These choose among torch's implementations, so they have no effect here.
 _WITHOUT_EFFECT = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+TORCH_ARGUMENTS = {
+    "params": "The parameters, named parameters or param groups, as in torch.",
+    "foreach": "It is accepted for torch's sake, and has no effect.",
+    "capturable": "It is accepted for torch's sake, and has no effect.",
+    "fused": "Every step is fused. As in torch, True makes a `GradScaler` leave unscaling to the step.",
+    "differentiable": "It must be False.",
+}
 
 
 def torchs_class(original: type[Optimizer]) -> Any:
@@ -42,7 +50,25 @@ def signature_for(original: type[Optimizer]) -> inspect.Signature:
     for name, default in (others | _WITHOUT_EFFECT).items():
         if name != "groups":
             found.setdefault(name, Parameter(name, Parameter.KEYWORD_ONLY, default=default))
-    return inspect.Signature([own.replace(annotation=own.empty) for own in found.values()])
+    return declare.unannotated(inspect.Signature(list(found.values())))
+
+
+def docstring_for(original: type[Optimizer], signature: inspect.Signature) -> str | None:
+    """Return a plain class's docstring, with the arguments and the example of its torch class."""
+    if original.__module__ != classes.__name__ or not original.__doc__:
+        return original.__doc__
+    name, own = original.__name__, docstrings.parse(original.__doc__)
+    example = (
+        ">>> import torch\n"
+        f">>> from fusestep.optim.torch import {name}\n"
+        ">>> model = torch.nn.Linear(4, 8, bias=False)\n"
+        f">>> opt = {name}(model.parameters(), lr={signature.parameters['lr'].default}, clip_norm=1.0)\n"
+        ">>> model(torch.ones(4)).sum().backward()\n"
+        ">>> opt.step()\n"
+        ">>> opt.zero_grad()"
+    )
+    known = [name for name in signature.parameters if name in own.args or name in TORCH_ARGUMENTS]
+    return str(own.listing(known, TORCH_ARGUMENTS)._replace(example=example))
 
 
 def _is_count(default: Any, value: Any) -> bool:

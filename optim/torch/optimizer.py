@@ -13,7 +13,7 @@ from ...kernels.interface import StepResult, check_torch_device, warn_user
 from ..optimizer import Optimizer, declaration_of
 from ..settings import Settings
 from . import callers, names, progress, saving
-from .arguments import defaults_for, shown_in_groups, signature_for
+from .arguments import defaults_for, docstring_for, shown_in_groups, signature_for
 from .backward import BackwardHandle, OpenStep
 from .dtensors import is_spread
 from .groups import Group, Groups, by_path, shared_names
@@ -29,7 +29,10 @@ TORCH_CLASSES: dict[type[Optimizer], type["TorchOptimizer"]] = {}
 
 
 class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
-    """One of our classes as a `torch.optim.Optimizer`."""
+    """The base of the torch classes, which adds these members to those of `torch.optim.Optimizer`.
+
+    `result` is the last step's `StepResult`.
+    """
 
     _original: ClassVar[type[Optimizer]]
     _signature: ClassVar[inspect.Signature]
@@ -50,8 +53,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             def __init__(self: TorchOptimizer, params: Iterable[Any], *args: Any, **options: Any) -> None:
                 TorchOptimizer.__init__(self, params, *args, **options)
 
-            cls._original, cls._signature, cls.__doc__ = of, signature_for(of), of.__doc__
-            cls._originals = Originals((of,))
+            cls._original, cls._originals, cls._signature = of, Originals((of,)), signature_for(of)
+            cls.__doc__ = docstring_for(of, cls._signature)
             TORCH_CLASSES.setdefault(of, cls)
             first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
             vars(__init__)["__signature__"] = inspect.Signature([first, *cls._signature.parameters.values()])
@@ -80,9 +83,11 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._warn_of_partial_sums(groups.stepper.settings)
 
     def step(self, closure: Callable[[], Any] | None = None, *, mask: Any = None) -> Any:
-        """Update each parameter that has a `.grad`. Run `closure` first, and return its result.
+        """Update each parameter that has a `.grad`.
 
-        `mask` has a boolean for each row of those parameters. Only the true rows and their state change.
+        Args:
+            closure: A function that computes the loss and its gradients. The step returns its result.
+            mask: One boolean for each row of those parameters. Only the true rows and their state change.
         """
         # torch's wrappers take longer than a small model's step, so they are used only when needed.
         if torch.compiler.is_compiling():
@@ -171,9 +176,12 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return self._current_link().averaged(self.state)
 
     def reindex(self, old_param: Any, new_param: Any, index: Any) -> None:
-        """Put `new_param` in `old_param`'s place. Row `i` of each slot becomes its old row `index[i]`.
+        """Replace a parameter whose rows have been pruned, cloned or added, and make its state follow.
 
-        An index of -1 gives a fresh row, at the slot's starting value. The formats and the count stay.
+        Args:
+            old_param: The parameter that the optimizer has.
+            new_param: The parameter that takes its place in its group.
+            index: For each new row, the old row whose state it takes, or -1 for fresh state.
         """
         if self._link and self._link.evaluation:
             raise ValueError("the parameters cannot change after eval(); call train() first")

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 import torch
 
+from .. import docstrings
 from ..optimizer import declaration_of
 from ..options import OF_THE_WHOLE, OfPartition, refuse_unknown
 from ..partition.settings import DEFAULTS
@@ -14,7 +15,23 @@ from .schedule_free import ScheduleFree
 
 
 class Partition(TorchOptimizer):
-    """One optimizer that is made of several, such as Muon for the matrices and AdamW for the rest."""
+    """One optimizer that is made of several, such as Muon for the matrices and AdamW for the rest.
+
+    Its `param_groups` are those of its parts, in order. It owns the step count, the state, and the options
+    `clip_norm`, `clip_value`, `loss_scale`, `skip_nonfinite` and `accumulate`. Its other options apply to
+    each part that has left them at the default.
+
+    Args:
+        parts: Optimizers of `fusestep.optim.torch` that have taken no step.
+
+    Example:
+        >>> import torch
+        >>> from fusestep.optim.torch import AdamW, Muon, Partition
+        >>> layer = torch.nn.Linear(4, 8)
+        >>> opt = Partition([Muon([layer.weight], lr=0.02), AdamW([layer.bias])], clip_norm=1.0)
+        >>> [group["lr"] for group in opt.param_groups]
+        [0.02, 0.001]
+    """
 
     def __init__(self, parts: Iterable[TorchOptimizer], **options: Unpack[OfPartition]) -> None:
         refuse_unknown(options, DEFAULTS, "Partition")
@@ -61,6 +78,9 @@ class Partition(TorchOptimizer):
         """Keep a scheduler that was given one of the parts working on the groups that are stepped."""
         for number, part in enumerate(vars(self).get("_parts", ())):
             part.param_groups = [group for group in self.param_groups if group[PART] == number]
+
+
+docstrings.add_options(Partition, DEFAULTS)
 
 
 def _with(own: Group, options: Mapping[str, Any]) -> Group:

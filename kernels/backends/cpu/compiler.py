@@ -13,6 +13,7 @@ from numba.core.registry import cpu_target
 from ...compiler import cache
 from ...compiler.intrinsics import Builder, Compiled, Context, Value, emits
 from ...compiler.lock import compiling
+from ...compiler.log import kernel_name, logged
 
 _loaded: dict[str, "Native"] = {}
 
@@ -31,11 +32,12 @@ def compile_native(
     signature: Any,
     *identity: object,
     cacheable: bool = True,
+    subject: str = "",
 ) -> Native:
     """Compile the function that `build()` returns. `identity` and fusestep's source must fully describe it.
 
     No fast-math flag is set, not even contraction: results are the same bits on every CPU and in every lane
-    of a vector.
+    of a vector. `subject` says in the log what the function is for.
     """
     with compiling():
         context = cpu_target.target_context
@@ -47,11 +49,12 @@ def compile_native(
             with contextlib.suppress(Exception):  # Whatever is wrong with an entry, compiling cures it.
                 result = CompileResult._rebuild(context, *pickle.loads(payload))
         if result is None:
-            function = build()
-            function.__qualname__ = f"{function.__name__}_{key}"  # The linker merges equal names.
-            flags = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-            dispatcher = njit(error_model="numpy", **flags)(function)
-            dispatcher.compile(signature)
+            with logged(kernel_name("CPU", identity, subject)):
+                function = build()
+                function.__qualname__ = f"{function.__name__}_{key}"  # The linker merges equal names.
+                flags = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+                dispatcher = njit(error_model="numpy", **flags)(function)
+                dispatcher.compile(signature)
             result = dispatcher.overloads[signature.args]
             if cacheable and not result.library.has_dynamic_globals:
                 with contextlib.suppress(Exception):

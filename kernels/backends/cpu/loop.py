@@ -138,7 +138,14 @@ def update_loop(variant: Variant) -> Native:
 
         return update_run
 
-    return compile_native(build, LOOP, "update", variant.identity, cacheable=variant.algorithm.is_cacheable)
+    return compile_native(
+        build,
+        LOOP,
+        "update",
+        variant.identity,
+        cacheable=variant.algorithm.is_cacheable,
+        subject=variant.label,
+    )
 
 
 @cache
@@ -171,7 +178,14 @@ def reduce_loop(variant: Variant) -> Native:
 
         return reduce_run
 
-    return compile_native(build, LOOP, "reduce", variant.identity, cacheable=variant.algorithm.is_cacheable)
+    return compile_native(
+        build,
+        LOOP,
+        "reduce",
+        variant.identity,
+        cacheable=variant.algorithm.is_cacheable,
+        subject=variant.label,
+    )
 
 
 def _squares_adder(dtype: str, lanes: int) -> Compiled:
@@ -255,7 +269,12 @@ def filler(algorithm: Algorithm) -> Native:
     signature = types.void(number, number, real, real, number, real, real, number, number, number)
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
     return compile_native(
-        lambda: coefficients.row_filler(algorithm), signature, "fill", identity, cacheable=cacheable
+        lambda: coefficients.row_filler(algorithm),
+        signature,
+        "fill",
+        identity,
+        cacheable=cacheable,
+        subject=algorithm.name,
     )
 
 

@@ -94,5 +94,9 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
 
     identity = ("means", variant.identity, of_rows, swapped)
     return compile_native(
-        build, types.void(*[types.int64] * 5), *identity, cacheable=variant.algorithm.is_cacheable
+        build,
+        types.void(*[types.int64] * 5),
+        *identity,
+        cacheable=variant.algorithm.is_cacheable,
+        subject=variant.label,
     )

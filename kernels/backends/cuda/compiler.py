@@ -12,6 +12,7 @@ import numpy as np
 
 from ...compiler import cache as disk
 from ...compiler.lock import compiling
+from ...compiler.log import kernel_name, logged
 
 BLOCK = 256  # threads in a block
 Capability = tuple[int, int]
@@ -55,11 +56,13 @@ def compile_ptx(
     *identity: object,
     cacheable: bool = True,
     blocks: int = 4,
+    subject: str = "",
 ) -> str:
     """Return the PTX of the `@cuda.jit` kernel that `build()` returns.
 
     `identity` and fusestep's source must fully describe the kernel. `blocks` is the number of blocks that
     should fit on a multiprocessor together. Without that bound, ptxas spills registers to fit in one more.
+    `subject` says in the log what the kernel is for.
     """
     key = disk.key("ptx", identity, capability, toolchain())
     if cacheable and (saved := disk.load(key)):
@@ -71,10 +74,9 @@ def compile_ptx(
         )
     from numba import cuda
 
-    with compiling(), _aimed_at(capability):
-        ptx: str = cuda.compile_ptx(build().py_func, arguments, cc=capability, launch_bounds=(BLOCK, blocks))[
-            0
-        ]
+    with compiling(), _aimed_at(capability), logged(kernel_name("CUDA", identity, subject)):
+        ptx: str
+        ptx, _ = cuda.compile_ptx(build().py_func, arguments, cc=capability, launch_bounds=(BLOCK, blocks))
     if cacheable:
         disk.save(key, ptx.encode())
     return ptx

@@ -84,7 +84,15 @@ def update_ptx(variant: Variant, strided: bool, capability: Capability, masked: 
 
     cacheable = variant.algorithm.is_cacheable
     identity = ("update", variant.identity, strided, masked)
-    return compile_ptx(build, PASS, capability, *identity, cacheable=cacheable, blocks=_blocks(variant))
+    return compile_ptx(
+        build,
+        PASS,
+        capability,
+        *identity,
+        cacheable=cacheable,
+        blocks=_blocks(variant),
+        subject=variant.label,
+    )
 
 
 @cache
@@ -295,4 +303,6 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
 
     arguments = (*[INT] * 11, types.float64, types.float64)
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
-    return compile_ptx(build, arguments, capability, "fill", identity, cacheable=cacheable, blocks=1)
+    return compile_ptx(
+        build, arguments, capability, "fill", identity, cacheable=cacheable, blocks=1, subject=algorithm.name
+    )

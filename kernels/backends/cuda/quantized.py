@@ -120,5 +120,11 @@ def _build(variant: Variant, strided: bool) -> Any:
 def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
     identity, cacheable = ("quantized update", variant.identity, strided), variant.algorithm.is_cacheable
     return compile_ptx(
-        lambda: _build(variant, strided), PASS, capability, *identity, cacheable=cacheable, blocks=2
+        lambda: _build(variant, strided),
+        PASS,
+        capability,
+        *identity,
+        cacheable=cacheable,
+        blocks=2,
+        subject=variant.label,
     )

@@ -72,7 +72,15 @@ def reduce_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
 
     cacheable = variant.algorithm.is_cacheable
     return compile_ptx(
-        build, PASS, capability, "reduce", variant.identity, strided, cacheable=cacheable, blocks=2
+        build,
+        PASS,
+        capability,
+        "reduce",
+        variant.identity,
+        strided,
+        cacheable=cacheable,
+        blocks=2,
+        subject=variant.label,
     )
 
 
@@ -144,5 +152,13 @@ def means_ptx(variant: Variant, of_rows: bool, capability: Capability) -> str:
 
     cacheable = variant.algorithm.is_cacheable
     return compile_ptx(
-        build, (INT,) * 4, capability, "means", variant.identity, of_rows, cacheable=cacheable, blocks=2
+        build,
+        (INT,) * 4,
+        capability,
+        "means",
+        variant.identity,
+        of_rows,
+        cacheable=cacheable,
+        blocks=2,
+        subject=variant.label,
     )
