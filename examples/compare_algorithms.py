@@ -35,6 +35,11 @@ ALGORITHMS = {
     "NAdam": (optim.NAdam, 3e-3),
     "RAdam": (optim.RAdam, 0.01),
     "AdEMAMix": (optim.AdEMAMix, 3e-3),
+    "AdaBelief": (optim.AdaBelief, 3e-3),
+    "ADOPT": (optim.ADOPT, 3e-3),
+    "Adan": (optim.Adan, 0.01),
+    "CautiousAdamW": (optim.CautiousAdamW, 3e-3),
+    "StableAdamW": (optim.StableAdamW, 3e-3),
     "LAMB": (optim.LAMB, 0.01),
     "Lion": (optim.Lion, 1e-3),
     "Muon": (muon, 0.01),
@@ -66,8 +71,8 @@ def best_run(make, rates, data):
 
 
 def plot(runs, file):
-    figure, epochs = Figure(figsize=(11, 7), layout="constrained"), range(1, EPOCHS + 1)
-    grid = figure.subplots(4, 5, sharex=True, sharey=True)
+    figure, epochs = Figure(figsize=(11, 8.5), layout="constrained"), range(1, EPOCHS + 1)
+    grid = figure.subplots(5, 5, sharex=True, sharey=True)
     for axes, (name, (lr, losses, accuracy)) in zip(grid.flat, runs.items(), strict=True):
         axes.semilogy(epochs, runs["AdamW"][1], color="0.75")
         axes.semilogy(epochs, losses)

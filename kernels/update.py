@@ -6,6 +6,7 @@ is off costs nothing.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -87,10 +88,9 @@ def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, St
             param *= c.keep
         before, (param, new_state) = param, rule(param, grad, state, own)
         if flags.cautious:  # A weight decays only if the rule has not moved it away from 0.
-            is_inwards = ((before > like(before, 0)) & (param <= before)) | (
-                (before < like(before, 0)) & (param >= before)
-            )
-            param = param - c.caution * before if is_inwards & (c.caution != like(before, 0)) else param
+            zero, sign = like(before, 0), math.copysign(like(before, 1), before)
+            decay = c.caution * before + zero  # Adding 0 turns -0 into 0, which changes no weight's bits.
+            param -= decay if (before - param) * sign >= zero else zero
         if has_anchor:  # noqa: SIM102 (Numba drops a branch only if its whole test is a constant.)
             if flags.bounded:
                 # The weight lies between the anchor and the average. If only the weight were bounded, the

@@ -161,7 +161,7 @@ def test_zero_grads_refuses_shared_and_read_only_gradients(device):
         ("Adam", {"lr": float("nan")}, "lr must be finite"),
         ("Adam", {"lr": "0.1"}, "lr must be a real number"),
         ("Adam", {"betas": (0.9, 1)}, "betas must each be below 1"),
-        ("Adam", {"lr": np.ones(2)}, "lr must be a real number"),
+        ("Adam", {"lr": np.ones(2)}, "lr (must be a real number|has 2 entries, but there are 1)"),
         ("Adam", {"betas": 0.9}, "betas must be 2 numbers"),
         ("Adam", {"eps": -1e-8}, "eps must be finite and at least 0"),
         ("Adam", {"weight_decay": float("inf")}, "weight_decay must be finite"),

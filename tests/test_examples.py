@@ -78,16 +78,29 @@ def test_every_algorithm_learns(tmp_path):
     assert min(accuracies(output)) >= 80 and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.posix("/proc")
+def test_stepping_in_the_backward_pass_saves_most_of_the_gradients_memory():
+    pytest.importorskip("torch")
+    small = ("--only", "fusestep, bfloat16, 8-bit", "--width", "256", "--depth", "64", "--vocabulary", "256")
+    output = run(sys.executable, EXAMPLES / "peak_memory.py", *small)
+    plain, in_backward = map(float, re.findall(r"\d+\.\d+", output))
+    assert 4 < in_backward < 4.8 and plain > 6
+
+
 PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text("utf-8")
 ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_samples_of_a_page(tmp_path, page):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
     if "import torch" in code:
         pytest.importorskip("torch")
+    if "import lightning" in code:
+        pytest.importorskip("lightning")
     if "mpi4py" in code:
         (tmp_path / "sample.py").write_text(code)
         mpiexec(2, "sample.py", cwd=tmp_path)

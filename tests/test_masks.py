@@ -58,6 +58,37 @@ def test_with_other_features(device, dtype, options):
     assert_as_rows(device, lambda: optim.Adam(0.1, **options), (30, 3), dtype)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((40_000,), "f4", {}),
+        ((20_001, 3), "f4", {}),
+        ((900, 2, 4), "f4", {}),
+        ((900, 2), "complex64", {}),
+        ((900, 3), "f8", {"ema": 0.5, "bounds": (-1, 1), "weight_decay": 0.1}),
+    ],
+)
+def test_narrow_rows_without_a_norm(device, shape, dtype, options):
+    assert_as_rows(device, lambda: optim.Adam(0.1, **options), shape, dtype)
+
+
+def test_on_the_cpu_a_mask_draws_the_random_bits_of_rows():
+    assert_as_rows(devices.Cpu(), lambda: optim.Adam(0.1, state_dtype="bfloat16"), (900, 3))
+
+
+def test_narrow_rows_leave_the_others_alone_at_any_density_and_layout(rng):
+    params, (ours, theirs) = np.ones((2, 30_000, 3), "f4"), (optim.Adam(0.1), optim.Adam(0.1))
+    for opt in (ours, theirs):  # A huge gradient in a neighbouring row must not saturate this infinity.
+        opt.state["0"] = {"exp_avg": np.zeros((30_000, 3), "f4"), "exp_avg_sq": np.ones((30_000, 3), "f4")}
+        opt.state["0"]["exp_avg_sq"][0], opt.counts["0"] = np.inf, 1
+    for share, order in ((0.5, "C"), (0.01, "C"), (1, "F"), (0.5, "F"), (0, "C")):
+        grad, mask = np.array(rng.normal(size=(30_000, 3)), "f4", order=order), rng.random(30_000) < share
+        grad[1], mask[:2] = 1e30, (False, share > 0)
+        ours.step(params[0], optim.Masked(grad, np.repeat(mask, 2)[::2]))
+        theirs.step(params[1], optim.Rows(np.flatnonzero(mask), grad[mask]))
+        np.testing.assert_equal((params[0], ours.state), (params[1], theirs.state))
+
+
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 def test_rows_of_every_size_in_bytes_and_indices_in_any_order(rng, dtype):
     for width in range(1, 40):

@@ -141,6 +141,5 @@ def test_a_programs_own_names_keep_their_meaning(tmp_path):
         assert type(optim.from_config({"class": "AdaBelief", "options": {}})) is AdaBelief
     """
     python(own + check, cwd=tmp_path)
-    with pytest.raises(ValueError, match="define or import yours first"):
-        optim.load(tmp_path / "theirs")
+    assert "define or import yours first" in python('optim.load("theirs")', cwd=tmp_path, status=1)
     assert type(optim.from_config({"class": "Adan", "options": {}})) is optim.Adan

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fusestep import optim
-from support.algorithms import ALGORITHMS, marks_of
+from support.algorithms import ALGORITHMS
 from support.recorded import recorded, replay
 
 
@@ -29,7 +29,7 @@ def test_recorded_from_optax(device, case):
     replay(device, opt, case, 2e-6 if case["dtype"] == "float32" else 1e-13)
 
 
-@recorded("packages", marks=lambda case: marks_of(ALGORITHMS[case["class"]]))
+@recorded("packages")
 def test_recorded_from_each_algorithms_own_library(device, case):
     options, rates = dict(case["options"]), case.get("lr_by_step")
     if rates:

@@ -47,7 +47,7 @@ def test_without_state_and_with_a_gradient_whose_square_overflows():
     ("mistake", "cause"),
     [
         (lambda: kernels.scalar(len), "made by kernels.algorithm"),
-        (lambda: kernels.scalar(kernels.adam, "float16"), "pass float32"),
+        (lambda: kernels.scalar(kernels.adam, "int8"), "dtype must be one of"),
         (lambda: kernels.scalar(kernels.adam, slots=["velocity"]), "no slot 'velocity'"),
         (lambda: kernels.scalar(kernels.adam)[0](lr=1), "missing.*'step'"),
         (lambda: kernels.scalar(kernels.adam)[0](step=1, beta=1), "unexpected.*'beta'"),

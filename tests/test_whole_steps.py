@@ -16,7 +16,8 @@ RATES, DECAYS = [0.1, 0.3, 0.1, 0.05], [0.2, 0, 0.4, 0.2]
 def test_a_call_has_the_bits_of_the_class(device, algorithm):
     options = [*algorithm.cases.values()][-1] | {"clip_norm": 20}
     rates = RATES if algorithm.name != "Rprop" else [options["lr"]] * 4  # Its rate is where a slot starts.
-    groups = {str(k): {"lr": rates[k], "weight_decay": DECAYS[k]} for k in range(4)}
+    # A constant decay of 0 would be compiled away, and a GPU would then fuse other multiply-adds.
+    groups = {str(k): {"lr": rates[k], "weight_decay": optim.schedules.constant(DECAYS[k])} for k in range(4)}
     opt, expected = runs.take_steps(device, algorithm.cls(**options, groups=groups), runs.MATRICES)
     params = [*map(device.put, runs.arrays(runs.MATRICES, 99))]
     state = kernels.new_state(algorithm.kernel, params, **options)

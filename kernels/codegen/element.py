@@ -137,7 +137,7 @@ class Update:
         operands = Operands(b, self._variant.dtypes, addresses, index, len(noises))
         columns, peak = self.results(context, b, operands, fixed, *noises)
         self.store(operands, columns)
-        return peak
+        return operands.if_chosen(peak, lambda: self.stores.no_peak)
 
     def results(
         self, context: Context, b: Builder, operands: Operands, fixed: Value, *noises: Noise

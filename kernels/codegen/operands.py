@@ -1,11 +1,11 @@
 """Loads and stores in a tensor's buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 
-from ..compiler.intrinsics import I16, I32, I64, Builder, Value, on_gpu, pointer
+from ..compiler.intrinsics import F64, I8, I16, I32, I64, Builder, Value, on_gpu, pointer
 from ..formats.blockwise import BLOCK, BLOCK_BITS, format_of
 from ..formats.dtypes import ITEMSIZE
 from ..formats.floats import STORAGE
@@ -49,8 +49,21 @@ class Operands:
             return words
         return [b.trunc(b.lshr(word, I32(shift)), I16) for word in words for shift in (0, 16)]
 
+    def if_chosen(self, value: Value, otherwise: Callable[[], Value]) -> Value:
+        """Return `value`, unless a mask follows the operands' addresses and is 0 for this element."""
+        b, count = self._b, len(self._dtypes)
+        if self._addresses.type.count == count:
+            return value
+        place = b.gep(pointer(b, b.extract_value(self._addresses, count), I8), [self._index], inbounds=True)
+        # The byte is 0 or -1. A `select` would become a masked store, which is very slow on AMD's CPUs.
+        bits = ir.IntType(64 if value.type in (F64, I64) else 32)
+        new, old = b.bitcast(value, bits), b.bitcast(otherwise(), bits)
+        changes = b.and_(b.xor(new, old), b.sext(self._mark(b.load(place), count), bits))
+        return b.bitcast(b.xor(old, changes), value.type)
+
     def store(self, operand: int, values: Sequence[Value]) -> None:
         b = self._b
+        values = [self.if_chosen(value, lambda: self.load(operand)[0]) for value in values]
         if self._word(operand) == I32:
             pairs = zip(values[::2], values[1::2], strict=True)
             values = [b.or_(b.zext(low, I32), b.shl(b.zext(high, I32), I32(16))) for low, high in pairs]
@@ -99,7 +112,9 @@ class Operands:
         if not on_gpu(self._b):
             module = self._b.module
             domain = module.add_metadata(["operands"])
-            scopes = [module.add_metadata([f"operand {k}", domain]) for k in range(len(self._dtypes))]
+            scopes = [
+                module.add_metadata([f"operand {k}", domain]) for k in range(self._addresses.type.count)
+            ]
             access.set_metadata("alias.scope", module.add_metadata([scopes.pop(operand)]))
             access.set_metadata("noalias", module.add_metadata(scopes))
         return access

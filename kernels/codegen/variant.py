@@ -22,6 +22,7 @@ class Variant(NamedTuple):
     rounding: str = "nearest"
     flags: Flags = Flags()
     zero_grads: bool = False
+    blends: bool = False  # whether a byte for each element, after the operands, says if it may change
 
     @property
     def compensated(self) -> bool:
@@ -123,4 +124,5 @@ class Variant(NamedTuple):
             rounding,
             self.flags,
             self.zero_grads,
+            self.blends,
         )

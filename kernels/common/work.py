@@ -118,7 +118,7 @@ class Task(Record):
     count_offset: int  # the position of its step count, in words after the `StepCounters`
     precision: int  # from `Variant.precision`
     noise_key: int
-    row_indices: int  # the address of the indices of the rows to update, or on a GPU of a mask; or 0
+    row_indices: int  # the address of the indices of the rows to update, or of a mask; or 0
     addresses: Annotated[Pointer[int], MAX_OPERANDS]
 
 

@@ -23,7 +23,7 @@ Value = Any  # an LLVM value, or a value inside compiled code
 Compiled = Callable[..., Any]  # callable only from compiled code
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 _GLOBAL_MEMORY = 1  # NVVM's address space
 

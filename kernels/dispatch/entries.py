@@ -8,6 +8,7 @@ from ..common.work import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, REDUCE, UPDAT
 from ..formats import blockwise
 from ..formats.dtypes import RESIDUAL, compute_type
 from ..formats.layout import Buffer, Layout
+from ..native.context import BLENDED
 from ..native.keep_alive import READ, WRITE, KeepAlive
 from ..native.tasks import ZEROS
 from . import validate
@@ -53,6 +54,8 @@ class DispatchCache:
                 CLEAR: zero_grads and len(layouts) > GRAD and (self._can_guard or not variant),
             }
             passes = [kind for kind in is_needed if is_needed[kind]]
+        if variant and some_rows and tensor.mask_key == BLENDED:  # The operands line up as in a dense step.
+            variant, some_rows, mask_stride = variant._replace(blends=True), False, None
         entry = build_entry(
             layouts,
             written,

@@ -1,22 +1,27 @@
 """Turns a `Rows`, `Masked` or sparse gradient into what its task needs.
 
-On the CPU, each gives sorted row indices. A GPU reads the mask itself, so that the host need not wait to
-learn how many rows are chosen.
+On the CPU, each gives sorted row indices, except that a mask which chooses many narrow rows is blended:
+the dense loop runs over every row, and keeps the old values where the mask is false. A GPU reads the
+mask itself, so that the host need not wait to learn how many rows are chosen.
 """
 
 import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..backends import on_host
-from ..common.records import WORD, address_of
+from ..common.records import WORD, address_of, object_at
 from ..common.work import GRAD
 from ..formats.layout import Buffer, Layout, extent, make_layout
-from ..native.context import Tensor
+from ..native.context import BLENDED, Tensor
 from ..native.keep_alive import KeepAlive
 from . import rows, validate
 from .tables import Tables
+
+_WIDEST_BLENDED = 8
+_ELEMENTS_A_MOVE = 24  # Gathering and scattering one row takes as long as updating this many elements.
 
 
 class RowTasks:
@@ -35,12 +40,21 @@ class RowTasks:
             values, mask = rows.describe_masked(given, label, table, keep_alive)
             if not table.is_on_cpu:
                 return self._mask_on_gpu(keep_alive, index, given, mask)
-            values = values._replace(layout=values.layout.in_reals())
-            if id(mask) not in keep_alive.true_rows:  # One mask often serves for several tensors.
-                keep_alive.true_rows[id(mask)] = mask, np.flatnonzero(on_host(mask))
-            indices, work = keep_alive.true_rows[id(mask)][1], self._tables.parts[0].work
+            if table.is_complex:
+                values = values._replace(layout=values.layout.in_reals())
+            work = self._tables.parts[0].work
+            chosen = given.mask if type(given.mask) is np.ndarray else on_host(mask)
             # A norm has the bits that it has with Rows only if the rows are gathered first.
-            if not (work.guarded or work.zero_grads or self.lists_every_row):
+            stays_whole = not (work.guarded or work.zero_grads or self.lists_every_row)
+            if stays_whole and self._gains_by_blending(index, chosen):
+                spread = rows.for_each_element(chosen, math.prod(values.layout.shape[1:]))
+                keep_alive += (spread, given.grad)
+                tensor.mask_key, tensor.chosen_size = BLENDED, spread.size
+                return _point_to(tensor, address_of(spread), given.grad)
+            if id(mask) not in keep_alive.true_rows:  # One mask often serves for several tensors.
+                keep_alive.true_rows[id(mask)] = mask, np.flatnonzero(chosen)
+            indices = keep_alive.true_rows[id(mask)][1]
+            if stays_whole:
                 keep_alive.append(given.grad)
                 tensor.mask_key, tensor.chosen_size = 1, len(indices) * math.prod(values.layout.shape[1:])
                 return _point_to(tensor, address_of(indices), given.grad)
@@ -59,6 +73,15 @@ class RowTasks:
         keep_alive += (indices, sums)
         keep_alive.summed_rows[self._tables.owner_path(index)] = indices, sums
         _point_to(tensor, address_of(indices), sums)
+
+    def _gains_by_blending(self, index: int, mask: NDArray[np.bool_]) -> bool:
+        table, owner = self._layouts[index][1].in_reals(), self._tables.state_owner(index)
+        if math.prod(table.shape[1:]) > _WIDEST_BLENDED or table.itemsize < 4 or not table.is_c_contiguous:
+            return False
+        # 16-bit state may be rounded stochastically, and would get other random bits than with Rows.
+        state = [object_at(owner.state[slot]) for slot in range(owner.state_count)]
+        is_exact = all(getattr(own, "itemsize", 0) >= 4 for own in state if own is not None)
+        return is_exact and 0 < table.size < _ELEMENTS_A_MOVE * np.count_nonzero(mask)
 
     def _mask_on_gpu(self, keep_alive: KeepAlive, index: int, given: rows.Masked, mask: Buffer) -> None:
         tables, device = self._tables, self._layouts[index][1].device

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..arrays.buffers import describe
 from ..arrays.views import typed_view
-from ..backends.cpu.rows import gatherer, row_adder
+from ..backends.cpu.rows import gatherer, mask_spreader, row_adder
 from ..common.records import address_of
 from ..compiler.routines import entry_point
 from ..formats.dtypes import numpy_dtype
@@ -211,3 +211,10 @@ def gather(grad: Buffer, indices: NDArray[np.int64]) -> NDArray[Any]:
     chosen = (grad.address, layout.strides[0], address_of(indices), len(indices))
     entry_point(move_rows)(gatherer(), *chosen, address_of(rows), row.size * row.itemsize)
     return rows
+
+
+def for_each_element(mask: NDArray[np.bool_], width: int) -> NDArray[np.int8]:
+    """Return -1 for each element of a true row, and else 0. `np.repeat` takes longer than the whole step."""
+    mask, spread = np.ascontiguousarray(mask), np.empty(mask.size * width, np.int8)
+    entry_point(move_rows)(mask_spreader(width), address_of(mask), 0, 0, mask.size, address_of(spread), 0)
+    return spread

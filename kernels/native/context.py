@@ -45,6 +45,9 @@ class WarningCalls(Protocol):
     def param_is_frozen(self, index: int) -> None: ...
 
 
+BLENDED = 2  # the `mask_key` of a mask that has a byte for each element
+
+
 @record
 class Tensor(Record):
     """The record of one path of a tree, or one position in a list. Fields that every step uses come first."""
@@ -64,7 +67,7 @@ class Tensor(Record):
     task_serial: int
     task: Int32
     entry: Int32  # its last dispatch entry plus 1, or 0 if it has none
-    row_indices: int  # the address of a sparse gradient's row indices, or on a GPU of its mask, or 0
+    row_indices: int  # the address of a sparse gradient's row indices, or of its mask, or 0
 
     # Python sets these when it initialises the tensor's state.
     ready: UInt8
@@ -91,7 +94,8 @@ class Tensor(Record):
     agreed_owner: Int32  # the last owner whose options were compared with its own, plus 1
     # A sparse gradient also has its per-row sums, and the address range that zero_grads will clear.
     row_sums: Object
-    mask_key: int  # 0 if those are compact; if they are the whole gradient, twice the mask's stride plus 1
+    # This is 0 if those are compact. For a whole gradient it is BLENDED, or twice the mask's stride plus 1.
+    mask_key: int
     chosen_size: int  # with a mask, the elements that the back end visits
     cleared_low: int
     cleared_high: int

@@ -23,6 +23,8 @@ TORCHS_STREAM, CUPYS_STREAM = -1, -2  # in place of a stream: that library's cur
 class KeepAlive(list[Any]):
     """A list that keeps one step's arrays alive, and caches the descriptions that Python made of them."""
 
+    is_read_twice = False  # If so, `torch_written` has repeats.
+
     @lazy
     def described(self) -> dict[int, Buffer]:
         return {}
@@ -75,7 +77,7 @@ class KeepAlive(list[Any]):
     def forget_descriptions(self) -> None:
         """Describe the arrays afresh, since user code may have changed them. Their memory stays alive."""
         self.append(vars(self).pop("described", None))
-        vars(self).pop("torch_written", None)  # The next reading lists them again.
+        self.is_read_twice = True
 
     def locate(self, value: Any, place: int, use: int) -> bool:
         """Fill the `Located` at address `place`, or return False if the value is not a usable array.
@@ -110,6 +112,8 @@ class KeepAlive(list[Any]):
     def before_writing(self) -> None:
         """Tell autograd which tensors change, so that a backward pass that saved their old values raises."""
         if tensors := vars(self).get("torch_written"):
+            if self.is_read_twice:
+                tensors = [*{id(tensor): tensor for tensor in tensors}.values()]
             increment_version = sys.modules["torch"].autograd.graph.increment_version
             try:
                 increment_version(tensors)

@@ -80,6 +80,9 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise
         for name in shown_in_groups(original):
             param_group[name] = self.param_groups[0].get(name, getattr(groups.optimizers[-1], name))
+        if progress.is_needed([param_group], groups.stepper):
+            # A flattened checkpoint fills only the keys that a group already has.
+            self.param_groups[0].setdefault(progress.PROGRESS, "{}")
         self._warn_of_partial_sums(groups.stepper.settings)
 
     def step(self, closure: Callable[[], Any] | None = None, *, mask: Any = None) -> Any:

@@ -12,8 +12,8 @@ def recording(system):
     return json.loads((TESTS / "data" / f"{system}.json").read_text())
 
 
-def recorded(system, marks=lambda case: ()):
-    cases = [pytest.param(case, id=case["name"], marks=marks(case)) for case in recording(system)["cases"]]
+def recorded(system):
+    cases = [pytest.param(case, id=case["name"]) for case in recording(system)["cases"]]
     return pytest.mark.parametrize("case", cases)
 
 

@@ -107,7 +107,9 @@ def _updater(variant: Variant, update: Update) -> Compiled:
         done = b.add(head, b.shl(pairs, I64(1)))
         update_singles(done, b.sub(count, done), 1)
 
-    @emits(types.void, types.UniTuple(types.int64, len(variant.dtypes)), types.int64, update.constants_type)
+    where = types.UniTuple(types.int64, len(variant.dtypes) + variant.blends)
+
+    @emits(types.void, where, types.int64, update.constants_type)
     def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
         peak = cgutils.alloca_once_value(b, update.stores.no_peak)
         if variant.draws_noise:
@@ -129,7 +131,8 @@ def update_loop(variant: Variant) -> Native:
 
     def build() -> Any:
         update = Update(variant)
-        read_addresses, read_constants = tuple_reader(len(variant.dtypes)), update.constants_reader()
+        read_addresses = tuple_reader(len(variant.dtypes) + variant.blends)
+        read_constants = update.constants_reader()
         run = block_updater(variant, update) if variant.quantized_operands else _updater(variant, update)
 
         def update_run(operands: int, count: int, argument: int, key: int) -> None:

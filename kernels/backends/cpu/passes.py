@@ -111,7 +111,7 @@ class ParallelLoop(Record):
 
 @record
 class _Words(Record):
-    at: Annotated[Pointer[int], max(MAX_OPERANDS, _RECENT_GROUPS)]
+    at: Annotated[Pointer[int], max(MAX_OPERANDS + 1, _RECENT_GROUPS)]
 
 
 @record
@@ -165,6 +165,7 @@ def _run_chunk(loop: ParallelLoop, task: Task, work_item: WorkItem, chunk: int, 
         skipped = (start >> BLOCK_BITS) * entry.operands[launch.first_operand + k].block_bytes
         addresses.at[k] = task.addresses[launch.first_operand + k] + skipped
     if not launch.geometry:
+        addresses.at[launch.operand_count] = task.row_indices + start  # the mask, for a loop that blends
         call_numba(launch.kernel, addresses, min(CHUNK, task.size - start), argument, task.noise_key + start)
         return
     across = (launch.width + launch.tile_columns - 1) // launch.tile_columns

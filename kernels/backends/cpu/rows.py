@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...compiler.intrinsics import I64, Builder, Context, Value, emits, pointer, scalar_loop
+from ...compiler.intrinsics import I8, I32, I64, Builder, Context, Value, emits, pointer, scalar_loop
 from ...formats.dtypes import ITEMSIZE
 from ...formats.floats import STORAGE, Formats
 from .compiler import compile_native
@@ -85,3 +85,24 @@ def row_adder(source: str, target: str) -> int:
         emit(table, stride, indices, count, values, width)
 
     return compile_native(lambda: add_rows, _MOVE, "add rows", source, target).address
+
+
+@cache
+def mask_spreader(width: int) -> int:
+    """Return the address of a loop that writes `width` bytes for each row: -1 if it is true, else 0."""
+
+    @emits(types.void, *[_INT] * 3)
+    def emit(context: Context, b: Builder, mask: Value, count: Value, spread: Value) -> None:
+        whole = b.and_(count, I64(-16))
+        for first, end, rows in ((I64(0), whole, 16), (whole, count, 1)):
+            kind, places = ir.VectorType(I8, rows), [place // width for place in range(rows * width)]
+            with cgutils.for_range_slice(b, first, end, I64(rows)) as (row, _):
+                own = b.load(pointer(b, b.add(mask, row), kind), align=1)
+                own = b.sext(b.icmp_unsigned("!=", own, kind(None)), kind)
+                own = b.shuffle_vector(own, own, ir.VectorType(I32, len(places))(places))
+                b.store(own, pointer(b, b.add(spread, b.mul(row, I64(width))), own.type), align=1)
+
+    def spread_mask(mask: int, stride: int, indices: int, count: int, spread: int, row_bytes: int) -> None:
+        emit(mask, count, spread)
+
+    return compile_native(lambda: spread_mask, _MOVE, "spread mask", width).address

@@ -185,7 +185,7 @@ def _box(start: int, count: int, width: int) -> tuple[int, int]:
 
 
 def _build() -> Any:
-    task_at, launch_at, new_words = record_view(Task), record_view(Launch), stack_words(MAX_OPERANDS)
+    task_at, launch_at, new_words = record_view(Task), record_view(Launch), stack_words(MAX_OPERANDS + 1)
     operand_at = record_view(Operand)
 
     def run_tile(
@@ -250,6 +250,7 @@ def _build() -> Any:
                             int64s(bases)[k] + ahead,
                             min(length * operand_at(operands, k).itemsize, _PREFETCHED),
                         )
+                int64s(addresses)[launch.operand_count] = task.row_indices + position  # as in `_run_chunk`
                 call_loop(launch.kernel, addresses, length, argument, task.noise_key + position)
 
     return run_tile

@@ -16,11 +16,10 @@ from ...codegen.variant import Variant
 from ...common.records import WORD
 from ...common.work import MEAN_OPERANDS, AxisMean, Geometry
 from ...compiler.intrinsics import Builder, Compiled, Context, Value, emits, float64s, int64s
-from . import loop
 from .compiler import BLOCK, Capability, compile_ptx
 from .loop import PASS, block_total, counters_at, grand_total
 from .strided import advancer, geometry_words
-from .walks import INT, own_work_item, task_at
+from .walks import INT, address_reader, own_work_item, task_at, walker
 
 # These index the words that describe an `AxisMean`. The geometry of the other axes follows them.
 _COUNT, _LENGTH, _TEAM_BITS, _IS_ALONG, _OPERANDS = range(5)
@@ -51,7 +50,7 @@ def reduce_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
 
             return add
 
-        read_constants, walk = update.constants_reader(), loop.walker(variant.dtypes, 0, strided, adder)
+        read_constants, walk = update.constants_reader(), walker(variant.dtypes, 0, strided, adder)
         row_bytes = coefficients.constant_words(variant.algorithm) * WORD
 
         @cuda.jit
@@ -119,7 +118,7 @@ def means_ptx(variant: Variant, of_rows: bool, capability: Capability) -> str:
     def build() -> Any:
         means = Means(variant, of_rows, (False,) * MEAN_OPERANDS)
         read_constants, term, store = means.read_constants, means.term_reader(), means.storer()
-        locate, read = advancer(MEAN_OPERANDS), loop.address_reader(MEAN_OPERANDS)
+        locate, read = advancer(MEAN_OPERANDS), address_reader(MEAN_OPERANDS)
 
         @cuda.jit
         def take_means(row: int, addresses: int, constants: int, counters: int) -> None:
