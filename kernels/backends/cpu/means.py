@@ -5,12 +5,24 @@ from functools import cache
 from typing import Any
 
 from numba import types
+from numba.core import cgutils
 
 from ...codegen.means import ADDRESSES, Means, advance
 from ...codegen.variant import Variant
 from ...common.records import WORD
 from ...common.work import MEAN_OPERANDS, AxisMean
-from ...compiler.intrinsics import F64, Builder, Context, Value, emits, float64s, int64s, pointer, quotient
+from ...compiler.intrinsics import (
+    F64,
+    Builder,
+    Compiled,
+    Context,
+    Value,
+    emits,
+    float64s,
+    int64s,
+    pointer,
+    quotient,
+)
 from .compiler import Native, compile_native
 from .primitives import LANES, lane_sums, prefer_wide_vectors, stack_words, tuple_reader, vector_loop
 
@@ -51,13 +63,24 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
         )
         read_constants, term, store = means.read_constants, means.term_reader(), means.storer()
 
-        @emits(types.void, types.int64, ADDRESSES, types.int64, means.constants_type)
-        def add_run(
-            context: Context, b: Builder, totals: Value, at: Value, count: Value, fixed: Value
-        ) -> None:
-            with vector_loop(b, count, 16) as iteration:
-                total = b.gep(pointer(b, totals, F64), [iteration])
-                b.store(b.fadd(b.load(total), means.term(context, b, at, iteration, fixed)), total)
+        def adder(rows: int) -> Compiled:
+            """Return `add(totals, starts, count, fixed)`, which adds each of `rows` runs in turn."""
+
+            @emits(
+                types.void, types.int64, types.UniTuple(ADDRESSES, rows), types.int64, means.constants_type
+            )
+            def add(
+                context: Context, b: Builder, totals: Value, at: Value, count: Value, fixed: Value
+            ) -> None:
+                with vector_loop(b, count, 16) as iteration:
+                    total = b.load(place := b.gep(pointer(b, totals, F64), [iteration]))
+                    for row in cgutils.unpack_tuple(b, at, rows):
+                        total = b.fadd(total, means.term(context, b, row, iteration, fixed))
+                    b.store(total, place)
+
+            return add
+
+        add_one, add_four = adder(1), adder(4)
 
         @emits(types.float64, ADDRESSES, types.int64, means.constants_type)
         def sum_of_run(context: Context, b: Builder, at: Value, count: Value, fixed: Value) -> Value:
@@ -82,8 +105,16 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
                     for k in range(length):
                         float64s(totals)[0] += term(advance(at, steps, k), 0, fixed)
                 elif mode == _ACROSS:
-                    for k in range(length):
-                        add_run(totals, advance(at, steps, k), width, fixed)
+                    for k in range(0, length - 3, 4):  # Four rows share each load and store of the totals.
+                        first, third = advance(at, steps, k), advance(at, steps, k + 2)
+                        add_four(
+                            totals,
+                            (first, advance(first, steps, 1), third, advance(third, steps, 1)),
+                            width,
+                            fixed,
+                        )
+                    for k in range(length & -4, length):
+                        add_one(totals, (advance(at, steps, k),), width, fixed)
                 else:
                     float64s(totals)[0] = sum_of_run(at, length, fixed)
                 for k in range(width):
