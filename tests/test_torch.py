@@ -25,7 +25,7 @@ from support.torch_runs import (  # noqa: E402
     tolerance_of,
 )
 
-TORCHS = [row.name for row in where(in_torch=True)]
+TORCHS = [row.name for row in where(in_torch=True) if row.name != "Muon" or torch.__version__ >= "2.9"]
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +76,8 @@ def test_the_arguments_and_groups_are_torchs(name):
         getattr(module, name)(parameters(name=name)).state_dict()["param_groups"]
         for module in (drop_ins, torch.optim)
     ]
+    if name == "AdamW" and torch.__version__ < "2.7":  # Ours has the key that later releases have.
+        groups[1][0]["decoupled_weight_decay"] = True
     assert groups[0] == groups[1]
 
 

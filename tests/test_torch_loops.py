@@ -55,6 +55,7 @@ def scheduler_for(opt, kind):
 )
 @pytest.mark.parametrize("name", ["SGD", "AdamW", "NAdam", "RMSprop"])
 @pytest.mark.parametrize("kind", SCHEDULERS)
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # torch 2.6's SequentialLR warns of its own call.
 def test_every_scheduler(kind, name, rate):
     assert SCHEDULERS.keys() >= set(lr_scheduler.__all__) - {"LRScheduler"}
 

@@ -8,12 +8,14 @@ jobs:
     timeout-minutes: 30
     strategy:
       matrix:
-        python: ["3.11", "3.13"]
+        python: ["3.11", "3.14"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get update
       - run: .ci/run
         env:
           TORCH_INDEX: https://download.pytorch.org/whl/cpu
