@@ -13,7 +13,7 @@ from .peers import random_arrays
 from .shapes import Shapes
 from .timing import Step, race, wall_clock
 
-_SMALL_MATRICES: Shapes = [(128, 128)] * 48 + [(512, 128)] * 24
+_SMALL_MATRICES: Shapes = shapes.parse("48*128x128,24*512x128")
 _SLOW_SECONDS = 2.0
 
 

@@ -140,7 +140,9 @@ TABLE = (
 )
 # fmt: on
 # These flags cannot be on together.
-CLASHES = {("cautious", "l2"): "cautious_decay needs decoupled decay; pass decoupled_weight_decay=True"}
+CLASHES: dict[tuple[str, ...], str] = {
+    ("cautious", "l2"): "cautious_decay needs decoupled decay; pass decoupled_weight_decay=True"
+}
 BY_NAME = {option.name: option for option in TABLE}
 # The options that an algorithm may lack, by their names in the classes.
 FEATURES = frozenset(option.for_classes().name for option in TABLE if option.yields)

@@ -60,7 +60,7 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
     return norm
 
 
-@overload(grad_norm, strict=False, jit_options={"_nrt": False, "error_model": "numpy"})
+@overload(grad_norm, strict=False, jit_options={"_nrt": False, "error_model": "numpy"})  # type: ignore[untyped-decorator]
 def _inside_njit(grads: Any, dtype: Any = None) -> Any:
     name = dtype_in(grads, "grads", untyped_dtype(dtype))
     squares, itemsize, locate, origin = squares_in(name), ITEMSIZE[name], locator((grads,)), (0,) * grads.ndim

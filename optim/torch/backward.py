@@ -98,7 +98,7 @@ def _rates(groups: Sequence[Group]) -> list[Any]:
     return [group["lr"] if callable(group["lr"]) else float(group["lr"]) for group in groups]
 
 
-def _with_subclasses(cls: type) -> Iterable[type]:
+def _with_subclasses(cls: type[object]) -> Iterable[type]:
     yield cls
     for own in cls.__subclasses__():
         yield from _with_subclasses(own)

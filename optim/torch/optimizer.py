@@ -348,7 +348,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if former:
             former.mirror.scalars.hand_over(state)
         link = self._unwrapped._link = Link(self._originals, self.param_groups, state, saved)
-        link.evaluation = former and former.evaluation
+        link.evaluation = former.evaluation if former else None
         link.mirror.follow(state)
         link.mirror.show_sums()
         return link
