@@ -153,7 +153,7 @@ def reference():
         "`fusestep.optim` has a class for each [algorithm](#algorithms). It keeps the state for you.",
         fenced(docstrings.parse(optim.AdamW.__doc__).example, "pycon"),
         "### Options of every class",
-        "Any number may also be a [schedule](#schedules). An algorithm's entry shows any other default.",
+        "Any number but `seed` may be a [schedule](#schedules). Some algorithms have other defaults.",
         table({name: OF_CLASSES[name] for name in COMMON_OF_CLASSES}, COMMON_OF_CLASSES),
         *entry("optim.Optimizer", optim.Optimizer),
         members("opt", optim.Optimizer),

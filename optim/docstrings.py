@@ -10,8 +10,8 @@ OF_CLASSES = (
     docstrings.ARGUMENTS
     | {option.name: option.doc for option in map(hyperparams.Hyperparam.for_classes, hyperparams.TABLE)}
     | {
-        "lr": "The learning rate. Like any other number here, it may be a schedule: a function of the step.",
-        "groups": 'Other options for some parameters, by pattern, as in `{"*/bias": {"weight_decay": 0}}`.',
+        "lr": "The learning rate. Like most numbers here, it may be a schedule: a function of the step.",
+        "groups": 'Other options for some parameters, by pattern, as in `{"*bias": {"weight_decay": 0}}`.',
     }
 )
 

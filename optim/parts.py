@@ -6,7 +6,7 @@ from typing import Any
 from ..kernels.interface import Dispatcher, PathCounts, memory_of
 from .settings import Settings
 
-_NEEDS_ALL = "needs all the gradients before it steps any, so it cannot be used in a step in parts"
+_NEEDS_ALL = "needs all the gradients before it steps any, so in_parts and step_in_backward cannot use it"
 
 
 def check_options(settings: Settings) -> None:
@@ -17,7 +17,9 @@ def check_options(settings: Settings) -> None:
         if settings.values[name]:
             raise ValueError(f"{name} {_NEEDS_ALL}")
     if settings.accumulates:
-        raise ValueError("accumulate keeps a sum of every gradient, so it cannot be used in a step in parts")
+        raise ValueError(
+            "accumulate keeps a sum of every gradient, so in_parts and step_in_backward cannot use it"
+        )
     for algorithm in (part.algorithm for part in settings.parts()):
         if algorithm.sums and algorithm.sums.over_all:
             raise ValueError(f"{algorithm.name.title()} {_NEEDS_ALL}")

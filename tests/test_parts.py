@@ -167,6 +167,36 @@ def test_only_the_last_of_several_backward_passes_steps(torch):
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("is_alone", [True, False])
+@pytest.mark.parametrize("change", ["reindex", "by hand", "add_param_group", "unfreeze"])
+def test_a_parameter_that_comes_later_is_stepped_and_freed_too(torch, change, is_alone):
+    def run(in_backward):
+        params = torch.nn.ParameterList([torch.ones(5, 3), torch.ones(2)])
+        params[0].requires_grad_(change != "unfreeze")
+        opt = adamw(params)
+        if in_backward:
+            opt.step_in_backward()
+        for step in range(5):
+            if step == 1 and change == "unfreeze":
+                params[0].requires_grad_()
+            elif step == 1:
+                old, params[0] = params[0], params[0].detach()[:2].clone()
+                if change == "reindex":
+                    opt.reindex(old, params[0], [0, 1])
+                elif change == "by hand":
+                    opt.param_groups[0]["params"][0] = params[0]
+                else:
+                    opt.add_param_group({"params": [("new", params[0])]})
+            sum(param.square().sum() for param in params[: 1 if is_alone and step else 2]).backward()
+            assert params[0].grad is None or step < 2 or not in_backward
+            opt.step()
+            if not in_backward:
+                opt.zero_grad()
+        return [*params]
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
 def test_mistakes_in_the_backward_pass(torch):
     with pytest.raises(ValueError, match="clip_norm needs all"):
         adamw(network(torch), clip_norm=1).step_in_backward()

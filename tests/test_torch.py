@@ -1,6 +1,7 @@
 """The torch classes take the arguments and the steps of torch's own."""
 
 import inspect
+import sys
 from unittest import mock
 
 import numpy as np
@@ -28,12 +29,21 @@ from support.torch_runs import (  # noqa: E402
 TORCHS = [row.name for row in where(in_torch=True) if row.name != "Muon" or torch.__version__ >= "2.9"]
 
 
+class WithoutBfloat16:
+    bfloat16 = None  # A tensor that is converted to this keeps its dtype.
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
 @pytest.fixture(autouse=True)
 def muon_at_full_precision(request, monkeypatch):
     """torch's iterates in bfloat16, and so does ours on some CPUs."""
     if "Muon" in request.node.name:
         monkeypatch.setattr(products, "multiplies_bfloat16", lambda features: False)
+        # The function reads `torch.bfloat16` in later releases, and calls the method in earlier ones.
         monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+        monkeypatch.setattr(sys.modules["torch.optim._muon"], "torch", WithoutBfloat16())
 
 
 def test_the_table_names_every_torch_class_and_those_that_torch_has():

@@ -70,7 +70,7 @@ def is_cffi(value: Any) -> bool:
 
 
 def refuse_scalar(value: Any, label: str) -> None:
-    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+    if isinstance(value, int | np.integer) and value not in (0, 1):
         raise TypeError(
             f"{label} is a scalar ({type(value).__name__}), not an array; if it is an address, {_VIEW}"
         )

@@ -130,7 +130,8 @@ def gathered(params: Any) -> Any:
         return params
     if not (items := list(cast(Iterator[Any], params))):
         raise ValueError(
-            "params is an iterator with nothing left in it; make a new one for each step, or a list"
+            "params is an iterator with nothing left in it; make a new one for each step, or keep a "
+            "list of the parameters or a dict of the named ones"
         )
     if type(items[0]) is tuple and all(
         type(item) is tuple and len(item) == 2 and isinstance(item[0], str) for item in items

@@ -23,13 +23,30 @@ class BackwardHandle:
     def __init__(self, link: Link, step: Callable[[Any], None]) -> None:
         check_options(link.stepper.settings)
         _refuse_data_parallel(link)
-        hook = partial(_call_if_alive, weakref.WeakMethod(step))  # A parameter must not keep its optimizer.
-        params = [param for param in link.params.values() if param.requires_grad]
-        self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in params]
+        self._hook = partial(
+            _call_if_alive, weakref.WeakMethod(step)
+        )  # A parameter must not keep its optimizer.
+        self._hooks: dict[Any, Any] = {}
+        self._is_removed = False
+        self._hook_new(link)
 
     def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._is_removed = True
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def after_step(self, link: Link) -> None:
+        """Take on the parameters that have been added, replaced or unfrozen, and free their gradients."""
+        if not self._is_removed:
+            for param in self._hook_new(link):
+                param.grad = None
+
+    def _hook_new(self, link: Link) -> list[Any]:
+        for param in self._hooks.keys() - set(link.params.values()):
+            self._hooks.pop(param).remove()
+        new = [param for param in link.params.values() if param.requires_grad and param not in self._hooks]
+        self._hooks.update({param: param.register_post_accumulate_grad_hook(self._hook) for param in new})
+        return new
 
     def __enter__(self) -> Self:
         return self
@@ -64,7 +81,7 @@ class OpenStep:
         param.grad = None
 
     def close(self, groups: Sequence[Group], state: TorchState, is_plain: bool) -> None:
-        """Step the gradients that are left. `is_plain` is false if `step` got a mask or a scale."""
+        """Step and free the gradients that are left. `is_plain` is false if `step` got a mask or a scale."""
         link = self._link
         try:
             if not is_plain:
@@ -78,6 +95,8 @@ class OpenStep:
                 )
             if left:
                 link.step_some(left)
+            for param in left.values():
+                param.grad = None
         finally:
             link.stepper.close_parts()
             link.show_in_groups()

@@ -1,7 +1,8 @@
 """The names from `named_parameters()`, in errors that would otherwise have only paths."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .groups import Group
 
@@ -22,3 +23,12 @@ def explain(error: Exception, groups: Sequence[Group]) -> None:
         error.args = (re.sub(r"'(\d+/\d+)'", lambda path: repr(names.get(path[1], path[1])), error.args[0]),)
     else:
         error.add_note("The path 'g/k' means param_groups[g]['params'][k].")
+
+
+@contextlib.contextmanager
+def explained(groups: Sequence[Group]) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        explain(error, groups)
+        raise

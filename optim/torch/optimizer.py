@@ -43,6 +43,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _unwrapped: "TorchOptimizer"
     _link: Link | None
     _open_step: OpenStep | None  # from the first hook of `step_in_backward` until `step`
+    _backward: BackwardHandle | None  # the last result of `step_in_backward`
     _is_a_part: bool | None  # of a Partition, which has taken its groups
     _has_part_of_a_model: bool | None  # as under ZeRO, until that has been warned of
 
@@ -143,6 +144,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             for param in by_path(self.param_groups).values():
                 if param.grad is not None:
                     param.grad.detach().mul_(1 / float(scale))
+        if handle := own.get("_backward"):
+            handle.after_step(self._current_link())
         return loss
 
     def step_in_backward(self) -> BackwardHandle:
@@ -151,28 +154,24 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         Call `step` after each backward pass as usual: it steps any gradient that is left, and counts.
         The handle's `remove` ends this, and so does the end of `with opt.step_in_backward():`.
         """
-        return BackwardHandle(self._current_link(), self._unwrapped._step_in_hook)
+        own = self._unwrapped
+        own._backward = handle = BackwardHandle(self._current_link(), own._step_in_hook)
+        return handle
 
     def _step_in_hook(self, param: Any) -> None:
-        with (self._link or self._current_link()).stepper.lock:  # Each GPU's hooks run on their own thread.
-            try:
-                self._open_step = self._open_step or OpenStep(
-                    self._current_link(), self.param_groups, self.state
-                )
-                self._open_step.step(param)
-            except (TypeError, ValueError) as error:
-                names.explain(error, self.param_groups)
-                raise
+        lock = (self._link or self._current_link()).stepper.lock  # Each GPU's hooks run on their own thread.
+        with lock, names.explained(self.param_groups):
+            self._open_step = self._open_step or OpenStep(self._current_link(), self.param_groups, self.state)
+            self._open_step.step(param)
 
     def _close_step(self, is_plain: bool) -> None:
         own = self._unwrapped
         open_step, own._open_step, own.result = own._open_step, None, StepResult()
-        try:
-            if open_step:
+        if open_step:
+            with names.explained(self.param_groups):
                 open_step.close(self.param_groups, self.state, is_plain)
-        except (TypeError, ValueError) as error:
-            names.explain(error, self.param_groups)
-            raise
+        if own._backward:
+            own._backward.after_step(self._current_link())
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Make the parameters hold their averages inside a `with` block, and restore their bits after it."""
@@ -189,13 +188,10 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if self._link and self._link.evaluation:
             raise ValueError("the parameters cannot change after eval(); call train() first")
         self._current_link().stepper.refuse_in_parts("the parameters cannot change")
-        try:
+        with names.explained(self.param_groups):
             saved = replace_param(
                 self._followed_link(), self.param_groups, self.state, old_param, new_param, index
             )
-        except (TypeError, ValueError) as error:
-            names.explain(error, self.param_groups)
-            raise
         self._relink(saved)
 
     @property
@@ -205,7 +201,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
         """Return an attribute's default, or a property of the plain class, such as Prodigy's `d`."""
-        if name in ("result", "_link", "_open_step", "_is_a_part", "_has_part_of_a_model"):
+        if name in ("result", "_link", "_open_step", "_backward", "_is_a_part", "_has_part_of_a_model"):
             return None
         if name == "_unwrapped":
             return self
@@ -283,12 +279,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
         if self._link and self._link.stepper.averaging:
             raise ValueError("a state dict cannot be loaded inside `averaged`")
-        with self.register_load_state_dict_pre_hook(protect):
-            try:
-                super(TorchOptimizer, self._unwrapped).load_state_dict(state_dict)
-            except ValueError as error:
-                names.explain(error, self.param_groups)
-                raise
+        with self.register_load_state_dict_pre_hook(protect), names.explained(self.param_groups):
+            super(TorchOptimizer, self._unwrapped).load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         (entries, first_group, _), (first, *others) = self._to_save(), self.param_groups
