@@ -90,7 +90,10 @@ def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, St
         if flags.cautious:  # A weight decays only if the rule has not moved it away from 0.
             zero, sign = like(before, 0), math.copysign(like(before, 1), before)
             decay = c.caution * before + zero  # Adding 0 turns -0 into 0, which changes no weight's bits.
-            param -= decay if (before - param) * sign >= zero else zero
+            # A step too small to change the weight still has a direction, which it shows on a weight of 0.
+            moved, from_zero = before - param, rule(zero, grad, state, own)[0]
+            step = -from_zero if moved == zero else moved
+            param -= decay if step * sign >= zero else zero
         if has_anchor:  # noqa: SIM102 (Numba drops a branch only if its whole test is a constant.)
             if flags.bounded:
                 # The weight lies between the anchor and the average. If only the weight were bounded, the

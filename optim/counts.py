@@ -1,6 +1,6 @@
 """`opt.counts`: each tensor's step count, to read or set."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..kernels.interface import checks
@@ -28,10 +28,9 @@ class StepCounts(Mapping[str, int]):
             if path not in state.entries:
                 state.preset_counts.add(path)
 
-    def update(self, counts: Mapping[str, Any]) -> None:
-        for path, count in {
-            path: checks.count(f"the count of {path!r}", own) for path, own in counts.items()
-        }.items():
+    def update(self, counts: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        checked = {path: checks.count(f"the count of {path!r}", own) for path, own in dict(counts).items()}
+        for path, count in checked.items():
             self[path] = count
 
     def __iter__(self) -> Iterator[str]:

@@ -123,7 +123,7 @@ class Optimizer:
             warn_user(f"setting {name} has no effect on the steps; this optimizer's option is called {meant}")
         if is_new and name == "counts":
             warn_user(
-                "setting counts has no effect on the steps; set opt.counts[path], or use opt.counts.update"
+                "setting counts has no effect on the steps, and hides them; use opt.counts.update instead"
             )
         super().__setattr__(name, value)
 

@@ -149,7 +149,9 @@ def _kept_live(given: Any, checked: Any) -> Any:
     if type(checked) is tuple:
         return tuple(
             [
-                _kept_live(given[k : k + 1] if hasattr(given, "ndim") else given[k], part)
+                part
+                if type(part) is tuple
+                else _kept_live(given[k : k + 1] if hasattr(given, "ndim") else given[k], part)
                 for k, part in enumerate(checked)
             ]
         )
@@ -232,6 +234,13 @@ class Checks(dict[str, Callable[[Any], Any]]):
 def refuse_unknown(given: Collection[str], known: Collection[str], owner: str) -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, 1)
+            if name == "lr_scale":
+                raise TypeError(
+                    f"{owner} has no option 'lr_scale'; it is an option of a plain class's groups"
+                )
+            # Keras's clipnorm acts on each tensor alone.
+            close = difflib.get_close_matches(
+                "clip_tensor_norm" if name == "clipnorm" else str(name), known, 1
+            )
             hint = f"did you mean {close[0]!r}?" if close else f"its options are {', '.join(known)}"
             raise TypeError(f"{owner} has no option {name!r}; {hint}")

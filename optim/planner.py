@@ -157,6 +157,18 @@ class Planner:
         if found is not None:
             needed = [name for name in names if name in own.slots]
             check_names(path, found, needed, part.slots_in_flux(part.assigned), lasting_slots(part.algorithm))
+        counts, is_handed_over = self.state.counts, path not in self.state.loaded and not self._on_commit
+        if (
+            part.algorithm.needs_carried
+            and found
+            and is_handed_over
+            and counts.of(path)
+            and not counts.carried_by(path)
+        ):
+            self._mistakes["no carried numbers"] = (
+                f"{part.algorithm.name} also keeps numbers between steps, which start afresh beside the "
+                f"state that {path!r} was given; move a run with state_dict and load_state_dict"
+            )
         has_fresh_average = self.state.has_fresh_average(path)
         if found and path in self.state.loaded:
             # Move one slot at a time, before the commit, so that two copies of all the state never exist.

@@ -65,9 +65,10 @@ def reindex(stepper: Stepper, path: str, new_param: Any, index: Any) -> None:
     with stepper.lock, signals_deferred():
         entries = stepper.state.entries
         known = {**entries, **(stepper.sums.state.entries if stepper.sums else {})}
-        if not isinstance(path, str) or (known and path not in known):
+        if not isinstance(path, str) or (known and path not in known and not stepper.has_seen(path)):
             raise ValueError(
-                f"no state has the path {path!r}; the paths are strings, such as {[*known][:3] or '0'}"
+                f"no state has the path {path!r}; the paths are strings, such as {[*known][:3] or '0'}. "
+                "A parameter that has never had a gradient needs no reindex"
             )
         had_fresh_average = stepper.state.has_fresh_average(path)
         if slots := reindexed(stepper, path, new_param, index):

@@ -38,8 +38,6 @@ class Settings:
         self, owner: str, algorithm: Algorithm, defaults: Mapping[str, Any], given: Mapping[str, Any]
     ):
         self.algorithm, self.checks = algorithm, Checks(algorithm)
-        if "lr_scale" in given:
-            raise TypeError(f"{owner} has no option 'lr_scale'; it belongs in one of its groups")
         refuse_unknown(given, defaults, owner)
         merged = {**defaults, **given}
         for name, value in merged.items():

@@ -129,7 +129,9 @@ class Stepper:
 
     def refuse_in_parts(self, consequence: str) -> None:
         if self.parts:
-            raise ValueError(f"a step in parts is still open, so {consequence}; close it first")
+            raise ValueError(
+                f"a step in parts is still open, so {consequence}; leave in_parts or call step() first"
+            )
 
     def _filled_plan(
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, stream: Any
@@ -312,6 +314,10 @@ class Stepper:
             return owner.read_counters("loss_scale")
         return float(owner.option("loss_scale") or 1)
 
+    def has_seen(self, path: str) -> bool:
+        """Return whether a recent step listed this path, even with no gradient."""
+        return self._plan is not None and path in self._plan.dispatcher.tree.index_of
+
     def read_counters(self, field: str) -> float:
         """Return one field of the step counters.
 
@@ -405,15 +411,12 @@ class Stepper:
             counters = saved.counters | self._scaling()
         entries, counts, sums = state_dicts.without_sums(saved)
         with self.lock, signals_deferred():
-            self.state, self._plan = (
-                State(
-                    entries,
-                    PathCounts(
-                        counts, self.algorithm.carries, saved.carried, clip_eps=self._clip_eps, **counters
-                    ),
-                ),
-                None,
+            by_path = {**counts, **saved.preset_counts}
+            path_counts = PathCounts(
+                by_path, self.algorithm.carries, saved.carried, clip_eps=self._clip_eps, **counters
             )
+            self.state, self._plan = State(entries, path_counts), None
+            self.state.preset_counts.update(saved.preset_counts)
             self.sums = GradientSums(sums) if sums.calls else None
             self.settings.note_assigned(saved.assigned)
             self._warned_of, self._has_known_paths = set[str](), False

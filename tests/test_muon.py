@@ -191,3 +191,10 @@ def test_a_librarys_products_run_in_its_own_memory_and_on_the_steps_stream(drive
     optim.Muon(**PLAIN).step([*map(convert, params)], [*map(convert, on_gpu)], stream=0x70)
     assert set(entered) == set(driver.launch_streams) == {0x70} and len(driver.launch_streams) == 5
     assert all(error(-gpu.get(p), by_singular_values(g)) < 1e-4 for p, g in zip(params, grads, strict=True))
+
+
+def test_coefficients_as_a_list_of_arrays():
+    triples, params = [(3.4, -4.7, 2.0), (2.0, -1.5, 0.5)], np.zeros((2, 3, 4))
+    for param, given in zip(params, (triples, [*np.array(triples)]), strict=True):
+        optim.Muon(ns_coefficients=given).step(param, np.arange(12.0).reshape(3, 4))
+    assert params[0].any() and (params[0] == params[1]).all()

@@ -128,6 +128,37 @@ def test_one_part_of_a_partition_may_clip_its_tensors(device):
     assert [device.read(own)[0] for own in params.values()] == [-0.5, -3]
 
 
+@pytest.mark.parametrize(("cls", "lr", "grad"), [(optim.SGD, 0.1, 1e-8), (optim.AdamW, 1e-8, 1)])
+def test_cautious_decay_follows_a_step_too_small_to_move_the_weight(device, cls, lr, grad):
+    param = device.array([1, 1, -1, -1], "f4")
+    opt = cls(lr, weight_decay=0.25 / lr, decoupled_weight_decay=True, cautious_decay=True)
+    opt.step(param, device.array([grad, -grad, grad, -grad], "f4"))
+    assert device.read(param).tolist() == [0.75, 1, -1, -0.75]
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "options", "ignored"),
+    [
+        ("ADOPT", "Adopt", {"decoupled": True}, "decoupled"),
+        ("AdaBelief", "AdaBelief", {}, "rectify"),
+        ("Adan", "Adan", {"caution": True}, "caution"),
+        ("LAMB", "Lamb", {}, "always_adapt"),
+    ],
+)
+@pytest.mark.integration
+def test_a_checkpoint_of_timms_warns_of_options_that_are_not_read(name, theirs, options, ignored):
+    torch = pytest.importorskip("torch")
+    if not peers.installed("timm"):
+        pytest.skip("needs timm")
+    from fusestep.optim import torch as drop_ins
+
+    params = [torch.ones(2, 2)]
+    with pytest.warns(UserWarning, match=f"other values of \\['{ignored}'\\]"):
+        getattr(drop_ins, name)(params).load_state_dict(
+            peers.from_timm(theirs.lower(), theirs)(params, **options).state_dict()
+        )
+
+
 def test_a_programs_own_names_keep_their_meaning(tmp_path):
     own = """
         @kernels.algorithm(lambda o, progress: (o.cautious_decay,), lambda p, g, s, c: (p - c[0], s))

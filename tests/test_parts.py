@@ -197,6 +197,19 @@ def test_a_parameter_that_comes_later_is_stepped_and_freed_too(torch, change, is
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
 
 
+def test_a_later_optimizer_takes_over_the_backward_pass(torch):
+    model = network(torch)
+    first, second = adamw(model), adamw(model)
+    first.step_in_backward()
+    with pytest.warns(UserWarning, match="another optimizer was stepping"):
+        second.step_in_backward()
+    loss_of(torch, model, 0).backward()
+    second.param_groups[0]["betas"] = (0.5, 0.5)
+    with pytest.warns(UserWarning, match="betas was changed between"):
+        second.step()
+    assert second.state and not first.state
+
+
 def test_mistakes_in_the_backward_pass(torch):
     with pytest.raises(ValueError, match="clip_norm needs all"):
         adamw(network(torch), clip_norm=1).step_in_backward()
@@ -218,7 +231,7 @@ def test_mistakes_in_the_backward_pass(torch):
     with pytest.warns(UserWarning, match="set it before the backward pass"):
         opt.step()
     (scaler := torch.amp.GradScaler("cpu")).scale(loss_of(torch, model, 0)).backward()
-    with pytest.raises(ValueError, match="no loss scale"):
+    with pytest.raises(ValueError, match="cannot be used with a GradScaler"):
         scaler.step(opt)
 
 

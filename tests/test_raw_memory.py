@@ -4,6 +4,7 @@ import array
 import ctypes
 import gc
 import mmap
+import weakref
 
 import numpy as np
 import pytest
@@ -110,3 +111,19 @@ def test_a_view_on_a_gpu(driver):
         kernels.view(arena.start, "float32", 3, device=1)
     with pytest.raises(ValueError, match="does not know its address"):
         kernels.view(address(np.ones(3)), "float64", 3, device=0)
+
+
+def test_a_view_of_a_tensor_outlives_its_data():
+    torch = pytest.importorskip("torch")
+    param = torch.nn.Parameter(torch.ones(1 << 20))
+    view, storage = kernels.view(param, "float32"), weakref.ref(param.untyped_storage())
+    param.data = torch.zeros(2)
+    assert storage() is not None and view.sum() == 1 << 20
+
+
+def test_a_view_by_reference_and_in_the_other_byte_order():
+    memory = (ctypes.c_float * 4)(1, 2, 3, 4)
+    assert kernels.view(ctypes.byref(memory, 4), "float32", 2).tolist() == [2, 3]
+    for arguments in ((bytes(8), ">f4"), (np.ones(4, ">f4"), "f4", (2, 2))):
+        with pytest.raises(ValueError, match="byte order"):
+            kernels.view(*arguments)

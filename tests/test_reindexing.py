@@ -131,3 +131,21 @@ def test_a_torch_class_checks_the_parameters():
         with pytest.raises((TypeError, ValueError), match=cause):
             opt.reindex(*arguments)
     assert opt.param_groups[0]["params"][0] is one
+
+
+def test_a_frozen_parameter_has_nothing_to_reindex():
+    opt = optim.Adam()
+    opt.step({"a": np.ones(3), "b": np.ones(3)}, {"a": np.ones(3), "b": None})
+    opt.reindex("b", np.ones(2), [0, 1])
+    assert [*opt.state] == ["a"]
+
+
+def test_packed_state_in_torch_refuses_another_width():
+    torch = pytest.importorskip("torch")
+    from fusestep.optim.torch import AdamW
+
+    param = torch.ones(32, 256)
+    param.grad, opt = torch.ones(32, 256), AdamW([param], state_dtype="8bit")
+    opt.step()
+    with pytest.raises(ValueError, match="rows do not fit"):
+        opt.reindex(param, torch.ones(32, 128), range(32))

@@ -158,3 +158,12 @@ def test_refusals():
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             action()
+
+
+def test_a_group_may_opt_out_and_a_part_takes_no_more_groups():
+    params = [torch.ones(2) for _ in range(3)]
+    part = drop_ins.AdamW([{"params": params[0], "bounds": None}, {"params": params[1]}])
+    opt = drop_ins.Partition([part], bounds=(0, 1))
+    assert [group["bounds"] for group in opt.param_groups] == [None, (0, 1)]
+    with pytest.raises(TypeError, match="part of a Partition"):
+        part.add_param_group({"params": params[2]})

@@ -1,5 +1,7 @@
 """Kernel functions that take a whole step: clipping, skipping, and options for each tensor."""
 
+import copy
+
 import numba
 import numpy as np
 import pytest
@@ -112,6 +114,32 @@ def test_warm_moments_and_counts_can_be_handed_over(device):
         runs.take_steps(device, opt, [(5,), (3,)], range(4, 6), own)
     assert runs.bits(device, ours, copies) == runs.bits(device, theirs, params)
     assert ours.state["1"]["exp_avg"] is moments["exp_avg"] and dict(ours.counts) == {"0": 6, "1": 6}
+
+
+def test_a_count_that_is_set_before_the_first_step_is_saved(tmp_path):
+    opt, params = optim.Adam(0.1), np.zeros((3, 1))
+    opt.counts.update([("0", 1000)])
+    opt.save(tmp_path / "opt")
+    for own, param in zip((copy.deepcopy(opt), optim.load(tmp_path / "opt"), opt), params, strict=True):
+        own.step(param, np.ones(1))
+        assert own.counts["0"] == 1001 and param == pytest.approx(-0.2515, abs=1e-4)
+
+
+@pytest.mark.parametrize("cls", [optim.Prodigy, optim.ScheduleFreeAdamW])
+def test_state_that_is_handed_over_without_its_carried_numbers_warns(cls):
+    first, second, param = cls(), cls(), np.zeros(2)
+    first.step(param, np.ones(2))
+    second.state["0"], second.counts["0"] = dict(first.state["0"]), 1
+    with pytest.warns(UserWarning, match="also keeps numbers between steps"):
+        second.step(param, np.ones(2))
+
+
+def test_a_tied_weight_must_have_one_rate(device):
+    param, grad = device.full(2, 1), device.full(2, 1)
+    kernels.sgd([param, param], [grad, grad], lr=[0.5, 0.5])
+    with pytest.raises(ValueError, match="tied weight.*step and options"):
+        kernels.sgd([param, param], [grad, grad], lr=[0, 0.5])
+    assert device.read(param).tolist() == [0.5, 0.5]
 
 
 def test_bad_counts():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.buffers import describe, is_cffi, is_ctypes_pointer
+from ..arrays.buffers import describe, is_cffi, is_ctypes_pointer, is_torch
 from ..arrays.cuda import device_of, require_cuda
 from ..arrays.views import typed_view
 from ..common import checks
@@ -35,13 +35,17 @@ def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = Non
         >>> kernels.view(bytearray(48), "bfloat16", (8, 3)).shape
         (8, 3)
     """
-    dtype = dtype_name("dtype", dtype, _DTYPES)
+    given, dtype = dtype, dtype_name("dtype", dtype, _DTYPES)
+    if str(given).startswith(">" if sys.byteorder == "little" else "<"):
+        raise ValueError(f"view reads this machine's byte order, not {given}; use np.frombuffer")
     if shape is not None:
         sizes = shape if checks.is_sequence(shape) else [shape]
         shape = tuple([checks.count("each size in shape", size) for size in sizes])
     device = device if device is None else checks.count("device", device)
     if is_cffi(source) and (backend := sys.modules["_cffi_backend"]).typeof(source).kind == "array":
         source = backend.buffer(source)  # Unlike a pointer, it knows its size.
+    if is_torch(source):
+        source = source.detach()  # This keeps the memory alive, even if the tensor's `.data` is replaced.
     if (address := _address_in(source)) is None:
         buffer = _over_buffer(describe(source, "source"), dtype, shape, device)
     else:
@@ -91,6 +95,8 @@ def _over_buffer(buffer: Buffer, dtype: str, shape: tuple[int, ...] | None, devi
         raise TypeError(f"source has dtype {own.dtype}, whose memory is not plain numbers")
     if own.itemsize == itemsize and shape in (None, own.shape):
         return buffer._replace(layout=own._replace(dtype=dtype))
+    if own.swapped:
+        raise ValueError("source is in the other byte order, so it cannot take another shape or item size")
     if not own.is_c_contiguous:
         raise ValueError("source has gaps or is not in C order, so it cannot take another shape or item size")
     size = own.size * own.itemsize

@@ -16,6 +16,7 @@ from .foreign import is_immutable
 from .located import OwnArray
 
 _BYTES = ("uint8", "int8", "bytes8", "void8")
+_POINTERS = (ctypes._Pointer, ctypes.c_void_p, ctypes.c_char_p, type(ctypes.byref(ctypes.c_int())))
 _VIEW = "wrap it with kernels.view(source, dtype, shape)"
 _NO_ROCM = "but ROCm is not supported; only the CPU and NVIDIA's CUDA are"
 _WORDS = ("uint16", "int16", "void16")
@@ -62,7 +63,7 @@ def is_inexact_scalar(value: Any) -> bool:
 
 
 def is_ctypes_pointer(value: Any) -> bool:
-    return isinstance(value, ctypes._Pointer | ctypes.c_void_p | ctypes.c_char_p)
+    return isinstance(value, _POINTERS)
 
 
 def is_cffi(value: Any) -> bool:

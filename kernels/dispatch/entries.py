@@ -147,7 +147,7 @@ def _refuse_clash(operands: list[tuple[int, Named, bool]]) -> None:
         one, other = (found[number][1].label for number in pair)
         raise ValueError(
             f"{one} and {other} share memory, and the step writes to it. Give each its own; a tied "
-            "weight must be the same view each time, with the same gradient array"
+            "weight must be the same view each time, with the same gradient array, step and options"
         )
 
 

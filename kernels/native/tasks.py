@@ -304,7 +304,7 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
 def _repeats(context: StepContext, task: Task, earlier: Task) -> bool:
     """Return whether a tied weight's task would do exactly the same as its earlier one."""
     counts = cast(Pointer[float], context.parts[0].counters + sizeof(StepCounters))
-    same = task.entry == earlier.entry and task.size == earlier.size
+    same = task.entry == earlier.entry and task.size == earlier.size and task.group == earlier.group
     for operand in range(context.entries[task.entry].operand_count):
         same &= task.addresses[operand] == earlier.addresses[operand]
     return same and (context.shares_state != 0 or counts[task.count_offset] == counts[earlier.count_offset])

@@ -28,6 +28,7 @@ class Saved(NamedTuple):
     summed_rows: Mapping[str, list[int]] = {}
     carried: Mapping[str, Mapping[str, float]] = {}
     summed_scale: float | None = None  # the loss scale that the sums have in them, if it is known
+    preset_counts: Mapping[str, int] = {}  # those that the user has set for paths with no state yet
 
 
 def _checked(array: Any, path: str, slot: str) -> Any:
@@ -77,6 +78,7 @@ def take(settings: Settings, state: State, sums: SavedSums) -> dict[str, Any]:
     for path, array in sums.arrays.items():
         entries[path] = {**entries.get(path, {}), SUM: array}
     carried = {path: state.counts.carried_by(path) for path in state.entries if state.counts.carried}
+    preset = {path: state.counts.of(path) for path in sorted(state.preset_counts.difference(state.entries))}
     scaling = settings.values["loss_scale"]
     loss_scale = None if scaling is None else state.counts.read("loss_scale")
     is_scale_implied = sums.loss_scale is None or (
@@ -90,6 +92,7 @@ def take(settings: Settings, state: State, sums: SavedSums) -> dict[str, Any]:
         **({"accumulated": sums.calls, "summed_rows": sums.rows} if sums.calls else {}),
         **({"summed_scale": sums.loss_scale} if sums.calls and not is_scale_implied else {}),
         **({"carried": carried} if any(carried.values()) else {}),
+        **({"preset_counts": preset} if preset else {}),
         "counts": {path: state.counts.of(path) if path in state.entries else 0 for path in entries},
         "state": {
             path: {slot: _checked(array, path, slot) for slot, array in slots.items()}
@@ -162,7 +165,11 @@ def read(
         # A schedule's saved scale is that of the last step, and not that of the sums.
         implied = None if callable(settings.values["loss_scale"]) else counters.get("loss_scale", 1.0)
         scale = checks.positive("summed_scale", given["summed_scale"]) if "summed_scale" in given else implied
-        return Saved(entries, counts, counters, assigned, accumulated, rows, carried, scale)
+        preset = {
+            path: checks.count(f"the count of {path!r}", own)
+            for path, own in given.get("preset_counts", {}).items()
+        }
+        return Saved(entries, counts, counters, assigned, accumulated, rows, carried, scale, preset)
     except (TypeError, AttributeError) as error:
         raise ValueError(f"the state dict is malformed: {error}") from None
 

@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ...kernels.interface import warn_user
 from ..parts import check_options
 from .groups import Group
 from .link import Link
@@ -15,6 +17,7 @@ from .state import TorchState
 
 # The links whose parameters have been through a backward pass, and are known not to be DDP's.
 _CLEARED: weakref.WeakSet[Link] = weakref.WeakSet()
+_HOOKED_BY = WeakIdKeyDictionary()  # each hooked parameter's handle, as a weak reference
 
 
 class BackwardHandle:
@@ -23,9 +26,7 @@ class BackwardHandle:
     def __init__(self, link: Link, step: Callable[[Any], None]) -> None:
         check_options(link.stepper.settings)
         _refuse_data_parallel(link)
-        self._hook = partial(
-            _call_if_alive, weakref.WeakMethod(step)
-        )  # A parameter must not keep its optimizer.
+        self._step = weakref.WeakMethod(step)  # A parameter must not keep its optimizer alive.
         self._hooks: dict[Any, Any] = {}
         self._is_removed = False
         self._hook_new(link)
@@ -45,7 +46,13 @@ class BackwardHandle:
         for param in self._hooks.keys() - set(link.params.values()):
             self._hooks.pop(param).remove()
         new = [param for param in link.params.values() if param.requires_grad and param not in self._hooks]
-        self._hooks.update({param: param.register_post_accumulate_grad_hook(self._hook) for param in new})
+        for param in new:
+            if (earlier := _HOOKED_BY.get(param, lambda: None)()) and param in earlier._hooks:
+                earlier.remove()  # Its hook would run first, and free the gradient.
+                if earlier._step() not in (None, self._step()):
+                    warn_user("another optimizer was stepping these parameters in backward, and has stopped")
+            self._hooks[param] = param.register_post_accumulate_grad_hook(partial(_call_if_alive, self._step))
+            _HOOKED_BY[param] = weakref.ref(self)
         return new
 
     def __enter__(self) -> Self:
@@ -66,7 +73,8 @@ class OpenStep:
         _refuse_data_parallel(link)
         _CLEARED.add(link)
         self._link, self._alive = link, link.mirror.follow(state)
-        self._paths, self._rates = {id(param): path for path, param in link.params.items()}, _rates(groups)
+        self._paths = {id(param): path for path, param in link.params.items()}
+        self._options = _options_in(groups, link)
         self._parts = link.stepper.open_parts()
 
     def step(self, param: Any) -> None:
@@ -75,7 +83,8 @@ class OpenStep:
         if path in self._parts.paths:
             raise ValueError(
                 f"parameter {path!r} has been stepped already, so step_in_backward cannot take a second "
-                "backward pass before step(); to accumulate, use it only around the last one"
+                "backward pass before step(); to accumulate, use it only around the last one, and give "
+                "checkpoint use_reentrant=False"
             )
         self._link.step_some({path: param})
         param.grad = None
@@ -85,7 +94,10 @@ class OpenStep:
         link = self._link
         try:
             if not is_plain:
-                raise ValueError("step_in_backward has stepped already, with no mask and no loss scale")
+                raise ValueError(
+                    "step_in_backward cannot be used with a GradScaler or a mask, and has stepped already "
+                    "without either; if the loss was scaled, the weights are damaged and must be reloaded"
+                )
             self._alive = link.mirror.follow(state)
             left = {path: param for path, param in link.params.items() if param.grad is not None}
             if again := sorted(self._parts.paths.intersection(left)):
@@ -100,11 +112,11 @@ class OpenStep:
         finally:
             link.stepper.close_parts()
             link.show_in_groups()
-        if _rates(groups) != self._rates:
+        for (_, name), _ in _options_in(groups, link).items() - self._options.items():
             link.stepper.warn_once(
-                "late rate",
-                "lr was changed between the backward pass and step(), but step_in_backward had already used "
-                "the old rate; set it before the backward pass",
+                "late option",
+                f"{name} was changed between the backward pass and step(), but step_in_backward had already "
+                "used the old value; set it before the backward pass",
             )
 
 
@@ -113,8 +125,15 @@ def _call_if_alive(step: weakref.WeakMethod[Any], param: Any) -> None:
         method(param)
 
 
-def _rates(groups: Sequence[Group]) -> list[Any]:
-    return [group["lr"] if callable(group["lr"]) else float(group["lr"]) for group in groups]
+def _options_in(groups: Sequence[Group], link: Link) -> dict[tuple[int, str], str]:
+    """Return each group's options as text, which also shows a tensor that is changed in place."""
+    names = {name for part in link.stepper.settings.parts() for name in part.values}
+    return {
+        (number, name): repr(value.tolist() if torch.is_tensor(value) else value)
+        for number, group in enumerate(groups)
+        for name, value in group.items()
+        if name in names
+    }
 
 
 def _with_subclasses(cls: type[object]) -> Iterable[type]:

@@ -66,6 +66,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         super().__init__(params, defaults_for(self._original, self._signature, args, options))
 
     def add_param_group(self, param_group: Group) -> None:
+        self._refuse_if_part()
         # Options of the whole optimizer come from the first group, where they may have been changed.
         for name in (
             shared_names(self._originals) if self.param_groups and isinstance(param_group, dict) else ()
@@ -321,8 +322,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if link and link.watch and not is_reloaded and link.watch.holds(groups):
             return link
         if link is None or is_reloaded or not link.fits(groups):
-            if self._is_a_part:
-                raise TypeError("this optimizer is a part of a Partition, which has the state; use that")
+            self._refuse_if_part()
             if link and link.stepper.averaging:
                 raise ValueError("the parameters cannot change inside `averaged`")
             if link:
@@ -334,6 +334,10 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         link.follow(groups)
         self._warn_of_partial_sums(link.stepper.settings)
         return link
+
+    def _refuse_if_part(self) -> None:
+        if self._is_a_part:
+            raise TypeError("this optimizer is a part of a Partition, which has the state; use that")
 
     def _relink(self, saved: progress.SavedProgress) -> Link:
         state, former = self.state, self._link

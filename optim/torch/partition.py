@@ -40,11 +40,13 @@ class Partition(TorchOptimizer):
         for number, part in enumerate(parts):
             _check_part(number, part)
         self._originals = Originals(tuple(originals_of(part).classes[0] for part in parts), is_partition=True)
-        self._part_defaults = [_with(part.defaults, options) for part in parts]
+        self._part_defaults = [_with(part.defaults, options, part.defaults) for part in parts]
         first, *others = self._part_defaults
         defaults = {name: value for name, value in first.items() if all(name in own for own in others)}
         copies = [
-            _with(own, options) | {PART: k} for k, part in enumerate(parts) for own in part.param_groups
+            _with(own, options, part.defaults) | {PART: k}
+            for k, part in enumerate(parts)
+            for own in part.param_groups
         ]
         torch.optim.Optimizer.__init__(self, copies, defaults)
         # The copies have passed every check, so the parts' own groups can take their place.
@@ -83,9 +85,13 @@ class Partition(TorchOptimizer):
 docstrings.add_options(Partition, DEFAULTS)
 
 
-def _with(own: Group, options: Mapping[str, Any]) -> Group:
-    """Return a copy of a part's options, with the Partition's in place of those that are at the default."""
-    return own | {name: value for name, value in options.items() if _is_default(own, name)}
+def _with(own: Group, options: Mapping[str, Any], defaults: Group) -> Group:
+    """Return a copy of a group, with the Partition's options where it and its part have left the default."""
+    is_left = {name: _is_default(own, name) and _is_default(defaults, name) for name in options}
+    # A group has a key that its part lacks only if the user wrote it there.
+    return own | {
+        name: options[name] for name in options if is_left[name] and (name in defaults or name not in own)
+    }
 
 
 def _is_default(own: Group, name: str) -> bool:

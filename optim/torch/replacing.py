@@ -27,6 +27,10 @@ def replace_param(
         raise ValueError("new_param is already one of this optimizer's parameters")
     if is_spread(old) or is_spread(new):
         raise TypeError("reindex cannot be used under FSDP2, where rows would move between ranks")
+    if state.get(old) and old.shape[1:] != new.shape[1:]:  # 8-bit state does not know its shape.
+        raise ValueError(
+            f"old_param has shape {tuple(old.shape)}, so its rows do not fit new_param's {tuple(new.shape)}"
+        )
     with link.stepper.lock:
         slots = reindexed(
             link.stepper, paths[id(old)], new, index, len(old) if new is not old and old.ndim else None

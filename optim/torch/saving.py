@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...kernels.interface import Algorithm, blockwise
+from ...kernels.interface import Algorithm, blockwise, warn_user
 from ..accumulation import SUM
 from ..optimizer import Optimizer, declaration_of
 from ..options import DynamicScale, needs_steps, value_at
@@ -92,7 +92,23 @@ def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Gro
     )
     if isinstance(group.get("loss_scale"), Mapping):
         group["loss_scale"] = DynamicScale(**group["loss_scale"])
+    _warn_of_timms_options(original, declared | group)
     return group
+
+
+def _warn_of_timms_options(original: type[Optimizer], group: Group) -> None:
+    """Warn of options in one of timm's checkpoints that change its update, and that ours would ignore."""
+    is_decoupled = group["decoupled_weight_decay"]
+    ours = dict.fromkeys(("rectify", "corrected_weight_decay", "trust_clip"), False) | {
+        "caution": declaration_of(original).algorithm.name == "cautiousadamw",
+        "always_adapt": group.get("adapt_without_decay", False),
+        "decoupled": is_decoupled,
+    }
+    own = declaration_of(original).defaults
+    if others := [name for name in ours if name in group.keys() - own and bool(group[name]) != ours[name]]:
+        warn_user(
+            f"the loaded run had other values of {others}, which {original.__name__} here does not read"
+        )
 
 
 def loaded_entry(
