@@ -104,10 +104,11 @@ def test_autograd_hears_of_every_write(torch, way):
         "cleared gradient": lambda: opt.step(np.ones(2), other, zero_grads=True),
     }
     for _ in range(2):
-        loss = (param * param * other).sum()
+        node = (param * param if way in ("class", "function") else param * other).grad_fn
         steps[way]()
+        # This is the check that `backward` makes. Under wine, torch crashes on an error raised there.
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()
+            _ = node._saved_other
 
 
 @pytest.mark.parametrize("with_subclass", [False, True])
