@@ -19,7 +19,7 @@ def test_a_plain_class(seed):
 
 
 @integration
-@pytest.mark.parametrize("seed", EACH_CASE)
+@pytest.mark.parametrize("seed", [*EACH_CASE, 1304])  # The last masks Rprop after an empty checkpoint.
 def test_a_torch_class(seed):
     pytest.importorskip("torch")
     run(seed, Torch, devices.Cpu())

@@ -2,6 +2,9 @@
 
 import sys
 from types import FrameType
+from typing import Any
+
+_PROBE = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")
 
 
 def _frame_of(module: str, function: str) -> FrameType | None:
@@ -21,7 +24,13 @@ def is_checkpoint_probe() -> bool:
 
     If there is none, it takes a step with a rate and gradients of 0.
     """
-    return _frame_of("torch.distributed.checkpoint.state_dict", "_init_optim_state") is not None
+    return _frame_of(*_PROBE) is not None
+
+
+def rates_before_probe() -> list[Any]:
+    """Return each group's real rate, which that step has set aside, or nothing if they cannot be found."""
+    frame = _frame_of(*_PROBE)
+    return list(frame.f_locals.get("lrs", ())) if frame else []
 
 
 def is_zero_on_several_ranks() -> bool:

@@ -82,9 +82,6 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise
         for name in shown_in_groups(original):
             param_group[name] = self.param_groups[0].get(name, getattr(groups.optimizers[-1], name))
-        if progress.is_needed([param_group], groups.stepper):
-            # A flattened checkpoint fills only the keys that a group already has.
-            self.param_groups[0].setdefault(progress.PROGRESS, "{}")
         self._warn_of_partial_sums(groups.stepper.settings)
 
     def step(self, closure: Callable[[], Any] | None = None, *, mask: Any = None) -> Any:
@@ -132,8 +129,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         state, scale = own["state"], own.get("grad_scale")
         try:
             if not state and self.param_groups[0].get("lr") == 0 and callers.is_checkpoint_probe():
-                self._current_link().make_state(state)
-                self._leave_only_options_in_groups()
+                self._make_state_for_checkpoint()
             else:
                 self.result = self._current_link().step(
                     state, 1.0 if scale is None else 1 / float(scale), mask
@@ -148,6 +144,15 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if handle := own.get("_backward"):
             handle.after_step(self._current_link())
         return loss
+
+    def _make_state_for_checkpoint(self) -> None:
+        """Use the real rates: Rprop's state starts at them, and a schedule gives its group a key to load."""
+        for group, rate in zip(self.param_groups, callers.rates_before_probe(), strict=False):
+            group["lr"] = rate
+        if self._link:
+            self._relink(self._link.progress(self.state))
+        self._current_link().make_state(self.state)
+        self._leave_only_options_in_groups()
 
     def step_in_backward(self) -> BackwardHandle:
         """Have each backward pass step a parameter as soon as it has its gradient, and free that gradient.
