@@ -22,6 +22,7 @@ from ..kernels.interface import (
     declare,
     describe,
     dtypes,
+    on_host,
 )
 from .options import common_defaults
 from .planner import Planner
@@ -178,6 +179,13 @@ class GradientSums:
             for path in {*self._rows, *keep_alive.summed_rows} - dense
             if (earlier := self._only_rows(path)) is not None
         }
+
+    def read_rows_again(self, of_update: KeepAlive) -> None:
+        """Replace the rows that `gradients` joined in advance, and so without the last call's scale."""
+        for path, (indices, values) in of_update.summed_rows.items():
+            if values is not None:
+                rows = on_host(describe(self.state.entries[path][SUM], ""))[indices]
+                values[...] = np.ascontiguousarray(rows).view(rows.real.dtype).reshape(values.shape)
 
     def note_rows(self, keep_alive: KeepAlive) -> None:
         for path, (indices, _) in keep_alive.summed_rows.items():

@@ -223,6 +223,8 @@ class Stepper:
                 adder.dispatcher.weigh_gradients(weight * rescale)
                 adder.dispatcher.run(keep_alive)
                 sums.note_rows(keep_alive)
+                if call.update and weight * rescale != 1:
+                    sums.read_rows_again(call.update.keep_alive)
                 weight = 1 / (sums.calls * rescale)
             if call.update:
                 dispatcher, keep_alive = call.update.plan.dispatcher, call.update.keep_alive

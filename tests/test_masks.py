@@ -72,6 +72,15 @@ def test_narrow_rows_without_a_norm(device, shape, dtype, options):
     assert_as_rows(device, lambda: optim.Adam(0.1, **options), shape, dtype)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "complex64"])
+def test_the_loss_scale_may_change_within_an_accumulation_of_rows(device, dtype):
+    param, opt = device.full((3, 2), 0, dtype), optim.SGD(1, accumulate=2, loss_scale=2)
+    opt.step(param, optim.Masked(device.full((3, 2), 2, dtype), [True, True, False]))
+    opt.loss_scale = 8
+    opt.step(param, optim.Masked(device.full((3, 2), 8, dtype), [False, True, True]))
+    assert device.get(param)[:, 0].tolist() == [-0.5, -1, -0.5]
+
+
 def test_on_the_cpu_a_mask_draws_the_random_bits_of_rows():
     assert_as_rows(devices.Cpu(), lambda: optim.Adam(0.1, state_dtype="bfloat16"), (900, 3))
 

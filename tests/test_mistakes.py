@@ -104,11 +104,10 @@ def test_autograd_hears_of_every_write(torch, way):
         "cleared gradient": lambda: opt.step(np.ones(2), other, zero_grads=True),
     }
     for _ in range(2):
-        node = (param * param if way in ("class", "function") else param * other).grad_fn
+        loss = (param * param * other).sum()
         steps[way]()
-        # This is the check that `backward` makes. Under wine, torch crashes on an error raised there.
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            _ = node._saved_other
+            loss.backward()
 
 
 @pytest.mark.parametrize("with_subclass", [False, True])

@@ -122,6 +122,8 @@ class Torch:
 
         from ..torch_runs import through_a_file
 
+        if route in ("distributed", "flattened") and self.options.get("dampening") and not self.opt.state:
+            route = "file"  # As in torch, the zero momentum that these save would count as a first step.
         if route in ("file", "into itself"):
             saved = self.opt.state_dict()
             if route == "file":
