@@ -19,7 +19,7 @@ def test_a_plain_class(seed):
 
 
 @integration
-@pytest.mark.parametrize("seed", [*EACH_CASE, 1304])  # The last masks Rprop after an empty checkpoint.
+@pytest.mark.parametrize("seed", EACH_CASE)
 def test_a_torch_class(seed):
     pytest.importorskip("torch")
     run(seed, Torch, devices.Cpu())
@@ -29,3 +29,10 @@ def test_a_torch_class(seed):
 @pytest.mark.parametrize("seed", EACH_CASE[3::8])
 def test_on_each_device(device, seed):
     run(seed, Plain, device)
+
+
+@integration
+@pytest.mark.parametrize("seed", [1304, 1818, 2404, 2434])
+def test_rare_crossings_in_longer_runs(seed):
+    pytest.importorskip("torch")
+    run(seed, Torch, devices.Cpu(), 60)

@@ -82,6 +82,9 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise
         for name in shown_in_groups(original):
             param_group[name] = self.param_groups[0].get(name, getattr(groups.optimizers[-1], name))
+        if progress.is_needed([param_group], groups.stepper):
+            # A flattened checkpoint needs the same keys in the optimizer that saves and the one that loads.
+            self.param_groups[0].setdefault(progress.PROGRESS, "{}")
         self._warn_of_partial_sums(groups.stepper.settings)
 
     def step(self, closure: Callable[[], Any] | None = None, *, mask: Any = None) -> Any:
@@ -146,7 +149,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return loss
 
     def _make_state_for_checkpoint(self) -> None:
-        """Use the real rates: Rprop's state starts at them, and a schedule gives its group a key to load."""
+        """Make the state with the real rates in the groups, since Rprop's step sizes start at them."""
         for group, rate in zip(self.param_groups, callers.rates_before_probe(), strict=False):
             group["lr"] = rate
         if self._link:
@@ -352,6 +355,10 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         link.evaluation = former.evaluation if former else None
         link.mirror.follow(state)
         link.mirror.show_sums()
+        if former and any(
+            map(former.stepper.state.has_fresh_average, [*former.stepper.state.fresh_averages])
+        ):
+            link.note_fresh_averages()
         return link
 
     def _followed_link(self) -> Link:
