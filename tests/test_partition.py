@@ -206,7 +206,7 @@ ONES = dict.fromkeys("ab", np.ones(2))
             "clip_norm, which belongs to the whole",
         ),
         (lambda opt, p: optim.Partition({"*": optim.SGD()}, lr=1), "lr is an option of each part"),
-        (lambda opt, p: optim.Partition({"*": optim.SGD()}, clipnorm=1), "did you mean 'clip_norm'"),
+        (lambda opt, p: optim.Partition({"*": optim.SGD()}, clip_nrom=1), "did you mean 'clip_norm'"),
         (lambda opt, p: optim.Partition({"*": stepped()}), "has state"),
         (lambda opt, p: optim.Partition({"*": opt}), "is a Partition itself"),
         (lambda opt, p: optim.Partition({"*": optim.SGD}), "must map patterns to optimizers"),
