@@ -66,8 +66,11 @@ def _place_of(algorithm: Algorithm, kind: type[Slot]) -> tuple[bool, int, int]:
 
 
 @functools.cache
-def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, State, float]]:
-    """Return the update of one element, with this algorithm's rule inside it."""
+def element_update(algorithm: Algorithm, cautious: bool) -> Callable[..., tuple[float, float, State, float]]:
+    """Return the update of one element, with this algorithm's rule inside it.
+
+    `cautious` repeats that flag as a Python constant, so that Numba need not compile the rule a second time.
+    """
     rule, scales, decays = algorithm.rule.compilable, algorithm.scales_gradient, not algorithm.is_exact
     # ASGD keeps its evaluation weights in a slot, for which its rule returns a gain and not a value.
     has_average, average, after_average = _place_of(algorithm, Average)
@@ -87,7 +90,7 @@ def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, St
         if decays:
             param *= c.keep
         before, (param, new_state) = param, rule(param, grad, state, own)
-        if flags.cautious:  # A weight decays only if the rule has not moved it away from 0.
+        if cautious:  # A weight decays only if the rule has not moved it away from 0.
             zero, sign = like(before, 0), math.copysign(like(before, 1), before)
             decay = c.caution * before + zero  # Adding 0 turns -0 into 0, which changes no weight's bits.
             # A step too small to change the weight still has a direction, which it shows on a weight of 0.
@@ -120,6 +123,6 @@ def element_update(algorithm: Algorithm) -> Callable[..., tuple[float, float, St
 
     # The name must identify the code: cached code from other processes shares a linker that merges by name.
     update.__qualname__ = (
-        f"update_{algorithm.rule.digest}_{scales}_{decays}_{has_average}_{average}_{has_anchor}"
+        f"update_{algorithm.rule.digest}_{scales}_{decays}_{has_average}_{average}_{has_anchor}_{cautious}"
     )
     return jitable(update)

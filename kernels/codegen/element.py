@@ -293,7 +293,10 @@ class Update:
             (_FLAGS, self._flags(context, b)),
             (ROUNDING, rounding_value(context, b, variant.param, variant.rounding, draw)),
         )
-        update, (kinds, values) = plain.element_update(variant.algorithm), zip(*arguments, strict=True)
+        update, (kinds, values) = (
+            plain.element_update(variant.algorithm, variant.flags.cautious),
+            zip(*arguments, strict=True),
+        )
         try:
             returned, result = emit_call(context, b, update, kinds, values)
         except TypingError:

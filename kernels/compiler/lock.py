@@ -1,6 +1,7 @@
 """The lock that is held during every compilation and every load from the cache."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 
@@ -21,7 +22,13 @@ def compiling() -> Iterator[None]:
             "fusestep's kernels exist only compiled, so it cannot run with NUMBA_DISABLE_JIT set"
         )
     with global_compiler_lock, signals_deferred():
-        yield
+        was_collecting = gc.isenabled()
+        gc.disable()  # Collections would take a tenth of a compilation's time.
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 if hasattr(os, "register_at_fork"):  # A fork waits for any other thread's compilation to end.
