@@ -143,7 +143,7 @@ def plot(results: dict[str, Any], file: str) -> None:
     drawn = bars.barh([row["name"] for row, _ in rows], gains, left=1, log=True)
     bars.bar_label(drawn, [f"{_ratio(row, best, 'fusestep'):.2f}x {best}" for row, best in rows], padding=3)
     bars.axvline(1, color="black", linewidth=1)
-    bars.margins(x=0.4)
+    bars.margins(x=0.7)
     bars.xaxis.set_major_formatter("{x:g}x")
     bars.invert_yaxis()
     bars.set(xlabel="fastest peer's time / ours")
