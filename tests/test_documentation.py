@@ -80,16 +80,17 @@ def test_it_runs_with_docstrings_stripped():
 
 
 @pytest.mark.integration
-def test_each_compilation_is_logged_and_a_small_step_warms_the_cache(tmp_path):
+def test_each_compilation_is_logged_and_one_step_warms_the_cache(tmp_path):
     code = (
         "import logging, sys, numpy as np; from fusestep import optim\n"
         "logging.basicConfig(stream=sys.stdout); logging.getLogger('fusestep').setLevel('INFO')\n"
         "optim.AdamW(clip_norm=1, state_dtype='8bit').step(*np.ones((2, int(sys.argv[1])), 'f4'))"
     )
-    cold, warm = (
-        run(sys.executable, "-c", code, size, FUSESTEP_CACHE_DIR=tmp_path) for size in ("4096", "3000000")
+    cold, *warm = (
+        run(sys.executable, "-c", code, size, FUSESTEP_CACHE_DIR=tmp_path)
+        for size in ("1000000", "4096", "30000000")
     )
     assert re.search(
         r"fusestep:compiled .*update.* adamw with float32 weights.* 8bit state in [\d.]+ s", cold
     )
-    assert len(cold.splitlines()) == len(list(tmp_path.iterdir())) and not warm
+    assert len(cold.splitlines()) == len(list(tmp_path.iterdir())) and not any(warm)
