@@ -128,11 +128,13 @@ class State:
         self.fresh_averages[path] = FreshAverage(self.counts.of(path), id(self.entries[path]["ema"]))
 
     def watch_fresh_averages(self) -> None:
-        """Take checksums, which will tell whether the user has filled the averages in place."""
-        for path in list(self.fresh_averages):
-            if self.has_fresh_average(path):
-                checksum = _checksum(self.entries[path]["ema"])
-                self.fresh_averages[path] = self.fresh_averages[path]._replace(checksum=checksum)
+        """Take checksums, which will tell whether the user has filled the averages in place.
+
+        An average that a step has updated is no longer fresh, so an applied step takes no checksum.
+        """
+        for path, fresh in list(self.fresh_averages.items()):
+            if fresh.checksum is None and self.has_fresh_average(path):
+                self.fresh_averages[path] = fresh._replace(checksum=_checksum(self.entries[path]["ema"]))
 
     def has_fresh_average(self, path: str) -> bool:
         if (fresh := self.fresh_averages.get(path)) is None:

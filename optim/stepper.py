@@ -88,6 +88,8 @@ class Stepper:
                 result = plan.dispatcher.run(keep_alive)
                 if self._plan is None and not plan.dispatcher.is_stale:
                     self._plan = plan
+                if self.state.fresh_averages:
+                    self.state.watch_fresh_averages()
             if self.state.counts.owes_warning:
                 self.state.counts.warn_of_skips()
             return result
@@ -236,6 +238,7 @@ class Stepper:
                 if sums:
                     sums.start_over()
         self.keep(call)
+        self.state.watch_fresh_averages()
         return result
 
     def _run_part(self, call: Call, stage: Stage, parts: Parts, ranks: Ranks | None) -> StepResult:

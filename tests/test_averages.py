@@ -43,6 +43,19 @@ def test_it_rests_when_its_weight_does(device):
     assert [device.read(opt.state[path]["ema"])[0] for path in "01"] == [-1.25, -0.5] and not opt.state["2"]
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_an_average_that_is_filled_after_a_skipped_first_step_is_kept(device, accumulate):
+    opt = optim.SGD(0.0, ema=0.5, skip_nonfinite=True, accumulate=accumulate)
+    params = [device.array([0]), device.array([0])]
+    for _ in range(accumulate):
+        opt.step(params, [device.array([np.inf])] * 2)
+    opt.state["1"]["ema"][...] = 2
+    params[0][...] = params[1][...] = 4
+    for _ in range(accumulate):
+        opt.step(params, [device.array([1])] * 2)
+    assert [device.get(opt.state[path]["ema"])[0] for path in "01"] == [4, 3]
+
+
 def test_rows_move_their_own_average():
     table, opt = np.ones((3, 2)), optim.SGD(1, ema=0.5)
     opt.step(table, optim.Rows([1], np.ones((1, 2))))

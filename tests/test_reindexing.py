@@ -116,6 +116,29 @@ def test_a_torch_class_does_as_the_plain_one(name, options):
     np.testing.assert_equal([param.detach().numpy() for param in params], arrays)
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_torch_class_knows_which_averages_are_fresh_after_a_parameter_changes(by_hand):
+    torch = pytest.importorskip("torch")
+    from fusestep.optim.torch import SGD
+
+    old, fresh, filled, new = (torch.zeros(2, requires_grad=True) for _ in range(4))
+    opt = SGD([old, fresh, filled], 0.0, ema=0.5, skip_nonfinite=True)
+    for param in old, fresh, filled:
+        param.grad = torch.full([2], torch.inf)
+    opt.step()  # The skipped step makes the averages, and leaves them fresh.
+    opt.state[filled]["ema"].fill_(2)
+    if by_hand:
+        del opt.state[old]
+        opt.param_groups[0]["params"][0] = new
+    else:
+        opt.reindex(old, new, [1, 0])
+    for param in new, fresh, filled:
+        param.detach().fill_(4)
+        param.grad = torch.ones(2)
+    opt.step()
+    assert [own["ema"][0] for _, own in sorted(opt.state_dict()["state"].items())] == [4, 4, 3]
+
+
 def test_a_torch_class_checks_the_parameters():
     torch = pytest.importorskip("torch")
     from fusestep.optim.torch import Adam

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -122,13 +122,15 @@ class Link:
             self.mirror.show_sums()
             del alive
 
-    def note_fresh_averages(self) -> None:
-        """Have the loaded averages that no step has updated follow their weights until one does."""
-        state = self.stepper.state
+    def note_fresh_averages(self, params: Collection[Any] | None = None) -> None:
+        """Have the averages of `params` follow their weights until a step updates them.
+
+        The default suits a loaded state: it is the parameters that have taken no step.
+        """
+        state, settings = self.stepper.state, self.stepper.settings
         for path, slots in state.entries.items():
-            if "ema" in self.stepper.settings.algorithm_for(
-                path
-            ).features & slots.keys() and not state.counts.of(path):
+            is_fresh = not state.counts.of(path) if params is None else self.params[path] in params
+            if is_fresh and "ema" in settings.algorithm_for(path).features & slots.keys():
                 state.note_fresh_average(path)
         state.watch_fresh_averages()
 
@@ -180,20 +182,22 @@ class Link:
 
     def progress(self, state: TorchState) -> SavedProgress:
         counters = {name: self.stepper.read_counters(name) for name in progress.COUNTERS}
-        saved, params = self.stepper.sums.saved() if self.stepper.sums else SavedSums(), self.params
+        saved = self.stepper.sums.saved() if self.stepper.sums else SavedSums()
+        params, own = self.params, self.stepper.state
         return SavedProgress(
             counters,
             saved.calls,
             saved.loss_scale,
-            {params[path]: dtensors.spread_like(params[path], own) for path, own in saved.arrays.items()},
+            {params[path]: dtensors.spread_like(params[path], total) for path, total in saved.arrays.items()},
             {params[path]: rows for path, rows in saved.rows.items()},
             [
                 params[path]
-                for path, slots in self.stepper.state.entries.items()
+                for path, slots in own.entries.items()
                 if slots
                 and not self.mirror.scalars.count_of(path)
                 and "step" not in state.get(params[path], ())
             ],
+            [params[path] for path in [*own.fresh_averages] if own.has_fresh_average(path)],
         )
 
     def local_params(self) -> list[list[Any]]:

@@ -355,10 +355,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         link.evaluation = former.evaluation if former else None
         link.mirror.follow(state)
         link.mirror.show_sums()
-        if former and any(
-            map(former.stepper.state.has_fresh_average, [*former.stepper.state.fresh_averages])
-        ):
-            link.note_fresh_averages()
+        link.note_fresh_averages(set(saved.fresh_averages))
         return link
 
     def _followed_link(self) -> Link:

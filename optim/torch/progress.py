@@ -26,6 +26,7 @@ class SavedProgress(NamedTuple):
     sums: Mapping[Any, Any]  # by parameter, for those that have had a gradient in those calls
     rows: Mapping[Any, list[int]]  # for the parameters whose gradients have all been sparse
     unstepped: Sequence[Any]  # the parameters that have state with no `step`, and a count of 0
+    fresh_averages: Sequence[Any] = ()  # the parameters whose `ema` follows their weights until a step
 
 
 def is_needed(groups: Sequence[Group], stepper: Stepper) -> bool:

@@ -45,4 +45,5 @@ def replace_param(
         sums={new if param is old else param: total for param, total in saved.sums.items()},
         rows={new if param is old else param: rows for param, rows in saved.rows.items()},
         unstepped=[new if param is old else param for param in saved.unstepped],
+        fresh_averages=[new if param is old else param for param in saved.fresh_averages],
     )

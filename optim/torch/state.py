@@ -30,7 +30,8 @@ class _Slots(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name not in self.tensor_ids:
             raise KeyError(name)
-        return local(self._source[0][self._param][name])
+        # `opt.state` is a defaultdict, so indexing it would bring back a parameter that has been removed.
+        return local(self._source[0].get(self._param, {})[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensor_ids)
