@@ -43,7 +43,8 @@ def muon_at_full_precision(request, monkeypatch):
         monkeypatch.setattr(products, "multiplies_bfloat16", lambda features: False)
         # The function reads `torch.bfloat16` in later releases, and calls the method in earlier ones.
         monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-        monkeypatch.setattr(sys.modules["torch.optim._muon"], "torch", WithoutBfloat16())
+        if module := sys.modules.get("torch.optim._muon"):  # torch has had Muon since 2.9.
+            monkeypatch.setattr(module, "torch", WithoutBfloat16())
 
 
 def test_the_table_names_every_torch_class_and_those_that_torch_has():
