@@ -132,8 +132,9 @@ def prefetch(b: Builder, address: Value) -> None:
 
 @emits(types.void, _INT, _INT)
 def prefetch_run(context: Context, b: Builder, address: Value, size: Value) -> None:
-    with cgutils.for_range_slice(b, I64(0), size, I64(64)) as (offset, _):
-        prefetch(b, b.add(address, offset))
+    """Start reading every cache line that these bytes touch."""
+    with cgutils.for_range_slice(b, b.and_(address, I64(-64)), b.add(address, size), I64(64)) as (line, _):
+        prefetch(b, line)
 
 
 _ARCHITECTURE = platform.machine().lower()
