@@ -184,6 +184,7 @@ def test_on_a_gpu_other_none_gradients_cost_one_upload_and_no_wait(driver, rng, 
 
 
 @pytest.mark.parametrize("pattern", ["layers/{}/w", "layers/{}/*", "*/{}/w", "*s/{}/*", "l[a-z]yers/{}/?"])
+@pytest.mark.integration
 def test_a_first_step_is_linear_in_tensors_and_groups(pattern):
     def python_calls(count):
         params, grads = ({"layers": [{"w": np.full(1, value)} for _ in range(count)]} for value in (0.0, 1.0))

@@ -25,6 +25,7 @@ def trained(device=CPU, key="adamw", steps=5):
     return opt, params
 
 
+@pytest.mark.integration
 def test_every_algorithm_resumes_in_a_new_process_with_the_same_bits(tmp_path):
     expected = {}
     for key in resumable.RUNS:

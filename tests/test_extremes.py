@@ -137,6 +137,7 @@ def coins(size, dtype, **options):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.integration
 def test_roundings_are_unrelated_at_every_distance(dtype):
     size = 2**22
     weights, velocities = coins(size, dtype)

@@ -23,6 +23,7 @@ def saved(tmp_path):
     return file
 
 
+@pytest.mark.integration
 def test_every_flipped_bit_is_noticed(saved):
     content = saved.read_bytes()
     for bit in range(8 * len(content)):

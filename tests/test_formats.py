@@ -51,6 +51,7 @@ def test_conversions_match_numpy(device, dtype):
     check_conversions(device, dtype)
 
 
+@pytest.mark.integration
 def test_a_cpu_without_float16_instructions_gives_the_same_bits():
     code = """
         import ml_dtypes, test_formats, support.devices

@@ -122,6 +122,7 @@ def test_no_step_makes_a_temporary(algorithm):
     assert traced(step)[1] < 100_000
 
 
+@pytest.mark.integration
 def test_100_000_steps_leak_nothing():
     opt, param = optim.AdamW(optim.schedules.constant(1e-3), clip_norm=1), {"a": np.ones(9), "b": np.ones(2)}
 

@@ -151,6 +151,7 @@ def test_a_cache_that_cannot_be_written(tmp_path):
     assert python(STEP, FUSESTEP_CACHE_DIR=tmp_path / "file" / "cache").split() == ["0.75", "True"]
 
 
+@pytest.mark.integration
 def test_an_edit_anywhere_in_an_algorithm_takes_effect(tmp_path):
     code = """
         import helpers, settings
