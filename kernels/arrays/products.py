@@ -166,7 +166,10 @@ class TorchProducts(Products):
 
 
 class ProductsOnTheHost(Products):
-    """For a GPU's arrays that no installed library can multiply. `allocate(size)` gives a `DeviceArray`."""
+    """Multiplies a GPU's matrices on the host, when no installed library can multiply them on the GPU.
+
+    `allocate(size)` returns the `DeviceArray` that holds them between products.
+    """
 
     allocate: Any
 
