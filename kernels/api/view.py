@@ -54,7 +54,7 @@ def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = Non
         return typed_view(buffer)
     from ..backends.cuda.arrays import DeviceView  # This import is late because it loads the CUDA bindings.
 
-    return DeviceView(buffer)
+    return DeviceView(buffer, source if address is None else None)
 
 
 def _address_in(source: Any) -> int | None:

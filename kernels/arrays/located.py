@@ -10,6 +10,8 @@ from ..formats.layout import Buffer, Layout
 
 # An element's kind is its dtype's code, these flags, and the device's ordinal plus 1 from DEVICE_SHIFT up.
 WRITABLE, SWAPPED, DEVICE_SHIFT = 1 << 32, 1 << 33, 34
+# These stand for a stream that is looked up in each step: a library's current one, or what `buffer` gives.
+TORCHS_STREAM, CUPYS_STREAM, DESCRIBED_STREAM = -1, -2, -3
 
 
 @record
@@ -41,6 +43,7 @@ class Reading(Record):
 class OwnPlace(Record):
     located: Located
     reading: Reading  # the summary of `located`, cached by the first step that reads it
+    stream: int  # for a view of someone else's memory on a GPU, the stream that they work on
 
 
 def dtype_code(name: str) -> int:
@@ -59,7 +62,7 @@ def packed(layout: Layout) -> ctypes.Array[ctypes.c_int64]:
 
 
 class OwnArray:
-    """Memory that fusestep allocated, whose address and layout never change."""
+    """An array of fusestep's, whose address and layout never change."""
 
     __slots__ = ("__dict__", "located")
 
@@ -67,6 +70,10 @@ class OwnArray:
         self.address, self.layout, self._stream, self._packed = address, layout, stream, packed(layout)
         self._place = OwnPlace(Located(address, address_of(self._packed)))
         self.located = int(address_of(self._place))
+
+    @property
+    def has_foreign_stream(self) -> bool:
+        return bool(self._place.stream)
 
     def buffer(self) -> Buffer:
         return Buffer(self.address, self.layout, self, self._stream)

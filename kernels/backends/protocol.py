@@ -39,6 +39,13 @@ class Backend(Protocol):
     def on_host(buffer: Buffer) -> NDArray[Any]:
         """Return a view if the host can read the buffer, or else a copy once the device has finished."""
 
+    @staticmethod
+    def all_on_host(buffers: Sequence[Buffer]) -> list[NDArray[Any]]:
+        """Do as `on_host` does for each buffer, but wait for the device no more than for one."""
+
+    def from_host(self, values: NDArray[Any]) -> Buffer:
+        """Return a small host array where this device can read it during one step. This never waits."""
+
     def compile_pass(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Launch:
         """Compile UPDATE or REDUCE for a variant, or MEASURE or CLEAR for a gradient dtype."""
 

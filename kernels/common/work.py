@@ -71,7 +71,7 @@ class Launch(Record):
     first_operand: int
     operand_count: int
     geometry: int  # the address of the back end's copy of the geometry's words, or 0 for a flat tensor
-    width: int  # the number of elements in a row
+    width: int  # the number of elements in a row; or on a GPU, the number of blocks that take a mean
     tile_rows: int
     tile_columns: int
 

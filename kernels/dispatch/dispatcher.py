@@ -29,7 +29,7 @@ from ..native.tasks import AGAIN
 from . import validate
 from .entries import DispatchCache
 from .option_table import OptionTable
-from .row_tasks import RowTasks
+from .row_tasks import RowTasks, list_masked_rows
 from .rows import Masked, SomeRows
 from .run import Runner
 from .state import Allocator, StateBuilder, needs_residual
@@ -118,6 +118,8 @@ class Dispatcher(DispatcherCalls):
         if (grads is walk.OWN_GRADIENTS) is not self.tree.has_own_gradients or self._context.has_sums:
             self.tree.expect(grads is walk.OWN_GRADIENTS, has_sums=False)
         self._fill(self.address, keep_alive, params, grads, zero_grads, with_tasks)
+        if self.row_tasks.lists_every_row:
+            list_masked_rows(keep_alive)
 
     def fill_with_sums(
         self, keep_alive: KeepAlive, params: Any, has_own_gradients: bool, sums: dict[str, Any]

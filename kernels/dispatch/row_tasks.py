@@ -5,16 +5,17 @@ the dense loop runs over every row, and keeps the old values where the mask is f
 mask itself, so that the host need not wait to learn how many rows are chosen.
 """
 
+import collections
 import math
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends import on_host
+from ..backends import backend_type, on_host
 from ..common.records import WORD, address_of, object_at
 from ..common.work import GRAD
-from ..formats.layout import Buffer, Layout, extent, make_layout
+from ..formats.layout import CPU, Buffer, Layout, extent
 from ..native.context import BLENDED, Tensor
 from ..native.keep_alive import KeepAlive
 from . import rows, validate
@@ -27,7 +28,7 @@ _ELEMENTS_A_MOVE = 24  # Gathering and scattering one row takes as long as updat
 class RowTasks:
     def __init__(self, tables: Tables) -> None:
         self._tables, self._layouts = tables, dict[int, tuple[bytes, Layout]]()
-        self.lists_every_row = False  # whether `summed_rows` must have a GPU's too, at the cost of a wait
+        self.lists_every_row = False  # whether `summed_rows` must have the rows of masks too
 
     def prepare(self, keep_alive: KeepAlive, index: int, describe_param: Callable[[], Buffer]) -> None:
         tensor, label = self._tables.tensors[index], self._tables.label(index, GRAD)
@@ -51,9 +52,9 @@ class RowTasks:
                 keep_alive += (spread, given.grad)
                 tensor.mask_key, tensor.chosen_size = BLENDED, spread.size
                 return _point_to(tensor, address_of(spread), given.grad)
-            if id(mask) not in keep_alive.true_rows:  # One mask often serves for several tensors.
-                keep_alive.true_rows[id(mask)] = mask, np.flatnonzero(chosen)
-            indices = keep_alive.true_rows[id(mask)][1]
+            if (key := (id(given.mask), CPU)) not in keep_alive.masks:
+                keep_alive.masks[key] = given.mask, np.flatnonzero(chosen)
+            indices = keep_alive.masks[key][1]
             if stays_whole:
                 keep_alive.append(given.grad)
                 tensor.mask_key, tensor.chosen_size = 1, len(indices) * math.prod(values.layout.shape[1:])
@@ -86,18 +87,31 @@ class RowTasks:
     def _mask_on_gpu(self, keep_alive: KeepAlive, index: int, given: rows.Masked, mask: Buffer) -> None:
         tables, device = self._tables, self._layouts[index][1].device
         if self.lists_every_row:
-            keep_alive.summed_rows[tables.owner_path(index)] = np.flatnonzero(on_host(mask)), None
+            keep_alive.gpu_masks[tables.owner_path(index)] = mask
         if mask.layout.is_on_cpu:
-            backend = tables.parts[tables.state_owner(index).part].backend_for(device)
-            mask = backend.allocate(
-                make_layout("bool", 1, mask.layout.shape, None, device), on_host(mask), 0
-            ).buffer()
+            if (key := (id(given.mask), device)) not in keep_alive.masks:
+                backend = tables.parts[tables.state_owner(index).part].backend_for(device)
+                keep_alive.masks[key] = given.mask, backend.from_host(on_host(mask))
+            mask = keep_alive.masks[key][1]
         else:
             keep_alive.wait_for(mask)
         keep_alive += (mask, given.grad)
         tables.tensors[index].mask_key = 2 * mask.layout.strides[0] + 1
         tables.tensors[index].chosen_size = self._layouts[index][1].in_reals().size
         _point_to(tables.tensors[index], mask.address, given.grad)
+
+
+def list_masked_rows(keep_alive: KeepAlive) -> None:
+    """Add the true rows of `gpu_masks` to `summed_rows`. This waits once for each GPU that holds a mask."""
+    by_device: dict[int, dict[int, Buffer]] = collections.defaultdict(dict)
+    for mask in keep_alive.gpu_masks.values():
+        by_device[mask.layout.device][id(mask)] = mask
+    true_rows: dict[int, NDArray[np.int64]] = {}
+    for device, masks in by_device.items():
+        copies = backend_type(device).all_on_host(list(masks.values()))
+        true_rows.update(zip(masks, map(np.flatnonzero, copies), strict=True))
+    for path, mask in keep_alive.gpu_masks.items():
+        keep_alive.summed_rows[path] = true_rows[id(mask)], None
 
 
 def _point_to(tensor: Tensor, chosen_rows: int, grad: object) -> None:

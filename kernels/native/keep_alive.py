@@ -8,7 +8,7 @@ import numpy as np
 from ..arrays.buffers import describe, is_inexact_scalar, is_torch, refuse_scalar
 from ..arrays.cuda import cupy_stream, torch_stream
 from ..arrays.foreign import torch_allows_writing
-from ..arrays.located import Located, packed
+from ..arrays.located import TORCHS_STREAM, Located, packed
 from ..common.lazy import lazy
 from ..common.records import address_of
 from ..formats.layout import CPU, Buffer
@@ -17,7 +17,6 @@ from .known_types import learn_type
 # These say how a step uses an array. LOOK reads only its address and layout, so its stream is not joined.
 # WRITE tells autograd, which takes longer than updating a small tensor; WRITE_UNNOTICED does not.
 LOOK, READ, WRITE, WRITE_UNNOTICED = range(4)
-TORCHS_STREAM, CUPYS_STREAM = -1, -2  # in place of a stream: that library's current one
 
 
 class KeepAlive(list[Any]):
@@ -54,8 +53,16 @@ class KeepAlive(list[Any]):
         return {}
 
     @lazy
-    def true_rows(self) -> dict[int, tuple[Buffer, Any]]:
-        """The buffer of each mask, by its id, and the indices of its true rows."""
+    def masks(self) -> dict[tuple[int, int], tuple[Any, Any]]:
+        """Each host mask, by its id and its parameter's device, with the form in which that device takes it.
+
+        That is the indices of its true rows for the CPU, and a copy for a GPU. Many tensors may share a mask.
+        """
+        return {}
+
+    @lazy
+    def gpu_masks(self) -> dict[str, Buffer]:
+        """The mask of each path whose parameter is on a GPU."""
         return {}
 
     def describe(self, value: Any, label: str, use: int = READ) -> Buffer:
@@ -76,7 +83,7 @@ class KeepAlive(list[Any]):
 
     def forget_descriptions(self) -> None:
         """Describe the arrays afresh, since user code may have changed them. Their memory stays alive."""
-        self.append(vars(self).pop("described", None))
+        self += (vars(self).pop("described", None), vars(self).pop("masks", None))
         self.is_read_twice = True
 
     def locate(self, value: Any, place: int, use: int) -> bool:

@@ -14,7 +14,7 @@ from ..formats.layout import CPU, Buffer
 from . import cuda_interface, structs
 from .capi import PyDict_GetItem, PyLong_AsLongLong
 
-NO_ARRAY, NUMPY_SUBCLASS, TORCH_TENSOR, OWN_ARRAY, CUDA_ARRAY, CUPY_ARRAY = range(1, 7)
+NO_ARRAY, NUMPY_SUBCLASS, TORCH_TENSOR, OWN_ARRAY, DEVICE_VIEW, CUDA_ARRAY, CUPY_ARRAY = range(1, 8)
 _READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, str), NO_ARRAY)
 _MOST_TYPES = 1024  # `_READERS` keeps its types alive, and a program may create classes without end.
 
@@ -26,7 +26,8 @@ def learn_type(value: Any, buffer: Buffer) -> None:
         structs.learn_numpy_dtype(value.dtype.num, buffer.layout.dtype)
         how = NUMPY_SUBCLASS if kind is not ndarray and structs.numpy_is_as_expected() else None
     elif isinstance(value, OwnArray):
-        how = OWN_ARRAY if OwnObject.from_address(id(value)).located == id(value.located) else None
+        if OwnObject.from_address(id(value)).located == id(value.located):
+            how = DEVICE_VIEW if value.has_foreign_stream else OWN_ARRAY
     elif is_torch(value):
         torch = sys.modules["torch"]
         # Any other subclass may override, in Python, what its C++ object says.

@@ -9,7 +9,18 @@ from typing import cast
 from numpy import ndarray
 
 from ..arrays.foreign import RECENT_MASK, RECENTLY_WRITABLE, WRITABLE_IN_TORCH
-from ..arrays.located import DEVICE_SHIFT, SWAPPED, WRITABLE, Located, OwnObject, OwnPlace, Reading
+from ..arrays.located import (
+    CUPYS_STREAM,
+    DESCRIBED_STREAM,
+    DEVICE_SHIFT,
+    SWAPPED,
+    TORCHS_STREAM,
+    WRITABLE,
+    Located,
+    OwnObject,
+    OwnPlace,
+    Reading,
+)
 from ..common.records import WORD, Object, Pointer, Record, record
 from ..compiler.routines import call_address, checked, inlined, routine
 from .capi import (
@@ -25,10 +36,11 @@ from .capi import (
     type_of,
 )
 from .cuda_interface import INTERFACE, READER, Found
-from .keep_alive import CUPYS_STREAM, LOOK, TORCHS_STREAM, WRITE
+from .keep_alive import LOOK, WRITE
 from .known_types import (
     CUDA_ARRAY,
     CUPY_ARRAY,
+    DEVICE_VIEW,
     NO_ARRAY,
     NUMPY_SUBCLASS,
     OWN_ARRAY,
@@ -219,13 +231,19 @@ def read(value: Object, reading: Reading, reader: Reader, use: int) -> None:
 
 
 @inlined
-def _read_own(array: OwnObject, reading: Reading) -> None:
+def _read_own(array: OwnObject, reading: Reading, reader: Reader, use: int) -> bool:
+    """Read one of our arrays or views. Return False if Python has to find out a view's stream."""
     place = cast(OwnPlace, PyLong_AsSsize_t(array.located))
+    if place.stream == DESCRIBED_STREAM:
+        return False
     known = place.reading
     if not known.kind:
         _read_located(place.located, known)
     reading.address, reading.kind, reading.size = known.address, known.kind, known.size
     reading.shape, reading.strides = known.shape, known.strides
+    if place.stream and use != LOOK:
+        _join_stream(reader, (known.kind >> DEVICE_SHIFT) - 1, place.stream)
+    return True
 
 
 @routine
@@ -234,8 +252,7 @@ def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> No
     if type_of(value) is not reader.last_type:
         how = reader.last_how = how_to_read(type_of(value))
         reader.last_type = type_of(value) if how else cast(Object, 0)
-    if how == OWN_ARRAY:
-        _read_own(cast(OwnObject, value), reading)
+    if OWN_ARRAY <= how <= DEVICE_VIEW and _read_own(cast(OwnObject, value), reading, reader, use):
         return
     if how == TORCH_TENSOR and _read_torch(value, reading, reader, use):
         return

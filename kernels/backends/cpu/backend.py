@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...arrays.buffers import describe
 from ...arrays.views import typed_view
 from ...codegen import coefficients
 from ...codegen.decision import Squares
@@ -57,6 +58,13 @@ class CpuBackend:
     @staticmethod
     def on_host(buffer: Buffer) -> NDArray[Any]:
         return typed_view(buffer)
+
+    @staticmethod
+    def all_on_host(buffers: Sequence[Buffer]) -> list[NDArray[Any]]:
+        return [*map(typed_view, buffers)]
+
+    def from_host(self, values: NDArray[Any]) -> Buffer:
+        return describe(values, "")
 
     def compile_pass(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Launch:
         if isinstance(subject, Variant):

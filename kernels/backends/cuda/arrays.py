@@ -1,19 +1,22 @@
 """fusestep's own arrays on a GPU: views of raw memory, and an optimizer's state."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from ...arrays.cuda import require_cuda
-from ...arrays.located import OwnArray
+from ...arrays.buffers import describe, is_torch
+from ...arrays.cuda import check, is_cupy, require_cuda
+from ...arrays.located import CUPYS_STREAM, DESCRIBED_STREAM, TORCHS_STREAM, OwnArray
 from ...arrays.views import typed_view
 from ...common.records import address_of
 from ...formats.dtypes import ITEMSIZE, numpy_dtype
 from ...formats.layout import DEFAULT_STREAM, Buffer, dense_strides, extent, make_layout, memory_order
 from . import driver
+from .blocks import Block, BlockMemory
 
 _ALIGNMENT, _SMALLEST_SLAB, _LARGEST_SLAB = 256, 1 << 16, 1 << 26  # bytes
 
@@ -23,6 +26,41 @@ def download(buffer: Buffer) -> NDArray[Any]:
     memory = np.empty(high - low, np.uint8)
     driver.device(buffer.layout.device).download(memory, buffer.address + low)
     return typed_view(Buffer(address_of(memory) - low, buffer.layout._replace(writable=True), memory))
+
+
+def download_together(buffers: Sequence[Buffer]) -> list[NDArray[Any]]:
+    """Return a host copy of each of these buffers on one GPU, with no more waiting than one would take."""
+    device = driver.device(buffers[0].layout.device)
+    extents = [extent(buffer.layout) for buffer in buffers]
+    starts = np.cumsum([0, *(high - low for low, high in extents)]).tolist()
+    memory = np.empty(starts[-1], np.uint8)
+    gathered = BlockMemory(device, block := Block())
+    gathered.grow(memory.nbytes)
+    device.synchronize()
+    with device.current():
+        for buffer, (low, high), start in zip(buffers, extents, starts, strict=False):
+            if high > low:
+                check(cu.cuMemcpyDtoDAsync(block.address + start, buffer.address + low, high - low, 0))
+    device.download(memory, block.address)
+    return [
+        typed_view(Buffer(address_of(memory) + start - low, buffer.layout, memory))
+        for buffer, (low, _), start in zip(buffers, extents, starts, strict=False)
+    ]
+
+
+def upload_for_a_step(ordinal: int, values: NDArray[Any]) -> Buffer:
+    """Return a copy of a small host array on a GPU, without waiting.
+
+    The memory is reused once the buffer is dropped. That is safe because all our work on a GPU is in order.
+    """
+    device = driver.device(ordinal)
+    values = np.ascontiguousarray(values)
+    memory = BlockMemory(device, block := Block())
+    memory.grow(values.nbytes)
+    device.send(block.address, values)
+    return Buffer(
+        block.address, make_layout(values.dtype.name, values.itemsize, values.shape, None, ordinal), memory
+    )
 
 
 class _Slab:
@@ -50,7 +88,7 @@ class Slabs:
         return slab, slab.address + slab.used - size
 
 
-class DeviceView(OwnArray):
+class _OnDevice(OwnArray):
     """Memory on a GPU. `cupy.asarray` and `torch.as_tensor` view it without a copy.
 
     They cannot view bfloat16, for which the CUDA array interface has no name. Every way of reading or
@@ -98,7 +136,31 @@ class DeviceView(OwnArray):
         return f"{type(self).__name__}(shape={layout.shape}, dtype={layout.dtype}, device={layout.device})"
 
 
-class DeviceArray(DeviceView):
+class DeviceView(_OnDevice):
+    """Someone else's memory on a GPU. A step is ordered with their work, just as it would be for `source`."""
+
+    def __init__(self, buffer: Buffer, source: Any) -> None:
+        """`source` is the array that has the memory, or None for an address, which names no stream."""
+        super().__init__(buffer)
+        self._source = source
+        if source is None:
+            self._place.stream = DEFAULT_STREAM
+        elif is_torch(source):
+            self._place.stream = TORCHS_STREAM
+        elif is_cupy(source):
+            self._place.stream = CUPYS_STREAM
+        else:
+            self._place.stream = DESCRIBED_STREAM
+
+    def buffer(self) -> Buffer:
+        if self._source is None:
+            return super().buffer()
+        # An interface may name another stream by now, and only a new DLPack export waits for the latest work.
+        now = describe(self._source, "the source of a view")
+        return Buffer(self.address, self.layout, (self, now.owner), now.stream, now.unordered)
+
+
+class DeviceArray(_OnDevice):
     """Dense memory on a GPU that fusestep has allocated."""
 
     __module__ = "fusestep.kernels.pickled_names"

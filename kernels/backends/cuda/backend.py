@@ -24,9 +24,9 @@ from ...formats.layout import DEFAULT_STREAM, Buffer, Layout
 from ...native.keep_alive import KeepAlive
 from ..protocol import CompiledStep
 from . import driver, loop, passes, quantized, reductions
-from .arrays import DeviceArray, Slabs, download
+from .arrays import DeviceArray, Slabs, download, download_together, upload_for_a_step
 from .blocks import Block, BlockMemory
-from .passes import BackendContext, MeansLaunch
+from .passes import AXIS_MEANS, BackendContext
 from .strided import geometry_words
 
 
@@ -66,6 +66,13 @@ class CudaBackend:
     def on_host(buffer: Buffer) -> NDArray[Any]:
         return download(buffer)
 
+    @staticmethod
+    def all_on_host(buffers: Sequence[Buffer]) -> list[NDArray[Any]]:
+        return download_together(buffers)
+
+    def from_host(self, values: NDArray[Any]) -> Buffer:
+        return upload_for_a_step(self._ordinal, values)
+
     def compile_pass(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Launch:
         device, context = self._device, self._context
         make: Any = {
@@ -89,11 +96,12 @@ class CudaBackend:
         return launch
 
     def compile_means(self, variant: Variant, axis_means: Sequence[AxisMean]) -> Launch:
-        launches, device = (MeansLaunch * (len(axis_means) + 1))(), self._device
-        for number, own in enumerate(axis_means):
-            words, blocks = reductions.axis_mean_words(own)
-            kernel = device.function(reductions.means_ptx(variant, own.of_rows, device.capability))
-            launches[number] = MeansLaunch(kernel, blocks, self._keep(words))
+        launches = (Launch * AXIS_MEANS)()
+        for launch, axis_mean in zip(launches, axis_means, strict=True):
+            ptx = reductions.means_ptx(variant, axis_mean.of_rows, self._device.capability)
+            words, launch.width = reductions.axis_mean_words(axis_mean)
+            launch.kernel = self._device.function(ptx)
+            launch.geometry = self._keep(words)
         self._in_use.append(launches)
         return Launch(geometry=address_of(launches))
 

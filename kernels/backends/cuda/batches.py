@@ -1,8 +1,10 @@
 """Groups a pass's tasks into launches: one for each kernel, with a block for each chunk of each task."""
 
+from typing import cast
+
 from ...common.records import Pointer, Record, record
-from ...common.work import Work
-from ...compiler.routines import routine
+from ...common.work import MEANS, DispatchEntry, Launch, Work
+from ...compiler.routines import inlined, routine
 
 CHUNK = 8192  # elements for a block: few enough that the last blocks leave little of the GPU idle
 
@@ -37,6 +39,15 @@ def count_chunks(work: Work, device: int, first_chunks: Pointer[int]) -> None:
         first_chunks[number + 1] = first_chunks[number] + count
 
 
+@inlined
+def _launch_of(entry: DispatchEntry, kind: int) -> Launch:
+    """Return an entry's launch for a pass. The kinds from MEANS on are its means, which it lists apart."""
+    if kind < MEANS:
+        return entry.launches[kind]
+    means = cast(Pointer[Launch], entry.launches[MEANS].geometry)
+    return means[kind - MEANS] if means else entry.launches[MEANS]
+
+
 @routine
 def arrange(
     work: Work, kind: int, device: int, work_items: Pointer[WorkItem], batches: Pointer[Batch]
@@ -53,7 +64,8 @@ def arrange(
             task = work.tasks[number]
             if work.entries[task.entry].device != device or not task.size:
                 continue
-            launch, count = work.entries[task.entry].launches[kind], (task.size + CHUNK - 1) // CHUNK
+            launch = _launch_of(work.entries[task.entry], kind)
+            count = (task.size + CHUNK - 1) // CHUNK if kind < MEANS else launch.width
             if launch.kernel == kernel:
                 work_item = work_items[work_item_count]
                 work_item.first_block, work_item.task, work_item.geometry, work_item.first_chunk = (

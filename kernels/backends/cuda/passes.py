@@ -27,8 +27,8 @@ from .blocks import Block, forget, put, reserve, send_changes, unsent_size
 from .compiler import BLOCK
 from .queues import Submission, begin, copy, fetch_reply, finish, launch_kernel, poll_event
 
-_PASSES = MEANS  # The passes before MEANS run chunk by chunk.
-_ADDRESSES = Task.addresses.offset  # type: ignore[attr-defined]
+AXIS_MEANS = 3  # A factored moment needs the means of the rows, of the columns, and of the rows' means.
+_PASSES = MEANS + AXIS_MEANS
 _ROW_OF_SUMS = SUMS * WORD
 
 
@@ -77,18 +77,6 @@ class BackendContext(Record):
     total: Triple  # the result of the last measure pass
 
 
-@record
-class MeansLaunch(Record):
-    """The launch that takes one axis mean before a task's reduction pass.
-
-    A dispatch entry's MEANS launch points to an array of these, which ends with one whose kernel is 0.
-    """
-
-    kernel: int
-    blocks: int
-    axis_mean: int  # the device address of the words that describe it
-
-
 # Each of the next records holds one kernel's arguments, in the order of its parameters.
 
 
@@ -133,14 +121,6 @@ class _ForFill(Record):
 
 
 @record
-class _ForMeans(Record):
-    row: int
-    addresses: int
-    constants: int
-    counters: int
-
-
-@record
 class _ForAddChunks(Record):
     chunks: int
     first_chunks: int
@@ -179,7 +159,8 @@ def _lay_out(context: BackendContext, work: Work, passes: int, sends_norms: bool
     for kind in range(_PASSES):
         own = context.passes[kind]
         own.batches = cast(Pointer[Batch], work_items + count * (sizeof(WorkItem) + kind * sizeof(Batch)))
-        own.count = arrange(work, kind, context.device, work_items, own.batches) if passes >> kind & 1 else 0
+        is_due = passes >> (kind if kind < MEANS else REDUCE) & 1
+        own.count = arrange(work, kind, context.device, work_items, own.batches) if is_due else 0
         if own.count:
             last = own.batches[own.count - 1]
             size = (last.first_work_item + last.work_item_count) * sizeof(WorkItem)
@@ -253,24 +234,11 @@ def _fill_constants(context: BackendContext, work: Work, decision: int, counting
 
 
 @routine
-def _take_means(context: BackendContext, work: Work, decision: int) -> None:
-    given = _ForMeans()
-    for number in range(work.task_count):
-        entry = work.entries[work.tasks[number].entry]
-        means = cast(MeansLaunch, entry.launches[MEANS].geometry if entry.device == context.device else 0)
-        given.addresses, given.counters = context.places.tasks + number * sizeof(Task) + _ADDRESSES, decision
-        given.constants = context.places.constants + number * context.constant_bytes
-        while means and means.kernel:
-            given.row = means.axis_mean
-            launch_kernel(context.submission, means.kernel, means.blocks, given, sizeof(_ForMeans))
-            means = cast(MeansLaunch, cast(int, means) + sizeof(MeansLaunch))
-
-
-@routine
 def _reduce_pass(context: BackendContext, work: Work, decision: int) -> None:
     places, given = context.places, _ForAddChunks()
     _fill_constants(context, work, decision, False, 0)
-    _take_means(context, work, decision)
+    for kind in range(MEANS, _PASSES):
+        _launch_pass(context, kind, places.constants, decision)
     _launch_pass(context, REDUCE, places.constants, places.chunks)
     given.chunks, given.first_chunks = places.chunks, places.first_chunks
     given.tasks, given.sums = places.tasks, places.tensor_sums

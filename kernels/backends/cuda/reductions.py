@@ -19,7 +19,7 @@ from ...compiler.intrinsics import Builder, Compiled, Context, Value, emits, flo
 from .compiler import BLOCK, Capability, compile_ptx
 from .loop import PASS, block_total, counters_at, grand_total
 from .strided import advancer, geometry_words
-from .walks import INT, address_reader, own_work_item, task_at, walker
+from .walks import _ADDRESSES, _TASK_BYTES, INT, address_reader, own_work_item, task_at, walker
 
 # These index the words that describe an `AxisMean`. The geometry of the other axes follows them.
 _COUNT, _LENGTH, _TEAM_BITS, _IS_ALONG, _OPERANDS = range(5)
@@ -119,17 +119,23 @@ def means_ptx(variant: Variant, of_rows: bool, capability: Capability) -> str:
         means = Means(variant, of_rows, (False,) * MEAN_OPERANDS)
         read_constants, term, store = means.read_constants, means.term_reader(), means.storer()
         locate, read = advancer(MEAN_OPERANDS), address_reader(MEAN_OPERANDS)
+        row_bytes = coefficients.constant_words(variant.algorithm) * WORD
 
         @cuda.jit
-        def take_means(row: int, addresses: int, constants: int, counters: int) -> None:
+        def take_means(work_items: int, count: int, tasks: int, rows: int, counters: int) -> None:
             if counters and not counters_at(counters, 0).applied:
                 return
-            words, given, thread = int64s(row), int64s(addresses), np.int64(cuda.threadIdx.x)
+            work_item = own_work_item(work_items, count)
+            row = work_item.geometry
+            words = int64s(row)
+            given = int64s(tasks + work_item.task * _TASK_BYTES + _ADDRESSES)
+            thread = np.int64(cuda.threadIdx.x)
             team, mean_bits = 1 << words[_TEAM_BITS], _BLOCK_BITS - words[_TEAM_BITS]
             own, member, apart = thread & (1 << mean_bits) - 1, thread >> mean_bits, 1 << mean_bits
             if words[_IS_ALONG]:
                 own, member, apart = thread >> words[_TEAM_BITS], thread & team - 1, 1
-            number, fixed = (np.int64(cuda.blockIdx.x) << mean_bits) + own, read_constants(constants, 0)
+            number = (cuda.blockIdx.x - work_item.first_block << mean_bits) + own
+            fixed = read_constants(rows + work_item.task * row_bytes, 0)
             k, is_used = read(row + _OPERANDS * WORD), number < words[_COUNT]
             at = locate(
                 (given[k[0]], given[k[1]], given[k[2]], given[k[3]]), row + _GEOMETRY * WORD, number * is_used
@@ -152,7 +158,7 @@ def means_ptx(variant: Variant, of_rows: bool, capability: Capability) -> str:
     cacheable = variant.algorithm.is_cacheable
     return compile_ptx(
         build,
-        (INT,) * 4,
+        PASS,
         capability,
         "means",
         variant.identity,
