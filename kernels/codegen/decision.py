@@ -57,10 +57,13 @@ def decide(counters: StepCounters, sums: Squares, overflows: int, clip_norm: flo
     if norm > clip_norm:
         factor = clip_norm / (root + counters.clip_eps / factor / unit) / unit
     counters.norm, counters.factor = norm, factor
+    if counters.never_skips:
+        counters.applied = 1
+        return
     may_magnify = counters.loss_scale < 1 or weight > 1 or counters.backoff < 1
     at_risk = overflows == ALWAYS or (overflows == IF_MAGNIFIED and may_magnify)
     is_good = root < math.inf and not (at_risk and root * factor * unit > _LARGEST_FLOAT32)
-    if is_good or counters.never_skips:
+    if is_good:
         counters.applied, counters.skips_in_a_row = 1, 0.0
         counters.good_steps += 1
         if counters.good_steps >= counters.interval:

@@ -60,15 +60,19 @@ class Runner:
 
     def step(self, keep_alive: KeepAlive, ranks: Ranks | None = None) -> StepResult:
         """Run the step, in a single call if it has just one back end that needs no help from the host."""
-        part, counts = self._parts[0], self._counts
-        work, backends, reductions = part.work, part.backends, part.reductions
+        part = self._parts[0] if len(self._parts) == 1 else self._only_part_with_tasks()
+        if part is None:
+            return self._step_from_the_host(keep_alive, ranks)
+        counts = self._counts
+        work = part.work
+        backends = part.backends
+        reductions = part.reductions
         guarded = work.guarded
         if (
             len(backends) != 1
-            or len(self._parts) != 1
             or (ranks and (guarded or reductions))
             or (reductions and reductions.needs_host)
-            or (work.carried and not guarded and not backends[0].compiled_step)
+            or (work.carried and not backends[0].compiled_step and not guarded)
         ):
             return self._step_from_the_host(keep_alive, ranks)
         if guarded and len(part.norms) <= work.task_count:
@@ -76,12 +80,17 @@ class Runner:
         has_readback = guarded and not backends[0].compiled_step
         if has_readback or counts.in_flight or (work.zero_grads and keep_alive.cleared):
             with signals_deferred():
-                counts.catch_up(wait=not has_readback or counts.sender is not backends[0])
+                # The host can count a step that is never skipped, unless it carries numbers made from sums.
+                is_foreseen = counts.counters.never_skips and not (work.carried and reductions)
+                counts.catch_up(wait=is_foreseen or not has_readback or counts.sender is not backends[0])
                 work.counters = counts.address
                 keep_alive.before_writing()
                 if readback := backends[0].step(work, counts):
-                    counts.sender = backends[0]
-                    counts.in_flight.append(readback)
+                    if is_foreseen:
+                        self._count_on_the_host(part)
+                    else:
+                        counts.sender = backends[0]
+                        counts.in_flight.append(readback)
                     return Measured(readback, work.task_count, self._paths)
                 _clear_rows(keep_alive)
         else:
@@ -144,10 +153,18 @@ class Runner:
         else:
             for backend in part.backends:
                 backend.run(UPDATE, work, counts)
-        if work.carried:
-            part.backend_for(CPU).run(ONLY_COUNT, work, counts)
+        self._count_on_the_host(part)
+
+    def _count_on_the_host(self, part: Part) -> None:
+        if part.work.carried:
+            part.backend_for(CPU).run(ONLY_COUNT, part.work, self._counts)
         else:
-            entry_point(count_step)(ctypes.addressof(work))
+            entry_point(count_step)(ctypes.addressof(part.work))
+
+    def _only_part_with_tasks(self) -> Part | None:
+        """Return the part that has all of this step's tasks, as one does when a single tensor is stepped."""
+        busy = [part for part in self._parts if part.work.task_count]
+        return busy[0] if len(busy) == 1 else None
 
     def _result(self, norms: NDArray[Any]) -> StepResult:
         self._counts.note_skips()
