@@ -15,7 +15,7 @@ from ..settings import Settings
 from . import callers, names, progress, saving
 from .arguments import defaults_for, docstring_for, shown_in_groups, signature_for
 from .backward import BackwardHandle, OpenStep
-from .dtensors import is_spread
+from .dtensors import is_spread, local
 from .groups import Group, Groups, by_path, shared_names
 from .link import Link
 from .originals import Originals
@@ -129,21 +129,21 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if own.get("found_inf"):
             self.result = _SKIPPED
             return loss
-        state, scale = own["state"], own.get("grad_scale")
+        state = own["state"]
+        scale = own.get("grad_scale")
+        unscale = 1.0 if scale is None else 1 / float(scale)  # On a GPU, reading the scale waits.
         try:
             if not state and self.param_groups[0].get("lr") == 0 and callers.is_checkpoint_probe():
                 self._make_state_for_checkpoint()
             else:
-                self.result = self._current_link().step(
-                    state, 1.0 if scale is None else 1 / float(scale), mask
-                )
+                self.result = self._current_link().step(state, unscale, mask)
         except (TypeError, ValueError) as error:
             names.explain(error, self.param_groups)
             raise
         if scale is not None:  # torch's fused classes leave the gradients unscaled too.
-            for param in by_path(self.param_groups).values():
-                if param.grad is not None:
-                    param.grad.detach().mul_(1 / float(scale))
+            params = by_path(self.param_groups).values()
+            if grads := [param.grad.detach() for param in params if param.grad is not None]:
+                torch._foreach_mul_([*map(local, grads)], unscale)
         if handle := own.get("_backward"):
             handle.after_step(self._current_link())
         return loss
