@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...kernels.interface import warn_user
 from ..parts import check_options
+from .dtensors import wait_for_offload
 from .groups import Group
 from .link import Link
 from .state import TorchState
@@ -86,6 +87,7 @@ class OpenStep:
                 "backward pass before step(); to accumulate, use it only around the last one, and give "
                 "checkpoint use_reentrant=False"
             )
+        wait_for_offload(param.grad)
         self._link.step_some({path: param})
         param.grad = None
 

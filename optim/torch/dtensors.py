@@ -1,5 +1,6 @@
 """Support for DTensor parameters, which are spread over processes as in FSDP2. Each rank steps its part."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,22 @@ def local(tensor: Any) -> Any:
     return tensor._local_tensor if is_spread(tensor) else tensor  # `to_local` makes a new view each time.
 
 
+def _is_offloaded(tensor: Any) -> bool:
+    """Return whether a DTensor's part is on the CPU while its mesh is not, as under FSDP2's CPU offload."""
+    return bool(tensor.is_cpu and tensor.device_mesh.device_type != "cpu")
+
+
+def _on_its_mesh(tensor: Any) -> Any:
+    """Return a DTensor on the device that its mesh's collectives need. NCCL refuses CPU tensors."""
+    return tensor.to(tensor.device_mesh.device_type) if _is_offloaded(tensor) else tensor
+
+
+def wait_for_offload(grad: Any) -> None:
+    """Wait until FSDP2 has copied `grad` to the CPU. Before torch 2.13 it calls the hooks without waiting."""
+    if is_spread(grad) and _is_offloaded(grad):
+        getattr(torch, grad.device_mesh.device_type).current_stream().synchronize()
+
+
 def placed_like(param: Any, tensor: Any) -> Any:
     """Return `tensor` distributed like `param`. A gradient may be a partial sum, and loaded state whole."""
     if not is_spread(param) or tensor is None:
@@ -26,9 +43,9 @@ def placed_like(param: Any, tensor: Any) -> Any:
     if not is_spread(tensor):
         distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
         return distribute(tensor, param.device_mesh, param.placements, src_data_rank=None)
-    return (
-        tensor if tensor.placements == param.placements else tensor.redistribute(placements=param.placements)
-    )
+    if tensor.placements == param.placements:
+        return tensor
+    return _on_its_mesh(tensor).redistribute(placements=param.placements).to(tensor.device)
 
 
 def spread_like(param: Any, part: Any) -> Any:
@@ -38,11 +55,9 @@ def spread_like(param: Any, part: Any) -> Any:
     """
     if not is_spread(param) or part.dtype == torch.uint8:
         return part
-    whole = sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
-    )
-    whole._local_tensor = part  # The stepper knows this object by identity, so a view would not do.
-    return whole
+    # `DTensor.from_local` would move `part` to the mesh's device, and the stepper knows it by identity.
+    spec = dataclasses.replace(param._spec, tensor_meta=param._spec.tensor_meta._replace(dtype=part.dtype))
+    return sys.modules["torch.distributed.tensor"].DTensor(part, spec, requires_grad=False)
 
 
 class Collectives:
@@ -84,5 +99,6 @@ class Collectives:
         """Gather a tensor like the parameter `paths[number]`, `change` it in place, and keep our `part`."""
         if not is_spread(param := self._params[paths[number]]):
             return change(part)
-        change(whole := spread_like(param, part).full_tensor().contiguous())
+        whole = _on_its_mesh(spread_like(param, part)).full_tensor().to(part.device).contiguous()
+        change(whole)
         part.copy_(local(placed_like(param, whole)))

@@ -20,6 +20,7 @@ from fusestep import optim
 from fusestep.optim import torch as drop_ins
 from fusestep.optim.torch import AdamW, NAdam
 
+from . import offload
 from .algorithms import where
 
 RANKS = 2
@@ -90,6 +91,34 @@ def muon_and_lamb(params, lr, **options):
 def matrices_are_gathered(wrap):
     matches_one_process(wrap, muon_and_lamb)
     matches_one_process(wrap, functools.partial(muon_and_lamb, clip_tensor_norm=0.01))
+
+
+def offloaded_shards_stay_on_the_cpu():
+    """The same steps on a CPU mesh and on an accelerator's, whose gradients reach the hooks late."""
+
+    def run(mesh, in_backward):
+        params = [torch.nn.Parameter(offload.shard(param.detach(), mesh)) for param in network().parameters()]
+        opt = muon_and_lamb(params, 0.1, ema=0.5)
+        if in_backward:
+            opt.step_in_backward()
+        for _ in range(2):
+            for param in params:
+                grad = offload.shard(torch.randn(param.shape, dtype=param.dtype), mesh)
+                if in_backward:
+                    offload.deliver_late(param, grad)
+                else:
+                    param.grad = grad
+            opt.step()
+            opt.load_state_dict(opt.state_dict())
+        slots = [slot for param in params for slot in opt.state[param].values() if isinstance(slot, DTensor)]
+        assert len(slots) > len(params) and all(slot.is_cpu and slot.to_local().is_cpu for slot in slots)
+        # This is how torch gathers a full state dict.
+        return [tensor.detach().to(mesh.device_type).full_tensor().cpu() for tensor in (*params, *slots)]
+
+    expected = run(init_device_mesh("cpu", (RANKS,)), False)
+    with offload.accelerator(RANKS) as mesh:
+        found = [run(mesh, in_backward) for in_backward in (False, True)]
+    torch.testing.assert_close(found, [expected] * 2, rtol=0, atol=0)
 
 
 def wide_network():
@@ -232,8 +261,8 @@ def _main(rank, jobs):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", Path("meeting").absolute().as_uri(), world_size=RANKS, rank=rank)
     for job in jobs:
-        name, wrap = job.split(":")
-        globals()[name](globals()[wrap])
+        name, *wraps = job.split(":")
+        globals()[name](*(globals()[wrap] for wrap in wraps))
     dist.barrier()
     dist.destroy_process_group()
 
