@@ -258,7 +258,13 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
     """Return `ptx` as machine code, for a driver that is older than the toolkit and cannot read its PTX."""
     from cuda.bindings import nvjitlink
 
-    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    try:
+        linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    except (
+        nvjitlink.nvJitLinkError,
+        RuntimeError,
+    ) as error:  # The library is missing, or older than the GPU.
+        raise _cannot_assemble(ptx, str(error).splitlines()[0]) from None
     try:
         source = ptx.encode() + b"\0"
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "fusestep")
@@ -266,8 +272,24 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
         return bytes(cubin)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        details = " ".join(log.rstrip(b"\0").decode(errors="replace").split())
+        raise _cannot_assemble(
+            ptx, "version {}.{}: ".format(*nvjitlink.version()) + (details or str(error))
+        ) from None
     finally:
         nvjitlink.destroy(linker)
+
+
+def _cannot_assemble(ptx: str, details: str) -> RuntimeError:
+    release = "".join(re.findall(r"release( \d+\.\d+)", ptx)[:1])
+    return RuntimeError(
+        f"the NVIDIA driver is too old for kernels from NVVM{release}, and nvJitLink cannot assemble them "
+        "for it; update the driver, or install fusestep's `cu12` or `cu13` extra, whose NVVM is no newer "
+        f"than its nvJitLink (nvJitLink reports {details})"
+    )
 
 
 _opened: dict[int, Device] = {}
