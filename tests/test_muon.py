@@ -1,10 +1,8 @@
 """Muon's stacks, polynomials and dtypes, and the libraries that multiply its matrices."""
 
-import contextlib
 import copy
 import pickle
 import sys
-import types
 
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from fusestep import kernels, optim
 from fusestep.kernels.algorithms.newton_schulz import POLAR_EXPRESS
 from fusestep.kernels.arrays import products
 from fusestep.kernels.arrays.views import flat_view
-from support import devices, runs
+from support import devices, libraries, runs
 
 USUAL = (3.4445, -4.775, 2.0315)
 PLAIN = {"lr": 1, "momentum": 0, "weight_decay": 0}
@@ -157,39 +155,33 @@ def test_products_on_the_host_warn(driver, rng, monkeypatch):
         change(rng.normal(size=(3, 3)), devices.Gpu())
 
 
-@pytest.mark.parametrize("library", ["cupy", "torch"])
-def test_a_librarys_products_run_in_its_own_memory_and_on_the_steps_stream(driver, monkeypatch, rng, library):
+@pytest.mark.parametrize(("stream", "handle"), [(0x70, 0x70), (0, 1), (2, 2)])
+@pytest.mark.parametrize("library", ["cupy 13", "cupy 14", "torch"])
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+def test_a_librarys_products_run_in_its_own_memory_and_on_the_steps_stream(
+    driver, monkeypatch, library, stream, handle
+):
     """The library's CPU routines stand in for its GPU ones, on the host's view of the emulated memory."""
     from support.ptx import DEVICE_OFFSET
 
-    memory, entered, gpu = devices.Gpu().full(1 << 16, 0, "u1"), [], devices.Gpu()
+    memory, gpu = devices.Gpu().full(1 << 16, 0, "u1"), devices.Gpu()
     blocks = iter(flat_view(memory.start - DEVICE_OFFSET, 1 << 16, "uint8").reshape(2, -1))
-
-    def use(stream):
-        entered.append(stream)
-        return contextlib.nullcontext()
-
     if library == "torch":
-        convert, torch = devices.torch_on_the_standin(monkeypatch), sys.modules["torch"]
-        monkeypatch.setattr(torch.cuda, "stream", use)
-        monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, device: handle)
-        monkeypatch.setattr(products.TorchProducts, "_new_bytes", lambda *_: torch.from_numpy(next(blocks)))
+        convert = devices.torch_on_the_standin(monkeypatch, stream=0x60)
+        entered = libraries.torch_streams(monkeypatch)
+        from_numpy = sys.modules["torch"].from_numpy
+        monkeypatch.setattr(products.TorchProducts, "_new_bytes", lambda *_: from_numpy(next(blocks)))
     else:
-        current = types.SimpleNamespace(ptr=0)
-        cuda = types.SimpleNamespace(
-            Device=contextlib.nullcontext, ExternalStream=use, get_current_stream=lambda device: current
-        )
-        cupy = types.SimpleNamespace(
-            **vars(np) | {"cuda": cuda, "ndarray": (), "empty": lambda *_: next(blocks)}
-        )
-        monkeypatch.setitem(sys.modules, "cupy", cupy)
+        cupy = libraries.cupy(monkeypatch, has_from_external=library == "cupy 14", stream=0x60)
+        cupy.empty = lambda *_: next(blocks)
+        entered = cupy.entered
         convert = lambda array: array  # noqa: E731
     monkeypatch.setattr(products.Products, "address", memory.start)
     grads = runs.arrays([(9, 5)] * 3, 0)
     params, on_gpu = [gpu.full((9, 5), 0) for _ in grads], [*map(gpu.put, grads)]
     driver.launch_streams.clear()
-    optim.Muon(**PLAIN).step([*map(convert, params)], [*map(convert, on_gpu)], stream=0x70)
-    assert set(entered) == set(driver.launch_streams) == {0x70} and len(driver.launch_streams) == 5
+    optim.Muon(**PLAIN).step([*map(convert, params)], [*map(convert, on_gpu)], stream=stream)
+    assert set(entered) == set(driver.launch_streams) == {handle} and len(driver.launch_streams) == 5
     assert all(error(-gpu.get(p), by_singular_values(g)) < 1e-4 for p, g in zip(params, grads, strict=True))
 
 

@@ -21,6 +21,7 @@ POLAR_EXPRESS = (
 )
 # Iterating on the Gram matrix pays from this side on, if the other is at least twice as long. Its rounding
 # errors grow as the square of the product of the `a`s, so it is made afresh before that passes the limit.
+# That limit needs all of float32's bits: with TF32's, the result would be wrong by a fifth or more.
 _LEAST_GRAM_SIDE, _GREATEST_GAIN = 128, 500
 
 
@@ -67,8 +68,11 @@ def iterate(products: Products, matrices: Any, triples: Sequence[Triple], dtype:
         x = matrices
     else:
         products.convert(matrices, x, dtype)
-    is_oblong = max(rows, columns) >= 2 * square[1] >= 2 * _LEAST_GRAM_SIDE and dtype != "bfloat16"
-    for run in _runs(triples, _GREATEST_GAIN if is_oblong else 0):
+    is_oblong = max(rows, columns) >= 2 * square[1] >= 2 * _LEAST_GRAM_SIDE
+    shares_gram = is_oblong and (
+        dtype == "float64" or (dtype == "float32" and not products.shortens_float32())
+    )
+    for run in _runs(triples, _GREATEST_GAIN if shares_gram else 0):
         wide = x if rows <= columns else x.swapaxes(1, 2)
         if dtype == "bfloat16":  # It rounds where torch's Muon does. The diagonal could not hold `a` as well.
             (a, b, c), (gram, factor, *_) = run[0], squares

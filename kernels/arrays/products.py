@@ -4,17 +4,22 @@ import contextlib
 import functools
 import importlib
 import math
+import os
 import sys
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numba.core.registry import cpu_target
 
 from ..formats.dtypes import ITEMSIZE
-from ..formats.layout import CPU
+from ..formats.layout import CPU, DEFAULT_STREAM
 from .buffers import describe, is_torch
 from .cuda import cupy_stream, torch_stream
+
+_CUPY_FULL_PRECISION = (1, 2, 4, 5)  # its compute types DEFAULT, PEDANTIC, FP32 and FP64
+_CUBLAS_FULL_PRECISION = (0, 2)  # its math modes DEFAULT and PEDANTIC
 
 
 class Products:
@@ -52,6 +57,10 @@ class Products:
             arrays.append(self._typed(self._spare, start, shape, dtype))
             start += arrays[-1].nbytes
         return arrays
+
+    def shortens_float32(self) -> bool:
+        """Return whether a product may now round its float32 inputs to fewer bits, as TF32 does."""
+        return False
 
     def norms_of(self, matrices: Any) -> list[float]:
         squares = self.library.einsum("kij,kij->k", matrices, matrices, dtype="float64")
@@ -101,14 +110,28 @@ class CupyProducts(Products):
     def library(self) -> Any:
         return sys.modules["cupy"]
 
+    def shortens_float32(self) -> bool:
+        cuda = self.library.cuda
+        try:
+            compute_type = self.library._core.get_compute_type("float32")  # It follows CUPY_TF32.
+            math_mode = cuda.cublas.getMathMode(cuda.Device(self.device).cublas_handle)
+        except AttributeError:  # CuPy does not promise to keep these.
+            return True
+        is_full = compute_type in _CUPY_FULL_PRECISION and math_mode in _CUBLAS_FULL_PRECISION
+        return not is_full or _is_tf32_forced()
+
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:
-        cuda, is_current = self.library.cuda, self._stream == cupy_stream(self.device)
-        with (
-            cuda.Device(self.device),
-            contextlib.nullcontext() if is_current else cuda.ExternalStream(self._stream),
-        ):
+        with self.library.cuda.Device(self.device), self._switch_stream():
             yield
+
+    def _switch_stream(self) -> Any:
+        cuda = self.library.cuda
+        if self._stream == cupy_stream(self.device):
+            return contextlib.nullcontext()
+        if hasattr(cuda.Stream, "from_external"):  # CuPy 14 has this, and deprecates `ExternalStream`.
+            return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, self._stream)))
+        return cuda.ExternalStream(self._stream)
 
 
 class TorchProducts(Products):
@@ -129,6 +152,16 @@ class TorchProducts(Products):
             super().opened(shape, dtype) as matrices,
         ):
             yield matrices
+
+    def shortens_float32(self) -> bool:
+        torch = self.library
+        if _is_onednn_relaxed() if self.device == CPU else _is_tf32_forced():
+            return True
+        backend = torch.backends.mkldnn if self.device == CPU else torch.backends.cuda
+        try:
+            return backend.matmul.fp32_precision not in ("none", "ieee")
+        except AttributeError:  # Before torch 2.9 there is one setting. Later, asking for it can raise.
+            return bool(torch.get_float32_matmul_precision() != "highest")
 
     def norms_of(self, matrices: Any) -> list[float]:
         found: list[float] = self.library.linalg.vector_norm(
@@ -159,9 +192,11 @@ class TorchProducts(Products):
         if self.device == CPU or self._stream == torch_stream(self.device):
             return contextlib.nullcontext()
         cuda = self.library.cuda
-        switch: contextlib.AbstractContextManager[Any] = cuda.stream(
-            cuda.ExternalStream(self._stream, self._place)
-        )
+        if self._stream == DEFAULT_STREAM:  # torch takes its handle, which is odd, for one of its own ids.
+            stream = cuda.default_stream(self._place)
+        else:
+            stream = cuda.ExternalStream(self._stream, self._place)
+        switch: contextlib.AbstractContextManager[Any] = cuda.stream(stream)
         return switch
 
 
@@ -182,6 +217,17 @@ class ProductsOnTheHost(Products):
         with np.errstate(all="ignore"):
             yield self._typed(copy, 0, shape, dtype)
         self._matrices.write_bytes(0, copy)
+
+
+def _is_tf32_forced() -> bool:
+    """Return whether the environment turns TF32 on in cuBLAS, whatever its caller asks for."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE", "0") != "0"
+
+
+def _is_onednn_relaxed() -> bool:
+    """Return whether the environment lets oneDNN, which torch uses on the CPU, shorten float32."""
+    modes = [os.environ.get(f"{prefix}_DEFAULT_FPMATH_MODE", "") for prefix in ("ONEDNN", "DNNL")]
+    return any(mode.upper() not in ("", "STRICT") for mode in modes)
 
 
 def multiplies_bfloat16(features: str) -> bool:
