@@ -8,7 +8,7 @@ import pytest
 
 from support.devices import require_cuda_compiler
 
-# The release of NVRTC, nvJitLink and the runtime that each build of torch pins, from torch 2.6 to 2.16.
+# The releases of nvJitLink or NVRTC that the builds of torch 2.6 to 2.16 pin.
 TORCHS_PINS = {"cu12": ["12.4.127", "12.6.85", "12.8.93"], "cu13": ["13.0.88", "13.2.86"]}
 
 
