@@ -1,6 +1,5 @@
 """Support for DTensor parameters, which are spread over processes as in FSDP2. Each rank steps its part."""
 
-import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -56,7 +55,9 @@ def spread_like(param: Any, part: Any) -> Any:
     if not is_spread(param) or part.dtype == torch.uint8:
         return part
     # `DTensor.from_local` would move `part` to the mesh's device, and the stepper knows it by identity.
-    spec = dataclasses.replace(param._spec, tensor_meta=param._spec.tensor_meta._replace(dtype=part.dtype))
+    specs = sys.modules["torch.distributed.tensor._dtensor_spec"]
+    whole = specs.TensorMeta(param.shape, param.stride(), part.dtype)
+    spec = specs.DTensorSpec(param.device_mesh, param.placements, tensor_meta=whole)
     return sys.modules["torch.distributed.tensor"].DTensor(part, spec, requires_grad=False)
 
 
