@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import math
 import re
 import sys
 
@@ -22,6 +23,12 @@ def _shapes(text: str) -> str:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return text
+
+
+def _norm(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return float(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,6 +65,19 @@ def _parser() -> argparse.ArgumentParser:
             type=_shapes,
             help=f"each a model ({', '.join(shapes.MODELS)}) or a list of tensors, such as 768x3072,12*768",
         )
+        command.add_argument(
+            "--state-dtype",
+            nargs="+",
+            type=str.lower,
+            choices=(*FLOATS, "param", "8bit"),
+            help="of our state",
+        )
+        command.add_argument(
+            "--rounding", nargs="+", type=str.lower, choices=("compensated", "stochastic", "nearest")
+        )
+        command.add_argument("--clip-norm", metavar="NORM", type=_norm, help="for us and for the peers")
+    check.add_argument("--only", metavar="TEXT", default="", help="only the checks whose name contains this")
+    check.add_argument("--jobs", metavar="N", type=int, default=1, help="compile and check in N processes")
     cuda.add_argument("--only", choices=("device", "host"), help="one of the two tables")
     inspect.add_argument("--ptx", metavar="DIR", help="also write each kernel's PTX there")
     inspect.add_argument("--arch", nargs="+", type=_arch, default=["sm_90"])

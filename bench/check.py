@@ -3,28 +3,23 @@
 import argparse
 import contextlib
 import importlib.metadata
+import multiprocessing
 import platform
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import kernels, optim
-from ..kernels.formats.dtypes import PARTS, numpy_dtype
-from . import gpu_arrays, peers, report
+from . import comparison, gpu_arrays, peers, report
+from .comparison import MUON_TOLERANCE, STEPS, Check, Results, random_tree
 from .gpu_arrays import Library, read
 
-Results = dict[str, NDArray[Any]]
-# These shapes cover leftover elements after the last full vector, several blocks, and a tensor with no axes.
-_SHAPES = {"matrix": (67, 131), "vector": (259,), "bias": (3,), "scalar": ()}
-_STEPS = 7  # RAdam changes its rule at step 6.
-# Tolerances are relative to an array's greatest magnitude. A GPU's fused multiply-add may flip any rounding.
-_TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2**-9, "bfloat16": 2**-6}
 _HOST = Library(partial(np.array, order="K"), contextlib.nullcontext)
 
 
@@ -40,6 +35,8 @@ class Case(NamedTuple):
     is_masked: bool = False
     reindexes: bool = False
     in_parts: bool = False
+    as_views: bool = False
+    on_the_side: bool = False
 
 
 def _spike(step: int, grads: dict[str, Any]) -> Mapping[str, Any]:
@@ -59,7 +56,7 @@ _MAKERS: dict[str, Any] = peers.CLASSES | {
     "muon": _muon,
     "prodigy": partial(optim.Prodigy, d0=0.1),
 }
-_FALLING = optim.schedules.linear(0.9, _STEPS, end=0.5)
+_FALLING = optim.schedules.linear(0.9, STEPS, end=0.5)
 _FEATURES = {
     "AMSGrad": Case({"amsgrad": True}),
     "Nesterov": Case({"momentum": 0.9, "nesterov": True}, "sgd"),
@@ -90,27 +87,24 @@ _FEATURES = {
 }
 
 
-def _arrays(dtype: str, seed: int, scale: float) -> dict[str, NDArray[Any]]:
-    arrays = peers.random_arrays([*_SHAPES.values()], numpy_dtype(PARTS.get(dtype, dtype)), seed, scale)
-    arrays = [array * (1 - 2j) for array in arrays] if dtype in PARTS else arrays
-    return dict(zip(_SHAPES, map(np.asarray, arrays), strict=True))
-
-
 def _reloaded(opt: optim.Optimizer) -> optim.Optimizer:
     with tempfile.TemporaryDirectory() as folder:
         opt.save(file := Path(folder, "opt.safetensors"))
         return optim.load(file)
 
 
-def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
+def _views(tree: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    return {path: kernels.view(array, dtype) for path, array in tree.items()}
+
+
+def _train(case: Case, library: Library) -> Results:
     opt = _MAKERS[case.algorithm](1.0 if case.algorithm == "adadelta" else 0.05, **case.options)
     results = []
-    with library.side_stream() if on_the_side else contextlib.nullcontext() as stream:
+    with library.side_stream() if case.on_the_side else contextlib.nullcontext() as stream:
         put_param = library.put_param or library.put
-        params = {path: put_param(array) for path, array in _arrays(case.dtype, 0, 0.1).items()}
-        for step in range(_STEPS):
-            # Each gradient keeps its sign across steps, so no sum nears 0, where a rule may be discontinuous.
-            given = _arrays(case.grad_dtype or case.dtype, 1, 1 + step % 3 / 4)
+        params = {path: put_param(array) for path, array in random_tree(case.dtype, 0, 0.1).items()}
+        for step in range(STEPS):
+            given = comparison.gradients(case.grad_dtype or case.dtype, step)
             given.update(case.vary(step, given))
             grads = {
                 path: None if grad is None else library.put(np.asarray(grad)) for path, grad in given.items()
@@ -119,8 +113,10 @@ def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
             masked = {"matrix": optim.Masked(grads["matrix"], mask)} if case.is_masked else {}
             with opt.in_parts() if case.in_parts else contextlib.nullcontext():
                 for paths in [[path] for path in params] if case.in_parts else [params]:
-                    own = ({path: tree[path] for path in paths} for tree in (params, grads | masked))
-                    results.append(opt.step(*own, case.zero_grads, stream=stream))
+                    trees = [{path: tree[path] for path in paths} for tree in (params, grads | masked)]
+                    if case.as_views:
+                        trees = [_views(tree, case.dtype) for tree in trees]
+                    results.append(opt.step(*trees, case.zero_grads, stream=stream))
             if case.reindexes and step == 3:
                 opt.reindex("matrix", params["matrix"], np.arange(len(given["matrix"])) // 2 - 1)
             opt = _reloaded(opt) if case.resumes and step == 3 else opt
@@ -140,62 +136,84 @@ def _train(case: Case, library: Library, on_the_side: bool = False) -> Results:
 
 
 def _train_in_eight_bits(library: Library) -> Results:
-    """Train with 8-bit state, and return each matrix as the mean magnitudes of its rows.
+    case = Case({"state_dtype": "8bit", "clip_norm": 1}, resumes=True)
+    return comparison.row_means(partial(_train, case, library))
 
-    One flipped rounding moves a value by an eighth, so only means are compared, at bfloat16's tolerance.
-    """
-    found = _train(Case({"state_dtype": "8bit", "clip_norm": 1}, resumes=True), library)
-    return {
-        name: np.abs(own).mean(axis=1).astype(numpy_dtype("bfloat16")) if own.ndim == 2 else own
-        for name, own in found.items()
-    }
+
+def _step_a_large_matrix(library: Library) -> Results:
+    grad = comparison.decaying_matrix()
+    weights = (library.put_param or library.put)(np.zeros_like(grad))
+    optim.Muon(1.0).step(weights, library.put(grad))
+    return {"the step": read(weights)}
 
 
 def _call_kernel(library: Library) -> Results:
-    buffers = [[*map(library.put, _arrays("float32", seed, 1).values())] for seed in range(3)]
+    buffers = [[*map(library.put, random_tree("float32", seed, 1).values())] for seed in range(3)]
     kernels.sgd(*buffers, lr=0.1, momentum=0.5, grad_scale=2)
-    words = [library.put(array.view("u2")) for array in _arrays("bfloat16", 0, 1).values()]
+    words = [library.put(array.view("u2")) for array in random_tree("bfloat16", 0, 1).values()]
     weights, rates = [kernels.view(own, "bfloat16") for own in words], [0.1, 0.2, 0.3, 0.1]
     result = kernels.sgd(weights, buffers[1], lr=rates, weight_decay=rates[::-1], clip_norm=50)
     found = {f"buffer {k}": read(array) for k, array in enumerate(buffers[0] + buffers[2] + weights)}
     return found | {"grad_norm": np.array([kernels.grad_norm(buffers[1]), result.grad_norm], "f4")}
 
 
-def _verdict(run: Callable[[Library], Results], library: Library) -> str:
-    try:
-        expected, found = run(_HOST), run(library)
-    except Exception as error:
-        return f"FAILED: {type(error).__name__}: {error}"
-    for name, right in expected.items():
-        tolerance, right = _TOLERANCE[right.real.dtype.name], right.astype(np.complex128)
-        is_close = np.abs(found[name].astype(np.complex128) - right) <= tolerance * np.abs(right).max()
-        if not is_close.all():
-            return f"FAILED: {np.size(is_close) - np.sum(is_close)} of {right.size} values differ in {name}"
-    return "ok"
+def _against_the_cpu(name: str, run: Callable[[Library], Results], library: Library) -> Check:
+    return Check(name, partial(run, _HOST), partial(run, library))
 
 
-def _checks(arguments: argparse.Namespace) -> Iterator[tuple[str, Callable[[Library], Results], Library]]:
+def _library_checks(arguments: argparse.Namespace, name: str, library: Library) -> Iterator[Check]:
+    for dtype in (dtype for dtype in arguments.dtype if dtype in library.dtypes):
+        clipped = Case({"clip_norm": 1}, dtype=dtype)
+        cases = {
+            "": clipped,
+            ", on a side stream": clipped._replace(on_the_side=True),
+            ", views on a side stream": clipped._replace(on_the_side=True, as_views=True),
+        }
+        if "muon" in arguments.algorithm:  # Each library multiplies its own matrices.
+            cases[", Muon on a side stream"] = Case({}, "muon", dtype, on_the_side=True)
+        for suffix, case in cases.items():
+            yield _against_the_cpu(f"{name} arrays, {dtype}{suffix}", partial(_train, case), library)
+    if "muon" in arguments.algorithm:
+        found = partial(_step_a_large_matrix, library)
+        tolerance = MUON_TOLERANCE["TF32"]  # CUPY_TF32 may be set.
+        yield Check(f"{name} arrays, Muon on a large matrix", comparison.muon_in_float64, found, tolerance)
+
+
+def _all_checks(arguments: argparse.Namespace) -> Iterator[Check]:
     libraries = gpu_arrays.libraries()
     plain = libraries["interface only"]
     for name in arguments.algorithm:
         for dtype in arguments.dtype:
-            yield f"{name}, {dtype}", partial(_train, Case({}, name, dtype)), plain
+            yield _against_the_cpu(f"{name}, {dtype}", partial(_train, Case({}, name, dtype)), plain)
     for name, case in _FEATURES.items():
-        yield name, partial(_train, case), plain
-    yield "8-bit state", _train_in_eight_bits, plain
-    yield "kernel functions, view and grad_norm", _call_kernel, plain
+        yield _against_the_cpu(name, partial(_train, case), plain)
+    yield _against_the_cpu("8-bit state", _train_in_eight_bits, plain)
+    yield _against_the_cpu("kernel functions, view and grad_norm", _call_kernel, plain)
     for name, library in libraries.items():
-        for dtype in (dtype for dtype in arguments.dtype if dtype in library.dtypes):
-            case = Case({"clip_norm": 1}, dtype=dtype)
-            yield f"{name} arrays, {dtype}", partial(_train, case), library
-            if "muon" in arguments.algorithm:  # Each library multiplies its own matrices.
-                muon = partial(_train, Case({}, "muon", dtype), on_the_side=True)
-                yield f"{name} arrays, {dtype}, Muon on a side stream", muon, library
-            yield (
-                f"{name} arrays, {dtype}, on a side stream",
-                partial(_train, case, on_the_side=True),
-                library,
-            )
+        yield from _library_checks(arguments, name, library)
+    if device := gpu_arrays.torch_device():
+        from . import torch_check
+
+        yield from torch_check.checks(arguments.algorithm, device)
+
+
+def _verdict_of(arguments: argparse.Namespace, name: str) -> str:
+    """Run one check. A worker process finds it by name, since checks cannot be pickled."""
+    gpu_arrays.open_gpu()
+    return next(check for check in _all_checks(arguments) if check.name == name).verdict()
+
+
+def _verdicts(arguments: argparse.Namespace, checks: list[Check]) -> Iterator[str]:
+    if arguments.jobs == 1:
+        yield from (check.verdict() for check in checks)
+        return
+    # A forked process cannot use CUDA.
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        for future in [pool.submit(_verdict_of, arguments, check.name) for check in checks]:
+            try:
+                yield future.result()
+            except BrokenExecutor:
+                yield "FAILED: a process has crashed; `--jobs 1` shows in which check"
 
 
 def _versions(driver: Any) -> dict[str, str]:
@@ -220,17 +238,25 @@ def _versions(driver: Any) -> dict[str, str]:
 
 def main(arguments: argparse.Namespace) -> None:
     driver = gpu_arrays.open_gpu()
-    device, versions = driver.device(0), _versions(driver)
-    rows = [
-        {"check": name, "verdict": _verdict(run, library)}
-        for name, run, library in report.with_progress([(own[0], own) for own in _checks(arguments)])
-    ]
-    misses, card = (
-        sum(row["verdict"] != "ok" for row in rows),
-        "{} (sm_{}{})".format(device.name, *device.capability),
-    )
+    device = driver.device(0)
+    card = "{} (sm_{}{})".format(device.name, *device.capability)
+    checks = [check for check in _all_checks(arguments) if arguments.only in check.name]
+    if not checks:
+        raise ValueError(f"no check's name contains {arguments.only!r}")
+    versions = _versions(driver)
+    rows: list[dict[str, str]] = []
+    results = {"gpu": card, "versions": versions, "rows": rows}
+    announced = report.with_progress([(check.name, check) for check in checks])
+    for check, verdict in zip(announced, _verdicts(arguments, checks), strict=True):
+        rows.append({"check": check.name, "verdict": verdict})
+        if verdict != "ok":  # It is shown and saved at once, in case a later check hangs.
+            report.show_row(rows[-1])
+        report.save(results, arguments.json)
+    misses = sum(row["verdict"] != "ok" for row in rows)
     parts = [card, ", ".join(f"{name} {version}" for name, version in versions.items()), report.table(rows)]
+    if not gpu_arrays.torch_device():
+        parts.append("The torch classes were not checked, since no torch that can use the GPU is installed.")
     parts.append(f"{len(rows) - misses} of {len(rows)} checks passed")
-    report.emit({"gpu": card, "versions": versions, "rows": rows}, "\n\n".join(parts), arguments.json)
+    report.emit(results, "\n\n".join(parts), arguments.json)
     if misses:
         sys.exit(1)

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.metadata
-import itertools
 import math
 import os
 import platform
@@ -20,14 +19,15 @@ from .. import kernels, optim
 from ..kernels.backends.cpu.pool import usable_cores
 from ..kernels.formats.dtypes import numpy_dtype
 from ..optim.optimizer import stepper_of
-from . import cpu_report, features, footprint, loops, peers, raw, report, shapes, sharded, torch_rows
+from . import cpu_report, features, footprint, formats, loops, peers, raw, report, shapes, sharded, torch_rows
+from .formats import Format
 from .peers import Contender, random_arrays
 from .roofline import in_turn, roofline
 from .shapes import Shapes
 from .timing import Step, race
 
 Row = dict[str, Any]
-_LEAN = {"state_dtype": "param", "rounding": "nearest"}
+_FLOAT32 = Format()
 # These are the slots that each algorithm's reduction pass reads.
 _REDUCING = {
     "lamb": ("exp_avg", "exp_avg_sq"),
@@ -77,39 +77,28 @@ def _with_roofline(opt: optim.Optimizer, params: list[Any], grads: list[Any]) ->
 
 
 def _against_peers(
-    rounds: int,
-    own: Shapes,
-    name: str = "AdamW",
-    dtype: str = "float32",
-    clip_norm: float | None = None,
-    may_compile: bool = True,
+    rounds: int, tensors: Shapes, name: str = "AdamW", form: Format = _FLOAT32, may_compile: bool = True
 ) -> Row:
-    def make() -> optim.Optimizer:
-        opt: optim.Optimizer = getattr(optim, name)(**peers.options_of(name), **_LEAN, clip_norm=clip_norm)
-        stepper_of(opt).silenced.add("float16")  # The peers keep their state in it too.
-        return opt
-
-    start, grads = _data(own, dtype)
-    params, opt = [array.copy() for array in start], make()
+    """Time a step beside the peers. With 8-bit state they are those that have it too, if any is installed."""
+    start, grads = _data(tensors, form.dtype)
+    params = [array.copy() for array in start]
+    opt = form.optimizer(name)
     ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
-    others = list(peers.on_cpu(name, start, grads, clip_norm, may_compile))
-    right, wrong = peers.agreeing(ours, others, start, is_coarse=name == "Muon")  # torch's uses bfloat16.
+    is_quantized = form.state_dtype == "8bit"
+    job = (name, start, grads, form.clip_norm, may_compile)
+    others = list(peers.in_eight_bits(*job) if is_quantized else ()) or list(peers.on_cpu(*job))
+    is_coarse = form.has_narrow_state or name == "Muon"  # torch's Muon multiplies in bfloat16.
+    right, wrong = peers.agreeing(ours, others, start, is_coarse)
     steps = {"fusestep": ours.step}
-    if not stepper_of(opt).algorithm.derives:
+    if not stepper_of(opt).algorithm.derives and not is_quantized:
         steps["roofline"] = _roofline_of_passes(opt, params, grads)
     if peers.installed("torch"):
-        steps[cpu_report.ON_TORCH] = peers.on_tensors(
-            "", lambda own: partial(make().step, own, [param.grad for param in own]), start, grads
-        ).step
+
+        def step_on(weights: list[Any]) -> Step:
+            return partial(form.optimizer(name).step, weights, [weight.grad for weight in weights])
+
+        steps[cpu_report.ON_TORCH] = peers.on_tensors("", step_on, start, grads).step
     return {"times": race(steps | {peer.name: peer.step for peer in right}, rounds), "left_out": wrong}
-
-
-def _against_bitsandbytes(rounds: int, own: Shapes) -> Row:
-    start, grads = _data(own)
-    params, opt = [array.copy() for array in start], optim.AdamW(**peers.OPTIONS["AdamW"], state_dtype="8bit")
-    ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
-    right, wrong = peers.agreeing(ours, [peers.bitsandbytes(start, grads)], start, is_coarse=True)
-    return {"times": race({peer.name: peer.step for peer in (ours, *right)}, rounds), "left_out": wrong}
 
 
 def _against_float32(
@@ -204,11 +193,14 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
     yield "peers", "MLP 784-128-64-10", partial(versus, shapes.MLP)
     yield "peers", "1,000 tensors of 256", partial(versus, shapes.MANY_SMALL)
     yield "peers", "large", partial(versus, large)
-    yield "peers", "large, clip_norm", partial(versus, large, clip_norm=1.0)
-    yield "peers", "large, all bfloat16", partial(versus, large, dtype="bfloat16")
-    yield "peers", "large, all float16", partial(versus, large, dtype="float16")
-    if peers.installed("bitsandbytes"):
-        yield "peers", "large, 8-bit state", partial(_against_bitsandbytes, min(rounds, 7), large)
+    for name, form in {
+        "clip_norm": Format(clip_norm=1.0),
+        "bfloat16, defaults": Format("bfloat16"),
+        "all bfloat16": Format("bfloat16", "param", "nearest"),
+        "all float16": Format("float16", "param", "nearest"),
+        "8-bit state": Format(state_dtype="8bit"),
+    }.items():
+        yield "peers", f"large, {name}", partial(versus, large, form=form)
     yield "peers", "large, RMSprop with momentum", partial(versus, large, "RMSprop")
     yield "peers", "large, Adadelta", partial(versus, large, "Adadelta")
     for name, (make_loops, per_step) in loops.ROWS.items():
@@ -271,13 +263,14 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
 
 
 def _chosen_rows(arguments: argparse.Namespace) -> Iterator[tuple[str, str, Callable[[], Row]]]:
-    """Yield a row for each model, algorithm and dtype that the user has asked for."""
+    """Yield a row for each model, algorithm and format that the user has asked for."""
     versus = partial(_against_peers, 3 if arguments.quick else 15, may_compile=not arguments.quick)
-    for work, algorithm, dtype in itertools.product(
-        arguments.shapes or shapes.MODELS, arguments.algorithm or ["adamw"], arguments.dtype or ["float32"]
-    ):
-        name, own = peers.CLASSES[algorithm].__name__, shapes.for_algorithm(work, algorithm)
-        yield "chosen", f"{algorithm}, {work}, {dtype}", partial(versus, own, name, dtype)
+    for algorithm in arguments.algorithm or ["adamw"]:
+        name = peers.CLASSES[algorithm].__name__
+        for work in arguments.shapes or shapes.models_for(algorithm):
+            tensors = shapes.for_algorithm(work, algorithm)
+            for form in formats.chosen(arguments, algorithm):
+                yield "chosen", f"{algorithm}, {work}, {form}", partial(versus, tensors, name, form)
 
 
 def _use_threads(count: int) -> None:
@@ -298,7 +291,7 @@ def _machine() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     packages = filter(
-        peers.installed, ("numba", "numpy", "torch", "jax", "optax", "deepspeed", "bitsandbytes")
+        peers.installed, ("numba", "numpy", "torch", "jax", "optax", "deepspeed", "bitsandbytes", "torchao")
     )
     return {
         "cpu": model[1] if model else platform.processor() or platform.machine(),
@@ -312,7 +305,7 @@ def _machine() -> dict[str, Any]:
 def main(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         import matplotlib  # noqa: F401 (If it is missing, fail before measuring.)
-    is_own = arguments.shapes or arguments.algorithm or arguments.dtype
+    is_own = any(getattr(arguments, flag) for flag in ("shapes", "algorithm", *Format._fields))
     chosen = [
         (f"{row[0]}: {row[1]}", row)
         for row in (_chosen_rows(arguments) if is_own else _rows(arguments.quick))

@@ -41,7 +41,7 @@ def _peers(row: Row) -> Row:
     cells["fusestep"] = _time(row, "fusestep")
     if "roofline" in row["times"]:
         cells["of roofline"] = f"{_ratio(row, 'roofline', 'fusestep'):.0%}"
-    for family in ("numpy", "torch", "optax", "DeepSpeed", "bitsandbytes"):
+    for family in ("numpy", "torch", "optax", "DeepSpeed", "bitsandbytes", "torchao"):
         if name := _fastest(row, family):
             cells[family] = _time(row, name) + name.removeprefix(family)
     return cells | ({"other results": ", ".join(row["left_out"])} if row["left_out"] else {})

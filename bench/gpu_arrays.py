@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from ..kernels.arrays.cuda import require_cuda
 from ..kernels.backends import on_host
 from ..kernels.formats.dtypes import FLOATS
 from . import peers
+
+_DELAY_CYCLES = 10_000_000  # about 5 ms
 
 
 class Library(NamedTuple):
@@ -37,8 +40,9 @@ def open_gpu() -> Any:
     return driver
 
 
-def has_torch() -> bool:
-    return peers.installed("torch") and bool(__import__("torch").cuda.is_available())
+def torch_device() -> str | None:
+    """Return the device on which to run torch's own code, or None if torch cannot use the GPU."""
+    return "cuda" if peers.installed("torch") and __import__("torch").cuda.is_available() else None
 
 
 def read(array: Any) -> NDArray[Any]:
@@ -74,7 +78,7 @@ class InterfaceOnly:
 
 
 @contextlib.contextmanager
-def _raw_stream() -> Iterator[int]:
+def raw_stream() -> Iterator[int]:
     driver = open_gpu()
     cu, device = driver.cu, driver.device(0)
     with device.current():
@@ -104,8 +108,13 @@ def _torch() -> Library:
     import torch
 
     def put(array: NDArray[Any]) -> Any:
-        # The product leaves work pending on the current stream.
-        return torch.from_numpy(array.astype(np.float64)).cuda().to(getattr(torch, array.dtype.name)) * 1
+        tensor = peers.torch_tensor(array, "cuda")
+        if torch.cuda.current_stream() == torch.cuda.default_stream():
+            return tensor
+        # The values arrive late, so a step that does not wait for this stream reads NaN.
+        late = torch.full_like(tensor, torch.nan)
+        torch.cuda._sleep(_DELAY_CYCLES)
+        return late.copy_(tensor)
 
     return Library(put, lambda: torch.cuda.stream(torch.cuda.Stream()), FLOATS)
 
@@ -122,20 +131,21 @@ def _cupy() -> Library:
 
 
 def _jax_has_a_gpu() -> bool:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # It would take most of the GPU's memory.
     return peers.installed("jax") and __import__("jax").default_backend() == "gpu"
 
 
 def _jax() -> Library:
     import jax
 
-    return Library(lambda array: jax.numpy.asarray(array) * 1, _raw_stream, FLOATS[1:], own_array)
+    return Library(lambda array: jax.numpy.asarray(array) * 1, raw_stream, FLOATS[1:], own_array)
 
 
 def libraries() -> dict[str, Library]:
     """Return the array libraries that are installed and built for CUDA."""
-    found = {"interface only": Library(InterfaceOnly, _raw_stream, FLOATS), "numba": _numba()}
+    found = {"interface only": Library(InterfaceOnly, raw_stream, FLOATS), "numba": _numba()}
     for name, is_present, make in (
-        ("torch", has_torch(), _torch),
+        ("torch", torch_device() == "cuda", _torch),
         ("cupy", peers.installed("cupy"), _cupy),
         ("jax", _jax_has_a_gpu(), _jax),
     ):

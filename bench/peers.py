@@ -1,4 +1,4 @@
-"""The peers: the same optimizers, each at its best, in NumPy, CuPy, torch, optax, DeepSpeed, bitsandbytes."""
+"""The peers: the same optimizers, each at its best, in NumPy, CuPy, torch and other libraries."""
 
 import contextlib
 import importlib.util
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,6 +33,8 @@ _IN_TIMM: dict[str, tuple[str, str, dict[str, bool]]] = {
     "AdaBelief": ("adabelief", "AdaBelief", {"rectify": False}),
     "CautiousAdamW": ("adamw", "AdamWLegacy", {"caution": True}),
 }
+# Each package calls its class `optim.AdamW8bit` or the like. torchao compiles a step for each shape.
+_IN_8_BITS = {"bitsandbytes": ("Adam", "AdamW", "Lion", "AdEMAMix"), "torchao": ("Adam", "AdamW")}
 CLASSES: dict[str, Any] = {name.lower(): cls for name, cls in vars(optim).items() if name.lower() in KERNELS}
 
 
@@ -126,9 +129,7 @@ def in_place(xp: Any, name: str, start: Arrays, given: Arrays, clip_norm: float 
     def step() -> None:
         nonlocal count
         count += 1
-        factor = (
-            min(1.0, clip_norm / math.sqrt(sum(float(xp.vdot(g, g)) for g in grads))) if clip_norm else None
-        )
+        factor = min(1.0, clip_norm / math.sqrt(sum(xp.vdot(g, g) for g in grads))) if clip_norm else None
         for p, g, own in zip(params, grads, rest, strict=True):
             update(
                 xp, p, g if factor is None else xp.multiply(g, factor, out=own[3]), *own, count, OPTIONS[name]
@@ -140,7 +141,8 @@ def in_place(xp: Any, name: str, start: Arrays, given: Arrays, clip_norm: float 
 def torch_tensor(array: NDArray[Any], device: str) -> Any:
     import torch
 
-    return torch.from_numpy(array.astype(np.float32)).to(device, getattr(torch, array.dtype.name))
+    wide = np.float64 if array.itemsize == 8 else np.float32
+    return torch.from_numpy(array.astype(wide)).to(device, getattr(torch, array.dtype.name))
 
 
 def on_tensors(
@@ -184,9 +186,22 @@ def deepspeeds_adam() -> Any:
     return cls
 
 
-def bitsandbytes(start: Arrays, given: Arrays) -> Contender:
-    cls = importlib.import_module("bitsandbytes").optim.AdamW8bit
-    return on_tensors("bitsandbytes", _torch_style(cls, "AdamW"), start, given)
+def in_eight_bits(
+    name: str, start: Arrays, given: Arrays, clip_norm: float | None, may_compile: bool, device: str = "cpu"
+) -> Iterator[Contender]:
+    """Yield the installed optimizers that have 8-bit state, each in its own default format."""
+    for package, names in _IN_8_BITS.items():
+        if name in names and installed(package) and (may_compile or package != "torchao"):
+            try:
+                with contextlib.redirect_stdout(sys.stderr):  # A banner would corrupt our JSON on stdout.
+                    cls = getattr(importlib.import_module(f"{package}.optim"), f"{name}8bit")
+                    # Its library for this device, or its compiler, may be missing. Only a step shows that.
+                    trial = [np.ones(4096, start[0].dtype)]
+                    on_tensors(package, _torch_style(cls, name), trial, trial, device=device).step()
+            except Exception as error:
+                print(f"{package} is left out: {type(error).__name__}: {error}", file=sys.stderr)
+            else:
+                yield on_tensors(package, _torch_style(cls, name), start, given, clip_norm, device)
 
 
 def torch_optimizers(
@@ -275,7 +290,9 @@ def are_close(ours: Contender, peer: Contender, start: Arrays, is_coarse: bool) 
         before, mine, theirs = (
             np.asarray(a, np.float64) for a in (start[index], ours.param(index), peer.param(index))
         )
-        if not np.linalg.norm(theirs - mine) < tolerance * np.linalg.norm(mine - before):
+        # A clipped step may be so short that the weights' own rounding hides it.
+        rounding = float(ml_dtypes.finfo(start[index].dtype).eps) * np.linalg.norm(before)
+        if not np.linalg.norm(theirs - mine) < tolerance * np.linalg.norm(mine - before) + rounding:
             return False
     return True
 

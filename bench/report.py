@@ -46,5 +46,9 @@ def duration(seconds: float) -> str:
 
 def emit(data: Any, text: str, json_file: str | None) -> None:
     print(json.dumps(data, indent=1) if json_file == "-" else text)
+    save(data, json_file)
+
+
+def save(data: Any, json_file: str | None) -> None:
     if json_file not in (None, "-"):
         Path(str(json_file)).write_text(json.dumps(data, indent=1))

@@ -46,6 +46,11 @@ MODELS: dict[str, Callable[[], Shapes]] = {
 }
 
 
+def models_for(algorithm: str) -> list[str]:
+    """Return the names of the models in which the algorithm has something to step."""
+    return ["gpt2", "resnet50"] if algorithm == "muon" else list(MODELS)
+
+
 def for_algorithm(text: str, algorithm: str) -> Shapes:
     """Return those of the shapes that the algorithm can step."""
     own = [shape for shape in parse(text) if algorithm != "muon" or len(shape) == 2]

@@ -8,10 +8,10 @@ import sys
 import numpy as np
 import pytest
 
-from fusestep.bench import peers, shapes
+from fusestep.bench import __main__ as command_line, cuda, formats, peers, shapes
 from fusestep.bench.roofline import roofline
 from support.devices import require_cuda_compiler
-from support.processes import run
+from support.processes import python, run
 from support.reference import DTYPES
 
 
@@ -19,11 +19,23 @@ def bench(*arguments, **options):
     return run(sys.executable, "-m", "fusestep.bench", *arguments, **options)
 
 
+ONE_ROW_OF_EACH_TABLE = """
+from fusestep.bench import __main__ as bench, cpu
+
+firsts = {}
+for row in cpu._rows(quick=True):
+    firsts.setdefault(row[0], row)
+cpu._rows = lambda quick: firsts.values()
+bench.main()
+"""
+
+
 @pytest.mark.integration
-def test_the_quick_cpu_run(tmp_path):
-    # The timeout only catches a hang. On a slow, busy machine with a cold cache, the rows take four minutes.
-    text = bench("cpu", "--quick", "--json", "out.json", "--plot", "out.png", cwd=tmp_path, timeout=900)
+def test_each_table_of_the_quick_cpu_run(tmp_path):
+    files = ("--json", "out.json", "--plot", "out.png")
+    text = python(ONE_ROW_OF_EACH_TABLE, "cpu", "--quick", *files, cwd=tmp_path, timeout=600)
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert text.count("###") == len(rows) >= 10
     assert all(row["name"] in text for row in rows) and not any(row.get("left_out") for row in rows)
     assert {"fusestep", "roofline", "numpy"} <= rows[0]["times"].keys()
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
@@ -31,10 +43,38 @@ def test_the_quick_cpu_run(tmp_path):
 
 @pytest.mark.integration
 def test_the_cpu_benchmark_takes_a_users_own_shapes():
-    chosen = ("--shapes", "9x33,2*5", "--algorithm", "Lion", "adamw", "--dtype", "float32", "bfloat16")
+    chosen = ("--shapes", "70x64,2*5", "--algorithm", "Lion", "adamw", "--clip-norm", "1")
     rows = json.loads(bench("cpu", "--quick", *chosen, "--json"))["rows"]
-    names = [f"{name}, 9x33,2*5, {dtype}" for name in ("lion", "adamw") for dtype in ("float32", "bfloat16")]
-    assert [row["name"] for row in rows] == names and "numpy" in rows[2]["times"]
+    usual = ("float32", "bfloat16", "float32, 8bit state")
+    names = [f"{name}, 70x64,2*5, {form}, clip_norm 1" for name in ("lion", "adamw") for form in usual]
+    assert [row["name"] for row in rows] == names and "numpy" in rows[3]["times"]
+    assert not any(row["left_out"] for row in rows)
+
+
+def formats_for(flags, algorithm="adamw"):
+    return formats.chosen(command_line._parser().parse_args(["cuda", *flags.split()]), algorithm)
+
+
+def test_the_flags_choose_the_optimizers_format():
+    def slots(form):
+        opt = form.optimizer("AdamW")
+        result = opt.step(np.ones(4096, form.dtype), np.ones(4096, form.dtype))
+        return {name: array.nbytes // 4096 for name, array in opt.state["0"].items()}, result.grad_norm
+
+    wide, narrow = {"exp_avg": 4, "exp_avg_sq": 4}, {"exp_avg": 1, "exp_avg_sq": 1}
+    assert [*map(slots, formats_for(""))] == [(wide, None), (wide | {"residual": 2}, None), (narrow, None)]
+    (lean,) = formats_for("--dtype bfloat16 --state-dtype 8bit --rounding stochastic --clip-norm 2")
+    assert slots(lean) == (narrow, 64)
+    assert [*map(str, formats_for("", "muon"))] == ["float32", "bfloat16"]
+    with pytest.raises(SystemExit):
+        formats_for("--clip-norm 0")
+
+
+@pytest.mark.parametrize(("host_seconds", "limit"), [(0.98, "host"), (0.3, "device")])
+def test_a_row_says_whether_the_host_is_its_limit(monkeypatch, host_seconds, limit):
+    monkeypatch.setattr(cuda.cuda_host, "clock_for", lambda device: lambda step, repeats: host_seconds)
+    idle = peers.Contender("idle", tuple, None)
+    assert cuda._host_cells(None, idle, {"seconds": 1.0}, rounds=1)["limit"] == limit
 
 
 def test_a_peer_with_other_results_is_left_out():
@@ -98,24 +138,33 @@ def on_the_standin(*arguments, before="", **options):
 
 
 def test_the_cuda_benchmark_on_the_standin(tmp_path):
-    chosen = (
-        "--quick",
-        "--algorithm",
-        "AdamW",
-        "sgd",
-        "--dtype",
-        "float32",
-        "bfloat16",
-        "--shapes",
-        "9x33,2*5",
-    )
-    on_the_standin("cuda", *chosen, "--json", "out.json", "--plot", "out.png", cwd=tmp_path)
+    # cuda-bindings 13 cannot find this function in a driver that is older than CUDA 12.8.
+    old_driver = "from cuda.bindings import driver; driver.cuEventElapsedTime = None"
+    files = ("--json", "out.json", "--plot", "out.png")
+    on_the_standin("cuda", "--quick", "--shapes", "70x64,2*5", *files, before=old_driver, cwd=tmp_path)
     results = json.loads((tmp_path / "out.json").read_text())
-    contenders = ["device copy", "fusestep", "@cuda.jit", "device copy", "fusestep"]
-    assert [row["contender"] for row in results["rows"]] == contenders * 2
-    assert {"device_us", "host_us", "gb_per_s", "share_of_copy"} <= results["rows"][1].keys()
+    ours = [row for row in results["rows"] if row["contender"] == "fusestep"]
+    assert [row["format"] for row in ours] == ["float32", "bfloat16", "float32, 8bit state"]
+    assert {"device_us", "host_us", "gb_per_s", "share_of_copy", "limit"} <= ours[0].keys()
+    raced = {row["contender"] for row in results["rows"] if "our_speed_up" in row}
+    assert raced >= ({"@cuda.jit", "torch fused"} if peers.installed("torch") else {"@cuda.jit"})
+    assert not any("left out" in row for row in results["rows"])
     assert {"interface only", "numba"} <= {row["arrays"] for row in results["host"]}
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+WRONG_SQUARE_ROOTS = "devices.emulated_driver().tamper = lambda ptx: ptx.replace('sqrt.rn.f32', 'abs.f32')"
+
+
+@pytest.mark.integration
+def test_the_cuda_benchmark_times_no_wrong_kernel_and_goes_on(tmp_path):
+    chosen = ("--only", "device", "--shapes", "70x64", "--algorithm", "adamw", "muon", "--dtype", "float32")
+    on_the_standin(
+        "cuda", "--quick", *chosen, "--json", "out.json", before=WRONG_SQUARE_ROOTS, cwd=tmp_path, status=1
+    )
+    wrong, *others = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert "differs from the CPU's" in wrong["FAILED"]
+    assert others and all(row["algorithm"].startswith("muon") and "device_us" in row for row in others)
 
 
 def test_check_passes_on_the_standin_and_catches_a_wrong_kernel():
@@ -123,6 +172,5 @@ def test_check_passes_on_the_standin_and_catches_a_wrong_kernel():
     assert re.search(
         r"emulated \(sm_90\).*numba-cuda 0.*\b(\d+) of \1 checks passed", on_the_standin(*chosen), re.S
     )
-    plant = "devices.emulated_driver().tamper = lambda ptx: ptx.replace('sqrt.rn.f32', 'abs.f32')"
-    text = on_the_standin(*chosen, before=plant, status=1)
+    text = on_the_standin(*chosen, "--only", ", float32", before=WRONG_SQUARE_ROOTS, status=1)
     assert re.search(r"adamw, float32 +\| FAILED", text) and re.search(r"sgd, float32 +\| ok", text)
