@@ -24,11 +24,13 @@ def _times(row: Row) -> Row:
     return {name: _time(row, name) for name in row["times"]}
 
 
-def _fastest(row: Row, prefix: str = "") -> str | None:
+def _fastest(row: Row, family: str | None = None) -> str | None:
+    """Return the fastest peer, or the fastest of those whose name's first word is `family`."""
     names = [
         name
         for name in row["times"]
-        if name not in ("fusestep", ON_TORCH, "roofline", "AdamW") and name.startswith(prefix)
+        if name not in ("fusestep", ON_TORCH, "roofline", "AdamW")
+        and family in (None, name.partition(" ")[0].rstrip(","))
     ]
     return min(names, key=lambda name: row["times"][name]["seconds"], default=None)
 

@@ -8,8 +8,9 @@ import sys
 import numpy as np
 import pytest
 
-from fusestep.bench import __main__ as command_line, cuda, formats, peers, shapes
+from fusestep.bench import __main__ as command_line, cpu_report, cuda, formats, peers, shapes
 from fusestep.bench.roofline import roofline
+from fusestep.bench.timing import summary
 from support.devices import require_cuda_compiler
 from support.processes import python, run
 from support.reference import DTYPES
@@ -75,6 +76,13 @@ def test_a_row_says_whether_the_host_is_its_limit(monkeypatch, host_seconds, lim
     monkeypatch.setattr(cuda.cuda_host, "clock_for", lambda device: lambda step, repeats: host_seconds)
     idle = peers.Contender("idle", tuple, None)
     assert cuda._host_cells(None, idle, {"seconds": 1.0}, rounds=1)["limit"] == limit
+
+
+def test_each_peer_is_shown_under_its_own_package():
+    seconds = {"fusestep": 1.0, "torchao": 2.0, "torch fused": 3.0, "DeepSpeed, with casts": 4.0}
+    row = {"times": {name: summary([time]) for name, time in seconds.items()}, "left_out": []}
+    shown = cpu_report._peers(row)
+    assert [shown[name][0] for name in ("torchao", "torch", "DeepSpeed")] == ["2", "3", "4"]
 
 
 def test_a_peer_with_other_results_is_left_out():
