@@ -78,14 +78,20 @@ def with_gaps(array):
     return spread
 
 
-LAYOUTS = {"C": np.asarray, "F": np.asfortranarray, "gaps": with_gaps}
+def misaligned(array):
+    return np.insert(array, 0, 0)[1:].reshape(array.shape)
+
+
+LAYOUTS = {"C": np.asarray, "F": np.asfortranarray, "gaps": with_gaps, "misaligned": misaligned}
 
 
 @pytest.mark.parametrize("shape", [SHAPE, (2100, 3), (5, 9, 100), (3, 9001)], ids=str)
-@pytest.mark.parametrize(("of_param", "of_grad"), [("C", "F"), ("F", "F"), ("gaps", "C")])
+@pytest.mark.parametrize(
+    ("of_param", "of_grad"), [("C", "F"), ("F", "F"), ("gaps", "C"), ("C", "misaligned")]
+)
 def test_the_layout_changes_no_bit(device, shape, of_param, of_grad):
     def run(of_param, of_grad):
-        opt, param = optim.Adam(0.1, state_dtype="8bit"), device.put(of_param(normal(0, shape)))
+        opt, param = optim.AdamW(0.1, state_dtype="8bit"), device.put(of_param(normal(0, shape)))
         for step in range(3):
             opt.step(param, device.put(of_grad(normal(step + 1, shape))))
         return [device.get(param).tobytes(), *(own.tobytes() for own in opt.state["0"].values())]

@@ -135,15 +135,14 @@ class Update:
     ) -> Value:
         """Update one element for each of `noises`, from `index` on, and return the peak."""
         operands = Operands(b, self._variant.dtypes, addresses, index, len(noises))
-        columns, peak = self.results(context, b, operands, fixed, *noises)
+        columns, peak = self.results(context, b, operands.load_all(), fixed, *noises)
         self.store(operands, columns)
         return operands.if_chosen(peak, lambda: self.stores.no_peak)
 
     def results(
-        self, context: Context, b: Builder, operands: Operands, fixed: Value, *noises: Noise
+        self, context: Context, b: Builder, loaded: Sequence[Sequence[Value]], fixed: Value, *noises: Noise
     ) -> tuple[list[Sequence[Value]], Value]:
         """Return each operand's new lanes, and the peak. 8-bit state is dithered but not yet truncated."""
-        loaded = [operands.load(operand) for operand in range(len(self._variant.dtypes))]
         lanes = zip(zip(*loaded, strict=True), noises, strict=True)
         results, peaks = zip(*(self._element(context, b, *lane, fixed) for lane in lanes), strict=True)
         return [*zip(*results, strict=True)], functools.reduce(partial(higher, b), peaks)
@@ -199,7 +198,7 @@ class Update:
             algorithm.function_of("terms").compilable,
             self.own_coefficients(context, b, fixed),
         )
-        for stored in zip(*map(operands.load, range(len(variant.dtypes))), strict=True):
+        for stored in zip(*operands.load_all(), strict=True):
             param, state = self._inputs(formats, stored, fixed)
             grad = self.gradient(context, b, stored[GRAD], param, fixed)
             given = (param, grad, context.make_tuple(b, self._state_type, state), own)

@@ -49,6 +49,9 @@ class Operands:
             return words
         return [b.trunc(b.lshr(word, I32(shift)), I16) for word in words for shift in (0, 16)]
 
+    def load_all(self) -> list[list[Value]]:
+        return [self.load(operand) for operand in range(len(self._dtypes))]
+
     def if_chosen(self, value: Value, otherwise: Callable[[], Value]) -> Value:
         """Return `value`, unless a mask follows the operands' addresses and is 0 for this element."""
         b, count = self._b, len(self._dtypes)

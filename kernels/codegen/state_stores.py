@@ -6,6 +6,7 @@ from functools import partial
 from typing import cast
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from ..common.work import FIRST_SLOT, GRAD
 from ..compiler.intrinsics import F32, I32, I64, Builder, Context, Value, higher, on_gpu, scalar_loop
@@ -38,7 +39,7 @@ class StateStores:
         if narrow and (codec := format_of(variant.state)):
             singles = {name: formats.convert(state[name], F32) for name in narrow}
             if on_gpu(b):  # The CPU looks for an overflow afterwards, in the whole block.
-                singles = self.saturated(formats, grad, singles)
+                singles = self._ready_to_dither(formats, grad, singles)
             ramp = cast(Ramp, noise)
             dithered = {name: codec.dither(b, value, ramp.word()) for name, value in singles.items()}
             return [(state | dithered)[name] for name in variant.slots], self.no_peak
@@ -62,6 +63,18 @@ class StateStores:
         watched = narrow if variant.state == "float16" else variant.squared or narrow
         peak = functools.reduce(partial(higher, b), [sizes[name] for name in watched], self.no_peak)
         return slots, peak
+
+    def _ready_to_dither(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
+        """Return float32 state, saturated. Few elements need that, so a branch costs less than the limits."""
+        b = formats.b
+        largest = F32(LARGEST[self._variant.state])
+        beyond = [b.fcmp_unordered(">", formats.magnitude(value), largest) for value in state.values()]
+        results = {name: cgutils.alloca_once_value(b, value) for name, value in state.items()}
+        with b.if_then(functools.reduce(b.or_, beyond), likely=False):
+            for name, value in self.saturated(formats, grad, state).items():
+                # A GPU's NaN has every bit set, and the dither's carry would turn it into 0.
+                b.store(b.select(formats.is_nan(value), F32(math.nan), value), results[name])
+        return {name: b.load(result) for name, result in results.items()}
 
     def _may_have_overflowed(self, b: Builder, peak: Value) -> Value:
         return b.icmp_signed(">=", peak, peak.type(top_binade(self._variant.state, peak.type.width)))

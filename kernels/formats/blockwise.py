@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from ..compiler.intrinsics import F32, I32, I64, Builder, Value, higher, on_gpu, pointer
+from ..compiler.intrinsics import F32, I32, I64, Builder, Value, higher, pointer
 
 BLOCK_BITS = 8
 BLOCK = 1 << BLOCK_BITS  # elements in a block, in every format
@@ -139,8 +139,6 @@ class BlockFormat:
     def dither(self, b: Builder, value: Value, noise: Value) -> Value:
         """Add noise to a float32, so that truncating it rounds without bias. `noise` is 32 random bits."""
         bits = b.add(b.bitcast(value, I32), b.lshr(noise, I32(32 - self._dropped_bits)))
-        if on_gpu(b):  # A GPU's NaN has every bit set, and the carry would turn it into 0.
-            bits = b.select(b.fcmp_unordered("uno", value, value), I32(0x7FC00000), bits)
         return b.bitcast(bits, F32)
 
     def truncate(self, b: Builder, value: Value) -> Value:
@@ -166,10 +164,6 @@ class BlockFormat:
         """
         size, word = self.magnitude(b, truncated), truncated.type
         code = b.select(b.icmp_unsigned(">", size, offset), b.sub(size, offset), word(0))
-        if on_gpu(b):
-            # A GPU computes the state twice, and may fuse the two differently. So a value can exceed the
-            # greatest that set the offset, and its code would wrap to 0.
-            code = b.select(b.icmp_unsigned(">", code, word(self._top_code)), word(self._top_code), code)
         if self.is_signed:
             sign = b.and_(
                 b.lshr(truncated, word(32 - self._dropped_bits - self.bits)), word(self._top_code + 1)

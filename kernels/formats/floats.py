@@ -115,7 +115,7 @@ class Formats:
     def size(self, value: Value, is_square: bool = False) -> Value:
         """Return the bits of the magnitude as an integer, which sorts as the magnitude does."""
         return self.b.bitcast(
-            value if is_square else self._magnitude(value), I64 if value.type == F64 else I32
+            value if is_square else self.magnitude(value), I64 if value.type == F64 else I32
         )
 
     def is_subnormal(self, size: Value, dtype: str) -> Value:
@@ -150,7 +150,7 @@ class Formats:
         b, weight = self.b, self.widen(stored, dtype)
         if dtype == "bfloat16":
             joined = b.bitcast(b.add(b.bitcast(weight, I32), b.sext(residual, I32)), F32)
-            return b.select(self._is_nan(joined), weight, joined)
+            return b.select(self.is_nan(joined), weight, joined)
         unit = self._power_of_two(self._float16_binade(weight), -26)
         joined = b.fadd(weight, b.fmul(b.sitofp(residual, F32), unit))
         belongs = b.icmp_unsigned("==", self._narrow_float16(joined), stored)
@@ -172,10 +172,10 @@ class Formats:
         # Adding 1.5 * 2**23 leaves the nearest integer in the low bits.
         return stored, b.trunc(b.bitcast(b.fadd(units, F32(1.5 * 2**23)), I32), I16)
 
-    def _is_nan(self, value: Value) -> Value:
+    def is_nan(self, value: Value) -> Value:
         return self.b.fcmp_unordered("uno", value, value)
 
-    def _magnitude(self, value: Value) -> Value:
+    def magnitude(self, value: Value) -> Value:
         b, word = self.b, I64 if value.type == F64 else I32
         return b.bitcast(b.and_(b.bitcast(value, word), word(2 ** (word.width - 1) - 1)), value.type)
 
@@ -188,7 +188,7 @@ class Formats:
             highest = b.or_(b.bitcast(value, I32), I32(_LARGEST_FLOAT32))
             bits = b.select(b.icmp_unsigned("<", bits, highest), bits, highest)
         if not self._nans_are_safe:  # The increment would turn some NaNs into infinity or zero.
-            bits = b.select(self._is_nan(value), I32(0x7FC00000), bits)
+            bits = b.select(self.is_nan(value), I32(0x7FC00000), bits)
         return b.trunc(b.lshr(bits, I32(16)), I16)
 
     def _round_to_odd(self, double: Value) -> Value:
@@ -196,7 +196,7 @@ class Formats:
         b = self.b
         single = b.fptrunc(double, F32)
         back = b.fpext(single, F64)
-        overshot = b.fcmp_ordered(">", self._magnitude(back), self._magnitude(double))
+        overshot = b.fcmp_ordered(">", self.magnitude(back), self.magnitude(double))
         truncated = b.sub(b.bitcast(single, I32), b.zext(overshot, I32))
         return b.bitcast(b.or_(truncated, b.zext(b.fcmp_ordered("!=", back, double), I32)), F32)
 
@@ -222,11 +222,11 @@ class Formats:
         """
         b, binade = self.b, self._float16_binade(value)
         # Count units in float16's last place, with 13 bits of fraction: all that float32 has beyond float16.
-        places = b.fptosi(b.fmul(self._magnitude(value), self._reciprocal(binade, -23)), I32)
+        places = b.fptosi(b.fmul(self.magnitude(value), self._reciprocal(binade, -23)), I32)
         whole = b.lshr(b.add(places, b.lshr(noise, I32(3))), I32(13))
         rounded = b.bitcast(b.fmul(b.sitofp(whole, F32), self._power_of_two(binade, -10)), I32)
         signed = b.bitcast(b.or_(rounded, b.and_(b.bitcast(value, I32), I32(_SIGN))), F32)
-        return b.select(b.fcmp_ordered("<", self._magnitude(value), F32(LARGEST["float16"])), signed, value)
+        return b.select(b.fcmp_ordered("<", self.magnitude(value), F32(LARGEST["float16"])), signed, value)
 
     def _narrow_float16(self, value: Value) -> Value:
         b = self.b
@@ -242,7 +242,7 @@ class Formats:
         subnormal = b.sub(b.bitcast(b.fadd(b.bitcast(size, F32), F32(0.5)), I32), I32(126 << 23))
         half = b.select(b.icmp_unsigned("<", size, I32(_HALF_MIN_NORMAL)), subnormal, half)
         half = b.select(b.icmp_unsigned(">=", size, I32(_HALF_OVERFLOW)), I32(0x7C00), half)
-        half = b.select(self._is_nan(value), I32(0x7E00), half)
+        half = b.select(self.is_nan(value), I32(0x7E00), half)
         return b.trunc(b.or_(half, b.lshr(b.and_(bits, I32(_SIGN)), I32(16))), I16)
 
     def _widen_float16_with_integers(self, stored: Value) -> Value:

@@ -179,6 +179,12 @@ class Function:
         (kind,) = modifiers
         return self.write(target, kind, f"permute_bytes({', '.join(self.read(s, kind) for s in sources)})")
 
+    def do_bfi(self, name, modifiers, target, field, base, start, length):
+        (kind,) = modifiers
+        mask = f"{((1 << int(length)) - 1 << int(start)) % 2**64}ULL"
+        inserted = f"((u64){self.read(field, kind)} << {start} & {mask})"
+        return self.write(target, kind, f"{inserted} | ({self.read(base, kind)} & ~{mask})")
+
     def arithmetic(self, name, modifiers, target, *sources):
         *mode, kind = modifiers
         a, *rest = values = [self.read(source, kind) for source in sources]

@@ -64,7 +64,7 @@ def block_updater(variant: Variant, update: Update) -> Compiled:
                 noise = Ramp(b, hashed, b.load(ramp))
                 b.store(b.add(b.load(ramp), ramp_at(b, I32(1))), ramp)
                 operands = Operands(b, dtypes, addresses, b.add(first, lane), 1, (block, lane))
-                columns, _ = update.results(context, b, operands, constants, noise)
+                columns, _ = update.results(context, b, operands.load_all(), constants, noise)
                 update.store(operands, columns)
                 for operand in coded:
                     keep(operand, lane, columns[operand][0])

@@ -45,22 +45,28 @@ def _divide(b: Builder, number: Value, size: Value, reciprocal: Value) -> tuple[
     return b.add(guess, b.zext(is_short, I64)), b.select(is_short, b.sub(rest, size), rest)
 
 
+def advanced(b: Builder, addresses: Value, geometry: Value, position: Value) -> Value:
+    """Return a tuple of addresses, each moved to its operand's element at `position`."""
+    count = addresses.type.count
+    places = [cgutils.alloca_once_value(b, b.extract_value(addresses, k)) for k in range(count)]
+    outer = cgutils.alloca_once_value(b, position)
+    with scalar_loop(b, b.load(word(b, geometry, 0, I64))) as axis:
+        row = b.add(b.add(geometry, I64(WORD)), b.mul(axis, I64((_STRIDES + count) * WORD)))
+        size, reciprocal, *strides = (b.load(word(b, row, k, I64)) for k in range(_STRIDES + count))
+        quotient, index = _divide(b, b.load(outer), size, reciprocal)
+        b.store(quotient, outer)
+        for place, stride in zip(places, strides, strict=True):
+            b.store(b.add(b.load(place), b.mul(index, stride)), place)
+    return cgutils.pack_array(b, [*map(b.load, places)])
+
+
 def advancer(count: int) -> Compiled:
-    """Return `advance(addresses, geometry, position)`, which moves `count` addresses to that element."""
+    """Return `advance(addresses, geometry, position)`, which is `advanced` for `count` addresses."""
     addresses_type = types.UniTuple(types.int64, count)
 
     @emits(addresses_type, addresses_type, types.int64, types.int64)
     def advance(context: Context, b: Builder, addresses: Value, geometry: Value, position: Value) -> Value:
-        places = [cgutils.alloca_once_value(b, b.extract_value(addresses, k)) for k in range(count)]
-        outer = cgutils.alloca_once_value(b, position)
-        with scalar_loop(b, b.load(word(b, geometry, 0, I64))) as axis:
-            own = b.add(b.add(geometry, I64(WORD)), b.mul(axis, I64((_STRIDES + count) * WORD)))
-            size, reciprocal, *strides = (b.load(word(b, own, k, I64)) for k in range(_STRIDES + count))
-            quotient, index = _divide(b, b.load(outer), size, reciprocal)
-            b.store(quotient, outer)
-            for place, stride in zip(places, strides, strict=True):
-                b.store(b.add(b.load(place), b.mul(index, stride)), place)
-        return context.make_tuple(b, addresses_type, [*map(b.load, places)])
+        return advanced(b, addresses, geometry, position)
 
     return advance
 

@@ -44,7 +44,7 @@ def address_reader(count: int) -> Compiled:
     return read
 
 
-def _alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
+def alignment_test(dtypes: Sequence[str], lanes: int) -> Compiled:
     @emits(types.boolean, types.UniTuple(INT, len(dtypes)))
     def are_aligned(context: Context, b: Builder, addresses: Value) -> Value:
         stray = I64(0)
@@ -70,61 +70,47 @@ def task_addresses(first_operand: int, count: int) -> Compiled:
     return jitable(lambda work_item, tasks: read_words(tasks + work_item.task * _TASK_BYTES + offset))
 
 
-def range_walker(
-    dtypes: Sequence[str], strided: bool, visitor: Callable[[int], Compiled], team: int
-) -> Compiled:
-    """Return `walk(addresses, geometry, start, count, member, carry)`, which visits one thread's elements.
-
-    A team of `team` threads shares the `count` elements from `start`, and `member` is the thread's index.
-    `visitor(lanes)` gives `visit(addresses, index, position, carry)`, which returns the next carry. The
-    widest operand moves 128 bits a thread and the others less, so that every access is fully coalesced.
-    """
-    lanes, advance = lanes_of(dtypes), advancer(len(dtypes))
-    are_aligned, visit_one, visit_many = _alignment_test(dtypes, lanes), visitor(1), visitor(lanes)
-
-    def walk_flat(addresses: Any, geometry: int, start: int, count: int, member: int, carry: Any) -> Any:
-        tail = start + (count & -lanes) if are_aligned(addresses) else start
-        index = start + member * lanes
-        while index < tail:
-            carry = visit_many(addresses, index, index, carry)
-            index += team * lanes
-        index = tail + member
-        while index < start + count:
-            carry = visit_one(addresses, index, index, carry)
-            index += team
-        return carry
-
-    def walk_strided(addresses: Any, geometry: int, start: int, count: int, member: int, carry: Any) -> Any:
-        position = start + member
-        while position < start + count:
-            carry = visit_one(advance(addresses, geometry, position), 0, position, carry)
-            position += team
-        return carry
-
-    return jitable(walk_strided if strided else walk_flat)
-
-
 def walker(
     dtypes: Sequence[str], first_operand: int, strided: bool, visitor: Callable[[int], Compiled]
 ) -> Compiled:
-    """Return `walk(work_item, tasks, carry)`, which visits this thread's part of this block's chunk."""
-    read_addresses, walk_range = (
-        task_addresses(first_operand, len(dtypes)),
-        range_walker(dtypes, strided, visitor, BLOCK),
-    )
+    """Return `walk(work_item, tasks, carry)`, which visits this thread's part of this block's chunk.
 
-    def walk(work_item: Any, tasks: int, carry: Any) -> Any:
+    `visitor(lanes)` gives `visit(addresses, index, position, carry)`, which returns the next carry. The
+    widest operand moves 128 bits a thread and the others less, so that every access is fully coalesced.
+    """
+    lanes = lanes_of(dtypes)
+    read_addresses = task_addresses(first_operand, len(dtypes))
+    advance = advancer(len(dtypes))
+    are_aligned = alignment_test(dtypes, lanes)
+    visit_one = visitor(1)
+    visit_many = visitor(lanes)
+
+    def walk_flat(work_item: Any, tasks: int, carry: Any) -> Any:
         start, count = own_chunk(work_item, tasks)
-        return walk_range(
-            read_addresses(work_item, tasks),
-            work_item.geometry,
-            start,
-            count,
-            np.int64(cuda.threadIdx.x),
-            carry,
-        )
+        addresses = read_addresses(work_item, tasks)
+        thread = np.int64(cuda.threadIdx.x)
+        tail = start + (count & -lanes) if are_aligned(addresses) else start
+        index = start + thread * lanes
+        while index < tail:
+            carry = visit_many(addresses, index, index, carry)
+            index += BLOCK * lanes
+        index = tail + thread
+        while index < start + count:
+            carry = visit_one(addresses, index, index, carry)
+            index += BLOCK
+        return carry
 
-    return jitable(walk)
+    def walk_strided(work_item: Any, tasks: int, carry: Any) -> Any:
+        start, count = own_chunk(work_item, tasks)
+        addresses = read_addresses(work_item, tasks)
+        geometry = work_item.geometry
+        position = start + np.int64(cuda.threadIdx.x)
+        while position < start + count:
+            carry = visit_one(advance(addresses, geometry, position), 0, position, carry)
+            position += BLOCK
+        return carry
+
+    return jitable(walk_strided if strided else walk_flat)
 
 
 def masked_walker(
