@@ -7,6 +7,7 @@ import pytest
 from numba.core.registry import cpu_target
 
 from fusestep import kernels
+from fusestep.bench.disassembly import Listing
 from fusestep.bench.inspection import fullest_slots
 from fusestep.kernels.backends.cpu import compiler, loop
 from fusestep.kernels.codegen.variant import Variant
@@ -111,16 +112,89 @@ def test_four_blocks_of_bfloat16_adam_fit_on_a_multiprocessor(arch, rounding):
     assert found["registers"] <= 64 and found["spill_bytes"] == 0
 
 
-@pytest.mark.parametrize(("dtype", "rounding"), [("float32", "nearest"), ("bfloat16", "stochastic")])
-@pytest.mark.parametrize("strided", [False, True])
-def test_the_8_bit_cuda_kernel_assembles_without_spills(dtype, rounding, strided):
+def adamw_with(dtype, state, rounding):
+    return Variant(kernels.adamw._algorithm, dtype, dtype, state, ("exp_avg", "exp_avg_sq"), rounding)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rounding", "most"), [("float32", "nearest", 110), ("bfloat16", "stochastic", 125)]
+)
+def test_8_bit_adamw_takes_few_instructions_and_three_blocks_fit(dtype, rounding, most):
     require_cuda_compiler()
-    from fusestep.bench.inspection import examine
+    from fusestep.bench.inspection import cost
+
+    found = cost(adamw_with(dtype, "8bit", rounding), "sm_90")
+    assert (
+        cost(adamw_with(dtype, "float32", rounding), "sm_90")["instructions"] < found["instructions"] <= most
+    )
+    assert found["registers"] <= 80 and found["spill_bytes"] == 0
+
+
+def test_ptxas_may_fuse_nothing_in_the_8_bit_kernel():
+    """It would fuse the weight decay of only some elements, and the emulated GPU cannot show that."""
+    require_cuda_compiler()
+    from fusestep.bench.inspection import update_ptx
+
+    ptx = update_ptx(adamw_with("float32", "8bit", "nearest"), "sm_90")
+    assert set(re.findall(r"\b(?:add|sub|mul)(\S*)\.f32", ptx)) == {".rn"}
+
+
+def assert_8_bit_kernel_spills_nothing(variant, strided, arch):
+    require_cuda_compiler()
+    from fusestep.bench.inspection import capability_of, examine
     from fusestep.kernels.backends.cuda.quantized import update_ptx
 
-    variant = Variant(kernels.adam._algorithm, dtype, dtype, "8bit", ("exp_avg", "exp_avg_sq"), rounding)
-    found = examine(update_ptx(variant, strided, (8, 0)), "sm_80")
-    assert found["spill_bytes"] == found["f64_ops"] == 0
+    found = examine(update_ptx(variant, strided, capability_of(arch)), arch)
+    assert found["spill_bytes"] == 0
+    assert (found["f64_ops"] > 0) == ("float64" in variant.dtypes)
+
+
+@pytest.mark.parametrize(("dtype", "rounding"), [("float32", "nearest"), ("bfloat16", "stochastic")])
+def test_the_strided_8_bit_kernel_spills_nothing(dtype, rounding):
+    assert_8_bit_kernel_spills_nothing(adamw_with(dtype, "8bit", rounding), True, "sm_80")
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", FACTORS["name"])
+def test_no_algorithm_spills_with_8_bit_state(name):
+    plain = {"name": name, "param": "bfloat16", "grad": "bfloat16", "state": "8bit", "rounding": "stochastic"}
+    fullest = plain | {"param": "float64"} | dict.fromkeys(Flags._fields, True)
+    for variant in (variant_of(plain), variant_of(fullest)):
+        if variant.quantized_operands:
+            assert_8_bit_kernel_spills_nothing(variant, False, "sm_90")
+        else:
+            assert not variant.narrow_slots
+
+
+LISTING = """
+        /*0000*/                   STG.E.64 desc[UR4][R2.64], R4 ;
+.L_x_0:
+        /*0010*/                   LDG.E.128 R4, desc[UR4][R2.64] ;
+        /*0020*/              @!P0 BRA `(.L_x_1) ;
+        /*0030*/                   CALL.REL.NOINC `($__internal_0_slowpath) ;
+        /*0040*/                   BRA `(.L_x_2) ;
+.L_x_1:
+        /*0050*/                   FMUL R4, R4, R8 ;
+        /*0060*/                   FMUL R5, R5, R8 ;
+        /*0070*/                   FMUL R6, R6, R8 ;
+.L_x_2:
+        /*0080*/                   STG.E.128 desc[UR4][R2.64], R4 ;
+        /*0090*/              @!P1 BRA `(.L_x_3) ;
+        /*00a0*/                   FMNMX R4, R4, R9, PT ;
+.L_x_3:
+        /*00b0*/               @P2 BRA `(.L_x_0) ;
+.L_x_4:
+        /*00c0*/                   STG.E desc[UR4][R2.64], R4 ;
+        /*00d0*/               @P2 BRA `(.L_x_4) ;
+        /*00e0*/                   EXIT ;
+"""
+
+
+def test_the_fast_path_avoids_calls_rare_branches_and_other_loops():
+    path = [instruction.opcode for instruction in Listing(LISTING).main_loop()]
+    assert path == ["STG.E.128", "BRA", "BRA", "LDG.E.128", "BRA", "FMUL", "FMUL", "FMUL"]
+    with pytest.raises(ValueError, match="no loop that stores vectors"):
+        Listing(LISTING.replace("STG.E.128", "STG.E")).main_loop()
 
 
 @pytest.mark.parametrize("arch", FACTORS["arch"])
