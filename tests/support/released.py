@@ -53,7 +53,13 @@ SINCE_RELEASE_2 = {
     "adafactor": lambda: optim.Adafactor(0.1, accumulate=2),
     "schedule-free": lambda: optim.ScheduleFreeAdamW(0.1),
 }
-ALL = OPTIMIZERS | SINCE_VERSION_2 | SINCE_RELEASE_2
+SINCE_RELEASE_3 = {
+    "adan": lambda: optim.Adan(0.1, clip_tensor_norm=1),
+    "carrying-parts": lambda: optim.Partition(
+        {"*": optim.NAdam(0.1), "layer/w": optim.NAdam(0.2), "half": optim.ScheduleFreeAdamW(0.1)}, ema=0.5
+    ),
+}
+ALL = OPTIMIZERS | SINCE_VERSION_2 | SINCE_RELEASE_2 | SINCE_RELEASE_3
 LARGE = {"eight-bit"}  # These also step a tensor that is large enough for 8-bit state.
 TORCH_CLASSES = {
     "AdamW": {"lr": 0.1, "state_dtype": "8bit", "ema": 0.5},
