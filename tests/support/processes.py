@@ -18,7 +18,7 @@ def run(*command, cwd=None, status=0, timeout=240, **environment):
     """Returns what it printed."""
     environment = {
         **os.environ,
-        "PYTHONPATH": str(TESTS),
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(TESTS), os.environ.get("PYTHONPATH")))),
         # Idle threads would spin, on the cores that other tests are using.
         "OPENBLAS_NUM_THREADS": "1",
         "OMP_WAIT_POLICY": "passive",
