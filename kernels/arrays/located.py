@@ -71,6 +71,9 @@ class OwnArray:
         self._place = OwnPlace(Located(address, address_of(self._packed)))
         self.located = int(address_of(self._place))
 
+    def follow_stream(self, stream: int) -> None:
+        self._place.stream = stream
+
     @property
     def has_foreign_stream(self) -> bool:
         return bool(self._place.stream)

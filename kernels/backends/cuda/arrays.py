@@ -144,13 +144,13 @@ class DeviceView(_OnDevice):
         super().__init__(buffer)
         self._source = source
         if source is None:
-            self._place.stream = DEFAULT_STREAM
+            self.follow_stream(DEFAULT_STREAM)
         elif is_torch(source):
-            self._place.stream = TORCHS_STREAM
+            self.follow_stream(TORCHS_STREAM)
         elif is_cupy(source):
-            self._place.stream = CUPYS_STREAM
+            self.follow_stream(CUPYS_STREAM)
         else:
-            self._place.stream = DESCRIBED_STREAM
+            self.follow_stream(DESCRIBED_STREAM)
 
     def buffer(self) -> Buffer:
         if self._source is None:

@@ -1,5 +1,6 @@
 """The GPU's kernels for an algorithm that takes sums. They use no atomics, so the bits never vary."""
 
+import ctypes
 import math
 from functools import cache
 from typing import Any
@@ -14,17 +15,19 @@ from ...codegen.means import Means, advance
 from ...codegen.operands import in_blocks
 from ...codegen.variant import Variant
 from ...common.records import WORD
-from ...common.work import MEAN_OPERANDS, AxisMean, Geometry
+from ...common.work import MEAN_OPERANDS, AxisMean, Geometry, Task
 from ...compiler.intrinsics import Builder, Compiled, Context, Value, emits, float64s, int64s
 from .compiler import BLOCK, Capability, compile_ptx
 from .loop import PASS, block_total, counters_at, grand_total
 from .strided import advancer, geometry_words
-from .walks import _ADDRESSES, _TASK_BYTES, INT, address_reader, own_work_item, task_at, walker
+from .walks import INT, address_reader, own_work_item, task_at, walker
 
 # These index the words that describe an `AxisMean`. The geometry of the other axes follows them.
 _COUNT, _LENGTH, _TEAM_BITS, _IS_ALONG, _OPERANDS = range(5)
 _STEPS = _OPERANDS + MEAN_OPERANDS
 _GEOMETRY = _STEPS + MEAN_OPERANDS
+_TASK_BYTES = ctypes.sizeof(Task)
+_ADDRESSES = Task.addresses.offset  # type: ignore[attr-defined]
 _BLOCK_BITS = BLOCK.bit_length() - 1
 
 
