@@ -2,10 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import types
 
 import numpy as np
-import optree
 import pytest
 
 from fusestep import optim
@@ -121,7 +121,6 @@ class Network:
     name: str = "net"
 
 
-@optree.register_pytree_node_class(namespace="fusestep-tests")
 class Pair:
     def __init__(self, left, right):
         self.left, self.right = left, right
@@ -134,7 +133,13 @@ class Pair:
         return cls(*children)
 
 
+@functools.cache
+def register_pair():
+    pytest.importorskip("optree").register_pytree_node_class(Pair, namespace="fusestep-tests")
+
+
 def model(make):
+    register_pair()
     extra = types.MappingProxyType({"pair": Pair(make(), collections.deque([make()]))})
     return Network([Linear(make(), make()), Linear(make()), extra])
 

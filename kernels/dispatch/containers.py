@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, MappingView, Sequence
 from typing import Any, cast
 
 import numpy as np
-import optree
 
 from ..arrays.buffers import describe, is_buffer
 from ..native.walk import (
@@ -49,7 +48,10 @@ def lists_buffers(value: Any) -> bool:
 
 def _registration(value: Any) -> Any:
     """Return the type's custom optree node in any namespace, or None. Only a private table lists those."""
-    kind, table = type(value), getattr(optree.registry, "_NODETYPE_REGISTRY", {})
+    if (optree := sys.modules.get("optree")) is None:  # Whoever has registered a class has imported it.
+        return None
+    kind = type(value)
+    table = getattr(optree.registry, "_NODETYPE_REGISTRY", {})
     for namespace in ("", *(key[0] for key in list(table) if type(key) is tuple and key[1] is kind)):
         found = optree.register_pytree_node.get(kind, namespace=namespace)
         if found is not None and found.kind == optree.PyTreeKind.CUSTOM:
@@ -88,6 +90,7 @@ def children_of(branch: Any, are_written: bool, has_own_gradients: bool) -> dict
     """Return a branch's children by key, in the user's order, which decides a tied weight's first path."""
     if registration := _registration(branch):
         namespace = registration.namespace
+        optree = sys.modules["optree"]
         values, _, keys, *_ = optree.tree_flatten_one_level(branch, none_is_leaf=True, namespace=namespace)
         return dict(zip(keys, values, strict=True))
     if _is_record(branch) and not _is_mapping(branch):  # Skip settings such as sizes, names and functions.
