@@ -90,7 +90,7 @@ def _against_peers(
     is_coarse = form.has_narrow_state or name == "Muon"  # torch's Muon multiplies in bfloat16.
     right, wrong = peers.agreeing(ours, others, start, is_coarse)
     steps = {"fusestep": ours.step}
-    if not stepper_of(opt).algorithm.derives and not is_quantized:
+    if not stepper_of(opt).settings.parts()[0].algorithm.derives and not is_quantized:
         steps["roofline"] = _roofline_of_passes(opt, params, grads)
     if peers.installed("torch"):
 
@@ -139,7 +139,7 @@ def _beside_others(rounds: int, own: Shapes, name: str, may_compile: bool) -> Ro
     params, opt = [array.copy() for array in start], getattr(optim, name)(**peers.options_of(name))
     ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
     right, wrong = peers.agreeing(ours, list(peers.on_cpu(name, start, grads, None, may_compile)), start)
-    steps, algorithm = {"fusestep": ours.step}, stepper_of(opt).algorithm
+    steps, algorithm = {"fusestep": ours.step}, stepper_of(opt).settings.parts()[0].algorithm
     if not algorithm.derives:
         steps["roofline"] = _roofline_of_passes(opt, params, grads)
     steps["AdamW"] = partial(optim.AdamW().step, start, grads)
@@ -152,7 +152,7 @@ def _roofline_of_passes(opt: optim.Optimizer, params: list[Any], grads: list[Any
     A tensor's own sums are taken just before its update, which may then find it in the cache, so the roofline
     interleaves the two passes too.
     """
-    algorithm, state = stepper_of(opt).algorithm, opt.state.values()
+    algorithm, state = stepper_of(opt).settings.parts()[0].algorithm, opt.state.values()
     tensors = [(p, g, *slots.values()) for p, g, slots in zip(params, grads, state, strict=True)]
     if not algorithm.sums:
         return roofline(tensors)

@@ -37,7 +37,7 @@ class Format(NamedTuple):
 
     def optimizer(self, name: str, **options: Any) -> optim.Optimizer:
         opt: optim.Optimizer = getattr(optim, name)(**peers.options_of(name), **self.options, **options)
-        stepper_of(opt).silenced.add("float16")  # The peers keep their state in it too.
+        stepper_of(opt).usage.warned_of.add("float16")  # The peers keep their state in it too.
         return opt
 
 

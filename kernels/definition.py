@@ -17,7 +17,20 @@ from .common.lazy import lazy
 from .compiler.snapshot import Snapshot
 from .formats.blockwise import FEWEST_ELEMENTS, format_of, slot_dtype
 from .formats.dtypes import PARTS, state_type
-from .slots import Anchor, Average, Exact, FactoredMoment, Sensitive, Slot, Subtracted, Tally, Unfactored
+from .slots import (
+    COMMON_SLOTS,
+    EMA_SLOT,
+    Anchor,
+    Average,
+    CommonSlot,
+    Exact,
+    FactoredMoment,
+    Sensitive,
+    Slot,
+    Subtracted,
+    Tally,
+    Unfactored,
+)
 from .sums import Factored, Sums, Transformed
 
 Options = Any  # a named tuple of one algorithm's options
@@ -61,6 +74,8 @@ class Algorithm:
         decays: bool | str = False,
         own_checks: Mapping[str, checks.Check] | None = None,
         required: Collection[str] = (),
+        needs_step: Callable[[Options], bool] | None = None,
+        renamed: Mapping[str, str] | None = None,
     ) -> None:
         """Build the algorithm. `kernels.algorithm` describes most of the arguments.
 
@@ -73,7 +88,13 @@ class Algorithm:
         self.clashes: dict[tuple[str, ...], str] = dict(hyperparams.CLASHES)
         if decays and decays != "unless cautious":
             self.clashes["cautious",] = f"{name} applies its own weight decay, and cannot take cautious_decay"
-        self.needs_count, self.needs_carried = "step" in required, "carried" in required
+        self.always_needs_step = "step" in required
+        self.needs_step = needs_step
+        self.needs_carried = "carried" in required
+        # These give the new name of each slot and option that has been renamed, by its old name.
+        self.renamed_slots = {old: new for old, new in (renamed or {}).items() if new in slots}
+        self.renamed_options = {old: new for old, new in (renamed or {}).items() if new not in slots}
+        self.all_slots: dict[str, Slot] = {**COMMON_SLOTS, **slots}
         self.derives = isinstance(sums, Factored | Transformed)
         unknown, one = (np.float64(math.nan),) * len(carries), np.float64(1)
         overall = unknown if sums and sums.over_all else ()
@@ -87,7 +108,6 @@ class Algorithm:
                 self.defaults.setdefault(slot.when, False)
             if slot.initial and slot.initial != "param":
                 self.defaults.setdefault(slot.initial, 0.0)
-        self.features = hyperparams.features_beside({*self.defaults, *slots})
         self.checks = {name: self._check_for(name, default) for name, default in self.defaults.items()}
         # These two kinds of slot mark the rules in algorithms/bookkeeping.py, which are not optimizers.
         self.is_exact = any(isinstance(slot, Exact) for slot in slots.values())
@@ -218,6 +238,10 @@ class Algorithm:
             )
         return value
 
+    def depends_on_count(self, chosen: Options) -> bool:
+        """Return whether a tensor's step count changes its update, with these options."""
+        return self.always_needs_step or bool(self.needs_step and self.needs_step(chosen))
+
     def slots_for(self, chosen: Options) -> tuple[str, ...]:
         return tuple(name for name, slot in self.slots.items() if not slot.when or getattr(chosen, slot.when))
 
@@ -238,6 +262,8 @@ class Algorithm:
 
     def dtype_of(self, slot: str, param: str, size: int, wanted: str | None) -> str:
         """Return a new slot's dtype, given the parameter's dtype and size and the `wanted` state dtype."""
+        if isinstance(declared := self.all_slots[slot], CommonSlot) and declared.dtype:
+            return declared.dtype
         if slot in self.wide_slots or (format_of(wanted) and (size < FEWEST_ELEMENTS or param in PARTS)):
             return state_type(param)
         return slot_dtype(state_type(param, wanted), self.slots[slot].is_signed)
@@ -281,8 +307,8 @@ class Algorithm:
 
     @lazy
     def wide_slots(self) -> frozenset[str]:
-        """Return the names of the slots that are kept in the compute dtype, including `ema`."""
-        return (self.features & {"ema"}).union(name for name, slot in self.slots.items() if slot.wide)
+        """Return the names of the slots that are kept in the compute dtype, common ones included."""
+        return frozenset(name for name, slot in self.all_slots.items() if slot.wide)
 
     @lazy
     def evaluation_slots(self) -> dict[str, bool]:
@@ -292,7 +318,7 @@ class Algorithm:
             for name, slot in self.slots.items()
             if isinstance(slot, Average | Anchor)
         }
-        return dict.fromkeys(self.features & {"ema"}, False) | own
+        return {EMA_SLOT: False} | own
 
     @lazy
     def slots_by_rank(self) -> frozenset[str]:

@@ -8,7 +8,7 @@ row here, use it in `update.py`, and list it in the two TypedDicts named `Common
 import enum
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from .common.checks import BELOW_ONE, TINIEST, Check, Choice, Custom, Number
 from .formats.blockwise import STATE_DTYPES
 from .formats.dtypes import FLOATS, float_name
 from .formats.noise import noise_key
+from .slots import COMMON_SLOTS, EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT
 
 
 class Flags(NamedTuple):
@@ -41,7 +42,7 @@ class Scope(enum.Flag):
     FIXED = enum.auto()  # It cannot be assigned once the optimizer is made.
     WHOLE = enum.auto()  # It belongs to a Partition, and its parts may not have it.
     INHERITED = enum.auto()  # A Partition passes it to each part that has left it at the default.
-    GUARD = enum.auto()  # A kernel function takes it outside @njit, unless its algorithm has the name.
+    GUARD = enum.auto()  # A kernel function takes it outside @njit.
     EACH = enum.auto()  # A kernel function also takes one for each tensor.
     ROW = enum.auto()  # Compiled code reads it from the row of options.
 
@@ -59,9 +60,6 @@ class Hyperparam(NamedTuple):
     flag: str | None = None  # the field of Flags that is on while the option is neither None nor 0
     unless: str | None = None  # a boolean option that keeps that flag off while it is true
     buffer: str | None = None  # the name of the array that the option needs, such as "residual"
-    # If true, an algorithm with its own option or slot of this name keeps it and goes without this option.
-    # Every new option must set this, or it could break users' existing algorithms.
-    yields: bool = False
     in_classes: Mapping[str, Any] = {}  # its `name`, `default` or `doc` in the classes, if different
 
     def for_classes(self) -> "Hyperparam":
@@ -117,26 +115,26 @@ TABLE = (
     Hyperparam("rounding", "nearest", _ROUNDING, KERNEL | CLASS | GROUP | FIXED | INHERITED,
                'How 16-bit weights are rounded. `"compensated"` keeps what rounding loses, in 2 more bytes '
                'a weight. `"stochastic"` is right on average. `"nearest"` loses small updates.',
-               buffer="residual", in_classes={"default": "compensated"}),
+               buffer=RESIDUAL_SLOT, in_classes={"default": "compensated"}),
     Hyperparam("seed", 0, Custom(checks.integer, noise_key), KERNEL | ROW | CLASS | FIXED | INHERITED,
                "The seed of stochastic rounding."),
     Hyperparam("dtype", None, Custom(_dtype), KERNEL,
                "The float dtype of the buffers that are untyped bytes, or 16-bit integers that hold floats."),
     Hyperparam("bounds", None, checks.interval, _PER_ELEMENT | CLASS | GROUP | SCHEDULE | INHERITED,
                "Clamp each new weight to `(low, high)`. None leaves an end open.",
-               flag="bounded", yields=True),
+               flag="bounded"),
     Hyperparam("ema_decay", None, _DECAY, KERNEL | JIT | ROW | CLASS | GROUP | SCHEDULE | INHERITED,
-               "The decay rate of `ema`, such as 0.999.", flag="ema", buffer="ema", yields=True,
+               "The decay rate of `ema`, such as 0.999.", flag="ema", buffer=EMA_SLOT,
                in_classes={"name": "ema", "doc": "Keep a moving average of the weights, with this decay "
                            "rate, such as 0.999. `averaged` puts it in place."}),
     Hyperparam("accumulate", 1, Custom(partial(checks.count, least=1)), CLASS | SCHEDULE | WHOLE,
                "Take one step for this many calls, on the mean of their gradients.",
-               buffer="grad_sum", yields=True),
+               buffer=SUM_SLOT),
     Hyperparam("cautious_decay", False, checks.flag, _PER_ELEMENT | CLASS | GROUP | INHERITED,
                "Leave out the decay of each weight that the update moves away from 0. It needs decoupled "
-               "decay.", flag="cautious", yields=True),
+               "decay.", flag="cautious"),
     Hyperparam("clip_tensor_norm", None, _THRESHOLD, ROW | CLASS | GROUP | SCHEDULE | INHERITED,
-               "Scale each tensor's gradient down so that its own L2 norm is at most this.", yields=True),
+               "Scale each tensor's gradient down so that its own L2 norm is at most this."),
 )
 # fmt: on
 # These flags cannot be on together.
@@ -144,32 +142,21 @@ CLASHES: dict[tuple[str, ...], str] = {
     ("cautious", "l2"): "cautious_decay needs decoupled decay; pass decoupled_weight_decay=True"
 }
 BY_NAME = {option.name: option for option in TABLE}
-# The options that an algorithm may lack, by their names in the classes.
-FEATURES = frozenset(option.for_classes().name for option in TABLE if option.yields)
+# A common name means one thing everywhere, so no algorithm may give it to an option or a slot of its own.
+RESERVED = frozenset(
+    (*BY_NAME, *(option.for_classes().name for option in TABLE), *COMMON_SLOTS, "groups", "stream")
+)
 
 
-def features_beside(taken: Collection[str]) -> frozenset[str]:
-    """Return the optional common options whose names do not clash with an algorithm's own, in `taken`."""
-    return frozenset(
-        option.for_classes().name
-        for option in TABLE
-        if option.yields and {option.name, option.for_classes().name, option.buffer}.isdisjoint(taken)
-    )
+def offered(scope: Scope) -> list[Hyperparam]:
+    """Return the options that have all of `scope`."""
+    return [option for option in TABLE if scope in option.scope]
 
 
-def offered(scope: Scope, features: Collection[str] = FEATURES) -> list[Hyperparam]:
-    """Return the options that have all of `scope`, for an algorithm that has these features."""
-    return [
-        option
-        for option in TABLE
-        if scope in option.scope and (not option.yields or option.for_classes().name in features)
-    ]
-
-
-def keywords(scope: Scope, features: Collection[str] = FEATURES) -> dict[str, Any]:
+def keywords(scope: Scope) -> dict[str, Any]:
     """Return the keywords that a kernel function has in `scope`, buffers included, with their defaults."""
     found: dict[str, Any] = {}
-    for option in offered(scope, features):
+    for option in offered(scope):
         if option.buffer:
             found[option.buffer] = None
         found[option.name] = option.default

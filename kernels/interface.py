@@ -20,13 +20,19 @@ from .dispatch.inspection import Inspection
 from .dispatch.rows import Masked, Rows
 from .dispatch.run import Ranks
 from .dispatch.state import Allocator, StateBuilder
-from .dispatch.usage_warnings import memory_of
+from .dispatch.tables import carried_columns
+from .dispatch.usage_warnings import Usage, memory_of
 from .formats import blockwise, dtypes
 from .formats.layout import Buffer, Layout
 from .native.keep_alive import KeepAlive
 from .native.watch import Watch
+from .slots import COMMON_SLOTS, EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT
 
 __all__ = [
+    "COMMON_SLOTS",
+    "EMA_SLOT",
+    "RESIDUAL_SLOT",
+    "SUM_SLOT",
     "Algorithm",
     "Allocator",
     "BlockArray",
@@ -44,9 +50,11 @@ __all__ = [
     "StateBuilder",
     "StepResult",
     "TensorState",
+    "Usage",
     "Watch",
     "algorithms",
     "blockwise",
+    "carried_columns",
     "check_torch_device",
     "checks",
     "declare",

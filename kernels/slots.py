@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .formats.dtypes import RESIDUAL
+
 
 @dataclass(frozen=True, kw_only=True)
 class Slot:
@@ -80,3 +82,24 @@ class Exact(Slot):
 
 class Tally(Exact):
     """A slot that is the only result of its algorithm, which leaves the parameter unchanged."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonSlot(Slot):
+    """A slot that a common option adds to any algorithm. `when` names that option."""
+
+    dtype: str | None = None  # It has this dtype, whatever the parameter's.
+    # If true, it starts again when it has ceased to fit its parameter. Otherwise the step is refused, unless
+    # the slot has yet to be used.
+    is_disposable: bool = False
+
+
+EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT = "ema", "residual", "grad_sum"
+COMMON_SLOTS = {
+    # It outlasts its option, in case that is turned on again.
+    EMA_SLOT: CommonSlot(when="ema", initial="param", wide=True),
+    # Only a 16-bit weight under `rounding="compensated"` has it.
+    RESIDUAL_SLOT: CommonSlot(when="rounding", dtype=RESIDUAL, is_disposable=True),
+    # It is kept beside the other slots, since deleting those must not drop gradients.
+    SUM_SLOT: CommonSlot(when="accumulate", wide=True),
+}

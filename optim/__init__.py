@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..kernels.interface import Masked as Masked, Rows as Rows
 from . import classes, compat as compat, schedules as schedules
+from .checkpoint.released import alias as _alias
 from .classes import *  # noqa: F403
 from .distributed.sharded import Sharded as Sharded
 from .loading import from_config as from_config, load as load
@@ -15,6 +16,8 @@ from .options import DynamicScale as DynamicScale
 from .partition.optimizer import Partition as Partition
 
 DynamicScale.__module__ = Partition.__module__ = __name__  # Pickles then name no internal module.
+_alias(f"{__name__}.settings", DynamicScale=DynamicScale)
+_alias(schedules.__name__, _Schedule=schedules.Schedule)
 
 if not TYPE_CHECKING:  # A type checker cannot read such a list, and follows the imports instead.
     __all__ = [

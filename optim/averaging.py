@@ -1,38 +1,53 @@
 """The `averaged` block, which temporarily replaces the parameters with their averages."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..kernels.interface import (
+    EMA_SLOT,
+    RESIDUAL_SLOT,
     Buffer,
     StateBuilder,
     algorithms,
     describe,
     dtypes,
-    signals_deferred,
     trees,
     validate,
 )
-from .settings import Settings
-from .stepper import Stepper
+from .holds import RELINKING, RELOADING, SAVING, STEPPING, Block
+from .settings import Options, Settings
+from .stepper import Holder, Stepper
+from .unused_averages import is_unused
 
 Slots = Mapping[str, Any]
+_REFUSALS = {
+    **dict.fromkeys(STEPPING, "a step inside `averaged` would be lost when the block ends; take it outside"),
+    "reindex": "the parameters cannot change inside `averaged`",
+    RELINKING: "the parameters cannot change inside `averaged`",
+    RELOADING: "a state dict cannot be loaded inside `averaged`",
+    "eval": "eval() and train() cannot change the weights inside `averaged`; call them outside",
+}
+_WHILE_SWAPPED = dict.fromkeys(
+    SAVING,
+    "the optimizer cannot be saved inside `averaged`, where the model does not hold the weights that "
+    "training goes on from; to resume, save both outside the block",
+)
 
 
-def needed_slots(settings: Settings) -> set[str]:
+def needed_slots(settings: Options) -> set[str]:
     """Return the names of the slots that `averaged` may read."""
     algorithms = [part.algorithm for part in settings.parts()]
     has_anchor = any(any(own.evaluation_slots.values()) for own in algorithms)
     return {name for own in algorithms for name in own.evaluation_slots} | (
-        {"residual"} if has_anchor else set()
+        {RESIDUAL_SLOT} if has_anchor else set()
     )
 
 
 def _is_due_to_average(part: Settings) -> bool:
     """Return whether these settings keep an average, even if no step has made one yet."""
     sources, options = part.algorithm.evaluation_slots, (part.values, *(own for _, own in part.groups))
-    return any(name != "ema" or any(own.get("ema") is not None for own in options) for name in sources)
+    return any(name != EMA_SLOT or any(own.get("ema") is not None for own in options) for name in sources)
 
 
 class Source(NamedTuple):
@@ -60,7 +75,7 @@ class Swap:
         sources: Mapping[str, Source],
     ) -> None:
         """Check the weights and work out their new values, but change nothing."""
-        self._stepper, self._builder = stepper, StateBuilder(stepper.algorithm)
+        self._stepper = stepper
         self._items, self._means = list[_Swapped](), list[Any]()
         for path, source in sources.items():
             weight = trees.array_of(leaves[path], path)
@@ -71,12 +86,12 @@ class Swap:
                 f"the state {source.slot!r} of {path!r}",
             )
             validate.check_average(describe(mean, label).layout, label, param.layout)
-            spare = self._builder.like(param.layout, param.layout.dtype, 0.0)
+            spare = self._builder_for(path).like(param.layout, param.layout.dtype, 0.0)
             if source.pull is None:
                 algorithms.bookkeeping.replace(spare, mean)
             else:
-                has_residual = "residual" in entries[path] and param.layout.dtype in dtypes.HALVES
-                residual = self._beside(param, path, entries[path], "residual") if has_residual else None
+                has_residual = RESIDUAL_SLOT in entries[path] and param.layout.dtype in dtypes.HALVES
+                residual = self._beside(param, path, entries[path], RESIDUAL_SLOT) if has_residual else None
                 rounding = "compensated" if has_residual else "nearest"
                 algorithms.bookkeeping.extrapolate(
                     weight, mean, spare, step=1, pull=source.pull, rounding=rounding, residual=residual
@@ -108,8 +123,11 @@ class Swap:
         """Return a slot on its weight's device. One that was loaded is on the host until its first step."""
         if path not in self._stepper.state.loaded:
             return slots[name]
-        builder = StateBuilder(self._stepper.settings.algorithm_for(path))
-        return builder.moved_to(param.layout, name, slots[name], f"the state {name!r} of {path!r}", 0)
+        label = f"the state {name!r} of {path!r}"
+        return self._builder_for(path).moved_to(param.layout, name, slots[name], label, 0)
+
+    def _builder_for(self, path: str) -> StateBuilder:
+        return StateBuilder(self._stepper.settings.part_for(path).algorithm)
 
 
 def _is_rebound(item: _Swapped) -> bool:
@@ -134,12 +152,13 @@ def _put_back(items: Sequence[_Swapped]) -> Exception | None:
 def _source_of(stepper: Stepper, path: str, slots: Slots, weight: Any) -> Source | None:
     """Return the source of a weight's average, or None if the weight should stay as it is."""
     stepper.settings.register(path, weight)
-    part, state = stepper.settings.part_for(path) or stepper.settings, stepper.state
+    part = stepper.settings.part_for(path)
+    state = stepper.state
     name, *others = [name for name in part.algorithm.evaluation_slots if name in slots] or [""]
-    if name == "ema" and name in part.algorithm.features:
-        is_fresh = state.has_fresh_average(path)
-        if not others or (part.for_path(path).flags.ema and not is_fresh):
-            return None if is_fresh else Source(name)
+    if name == EMA_SLOT:
+        is_copy = is_unused(state.entries[path][name])
+        if not others or (part.for_path(path).flags.ema and not is_copy):
+            return None if is_copy else Source(name)
         name = others[0]  # An `ema` that has been turned off gives way to the algorithm's own average.
     if not name or not state.counts.of(path):
         return None
@@ -150,44 +169,76 @@ def _source_of(stepper: Stepper, path: str, slots: Slots, weight: Any) -> Source
             f"the state of {path!r} lacks its carried numbers, which the average needs; step it first"
         )
     # A positive pull leads back from the average, which a torch class's `eval` has put in place.
-    return None if pull > 0 or _place_of(path, weight) in stepper.extrapolated else Source(name, pull)
+    return None if pull > 0 else Source(name, pull)
 
 
 def _place_of(path: str, weight: Any) -> tuple[str, int]:
     return path, describe(weight, f"parameter {path!r}").address
 
 
-@contextlib.contextmanager
-def averaged(stepper: Stepper, params: Any, entries: Mapping[str, Slots]) -> Iterator[None]:
-    """Swap the averages into `params` for the block, and then restore the weights exactly.
+class Averaged(Block):
+    """The averages in the place of `params`. When the block ends, the weights get their exact bits back."""
 
-    `entries` must have the `needed_slots` as whole arrays, not as one rank's shares.
-    """
-    names = needed_slots(stepper.settings) - {"residual"}
-    kept = [path for path, slots in entries.items() if not names.isdisjoint(slots)]
-    if not kept and not any(map(_is_due_to_average, stepper.settings.parts())):
-        raise ValueError("this optimizer keeps no average; make it with ema=0.999, say")
-    leaves = trees.leaves_by_path(trees.gathered(params))
-    weights = {path: own for path in kept if (own := trees.array_of(leaves.get(path), path)) is not None}
-    if kept and not weights:
-        raise ValueError(f"the averages are of {kept[:3]}, but params has the paths {[*leaves][:3]}")
-    sources = {
-        path: source
-        for path, own in weights.items()
-        if (source := _source_of(stepper, path, entries[path], own))
-    }
-    # A weight that an outer block has averaged must not be extrapolated again.
-    places = {_place_of(path, weights[path]) for path, source in sources.items() if source.pull is not None}
-    swap, is_in_place = Swap(stepper, leaves, entries, sources), False
-    try:
-        with stepper.lock, signals_deferred():
-            swap.apply()
-            is_in_place, stepper.averaging = True, stepper.averaging + 1
-            stepper.extrapolated |= places
-        yield
-    finally:
-        if is_in_place:
-            with stepper.lock, signals_deferred():
-                stepper.averaging -= 1
-                stepper.extrapolated -= places
-                swap.restore()
+    action = "averaged"
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        params: Any,
+        entries: Mapping[str, Slots] | None = None,
+        within: Holder | None = None,
+    ) -> None:
+        """If the stepper has only one rank's shares, `entries` has the `needed_slots` as whole arrays."""
+        super().__init__(stepper, within)
+        self._params = params
+        self._entries = entries
+        self._swaps: list[Swap] = []
+        self._extrapolated: set[tuple[str, int]] = set()  # the schedule-free weights, by path and address
+
+    def _begin(self) -> None:
+        stepper = self.stepper
+        entries = stepper.state.entries if self._entries is None else self._entries
+        names = needed_slots(stepper.settings) - {RESIDUAL_SLOT}
+        kept = [path for path, slots in entries.items() if not names.isdisjoint(slots)]
+        if not kept and not any(map(_is_due_to_average, stepper.settings.parts())):
+            raise ValueError("this optimizer keeps no average; make it with ema=0.999, say")
+        leaves = trees.leaves_by_path(trees.gathered(self._params))
+        weights = {path: trees.array_of(leaves.get(path), path) for path in kept}
+        weights = {path: weight for path, weight in weights.items() if weight is not None}
+        if kept and not weights:
+            raise ValueError(f"the averages are of {kept[:3]}, but params has the paths {[*leaves][:3]}")
+        # A weight that an outer block has averaged must not be extrapolated again.
+        taken = {
+            place for outer in stepper.holders if isinstance(outer, Averaged) for place in outer._extrapolated
+        }
+        sources = {}
+        for path in _without_ties(weights, leaves):
+            source = _source_of(stepper, path, entries[path], weights[path])
+            if source and source.pull is None:
+                sources[path] = source
+            elif source and (place := _place_of(path, weights[path])) not in taken:
+                sources[path] = source
+                self._extrapolated.add(place)
+        self.refusals = _REFUSALS | (_WHILE_SWAPPED if sources else {})
+        self._swaps.append(Swap(stepper, leaves, entries, sources))
+        self._swaps[0].apply()
+
+    def _end(self, later: Sequence[Holder]) -> None:
+        # A block that began later, as on another thread, has saved our averages as the weights to put back.
+        if heir := next((holder for holder in later if isinstance(holder, Averaged)), None):
+            heir._swaps[:0] = self._swaps
+            heir._extrapolated |= self._extrapolated
+            heir.refusals = {**heir.refusals, **self.refusals}
+            return
+        with contextlib.ExitStack() as restorations:  # Each runs, last first, even if another raises.
+            for swap in self._swaps:
+                restorations.callback(swap.restore)
+
+
+def _without_ties(weights: Mapping[str, Any], leaves: Mapping[str, Any]) -> list[str]:
+    """Return the paths of `weights`, but only the first of those that have become one tied weight."""
+    owners: dict[Any, str] = {}
+    for path in filter(weights.__contains__, leaves):
+        address, layout, *_ = describe(weights[path], f"parameter {path!r}")
+        owners.setdefault((address, layout) if layout.size else path, path)
+    return list(owners.values())

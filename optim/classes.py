@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ..kernels.interface import checks, functions
 from . import docstrings
+from .holds import whole_of
 from .optimizer import Optimizer, stepper_of
 from .options import Common, Rate
 
@@ -398,7 +399,9 @@ class Prodigy(Optimizer, kernel=functions.prodigy):
     @property
     def d(self) -> float:
         """Return the step size estimated so far, which `lr` multiplies."""
-        found = stepper_of(self).greatest_carried("d")
+        whole, prefix = whole_of(stepper_of(self))
+        with whole.lock:
+            found = whole.state.counts.greatest_carried(f"{prefix}d")
         return float(self.d0) if math.isnan(found) else found
 
 

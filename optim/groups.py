@@ -41,6 +41,7 @@ class Membership:
 
     def __init__(self, keys: Sequence[GroupKey], earlier: "Membership | None" = None) -> None:
         self.keys = keys
+        self._has_matched = False
         self._texts = [(number, key) for number, key in enumerate(keys) if isinstance(key, str)]
         self._patterns = Patterns([text for _, text in self._texts])
         answered = {id(function): own for _, function, own in (earlier._functions if earlier else ())}
@@ -68,5 +69,9 @@ class Membership:
         return tuple(sorted(found + [number for number, _, answers in self._functions if answers.get(path)]))
 
     def unmatched_patterns(self, paths: Collection[str]) -> list[str]:
+        """Return the patterns that match none of the paths of the first step, or after that nothing."""
+        if self._has_matched:
+            return []
+        self._has_matched = True
         matched = {place for path in paths if self._texts for place in self._patterns.matches(path)}
         return [text for place, (_, text) in enumerate(self._texts) if place not in matched]

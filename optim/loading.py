@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..kernels.interface import warn_user
-from .checkpoint import file as checkpoint
+from .checkpoint import file as checkpoint, state_dicts
 from .checkpoint.config import is_ours, parse
-from .optimizer import Optimizer, stepper_of
+from .optimizer import Optimizer, accumulator_of, stepper_of
 from .options import Rate
 
 
@@ -68,7 +68,7 @@ def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None, *
     try:
         config, state_dict, is_intact = checkpoint.read(file)
         optimizer = _made(config, {"lr": lr, "groups": groups, **others}, is_saved=True)
-        stepper_of(optimizer).load_state_dict(state_dict, copy=False, has_the_options=True)
+        state_dicts.load(accumulator_of(optimizer), state_dict, copy=False, has_the_options=True)
         if not is_intact:  # This is checked last, since the other errors say more about what is wrong.
             raise ValueError("it is damaged, or has been edited: its checksum does not match")
     except (TypeError, ValueError, AttributeError) as error:

@@ -1,8 +1,8 @@
 """The base of every optimizer class."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -18,14 +18,18 @@ from ..kernels.interface import (
     warn_user,
 )
 from . import averaging, reindexing
-from .checkpoint import file as checkpoint
+from .accumulation import Accumulator
+from .checkpoint import file as checkpoint, state_dicts
 from .checkpoint.config import config_of, is_ours, register
-from .checkpoint.state_dicts import Saved, on_the_host
-from .counts import StepCounts
+from .checkpoint.released import renamed_options
+from .holds import whole_of
 from .misnomers import meant_option
-from .options import FEATURE_DEFAULTS, RESERVED, Rate, common_defaults
+from .options import COMMON_DEFAULTS, Rate
 from .settings import Settings
+from .split_step import SplitStep
 from .stepper import Stepper
+
+_OURS = ("_stepper", "_accumulator")
 
 
 class Declaration(NamedTuple):
@@ -46,11 +50,60 @@ class _OwnCopy(dict[str, Any]):
         return dict, (dict(self),)
 
 
+class StepCounts(Mapping[str, int]):
+    """`opt.counts`: each tensor's step count, to read or set."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+
+    def __getitem__(self, path: str) -> int:
+        with self._stepper.lock:
+            state = self._stepper.state
+            if path not in state.entries and path not in state.counted:
+                raise KeyError(path)
+            return state.counts.of(path)
+
+    def __setitem__(self, path: str, count: Any) -> None:
+        self.update({path: count})
+
+    def update(self, counts: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        with self._stepper.lock:
+            checked = [(path, *self._checked(path, count)) for path, count in dict(counts).items()]
+            for path, count, keeps_carried in checked:
+                self._stepper.state.set_count(path, count, keeps_carried)
+
+    def _checked(self, path: str, given: Any) -> tuple[int, bool]:
+        """Return a new count, and whether the path's carried numbers still hold with it."""
+        if not isinstance(path, str):
+            raise TypeError(f"a path is a string, such as '0' or 'encoder/w', not {path!r}")
+        count = checks.count(f"the count of {path!r}", given)
+        settings = self._stepper.settings
+        before = self._stepper.state.counts.of(path)
+        if count == before or not settings.has_part_for(path):
+            return count, True
+        algorithm = settings.part_for(path).algorithm
+        if algorithm.needs_carried and 0 < count < before:
+            raise ValueError(
+                f"{algorithm.name} also keeps numbers between steps, which a lower count would not undo; "
+                f"restore a copy.deepcopy of state[{path!r}], which has them all, or load a state dict"
+            )
+        return count, algorithm.needs_carried  # Any others are worked out again from the count.
+
+    def __iter__(self) -> Iterator[str]:
+        state = self._stepper.state
+        return iter([*state.entries, *state.preset_counts()])
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
 class Optimizer:
     """The base of every optimizer class. It keeps the state and the step counts for a kernel function.
 
-    Each option is also an attribute, which you can read or set between steps. `counts[path]` is a tensor's
-    own step count, which you can set too.
+    Each option is also an attribute, which you can read or set between steps.
 
     To make a class for a kernel function of your own, subclass this with `kernel=`. That also registers the
     class for `from_config` and `load`, under `name=` or else its own name.
@@ -62,8 +115,8 @@ class Optimizer:
         Mine(lr=0.1)
     """
 
-    # Each path's own step count, to read or set. `__getattr__` gives it, so a subclass may have its own.
-    counts: StepCounts
+    _stepper: Stepper
+    _accumulator: Accumulator
     _declaration: ClassVar[Declaration | None] = None
     _clip_eps: ClassVar[float] = 0.0  # Some other systems add this to the norm in the clip factor.
     _misnomers: ClassVar = frozenset(("learning_rate", "lr_scale"))  # names that it is an error to assign
@@ -73,42 +126,38 @@ class Optimizer:
         super().__init_subclass__()
         if kernel is not None:
             algorithm, declared = declare.algorithm_of(kernel), inspect.signature(kernel).parameters
-            for option in RESERVED.intersection(algorithm.defaults):
-                raise TypeError(f"{algorithm.name} has an option {option!r}, as every class does; rename it")
             decay = {
                 option: declared[option].default for option in ("weight_decay", "decoupled_weight_decay")
             }
-            cls._declaration = Declaration(
-                algorithm, {**algorithm.defaults, **common_defaults(algorithm), **decay}, ""
-            )
+            cls._declaration = Declaration(algorithm, {**algorithm.defaults, **COMMON_DEFAULTS, **decay}, "")
             _show_options(cls, cls._declaration.defaults)
         if cls._declaration:
             cls._declaration = cls._declaration._replace(name=name or cls.__name__)
-            register(cls, cls._declaration.name)
+            register(cls, cls._declaration.name, cls._declaration.algorithm.renamed_options)
 
     def __init__(self, lr: Rate = definition.REQUIRED, **options: Any) -> None:  # type: ignore[assignment]
         algorithm, defaults, _ = declaration_of(type(self))
         given = options if lr is definition.REQUIRED else {"lr": lr, **options}
         settings = Settings(type(self).__name__, algorithm, defaults, given)
-        self._stepper = Stepper(settings, self._clip_eps, self._never_warns_of)
+        start_with(self, Stepper(settings, self._clip_eps))
+        self._stepper.usage.warned_of.update(self._never_warns_of)
 
     def __getattr__(self, name: str) -> Any:
         """Return the value that an option will have in the next step."""
-        if (stepper := vars(self).get("_stepper")) and name == "groups":
-            return MappingProxyType({key: MappingProxyType(own) for key, own in stepper.settings.groups})
+        if (stepper := vars(self).get("_stepper")) and name == "groups" and self._declaration:
+            return MappingProxyType(
+                {key: MappingProxyType(options) for key, options in stepper.settings.groups}
+            )
         if stepper and name in stepper.settings.values:
-            return stepper.option(name)
-        if stepper and name == "counts":
-            self._refuse_if_owned("state_dict")
-            return StepCounts(stepper)
+            return self._option(name)
         if isinstance(getattr(type(self), name, None), property):  # The property's own error says more.
             return object.__getattribute__(self, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         defaults = self._declaration.defaults if self._declaration else {}
-        if name != "lr" and name in defaults and not self._is_a_subclasses_own(name):
-            return self._stepper.assign(name, value)
+        if name != "lr" and name in defaults:
+            return assign(self, name, value)
         # Assigning another library's name for an option would silently have no effect.
         if name in self._misnomers and name not in defaults and is_ours(type(self)):
             meant = meant_option(name, defaults)
@@ -121,10 +170,6 @@ class Optimizer:
         is_new = is_ours(type(self)) and not hasattr(type(self), name) and name not in vars(self)
         if is_new and (meant := meant_option(name, defaults)):
             warn_user(f"setting {name} has no effect on the steps; this optimizer's option is called {meant}")
-        if is_new and name == "counts":
-            warn_user(
-                "setting counts has no effect on the steps, and hides them; use opt.counts.update instead"
-            )
         super().__setattr__(name, value)
 
     def step(
@@ -139,25 +184,32 @@ class Optimizer:
             zero_grads: Set the gradients to 0 in the same pass, even if the step is skipped.
             stream: The CUDA stream to queue the step on. The default is the arrays' current stream.
         """
-        if self._stepper.is_owned:
-            self._refuse_if_owned("step")
-        return self._stepper.step(
-            trees.gathered(params) if grads is trees.OWN_GRADIENTS else params, grads, zero_grads, stream
-        )
+        if grads is trees.OWN_GRADIENTS:
+            params = trees.gathered(params)
+        stepper = self._stepper
+        with stepper.lock:
+            if stepper.holders:
+                stepper.check("step")
+                if isinstance(split_step := stepper.holders[-1], SplitStep):
+                    return split_step.step(params, grads, zero_grads, stream)
+            return self._accumulator.step(params, grads, zero_grads, stream)
 
     def bind(
         self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
     ) -> Callable[[], StepResult]:
         """Check the arguments of `step` now, and return a function that keeps them and steps them."""
-        self._refuse_if_owned("step")
         params = trees.gathered(params) if (are_own := grads is trees.OWN_GRADIENTS) else params
         with self._stepper.lock:
-            call = self._stepper.prepare(KeepAlive(), params, grads, zero_grads, stream)
-            dispatcher = next(filter(None, (call.adding, call.update))).plan.dispatcher
-            if not are_own and not dispatcher.task_paths():
-                warn_user("bind got no gradient, so its steps will change nothing; bind once they exist")
+            self._stepper.check("step")
+            call = self._accumulator.prepare(KeepAlive(), params, grads, zero_grads, stream)
+            dispatcher = next(filter(None, (call.adding, call.update))).planner.dispatcher
+            if not are_own and dispatcher.leaf_paths() and not dispatcher.task_paths():
+                raise ValueError(
+                    "bind got no gradient, so its steps would change nothing; bind once they exist, or use "
+                    "bind(params), which reads each .grad afresh"
+                )
             dispatcher.warnings.note_gradients()
-            self._stepper.make_state(call)
+            self._accumulator.make_state(call)
         return partial(
             self.step,
             trees.in_new_containers(params, are_own),
@@ -166,25 +218,16 @@ class Optimizer:
             stream=stream,
         )
 
-    @contextlib.contextmanager
-    def averaged(self, params: Any) -> Iterator[None]:
+    def averaged(self, params: Any) -> AbstractContextManager[None]:
         """Make `params` hold their averages inside a `with` block, and restore their exact bits after it."""
-        self._refuse_if_owned("averaged")
-        with averaging.averaged(self._stepper, params, self._stepper.state.entries):
-            yield
+        return averaging.Averaged(self._stepper, params).opened()
 
-    @contextlib.contextmanager
-    def in_parts(self) -> Iterator[None]:
+    def in_parts(self) -> AbstractContextManager[None]:
         """Make the calls of `step` inside a `with` block one step, so each gradient can be freed at once.
 
         The parts share one count and one place in each schedule, and give the bits of a whole step.
         """
-        self._refuse_if_owned("step")
-        self._stepper.open_parts()
-        try:
-            yield
-        finally:
-            self._stepper.close_parts()
+        return SplitStep(self._accumulator).opened()
 
     def reindex(self, path: str, new_param: Any, index: Any) -> None:
         """Make the state follow a parameter whose rows have been pruned, cloned or added.
@@ -196,53 +239,66 @@ class Optimizer:
             new_param: The parameter, with its new rows.
             index: For each new row, the old row whose state it takes, or -1 for fresh state.
         """
-        self._refuse_if_owned("reindex")
-        reindexing.reindex(self._stepper, path, new_param, index)
+        self._stepper.check("reindex")
+        reindexing.reindex(self._accumulator, path, new_param, index)
 
     def reset(self) -> None:
         """Free the state, and start the counts, the schedule and the loss scale over."""
-        self._refuse_if_part("reset")
-        self._stepper.start_from(Saved({}, {}, {}))
+        with self._stepper.lock:
+            self._stepper.check("reset")
+            state_dicts.start_from(self._accumulator, state_dicts.Saved({}, {}, {}))
 
     @property
     def lr(self) -> float:
         """Return the next step's learning rate. Setting it replaces a schedule, but not a group's `lr`."""
-        rate: float = self._stepper.option("lr")
+        rate: float = self._option("lr")
         return rate
 
     @lr.setter
     def lr(self, value: Rate) -> None:
-        self._stepper.assign("lr", value)
+        assign(self, "lr", value)
 
     @property
     def steps(self) -> int:
         """Return the number of applied steps."""
-        return int(self._stepper.read_counters("steps"))
+        return whole_of(self._stepper)[0].steps()
 
     @steps.setter
     def steps(self, value: int) -> None:
-        self._refuse_if_part("steps")
         with self._stepper.lock:
+            self._stepper.check("steps")
             self._stepper.state.counts.write(steps=checks.count("steps", value))
 
     @property
     def loss_scale(self) -> float:
         """Return the factor to multiply the next loss by, which is 1 without loss scaling."""
-        return self._stepper.loss_scale()
+        return whole_of(self._stepper)[0].loss_scale()
 
     @loss_scale.setter
     def loss_scale(self, value: Any) -> None:
-        self._stepper.assign("loss_scale", value)
+        assign(self, "loss_scale", value)
 
     @property
     def state(self) -> dict[str, dict[str, Any]]:
         """Return the live arrays, as `state[path][slot]`. Edit, replace or delete them between steps."""
-        self._refuse_if_part("state")
+        self._stepper.check("state")
         return self._stepper.state.entries
 
     @state.setter
     def state(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
-        self._stepper.replace_state(entries)
+        with self._stepper.lock:
+            self._stepper.check("replace state")
+            self._stepper.replace_state(self._stepper.state.with_entries(entries))
+
+    @property
+    def counts(self) -> StepCounts:
+        """Return each tensor's own step count, as `counts[path]`, which you can set too."""
+        self._stepper.check("counts")
+        return StepCounts(self._stepper)
+
+    @counts.setter
+    def counts(self, counts: Mapping[str, int]) -> None:
+        self.counts.update(counts)
 
     def get_config(self) -> dict[str, Any]:
         """Return the class's name and the options, ready for JSON and for `optim.from_config`."""
@@ -250,70 +306,44 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counts and, under "state", host copies of the state. Options are in `get_config`."""
-        self._refuse_if_owned("state_dict")
-        self._stepper.warn_if_saved_while_averaged()
         with self._stepper.lock:
-            return on_the_host(self._stepper.live_state_dict(), copy=True)
+            self._stepper.check("state_dict")
+            return state_dicts.on_the_host(state_dicts.take(self._accumulator), copy=True)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a copy of `state_dict`. On an error the optimizer stays as it was."""
-        self._refuse_if_owned("load_state_dict")
-        self._stepper.load_state_dict(state_dict, copy=True)
+        state_dicts.load(self._accumulator, state_dict, copy=True)
 
     def save(self, file: checkpoint.File) -> None:
         """Write the options, counts and state to one safetensors file, which `optim.load` reads."""
-        self._refuse_if_owned("save")
-        self._stepper.warn_if_saved_while_averaged()
         with self._stepper.lock:
-            checkpoint.write(file, self.get_config(), self._stepper.live_state_dict())
+            self._stepper.check("save")
+            checkpoint.write(file, self.get_config(), state_dicts.take(self._accumulator))
 
     def __repr__(self) -> str:
         changed = {
             name: value
             for name, value in self._stepper.settings.as_given().items()
-            if name == "lr" or value != declaration_of(type(self)).defaults[name]
+            if name == "lr" or value not in (declaration_of(type(self)).defaults[name], [])
         }
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in changed.items())})"
 
     def __getstate__(self) -> tuple[Any, ...]:
         with self._stepper.lock:
-            added_by_user = {name: value for name, value in vars(self).items() if name != "_stepper"}
+            added_by_user = {name: value for name, value in vars(self).items() if name not in _OURS}
             saved = self.state_dict()
             saved["state"] = _OwnCopy(saved["state"])
             return self._stepper.settings.as_given(), saved, added_by_user
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         options, state_dict, added_by_user = saved
-        Optimizer.__init__(self, **options)
+        renamed = declaration_of(type(self)).algorithm.renamed_options
+        Optimizer.__init__(self, **renamed_options(options, renamed))
         take_over(self, state_dict)
         vars(self).update(added_by_user)
 
-    def _is_a_subclasses_own(self, name: str) -> bool:
-        """Return whether `name` is a subclass's own attribute, and not our feature of the same name.
-
-        A subclass may implement its own `ema`, say. It keeps the name as long as our feature is off.
-        """
-        if name not in FEATURE_DEFAULTS or name not in declaration_of(type(self)).algorithm.features:
-            return False
-        if "_stepper" not in vars(self) or name in vars(self):
-            return True
-        members = [item for cls in type(self).__mro__ if not is_ours(cls) for item in vars(cls).items()]
-        is_used = any(
-            key == name or name in getattr(getattr(own, "__code__", None), "co_names", ())
-            for key, own in members
-        )
-        return is_used and self._stepper.settings.values[name] == FEATURE_DEFAULTS[name]
-
-    def _refuse_if_part(self, action: str) -> None:
-        if self._stepper.whole():
-            raise TypeError(f"this optimizer is a part of a Partition, which has the state; use its {action}")
-
-    def _refuse_if_owned(self, action: str) -> None:
-        self._refuse_if_part(action)
-        if self._stepper.shares is not None:
-            raise TypeError(
-                f"this optimizer holds one rank's share of the state; call {action} on its Sharded"
-            )
+    def _option(self, name: str) -> Any:
+        return self._stepper.settings.next_value(name, lambda: self.steps)
 
 
 def declaration_of(cls: type[Optimizer]) -> Declaration:
@@ -326,10 +356,29 @@ def stepper_of(optimizer: Optimizer) -> Stepper:
     return optimizer._stepper
 
 
+def accumulator_of(optimizer: Optimizer) -> Accumulator:
+    return optimizer._accumulator
+
+
+def start_with(optimizer: Optimizer, stepper: Stepper) -> None:
+    optimizer._stepper = stepper
+    optimizer._accumulator = Accumulator(stepper)
+
+
+def assign(optimizer: Optimizer, name: str, value: Any) -> None:
+    if (stepper := vars(optimizer).get("_stepper")) is None:
+        raise AttributeError(f"{name} is an option, so it cannot be set before `Optimizer.__init__` has run")
+    whole = stepper
+    if stepper.holders:
+        stepper.check(name)
+        whole, _ = whole_of(stepper)
+    stepper.assign(name, value, has_state=bool(whole.state.entries))
+
+
 def take_over(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
     """Load the state of a pickle or a copy. Unpickled arrays may be read-only, or mapped to a file."""
     must_copy = not isinstance(state_dict["state"], _OwnCopy)
-    stepper_of(optimizer).load_state_dict(state_dict, must_copy, has_the_options=True)
+    state_dicts.load(accumulator_of(optimizer), state_dict, must_copy, has_the_options=True)
 
 
 def refuse_assigning(cls: type[Optimizer], names: Iterable[str]) -> None:

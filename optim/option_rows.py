@@ -34,9 +34,13 @@ class Group:
 
 
 class OptionRows:
-    def __init__(self, dispatcher: Dispatcher, part: int, whole: Settings, counts: PathCounts) -> None:
-        self._dispatcher, self._table, self._counts = dispatcher, dispatcher.options(part), counts
-        self._whole, self.settings = whole, whole.parts()[part]
+    def __init__(self, dispatcher: Dispatcher, number: int, settings: Settings, counts: PathCounts) -> None:
+        """Write the options of the dispatcher's part `number`."""
+        self.number = number
+        self.settings = settings
+        self._dispatcher = dispatcher
+        self._table = dispatcher.options(number)
+        self._counts = counts
         self._membership = self.settings.membership
         self._groups: dict[tuple[int, ...], Group] = {}
         self.written_lr: Rate | None = None  # None if the rows have to be written in each step
@@ -56,14 +60,18 @@ class OptionRows:
                 self._write_group(group, self._base_lr, self._counts.steps)
         return group
 
+    @property
+    def is_outdated(self) -> bool:
+        return self._version != self.settings.version
+
     def follow_settings(self) -> bool:
         """Apply the options that have been assigned. Return False if they need a new dispatcher."""
         settings, dispatcher = self.settings, self._dispatcher
-        if settings.membership is not self._membership or self._whole.is_guarded > dispatcher.can_guard:
+        if settings.membership is not self._membership:
             return False
-        self.version, self._varies, self._needs_steps = settings.version, False, False
-        dispatcher.guard(self._whole.may_skip, self._whole.clips_tensors)
-        dispatcher.weigh_gradients(1.0)
+        self._version: int = settings.version
+        self._varies = False
+        self._needs_steps = False
         self._note(settings.for_groups(()))
         for matches, group in self._groups.items():
             if group.follow(settings.for_groups(matches)):

@@ -72,27 +72,19 @@ class Common(OfPartition, total=False):
     groups: Mapping[Any, Mapping[str, Any]] | Sequence[tuple[GroupKey, Mapping[str, Any]]] | None
 
 
-def named(scope: hyperparams.Scope, features: Collection[str] = hyperparams.FEATURES) -> dict[str, Any]:
+def named(scope: hyperparams.Scope) -> dict[str, Any]:
     """Return the defaults of the common options that have `scope`, by their names in the classes."""
-    options = [option.for_classes() for option in hyperparams.offered(scope, features)]
+    options = [option.for_classes() for option in hyperparams.offered(scope)]
     return {option.name: option.default for option in options}
 
 
-# An algorithm that uses the name of a feature itself lacks that feature.
-FEATURE_DEFAULTS = {
-    name: off for name, off in named(hyperparams.CLASS).items() if name in hyperparams.FEATURES
-}
-COMMON_DEFAULTS = {"groups": None} | named(hyperparams.CLASS, ())
-FIXED, OF_THE_WHOLE = tuple(named(hyperparams.FIXED)), tuple(named(hyperparams.WHOLE))
-RESERVED = frozenset((*COMMON_DEFAULTS, *named(hyperparams.GROUP, ())))
-
-
-def common_defaults(algorithm: Algorithm) -> dict[str, Any]:
-    return named(hyperparams.CLASS, algorithm.features) | {"groups": None}
+COMMON_DEFAULTS = named(hyperparams.CLASS) | {"groups": None}
+FIXED = tuple(named(hyperparams.FIXED))
+OF_THE_WHOLE = tuple(named(hyperparams.WHOLE))
 
 
 def group_options(algorithm: Algorithm) -> list[str]:
-    return [*algorithm.defaults, *named(hyperparams.GROUP, algorithm.features)]
+    return [*algorithm.defaults, *named(hyperparams.GROUP)]
 
 
 class Current:
@@ -180,19 +172,19 @@ def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
 class Checks(dict[str, Callable[[Any], Any]]):
     """A mapping from each option's name to the function that validates a plain, unscheduled value."""
 
-    def __init__(self, algorithm: Algorithm) -> None:
+    def __init__(self, algorithm: Algorithm | None) -> None:
+        """Without an algorithm, there are only the checks of the common options."""
+        of_algorithm = algorithm.checks if algorithm else {}
         common = [option.for_classes() for option in hyperparams.TABLE]
-        by_name: dict[str, Any] = {option.name: option.check for option in common} | algorithm.checks
+        by_name: dict[str, Any] = {option.name: option.check for option in common} | of_algorithm
         super().__init__({name: partial(own.__call__, name) for name, own in by_name.items()})
         self.update(lr=partial(_rate, "lr"), loss_scale=partial(_loss_scale, "loss_scale"))
-        self.numbers = {*named(hyperparams.SCHEDULE, algorithm.features)}  # the options that may be schedules
-        self.numbers |= {
-            name for name, own in algorithm.checks.items() if own.parts and own is not checks.flag
-        }
+        self.numbers = {*named(hyperparams.SCHEDULE)}  # the options that may be schedules
+        self.numbers |= {name for name, own in of_algorithm.items() if own.parts and own is not checks.flag}
         # These values replace the schedules in a tuple while its other members are validated.
         self._stand_ins: dict[str, Any] = {
             name: (None, None) for name, own in by_name.items() if own is checks.interval
-        } | algorithm.defaults
+        } | (algorithm.defaults if algorithm else {})
 
     def given(self, name: str, value: Any) -> Any:
         """Validate an option and return it as it is stored: plain numbers, schedules and `Live` arrays."""

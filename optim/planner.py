@@ -1,23 +1,30 @@
 """The planner, which owns a dispatcher and gives it each path's options and any state that is missing."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..kernels.interface import (
+    COMMON_SLOTS,
+    EMA_SLOT,
     Allocator,
     Buffer,
     Dispatcher,
+    KeepAlive,
+    Ranks,
     TensorState,
+    Usage,
     blockwise,
     describe,
     on_host,
     signals_deferred,
+    warn_user,
 )
 from .option_rows import OptionRows
-from .settings import PathSettings, Settings
-from .slots import check_names, lasting_slots
+from .settings import Options, PathSettings, Settings
 from .state import State
+from .state_checks import check_claimed, check_names, check_numbers, lasting_slots
+from .unused_averages import is_unused, mark_unused, mark_used
 
 _SPARE_PATHS = 4096
 
@@ -29,55 +36,49 @@ class Share(NamedTuple):
     whole_size: int
 
 
-class Keeper(NamedTuple):
-    """The callbacks of a framework that keeps the state alive in containers of its own, as torch does."""
+class Storage(NamedTuple):
+    """Where the state lives. By default it is whole arrays of ours, which the optimizer keeps alive."""
 
-    allocate: Allocator
-    take: Callable[[Iterable[str]], None]  # receives the paths whose state has just been made or looked at
+    allocate: Allocator | None = None
+    # A framework that keeps the state alive in its own containers gets the paths that a step has looked at.
+    on_commit: Callable[[Iterable[str]], None] | None = None
+    # If this process has only a share of each tensor, these say which, and how to reach the others.
+    shares: Mapping[str, Share] = {}
+    ranks_for: Callable[[Dispatcher], Ranks] | None = None
 
 
 class Planner:
     """The dispatcher's `StateSource`. A step changes nothing in the optimizer until `commit`."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        state: State,
-        shares: Mapping[str, Share],
-        allocator: Allocator | None = None,
-        on_commit: Callable[[Iterable[str]], None] | None = None,
-    ) -> None:
-        """Make the dispatcher. If `on_commit` is given, its owner must keep the state arrays alive."""
-        self.state, self._settings, self._shares, self._on_commit = state, settings, shares, on_commit
-        # This has the state of the paths that this step has looked up, until `commit`.
-        self.uncommitted: dict[str, Mapping[str, Any]] = {}
-        self.has_run_users_code = False  # such as a group's function, since the arrays were last read
-        self._fresh_averages, self._mistakes = set[str](), dict[str, str]()
-        parts, self._deleted = settings.parts(), 0
-        self.dispatcher = dispatcher = Dispatcher(
-            [part.algorithm for part in parts], state.counts, self, settings.is_guarded, on_commit is not None
-        )
-        self._part_numbers, self._is_partition = (
-            {part: k for k, part in enumerate(parts)},
-            settings not in parts,
-        )
-        self._builders = [dispatcher.state_builder(k, allocator) for k in range(len(parts))]
-        self._rows = [OptionRows(dispatcher, k, settings, state.counts) for k in range(len(parts))]
+    def __init__(self, settings: Options, state: State, storage: Storage, usage: Usage) -> None:
+        self.state = state
+        self._settings = settings
+        self._storage = storage
+        self._usage = usage
+        self._is_borrowed = storage.on_commit is not None
+        self.uncommitted: dict[str, Mapping[str, Any]] = {}  # the slots that this step has looked up
+        self.awaits_result: dict[str, Any] = {}  # the averages that only an applied step will put to use
+        self._has_run_users_code = False  # such as a group's function, since the arrays were last read
+        self._deleted = 0
+        parts = settings.parts()
+        algorithms = [part.algorithm for part in parts]
+        self.dispatcher = Dispatcher(algorithms, state.counts, self, settings.is_guarded, self._is_borrowed)
+        self.dispatcher.warnings.usage = usage
+        self._builders = {
+            part: self.dispatcher.state_builder(number, storage.allocate) for number, part in enumerate(parts)
+        }
+        self._rows = {
+            part: OptionRows(self.dispatcher, number, part, state.counts) for number, part in enumerate(parts)
+        }
+        self._all_rows = list(self._rows.values())
+        self._followed_edits = settings.edits.count
+        self._set_guards()
 
     def refresh(self) -> bool:
         """Apply changes to the options and the state. Return False if they need a new planner."""
-        if self._is_partition:
-            self._settings.parts()  # This brings each part up to date with the whole.
-        for rows in self._rows:
-            if rows.version != rows.settings.version and not rows.follow_settings():
-                return False
-        if fresh := self.state.fresh_averages:
-            for path in list(fresh):
-                if self.state.counts.of(path) > fresh[path].steps:
-                    del fresh[path]
-                else:
-                    self.dispatcher.forget_state(path)
-        changed = self.state.changes.paths
+        if self._settings.edits.count != self._followed_edits and not self._follow_settings():
+            return False
+        changed = self.state.changed
         while changed:
             self.dispatcher.forget_state(path := changed.pop())
             self._deleted += path not in self.state.entries
@@ -87,21 +88,52 @@ class Planner:
 
     def write_options(self) -> None:
         """Write this step's options. A schedule may change arrays, so do this before reading any."""
-        for rows in self._rows:
+        for rows in self._all_rows:
             if (lr := rows.settings.values["lr"]) is not rows.written_lr:
                 rows.write(lr)
 
     def scheduled_values(self) -> list[float]:
         """Return the values that processes which step together should agree on."""
-        return [value for rows in self._rows for value in rows.scheduled_values()]
+        return [value for rows in self._all_rows for value in rows.scheduled_values()]
 
-    def likely_mistakes(self) -> dict[str, str]:
-        """Return warnings, each under a key that lets the optimizer give it only once."""
-        found, state, self._mistakes = self._mistakes, self.state, {}
-        found |= self.dispatcher.precision_warnings() | self.dispatcher.matrix_warnings()
-        if missing := state.missing_counts(self.uncommitted):
-            found[missing] = missing
-        return found
+    def fill(
+        self,
+        keep_alive: KeepAlive,
+        params: Any,
+        grads: Any,
+        zero_grads: bool,
+        stream: Any,
+        has_all_paths: bool = True,
+    ) -> None:
+        """Check the arrays, and make this step's tasks."""
+        dispatcher = self.dispatcher
+        dispatcher.fill(keep_alive, params, grads, zero_grads)
+        if (self._has_run_users_code or dispatcher.warnings.found) and self.review(has_all_paths):
+            keep_alive.forget_descriptions()
+            dispatcher.fill(keep_alive, params, grads, zero_grads)
+        dispatcher.choose_streams(keep_alive, stream)
+
+    def review(self, has_all_paths: bool = True) -> bool:
+        """Check whatever is new in this step, and return whether its arrays must be read again.
+
+        They must if a user's code has run, such as a group's function, since that may have rebound one.
+        """
+        dispatcher = self.dispatcher
+        if not (self._has_run_users_code or dispatcher.warnings.found):
+            return False
+        self._has_run_users_code = False
+        if has_all_paths:
+            check_paths(self._settings, self.state, self._usage, dispatcher.leaf_paths(), self.fresh_paths())
+        else:
+            check_claimed(self.state, None, self.fresh_paths())
+        for key, message in (dispatcher.precision_warnings() | dispatcher.matrix_warnings()).items():
+            self._usage.warn_once(key, message)
+        dispatcher.warnings.give()
+        return True
+
+    def fresh_paths(self) -> list[str]:
+        """Return the paths for which this step makes the first state."""
+        return [path for path, slots in self.uncommitted.items() if slots and path not in self.state.entries]
 
     def commit(self) -> None:
         """Hand the state that was made while preparing this step over to the optimizer."""
@@ -110,19 +142,25 @@ class Planner:
         state = self.state
         with signals_deferred():
             for path, slots in self.uncommitted.items():
-                if path not in state.entries and path not in state.preset_counts:
+                if path not in state.entries and path not in state.counted:
                     state.counts.start_over(path)
-                state.counts.known.add(path)
                 if slots is not state.entries.get(path):
                     state.entries[path] = slots
-                    state.changes.paths.discard(path)
+                    state.changed.discard(path)
                 state.loaded.discard(path)
-                state.preset_counts.discard(path)
-            if self._on_commit:
-                self._on_commit(self.uncommitted)
-            while self._fresh_averages:
-                state.note_fresh_average(self._fresh_averages.pop())
+            if self._storage.on_commit:
+                self._storage.on_commit(self.uncommitted)
             self.uncommitted.clear()
+
+    def settle(self, is_applied: bool) -> None:
+        """Note what has become of the new averages. One that is unused is copied again in its next step."""
+        while self.awaits_result:
+            path, average = self.awaits_result.popitem()
+            if is_applied:
+                mark_used(average)
+            else:
+                mark_unused(average)
+                self.dispatcher.forget_state(path)
 
     # The dispatcher calls the next three methods, which make up `StateSource`.
 
@@ -130,98 +168,123 @@ class Planner:
         return path in self.state.entries
 
     def check_tie(self, path: str, other: str, array: Any) -> None:
-        self.has_run_users_code = True
+        self._has_run_users_code = True
         self._settings.check_tie(path, other, array)
 
     def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
-        self.has_run_users_code = True
+        self._has_run_users_code = True
         self._settings.register(path, array)
-        part = self._settings.part_for(path) or self._settings
-        number, own = self._part_numbers[part], part.for_path(path)
-        group = self._rows[number].group_for(own, path)
-        self.uncommitted[path] = slots = self._slots(path, param, part, own)
+        part = self._settings.part_for(path)
+        options = part.for_path(path)
+        group = self._rows[part].group_for(options, path)
+        slots = self._slots(path, param, part, options)
+        self.uncommitted[path] = slots
+        self.state.counts.carries[path] = part.carries
+        shares = self._storage.shares
         return TensorState(
             slots,
-            number,
+            self._rows[part].number,
             group.number,
             self.state.counts.count_offset(path),
-            own.given["rounding"],
+            options.given["rounding"],
             group.flags,
-            first_element=self._shares[path].first if path in self._shares else 0,
-            is_stateful=bool(slots) and not self._shares,
+            first_element=shares[path].first if path in shares else 0,
+            is_stateful=bool(slots) and not shares,
         )
 
-    def _slots(self, path: str, param: Buffer, part: Settings, own: PathSettings) -> Mapping[str, Any]:
-        builder, found = self._builders[self._part_numbers[part]], self.state.entries.get(path)
-        names = builder.slots_for(param.layout, own.slots, own.flags.ema, own.given["rounding"])
+    def _follow_settings(self) -> bool:
+        self._followed_edits = self._settings.edits.count
+        outdated = [self._rows[part] for part in self._settings.parts() if self._rows[part].is_outdated]
+        if not outdated:
+            return True
+        if self._settings.is_guarded > self.dispatcher.can_guard:
+            return False
+        self._set_guards()
+        return all(rows.follow_settings() for rows in outdated)
+
+    def _set_guards(self) -> None:
+        self.dispatcher.guard(self._settings.may_skip, self._settings.clips_tensors)
+        self.dispatcher.weigh_gradients(1.0)
+
+    def _slots(self, path: str, param: Buffer, part: Settings, options: PathSettings) -> Mapping[str, Any]:
+        """Return a tensor's slots: its entry, or a new dict if any has to be added or dropped."""
+        builder = self._builders[part]
+        names = builder.slots_for(param.layout, options.slots, options.flags.ema, options.given["rounding"])
+        found = self.state.entries.get(path)
+        kept: dict[str, Any] = {}
         if found is not None:
-            needed = [name for name in names if name in own.slots]
+            needed = [name for name in names if name in options.slots]
             check_names(path, found, needed, part.slots_in_flux(part.assigned), lasting_slots(part.algorithm))
-        counts, is_handed_over = self.state.counts, path not in self.state.loaded and not self._on_commit
-        if (
-            part.algorithm.needs_carried
-            and found
-            and is_handed_over
-            and counts.of(path)
-            and not counts.carried_by(path)
-        ):
-            self._mistakes["no carried numbers"] = (
-                f"{part.algorithm.name} also keeps numbers between steps, which start afresh beside the "
-                f"state that {path!r} was given; move a run with state_dict and load_state_dict"
-            )
-        has_fresh_average = self.state.has_fresh_average(path)
-        if found and path in self.state.loaded:
-            # Move one slot at a time, before the commit, so that two copies of all the state never exist.
-            for number, name in enumerate(list(found)):
-                moved = builder.moved_to(
-                    param.layout, name, found[name], f"the state {name!r} of {path!r}", number
-                )
-                if moved is not found[name]:
-                    found[name] = moved
-                    self.state.changes.paths.discard(path)
-        kept = self._still_of_use(path, found or {}, param, has_fresh_average, "ema" in names)
-        whole_size = self._shares[path].whole_size if path in self._shares else None
-        option_value = partial(part.starting_value, own, self.state.counts)
-        new = builder.missing(param, names, kept, own.given["state_dtype"], option_value, whole_size)
-        if "ema" in part.algorithm.features and ("ema" in new or (has_fresh_average and "ema" in kept)):
-            self._fresh_averages.add(path)
-        slots = found if found is not None and not new and len(kept) == len(found) else {**kept, **new}
-        if path in self.state.quantized or blockwise.format_of(own.given["state_dtype"]):
+            if not self._is_borrowed:
+                check_numbers(self.state, path, part)
+            if path in self.state.loaded:
+                self._move_to(param, path, part)
+            kept = self._still_of_use(path, found, param, EMA_SLOT in names)
+        share = self._storage.shares.get(path)
+        option_value = partial(part.starting_value, options, self.state.counts)
+        state_dtype = options.given["state_dtype"]
+        new = builder.missing(param, names, kept, state_dtype, option_value, share and share.whole_size)
+        if EMA_SLOT in new:
+            self.awaits_result[path] = new[EMA_SLOT]
+        slots = found if found is not None and not new and len(kept) == len(found) else kept | new
+        if path in self.state.quantized or blockwise.format_of(state_dtype):
             self._check_still_quantized(path, slots, part)
         return slots
 
+    def _move_to(self, param: Buffer, path: str, part: Settings) -> None:
+        """Move loaded slots beside their parameter, one at a time so that they never all exist twice."""
+        entry = self.state.entries[path]
+        for number, (name, array) in enumerate((name, entry[name]) for name in list(entry)):
+            label = f"the state {name!r} of {path!r}"
+            moved = self._builders[part].moved_to(param.layout, name, array, label, number)
+            if moved is not array:
+                entry[name] = moved
+                self.state.changed.discard(path)
+
     def _still_of_use(
-        self, path: str, found: Mapping[str, Any], param: Buffer, has_fresh_average: bool, needs_average: bool
+        self, path: str, found: Mapping[str, Any], param: Buffer, needs_average: bool
     ) -> dict[str, Any]:
         """Return the slots to keep. Code that prunes or moves a tensor may know only the algorithm's own."""
-        kept, is_borrowed = dict(found), self._on_commit is not None
-
-        def fits(name: str) -> bool:
-            own = describe(kept[name], f"the state {name!r} of {path!r}").layout
-            return (own.shape, own.device) == (param.layout.shape, param.layout.device)
-
-        if "residual" in kept and not fits("residual"):
-            del kept["residual"]
-        if has_fresh_average and needs_average and not is_borrowed and fits("ema"):
-            kept["ema"][...] = on_host(param)
-            self.state.note_fresh_average(path)
-        elif has_fresh_average:
-            del kept["ema"]
-        elif is_borrowed and "ema" in self._settings.algorithm.features & kept.keys() and not fits("ema"):
-            del kept["ema"]
-            self._mistakes["outgrown ema"] = (
-                f"the ema of {path!r} does not fit its parameter any more, so it starts again from the "
-                'weight; prune or move the state "ema" along with the other slots'
-            )
+        kept = dict(found)
+        for name in COMMON_SLOTS.keys() & kept.keys():
+            layout = describe(kept[name], f"the state {name!r} of {path!r}").layout
+            fits = (layout.shape, layout.device) == (param.layout.shape, param.layout.device)
+            if not is_unused(kept[name]):
+                if not fits and COMMON_SLOTS[name].is_disposable:
+                    del kept[name]
+                elif layout.shape != param.layout.shape and self._is_borrowed:
+                    raise ValueError(
+                        f"the state {name!r} of {path!r} has shape {layout.shape}, but its parameter has "
+                        f"shape {param.layout.shape}; prune with reindex, or delete it to start it again"
+                    )
+            elif fits and needs_average and not self._is_borrowed:
+                kept[name][...] = on_host(param)
+                mark_unused(kept[name])
+                self.awaits_result[path] = kept[name]
+            else:
+                del kept[name]
         return kept
 
     def _check_still_quantized(self, path: str, slots: Mapping[str, Any], part: Settings) -> None:
         narrow = slots.keys() & part.algorithm.slots.keys() - part.algorithm.wide_slots
         layouts = [describe(slots[name], f"the state {name!r} of {path!r}").layout for name in narrow]
-        if any(own.itemsize == 1 for own in layouts):
+        if any(layout.itemsize == 1 for layout in layouts):
             self.state.quantized.add(path)
-        elif path in self.state.quantized and any(own.size >= blockwise.FEWEST_ELEMENTS for own in layouts):
-            self._mistakes["widened"] = (
+        elif path in self.state.quantized and any(
+            layout.size >= blockwise.FEWEST_ELEMENTS for layout in layouts
+        ):
+            self.state.quantized.remove(path)
+            warn_user(
                 f"the 8-bit state of {path!r} was replaced by {layouts[0].dtype} arrays, and stays that "
                 'wide; assign the values into those of kernels.new_state(..., dtype="8bit")'
             )
+
+
+def check_paths(
+    settings: Options, state: State, usage: Usage, listed: Collection[str], fresh: Sequence[str]
+) -> None:
+    """Look for loaded state and groups that belong to none of the paths that a whole step has `listed`."""
+    check_claimed(state, listed, fresh)
+    if listed and usage.is_watched:
+        for pattern in settings.unmatched_patterns(listed):
+            warn_user(f"the group {pattern!r} matches no path, such as {sorted(listed)[:3]}")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.interface import (
+    SUM_SLOT,
     Algorithm,
     BlockArray,
     Layout,
@@ -19,26 +20,27 @@ from ..kernels.interface import (
     trees,
     validate,
 )
-from .accumulation import SUM
-from .stepper import Stepper
+from .accumulation import Accumulator
+from .unused_averages import is_unused, mark_unused
 
 
 def reindexed(
-    stepper: Stepper, path: str, new_param: Any, index: Any, old_rows: int | None = None
+    accumulator: Accumulator, path: str, new_param: Any, index: Any, old_rows: int | None = None
 ) -> dict[str, Any]:
     """Return new slots for a path, whose row `i` is the old row `index[i]`, or fresh where that is -1.
 
     Any sum of gradients is reindexed in place, but only once nothing else can fail.
     """
-    if stepper.averaging:
-        raise ValueError("the parameters cannot change inside `averaged`")
+    stepper = accumulator.stepper
+    stepper.check("reindex")
     param = describe(trees.array_of(new_param, path), "new_param")
     validate.check_param(param.layout, "new_param")
     index = _checked_index(index, param.layout, old_rows)
     stepper.settings.register(path, new_param)
-    part, sums = stepper.settings.part_for(path) or stepper.settings, stepper.sums
+    part = stepper.settings.part_for(path)
+    gradients = accumulator.gradients
     algorithm, shape = part.algorithm, param.layout.shape
-    builder = StateBuilder(algorithm, allocator=stepper.keeper.allocate if stepper.keeper else None)
+    builder = StateBuilder(algorithm, allocator=stepper.storage.allocate)
     option_value = partial(part.starting_value, part.for_path(path), stepper.state.counts)
 
     def moved(number: int, name: str, array: Any) -> Any:
@@ -48,33 +50,33 @@ def reindexed(
             raise ValueError(f"{label} has shape {values.shape}, so its rows do not fit new_param's {shape}")
         if not algorithm.is_shared_by_rows(name, len(shape)):
             _check_range(index, len(values))
-            is_zero = name in ("residual", SUM) and name not in algorithm.slots
-            start = 0 if is_zero else builder.starting_value(name, param, option_value)
+            start = builder.starting_value(name, param, option_value)
             values = values[index] if len(values) else np.empty(own_shape, values.dtype)
             values[index < 0] = start[index < 0] if isinstance(start, np.ndarray) else start
         return builder.like(param.layout._replace(shape=own_shape), dtype, values, number)
 
     slots: Mapping[str, Any] = stepper.state.entries.get(path, {})
     new = {name: moved(number, name, array) for number, (name, array) in enumerate(slots.items())}
-    if sums and path in sums.state.entries:
-        sums.reindex(path, moved(0, SUM, sums.state.entries[path][SUM]), index)
+    if gradients and (total := gradients.array(path)) is not None:
+        gradients.reindex(path, moved(0, SUM_SLOT, total), index)
+    for name in new:
+        if is_unused(slots[name]):
+            mark_unused(new[name])
     return new
 
 
-def reindex(stepper: Stepper, path: str, new_param: Any, index: Any) -> None:
+def reindex(accumulator: Accumulator, path: str, new_param: Any, index: Any) -> None:
+    stepper = accumulator.stepper
     with stepper.lock, signals_deferred():
         entries = stepper.state.entries
-        known = {**entries, **(stepper.sums.state.entries if stepper.sums else {})}
+        known = {**entries, **(accumulator.gradients.state.entries if accumulator.gradients else {})}
         if not isinstance(path, str) or (known and path not in known and not stepper.has_seen(path)):
             raise ValueError(
                 f"no state has the path {path!r}; the paths are strings, such as {[*known][:3] or '0'}. "
                 "A parameter that has never had a gradient needs no reindex"
             )
-        had_fresh_average = stepper.state.has_fresh_average(path)
-        if slots := reindexed(stepper, path, new_param, index):
+        if slots := reindexed(accumulator, path, new_param, index):
             entries[path] = slots
-        if had_fresh_average:
-            stepper.state.note_fresh_average(path)
 
 
 def _checked_index(index: Any, param: Layout, old_rows: int | None) -> NDArray[np.int64]:

@@ -88,9 +88,6 @@ class Schedule:
         return f"{self.curve}({', '.join(f'{name}={value}' for name, value in self.arguments)})"
 
 
-_Schedule = Schedule  # Pickles may refer to the class by this name.
-
-
 def _schedule(curve: str, **given: Any) -> Schedule:
     least = {"steps": 1, "every": 1, "warmup": int(curve == "inverse_sqrt"), "decay": 0}
     checked = {

@@ -1,22 +1,11 @@
 """An optimizer's validated options, and the options that each path gets once its groups are applied."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..kernels.interface import Algorithm, PathCounts, definition, hyperparams
+from ..kernels.interface import EMA_SLOT, Algorithm, PathCounts, definition, hyperparams
 from .groups import Membership, group_pairs
-from .options import (
-    FEATURE_DEFAULTS,
-    FIXED,
-    Checks,
-    DynamicScale,
-    GroupKey,
-    group_options,
-    refuse_unknown,
-    varies,
-)
-
-__all__ = ["DynamicScale", "PathSettings", "Settings"]  # Pickles may look for DynamicScale here.
+from .options import FIXED, Checks, GroupKey, group_options, needs_steps, refuse_unknown, varies
 
 Groups = list[tuple[GroupKey, dict[str, Any]]]
 
@@ -31,23 +20,25 @@ class PathSettings(NamedTuple):
     flags: hyperparams.Flags
 
 
-class Settings:
-    prefix = ""  # what a Partition puts before this part's option and carried names, such as "part 0: "
+class Edits:
+    """The number of assignments so far. A Partition shares it with its parts, so one test covers them all."""
 
-    def __init__(
-        self, owner: str, algorithm: Algorithm, defaults: Mapping[str, Any], given: Mapping[str, Any]
-    ):
-        self.algorithm, self.checks = algorithm, Checks(algorithm)
-        refuse_unknown(given, defaults, owner)
-        merged = {**defaults, **given}
-        for name, value in merged.items():
-            if value is definition.REQUIRED:
-                raise TypeError(f"{owner} needs the option {name}")
-        groups = merged.pop("groups", None)
+    count = 0
+
+
+class Options:
+    """The options of a whole optimizer, which has either one algorithm or several parts."""
+
+    name: str  # that of its algorithm, by which checkpoints tell algorithms apart
+    checks: Checks
+    values: dict[str, Any]
+    accumulates: bool
+    carried_columns: Mapping[str, int]  # each carried number's place in a tensor's row of counts
+
+    def __init__(self) -> None:
         self.assigned: set[str] = set()  # the options assigned since the optimizer was made
+        self.edits = Edits()
         self.version = 0  # This grows with each assignment of an option other than lr.
-        values, groups = self._checked(merged), self._checked_groups(groups)
-        self.take(values, groups, Membership([key for key, _ in groups]), [()])
 
     @property
     def may_skip(self) -> bool:
@@ -55,56 +46,118 @@ class Settings:
 
     @property
     def clips_tensors(self) -> bool:
-        return any(part._clips_tensors for part in self.parts())
+        return any(part.has_tensor_clipping for part in self.parts())
 
     @property
     def is_guarded(self) -> bool:
         """Return whether a step measures the gradients' norms first."""
         return self.may_skip or self.clips_tensors
 
-    def as_given(self) -> dict[str, Any]:
-        """Return the keyword arguments that would recreate these settings."""
-        return {**self.values, "groups": self.groups or None}
+    def next_value(self, name: str, steps: Callable[[], int]) -> Any:
+        """Return an option's value in the next step. Only a schedule calls `steps`, which may wait."""
+        value = self.values[name]
+        return self.checks.at(name, value, steps() if needs_steps(value) else 0)
 
-    def feature(self, name: str, given: Mapping[str, Any] | None = None) -> Any:
-        """Return the value of a feature such as `ema`, or its off value if the algorithm lacks it."""
-        return (given or self.values)[name] if name in self.algorithm.features else FEATURE_DEFAULTS[name]
-
-    def parts(self) -> Sequence["Settings"]:
-        """Return the settings that have an algorithm to run: this object, or a Partition's parts."""
-        return [self]
-
-    def part_for(self, path: str) -> "Settings | None":
-        """Return the part that steps `path`, or None until a Partition's key functions have seen it."""
-        return self
-
-    def algorithm_for(self, path: str) -> Algorithm:
-        return (self.part_for(path) or self).algorithm
-
-    def register(self, path: str, param: Any) -> None:
-        self.membership.register(path, param)
+    def assign(self, options: Mapping[str, Any], has_state: bool) -> None:
+        """Validate and set these options. On an error the settings stay as they were."""
+        for name in options:
+            if name in FIXED:
+                raise AttributeError(
+                    f"{name} is fixed; make a new optimizer, and move the state with load_state_dict"
+                )
+        self._change(options, has_state)
+        self.assigned.update(options)
+        self.edits.count += 1
 
     def check_tie(self, path: str, other: str, param: Any) -> None:
         """Refuse two paths to one weight, if they would step it in different ways."""
         self.register(path, param)
         self.register(other, param)
-        if self.part_for(path) is not self.part_for(other):
+        part = self.part_for(path)
+        if part is not self.part_for(other):
             raise ValueError(f"{path!r} and {other!r} are one tied weight, but are in different parts")
-        if self.for_path(path).given != self.for_path(other).given:
+        if part.for_path(path).given != part.for_path(other).given:
             raise ValueError(f"{path!r} and {other!r} are one tied weight, but their groups disagree")
+
+    def for_path(self, path: str) -> PathSettings:
+        return self.part_for(path).for_path(path)
+
+    def by_prefix(self) -> Mapping[str, "Options"]:
+        """Return whatever has options to assign, by the prefix that their names have in a state dict."""
+        return {"": self}
+
+    def as_given(self) -> dict[str, Any]:
+        """Return the keyword arguments that would recreate these settings."""
+        return dict(self.values)
+
+    def parts(self) -> Sequence["Settings"]:
+        """Return the settings that have an algorithm to run: this object, or a Partition's parts."""
+        raise NotImplementedError
+
+    def register(self, path: str, param: Any) -> None:
+        """Show a path's parameter to the functions that are keys of groups or parts."""
+        raise NotImplementedError
+
+    def has_part_for(self, path: str) -> bool:
+        """Return False until a Partition's key functions have seen `path`."""
+        return True
+
+    def part_for(self, path: str) -> "Settings":
+        raise NotImplementedError
+
+    def unmatched_patterns(self, paths: Collection[str]) -> list[str]:
+        raise NotImplementedError
+
+    def _change(self, options: Mapping[str, Any], has_state: bool) -> None:
+        raise NotImplementedError
+
+    def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.checks.given(name, value) for name, value in given.items()}
+
+
+class Settings(Options):
+    """The options of one algorithm, and its groups."""
+
+    prefix = ""  # what a Partition puts before this part's option and carried names, such as "part 0: "
+
+    def __init__(
+        self, owner: str, algorithm: Algorithm, defaults: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> None:
+        super().__init__()
+        self.algorithm = algorithm
+        self.name = algorithm.name
+        self.checks = Checks(algorithm)
+        self.carries = algorithm.carries
+        self.carried_columns = {name: column for column, name in enumerate(self.carries, 1)}
+        refuse_unknown(given, defaults, owner)
+        merged = {**defaults, **given}
+        for name, value in merged.items():
+            if value is definition.REQUIRED:
+                raise TypeError(f"{owner} needs the option {name}")
+        given_groups = merged.pop("groups", None)
+        values = self.checked(merged)
+        groups = self._checked_groups(given_groups)
+        self.take(values, groups, Membership([key for key, _ in groups]), [()])
+
+    def as_given(self) -> dict[str, Any]:
+        return {**self.values, "groups": self.groups}
+
+    def parts(self) -> Sequence["Settings"]:
+        return [self]
+
+    def part_for(self, path: str) -> "Settings":
+        return self
+
+    def register(self, path: str, param: Any) -> None:
+        self.membership.register(path, param)
 
     def unmatched_patterns(self, paths: Collection[str]) -> list[str]:
         return self.membership.unmatched_patterns(paths)
 
-    def assigned_names(self) -> list[str]:
-        return sorted(self.assigned)
-
-    def value_of(self, name: str) -> Any:
-        return self.groups if name == "groups" else self.values.get(name)
-
-    def note_assigned(self, names: Iterable[str]) -> None:
-        """Record the options that had been assigned in the run that is being loaded."""
-        self.assigned.update(self.as_given().keys() & names)
+    def depends_on_count(self, path: str) -> bool:
+        """Return whether a path's step count changes its update, as through a bias correction."""
+        options = self.for_path(path)
+        return self.algorithm.depends_on_count(self._algorithms_options(options.given, options.varying))
 
     def for_path(self, path: str) -> PathSettings:
         """Return the options of `path`. Paths that match the same groups share one object."""
@@ -127,30 +180,24 @@ class Settings:
         rate = self.values["lr"] if given["lr"] is None else given["lr"]
         return float(at("lr", rate, steps) * at("lr_scale", given["lr_scale"], steps))
 
-    def assign(self, name: str, value: Any, has_state: bool) -> None:
-        """Validate and set one option. On an error the settings stay as they were."""
-        if name == "lr":
-            self.values[name] = self.checks.given(name, value)
-        elif name != "groups":
-            values = self.values | {name: self.checks.given(name, value)}
-            self.take(values, self.groups, self.membership, [*self._by_matches])
+    def _change(self, options: Mapping[str, Any], has_state: bool) -> None:
+        if len(options) == 1 and "lr" in options:
+            self.values["lr"] = self.checks.given("lr", options["lr"])
+            return
+        values = self.values | self.checked({name: options[name] for name in options if name != "groups"})
+        groups = self._checked_groups(options["groups"]) if "groups" in options else self.groups
+        if has_state and _fixed_options(groups) != _fixed_options(self.groups):
+            raise ValueError("the groups' state_dtype and rounding are fixed once there is state; keep them")
+        if (keys := [key for key, _ in groups]) == self.membership.keys:
+            self.take(values, groups, self.membership, [*self._by_matches])
         else:
-            groups = self._checked_groups(value)
-            if has_state and _fixed_options(groups) != _fixed_options(self.groups):
-                raise ValueError(
-                    "the groups' state_dtype and rounding are fixed once there is state; keep them"
-                )
-            if (keys := [key for key, _ in groups]) == self.membership.keys:
-                self.take(self.values, groups, self.membership, [*self._by_matches])
-            else:
-                self.take(self.values, groups, Membership(keys, self.membership), [()])
-        self.assigned.add(name)
+            self.take(values, groups, Membership(keys, self.membership), [()])
 
     def slots_in_flux(self, assigned: Collection[str]) -> set[str]:
         """Return the slots that state may have or lack, because the options behind them were assigned."""
         assigned = {name.removeprefix(self.prefix) for name in assigned}
-        causes = {name: slot.when for name, slot in self.algorithm.slots.items() if slot.when}
-        causes |= dict.fromkeys(self.algorithm.features & {"ema"}, "ema")
+        slots = {**self.algorithm.slots, EMA_SLOT: self.algorithm.all_slots[EMA_SLOT]}
+        causes = {name: slot.when for name, slot in slots.items() if slot.when}
         return {name for name, option in causes.items() if option in assigned or "groups" in assigned}
 
     def take(
@@ -166,22 +213,30 @@ class Settings:
                     self._merge(values, groups, (*range(len(groups)), number))
                 except ValueError:
                     raise ValueError(f"in group {key!r}: {alone}") from None
-        self.values, self.groups, self.membership, self._by_matches = values, groups, membership, by_matches
-        self.accumulates = self.feature("accumulate") != 1
-        self._clips_tensors = "clip_tensor_norm" in self.algorithm.features and any(
-            own.get("clip_tensor_norm") for own in (values, *(own for _, own in groups))
+        self.values = values
+        self.groups: Groups = groups
+        self.membership: Membership = membership
+        self._by_matches: dict[tuple[int, ...], PathSettings] = by_matches
+        self.accumulates = values["accumulate"] != 1
+        self.has_tensor_clipping = any(
+            options.get("clip_tensor_norm") for options in (values, *(options for _, options in groups))
         )
         self.version += 1
 
-    def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self.checks.given(name, value) for name, value in given.items()}
+    def _algorithms_options(self, given: Mapping[str, Any], varying: Iterable[str]) -> Any:
+        """Return the algorithm's own options, with a sample in place of the rate and of each schedule."""
+        algorithm = self.algorithm
+        samples = {
+            name: getattr(algorithm.sample_options, name) for name in varying if name in algorithm.defaults
+        }
+        return algorithm.options_from({**given, **samples, "lr": 1.0})
 
     def _checked_groups(self, groups: Any) -> Groups:
         checked, known = [], group_options(self.algorithm)
         for key, given in group_pairs(groups):
             refuse_unknown(given, known, f"group {key!r}")
             try:
-                checked.append((key, self._checked(given)))
+                checked.append((key, self.checked(given)))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"in group {key!r}: {error}") from None
         return checked
@@ -194,16 +249,12 @@ class Settings:
             own_lr = groups[number][1].get("lr", own_lr)
         given["lr"] = 1.0
         varying = tuple([name for name, value in given.items() if type(value) is not float and varies(value)])
-        stand_ins = {
-            name: getattr(algorithm.sample_options, name) for name in varying if name in algorithm.defaults
-        }
-        options = algorithm.options_from(given | stand_ins)
-        if algorithm.check and not stand_ins:  # Otherwise each step checks them.
-            algorithm.check(options)
+        if algorithm.check and algorithm.defaults.keys().isdisjoint(varying):  # Otherwise each step checks.
+            algorithm.check(self._algorithms_options(given, ()))
         slots = [n for n, slot in algorithm.slots.items() if not slot.when or given[slot.when]]
         algorithm.check_quantized(slots, given.get("state_dtype"))
         given["lr"] = own_lr
-        common = hyperparams.offered(hyperparams.CLASS, algorithm.features)
+        common = hyperparams.offered(hyperparams.CLASS)
         flags = algorithm.flags_for(
             {own.name: given.get(own.for_classes().name, own.default) for own in common}
         )

@@ -1,53 +1,67 @@
-"""The state arrays by path, in dicts that notice when the user changes them, and each path's count."""
+"""An optimizer's state: an entry for each path, which holds its slots, its count and its carried numbers.
 
-import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+The dicts notice when the user changes them. Checking every entry in every step instead would take longer than
+updating a small tensor.
+"""
+
+import copy
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..kernels.interface import BlockArray, PathCounts, describe, on_host
+from ..kernels.interface import BlockArray, PathCounts
 
 
-class Changes:
-    def __init__(self) -> None:
-        self.paths: set[str] = set()  # paths whose state the planner must look at again
-        self.imported: set[str] = set()  # paths whose state came from another optimizer
+class Numbers(NamedTuple):
+    """All that an entry has besides its arrays."""
+
+    count: int  # type: ignore[assignment]
+    carried: Mapping[str, float]
+    is_loaded: bool
+    is_counted: bool
+
+
+class _Ledger:
+    """The numbers of an optimizer's entries. A compiled step writes them, so they are in one table."""
+
+    def __init__(self, counts: PathCounts) -> None:
+        self.counts = counts
+        self.paths: set[str] = set()
+        self.changed: set[str] = set()  # the paths whose state the planner must look at again
+        self.loaded: set[str] = set()  # those whose first step may move it to another device or layout
+        self.counted: set[str] = set()  # those whose count was loaded or set, even if only to 0
+        counts.with_state = self.paths
+
+    def read(self, path: str) -> Numbers:
+        count = self.counts.of(path)
+        return Numbers(count, self.counts.carried_by(path), path in self.loaded, path in self.counted)
+
+    def write(self, path: str, numbers: Numbers) -> None:
+        self.counts.put(path, numbers.count, numbers.carried)
+        (self.loaded.add if numbers.is_loaded else self.loaded.discard)(path)
+        (self.counted.add if numbers.is_counted else self.counted.discard)(path)
 
 
 class _Watched(dict[str, Any]):
-    """A dict that records its edits.
+    """A dict whose every edit goes through `__setitem__` or `__delitem__`. It pickles as a plain dict."""
 
-    Checking every entry in every step instead would take longer than updating a small tensor.
-    """
-
-    __slots__ = ("changes",)
-    changes: Changes
-
-    def note(self, key: str) -> None:
-        raise NotImplementedError
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self.note(key)
-        super().__setitem__(key, value)
-
-    def __delitem__(self, key: str) -> None:
-        self.note(key)
-        super().__delitem__(key)
+    __slots__ = ()
 
     def pop(self, key: str, *default: Any) -> Any:
-        if key in self:
-            self.note(key)
-        return super().pop(key, *default)
+        if key not in self:
+            return super().pop(key, *default)
+        value = self[key]
+        del self[key]
+        return value
 
     def popitem(self) -> tuple[str, Any]:
-        if self:
-            self.note(next(reversed(self)))
-        return super().popitem()
+        if not self:
+            return super().popitem()
+        key = next(reversed(self))
+        return key, self.pop(key)
 
     def clear(self) -> None:
-        while self:
-            self.popitem()
+        for key in list(self):
+            del self[key]
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         for key, value in dict(*args, **kwargs).items():
@@ -66,105 +80,109 @@ class _Watched(dict[str, Any]):
         return dict, (dict(self),)
 
 
-class _Slots(_Watched):
-    __slots__ = ("paths",)
-    paths: set[str]  # every path that this dict has been stored under
+class Entry(_Watched):
+    """One tensor's slots by name. Its count and carried numbers go wherever it is put."""
 
-    def note(self, key: str) -> None:
-        self.changes.paths |= self.paths
+    __slots__ = ("_ledger", "_numbers", "_path")
+
+    def __init__(self, slots: Any = (), numbers: Numbers | None = None) -> None:
+        """An entry without `numbers` takes those of the path that it is put under."""
+        super().__init__(slots)
+        self._numbers = numbers
+        self._ledger: _Ledger | None = None
+        self._path = ""
+
+    def numbers(self) -> Numbers | None:
+        return self._ledger.read(self._path) if self._ledger else self._numbers
+
+    def __setitem__(self, name: str, array: Any) -> None:
+        if self._ledger:
+            self._ledger.changed.add(self._path)
+        super().__setitem__(name, array)
+
+    def __delitem__(self, name: str) -> None:
+        if self._ledger:
+            self._ledger.changed.add(self._path)
+        super().__delitem__(name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Entry":
+        return Entry(copy.deepcopy(dict(self), memo), self.numbers())
 
 
 class _Entries(_Watched):
-    __slots__ = ()
+    __slots__ = ("_ledger",)
 
-    def note(self, key: str) -> None:
-        self.changes.paths.add(key)
+    def __init__(self, ledger: _Ledger) -> None:
+        self._ledger = ledger
 
     def __setitem__(self, path: str, slots: Any) -> None:
         if not isinstance(path, str) or not isinstance(slots, Mapping):
             raise TypeError(f"state[{path!r}] must be a dict of arrays, under a path that is a string")
-        if not isinstance(slots, _Slots) or slots.changes is not self.changes:
-            if isinstance(slots, _Slots):
-                self.changes.imported.add(path)
-            slots = _Slots(slots)
-            slots.changes, slots.paths = self.changes, set()
-        slots.paths.add(path)
-        super().__setitem__(path, slots)
+        self._ledger.changed.add(path)
+        if slots is self.get(path):
+            return
+        numbers = slots.numbers() if isinstance(slots, Entry) else None
+        entry = slots if isinstance(slots, Entry) and not slots._ledger else Entry(slots)
+        if path in self:
+            _take_out(self[path])
+        if numbers:
+            self._ledger.write(path, numbers)
+        entry._ledger = self._ledger
+        entry._path = path
+        self._ledger.paths.add(path)
+        super().__setitem__(path, entry)
+
+    def __delitem__(self, path: str) -> None:
+        self._ledger.changed.add(path)
+        _take_out(self[path])
+        super().__delitem__(path)
+        for paths in (self._ledger.paths, self._ledger.loaded, self._ledger.counted):
+            paths.discard(path)
 
 
-class FreshAverage(NamedTuple):
-    """An `ema` that is a copy of its weight, and that no step has updated yet."""
-
-    steps: int  # its tensor's count when it was made
-    array_id: int
-    checksum: int | None = None
-
-
-def _checksum(array: Any) -> int:
-    return zlib.crc32(np.ravel(on_host(describe(array, "")), "K").view(np.uint8).data)
+def _take_out(entry: Entry) -> None:
+    entry._numbers = entry.numbers()
+    entry._ledger = None
 
 
 class State:
-    def __init__(self, entries: Mapping[str, Mapping[str, Any]], counts: PathCounts) -> None:
-        """Treat `entries` as loaded state, which a step may move to its parameter's device and layout."""
-        self.changes, watched, self.counts = Changes(), _Entries(), counts
-        watched.changes = self.changes
-        watched.update(entries)
-        self.keep_in(watched)
-        self.loaded = set(entries)
-        self.preset_counts: set[str] = set()  # paths whose count the user has set, and no step has used yet
-        # These paths have had quantized state, which a user who edits it may widen by mistake.
-        self.quantized = {
-            path for path, slots in entries.items() if any(type(own) is BlockArray for own in slots.values())
-        }
-        # State can be made ahead of its first step, by `bind` or by a step that is skipped, and other weights
-        # may be loaded in between. So these averages follow their weights until that step.
-        self.fresh_averages: dict[str, FreshAverage] = {}
+    def __init__(self, counts: PathCounts) -> None:
+        ledger = _Ledger(counts)
+        self.counts = counts
+        self.entries: dict[str, Any] = _Entries(ledger)
+        self.changed = ledger.changed
+        self.loaded = ledger.loaded
+        self.counted = ledger.counted
+        self.quantized: set[str] = set()  # the paths that have had 8-bit state, which an edit may widen
+
+    def load(
+        self, path: str, slots: Mapping[str, Any], count: int, carried: Mapping[str, float] = {}
+    ) -> None:
+        self.entries[path] = Entry(slots, Numbers(count, carried, is_loaded=True, is_counted=True))
+        if any(type(array) is BlockArray for array in slots.values()):
+            self.quantized.add(path)
+
+    def set_count(self, path: str, count: int, keeps_carried: bool = False) -> None:
+        """Set a path's count. If it has no state yet, its first will start from there."""
+        self.counts.put(path, count, self.counts.carried_by(path) if keeps_carried else {})
+        self.counted.add(path)
+        self.changed.add(path)
+
+    def preset_counts(self) -> dict[str, int]:
+        """Return the counts that have been set for paths with no state yet."""
+        return {path: self.counts.of(path) for path in sorted(self.counted.difference(self.entries))}
+
+    def with_entries(self, entries: Mapping[str, Mapping[str, Any]]) -> "State":
+        """Return a state that has these entries in place of ours, and the same counters."""
+        state = State(self.counts.copy())
+        state.entries.update(entries)
+        state.loaded.update(path for path in entries if entries[path] is not self.entries.get(path))
+        state.counted.update(path for path in self.counted if path in entries or path not in self.entries)
+        state.quantized.update(self.quantized)
+        state.changed.update(self.entries)
+        return state
 
     def keep_in(self, entries: dict[str, Any]) -> None:
-        self.entries = self.counts.with_state = entries
-
-    def note_fresh_average(self, path: str) -> None:
-        self.fresh_averages[path] = FreshAverage(self.counts.of(path), id(self.entries[path]["ema"]))
-
-    def watch_fresh_averages(self) -> None:
-        """Take checksums, which will tell whether the user has filled the averages in place.
-
-        An average that a step has updated is no longer fresh, so an applied step takes no checksum.
-        """
-        for path, fresh in list(self.fresh_averages.items()):
-            if fresh.checksum is None and self.has_fresh_average(path):
-                self.fresh_averages[path] = fresh._replace(checksum=_checksum(self.entries[path]["ema"]))
-
-    def has_fresh_average(self, path: str) -> bool:
-        if (fresh := self.fresh_averages.get(path)) is None:
-            return False
-        array = self.entries.get(path, {}).get("ema")
-        is_same = (self.counts.of(path), id(array)) == (fresh.steps, fresh.array_id)
-        if is_same and (fresh.checksum is None or fresh.checksum == _checksum(array)):
-            return True
-        del self.fresh_averages[path]
-        return False
-
-    def missing_counts(self, paths: Iterable[str]) -> str | None:
-        """Return a warning if any of `paths` has state from the middle of a run, but no step count."""
-        uncounted = [path for path in paths if path not in self.counts.known and self.entries.get(path)]
-        if uncounted:
-            self.counts.catch_up()
-            if not self.counts.steps:  # State seeded before any step rightly starts at 1.
-                uncounted = [path for path in uncounted if path in self.changes.imported]
-        if not uncounted:
-            return None
-        return (
-            f"the state of {uncounted[:5]} was assigned without a step count, so it starts again at step 1; "
-            "load_state_dict carries the counts too"
-        )
-
-    def unclaimed(self, listed: Collection[str], fresh: Sequence[str]) -> dict[str, str]:
-        """Return a warning, under its key, if loaded state waits while the `fresh` paths start from none."""
-        waiting = sorted(self.loaded.intersection(self.entries).difference(listed))[:5] if fresh else []
-        message = (
-            f"no parameter claims the loaded state of {waiting}, while {fresh[:5]} start afresh; were the "
-            "parameters renamed?"
-        )
-        return {f"unclaimed {waiting}": message} if waiting else {}
+        """Use a framework's dict of slots in place of our entries. Its owner must report each change."""
+        self.entries = entries
+        self.counts.with_state = entries

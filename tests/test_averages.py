@@ -80,8 +80,9 @@ def test_averaged_leaves_no_trace(device, tmp_path, dtype):
         )
         assert (device.read(params["idle"]) == 7).all()
         with opt.averaged(params):
-            opt.save(tmp_path / "opt")
+            opt.get_config()
         opt.step(params, grads)
+    opt.save(tmp_path / "opt")
     opt = optim.load(tmp_path / "opt")
     with opt.averaged(params):
         assert (device.read(params["w"]) != device.read(others["w"])).all()
@@ -89,6 +90,36 @@ def test_averaged_leaves_no_trace(device, tmp_path, dtype):
         own.step(weights, grads)
     assert device.get(params["w"]).tobytes() == device.get(others["w"]).tobytes()
     np.testing.assert_equal(opt.state_dict(), twin.state_dict())
+
+
+def test_blocks_that_overlap_restore_the_weights_when_the_last_ends(device):
+    opt, params, _ = trained(device, "float32")
+    weights = device.get(params["w"])
+    first, second = opt.averaged(params), opt.averaged(params)
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    np.testing.assert_array_equal(device.get(params["w"]), device.get(opt.state["w"]["ema"]))
+    second.__exit__(None, None, None)
+    np.testing.assert_array_equal(device.get(params["w"]), weights)
+
+
+def test_weights_that_have_become_tied_show_the_owners_average(device):
+    params, opt = {"a": device.full(2, 1), "b": device.full(2, 5)}, optim.SGD(1, ema=0.5)
+    opt.step(params, {"a": device.full(2, 1), "b": device.full(2, 1)})
+    params["b"] = params["a"]
+    with opt.averaged(params):
+        assert (device.get(params["a"]) == 0.5).all()
+    assert (device.get(params["a"]) == 0).all()
+
+
+def test_an_unused_average_follows_its_weight_whatever_the_count(device):
+    param, opt = device.full(2, 0), optim.SGD(0, ema=0.999)
+    step = opt.bind(param, device.full(2, 1))
+    opt.counts["0"] = 10
+    param[...] = 5
+    step()
+    assert (device.get(opt.state["0"]["ema"]) == 5).all()
 
 
 def test_averaged_restores_any_bits(device):

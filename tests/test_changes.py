@@ -228,7 +228,7 @@ def test_paths_and_layouts_without_end_do_not_pile_up():
     for number in range(10_000):
         opt.step({number: np.ones(1)}, {number: np.ones(1)})
         opt.state.clear()
-    assert len(stepper_of(opt)._plan.dispatcher.tables.paths) < 5000
+    assert len(stepper_of(opt)._planner.dispatcher.tables.paths) < 5000
 
 
 def test_steps_are_counted_while_a_guard_is_turned_off_and_on(device):

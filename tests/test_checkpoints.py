@@ -128,12 +128,26 @@ def test_state_follows_paths_and_not_order(tmp_path):
     assert params == {"a": -1, "b": -2}
 
 
-def test_renamed_parameters_get_a_warning(tmp_path):
-    opt = optim.Adam()
-    opt.step({"old": np.ones(1), "kept": np.ones(1)}, {"old": np.ones(1), "kept": np.ones(1)})
-    through_a_file(opt, tmp_path).step({"kept": np.ones(1)}, {"kept": np.ones(1)})
-    with pytest.warns(UserWarning, match="'old'.*'new'"):
-        through_a_file(opt, tmp_path).step({"new": np.ones(1)}, {"new": np.ones(1)})
+def test_renamed_parameters_are_refused_and_new_ones_are_not(tmp_path):
+    def step(opt, *paths, idle=()):
+        params = {path: np.ones(1) for path in (*paths, *idle)}
+        opt.step(params, {path: np.ones(1) if path in paths else None for path in params})
+
+    step(opt := optim.Adam(), "_orig_mod.w", "kept")
+    for paths in (["new"], ["w"], ["w", "kept"]):
+        with pytest.raises(ValueError, match=f"loaded state of .*'_orig_mod.w'.*'{paths[0]}'"):
+            step(resumed := through_a_file(opt, tmp_path), *paths)
+        assert resumed.steps == 1 and paths[0] not in resumed.state
+    with pytest.raises(ValueError, match="'_orig_mod.w'"), resumed.in_parts():
+        step(resumed, "w")
+    step(through_a_file(opt, tmp_path), "kept", "expert")
+    step(through_a_file(opt, tmp_path), "expert", idle=["kept"])
+    with (resumed := through_a_file(opt, tmp_path)).in_parts():
+        step(resumed, "expert")
+        step(resumed, "kept")
+    resumed.state["w"] = resumed.state.pop("_orig_mod.w")
+    step(resumed, "w")
+    assert dict(resumed.counts) == {"kept": 2, "expert": 1, "w": 2}
 
 
 def test_a_users_rate_function_is_asked_for_again(tmp_path):

@@ -60,18 +60,20 @@ def test_a_header_too_long_to_load_replaces_nothing(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("cls", [optim.Prodigy, optim.ScheduleFreeAdamW, optim.NAdam])
-def test_carried_numbers_left_under_an_old_path_are_missed(cls):
+def test_carried_numbers_left_under_an_old_path_are_refused(cls):
     (opt := cls()).step({"old": np.ones(2)}, {"old": np.ones(2)})
     saved = opt.state_dict()
     renamed = saved | {key: {"new": saved[key]["old"]} for key in ("state", "counts")}
-    with pytest.warns(UserWarning, match=r"no .carried. numbers for \['new'\]"):
+    with pytest.raises(ValueError, match="no .carried. numbers for 'new'"):
         cls().load_state_dict(renamed)
 
 
-def test_saving_schedule_free_inside_averaged_warns(device, tmp_path):
-    opt = stepped(optim.ScheduleFreeAdamW(), params := ones(device, "a"), 2, device)
-    with opt.averaged(params), pytest.warns(UserWarning, match="save the model outside the block"):
+@pytest.mark.parametrize("make", [optim.ScheduleFreeAdamW, optim.ASGD, lambda: optim.SGD(ema=0.5)])
+def test_saving_inside_averaged_is_refused(device, tmp_path, make):
+    opt = stepped(make(), params := ones(device, "a"), 2, device)
+    with opt.averaged(params), pytest.raises(ValueError, match="save both outside the block"):
         opt.save(tmp_path / "opt")
+    assert not (tmp_path / "opt").exists()
 
 
 # Edits of the state
@@ -230,7 +232,7 @@ def test_what_the_update_would_refuse_is_refused_in_the_first_call(opt, earlier,
 @pytest.mark.parametrize("calls", [2, 3])
 def test_deleting_state_frees_its_sum_once_that_has_been_applied(device, calls, is_listed):
     opt = stepped(optim.SGD(0.25, accumulate=2), params := ones(device, "a", "b"), calls, device)
-    total = weakref.ref(opt._stepper.sums.state.entries["b"]["grad_sum"])
+    total = weakref.ref(opt._accumulator.gradients.state.entries["b"]["grad_sum"])
     del opt.state["b"]
     opt.step(
         params if is_listed else {"a": params["a"]}, ones(device, "a") | ({"b": None} if is_listed else {})
@@ -299,14 +301,15 @@ def test_deep_and_cyclic_trees_on_a_small_stack():
     assert python(code).splitlines() == ["params contains itself (a cycle), or is nested too deeply", "[0.]"]
 
 
-def test_a_part_of_two_partitions_reads_the_count_of_each(device):
+def test_an_optimizer_is_a_part_of_one_partition_at_a_time(device):
     part = optim.SGD(optim.schedules.linear(1, 4))
-    first, second = (optim.Partition({"*": part}) for _ in range(2))
+    first = optim.Partition({"*": part})
     stepped(first, ones(device, "a"), 2, device)
-    assert (part.steps, first.parts["*"].lr, second.parts["*"].lr) == (2, 0.5, 1)
-    stepped(second, ones(device, "a"), 1, device)
-    first.parts["*"].maximize = True
-    assert (first.parts["*"].steps, second.parts["*"].steps, part.maximize) == (2, 1, True)
+    assert (part.steps, part.lr) == (2, 0.5)
+    with pytest.raises(ValueError, match="is a part already"):
+        optim.Partition({"*": part})
+    del first
+    assert optim.Partition({"*": part}).parts["*"].lr == 1
 
 
 # Memory

@@ -155,17 +155,29 @@ def test_state_can_live_in_files(tmp_path, rng, order):
     assert (np.fromfile(tmp_path / "exp_avg", "f4") == plain.state["0"]["exp_avg"].ravel()).all()
 
 
-def test_an_assigned_option_that_a_state_dict_would_lose_warns(tmp_path):
-    opt = optim.SGD(0.1)
-    optim.SGD(0.5).load_state_dict(opt.state_dict())
-    opt.lr = 0.01
-    with pytest.warns(UserWarning, match="lr had been set to 0.01.*is 0.1 here.*set opt.lr again"):
-        optim.SGD(0.1).load_state_dict(opt.state_dict())
-    optim.SGD(0.01).load_state_dict(opt.state_dict())
+def test_options_that_were_set_during_a_run_come_with_its_state_dict(tmp_path):
+    opt, resumed = optim.SGD(0.1), optim.SGD(0.5)
+    resumed.load_state_dict(opt.state_dict())
+    assert resumed.lr == 0.5
+    opt.lr, opt.momentum, opt.nesterov = optim.schedules.linear(0.01, 9), 0.5, True
+    opt.groups = {"0": {"lr_scale": 2}}
+    resumed.load_state_dict(opt.state_dict())
+    assert resumed.get_config() == opt.get_config()
     opt.save(tmp_path / "opt")
     assert optim.load(tmp_path / "opt", lr=3).lr == 3
-    with pytest.warns(UserWarning, match="lr had been set"):
-        optim.SGD(0.1).load_state_dict(optim.load(tmp_path / "opt").state_dict())
+    opt.lr = lambda step: 0.25
+    with pytest.raises(ValueError, match="lr was the function .* set opt.lr to it before loading"):
+        resumed.load_state_dict(opt.state_dict())
+    resumed.lr = lambda step: 0.25
+    resumed.load_state_dict(opt.state_dict())
+
+
+def test_the_options_that_were_set_on_a_partition_and_its_parts_come_too():
+    opt, resumed = (optim.Partition({"*": optim.SGD(0.1), "inf": optim.Adam()}) for _ in range(2))
+    opt.parts["inf"].lr, opt.clip_norm = 0.5, 2
+    resumed.load_state_dict(opt.state_dict())
+    assert (resumed.parts["*"].lr, resumed.parts["inf"].lr, resumed.clip_norm) == (0.1, 0.5, 2)
+    assert optim.from_config(opt.get_config()).parts["inf"].lr == 0.5
 
 
 def test_torchs_saved_names_say_whose_state_is_whose():

@@ -221,22 +221,77 @@ def test_a_tie_ends_when_its_idle_owner_is_rebound(device):
     assert list(opt.state) == ["a", "b"]
 
 
-def test_state_that_arrives_without_a_count_warns():
-    opt, param = optim.Adam(), np.ones(2)
-    opt.step({"old": param}, {"old": np.ones(2)})
+def after_three_steps(cls, device):
+    opt, param = cls(0.1), device.full(2, 1)
+    for _ in range(3):
+        opt.step({"old": param}, {"old": device.full(2, 1)})
+    return opt, param
+
+
+def renamed(opt, param, device):
     opt.state["new"] = opt.state.pop("old")
-    with pytest.warns(UserWarning, match="'new'.*step count"):
-        opt.step({"new": param}, {"new": np.ones(2)})
-    heir, seeded = optim.Adam(), optim.Adagrad()
-    heir.state.update(opt.state)
-    with pytest.warns(UserWarning, match="step count"):
-        heir.step({"new": param}, {"new": np.ones(2)})
-    seeded.state = {"0": {"sum": np.ones(2)}}
-    assert seeded.step(param, np.ones(2)).applied
+    return opt
+
+
+def handed_over(opt, param, device):
+    (heir := type(opt)(0.1)).state["new"] = opt.state["old"]
+    heir.steps = opt.steps
+    return heir
+
+
+def replaced(opt, param, device):
+    opt.state = {"new": opt.state["old"]}
+    return opt
+
+
+def rolled_back(opt, param, device):
+    state, weights = copy.deepcopy(opt.state), device.get(param)
+    opt.step({"old": param}, {"old": device.full(2, 7)})
+    opt.state.update(state)
+    opt.steps, param[...] = 3, weights
+    return renamed(opt, param, device)
+
+
+@pytest.mark.parametrize("move", [renamed, handed_over, replaced, rolled_back])
+@pytest.mark.parametrize("cls", [optim.NAdam, optim.Prodigy, optim.ScheduleFreeAdamW])
+def test_an_entry_takes_its_count_and_its_carried_numbers_along(device, cls, move):
+    (opt, param), (twin, expected) = (after_three_steps(cls, device) for _ in range(2))
+    (opt := move(opt, param, device)).step({"new": param}, {"new": device.full(2, -3)})
+    twin.step({"old": expected}, {"old": device.full(2, -3)})
+    assert opt.counts["new"] == 4 and device.get(param).tobytes() == device.get(expected).tobytes()
+
+
+def test_moments_that_arrive_without_a_count_are_refused(device):
+    opt, param = after_three_steps(optim.Adam, device)
+    heir, before = optim.Adam(0.1), device.get(param)
+    heir.state["new"] = dict(opt.state["old"])
+    with pytest.raises(ValueError, match=r"'new'.*step count.*opt.counts\['new'\]"):
+        heir.step({"new": param}, {"new": device.full(2, 1)})
+    assert (device.get(param) == before).all()
+    heir.counts["new"] = 0
+    heir.step({"new": param}, {"new": device.full(2, 1)})
+    for seeded, slots in ((optim.Adagrad(), {"sum": 1}), (optim.Adam(), {"exp_avg": 0, "exp_avg_sq": 1})):
+        seeded.state = {"0": {name: device.full(2, value) for name, value in slots.items()}}
+        assert seeded.step(param, device.full(2, 1)).applied
+
+
+def test_a_lower_count_takes_the_carried_numbers_back_or_is_refused(device):
+    (opt, param), (fresh, expected) = (after_three_steps(optim.NAdam, device) for _ in range(2))
+    fresh, slots = optim.NAdam(0.1), dict(fresh.state["old"])
+    fresh.state["old"] = slots
+    for each, weight in ((opt, param), (fresh, expected)):
+        each.counts["old"] = each.steps = 1
+        each.step({"old": weight}, {"old": device.full(2, 1)})
+    assert device.get(param).tobytes() == device.get(expected).tobytes()
+    with pytest.raises(ValueError, match="a lower count would not undo"):
+        after_three_steps(optim.Prodigy, device)[0].counts["old"] = 1
+    with pytest.raises(TypeError, match="a path is a string"):
+        opt.counts.update({"old": 9, 1: 9})
+    assert opt.counts["old"] == 2
 
 
 @pytest.mark.parametrize("way", ["state_dict", "save", "deepcopy"])
-def test_state_that_leaves_without_a_count_warns(device, way, tmp_path):
+def test_state_that_leaves_without_a_count_is_refused(device, way, tmp_path):
     opt, seeded = optim.Adam(), optim.Adagrad()
     take = {
         "state_dict": optim.Optimizer.state_dict,
@@ -248,11 +303,11 @@ def test_state_that_leaves_without_a_count_warns(device, way, tmp_path):
     with warnings.catch_warnings(action="error"):
         take(opt)
         take(seeded)
-    opt.state["new"] = opt.state.pop("old")
-    with pytest.warns(UserWarning, match="'new'.*step count"):
+    opt.state["new"] = dict(opt.state.pop("old"))
+    with pytest.raises(ValueError, match="'new'.*step count"):
         take(opt)
 
 
-def test_binding_before_there_are_gradients_warns():
-    with pytest.warns(UserWarning, match="no gradient"):
+def test_binding_before_there_are_gradients_is_refused():
+    with pytest.raises(ValueError, match="no gradient"):
         optim.SGD().bind({"w": np.ones(2)}, {"w": None})

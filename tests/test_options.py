@@ -248,15 +248,15 @@ def test_a_users_options_may_be_negative_and_the_features_are_theirs_too(device)
     assert (device.read(param)[0], device.read(opt.state["0"]["ema"])[0]) == (-7, -5.5)
 
 
-def test_a_subclass_keeps_an_attribute_that_has_a_features_name():
-    class Mine(optim.Adam):
-        def __init__(self, lr):
-            super().__init__(lr)
-            self.ema = {}
+def test_an_option_takes_effect_on_a_subclass_that_reads_it():
+    class Mine(optim.SGD):
+        def describe(self):
+            return self.bounds
 
-    opt = Mine(0.1)
-    opt.step(np.ones(2), np.ones(2))
-    assert opt.ema == {} and "ema" not in opt.state["0"]
+    opt, param = Mine(5), np.ones(2)
+    opt.bounds = (0, 1)
+    opt.step(param, np.ones(2))
+    assert opt.describe() == (0, 1) and (param == 0).all()
 
 
 @pytest.mark.parametrize("guards", [{}, {"skip_nonfinite": True}])

@@ -130,20 +130,22 @@ def test_an_option_without_a_default_may_be_a_count_or_a_fraction(coefficients, 
     assert param == -1
 
 
-def test_mistakes_in_a_declaration_are_named():
-    declare = kernels.algorithm(lambda o, progress: (o.weight_decay,), lambda p, g, state, c: (p, state))
+@pytest.mark.parametrize(
+    "name", ["bounds", "ema", "ema_decay", "accumulate", "clip_norm", "grad_sum", "groups"]
+)
+@pytest.mark.parametrize("header", ["param, grad, {}, *, step, lr", "param, grad, *, step, lr, {}=1.0"])
+def test_a_common_name_is_reserved(name, header):
+    exec(f"def clashing({header.format(name)}): ...", scope := {})
+    with pytest.raises(TypeError, match=f"'{name}', as every .* rename it, and pass renamed="):
+        kernels.algorithm(lambda o, progress: (o.lr,), lambda p, g, state, c: (p, state))(scope["clashing"])
 
-    def clashing_state(param, grad, residual, *, step, lr): ...
-    def clashing_option(param, grad, *, step=None, lr=1.0, clip_norm=1.0): ...
 
-    with pytest.raises(TypeError, match="'residual'"):
-        declare(clashing_state)
-    with pytest.raises(TypeError, match="'clip_norm'"):
+def test_coefficients_that_read_a_common_option_are_named():
+    @kernels.algorithm(lambda o, progress: (o.weight_decay,), lambda p, g, state, c: (p, state))
+    def nosy(param, grad, *, step=None, lr=1.0): ...
 
-        class Clashing(optim.Optimizer, kernel=declare(clashing_option)): ...
-
-    with pytest.raises(TypeError, match="coefficients of clashing_option.*weight_decay"):
-        declare(clashing_option)(np.ones(1), np.ones(1))
+    with pytest.raises(TypeError, match="coefficients of nosy.*weight_decay"):
+        nosy(np.ones(1), np.ones(1))
 
 
 NovoGradCoefficients = collections.namedtuple("NovoGradCoefficients", "beta scale lr v")

@@ -107,7 +107,8 @@ def test_it_resumes_to_the_same_bits_from_any_call(device, tmp_path, resume):
             opt.step(params, tree(device, call, "f4"))
         assert opt.parts["*"] is opt.parts["*bias"]
         with opt.averaged(params):
-            return bits(device, opt, params)
+            averages = [device.get(param).tobytes() for param in params.values()]
+        return averages, bits(device, opt, params)
 
     assert all(run(stop) == run(None) for stop in (1, 2, 5))
 

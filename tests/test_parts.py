@@ -1,5 +1,6 @@
 """One step that is taken in parts: by hand, or from the hooks of torch's backward pass."""
 
+import concurrent.futures
 import copy
 import pickle
 import weakref
@@ -241,3 +242,31 @@ def test_the_hooks_do_not_keep_an_optimizer_alive(torch):
     opt = weakref.ref(opt)
     loss_of(torch, model, 0).backward()
     assert opt() is None and model[0].weight.grad is not None
+
+
+def test_a_step_in_parts_reads_each_schedule_once_but_heeds_an_assignment(device):
+    calls, params = [], {str(number): device.full(1, 0) for number in range(9)}
+    groups = {path: {"lr_scale": lambda step: calls.append(step) or 2} for path in params}
+    opt = optim.SGD(1, groups=groups)
+    for rate_of_the_last in (None, None, 5):
+        calls.clear()
+        with opt.in_parts():
+            for path, param in params.items():
+                if path == "8" and rate_of_the_last:
+                    opt.lr = rate_of_the_last
+                opt.step({path: param}, {path: device.full(1, 1)})
+        assert len(calls) == len(params) * (2 if rate_of_the_last else 1)
+    assert [device.get(params[path])[0] for path in "78"] == [-6, -14]
+
+
+def test_nobody_else_counts_or_steps_while_a_step_in_parts_is_open(device):
+    opt, param, grad = optim.SGD(1), device.full(1, 0), device.full(1, 1)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with opt.in_parts():
+            opt.step({"a": param}, {"a": grad})
+            with pytest.raises(ValueError, match="the count cannot be set"):
+                opt.steps = 100
+            with pytest.raises(ValueError, match="another thread has a step in parts open"):
+                pool.submit(opt.step, {"b": device.full(1, 0)}, {"b": grad}).result()
+        pool.submit(opt.step, {"a": param}, {"a": grad}).result()
+    assert (opt.steps, dict(opt.counts)) == (2, {"a": 2})

@@ -3,11 +3,10 @@
 import pickle
 
 import numpy as np
-import optree
 import pytest
 
 from fusestep import kernels, optim
-from support import released
+from support import own_names, released
 from support.processes import TESTS
 
 
@@ -36,6 +35,12 @@ def assert_includes(found, saved):
         assert found == saved
 
 
+def in_float64(tree):
+    return (
+        {key: in_float64(child) for key, child in tree.items()} if type(tree) is dict else tree.astype("f8")
+    )
+
+
 WAYS = {
     "checkpoint": lambda folder, name: optim.load(folder / f"{name}.safetensors"),
     "pickle": lambda folder, name: unpickled(folder, name, "optimizer"),
@@ -56,10 +61,38 @@ def test_an_optimizer_opens_whole_and_continues(file, way):
     assert_includes(opt.get_config(), unpickled(folder, name, "config"))
     np.testing.assert_equal({key: opt.state_dict()[key] for key in saved}, saved)
     params = released.advance(opt, unpickled(folder, name, "params"), range(3, 6))
-    for found, expected in zip(
-        *map(optree.tree_leaves, (params, unpickled(folder, name, "later"))), strict=True
-    ):
-        np.testing.assert_array_equal(found.astype("f8"), expected.astype("f8"))
+    np.testing.assert_equal(in_float64(params), in_float64(unpickled(folder, name, "later")))
+
+
+@pytest.mark.parametrize(
+    "way", ["checkpoint", "optimizer", "state_dict", "torch optimizer", "torch state_dict"]
+)
+def test_an_algorithm_that_had_reserved_names_loads_under_its_new_ones(tmp_path, way):
+    records = pickle.loads((TESTS / "data/own-names.pickle").read_bytes())
+
+    def saved(key):
+        return pickle.loads(records[key])
+
+    if way.startswith("torch"):
+        pytest.importorskip("torch")
+        opt = saved("torch optimizer")
+        if way == "torch state_dict":
+            opt = type(opt)(opt.param_groups[0]["params"])
+            opt.load_state_dict(saved(way))
+        opt.load_state_dict(opt.state_dict())
+        np.testing.assert_array_equal(own_names.advance_torch(opt, range(2, 4)), saved("torch later"))
+        return
+    (tmp_path / "opt").write_bytes(saved("checkpoint"))
+    opt = optim.load(tmp_path / "opt") if way == "checkpoint" else saved("optimizer")
+    if way == "state_dict":
+        opt = own_names.Clamped(groups=optim.from_config(saved("config")).groups)
+        opt.load_state_dict(saved(way))
+    np.testing.assert_equal(own_names.advance(opt, saved("params"), range(2, 4)), saved("later"))
+    opt.bounds, opt.ema = (0, 1), 0.5  # The old names now mean the common options, in later saves too.
+    own_names.advance(opt, saved("params"), [4])
+    opt.save(tmp_path / "opt")
+    opt = optim.load(tmp_path / "opt")
+    assert (opt.bounds, opt.limits, sorted(opt.state["a"])) == ((0, 1), (-2, 1.5), ["ema", "mean"])
 
 
 def test_other_public_objects_unpickle(folder):

@@ -84,3 +84,8 @@ def test_optim_subclasses_nothing_of_kernels():
     bases = {base for cls in classes for base in cls.__mro__[1:]}
     assert optim.Optimizer in bases
     assert not [base for base in bases if base.__module__.startswith("fusestep.kernels")]
+
+
+def test_the_stepper_knows_nothing_of_what_is_built_around_it():
+    source = (ROOT / "optim" / "stepper.py").read_text().lower()
+    assert not [word for word in ("accumul", "part", "averag", "mpi", "shard", "torch") if word in source]

@@ -105,7 +105,7 @@ def test_schedule_free_resumes_from_eval_mode(calls_train):
     opt = drop_ins.ScheduleFreeAdamW([param := one()], 0.1)
     for _ in range(3):
         opt.step()
-    with opt.averaged(), pytest.warns(UserWarning, match="saved inside `averaged`"):
+    with opt.averaged(), pytest.raises(ValueError, match="saved inside `averaged`"):
         opt.state_dict()
     opt.eval()
     with (opt := resumed(opt)).averaged():
@@ -133,7 +133,7 @@ def test_a_count_in_the_group_is_used_and_a_missing_one_is_named():
         "exp_avg": torch.ones_like(param),
         "exp_avg_sq": torch.full_like(param, 1 - 0.999**1000),
     }
-    with pytest.warns(UserWarning, match='no "step"'):
+    with pytest.raises(ValueError, match='no "step"'):
         drop_ins.Adam([param]).load_state_dict(saved)
     saved["param_groups"][0]["step"] = 1000  # Apex keeps it here.
     (opt := drop_ins.Adam([param])).load_state_dict(saved)

@@ -90,11 +90,13 @@ def test_a_pruned_weight_starts_its_residual_again(options, reloads):
     assert entry["residual"].shape == (2, 4) and entry["step"] == 4 // options.get("accumulate", 1)
 
 
-def test_a_pruned_weight_starts_its_average_again_and_says_so():
+def test_an_average_that_was_not_pruned_with_its_weight_is_refused():
     opt = advance(drop_ins.Adam(parameters(), 0.1, ema=0.5), [1])
     before = (pruned := prune(opt, params_of(opt)[0], [0, 2])).clone()
-    with pytest.warns(UserWarning, match="ema of '0/0' does not fit"):
+    with pytest.raises(ValueError, match="'ema' of '0/0' has shape .* reindex"):
         advance(opt, [2])
+    del opt.state[pruned]["ema"]
+    advance(opt, [2])
     torch.testing.assert_close(opt.state[pruned]["ema"], (before + pruned) / 2)
 
 

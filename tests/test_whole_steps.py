@@ -96,13 +96,6 @@ def test_bad_options_write_nothing(options, cause):
     assert (np.array(params) == 1).all()
 
 
-def test_an_algorithm_that_has_the_name_keeps_it():
-    @kernels.algorithm(lambda o, progress: (o.clip_norm,), lambda p, g, state, c: (p - c[0], state))
-    def own(param, grad, *, step=None, lr=1.0, clip_norm=3.0): ...
-
-    assert own(param := np.zeros(1), np.ones(1), clip_norm=2) is None and param == -2
-
-
 def test_warm_moments_and_counts_can_be_handed_over(device):
     theirs, params = runs.take_steps(device, optim.Adam(lambda step: 0.1 / (step + 1)), [(5,), (3,)])
     ours, copies = optim.Adam(lambda step: 0.1 / (step + 1)), [device.put(device.get(p)) for p in params]
@@ -126,11 +119,11 @@ def test_a_count_that_is_set_before_the_first_step_is_saved(tmp_path):
 
 
 @pytest.mark.parametrize("cls", [optim.Prodigy, optim.ScheduleFreeAdamW])
-def test_state_that_is_handed_over_without_its_carried_numbers_warns(cls):
+def test_state_that_is_handed_over_without_its_carried_numbers_is_refused(cls):
     first, second, param = cls(), cls(), np.zeros(2)
     first.step(param, np.ones(2))
     second.state["0"], second.counts["0"] = dict(first.state["0"]), 1
-    with pytest.warns(UserWarning, match="also keeps numbers between steps"):
+    with pytest.raises(ValueError, match="also keeps numbers between steps"):
         second.step(param, np.ones(2))
 
 

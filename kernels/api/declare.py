@@ -45,8 +45,22 @@ class Common(TypedDict, total=False):
     stream: Any
 
 
-# The keywords that every kernel function has. An algorithm may reuse the other common options' names.
-_RESERVED = hyperparams.keywords(hyperparams.KERNEL, features=()) | {"stream": None}
+_KEYWORDS = hyperparams.keywords(hyperparams.KERNEL) | GUARDS | {"stream": None}
+_MAY_BE_REPEATED = frozenset(
+    (
+        "weight_decay",
+        "decoupled_weight_decay",
+        "maximize",
+        "grad_scale",
+        "clip_value",
+        "zero_grads",
+        "rounding",
+        "seed",
+        "residual",
+        "dtype",
+        "stream",
+    )
+)
 
 
 def spell_out(signature: inspect.Signature, defaults: Mapping[str, Any]) -> inspect.Signature:
@@ -72,10 +86,9 @@ def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Calla
         parameters=[p.replace(default=p.empty) for p in parameters], return_annotation=signature.empty
     )
     # The guards are tested here, since a call without them takes only a microsecond.
-    guards = [name if name in caller.guards else repr(off) for name, off in GUARDS.items()]
-    is_guarded = " or ".join(f"{own} is not {GUARDS[own]!r}" for own in caller.guards) or "False"
+    is_guarded = " or ".join(f"{guard} is not {off!r}" for guard, off in GUARDS.items())
     given = f"({', '.join(caller.order)})"
-    body = f"return __guarded__({given}, {', '.join(guards)}) if {is_guarded} else __call__({given})"
+    body = f"return __guarded__({given}, {', '.join(GUARDS)}) if {is_guarded} else __call__({given})"
     scope, made = {"__call__": caller.call, "__guarded__": caller.call_guarded}, dict[str, Any]()
     exec(f"def {name if name.isidentifier() else 'kernel'}{header}: {body}", scope, made)
     (function,) = made.values()
@@ -101,11 +114,6 @@ def _check_in(parameter: inspect.Parameter) -> Check | None:
     return Choice(words, may_be_none=parameter.default is None) if words else None
 
 
-def needs_step_of(kernel: Any) -> Callable[[Options], bool] | None:
-    found: Callable[[Options], bool] | None = kernel._needs_step
-    return found
-
-
 def algorithm_of(kernel: Any) -> Algorithm:
     if not isinstance(found := getattr(kernel, "_algorithm", None), Algorithm):
         raise TypeError(f"kernel must be a function made by kernels.algorithm, not {kernel!r}")
@@ -114,6 +122,22 @@ def algorithm_of(kernel: Any) -> Algorithm:
 
 def kernels_in(module: ModuleType) -> dict[str, Callable[..., None]]:
     return {name: value for name, value in vars(module).items() if hasattr(value, "_algorithm")}
+
+
+def _refuse_reserved_names(
+    name: str, declared: inspect.Signature, slots: Mapping[str, Slot], is_ours: bool
+) -> None:
+    taken = {
+        *declared.parameters,
+        *(option for slot in slots.values() for option in (slot.when, slot.initial)),
+    }
+    # A signature may repeat these, to give them other defaults.
+    repeated = {p.name for p in declared.parameters.values() if p.kind is p.KEYWORD_ONLY} & _MAY_BE_REPEATED
+    if not is_ours and (clashes := sorted(hyperparams.RESERVED & taken - repeated)):
+        raise TypeError(
+            f"{name} has an option or slot {clashes[0]!r}, as every kernel function or class does; "
+            f"rename it, and pass renamed={{{clashes[0]!r}: new_name}} so that its checkpoints still load"
+        )
 
 
 def algorithm(
@@ -127,6 +151,7 @@ def algorithm(
     carries: Sequence[str] = (),
     sums: Sums | None = None,
     decays: bool | Literal["unless cautious"] = False,
+    renamed: Mapping[str, str] | None = None,
 ) -> Callable[[Callable[Arguments, None]], Callable[Arguments, Any]]:
     """Make a kernel function, for every dtype and both devices, out of the signature that it decorates.
 
@@ -147,6 +172,8 @@ def algorithm(
         decays: True if the rule applies decoupled weight decay itself, from `progress.weight_decay`. The
             algorithm then refuses `cautious_decay`. With `"unless cautious"` it accepts that option, and
             the rule sees a decay of 0 while it is on.
+        renamed: The new name of each option or slot that you have renamed, by its old name. Whatever was
+            saved under the old names then still loads.
 
     Example:
         >>> import numpy as np
@@ -160,15 +187,15 @@ def algorithm(
 
     def decorate(declaration: Callable[Arguments, None]) -> Callable[Arguments, Any]:
         name, is_ours = declaration.__name__, str(declaration.__module__).startswith("fusestep.")
-        optional = hyperparams.keywords(hyperparams.KERNEL).keys() - _RESERVED.keys()
-        common = {k: v for k, v in {**_RESERVED, **(defaults or {})}.items() if k not in {*optional, *GUARDS}}
         carried = (carries,) if isinstance(carries, str) else tuple(carries)
         if sums is not None and not isinstance(sums, Sums):
             raise TypeError(f"sums must be a kernels.Sums, not {sums!r}")
         if sums and sums.over_all and not carried:
             raise TypeError(f"{name} has sums over all tensors, which are of what it `carries`; name those")
         extra = {"carried": inspect.Parameter.empty} if carried else {}
-        signature = spell_out(inspect.signature(declaration), extra | common)
+        declared = inspect.signature(declaration)
+        _refuse_reserved_names(name, declared, slots or {}, is_ours)
+        signature = spell_out(declared, extra | _KEYWORDS | dict(defaults or {}))
         parameters = signature.parameters.values()
         buffers = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         keywords = {
@@ -185,9 +212,7 @@ def algorithm(
             raise TypeError(
                 f"{name} may have up to {MAX_SLOTS} state arguments, and `slots` may name only those"
             )
-        for slot in all_slots.keys() & _RESERVED.keys():
-            raise TypeError(f"{name} cannot call its state {slot!r}, which is a keyword of every kernel")
-        own = {key: value for key, value in keywords.items() if key not in ("step", *extra, *_RESERVED)}
+        own = {key: value for key, value in keywords.items() if key not in ("step", *extra, *_KEYWORDS)}
         own_checks = {p.name: found for p in parameters if p.name in own and (found := _check_in(p))}
         required = [key for key, default in keywords.items() if default is REQUIRED]
         definition = Algorithm(
@@ -203,18 +228,14 @@ def algorithm(
             decays,
             own_checks,
             required,
+            needs_step,
+            renamed,
         )
-        offered = hyperparams.keywords(hyperparams.KERNEL, definition.features) | GUARDS
-        signature = spell_out(
-            signature, offered | {k: v for k, v in (defaults or {}).items() if k in offered}
-        )
-        kernel = functools.wraps(declaration)(
-            _forwarder(name, signature, Caller(definition, signature, needs_step))
-        )
-        vars(kernel).update(
-            __signature__=unannotated(signature), _algorithm=definition, _needs_step=needs_step
-        )
-        njit.register(kernel, definition, signature, needs_step)
+        if strays := set(definition.renamed_options.values()).difference(definition.defaults):
+            raise TypeError(f"renamed maps old names to new ones, but {name} has no {sorted(strays)}")
+        kernel = functools.wraps(declaration)(_forwarder(name, signature, Caller(definition, signature)))
+        vars(kernel).update(__signature__=unannotated(signature), _algorithm=definition)
+        njit.register(kernel, definition, signature)
         return cast(Callable[Arguments, Any], kernel)
 
     return decorate

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..common.result import StepResult
 from ..common.warning import warn_user
 from ..common.work import FIRST_SLOT
 from ..compiler.routines import entry_point
-from ..definition import Algorithm, Options
+from ..definition import Algorithm
 from ..dispatch.containers import lists_buffers
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.tables import KernelSpec
@@ -24,6 +24,7 @@ from ..formats.noise import tensor_key
 from ..native import arguments
 from ..native.arguments import FIRST_BUFFER, CallerCalls, KernelCall, Option, Range
 from ..native.keep_alive import KeepAlive
+from ..slots import EMA_SLOT, RESIDUAL_SLOT
 from .per_tensor import PerTensorOptions
 
 GUARDS = hyperparams.keywords(hyperparams.GUARD)
@@ -45,14 +46,11 @@ def reserve_tensors(dispatcher: Dispatcher, counts: Counts, tensors: int) -> Non
 class Caller:
     """Runs the calls of one kernel function. `order` names the items of the tuple that `call` takes."""
 
-    def __init__(
-        self, algorithm: Algorithm, signature: inspect.Signature, needs_step: Callable[[Options], bool] | None
-    ) -> None:
+    def __init__(self, algorithm: Algorithm, signature: inspect.Signature) -> None:
         parameters = signature.parameters
-        self.algorithm, self.needs_step = algorithm, needs_step
-        self.always_needs_step = parameters["step"].default is inspect.Parameter.empty
-        self.buffers = ("param", "grad", *algorithm.slots, *algorithm.features & {"ema"}, "residual")
-        self.common = {own.name: own for own in hyperparams.offered(hyperparams.KERNEL, algorithm.features)}
+        self.algorithm = algorithm
+        self.buffers = ("param", "grad", *algorithm.slots, EMA_SLOT, RESIDUAL_SLOT)
+        self.common = {option.name: option for option in hyperparams.offered(hyperparams.KERNEL)}
         self.checks = {name: own.check for name, own in self.common.items()}
         self.checks |= {name: check for name, check in algorithm.checks.items() if name in parameters}
         self.order = (
@@ -64,7 +62,6 @@ class Caller:
         )
         self._needs_carried = bool(algorithm.carries) and parameters["carried"].default is not None
         self.defaults = {name: parameters[name].default for name in self.checks}
-        self.guards = [name for name in GUARDS if name not in (*algorithm.defaults, *algorithm.slots)]
         self._idle: list[_CallState] = []  # Each call pops one, so threads never share one.
         self._idle_guarded: list[_CallState] = []
         self._warned_of: set[str] = set()
@@ -215,11 +212,11 @@ class _CallState(CallerCalls):
             self._checked["dtype"],
             step is not None,
         )
-        if self._spec.flags.ema != ("ema" in names and "ema" in self._algorithm.features):
+        if self._spec.flags.ema != (EMA_SLOT in names):
             raise ValueError(
                 "ema and ema_decay go together: a buffer that starts as param's copy, and its decay"
             )
-        if "residual" in names and self._spec.rounding != "compensated":
+        if RESIDUAL_SLOT in names and self._spec.rounding != "compensated":
             raise ValueError('residual is only used with rounding="compensated"')
         for name, slot in all_slots.items():
             if (
@@ -230,7 +227,7 @@ class _CallState(CallerCalls):
         self.check_options()
         depends_on_options = any(all_slots[name].when in caller.checks for name in self._absent)
         self._call.has_checks = bool(
-            self._algorithm.check or depends_on_options or (step is None and caller.needs_step)
+            self._algorithm.check or depends_on_options or (step is None and self._algorithm.needs_step)
         )
         self._call.spec = self._tables.spec_number(self._spec)
 
@@ -243,18 +240,15 @@ class _CallState(CallerCalls):
         )
 
     def check_options(self) -> None:
-        algorithm, caller = self._algorithm, self._caller
+        algorithm = self._algorithm
         chosen = coefficients.options_in(algorithm, self._row.tolist())
         if algorithm.check:
             algorithm.check(chosen)
         for name in self._absent:
             if not (when := algorithm.slots[name].when) or getattr(chosen, when):
                 raise ValueError(f"{when or algorithm.name} needs the buffer {name}")
-        if not self._spec.has_step and (
-            caller.always_needs_step
-            or self._spec.rounding == "stochastic"
-            or (caller.needs_step and caller.needs_step(chosen))
-        ):
+        needs_step = algorithm.depends_on_count(chosen) or self._spec.rounding == "stochastic"
+        if needs_step and not self._spec.has_step:
             raise TypeError(f"{algorithm.name} needs step= (counted from 1) with these options")
 
     def take_steps(self, step: Any) -> None:

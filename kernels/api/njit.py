@@ -14,24 +14,17 @@ from .. import hyperparams
 from ..codegen import coefficients
 from ..codegen.variant import Variant
 from ..common.checks import Check, Flag, Interval, Numbers
-from ..definition import Algorithm, Options
+from ..definition import Algorithm
 from ..formats.dtypes import HALVES, compute_type
+from ..slots import EMA_SLOT
 from .njit_step import compiled_step
 from .prange import warning_on_errors
 
 
-def register(
-    kernel: Callable[..., None],
-    algorithm: Algorithm,
-    signature: inspect.Signature,
-    needs_step: Callable[[Options], bool] | None,
-) -> None:
+def register(kernel: Callable[..., None], algorithm: Algorithm, signature: inspect.Signature) -> None:
     """Register the Numba overload that implements `kernel` inside `@njit` code."""
-    inside, outside = (
-        hyperparams.keywords(scope, algorithm.features) for scope in (hyperparams.JIT, hyperparams.KERNEL)
-    )
-    guards = hyperparams.keywords(hyperparams.GUARD).keys() - {*algorithm.defaults, *algorithm.slots}
-    left_out = {*outside, *guards, "stream"}.difference(inside)
+    outside = {*hyperparams.keywords(hyperparams.KERNEL), *hyperparams.keywords(hyperparams.GUARD), "stream"}
+    left_out = outside.difference(hyperparams.keywords(hyperparams.JIT))
     parameters = {name: p for name, p in signature.parameters.items() if name not in left_out}
     parameters["dtype"] = signature.parameters["dtype"]  # It goes last, since these are positional too.
     defaults = {name: None if p.default is p.empty else p.default for name, p in parameters.items()}
@@ -48,7 +41,7 @@ def register(
         for name, parameter in parameters.items():
             if parameter.default is parameter.empty and _is_none(kinds[name]):
                 raise TypingError(f"{algorithm.name}() needs {name}")
-        step = _checked_step(algorithm, kinds, needs_step)
+        step = _checked_step(algorithm, kinds)
         passed = ", ".join(inspect.signature(step).parameters)
         return define(
             f"step_with_warnings({passed})", step_with_warnings=warning_on_errors(step, algorithm.name)
@@ -96,9 +89,7 @@ def dtype_in(kind: Any, name: str, untyped: str | None) -> str:
     )
 
 
-def _checked_step(
-    algorithm: Algorithm, kinds: Mapping[str, Any], needs_step: Callable[[Options], bool] | None
-) -> Callable[..., None]:
+def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..., None]:
     """Return a function to compile, which checks arguments of these Numba types and then takes the step."""
     if algorithm.sums:
         raise TypingError(f"{algorithm.name} takes sums over whole tensors; call it outside @njit")
@@ -107,7 +98,7 @@ def _checked_step(
     untyped, kinds = untyped_dtype(kinds["dtype"]), {name: kinds[name] for name in kinds if name != "dtype"}
     given = [name for name, kind in kinds.items() if not _is_omitted(kind) and not _is_none(kind)]
     slots = tuple(name for name in algorithm.slots if name in given)
-    common = hyperparams.offered(hyperparams.JIT, algorithm.features)
+    common = hyperparams.offered(hyperparams.JIT)
     known = {
         own.name: None if _is_none(kinds[own.name]) else _default(kinds[own.name])
         for own in common
@@ -115,7 +106,7 @@ def _checked_step(
     }
     # A value known only at run time may be anything, so it turns its own flag on and keeps no other flag off.
     flags = hyperparams.flags_for(known | {own.name: 1 for own in common if own.flag and own.name in given})
-    if "ema" in algorithm.features and flags.ema != ("ema" in given):
+    if flags.ema != (EMA_SLOT in given):
         raise TypingError("ema and ema_decay go together")
 
     row: list[Any] = coefficients.default_row(algorithm)
@@ -153,7 +144,7 @@ def _checked_step(
         lines.append(f"if carried.shape != {shape}: raise ValueError('carried must have shape {shape}')")
 
     zeroes = "zero_grads" in given or bool(known["zero_grads"])
-    arrays = {name: kinds[name] for name in ("param", "grad", *slots, *(["ema"] if flags.ema else []))}
+    arrays = {name: kinds[name] for name in ("param", "grad", *slots, *([EMA_SLOT] if flags.ema else []))}
     variant = _variant(algorithm, arrays, slots, zeroes, untyped)._replace(flags=flags)
     arguments = (
         f"({', '.join(arrays)})",
@@ -162,7 +153,7 @@ def _checked_step(
         f"{row[places['zero_grads'].first]} != 0",
         "carried" if has_carried else "None",
     )
-    run = compiled_step(variant, tuple(arrays.values()), zeroes, needs_step)
+    run = compiled_step(variant, tuple(arrays.values()), zeroes)
     scope: dict[str, Any] = {"run": run, "inf": math.inf, "nan": math.nan, "np": np, "__name__": __name__}
     exec(
         "\n    ".join([f"def checked_step({', '.join(given)}):", *lines, f"run({', '.join(arguments)})"]),
@@ -219,7 +210,7 @@ def _variant(
             raise TypingError(f"{name} is read-only, but the step writes to it")
     state, averages = state[: len(slots)], state[len(slots) :]
     wide = {name: dtype for name, dtype in zip(slots, state, strict=True) if algorithm.slots[name].wide}
-    for name, dtype in [*wide.items(), *(("ema", dtype) for dtype in averages)]:
+    for name, dtype in [*wide.items(), *((EMA_SLOT, dtype) for dtype in averages)]:
         if dtype != compute_type(param):
             raise TypingError(f"{name} must be {compute_type(param)}, beside a param of {param}")
     state = [dtype for name, dtype in zip(slots, state, strict=True) if name not in wide]

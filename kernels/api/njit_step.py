@@ -1,6 +1,6 @@
 """The step that `@njit` code takes: the checks of its arrays, and the loop over them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -94,18 +94,13 @@ def _never(options: Options) -> bool:
     return False
 
 
-def compiled_step(
-    variant: Variant,
-    kinds: tuple[Any, ...],
-    zeroes: bool,
-    needs_step: Callable[[Options], bool] | None,
-) -> Compiled:
+def compiled_step(variant: Variant, kinds: tuple[Any, ...], zeroes: bool) -> Compiled:
     """Return a compilable function that checks arrays of the Numba types `kinds` and then updates them."""
     algorithm = variant.algorithm
     flat = {kind.layout for kind in kinds} in ({"C"}, {"F"})
     inspect_arrays, locate, origin = _inspector(kinds, zeroes), locator(kinds), (0,) * kinds[0].ndim
     check, lacks_step = (
-        Snapshot(function or _never).compilable for function in (algorithm.check, needs_step)
+        Snapshot(function or _never).compilable for function in (algorithm.check, algorithm.needs_step)
     )
     fill, read_options = (
         jitable(coefficients.row_filler(algorithm)),

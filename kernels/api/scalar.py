@@ -17,7 +17,7 @@ from ..common import checks
 from ..compiler.intrinsics import Builder, Compiled, Context, Value
 from ..definition import Algorithm
 from ..formats.dtypes import HALVES, compute_type, float_name
-from .declare import algorithm_of, needs_step_of
+from .declare import algorithm_of
 
 
 def scalar(
@@ -59,8 +59,8 @@ def scalar(
 def _coefficients(
     kernel: Callable[..., None], algorithm: Algorithm, variant: Variant
 ) -> Callable[..., tuple[Any, ...]]:
-    declared, needs_step = inspect.signature(kernel).parameters, needs_step_of(kernel)
-    common = hyperparams.keywords(hyperparams.SCALAR, algorithm.features)
+    declared = inspect.signature(kernel).parameters
+    common = hyperparams.keywords(hyperparams.SCALAR)
     wanted = {"step", "carried", *algorithm.defaults, *common}
     signature = inspect.Signature(
         [p for p in declared.values() if p.kind is p.KEYWORD_ONLY and p.name in wanted]
@@ -87,7 +87,7 @@ def _coefficients(
             algorithm.check(chosen)
         for name in set(algorithm.slots_for(chosen)).difference(variant.slots):
             raise ValueError(f"{algorithm.slots[name].when} needs its state: pass slots=[{name!r}] to scalar")
-        if given["step"] is None and ("step" not in defaults or (needs_step and needs_step(chosen))):
+        if given["step"] is None and algorithm.depends_on_count(chosen):
             raise TypeError(f"{algorithm.name} needs step= (counted from 1) with these options")
         step = 1 if given["step"] is None else checks.count("step", given["step"], 1)
         carried = None

@@ -13,6 +13,7 @@ from ..dispatch.state import StateBuilder
 from ..dispatch.validate import check_float
 from ..formats.blockwise import format_of
 from ..hyperparams import BY_NAME
+from ..slots import EMA_SLOT
 from .declare import algorithm_of
 
 
@@ -46,7 +47,7 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     algorithm.check_quantized(names, dtype)
     if format_of(dtype) and (warning := algorithm.quantization_warning()):
         warn_user(warning)
-    has_ema = "ema" in algorithm.features and options.get("ema_decay") is not None
+    has_ema = options.get("ema_decay") is not None
     rounding = BY_NAME["rounding"].check("rounding", options.get("rounding", declared["rounding"].default))
     builder = StateBuilder(algorithm)
 
@@ -68,7 +69,7 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
         present = (
             dict.fromkeys(name for own in each for name in own)
             if each
-            else [*names, *(["ema"] if has_ema else [])]
+            else [*names, *([EMA_SLOT] if has_ema else [])]
         )
         state = {name: [own.get(name) for own in each] for name in present}
     if algorithm.carries:

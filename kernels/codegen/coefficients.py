@@ -67,8 +67,7 @@ def _starts(sample: Options, first: int) -> dict[str, int]:
 def places(algorithm: Algorithm) -> dict[str, Place]:
     """Return the place of each option that the algorithm has in a row, common or its own."""
     common, own = _starts(_COMMON_DEFAULTS, 0), _starts(algorithm.sample_options, LR)
-    offered = hyperparams.offered(hyperparams.ROW, algorithm.features)
-    return {option.name: Place(common[option.name], option.check) for option in offered} | {
+    return {option.name: Place(common[option.name], option.check) for option in _IN_ROW} | {
         name: Place(first, algorithm.checks[name]) for name, first in own.items()
     }
 

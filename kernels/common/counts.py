@@ -15,7 +15,6 @@ from .warning import warn_user
 from .work import StepCounters
 
 _COUNTERS_WORDS = ctypes.sizeof(StepCounters) // WORD
-Carried = Mapping[str, Mapping[str, float]]  # by path, then by name
 _LONG_RUN = 25  # A dynamic scale may skip 16 steps on its way down from 2**16.
 
 
@@ -119,74 +118,70 @@ class Counts:
 
 
 class PathCounts(Counts):
-    """The counts of an optimizer, which identifies its tensors by path."""
+    """The counts of an optimizer, which has a row for each path that it has met."""
 
-    def __init__(
-        self,
-        by_path: Mapping[str, int],
-        carries: Sequence[str] = (),
-        carried: Carried | None = None,
-        **counters: float,
-    ) -> None:
-        super().__init__(len(carries), **counters)
+    def __init__(self, columns: Mapping[str, int], **counters: float) -> None:
+        """`columns` gives each carried number's place in a row. Column 0 is the count."""
+        super().__init__(max(columns.values(), default=0), **counters)
+        self.columns = columns
         self.count_offsets: dict[str, int] = {}
-        self.known = set(by_path)  # the paths that have been stepped, or were loaded with a count
-        self.with_state: Collection[str] = self.known
-        self._carries = carries
-        for path, count in by_path.items():
-            count_offset, own = self.count_offset(path), (carried or {}).get(path, {})
-            self.of_tensors[count_offset:][: 1 + self.carried] = [
-                count,
-                *(own.get(name, math.nan) for name in carries),
-            ]
+        self.carries: dict[str, Sequence[str]] = {}  # by path, since a Partition's parts share columns
+        self.with_state: Collection[str] = ()
+
+    def copy(self) -> "PathCounts":
+        self.catch_up()
+        copy = PathCounts(self.columns)
+        copy._move_to(self.words.copy())
+        copy.count_offsets.update(self.count_offsets)
+        copy.carries.update(self.carries)
+        return copy
 
     def count_offset(self, path: str) -> int:
         if path not in self.count_offsets:
-            self.reserve((len(self.count_offsets) + 1) * (1 + self.carried))
-            self.count_offsets[path] = count_offset = len(self.count_offsets) * (1 + self.carried)
-            if self.carried:  # NaN marks a value as unset. In a Partition, the other parts' values stay so.
-                self.catch_up()
-                self.of_tensors[count_offset + 1 :][: self.carried] = math.nan
+            offset = len(self.count_offsets) * (1 + self.carried)
+            self.reserve(offset + 1 + self.carried)
+            self.count_offsets[path] = offset
+            if self.carried:
+                self.put(path, 0)
         return self.count_offsets[path]
-
-    def carried_by(self, path: str) -> dict[str, float]:
-        values = (
-            self.of_tensors[self.count_offsets[path] + 1 :][: self.carried].tolist() if self.of(path) else []
-        )
-        return {
-            name: value for name, value in zip(self._carries, values, strict=False) if not math.isnan(value)
-        }
-
-    def column_of(self, name: str) -> int:
-        """Return a carried value's place in each tensor's row."""
-        return 1 + self._carries.index(name)
-
-    def greatest_carried(self, name: str) -> float:
-        """Return the maximum of a carried value over all tensors, or NaN before the first step."""
-        self.catch_up()
-        return float(np.fmax.reduce(self.live_rows()[:, self.column_of(name)], initial=math.nan))
-
-    def live_rows(self) -> NDArray[np.float64]:
-        """Leave out paths whose state is gone. They keep their count, in case the state is put back."""
-        rows = self.rows()
-        is_live = rows[:, 0] > 0
-        for path in self.known.difference(self.with_state):
-            is_live[self.count_offsets[path] // (1 + self.carried)] = False
-        found: NDArray[np.float64] = rows[is_live]
-        return found
 
     def of(self, path: str) -> int:
         """Return the number of steps that a path has taken."""
         self.catch_up()
-        return int(self.of_tensors[self.count_offsets[path]]) if path in self.known else 0
+        return int(self.of_tensors[self.count_offsets[path]]) if path in self.count_offsets else 0
 
-    def set_count(self, path: str, count: int) -> None:
+    def carried_by(self, path: str) -> dict[str, float]:
+        if not self.of(path):
+            return {}
+        row = self.of_tensors[self.count_offsets[path] :]
+        values = {name: float(row[self.columns[name]]) for name in self.carries.get(path, ())}
+        return {name: value for name, value in values.items() if not math.isnan(value)}
+
+    def put(self, path: str, count: int, carried: Mapping[str, float] = {}) -> None:
+        """Set a path's count and carried numbers. Those that are left out become NaN, which means unset."""
         offset = self.count_offset(path)
         self.catch_up()
-        self.of_tensors[offset] = count
-        self.known.add(path)
+        row = self.of_tensors[offset : offset + 1 + self.carried]
+        row[0] = count
+        row[1:] = math.nan
+        if names := [name for name in carried if name in self.columns]:
+            self.carries[path] = names
+            row[[self.columns[name] for name in names]] = [carried[name] for name in names]
 
     def start_over(self, path: str) -> None:
-        if path in self.known:
-            self.catch_up()
-            self.of_tensors[self.count_offsets[path]] = 0
+        if self.of(path):
+            self.put(path, 0)
+
+    def greatest_carried(self, name: str) -> float:
+        """Return the maximum of a carried value over all tensors, or NaN before the first step."""
+        self.catch_up()
+        return float(np.fmax.reduce(self.live_rows()[:, self.columns[name]], initial=math.nan))
+
+    def live_rows(self) -> NDArray[np.float64]:
+        """Leave out paths whose state is gone. They keep their count, in case their arrays are put back."""
+        rows = self.rows()
+        is_live = rows[:, 0] > 0
+        for path in self.count_offsets.keys() - self.with_state:
+            is_live[self.count_offsets[path] // (1 + self.carried)] = False
+        found: NDArray[np.float64] = rows[is_live]
+        return found

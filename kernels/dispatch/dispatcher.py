@@ -26,6 +26,7 @@ from ..native import walk
 from ..native.context import DispatcherCalls
 from ..native.keep_alive import WRITE, KeepAlive
 from ..native.tasks import AGAIN
+from ..slots import EMA_SLOT, RESIDUAL_SLOT
 from . import validate
 from .entries import DispatchCache
 from .option_table import OptionTable
@@ -115,21 +116,21 @@ class Dispatcher(DispatcherCalls):
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, with_tasks: bool = True
     ) -> None:
         """Walk the two trees, check everything, and make this step's tasks. Nothing is written."""
-        if (grads is walk.OWN_GRADIENTS) is not self.tree.has_own_gradients or self._context.has_sums:
-            self.tree.expect(grads is walk.OWN_GRADIENTS, has_sums=False)
+        if (grads is walk.OWN_GRADIENTS) is not self.tree.has_own_gradients or self._context.is_accumulated:
+            self.tree.expect(grads is walk.OWN_GRADIENTS, is_accumulated=False)
         self._fill(self.address, keep_alive, params, grads, zero_grads, with_tasks)
         if self.row_tasks.lists_every_row:
             list_masked_rows(keep_alive)
 
-    def fill_with_sums(
-        self, keep_alive: KeepAlive, params: Any, has_own_gradients: bool, sums: dict[str, Any]
+    def fill_by_path(
+        self, keep_alive: KeepAlive, params: Any, has_own_gradients: bool, grads: dict[str, Any]
     ) -> None:
         """Do as `fill` does, with accumulated gradients by path, which the step clears.
 
-        A path that is missing from `sums` is left out of the step.
+        A path that is missing from `grads` is left out of the step.
         """
-        self.tree.expect(has_own_gradients, has_sums=True)
-        self._fill(self.address, keep_alive, params, sums, True, True)
+        self.tree.expect(has_own_gradients, is_accumulated=True)
+        self._fill(self.address, keep_alive, params, grads, True, True)
 
     def options(self, part: int) -> OptionTable:
         return self.tables.parts[part].options
@@ -179,7 +180,7 @@ class Dispatcher(DispatcherCalls):
     def stepped_weights(self) -> list[tuple[str, Any, int]]:
         """Return the path of each weight in this step, its array, and its address, or 0 if it is empty."""
         tables = self.tables
-        tasks = [part.tasks[number] for part in tables.parts for number in range(part.work.task_count)]
+        tasks = [part.tasks[number] for part in tables.busy_parts() for number in range(part.work.task_count)]
         return [
             (tables.owner_path(task.tensor), tables.param(task.tensor), task.size and task.addresses[PARAM])
             for task in tasks
@@ -205,7 +206,7 @@ class Dispatcher(DispatcherCalls):
     def matrix_warnings(self) -> dict[str, str]:
         """Return, by key, the warnings about this step's matrices."""
         found: dict[str, str] = {}
-        for part in self.tables.parts:
+        for part in self.tables.busy_parts():
             if isinstance(part.reductions, Transforms):
                 found |= part.reductions.warnings(self.tables)
         return found
@@ -215,7 +216,7 @@ class Dispatcher(DispatcherCalls):
             part.work.guarded, part.work.clips_tensors = is_on, clips_tensors
 
     def _task_column(self, field: str) -> NDArray[np.int64]:
-        columns = [part.task_column(field) for part in self.tables.parts]
+        columns = [part.task_column(field) for part in self.tables.busy_parts()]
         return columns[0] if len(columns) == 1 else np.concatenate(columns)
 
     # The compiled routines call the methods below.
@@ -231,11 +232,11 @@ class Dispatcher(DispatcherCalls):
         algorithm = tables.parts[state.part].algorithm
         # A slot whose option has been turned off stays in the kernel, and is paused.
         slots = tuple([name for name in algorithm.slots if name in state.slots]) if algorithm else ()
-        has_ema = algorithm is not None and "ema" in state.slots and "ema" in algorithm.features
+        has_ema = EMA_SLOT in state.slots
         spec = KernelSpec(slots, state.rounding, state.flags._replace(ema=has_ema), part=state.part)
         arrays = [state.slots[name] for name in spec.state]
         if needs_residual(state.rounding, param.layout):
-            arrays.append(state.slots["residual"])
+            arrays.append(state.slots[RESIDUAL_SLOT])
         self.warnings.register(index, state.is_stateful and owner == index, self.tree.has_own_gradients)
         self._state_arrays[owner] = () if self._context.borrows_state else arrays
         tensor: Any = tables.tensors[owner]

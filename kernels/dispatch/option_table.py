@@ -18,7 +18,7 @@ class OptionTable:
 
     def __init__(self, algorithm: Algorithm, work: Work) -> None:
         self._algorithm, self._work, places = algorithm, work, coefficients.places(algorithm)
-        common = hyperparams.offered(hyperparams.CLASS | hyperparams.ROW, algorithm.features)
+        common = hyperparams.offered(hyperparams.CLASS | hyperparams.ROW)
         self._places = {option.for_classes().name: places[option.name] for option in common}
         self._places |= {name: places[name] for name in algorithm.defaults if name != "lr"}
         self._pausable = [

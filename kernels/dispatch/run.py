@@ -40,10 +40,16 @@ class Ranks(NamedTuple):
 class Runner:
     def __init__(self, tables: Tables, counts: Counts) -> None:
         self._tables, self._parts, self._counts, self._paths = tables, tables.parts, counts, tables.paths
+        self._busy = self._parts  # A step in parts must not take time for each idle part of a Partition.
 
     def choose_streams(self, keep_alive: KeepAlive, stream: Any) -> None:
         """Prepare this step's back ends, scratch memory and streams. This is the last stage that can fail."""
-        for part in self._parts:
+        parts = self._parts
+        if len(parts) > 1:  # A part that has become idle must let go of its back ends.
+            earlier = self._busy
+            self._busy = self._tables.busy_parts()
+            parts = list(dict.fromkeys((*self._busy, *earlier)))
+        for part in parts:
             if part.reductions and isinstance(part.reductions, Reductions):
                 part.reductions.prepare(part.backend_for)
             if (devices := part.work.devices) != part.backend_devices:
@@ -53,16 +59,14 @@ class Runner:
                     backend.choose_stream(keep_alive, stream)
             if part.reductions and isinstance(part.reductions, Transforms):
                 part.reductions.prepare(self._tables, part.backend_for)
-        if stream is not None and any(part.backends for part in self._parts):
-            gpus = max((part.work.devices >> 1).bit_count() for part in self._parts)
+        if stream is not None and any(part.backends for part in parts):
+            gpus = max((part.work.devices >> 1).bit_count() for part in parts)
             if gpus != 1:
                 raise ValueError(f"stream= needs arrays on exactly one GPU, but these are on {gpus}")
 
     def step(self, keep_alive: KeepAlive, ranks: Ranks | None = None) -> StepResult:
         """Run the step, in a single call if it has just one back end that needs no help from the host."""
-        part = self._parts[0] if len(self._parts) == 1 else self._only_part_with_tasks()
-        if part is None:
-            return self._step_from_the_host(keep_alive, ranks)
+        part = self._busy[0]
         counts = self._counts
         work = part.work
         backends = part.backends
@@ -70,7 +74,8 @@ class Runner:
         guarded = work.guarded
         if (
             len(backends) != 1
-            or (ranks and (guarded or reductions))
+            or len(self._busy) != 1
+            or (ranks and (guarded or reductions or len(self._parts) != 1))
             or (reductions and reductions.needs_host)
             or (work.carried and not backends[0].compiled_step and not guarded)
         ):
@@ -102,32 +107,34 @@ class Runner:
 
     def measure(self) -> Squares:
         """Return the sums of the gradients' squares."""
-        return add_sums(map(self._measure, self._parts))
+        return add_sums(map(self._measure, self._busy))
 
     def clear(self) -> None:
-        for part in self._parts:
+        for part in self._busy:
             part.work.counters = self._counts.address
             for backend in part.backends:
                 backend.run(CLEAR, part.work, self._counts)
 
     def _step_from_the_host(self, keep_alive: KeepAlive, ranks: Ranks | None) -> StepResult:
         """Run the passes one by one on several devices, ranks or algorithms. The host decides and counts."""
-        work, counts = self._parts[0].work, self._counts
+        parts = self._parts if ranks else self._busy  # Another rank may have tasks where this one has none.
+        work = self._parts[0].work
+        counts = self._counts
         with signals_deferred():
             counts.catch_up()
             keep_alive.before_writing()
             if work.guarded:
-                each = [*map(_empty_norms, self._parts)]
+                each = [*map(_empty_norms, parts)]
                 sums, norms = self.measure(), np.concatenate(each)
                 if ranks:
                     sums = ranks.add_norms(sums, norms["value"])
                     for own, whole in zip(each, np.split(norms, np.cumsum([*map(len, each)])), strict=False):
                         own[:] = whole
-                overflows = max(part.work.overflows for part in self._parts)
+                overflows = max(part.work.overflows for part in parts)
                 decide(counts.counters, sums, overflows, work.clip_norm, work.weight)
             if not work.guarded or counts.counters.applied:
                 steps = counts.counters.steps
-                for part in self._parts:
+                for part in parts:
                     counts.counters.steps = steps  # Each part adds 1, but the step must count only once.
                     self._update(part, ranks)
             elif work.zero_grads:
@@ -160,11 +167,6 @@ class Runner:
             part.backend_for(CPU).run(ONLY_COUNT, part.work, self._counts)
         else:
             entry_point(count_step)(ctypes.addressof(part.work))
-
-    def _only_part_with_tasks(self) -> Part | None:
-        """Return the part that has all of this step's tasks, as one does when a single tensor is stepped."""
-        busy = [part for part in self._parts if part.work.task_count]
-        return busy[0] if len(busy) == 1 else None
 
     def _result(self, norms: NDArray[Any]) -> StepResult:
         self._counts.note_skips()

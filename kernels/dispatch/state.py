@@ -12,8 +12,9 @@ from ..backends import on_host, open_backend
 from ..backends.protocol import Backend
 from ..definition import Algorithm
 from ..formats import blockwise
-from ..formats.dtypes import HALVES, ITEMSIZE, RESIDUAL, state_type
+from ..formats.dtypes import HALVES, ITEMSIZE, state_type
 from ..formats.layout import Buffer, Layout, dense_strides, make_layout, memory_order
+from ..slots import EMA_SLOT, RESIDUAL_SLOT
 
 # A framework can supply `allocate(layout, content, ours)`, where `ours()` makes fusestep's default array.
 Allocator = Callable[[Layout, Any, Callable[[], Any]], Any]
@@ -40,9 +41,9 @@ class StateBuilder:
         """Return every slot that a tensor needs, given the algorithm's `own` slots that are turned on."""
         names = [name for name in own if self._algorithm.shape_of(name, param.shape) is not None]
         if has_ema:
-            names.append("ema")
+            names.append(EMA_SLOT)
         if needs_residual(rounding, param):
-            names.append("residual")
+            names.append(RESIDUAL_SLOT)
         return names
 
     def missing(
@@ -64,13 +65,9 @@ class StateBuilder:
         for number, name in enumerate(names):
             if name in present:
                 continue
-            if name == "residual":
-                dtype, content = RESIDUAL, 0.0
-            else:
-                dtype = self._dtype_beside(name, present, size) or algorithm.dtype_of(
-                    name, layout.dtype, size, state_dtype
-                )
-                content = self.starting_value(name, param, option_value)
+            dtype = self._dtype_beside(name, present, size)
+            dtype = dtype or algorithm.dtype_of(name, layout.dtype, size, state_dtype)
+            content = self.starting_value(name, param, option_value)
             new[name] = self.like(
                 layout._replace(shape=algorithm.shape_of(name, layout.shape) or ()), dtype, content, number
             )
@@ -119,7 +116,7 @@ class StateBuilder:
         return None
 
     def starting_value(self, name: str, param: Buffer, option_value: Callable[[str], float]) -> Any:
-        initial = self._algorithm.slots[name].initial if name in self._algorithm.slots else "param"
+        initial = self._algorithm.all_slots[name].initial
         if initial is None:
             return 0.0
         if initial == "param":

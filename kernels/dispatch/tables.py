@@ -17,6 +17,7 @@ from ..definition import Algorithm
 from ..formats.layout import CPU
 from ..hyperparams import Flags
 from ..native.context import StepContext, Tensor
+from ..slots import EMA_SLOT, RESIDUAL_SLOT
 from ..sums import Transformed
 from .option_table import OptionTable
 from .reductions import Reductions
@@ -36,7 +37,7 @@ class KernelSpec(NamedTuple):
     @property
     def state(self) -> tuple[str, ...]:
         """Return the names of the operands between the gradient and any residual."""
-        return (*self.slots, "ema") if self.flags.ema else self.slots
+        return (*self.slots, EMA_SLOT) if self.flags.ema else self.slots
 
 
 class Part:
@@ -79,6 +80,24 @@ class Part:
         return column
 
 
+def carried_columns(algorithms: Sequence[Algorithm | None]) -> list[int]:
+    """Return, for each algorithm, the column of a tensor's row of counts at which its carried numbers start.
+
+    Algorithms share columns, since a tensor has only one of them. But one that adds its numbers up over all
+    tensors must find no others' there.
+    """
+    adds_up = [bool(algorithm and algorithm.sums and algorithm.sums.over_all) for algorithm in algorithms]
+    widths = [len(algorithm.carries) if algorithm else 0 for algorithm in algorithms]
+    free = 1 + max(
+        (width for width, is_apart in zip(widths, adds_up, strict=True) if not is_apart), default=0
+    )
+    columns = []
+    for width, is_apart in zip(widths, adds_up, strict=True):
+        columns.append(free if is_apart else 1)
+        free += width * is_apart
+    return columns
+
+
 class Tables:
     """A dispatcher's tensors and parts. A tensor has the same index in `tensors` and, in a tree, `paths`."""
 
@@ -95,10 +114,18 @@ class Tables:
             span_memory=id(self._scratch[1]),
             walk_memory=id(self._scratch[2]),
         )
-        self.parts: list[Part] = []
-        for algorithm, work in zip(algorithms, self._works, strict=True):
-            # A tensor's count is followed by the numbers that each part carries, one part after another.
-            self.parts.append(Part(algorithm, work, counts, 1 + sum(own.work.carried for own in self.parts)))
+        columns = carried_columns(algorithms)
+        self.parts = [
+            Part(algorithm, work, counts, column)
+            for algorithm, work, column in zip(algorithms, self._works, columns, strict=True)
+        ]
+        self._task_counts = np.frombuffer(memoryview(self._works), numpy_record(Work))["task_count"]
+
+    def busy_parts(self) -> list[Part]:
+        """Return the parts that have tasks in this step, or the first if none has."""
+        if len(self.parts) == 1:
+            return self.parts
+        return [self.parts[number] for number in self._task_counts.nonzero()[0].tolist() or [0]]
 
     def reserve(self, tensors: int) -> None:
         if tensors > len(self.tensors):
@@ -137,7 +164,7 @@ class Tables:
         slot = (
             ""
             if operand < FIRST_SLOT
-            else (*self.specs[self.state_owner(index).spec].state, "residual")[operand - FIRST_SLOT]
+            else (*self.specs[self.state_owner(index).spec].state, RESIDUAL_SLOT)[operand - FIRST_SLOT]
         )
         if self.argument_names:
             name = slot or self.argument_names[operand]

@@ -25,12 +25,15 @@ class PathIndex(TreeCalls):
         self.index_of: dict[str, int] = {}
         self._tries: list[dict[str, int]] = []
         self._containers: tuple[dict[type, int], ...] = ({}, {})  # without and with own gradients
-        self.expect(has_own_gradients=False, has_sums=False)
+        self.expect(has_own_gradients=False, is_accumulated=False)
 
-    def expect(self, has_own_gradients: bool, has_sums: bool) -> None:
+    def expect(self, has_own_gradients: bool, is_accumulated: bool) -> None:
         """Say where the next walk will find the gradients: in a tree, in the leaves, or in a dict of sums."""
         self.has_own_gradients = self._context.has_own_gradients = has_own_gradients
-        self._context.containers, self._context.has_sums = id(self._containers[has_own_gradients]), has_sums
+        self._context.containers, self._context.is_accumulated = (
+            id(self._containers[has_own_gradients]),
+            is_accumulated,
+        )
 
     def classify(self, value: Any) -> int:
         own = self.has_own_gradients
@@ -107,7 +110,7 @@ class PathIndex(TreeCalls):
             & (tensors["grad"] != id(None))
         )
         path = self._paths[np.argmax(stray)]
-        if self._context.has_sums:
+        if self._context.is_accumulated:
             raise ValueError(
                 f"earlier calls have summed gradients for {path!r}, but the call that applies them lacks "
                 "that parameter; pass it, with None for its gradient"

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..arrays.buffers import describe, is_sparse, is_torch
 from ..common.records import object_at
+from ..common.warning import warn_user
 from ..native.context import WarningCalls
 from .tables import Tables
 
@@ -88,28 +89,38 @@ class _History:
         return self._deaths < _DEATHS and len(self._owners) < _MOST_ARRAYS
 
 
+class Usage:
+    """What an optimizer has noticed about how it is used. This outlasts its dispatchers."""
+
+    def __init__(self) -> None:
+        self.is_watched = True  # A framework that keeps the state has conventions of its own.
+        self.gradients: dict[str, _Identity] = {}  # those that were their parameter's `.grad`
+        self.warned_of: set[str] = set()
+
+    def warn_once(self, key: str, message: str) -> None:
+        if key not in self.warned_of:
+            self.warned_of.add(key)
+            warn_user(message)
+
+
 class UsageWarnings(WarningCalls):
     def __init__(self, tables: Tables) -> None:
         self._paths, self._tensors, self._tables = tables.paths, tables.tensors, tables
-        self.is_on = True
+        self.usage = Usage()
         self.found: dict[str, list[str]] = {}  # paths, by the key of their message
         self._histories: dict[str, _History] = {}
         self._homes: dict[tuple[int, int], str] = {}  # the path that each array was last under
         self._trained: dict[str, _Identity] = {}  # the torch parameters that required a gradient
-        # These gradients were their parameter's `.grad`. The owner may pass them on to the next dispatcher.
-        self.gradients: dict[str, _Identity] = {}
 
-    def take(self, given_already: set[str]) -> list[str]:
-        """Return a message for each new finding, and add it to `given_already`."""
-        messages = []
+    def give(self) -> None:
+        """Warn of each new finding."""
         while self.found:
             kind, paths = self.found.popitem()
             # One filtered list moves other arrays in every step, so that is said only once.
             keys = {path: kind if kind == "moved" else f"{kind} {path}" for path in paths}
-            if new := [path for path, key in keys.items() if key not in given_already]:
-                given_already.update(keys.values())
-                messages.append(_MESSAGES[kind].format(new[:5]))
-        return messages
+            if new := [path for path, key in keys.items() if key not in self.usage.warned_of]:
+                self.usage.warned_of.update(keys.values())
+                warn_user(_MESSAGES[kind].format(new[:5]))
 
     def note_gradients(self) -> None:
         """Start watching this step's gradients, which will be passed again."""
@@ -118,7 +129,7 @@ class UsageWarnings(WarningCalls):
 
     def register(self, index: int, has_state: bool, brings_gradient: bool) -> None:
         """Start looking out for mistakes with a tensor that has just been given its state."""
-        if not self.is_on:
+        if not self.usage.is_watched:
             return
         path, tensor = self._paths[index], self._tensors[index]
         param = object_at(tensor.param)
@@ -136,9 +147,9 @@ class UsageWarnings(WarningCalls):
         param, grad = object_at(tensor.param), object_at(tensor.grad)
         if tensor.param_type != id(type(param)):
             tensor.param_type, tensor.may_freeze = id(type(param)), tensor.may_freeze and is_torch(param)
-        was_own = path in self.gradients and self.gradients[path].matches(grad)
+        was_own = path in self.usage.gradients and self.usage.gradients[path].matches(grad)
         if is_torch(param) and type(grad).__weakrefoffset__ and (was_own or _is_own_gradient(param, grad)):
-            self.gradients[path], tensor.own_gradient = _Identity(grad), id(grad)
+            self.usage.gradients[path], tensor.own_gradient = _Identity(grad), id(grad)
 
     def param_moved(self, index: int) -> None:
         """Record a warning if the path has gone back to an earlier array, or has another path's."""
@@ -175,7 +186,7 @@ class UsageWarnings(WarningCalls):
         """Record a warning if the gradient passed was once the parameter's `.grad` but is not any more."""
         path, tensor = self._paths[index], self._tensors[index]
         grad = object_at(tensor.grad)
-        if not self.gradients[path].matches(grad):  # A different object has reused the address.
+        if not self.usage.gradients[path].matches(grad):  # A different object has reused the address.
             tensor.own_gradient = 0
         elif not _is_own_gradient(object_at(tensor.param), grad):
             tensor.own_gradient = 0

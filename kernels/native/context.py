@@ -132,7 +132,7 @@ class StepContext(Record):
     reads_only: int  # whether the step only measures gradients
     keeps_params: int  # whether the step leaves the parameters unchanged
     has_own_gradients: int  # whether this step's gradients come from the leaves' `.grad` attributes
-    has_sums: int  # whether this step's gradients are accumulated sums, in a flat dict of some paths
+    is_accumulated: int  # whether this step's gradients are accumulated sums, in a flat dict of some paths
 
     # This stays false while the leaves and their addresses match the last step's, and no two share one.
     may_tie: int

@@ -121,12 +121,7 @@ class KeepAlive(list[Any]):
         if tensors := vars(self).get("torch_written"):
             if self.is_read_twice:
                 tensors = [*{id(tensor): tensor for tensor in tensors}.values()]
-            increment_version = sys.modules["torch"].autograd.graph.increment_version
-            try:
-                increment_version(tensors)
-            except (TypeError, RuntimeError):  # Before torch 2.5, it takes one tensor at a time.
-                for tensor in tensors:
-                    increment_version(tensor)
+            sys.modules["torch"].autograd.graph.increment_version(tensors)
 
     def join_stream(self, device: int, stream: int) -> None:
         if stream < 0:

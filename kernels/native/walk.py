@@ -108,7 +108,7 @@ def _take_with_gradient(context: StepContext, index: int, leaf: Object, role: in
     _take_leaf(
         context, PARAMS, index, hold(keep_alive, PyObject_GetAttr(leaf, _DATA)) if role == HOLDER else leaf
     )
-    if not context.has_sums:
+    if not context.is_accumulated:
         _take_leaf(context, GRADS, index, grad)
 
 
@@ -233,7 +233,7 @@ def _pair_the_rest(context: StepContext) -> None:
             above = context.tensors[above].parent
         branch = context.tensors[above]
         is_missing = branch.grad_serial != context.serial or branch.grad is not None
-        if is_missing and tensor.param is not None and not context.has_sums:
+        if is_missing and tensor.param is not None and not context.is_accumulated:
             context.tree.refuse_missing_gradient(context.leaves[leaf])
         tensor.grad = None
 
@@ -247,7 +247,7 @@ def fill(
     context.zero_grads = zero_grads
     context.grad_count = context.paired_count = context.idle_count = 0
     params_are_lone = _walk_root(context, PARAMS, params)
-    if context.has_sums:
+    if context.is_accumulated:
         _walk_root(context, GRADS, grads)
     elif (
         not context.has_own_gradients

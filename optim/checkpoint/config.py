@@ -7,30 +7,27 @@ from typing import Any
 
 from .. import schedules
 from ..groups import group_pairs
-from ..options import FEATURE_DEFAULTS, DynamicScale, Live
-from ..settings import Settings
+from ..options import DynamicScale, Live
+from ..settings import Options
+from .released import is_built_in, renamed_options
 
 _classes: dict[str, dict[str, Any]] = {}  # by name, then by module
-# Programs may have had classes of their own under these names before we did, and theirs keep the names.
-_YIELDING = ("ADOPT", "Adan", "AdaBelief", "CautiousAdamW", "StableAdamW")
-_yielding_classes: dict[str, Any] = {}
+_renamed: dict[type, Mapping[str, str]] = {}  # the new names of each class's options, by their old ones
 
 
 def is_ours(value: Any) -> bool:
     return bool(value.__module__.startswith("fusestep."))
 
 
-def register(cls: type, name: str) -> None:
-    if name in _YIELDING and is_ours(cls):
-        _yielding_classes[name] = cls
-    else:
-        _classes.setdefault(name, {})[cls.__module__] = cls
+def register(cls: type, name: str, renamed: Mapping[str, str] = {}) -> None:
+    _renamed[cls] = renamed
+    _classes.setdefault(name, {})[cls.__module__] = cls
 
 
-def _find(name: str) -> Any:
+def _find(name: str, built_in: bool | None) -> Any:
     """Return the class registered as `name`, which may be qualified by its module.
 
-    The answer does not depend on the order of imports, and no user's class displaces one of ours.
+    `built_in` says whether it is ours. If that is None, no user's class displaces one of ours.
     """
     found = list(_classes.get(name, {}).values()) or [
         cls
@@ -38,6 +35,7 @@ def _find(name: str) -> Any:
         for module, cls in classes.items()
         if f"{module}.{own}" == name
     ]
+    found = [cls for cls in found if built_in in (None, is_ours(cls))]
     if not found:
         raise ValueError(f"no optimizer class is named {name!r}; define or import yours first")
     found = list(filter(is_ours, found)) or found
@@ -64,35 +62,33 @@ def encoded(value: Any) -> Any:
     return str(value) if value in (math.inf, -math.inf) else value
 
 
-def _decode(name: str, value: Any, keyword: str) -> Any:
+def _decode(name: str, value: Any, cure: str) -> Any:
     if isinstance(value, list | tuple):
-        return [_decode(name, part, keyword) for part in value]
+        return [_decode(name, part, cure) for part in value]
     if not isinstance(value, Mapping):
         return float(value) if isinstance(value, str) and value in ("inf", "-inf") else value
     if "function" in value:
-        raise ValueError(
-            f"its {name} was the function {value['function']}, which is not saved; pass {keyword}= again"
-        )
+        raise ValueError(f"its {name} was the function {value['function']}, which is not saved; {cure}")
     if name == "loss_scale" and "schedule" not in value:
         return DynamicScale(**value)
-    arguments = {key: _decode(name, own, keyword) for key, own in value.items()}
+    arguments = {key: _decode(name, own, cure) for key, own in value.items()}
     if (curve := arguments.pop("schedule", None)) not in schedules.__all__:
         raise ValueError(f"{name} is {value!r}, which is no schedule that this version knows")
     return getattr(schedules, curve)(**arguments)
 
 
-def _decode_groups(groups: Any) -> list[tuple[Any, dict[str, Any]]]:
+def _decode_groups(groups: Any, cure: str) -> list[tuple[Any, dict[str, Any]]]:
     if isinstance(groups, list | tuple):
         for pair in groups:
             if isinstance(pair, list | tuple) and pair and isinstance(pair[0], Mapping):
-                _decode("group's key", pair[0], "groups")  # This raises if the key was a function.
-    return [(key, {k: _decode(k, v, "groups") for k, v in own.items()}) for key, own in group_pairs(groups)]
+                _decode("group's key", pair[0], cure)  # This raises if the key was a function.
+    return [(key, {k: _decode(k, v, cure) for k, v in own.items()}) for key, own in group_pairs(groups)]
 
 
 def _decode_parts(parts: Any, make: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
     pairs: list[tuple[Any, Any]] = []
     for key, own in parts:
-        key = _decode("part's key", key, "parts")
+        key = key if isinstance(key, str) else _decode("part's key", key, "pass parts= again")
         try:
             pairs.append((key, pairs[own][1] if own in range(len(pairs)) else make(own)))
         except ValueError as error:
@@ -100,23 +96,42 @@ def _decode_parts(parts: Any, make: Callable[[Any], Any]) -> list[tuple[Any, Any
     return pairs
 
 
-def assigned_options(settings: Settings) -> dict[str, Any]:
-    return {name: encoded_option(settings, name) for name in settings.assigned_names()}
+def assigned_options(settings: Options) -> dict[str, Any]:
+    """Return the options that have been set during the run, as a config has them."""
+    return {
+        prefix + name: encoded(owner.as_given()[name])
+        for prefix, owner in settings.by_prefix().items()
+        for name in sorted(owner.assigned)
+    }
 
 
-def encoded_option(settings: Settings, name: str) -> Any:
-    return encoded(settings.value_of(name))
+def assignments(
+    settings: Options, saved: Mapping[str, Any], has_the_options: bool
+) -> list[tuple[Options, dict[str, Any]]]:
+    """Return the options to set on each part or the whole, so that they are as in a `saved` run."""
+    due = []
+    for prefix, owner in settings.by_prefix().items() if saved else ():
+        options = {name: value for name, value in owner.as_given().items() if prefix + name in saved}
+        for name, present in options.items():
+            theirs = saved[prefix + name]
+            # A one-element array belongs to the user, who restores its value.
+            if not has_the_options and not isinstance(present, Live) and encoded(present) != theirs:
+                options[name] = _decoded_option(name, theirs, f"set opt.{name} to it before loading")
+        due.append((owner, options))
+    return due
 
 
-def config_of(cls: type, name: str, settings: Settings) -> dict[str, Any]:
-    if not is_ours(cls) and len(_classes[name]) > 1:
+def _decoded_option(name: str, value: Any, cure: str) -> Any:
+    if name == "groups":
+        return _decode_groups(value, cure) if value else []
+    return _decode(name, value, cure)
+
+
+def config_of(cls: type, name: str, settings: Options) -> dict[str, Any]:
+    if not is_ours(cls) and sum(not is_ours(other) for other in _classes[name].values()) > 1:
         name = f"{cls.__module__}.{name}"
-    # A feature that is off is left out, since a subclass's __init__ may not take it.
-    unused = {name for name in settings.algorithm.features if settings.values[name] == FEATURE_DEFAULTS[name]}
-    options = {own: encoded_option(settings, own) for own in settings.as_given() if own not in unused}
-    return {"class": name, "options": options} | (
-        {"built_in": True} if cls in _yielding_classes.values() else {}
-    )
+    options = {option: encoded(value) for option, value in settings.as_given().items()}
+    return {"class": name, "options": options, "built_in": is_ours(cls)}
 
 
 def parse(
@@ -132,18 +147,20 @@ def parse(
         and isinstance(config.get("options"), Mapping)
     ):
         raise ValueError('a config is {"class": name, "options": {...}}, as get_config() returns it')
-    may_be_built_in = config.get("built_in") or not (is_saved or config["class"] in _classes)
-    cls = (may_be_built_in and _yielding_classes.get(config["class"])) or _find(config["class"])
+    name = config["class"]
+    has_users_class = not all(map(is_ours, _classes.get(name, {}).values()))
+    cls = _find(name, is_built_in(config, is_saved, has_users_class))
     given = {
         name: value
         for name, value in replacements.items()
         if value is not None or name not in ("lr", "groups")
     }
-    if "parts" in config["options"] and "parts" not in given and cls is _find("Partition"):
+    if "parts" in config["options"] and "parts" not in given and cls is _find("Partition", True):
         given["parts"] = _decode_parts(config["options"]["parts"], make)
+    saved = renamed_options(config["options"], _renamed.get(cls, {}))
     options = {
-        name: (_decode_groups(value) if value else value) if name == "groups" else _decode(name, value, name)
-        for name, value in config["options"].items()
-        if name not in given
+        option: _decoded_option(option, value, f"pass {option}= again")
+        for option, value in saved.items()
+        if option not in given
     }
     return cls, options | given

@@ -6,12 +6,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.interface import Algorithm, BlockArray, checks, describe, dtypes, on_host, validate, warn_user
-from ..accumulation import SUM, SavedSums
-from ..settings import Settings
-from ..slots import check_names, checked_dtypes, lasting_slots, parameter_shape
-from ..state import State
-from .config import assigned_options
+from ...kernels.interface import (
+    EMA_SLOT,
+    RESIDUAL_SLOT,
+    SUM_SLOT,
+    Algorithm,
+    BlockArray,
+    checks,
+    describe,
+    dtypes,
+    on_host,
+    signals_deferred,
+    validate,
+)
+from ..accumulated import AccumulatedGradients, SavedGradients
+from ..accumulation import Accumulator
+from ..settings import Options, Settings
+from ..state_checks import check_names, check_numbers, checked_dtypes, lasting_slots, parameter_shape
+from ..unused_averages import is_unused
+from .config import assigned_options, assignments
+from .released import has_renamed, with_new_names
 
 _COUNTERS = ("steps", "good_steps", "skips_in_a_row")
 _KEYS = ("algorithm", *_COUNTERS, "loss_scale", "counts", "state")
@@ -34,7 +48,7 @@ class Saved(NamedTuple):
 def _checked(array: Any, path: str, slot: str) -> Any:
     label = f"the state {slot!r} of {path!r}"
     if not isinstance(array, BlockArray) and (slot, (layout := describe(array, label).layout).dtype) != (
-        "residual",
+        RESIDUAL_SLOT,
         dtypes.RESIDUAL,
     ):
         validate.check_float(layout, label)
@@ -68,30 +82,38 @@ def on_the_host(state_dict: dict[str, Any], copy: bool) -> dict[str, Any]:
     }
 
 
-def take(settings: Settings, state: State, sums: SavedSums) -> dict[str, Any]:
-    """Return a state dict that holds the live arrays, not copies."""
+def take(accumulator: Accumulator) -> dict[str, Any]:
+    """Return a state dict of the live arrays. The caller must hold the stepper's lock while it uses them."""
+    settings = accumulator.stepper.settings
+    state = accumulator.stepper.state
+    sums = accumulator.saved()
     state.counts.catch_up()
     entries = dict(state.entries)
-    for path in filter(state.has_fresh_average, list(state.fresh_averages)):
-        # The first step will make it again, from the weight as it is then.
-        entries[path] = {name: array for name, array in entries[path].items() if name != "ema"}
+    for path, slots in state.entries.items():
+        if settings.has_part_for(path):
+            check_numbers(state, path, settings.part_for(path))
+        if is_unused(
+            slots.get(EMA_SLOT)
+        ):  # The first step will make it again, from the weight as it is then.
+            entries[path] = {name: array for name, array in slots.items() if name != EMA_SLOT}
     for path, array in sums.arrays.items():
-        entries[path] = {**entries.get(path, {}), SUM: array}
+        entries[path] = {**entries.get(path, {}), SUM_SLOT: array}
     carried = {path: state.counts.carried_by(path) for path in state.entries if state.counts.carried}
-    preset = {path: state.counts.of(path) for path in sorted(state.preset_counts.difference(state.entries))}
+    preset = state.preset_counts()
     scaling = settings.values["loss_scale"]
     loss_scale = None if scaling is None else state.counts.read("loss_scale")
     is_scale_implied = sums.loss_scale is None or (
         sums.loss_scale == (loss_scale or 1) and not callable(scaling)
     )
     return {
-        "algorithm": settings.algorithm.name,
+        "algorithm": settings.name,
         **{name: int(state.counts.read(name)) for name in _COUNTERS},
         "loss_scale": loss_scale,
         **({"assigned": assigned} if (assigned := assigned_options(settings)) else {}),
         **({"accumulated": sums.calls, "summed_rows": sums.rows} if sums.calls else {}),
         **({"summed_scale": sums.loss_scale} if sums.calls and not is_scale_implied else {}),
         **({"carried": carried} if any(carried.values()) else {}),
+        **({"renamed": True} if has_renamed(settings) else {}),
         **({"preset_counts": preset} if preset else {}),
         "counts": {path: state.counts.of(path) if path in state.entries else 0 for path in entries},
         "state": {
@@ -101,33 +123,56 @@ def take(settings: Settings, state: State, sums: SavedSums) -> dict[str, Any]:
     }
 
 
-def without_sums(saved: Saved) -> tuple[dict[str, dict[str, Any]], dict[str, int], SavedSums]:
-    """Split `saved`, in place, into the optimizer's own entries, their counts, and the gradient sums."""
-    entries, counts, arrays = saved.entries, saved.counts, {}
-    for path in [path for path, slots in entries.items() if saved.accumulated and SUM in slots]:
-        arrays[path] = entries[path].pop(SUM)
-        if not entries[path] and not counts[path]:
-            del entries[path], counts[path]
-    return entries, counts, SavedSums(saved.accumulated, arrays, saved.summed_rows, saved.summed_scale)
+def start_from(accumulator: Accumulator, saved: Saved, has_the_options: bool = False) -> None:
+    """Continue from `saved`, and set the options that had been set in its run.
+
+    `has_the_options` means that the settings were saved with this state, or are the user's replacements.
+    """
+    stepper = accumulator.stepper
+    due = assignments(stepper.settings, saved.assigned, has_the_options)
+    with stepper.lock, signals_deferred():
+        for owner, options in due:
+            owner.assign(options, has_state=False)
+        state = stepper.new_state(saved.counters)
+        totals = {}
+        for path, slots in saved.entries.items():
+            if saved.accumulated and SUM_SLOT in slots:
+                totals[path] = slots.pop(SUM_SLOT)
+            if slots or saved.counts[path] or path not in totals:
+                state.load(path, slots, saved.counts[path], saved.carried.get(path, {}))
+        for path, count in saved.preset_counts.items():
+            state.set_count(path, count)
+        stepper.replace_state(state)
+        gradients = SavedGradients(saved.accumulated, totals, saved.summed_rows, saved.summed_scale)
+        accumulator.gradients = AccumulatedGradients(stepper, gradients) if saved.accumulated else None
+
+
+def load(accumulator: Accumulator, given: Any, copy: bool, has_the_options: bool = False) -> None:
+    """Validate a state dict and continue from it. On an error the optimizer stays as it was."""
+    stepper = accumulator.stepper
+    with stepper.lock:
+        stepper.check("load_state_dict")
+        saved = read(given, stepper.settings, stepper.state.entries, copy, has_the_options)
+        start_from(accumulator, saved, has_the_options)
 
 
 def read(
     given: Any,
-    settings: Settings,
+    settings: Options,
     present: Mapping[str, Mapping[str, Any]],
     copy: bool,
     has_the_options: bool = False,
 ) -> Saved:
     """Validate a state dict and return its contents. Shapes must match any state that is `present`."""
-    algorithm = settings.algorithm
     if not isinstance(given, Mapping) or not all(key in given for key in _KEYS):
         raise ValueError(
             f"a state dict has the keys {', '.join(_KEYS)}; for another system's, use compat.load_state"
         )
-    if given["algorithm"] != algorithm.name:
+    if given["algorithm"] != settings.name:
         paths = f" (paths {list(given['state'])[:3]})" if given["state"] else ""
-        raise ValueError(f"the state{paths} is for the algorithm {given['algorithm']}, not {algorithm.name}")
+        raise ValueError(f"the state{paths} is for the algorithm {given['algorithm']}, not {settings.name}")
     try:
+        given = with_new_names(given, settings)
         counters: dict[str, float] = {name: checks.count(name, given[name]) for name in _COUNTERS}
         if given["loss_scale"] is not None:
             counters["loss_scale"] = checks.positive("loss_scale", given["loss_scale"])
@@ -142,13 +187,18 @@ def read(
             entries[path] = {
                 slot: host_array(_checked(array, path, slot), copy) for slot, array in slots.items()
             }
-            if not (part := settings.part_for(path)):  # The path's first step will check its slots.
+            if not settings.has_part_for(path):  # The path's first step will check its slots.
                 continue
-            is_new = accumulated and [*slots] == [SUM] and not counts[path]
+            part = settings.part_for(path)
+            is_new = accumulated and [*slots] == [SUM_SLOT] and not counts[path]
             if part.membership.has_registered(path) and not is_new:
                 spare = {*lasting_slots(part.algorithm)} if has_the_options else set()
                 _check_names(
-                    path, slots, part, {*assigned, *part.assigned}, spare | ({SUM} if accumulated else set())
+                    path,
+                    slots,
+                    part,
+                    {*assigned, *part.assigned},
+                    spare | ({SUM_SLOT} if accumulated else set()),
                 )
             entries[path] = _checked_entry(path, entries[path], present.get(path, {}), part.algorithm)
         rows = {
@@ -156,7 +206,9 @@ def read(
             for path, own in given.get("summed_rows", {}).items()
         }
         for path, indices in rows.items():
-            if SUM not in entries.get(path, ()) or max(indices, default=-1) >= len(entries[path][SUM]):
+            if SUM_SLOT not in entries.get(path, ()) or max(indices, default=-1) >= len(
+                entries[path][SUM_SLOT]
+            ):
                 raise ValueError(f"the summed rows of {path!r} are not those of a sum")
         carried = {
             path: {name: checks.real(f"the {name} of {path!r}", value) for name, value in own.items()}
@@ -169,25 +221,23 @@ def read(
             path: checks.count(f"the count of {path!r}", own)
             for path, own in given.get("preset_counts", {}).items()
         }
+        _check_carried(counts, carried, settings)
         return Saved(entries, counts, counters, assigned, accumulated, rows, carried, scale, preset)
     except (TypeError, AttributeError) as error:
         raise ValueError(f"the state dict is malformed: {error}") from None
 
 
-def warn_of_lost_scalars(saved: Saved, settings: Settings) -> None:
-    """Warn if a path has been stepped, but the numbers that it carries are missing or under another path."""
-    has_strays = not saved.carried.keys() <= saved.counts.keys()
-    lost = [
-        path
-        for path, count in saved.counts.items()
-        if count and not saved.carried.get(path) and (part := settings.part_for(path))
-        if part.algorithm.needs_carried or (has_strays and part.algorithm.carries)
-    ]
-    if lost:
-        warn_user(
-            f'the state dict has no "carried" numbers for {lost[:5]}, so those start afresh beside old '
-            'state; if the paths were renamed, rename them in "carried" too'
-        )
+def _check_carried(counts: Mapping[str, int], carried: Mapping[str, Any], settings: Options) -> None:
+    """Refuse a path that has been stepped, if its carried numbers are missing or under another path."""
+    has_strays = not carried.keys() <= counts.keys()
+    for path, count in counts.items():
+        if count and not carried.get(path) and settings.has_part_for(path):
+            algorithm = settings.part_for(path).algorithm
+            if algorithm.needs_carried or (has_strays and algorithm.carries):
+                raise ValueError(
+                    f'the state dict has no "carried" numbers for {path!r}, without which {algorithm.name} '
+                    'cannot go on; if the paths were renamed, rename them in "carried" too'
+                )
 
 
 def _check_names(
@@ -195,12 +245,12 @@ def _check_names(
 ) -> None:
     own, by_rank = part.for_path(path), part.algorithm.slots_by_rank
     needed = [name for name in own.slots if name not in by_rank or name in slots or by_rank.isdisjoint(slots)]
-    spare |= {"ema"} if own.flags.ema else set()
+    spare |= {EMA_SLOT} if own.flags.ema else set()
     check_names(path, slots, needed, part.slots_in_flux(assigned), spare)
 
 
 def _shape_of(slots: Mapping[str, Any]) -> tuple[int, ...]:
-    names = slots.keys() - {"residual"} or slots
+    names = slots.keys() - {RESIDUAL_SLOT} or slots
     return parameter_shape([tuple(np.shape(slots[name])) for name in names])
 
 
@@ -211,9 +261,9 @@ def _checked_entry(
 
     No parameter is at hand, so its shape is inferred from the `present` state, or else from the loaded slots.
     """
-    if "residual" in slots and len(slots) > 1 and slots["residual"].shape != _shape_of(slots):
+    if RESIDUAL_SLOT in slots and len(slots) > 1 and slots[RESIDUAL_SLOT].shape != _shape_of(slots):
         # The other slots were pruned, and the next step would have dropped it.
-        slots = {name: array for name, array in slots.items() if name != "residual"}
+        slots = {name: array for name, array in slots.items() if name != RESIDUAL_SLOT}
     layouts = {name: describe(array, "").layout for name, array in slots.items()}
     shape = _shape_of(present or slots)
     wanted = checked_dtypes(

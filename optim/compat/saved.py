@@ -66,14 +66,15 @@ def _tfjs(saved: Any, opt: Optimizer) -> _Saved:
 def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
     entries: dict[Any, dict[str, Any]] = {}
     counts, carried = {}, {}
+    settings = stepper_of(opt).settings
     for key, slots in saved["state"].items():
         position = int(key) if str(key).isdigit() else key  # JSON turns the numbers into strings.
-        numbers = ("step", "mu_product", *stepper_of(opt).algorithm.carries)
+        numbers = ("step", "mu_product", *settings.carried_columns)
         arrays = {slot: value for slot, value in slots.items() if slot not in numbers and value is not None}
         if "step" in slots:
             counts[position] = int(slots["step"])
         carried[position] = {name: float(slots[name]) for name in numbers[1:] if name in slots}
-        if ("mu_product" in slots) != (stepper_of(opt).algorithm.name == "nadam") and arrays:
+        if ("mu_product" in slots) != (settings.name == "nadam") and arrays:
             raise ValueError(
                 f"the state of {key!r} is not for {type(opt).__name__}: only NAdam has a mu_product"
             )
@@ -181,7 +182,7 @@ def load_state(
             counts[path] = found.counts.get(key, max(total, 1))  # State exists, so the first step is past.
             carried[path] = found.carried.get(key, {})
         fresh = {
-            "algorithm": stepper_of(opt).algorithm.name,
+            "algorithm": stepper_of(opt).settings.name,
             "good_steps": 0,
             "skips_in_a_row": 0,
             "loss_scale": opt.loss_scale,

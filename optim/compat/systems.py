@@ -6,7 +6,7 @@ from typing import Any
 from ...kernels.interface import functions
 from .. import classes
 from ..optimizer import Optimizer, declaration_of, refuse_assigning, stepper_of
-from ..options import COMMON_DEFAULTS, FEATURE_DEFAULTS, refuse_unknown
+from ..options import COMMON_DEFAULTS, refuse_unknown
 from . import dfdx, javascript, ruby_dnn, sklearn
 from .base import ASKED_FOR, Foreign, Recipe
 
@@ -73,8 +73,10 @@ def like(system: str, name: str, **config: Any) -> Optimizer:
     recipe = SYSTEMS[system][name]
     if system == "ruby-dnn" and config.get("class") == f"DNN::Optimizers::{name}":  # As `to_hash` gives it.
         del config["class"]
-    refuse_unknown(config, [*recipe.defaults, *COMMON_DEFAULTS, *FEATURE_DEFAULTS], f"{system}'s {name}")
+    refuse_unknown(config, [*recipe.defaults, *COMMON_DEFAULTS], f"{system}'s {name}")
     theirs = {option: config.pop(option, default) for option, default in recipe.defaults.items()}
     optimizer = recipe.cls(**{**recipe.translate(**theirs), **config})
-    stepper_of(optimizer).silenced.update(ASKED_FOR)  # torch's recipes use our classes, which would warn.
+    stepper_of(optimizer).usage.warned_of.update(
+        ASKED_FOR
+    )  # torch's recipes use our classes, which would warn.
     return optimizer

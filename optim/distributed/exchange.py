@@ -21,7 +21,7 @@ from ...kernels.interface import (
     on_host,
     views,
 )
-from ..stepper import Stepper
+from ..accumulation import Accumulator
 from .agreement import Facts, digest
 from .buckets import Buckets, ReusedArrays, Wholes
 from .shares import Array, Bounds, flat_copy
@@ -67,11 +67,17 @@ class Exchange:
     _registered_as: Array
     _viewed_at: Array
 
-    def __init__(self, comm: Any, stepper: Stepper, bounds_for: Callable[[str, Layout], Bounds]) -> None:
+    def __init__(
+        self, comm: Any, accumulator: Accumulator, bounds_for: Callable[[str, Layout], Bounds]
+    ) -> None:
         self.inspection = Inspection(self, "Sharded")
         self.dispatcher, self.paths = self.inspection.dispatcher, self.inspection.paths
-        self._comm, self._stepper, self._bounds_for, self._memory = comm, stepper, bounds_for, ReusedArrays()
-        stepper.watch(self.dispatcher)
+        self._comm = comm
+        self._accumulator = accumulator
+        self._stepper = accumulator.stepper
+        self._bounds_for = bounds_for
+        self._memory = ReusedArrays()
+        self.dispatcher.warnings.usage = self._stepper.usage
         self._entry_facts = np.zeros(0, _ENTRY)
         self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
         # Each tensor has the digest of the dtype and shape that it was split with, the bounds of every
@@ -103,9 +109,11 @@ class Exchange:
         (leaves, owners), facts.flags = self.inspection.list_leaves(keep_alive, params, grads, zero_grads)
         if len(self._names) != len(self.paths):
             self._register_paths()
-        self._sorted_leaves, names, sums = leaves, self._names, self._stepper.sums
-        if sums and sums.calls and self._stepper.applies_next():  # Earlier calls' weights are stepped too.
-            summed = set(sums.paths())
+        self._sorted_leaves = leaves
+        names = self._names
+        earlier = self._accumulator.gradients
+        if earlier and earlier.calls and self._accumulator.applies_next():  # Their weights are stepped too.
+            summed = set(earlier.paths())
             facts.flags = facts.flags | [name in summed for name in names[leaves].tolist()]
         facts.summarise(
             int(self._path_digests[leaves] @ self._path_digests[owners]),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from ...kernels.interface import (
+    SUM_SLOT,
     BlockArray,
     KeepAlive,
     Ranks,
@@ -21,11 +22,12 @@ from ...kernels.interface import (
     views,
 )
 from .. import averaging
-from ..accumulation import SUM
+from ..accumulation import Call
 from ..checkpoint import file as checkpoint, state_dicts
-from ..checkpoint.config import assigned_options
-from ..optimizer import Optimizer, stepper_of
-from ..stepper import Call
+from ..checkpoint.config import assigned_options, assignments
+from ..holds import ShardedHold, is_owned
+from ..optimizer import Optimizer, accumulator_of, stepper_of
+from ..planner import Storage
 from .agreement import Facts, holds_everywhere, require_close, together
 from .buckets import Buckets, ReusedArrays, Wholes
 from .exchange import Exchange
@@ -58,9 +60,11 @@ class Sharded:
     # With slots, assigning another library's name for an option raises instead of having no effect.
     __slots__ = (
         "__weakref__",
+        "_accumulator",
         "_comm",
         "_exchange",
         "_failure",
+        "_hold",
         "_is_steady",
         "_last_tensors",
         "_opt",
@@ -76,11 +80,7 @@ class Sharded:
         if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
             raise TypeError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {comm!r}")
         with together(comm) as facts:
-            if (
-                not isinstance(opt, Optimizer)
-                or stepper_of(opt).shares is not None
-                or stepper_of(opt).whole()
-            ):
+            if not isinstance(opt, Optimizer) or is_owned(stepper_of(opt)):
                 raise TypeError(f"opt must be an optimizer that is not sharded yet, not {opt!r}")
             for own in (
                 part.algorithm for part in stepper_of(opt).settings.parts() if part.algorithm.derives
@@ -88,8 +88,11 @@ class Sharded:
                 raise TypeError(f"{own.name} needs whole matrices, which Sharded splits among the ranks")
             config = opt.get_config()
             facts += [config["class"], *(f"{name}={value}" for name, value in config["options"].items())]
-            whole = stepper_of(opt).live_state_dict()
+            stepper_of(opt).check("state_dict")
+            whole = state_dicts.take(accumulator_of(opt))
         self._opt, self._stepper, self._comm = opt, stepper_of(opt), comm
+        self._accumulator = accumulator_of(opt)
+        self._hold = ShardedHold()
         self._shares = Shares(self._stepper, comm)
         self._exchange: Exchange | None = None
         self._failure: Exception | None = None
@@ -97,7 +100,9 @@ class Sharded:
         # A steady run repeats its last step's tensors. Only shared facts set this, so all ranks agree on it.
         self._is_steady = False
         self._split(whole, has_the_options=True)
-        self._stepper.shares, self._stepper.is_owned = self._shares.by_path, True
+        ranks = Ranks(partial(_add_norms, comm), partial(_add_sums, comm))
+        self._stepper.storage = Storage(shares=self._shares.by_path, ranks_for=lambda dispatcher: ranks)
+        self._stepper.holders[:] = [self._hold]
         _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
 
     def step(self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False) -> StepResult:
@@ -111,7 +116,7 @@ class Sharded:
             require_close(comm, scheduled_values, "the schedules' rates")
             with signals_deferred():
                 exchange.average_gradients(keep_alive)
-                result = stepper.run(call, Ranks(self._add_norms, self._add_sums))
+                result = self._accumulator.run(call)
                 if result.applied:
                     exchange.gather_params(keep_alive)
                 if zero_grads:
@@ -139,11 +144,10 @@ class Sharded:
     def averaged(self, params: Any) -> Iterator[None]:
         """Make every rank's `params` hold the whole averages inside a `with` block."""
         with contextlib.ExitStack() as stack:
-            whole = self._gather_state(keep=True, only=averaging.needed_slots(self._stepper.settings))[
-                "state"
-            ]
+            needed = averaging.needed_slots(self._stepper.settings)
+            whole = self._gather_state(keep=True, only=needed)["state"]
             with together(self._comm):
-                stack.enter_context(averaging.averaged(self._stepper, params, whole))
+                stack.enter_context(averaging.Averaged(self._stepper, params, whole, self._hold).opened())
             yield
 
     def save(self, file: checkpoint.File) -> None:
@@ -178,8 +182,7 @@ class Sharded:
                 shapes = {
                     path: array.shape for path, slots in saved.entries.items() for array in slots.values()
                 }
-                stepper.warn_of_lost_options(saved)
-                state_dicts.warn_of_lost_scalars(saved, stepper.settings)
+                assignments(stepper.settings, saved.assigned, has_the_options)  # All ranks refuse together.
                 for path, shape in shapes.items():
                     shares.check_shape(path, shape)
                 facts += [
@@ -190,14 +193,14 @@ class Sharded:
             # Paths go in the order in which the saved run first saw them, so they are split the same way.
             shares.start_over()
             for path in self._comm.bcast(list(shapes)):
-                has_state = [*saved.entries[path]] != [SUM] or shares.needs_state(path)
+                has_state = [*saved.entries[path]] != [SUM_SLOT] or shares.needs_state(path)
                 unit = shares.unit_of(path, size := math.prod(shapes[path]), saved.entries[path])
                 start, stop = shares.partition.bounds(path, size, has_state, unit)[rank : rank + 2]
                 saved.entries[path] = {
                     slot: flat_copy(array, start, stop) for slot, array in saved.entries[path].items()
                 }
             shares.shapes, shares.complex_paths, self._exchange = shapes, complex_paths, None
-            stepper.start_from(saved)
+            state_dicts.start_from(self._accumulator, saved, has_the_options)
 
     def in_parts(self) -> NoReturn:
         raise TypeError("Sharded cannot step in parts, since it averages all the gradients together")
@@ -274,7 +277,7 @@ class Sharded:
         if self._is_steady:
             self._exchange = None
         elif ready:
-            self._stepper.keep(ready.call)
+            self._accumulator.withdraw(ready.call)
         return ready if self._is_steady else None
 
     def _read_trees(
@@ -289,8 +292,9 @@ class Sharded:
         if isinstance(params, Exception):
             raise params
         exchange.read_trees(keep_alive, params, grads, checks.flag("zero_grads", zero_grads), facts)
-        settings, sums = self._stepper.settings, self._stepper.sums
-        lr, calls = settings.values.get("lr"), sums.calls if sums else 0
+        settings = self._stepper.settings
+        lr = settings.values.get("lr")
+        calls = self._accumulator.calls
         facts += [f"steps={self.steps}", f"accumulated={calls}", f"lr={'a schedule' if callable(lr) else lr}"]
         facts += [f"{name}={value}" for name, value in assigned_options(settings).items() if name != "lr"]
 
@@ -305,9 +309,10 @@ class Sharded:
     def _prepare_shares(
         self, keep_alive: KeepAlive, exchange: Exchange, is_wide: Array, facts: Facts
     ) -> _Ready:
-        self._stepper.give_usage_warnings(exchange.dispatcher)
-        call = self._stepper.prepare(keep_alive, *exchange.shares(keep_alive, is_wide), False, None)
-        values = call.update.plan.scheduled_values() if call.update else []
+        self._stepper.check("step", by=self._hold)
+        exchange.dispatcher.warnings.give()
+        call = self._accumulator.prepare(keep_alive, *exchange.shares(keep_alive, is_wide), False, None)
+        values = call.update.planner.scheduled_values() if call.update else []
         facts.append(f"{len(values)} scheduled rates" if call.update else "no step")
         return _Ready(exchange, call, values)
 
@@ -322,7 +327,7 @@ class Sharded:
         with together(self._comm) as facts:
             if failure:
                 raise failure
-            exchange = exchange or Exchange(self._comm, self._stepper, self._shares.bounds_for)
+            exchange = exchange or Exchange(self._comm, self._accumulator, self._shares.bounds_for)
             self._read_trees(exchange, keep_alive, params, grads, zero_grads, facts)
         with together(self._comm) as on_tensors:
             exchange.read_tensors(keep_alive, facts.flags, on_tensors)
@@ -330,25 +335,12 @@ class Sharded:
         self._is_steady, self._last_tensors = tensors is not None and tensors == self._last_tensors, tensors
         return exchange, on_tensors.flags
 
-    def _add_sums(self, paths: list[str], sums: Array) -> None:
-        """Add `sums` over the ranks in place, in rank order so that all ranks get the same bits."""
-        self._comm.Allgather(sums, everyones := np.empty((self._comm.Get_size(), *sums.shape)))
-        with np.errstate(all="ignore"):
-            sums[:] = everyones.sum(axis=0)
-
-    def _add_norms(self, sums: norms.Squares, task_norms: Array) -> norms.Squares:
-        everyones = np.empty((self._comm.Get_size(), len(sums) + len(task_norms)))
-        self._comm.Allgather(np.append(sums, task_norms), everyones)
-        with np.errstate(all="ignore"):
-            task_norms[:] = np.hypot.reduce(everyones[:, len(sums) :])
-        return norms.add_sums(everyones[:, : len(sums)].tolist())
-
     def _gather_state(self, keep: bool, only: Collection[str] | None = None) -> dict[str, Any]:
         """Return the state dict with its slots, or `only` those, gathered whole on ranks that pass `keep`."""
         with together(self._comm) as facts:
             if only is None:
-                self._stepper.warn_if_saved_while_averaged()
-            taken = state_dicts.on_the_host(self._stepper.live_state_dict(), copy=False)
+                self._stepper.check("state_dict", by=self._hold)
+            taken = state_dicts.on_the_host(state_dicts.take(self._accumulator), copy=False)
             facts += _inventory(taken["state"], taken["counts"])
             shares = {
                 (path, slot): array
@@ -389,6 +381,21 @@ class Sharded:
                 path: found[path] for path in self._shares.partition.paths() if path in found
             } | found
         return taken
+
+
+def _add_sums(comm: Any, paths: list[str], sums: Array) -> None:
+    """Add `sums` over the ranks in place, in rank order so that all ranks get the same bits."""
+    comm.Allgather(sums, everyones := np.empty((comm.Get_size(), *sums.shape)))
+    with np.errstate(all="ignore"):
+        sums[:] = everyones.sum(axis=0)
+
+
+def _add_norms(comm: Any, sums: norms.Squares, task_norms: Array) -> norms.Squares:
+    everyones = np.empty((comm.Get_size(), len(sums) + len(task_norms)))
+    comm.Allgather(np.append(sums, task_norms), everyones)
+    with np.errstate(all="ignore"):
+        task_norms[:] = np.hypot.reduce(everyones[:, len(sums) :])
+    return norms.add_sums(everyones[:, : len(sums)].tolist())
 
 
 def _inventory(entries: Mapping[str, Mapping[str, Array]], counts: Mapping[str, int]) -> list[str]:

@@ -124,6 +124,6 @@ class Shares:
         )
         share = Share(bounds[self._rank], 0 if is_complex else param.size)  # Complex state is never 8-bit.
         if self.by_path.get(path, share) != share:
-            self._stepper.state.changes.paths.add(path)  # Its rounding noise depends on the share's start.
+            self._stepper.state.changed.add(path)  # Its rounding noise depends on the share's start.
         self.shapes[path], self.by_path[path] = param.shape, share
         return bounds

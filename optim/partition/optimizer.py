@@ -7,10 +7,11 @@ from typing import Any, NoReturn, Unpack
 from .. import docstrings
 from ..checkpoint.config import config_of, encoded, register
 from ..groups import keyed_pairs
-from ..optimizer import Optimizer, stepper_of, take_over
+from ..holds import PartitionHold, is_owned
+from ..optimizer import Optimizer, accumulator_of, assign, start_with, stepper_of, take_over
 from ..options import OF_THE_WHOLE, GroupKey, OfPartition
 from ..stepper import Stepper
-from .settings import DEFAULTS, PartitionSettings, shared_options
+from .settings import DEFAULTS, PartitionSettings
 
 Parts = Mapping[Any, Optimizer] | Sequence[tuple[GroupKey, Optimizer]]
 
@@ -42,34 +43,18 @@ class Partition(Optimizer):
             if any(name in stepper_of(part).settings.as_given() for _, part in pairs):
                 raise TypeError(f"{name} is an option of each part, not of the Partition")
         settings = PartitionSettings([(key, stepper_of(part).settings) for key, part in pairs], options)
-        self._pairs, self._stepper = (
-            [(key, part) for key, part in pairs],
-            Stepper(settings, 0.0, ()),
-        )
-        for part, prefix in self._prefixes().items():
-            stepper_of(part).join(self._stepper, prefix)
-            self._stepper.silenced |= stepper_of(part).silenced
+        self._pairs = [(key, part) for key, part in pairs]
+        self._by_key = MappingProxyType(dict(self._pairs))
+        start_with(self, Stepper(settings))
+        parts_once = dict.fromkeys(part for _, part in pairs)
+        for part, part_settings in zip(parts_once, settings.parts(), strict=True):
+            stepper_of(part).holders[:] = [PartitionHold(stepper_of(self), part_settings.prefix)]
+            stepper_of(self).usage.warned_of |= stepper_of(part).usage.warned_of
 
     @property
     def parts(self) -> Mapping[GroupKey, Optimizer]:
         """Return the optimizers by their keys, to read or set their options."""
-        views = {part: self._view_of(part, prefix) for part, prefix in self._prefixes().items()}
-        return MappingProxyType({key: views[part] for key, part in self._pairs})
-
-    def _prefixes(self) -> dict[Optimizer, str]:
-        parts = zip(
-            dict.fromkeys(part for _, part in self._pairs), self._stepper.settings.parts(), strict=True
-        )
-        return {part: own.prefix for part, own in parts}
-
-    def _view_of(self, part: Optimizer, prefix: str) -> Optimizer:
-        """Return the part, or if it answers for another Partition, a stand-in that shares its options."""
-        if stepper_of(part).whole() is self._stepper:
-            return part
-        view = type(part).__new__(type(part))
-        vars(view).update(vars(part), _stepper=Stepper(stepper_of(part).settings, 0.0, ()))
-        stepper_of(view).join(self._stepper, prefix)
-        return view
+        return self._by_key
 
     @property
     def lr(self) -> float:
@@ -81,7 +66,7 @@ class Partition(Optimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in DEFAULTS:
-            return self._stepper.assign(name, value)
+            return assign(self, name, value)
         if any(name in stepper_of(part).settings.as_given() for _, part in vars(self).get("_pairs", ())):
             _refuse(name)
         super().__setattr__(name, value)
@@ -96,11 +81,11 @@ class Partition(Optimizer):
             [encoded(key), part.get_config() if parts.index(part) == place else parts.index(part)]
             for place, (key, part) in enumerate(self._pairs)
         ]
-        config = config_of(Partition, "Partition", self._stepper.settings)
+        config = config_of(Partition, "Partition", stepper_of(self).settings)
         return config | {"options": {"parts": listed, **config["options"]}}
 
     def __repr__(self) -> str:
-        given = self._stepper.settings.as_given().items()
+        given = stepper_of(self).settings.as_given().items()
         changed = [f", {name}={value!r}" for name, value in given if value != DEFAULTS[name]]
         return f"{type(self).__name__}({dict(self._pairs)!r}{''.join(changed)})"
 
@@ -108,6 +93,7 @@ class Partition(Optimizer):
         options, state_dict, added_by_user = super().__getstate__()
         copies = {part: _unstarted_copy(part) for _, part in self._pairs}
         parts = [(key, copies[part]) for key, part in added_by_user.pop("_pairs")]
+        del added_by_user["_by_key"]
         return options | {"parts": parts}, state_dict, added_by_user
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
@@ -131,12 +117,13 @@ def _check_part(key: GroupKey, part: Optimizer) -> None:
         raise TypeError(f"{label} is a Partition itself; list its keys here instead")
     if type(part).step is not Optimizer.step:
         raise TypeError(f"{label} has a step of its own, which a Partition would not call")
-    if stepper.state.entries or stepper.sums or stepper.shares is not None:
+    if stepper.state.entries or accumulator_of(part).gradients or is_owned(stepper):
         raise ValueError(
-            f"{label} has state or is sharded already, but a Partition starts afresh; pass a new one"
+            f"{label} has state, is sharded or is a part already, but a Partition starts afresh; "
+            "pass a new one"
         )
-    for name in shared_options(stepper.settings):
-        if name in OF_THE_WHOLE and stepper.settings.values[name] != DEFAULTS[name]:
+    for name in OF_THE_WHOLE:
+        if stepper.settings.values[name] != DEFAULTS[name]:
             raise ValueError(f"{label} has {name}, which belongs to the whole; pass it to the Partition")
 
 

@@ -1,60 +1,70 @@
 """The options of a Partition: its own, and each part's with the Partition's applied on top."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ...kernels.interface import Algorithm, hyperparams
+from ...kernels.interface import carried_columns, hyperparams
 from ..groups import Membership
-from ..options import FEATURE_DEFAULTS, GroupKey, named
-from ..settings import PathSettings, Settings
+from ..options import Checks, GroupKey, named, refuse_unknown
+from ..settings import Options, Settings
 
 DEFAULTS = named(hyperparams.WHOLE) | named(hyperparams.INHERITED)
-
-
-def shared_options(part: Settings) -> list[str]:
-    """Return the names of the options that both a Partition and this part have."""
-    return [name for name in DEFAULTS if name not in FEATURE_DEFAULTS or name in part.algorithm.features]
-
-
-def _unused(*arguments: Any) -> None:
-    """Stand in for the rule and the coefficients of a Partition, which has none of its own."""
 
 
 class PartSettings(Settings):
     """A part's effective settings. They follow those of the part's optimizer, which the user may change."""
 
-    def __init__(self, source: Settings, number: int) -> None:
-        self.source, self.algorithm, self.checks = source, source.algorithm, source.checks
-        self.prefix, self.version, self._followed = f"part {number}: ", 0, (0, 0)
+    def __init__(self, source: Options, number: int) -> None:
+        assert isinstance(source, Settings)
+        Options.__init__(self)
+        self.source = source
+        self.algorithm = source.algorithm
+        self.checks = source.checks
+        self.prefix = f"part {number}: "
+        self.carries = tuple(self.prefix + name for name in source.carries)
+        self._followed: tuple[int, int] | None = None
 
-    def follow(self, whole: Settings) -> None:
+    def follow(self, whole: Options) -> None:
         source = self.source
         if self._followed != (source.version, whole.version):
-            overlay = {n: whole.values[n] for n in shared_options(source) if source.values[n] == DEFAULTS[n]}
+            overlay = {name: whole.values[name] for name in DEFAULTS if source.values[name] == DEFAULTS[name]}
             self.take(source.values | overlay, source.groups, source.membership, [()])
-            self._followed, self.assigned = (source.version, whole.version), source.assigned | whole.assigned
+            self._followed = (source.version, whole.version)
+            self.assigned = source.assigned | whole.assigned
         self.values["lr"] = source.values["lr"]
 
 
-class PartitionSettings(Settings):
-    def __init__(self, pairs: Sequence[tuple[GroupKey, Settings]], given: Mapping[str, Any]) -> None:
-        sources = list(dict.fromkeys(source for _, source in pairs))
-        self._parts = [PartSettings(source, number) for number, source in enumerate(sources)]
+class PartitionSettings(Options):
+    def __init__(self, pairs: Sequence[tuple[GroupKey, Options]], given: Mapping[str, Any]) -> None:
+        super().__init__()
+        sources = dict.fromkeys(source for _, source in pairs)
+        by_source = {source: PartSettings(source, number) for number, source in enumerate(sources)}
+        self._parts = list(by_source.values())
         self._keys = Membership([key for key, _ in pairs])
-        self._by_key = [self._parts[sources.index(source)] for _, source in pairs]
-        name = "partition of " + ", ".join(source.algorithm.name for source in sources)
-        carries = tuple(part.prefix + own for part in self._parts for own in part.algorithm.carries)
-        whole = Algorithm(name, {"lr": 1.0}, {}, _unused, _unused, None, carries=carries)
-        super().__init__("Partition", whole, DEFAULTS, given)
+        self._by_key = [by_source[source] for _, source in pairs]
+        algorithms = [part.algorithm for part in self._parts]
+        self.name = "partition of " + ", ".join(algorithm.name for algorithm in algorithms)
+        self.carried_columns = {
+            name: column
+            for part, first in zip(self._parts, carried_columns(algorithms), strict=True)
+            for column, name in enumerate(part.carries, first)
+        }
+        self.checks = Checks(None)
+        refuse_unknown(given, DEFAULTS, "Partition")
+        self.values = {}
+        self._change(DEFAULTS | dict(given), has_state=False)
+        for source in sources:
+            source.edits = self.edits
 
     def parts(self) -> Sequence[Settings]:
         for part in self._parts:
             part.follow(self)
         return self._parts
 
-    def part_for(self, path: str) -> Settings | None:
-        if not self._keys.has_registered(path):
-            return None
+    def has_part_for(self, path: str) -> bool:
+        return self._keys.has_registered(path)
+
+    def part_for(self, path: str) -> Settings:
         if not (matches := self._keys.of(path)):
             raise ValueError(
                 f'no key of the Partition matches {path!r}; a first key of "*" takes all the rest'
@@ -62,34 +72,18 @@ class PartitionSettings(Settings):
         (part := self._by_key[matches[-1]]).follow(self)
         return part
 
-    def for_path(self, path: str) -> PathSettings:
-        part = self.part_for(path)
-        return part.for_path(path) if part else super().for_path(path)
-
     def register(self, path: str, param: Any) -> None:
         self._keys.register(path, param)
-        if part := self.part_for(path):
-            part.register(path, param)
+        self.part_for(path).register(path, param)
 
     def unmatched_patterns(self, paths: Collection[str]) -> list[str]:
         of_parts = [pattern for part in self.parts() for pattern in part.unmatched_patterns(paths)]
         return self._keys.unmatched_patterns(paths) + of_parts
 
-    def as_given(self) -> dict[str, Any]:
-        return {name: self.values[name] for name in DEFAULTS}
+    def by_prefix(self) -> Mapping[str, Options]:
+        return {"": self} | {part.prefix: part.source for part in self._parts}
 
-    def assigned_names(self) -> list[str]:
-        of_parts = [part.prefix + name for part in self._parts for name in part.source.assigned_names()]
-        return super().assigned_names() + of_parts
-
-    def value_of(self, name: str) -> Any:
-        for part in self._parts:
-            if name.startswith(part.prefix):
-                return part.source.value_of(name.removeprefix(part.prefix))
-        return super().value_of(name)
-
-    def note_assigned(self, names: Iterable[str]) -> None:
-        super().note_assigned(names := list(names))
-        for part in self._parts:
-            part.source.note_assigned(n.removeprefix(part.prefix) for n in names if n.startswith(part.prefix))
+    def _change(self, options: Mapping[str, Any], has_state: bool) -> None:
+        self.values = self.values | self.checked(options)
+        self.accumulates = self.values["accumulate"] != 1
         self.version += 1

@@ -6,10 +6,13 @@ Only the names in `__all__` are public.
 from typing import TYPE_CHECKING
 
 from .. import classes as _ours
-from .adapting import adapt as adapt
+from ..checkpoint.released import alias as _alias
+from .adapting import adapt as adapt, unpickle_adapted as _unpickle_adapted
 from .optimizer import TorchOptimizer
 from .partition import Partition as Partition
 from .schedule_free import ScheduleFree
+
+_alias(f"{__name__}.twin", _unmade=_unpickle_adapted)
 
 if not TYPE_CHECKING:  # A type checker cannot read such a list, and takes all that is defined here.
     __all__ = [*_ours.__all__, "Partition", "adapt"]

@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...kernels.interface import warn_user
-from ..parts import check_options
+from ..split_step import SplitStep, check_options
 from .dtensors import wait_for_offload
 from .groups import Group
 from .link import Link
@@ -76,19 +76,20 @@ class OpenStep:
         self._link, self._alive = link, link.mirror.follow(state)
         self._paths = {id(param): path for path, param in link.params.items()}
         self._options = _options_in(groups, link)
-        self._parts = link.stepper.open_parts()
+        self._split_step = SplitStep(link.accumulator)
+        self._split_step.open()
 
     def step(self, param: Any) -> None:
         if (path := self._paths.get(id(param))) is None or param.grad is None:
             return
-        if path in self._parts.paths:
+        if path in self._split_step.paths:
             raise ValueError(
                 f"parameter {path!r} has been stepped already, so step_in_backward cannot take a second "
                 "backward pass before step(); to accumulate, use it only around the last one, and give "
                 "checkpoint use_reentrant=False"
             )
         wait_for_offload(param.grad)
-        self._link.step_some({path: param})
+        self._link.step_some(self._split_step, {path: param})
         param.grad = None
 
     def close(self, groups: Sequence[Group], state: TorchState, is_plain: bool) -> None:
@@ -102,20 +103,20 @@ class OpenStep:
                 )
             self._alive = link.mirror.follow(state)
             left = {path: param for path, param in link.params.items() if param.grad is not None}
-            if again := sorted(self._parts.paths.intersection(left)):
+            if again := sorted(self._split_step.paths.intersection(left)):
                 raise ValueError(
                     f"parameter {again[0]!r} has a gradient again after step_in_backward has stepped it, as "
                     "from a second backward pass or from DDP; that gradient has not been applied"
                 )
             if left:
-                link.step_some(left)
+                link.step_some(self._split_step, left)
             for param in left.values():
                 param.grad = None
         finally:
-            link.stepper.close_parts()
+            self._split_step.close()
             link.show_in_groups()
         for (_, name), _ in _options_in(groups, link).items() - self._options.items():
-            link.stepper.warn_once(
+            link.stepper.usage.warn_once(
                 "late option",
                 f"{name} was changed between the backward pass and step(), but step_in_backward had already "
                 "used the old value; set it before the backward pass",

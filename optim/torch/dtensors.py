@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...kernels.interface import norms
+from ...kernels.interface import Dispatcher, Ranks, norms
 
 
 def is_spread(tensor: Any) -> bool:
@@ -72,6 +73,9 @@ class Collectives:
             for axis, placement in enumerate(param.placements if is_spread(param) else ()):
                 if not placement.is_replicate():
                     self._by_axis.setdefault((param.device_mesh, axis), []).append(place)
+
+    def ranks_for(self, dispatcher: Dispatcher) -> Ranks:
+        return Ranks(partial(self.add_norms, dispatcher.task_paths()), self.add, self.with_whole)
 
     def add(self, paths: Sequence[str], sums: NDArray[np.float64]) -> NDArray[np.float64]:
         """Add `sums` over the ranks in place, and return the totals with a row for every parameter.

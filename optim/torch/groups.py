@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...kernels.interface import Watch, definition
-from ..optimizer import Optimizer, declaration_of, stepper_of
+from ..holds import whole_of
+from ..optimizer import Optimizer, accumulator_of, declaration_of, stepper_of
 from ..options import OF_THE_WHOLE, Checks, Current, group_options, needs_steps
 from ..partition.optimizer import Partition
 from ..partition.settings import DEFAULTS
@@ -54,6 +55,7 @@ class Groups:
                 {f"{g}/*": own for g, own in enumerate(self.optimizers)}, **self._seen
             )
         self.stepper: Stepper = stepper_of(self._optimizer)
+        self.accumulator = accumulator_of(self._optimizer)
 
     def check(self) -> None:
         """Refuse now the options that only a step would."""
@@ -156,7 +158,7 @@ class _Part:
                 and _has_moved(value, group.get(name))
             )
         shared = _same_in_all(self._groups, self._shared)
-        self._stepper.assign("groups", self._by_pattern())
+        self._stepper.assign("groups", self._by_pattern(), _has_state(self._stepper))
         _assign_changed(self._stepper, shared)
         self._note()
 
@@ -199,7 +201,11 @@ def _assign_changed(stepper: Stepper, options: Mapping[str, Any]) -> None:
     checked = {name: stepper.settings.checks.given(name, own) for name, own in options.items()}
     for name, value in checked.items():
         if value != stepper.settings.values[name]:
-            stepper.assign(name, value)
+            stepper.assign(name, value, _has_state(stepper))
+
+
+def _has_state(stepper: Stepper) -> bool:
+    return bool(whole_of(stepper)[0].state.entries)
 
 
 def _has_moved(before: Any, now: Any) -> bool:

@@ -2,16 +2,15 @@
 
 import contextlib
 import operator
-from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...kernels.interface import KeepAlive, Masked, NamedResult, Ranks, StepResult, Watch
+from ...kernels.interface import EMA_SLOT, SUM_SLOT, KeepAlive, Masked, NamedResult, StepResult, Watch
 from .. import averaging
-from ..accumulation import SUM, GradientSums, SavedSums
-from ..checkpoint.state_dicts import Saved
-from ..planner import Keeper, Share
-from ..stepper import Call
+from ..accumulated import AccumulatedGradients, SavedGradients
+from ..planner import Share, Storage
+from ..split_step import SplitStep
+from ..unused_averages import mark_unused
 from . import dtensors, progress, tensors
 from .arguments import shown_in_groups, torchs_class
 from .groups import Group, Groups, by_path
@@ -38,28 +37,32 @@ class Link:
             for name in shown_in_groups(type(own))
         ]
         self.stepper = stepper = self._groups.stepper
-        stepper.silenced.update(f"group {number}/*" for number in range(len(groups)))
-        stepper.start_from(Saved({}, {}, saved.counters))
-        if saved.accumulated or stepper.settings.accumulates:
-            stepper.sums = self._sums_from(state, saved)
+        self.accumulator = self._groups.accumulator
+        stepper.usage.is_watched = False
+        stepper.replace_state(stepper.new_state(saved.counters))
         is_uncounted = [
             getattr(torchs_class(type(own)), "__name__", "") in ("SGD", "Muon") for own in self.optimizers
         ]
         self.mirror = StateMirror(
-            stepper, self.params, {path for path in self.params if is_uncounted[int(path.partition("/")[0])]}
+            self.accumulator,
+            self.params,
+            {path for path in self.params if is_uncounted[int(path.partition("/")[0])]},
         )
         unstepped = set(saved.unstepped)
         self.mirror.unstepped = {path for path, param in self.params.items() if param in unstepped}
-        stepper.keeper = Keeper(tensors.allocate, self.mirror.publish)
+        stepper.storage = Storage(tensors.allocate, self.mirror.publish)
         self.watch: Watch | None = None
         self.evaluation: averaging.Swap | None = None  # the training weights, after a schedule-free `eval`
         self._names: dict[str, str] = {}
         self._shown_progress: str | None = None  # None unless the options depend on progress
-        self._spread = None
-        if any(map(dtensors.is_spread, self.params.values())):
-            self._spread = dtensors.Collectives(self.params)
+        self._is_spread = any(map(dtensors.is_spread, self.params.values()))
+        if self._is_spread:
             # The whole tensor's size chooses the state's format, so that all ranks choose alike.
-            stepper.shares = {path: Share(0, param.numel()) for path, param in self.params.items()}
+            shares = {path: Share(0, param.numel()) for path, param in self.params.items()}
+            ranks_for = dtensors.Collectives(self.params).ranks_for
+            stepper.storage = stepper.storage._replace(shares=shares, ranks_for=ranks_for)
+        if saved.accumulated or stepper.settings.accumulates:
+            self.accumulator.gradients = self._accumulated_in(state, saved)
 
     def fits(self, groups: Sequence[Group]) -> bool:
         """Return whether these are still the same groups, with the same parameters."""
@@ -80,13 +83,13 @@ class Link:
         self.watch = None
         self._groups.follow()
         self._names = names_by_path(groups)
-        self._shown_progress = "" if progress.is_needed(groups, self.stepper) else None
+        self._shown_progress = "" if progress.is_needed(groups, self.accumulator) else None
         self.show_in_groups()
         self.watch = self._groups.watch(groups)
 
     def show_in_groups(self) -> None:
         if self._shown_progress is not None:
-            self._members[0][0][PROGRESS] = self._shown_progress = progress.counters_of(self.stepper)
+            self._members[0][0][PROGRESS] = self._shown_progress = progress.counters_of(self.accumulator)
         for group, optimizer, name in self._shown:
             group[name] = getattr(optimizer, name)
 
@@ -94,20 +97,13 @@ class Link:
         """Step on each parameter's `.grad`, multiplied by `weight`."""
         stepper = self.stepper
         with stepper.lock:
+            if stepper.holders:
+                stepper.check("step")
             alive = self.mirror.follow(state)
             try:
-                if (
-                    self._spread
-                    or mask is not None
-                    or weight != 1
-                    or stepper.sums
-                    or stepper.settings.accumulates
-                ):
-                    result = self._step_in_stages(weight, mask)
-                else:
-                    grads = [[*map(_GRAD, own)] for own in self._lists]
-                    result = stepper.step(self._lists, grads, False, None)
+                result = self.accumulator.step(*self._trees(mask), False, None, weight)
             finally:  # A warning that is raised as an error may come after the step.
+                self.mirror.show_accumulated()
                 self.mirror.scalars.show_step()
                 if self._shown_progress or self._shown:
                     self.show_in_groups()
@@ -118,72 +114,54 @@ class Link:
         """Make the state that a step would, but take none."""
         with self.stepper.lock:
             alive = self.mirror.follow(state)
-            self.stepper.make_state(self._prepare())
-            self.mirror.show_sums()
+            self.accumulator.make_state(
+                self.accumulator.prepare(KeepAlive(), *self._trees(None), False, None)
+            )
+            self.mirror.show_accumulated()
             del alive
 
-    def note_fresh_averages(self, params: Collection[Any] | None = None) -> None:
-        """Have the averages of `params` follow their weights until a step updates them.
-
-        The default suits a loaded state: it is the parameters that have taken no step.
-        """
-        state, settings = self.stepper.state, self.stepper.settings
+    def mark_unused_averages(self) -> None:
+        """Have the loaded average of a parameter that has taken no step follow its weight until it does."""
+        state = self.stepper.state
         for path, slots in state.entries.items():
-            is_fresh = not state.counts.of(path) if params is None else self.params[path] in params
-            if is_fresh and "ema" in settings.algorithm_for(path).features & slots.keys():
-                state.note_fresh_average(path)
-        state.watch_fresh_averages()
+            if EMA_SLOT in slots and not state.counts.of(path):
+                mark_unused(slots[EMA_SLOT])
 
-    def _prepare(self, mask: Any = None) -> Call:
-        params, grads = self._lists, [[*map(_GRAD, own)] for own in self._lists]
+    def _trees(self, mask: Any) -> tuple[Any, Any]:
+        """Return the parameters and the gradients that this rank steps."""
+        grads = [[*map(_GRAD, params)] for params in self._lists]
         if mask is not None:
-            if self._spread:
+            if self._is_spread:
                 raise ValueError("mask= cannot be used under FSDP2, where each rank has other rows")
-            grads = [[None if grad is None else Masked(grad, mask) for grad in own] for own in grads]
-        if self._spread:
-            grads = [
-                [*map(dtensors.local, map(dtensors.placed_like, *pair))]
-                for pair in zip(params, grads, strict=True)
-            ]
-            params = self.local_params()
-        return self.stepper.prepare(KeepAlive(), params, grads, False, None)
+            grads = [[None if grad is None else Masked(grad, mask) for grad in listed] for listed in grads]
+        if not self._is_spread:
+            return self._lists, grads
+        pairs = zip(self._lists, grads, strict=True)
+        return self.local_params(), [
+            [*map(dtensors.local, map(dtensors.placed_like, *pair))] for pair in pairs
+        ]
 
-    def _step_in_stages(self, weight: float, mask: Any) -> StepResult:
-        result = self._run(self._prepare(mask), weight)
-        self.mirror.show_sums()
-        self.stepper.state.counts.warn_of_skips()
-        return result
-
-    def step_some(self, params: Mapping[str, Any]) -> None:
+    def step_some(self, split_step: SplitStep, params: Mapping[str, Any]) -> None:
         """Step these parameters, by path, as a part of a step. The mirror must have followed the state."""
-        grads = {path: param.grad for path, param in params.items()}
+        self.stepper.check("step", by=split_step)
+        grads = {
+            path: dtensors.local(dtensors.placed_like(param, param.grad)) for path, param in params.items()
+        }
         try:
-            if self._spread:
-                grads = {
-                    path: dtensors.local(dtensors.placed_like(params[path], own))
-                    for path, own in grads.items()
-                }
-                parts = {path: dtensors.local(param) for path, param in params.items()}
-                self._run(self.stepper.prepare(KeepAlive(), parts, grads, False, None), 1.0)
-            else:
-                self.stepper.step(params, grads, False, None)
+            split_step.step(
+                {path: dtensors.local(param) for path, param in params.items()}, grads, False, None
+            )
         finally:
             self.mirror.scalars.show_step()
 
-    def _run(self, call: Call, weight: float) -> StepResult:
-        if not (self._spread and call.update):
-            return self.stepper.run(call, None, weight)
-        add_norms = partial(self._spread.add_norms, call.update.plan.dispatcher.task_paths())
-        return self.stepper.run(call, Ranks(add_norms, self._spread.add, self._spread.with_whole), weight)
-
     def averaged(self, state: TorchState) -> contextlib.AbstractContextManager[None]:
         self.mirror.follow(state)
-        return averaging.averaged(self.stepper, self.local_params(), self.stepper.state.entries)
+        return averaging.Averaged(self.stepper, self.local_params()).opened()
 
     def progress(self, state: TorchState) -> SavedProgress:
-        counters = {name: self.stepper.read_counters(name) for name in progress.COUNTERS}
-        saved = self.stepper.sums.saved() if self.stepper.sums else SavedSums()
-        params, own = self.params, self.stepper.state
+        counters = {name: self.stepper.read_counter(name) for name in progress.COUNTERS}
+        saved = self.accumulator.saved()
+        params = self.params
         return SavedProgress(
             counters,
             saved.calls,
@@ -192,27 +170,27 @@ class Link:
             {params[path]: rows for path, rows in saved.rows.items()},
             [
                 params[path]
-                for path, slots in own.entries.items()
+                for path, slots in self.stepper.state.entries.items()
                 if slots
                 and not self.mirror.scalars.count_of(path)
                 and "step" not in state.get(params[path], ())
             ],
-            [params[path] for path in [*own.fresh_averages] if own.has_fresh_average(path)],
         )
 
     def local_params(self) -> list[list[Any]]:
         return [[*map(dtensors.local, own)] for own in self._lists]
 
-    def _sums_from(self, state: TorchState, saved: SavedProgress) -> GradientSums:
+    def _accumulated_in(self, state: TorchState, saved: SavedProgress) -> AccumulatedGradients:
         """Return the sums that `saved` lists, and any others in `state` that are of use."""
         sums, empty = {}, {}
         for path, param in self.params.items():
             if param in saved.sums:
                 sums[path] = dtensors.local(saved.sums[param])
-            elif (total := state.get(param, {}).get(SUM)) is not None and total.shape == param.shape:
+            elif (total := state.get(param, {}).get(SUM_SLOT)) is not None and total.shape == param.shape:
                 if not dtensors.local(total).any():
                     empty[path] = dtensors.local(total)
                 elif saved.accumulated:  # The progress in a live group does not list them.
                     sums[path] = dtensors.local(total)
         rows = {path: saved.rows[param] for path, param in self.params.items() if param in saved.rows}
-        return GradientSums(SavedSums(saved.accumulated, sums, rows, saved.summed_scale), empty)
+        gradients = SavedGradients(saved.accumulated, sums, rows, saved.summed_scale)
+        return AccumulatedGradients(self.stepper, gradients, empty)

@@ -10,8 +10,10 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ...kernels.interface import StepResult, check_torch_device, warn_user
+from ..checkpoint.released import renamed_options
+from ..holds import RELINKING, RELOADING
 from ..optimizer import Optimizer, declaration_of
-from ..settings import Settings
+from ..settings import Options
 from . import callers, names, progress, saving
 from .arguments import defaults_for, docstring_for, shown_in_groups, signature_for
 from .backward import BackwardHandle, OpenStep
@@ -82,7 +84,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise
         for name in shown_in_groups(original):
             param_group[name] = self.param_groups[0].get(name, getattr(groups.optimizers[-1], name))
-        if progress.is_needed([param_group], groups.stepper):
+        if progress.is_needed([param_group], groups.accumulator):
             # A flattened checkpoint needs the same keys in the optimizer that saves and the one that loads.
             self.param_groups[0].setdefault(progress.PROGRESS, "{}")
         self._warn_of_partial_sums(groups.stepper.settings)
@@ -196,7 +198,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """
         if self._link and self._link.evaluation:
             raise ValueError("the parameters cannot change after eval(); call train() first")
-        self._current_link().stepper.refuse_in_parts("the parameters cannot change")
+        self._current_link().stepper.check(RELINKING)
         with names.explained(self.param_groups):
             saved = replace_param(
                 self._followed_link(), self.param_groups, self.state, old_param, new_param, index
@@ -286,8 +288,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         def protect(_: TorchOptimizer, packed: dict[str, Any]) -> dict[str, Any]:
             return packed | {"state": {key: saving.Unchanged(own) for key, own in packed["state"].items()}}
 
-        if self._link and self._link.stepper.averaging:
-            raise ValueError("a state dict cannot be loaded inside `averaged`")
+        if self._link:
+            self._link.stepper.check(RELOADING)
         with self.register_load_state_dict_pre_hook(protect), names.explained(self.param_groups):
             super(TorchOptimizer, self._unwrapped).load_state_dict(state_dict)
 
@@ -316,9 +318,12 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         was_scaled = saved[0].get("loss_scale") is not None
         link = Link(self._originals, groups, state, progress.read(groups, state, was_scaled))
         link.mirror.follow(state)
-        link.mirror.show_sums()
-        link.note_fresh_averages()
+        link.mirror.show_accumulated()
+        link.mark_unused_averages()
         link.follow(groups)
+        if "defaults" in given:
+            renamed = declaration_of(self._originals.classes[0]).algorithm.renamed_options
+            given = given | {"defaults": renamed_options(given["defaults"], renamed)}
         super().__setstate__(
             given | {"state": state, "param_groups": groups, "_link": link, "_open_step": None}
         )
@@ -331,10 +336,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             return link
         if link is None or is_reloaded or not link.fits(groups):
             self._refuse_if_part()
-            if link and link.stepper.averaging:
-                raise ValueError("the parameters cannot change inside `averaged`")
             if link:
-                link.stepper.refuse_in_parts("the parameters cannot change")
+                link.stepper.check(RELINKING)
             state = self.state
             link = self._relink(
                 link.progress(state) if link and not is_reloaded else progress.read(groups, state)
@@ -354,8 +357,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         link = self._unwrapped._link = Link(self._originals, self.param_groups, state, saved)
         link.evaluation = former.evaluation if former else None
         link.mirror.follow(state)
-        link.mirror.show_sums()
-        link.note_fresh_averages(set(saved.fresh_averages))
+        link.mirror.show_accumulated()
         return link
 
     def _followed_link(self) -> Link:
@@ -366,27 +368,29 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _to_save(self) -> tuple[dict[Any, Any], Group, int]:
         """Return each parameter's state as it is saved, the first group's progress, and the step count."""
         link, state = self._followed_link(), self.state
-        link.stepper.refuse_in_parts("the state cannot be saved")
-        link.stepper.warn_if_saved_while_averaged()
+        link.stepper.check("state_dict")
         saved = link.progress(state)
         entries = {
             param: saving.saved_entry(
-                state.get(param, {}), param, saved.sums.get(param), link.stepper.settings.algorithm_for(path)
+                state.get(param, {}),
+                param,
+                saved.sums.get(param),
+                link.stepper.settings.part_for(path).algorithm,
             )
             for path, param in link.params.items()
             if param in state or param in saved.sums
         }
-        first_group = progress.for_first_group(self.param_groups, state, saved, link.stepper)
+        first_group = progress.for_first_group(self.param_groups, state, saved, link.accumulator)
         return entries, first_group, int(saved.counters["steps"])
 
-    def _warn_of_partial_sums(self, settings: Settings) -> None:
+    def _warn_of_partial_sums(self, settings: Options) -> None:
         if not self._has_part_of_a_model:
             return
         if options := [
             name for name in ("clip_norm", "loss_scale", "skip_nonfinite") if settings.values[name]
         ]:
             cause, cure = " and ".join(options), "use torch.nn.utils.clip_grad_norm_ or a GradScaler instead"
-        elif settings.algorithm.sums and settings.algorithm.sums.over_all:
+        elif any(part.algorithm.sums and part.algorithm.sums.over_all for part in settings.parts()):
             cause, cure = f"the step size of {type(self).__name__}", "use DDP alone, or FSDP2"
         else:
             return

@@ -6,7 +6,6 @@ from typing import Any, Unpack
 import torch
 
 from .. import docstrings
-from ..optimizer import declaration_of
 from ..options import OF_THE_WHOLE, OfPartition, refuse_unknown
 from ..partition.settings import DEFAULTS
 from .optimizer import TorchOptimizer, hand_over, originals_of
@@ -110,6 +109,5 @@ def _check_part(number: int, part: Any) -> None:
     if part.state or any(PART in group for group in part.param_groups):
         raise ValueError(f"{label} has state or is a part already, but a Partition starts afresh")
     for name in OF_THE_WHOLE:
-        is_its_own = name in declaration_of(originals_of(part).classes[0]).algorithm.defaults
-        if is_its_own or not _is_default(part.param_groups[0], name):
+        if not _is_default(part.param_groups[0], name):
             raise ValueError(f"{label} has {name}, which belongs to the whole; pass it to the Partition")

@@ -9,9 +9,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..accumulation import SUM
+from ...kernels.interface import SUM_SLOT
+from ..accumulation import Accumulator
 from ..options import DynamicScale, needs_steps
-from ..stepper import Stepper
 from .groups import Group, by_path
 from .state import TorchState
 
@@ -26,35 +26,36 @@ class SavedProgress(NamedTuple):
     sums: Mapping[Any, Any]  # by parameter, for those that have had a gradient in those calls
     rows: Mapping[Any, list[int]]  # for the parameters whose gradients have all been sparse
     unstepped: Sequence[Any]  # the parameters that have state with no `step`, and a count of 0
-    fresh_averages: Sequence[Any] = ()  # the parameters whose `ema` follows their weights until a step
 
 
-def is_needed(groups: Sequence[Group], stepper: Stepper) -> bool:
+def is_needed(groups: Sequence[Group], accumulator: Accumulator) -> bool:
     """Return whether these options depend on progress. torch's own checkpoints lack the key."""
-    options = {name for part in stepper.settings.parts() for name in part.values}
+    settings = accumulator.stepper.settings
+    options = {name for part in settings.parts() for name in part.values}
     values = (value for group in groups for name, value in group.items() if name in options)
     has_curve = any(needs_steps(value) or isinstance(value, DynamicScale) for value in values)
-    return has_curve or stepper.settings.accumulates or bool(stepper.sums)
+    return has_curve or settings.accumulates or bool(accumulator.gradients)
 
 
-def counters_of(stepper: Stepper) -> str:
+def counters_of(accumulator: Accumulator) -> str:
     """Return the JSON for the live group. It is written in every step, so it never waits for a GPU."""
-    now, sums = stepper.state.counts.counters, stepper.sums
+    now = accumulator.stepper.state.counts.counters
+    sums = accumulator.gradients
     scale = f', "summed_scale": {sums.loss_scale}' if sums and sums.calls and sums.loss_scale else ""
     return (
         f'{{"steps": {now.steps}, "good_steps": {now.good_steps}, "skips_in_a_row": {now.skips_in_a_row}, '
-        f'"loss_scale": {now.loss_scale}, "accumulated": {sums.calls if sums else 0}{scale}}}'
+        f'"loss_scale": {now.loss_scale}, "accumulated": {accumulator.calls}{scale}}}'
     )
 
 
 def for_first_group(
-    groups: Sequence[Group], state: TorchState, progress: SavedProgress, stepper: Stepper
+    groups: Sequence[Group], state: TorchState, progress: SavedProgress, accumulator: Accumulator
 ) -> Group:
     """Return the key to save, or nothing if the state alone tells the progress."""
     counts = _counts_in(state)
     is_told = not counts or progress.counters["steps"] == max(counts)
     has_skipped_first = progress.unstepped and progress.counters["skips_in_a_row"]
-    if is_told and not (has_skipped_first or PROGRESS in groups[0] or is_needed(groups, stepper)):
+    if is_told and not (has_skipped_first or PROGRESS in groups[0] or is_needed(groups, accumulator)):
         return {}
     paths = {param: path for path, param in by_path(groups).items()}
     fields: dict[str, Any] = {**progress.counters, "accumulated": progress.accumulated}
@@ -79,13 +80,15 @@ def read(groups: Sequence[Group], state: TorchState, was_scaled: bool = True) ->
             name: value for name, value in counters.items() if name not in ("loss_scale", "good_steps")
         }
     summed = fields.get("summed", {})
-    if lost := [path for path in summed if SUM not in state.get(params.get(path), ())]:
-        raise ValueError(f"the state dict is from within an accumulation, but has no {SUM} for {lost[:5]}")
+    if lost := [path for path in summed if SUM_SLOT not in state.get(params.get(path), ())]:
+        raise ValueError(
+            f"the state dict is from within an accumulation, but has no {SUM_SLOT} for {lost[:5]}"
+        )
     return SavedProgress(
         counters,
         fields.get("accumulated", 0),
         fields.get("summed_scale", None if was_scaled else 1.0),
-        {params[path]: state[params[path]][SUM] for path in summed},
+        {params[path]: state[params[path]][SUM_SLOT] for path in summed},
         {params[path]: rows for path, rows in summed.items() if rows is not None},
         [params[path] for path in fields.get("unstepped", ()) if path in params],
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..accumulation import SUM
+from ...kernels.interface import SUM_SLOT
 from ..reindexing import reindexed
 from .dtensors import is_spread
 from .groups import Group
@@ -33,11 +33,11 @@ def replace_param(
         )
     with link.stepper.lock:
         slots = reindexed(
-            link.stepper, paths[id(old)], new, index, len(old) if new is not old and old.ndim else None
+            link.accumulator, paths[id(old)], new, index, len(old) if new is not old and old.ndim else None
         )
         saved = link.progress(state)
     if entry := state.pop(old, None):
-        entry.pop(SUM, None)  # The new link shows the new sum.
+        entry.pop(SUM_SLOT, None)  # The new link shows the new sum.
         state[new] = entry | slots
     for group in groups:
         group["params"][:] = [new if param is old else param for param in group["params"]]
@@ -45,5 +45,4 @@ def replace_param(
         sums={new if param is old else param: total for param, total in saved.sums.items()},
         rows={new if param is old else param: rows for param, rows in saved.rows.items()},
         unstepped=[new if param is old else param for param in saved.unstepped],
-        fresh_averages=[new if param is old else param for param in saved.fresh_averages],
     )

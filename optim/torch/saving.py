@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...kernels.interface import Algorithm, blockwise, warn_user
-from ..accumulation import SUM
+from ...kernels.interface import COMMON_SLOTS, RESIDUAL_SLOT, SUM_SLOT, Algorithm, blockwise, warn_user
+from ..checkpoint.released import renamed_options, renamed_slots
 from ..optimizer import Optimizer, declaration_of
 from ..options import DynamicScale, needs_steps, value_at
-from ..slots import Shape, check_names, checked_dtypes
+from ..state_checks import Shape, check_names, checked_dtypes
 from ..stepper import Stepper
 from . import dtensors, tensors
 from .arguments import shown_in_groups
@@ -38,11 +38,11 @@ class LiveState(dict[Any, Any]):
 def saved_entry(entry: Mapping[str, Any], param: Any, total: Any, algorithm: Algorithm) -> dict[str, Any]:
     """Return a parameter's state as it is saved, with `total` if that is a sum of its gradients."""
     saved = dict(entry)
-    for name in saved.keys() & {"residual", "ema", SUM} - algorithm.slots.keys():
+    for name in saved.keys() & COMMON_SLOTS.keys():
         if isinstance(saved[name], torch.Tensor) and saved[name].shape != param.shape:
             del saved[name]  # The parameter was pruned, and the next step would make this again.
-    if dtensors.is_spread(saved.get("residual")):  # Neither gloo nor NCCL can gather int16.
-        saved["residual"] = saved["residual"].int()
+    if dtensors.is_spread(saved.get(RESIDUAL_SLOT)):  # Neither gloo nor NCCL can gather int16.
+        saved[RESIDUAL_SLOT] = saved[RESIDUAL_SLOT].int()
     for name, value in saved.items():
         if isinstance(value, tensors.PackedState) and dtensors.is_spread(param):
             # A checkpoint can cut values anew for another number of ranks, but not blocks of bytes.
@@ -52,7 +52,7 @@ def saved_entry(entry: Mapping[str, Any], param: Any, total: Any, algorithm: Alg
             # A further key would not match the checkpoints that lack it. `torch.save` keeps an attribute.
             saved[name] = value.as_subclass(torch.Tensor)
             saved[name].values_shape = tuple(param.shape)
-    return saved if total is None else saved | {SUM: total}
+    return saved if total is None else saved | {SUM_SLOT: total}
 
 
 def as_plain_data(original: type[Optimizer], group: Group, steps: int) -> Group:
@@ -83,7 +83,9 @@ def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Gro
     """Return the `saved` group, but keep each `present` option that is a schedule or was not saved."""
     if saved.get(PART, present.get(PART)) != present.get(PART, saved.get(PART)):
         raise ValueError(f"a loaded group is of part {saved[PART]}, but this one is of part {present[PART]}")
-    declared = declaration_of(original).defaults
+    algorithm, declared, _ = declaration_of(original)
+    saved = renamed_options(saved, algorithm.renamed_options)
+    present = renamed_options(present, algorithm.renamed_options)
     # torch's AdamW stays decoupled, even with the groups of an Adam.
     lasting = ["decoupled_weight_decay"] if declared["decoupled_weight_decay"] else []
     own = {name: value for name, value in present.items() if name in declared or name == PART}
@@ -118,16 +120,18 @@ def loaded_entry(
 
     Its tensors are copied, unless they are the same objects as in `usable`.
     """
-    algorithm, shape = stepper.settings.algorithm_for(path), tuple(param.shape)
+    algorithm = stepper.settings.part_for(path).algorithm
+    shape = tuple(param.shape)
+    saved = renamed_slots(saved, algorithm.renamed_slots)
     # A flattened checkpoint gives an empty dict for a key that it lacks.
     entry = {name: value for name, value in dict(saved).items() if type(value) is not dict or value}
-    residual = entry.get("residual")
+    residual = entry.get(RESIDUAL_SLOT)
     if isinstance(residual, torch.Tensor) and (residual.is_floating_point() or residual.shape != shape):
-        del entry["residual"]  # torch's class has cast it, or the other slots were pruned without it.
-    slots = {name: entry[name] for name in (*slot_names(algorithm), SUM) if entry.get(name) is not None}
+        del entry[RESIDUAL_SLOT]  # torch's class has cast it, or the other slots were pruned without it.
+    slots = {name: entry[name] for name in (*slot_names(algorithm), SUM_SLOT) if entry.get(name) is not None}
     given = {name: _outline(value, name, path, algorithm, shape) for name, value in slots.items()}
     wanted = checked_dtypes(path, given, algorithm, shape)
-    if entry.keys() - ({SUM} - algorithm.slots.keys()):
+    if entry.keys() - {SUM_SLOT}:
         _check_keys(entry, slots, path, shape, stepper)
         if "step" not in entry and "step" in group:  # Apex counts in the group.
             entry["step"] = group["step"]
@@ -181,10 +185,8 @@ def _is_shared(tensor: Any) -> bool:
 def _check_keys(
     entry: Mapping[str, Any], slots: Mapping[str, Any], path: str, shape: Shape, stepper: Stepper
 ) -> None:
-    algorithm, found = (
-        stepper.settings.algorithm_for(path),
-        [name for name, own in entry.items() if own is not None],
-    )
+    algorithm = stepper.settings.part_for(path).algorithm
+    found = [name for name, value in entry.items() if value is not None]
     needed = [
         own for own in stepper.settings.for_path(path).slots if algorithm.shape_of(own, shape) is not None
     ]

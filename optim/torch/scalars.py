@@ -22,7 +22,6 @@ class Scalars:
         self._places = {path: place for place, path in enumerate(paths)}
         for path in paths:
             counts.count_offset(path)
-        counts.known.update(paths)
         self._words = counts.of_tensors[: len(paths) * width].reshape(len(paths), width)
         self._true_steps = self._words[:, 0]
         # torch's counts are float32, so they are views of a copy of ours.

@@ -31,7 +31,7 @@ class ScheduleFree(TorchOptimizer):
 
     def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
         if (link := link_of(self, follows_state=False)).evaluation:
-            link.stepper.warn_once(
+            link.stepper.usage.warn_once(
                 "step in eval",
                 "this schedule-free optimizer is stepped after eval(), so its gradient is that of the "
                 "averaged weights; call train() on it before the forward pass",
@@ -43,15 +43,18 @@ class ScheduleFree(TorchOptimizer):
 def _turn(link: Link, state: Any, is_evaluating: bool, undo: Swap | None = None) -> Swap | None:
     """Move the weights that are in this mode to the other, and return the swap that did it."""
     stepper = link.stepper
-    (anchor,) = (name for name, is_anchor in stepper.algorithm.evaluation_slots.items() if is_anchor)
+    (anchor,) = (
+        name
+        for name, is_anchor in stepper.settings.parts()[0].algorithm.evaluation_slots.items()
+        if is_anchor
+    )
     pulls = {path: stepper.state.counts.carried_by(path).get("pull") for path in stepper.state.entries}
     sources = {
         path: Source(anchor, pull) for path, pull in pulls.items() if pull and (pull > 0) == is_evaluating
     }
     if not sources and not undo:
         return None
-    if stepper.averaging:
-        raise ValueError("eval() and train() cannot change the weights inside `averaged`; call them outside")
+    stepper.check("eval")
     swap = undo or Swap(stepper, trees.leaves_by_path(link.local_params()), stepper.state.entries, sources)
     with stepper.lock, signals_deferred():
         swap.restore() if undo else swap.apply()

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from ...kernels.interface import Algorithm, Watch
-from ..accumulation import SUM
-from ..stepper import Stepper
+from ...kernels.interface import EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT, Algorithm, Watch
+from ..accumulation import Accumulator
+from ..state_checks import has_history
 from .dtensors import is_spread, local, spread_like
 from .scalars import Scalars
 
@@ -17,7 +17,7 @@ TorchState = dict[Any, dict[str, Any]]
 
 
 def slot_names(algorithm: Algorithm) -> tuple[str, ...]:
-    return (*algorithm.slots, *algorithm.features & {"ema"}, "residual")
+    return (*algorithm.slots, EMA_SLOT, RESIDUAL_SLOT)
 
 
 class _Slots(Mapping[str, Any]):
@@ -41,26 +41,34 @@ class _Slots(Mapping[str, Any]):
 
 
 class StateMirror:
-    def __init__(self, stepper: Stepper, params: Mapping[str, Any], uncounted: Collection[str]) -> None:
+    def __init__(
+        self, accumulator: Accumulator, params: Mapping[str, Any], uncounted: Collection[str]
+    ) -> None:
         """The `uncounted` paths have a `step` only if a result depends on it, as with torch's SGD."""
-        parts = {path: stepper.settings.part_for(path) or stepper.settings for path in params}
-        counts, self._params, self._uncounted = stepper.state.counts, params, uncounted
-        self._algorithms = {path: part.algorithm for path, part in parts.items()}
-        self._names = {own: slot_names(own) for own in set(self._algorithms.values())}
-        self._stepper = weakref.proxy(stepper)  # It refers to this, and a cycle would keep its sums alive.
-        self._changed, self._entries = stepper.state.changes.paths, dict[str, Any]()
+        stepper = accumulator.stepper
+        counts = stepper.state.counts
+        self._params = params
+        self._uncounted = uncounted
+        self._parts = {path: stepper.settings.part_for(path) for path in params}
+        self._names = {part: slot_names(part.algorithm) for part in set(self._parts.values())}
+        # The stepper refers to this, and a cycle would keep the accumulated gradients alive.
+        self._accumulator = weakref.proxy(accumulator)
+        self._counts = counts
+        self._changed = stepper.state.changed
+        self._entries: dict[str, Any] = {}
+        stepper.state.counted.update(params)  # `opt.state` tells the counts, so no step starts one over.
+        counts.carries.update({path: part.carries for path, part in self._parts.items()})
         stepper.state.keep_in(self._entries)
         columns = {
-            path: {"step": 0}
-            | {name: counts.column_of(part.prefix + name) for name in part.algorithm.carries}
-            for path, part in parts.items()
+            path: {"step": 0} | {name: counts.columns[part.prefix + name] for name in part.algorithm.carries}
+            for path, part in self._parts.items()
         }
         self.scalars = Scalars(counts, columns)
         self.source: list[TorchState] = [{}]
         self.unstepped: set[str] = set()  # loaded paths that have state but no `step`, and a count of 0
         self._watch: Watch | None = None
         self._is_watchable = not any(map(is_spread, params.values()))  # A watch cannot see into a DTensor.
-        self._has_sums, self._shown_sums = "accumulate" in stepper.algorithm.features, (-1, -1)
+        self._shown_gradients: tuple[int, int] | None = (-1, -1)
 
     def follow(self, state: TorchState) -> list[Any]:
         """Take over whatever has been edited, replaced or deleted. The result keeps the tensors alive."""
@@ -90,44 +98,43 @@ class StateMirror:
                     self.scalars.add_to(entry, path)
                 for name in [name for name in slots if local(entry.get(name)) is not slots[name]]:
                     entry[name] = spread_like(param, slots[name])
-                for name in (
-                    entry.keys()
-                    & {"ema", "residual"}.intersection(self._names[self._algorithms[path]]) - slots.keys()
-                ):
+                for name in entry.keys() & {EMA_SLOT, RESIDUAL_SLOT} - slots.keys():
                     del entry[name]
             self._entries[path] = _Slots(self.source, param, slots)
         self._watch = None
 
-    def show_sums(self) -> None:
-        """Put the sums of gradients in `opt.state`, where torch's tools look for what to save and to move."""
-        sums = self._stepper.sums
-        version = (id(sums), sums.version if sums else 0)
-        if self._has_sums and version != self._shown_sums:
-            self._shown_sums, state = version, self.source[0]
+    def show_accumulated(self) -> None:
+        """Put the accumulated gradients in `opt.state`, where torch's tools find what to save and move."""
+        gradients = self._accumulator.gradients
+        version = gradients and (id(gradients), gradients.version)
+        if version != self._shown_gradients:
+            self._shown_gradients = version
+            state = self.source[0]
             for path, param in self._params.items():
-                if sums and path in sums.state.entries and path not in sums.released:
-                    total, entry = sums.state.entries[path][SUM], state.setdefault(param, {})
-                    if local(entry.get(SUM)) is not total:
-                        entry[SUM] = spread_like(param, total)
-                elif SUM in state.get(param, ()):
-                    del state[param][SUM]
+                total = gradients.array(path) if gradients and path not in gradients.released else None
+                if total is not None:
+                    entry = state.setdefault(param, {})
+                    if local(entry.get(SUM_SLOT)) is not total:
+                        entry[SUM_SLOT] = spread_like(param, total)
+                elif SUM_SLOT in state.get(param, ()):
+                    del state[param][SUM_SLOT]
 
     def catch_up(self) -> None:
         """Bring the counts up to date with a GPU, which may be ahead of them."""
-        self._stepper.state.counts.catch_up()
+        self._counts.catch_up()
         self.scalars.take_edits()
         self.scalars.show()
 
     def _take_entry(self, path: str, entry: dict[str, Any]) -> Iterable[Any]:
         """Give the stepper one parameter's entry of `opt.state`, and return its tensors."""
-        algorithm = self._algorithms[path]
-        slots = {name: local(entry[name]) for name in self._names[algorithm] if entry.get(name) is not None}
+        part = self._parts[path]
+        slots = {name: local(entry[name]) for name in self._names[part] if entry.get(name) is not None}
         present, has_step = self._entries.get(path), entry.get("step") is not None
-        if (sums := self._stepper.sums) and path in sums.state.entries:
-            if entry.get(SUM) is None:
-                sums.release([path])
-            elif local(entry[SUM]) is not sums.state.entries[path][SUM]:
-                sums.replace(path, local(entry[SUM]))
+        if (gradients := self._accumulator.gradients) and (total := gradients.array(path)) is not None:
+            if entry.get(SUM_SLOT) is None:
+                gradients.release([path])
+            elif local(entry[SUM_SLOT]) is not total:
+                gradients.replace(path, local(entry[SUM_SLOT]))
         if not slots and not has_step:
             if present or (present is not None and self.scalars.are_shown_for(path)):
                 del self._entries[path]
@@ -140,11 +147,11 @@ class StateMirror:
             self.scalars.take(path, entry)
         else:
             is_stepped = is_new and path not in self.unstepped
-            if is_stepped and algorithm.needs_count and not self.scalars.count_of(path):
-                self._stepper.warn_once(
-                    "no step",
-                    f'the state of {path!r} has no "step", so it counts as one step old and its bias '
-                    'correction starts over; set its "step" to the number of steps that it has taken',
+            is_uncounted = is_stepped and not self.scalars.count_of(path) and path not in self._uncounted
+            if is_uncounted and part.depends_on_count(path) and has_history(part.algorithm, slots):
+                raise ValueError(
+                    f'the state of {path!r} has no "step", so its bias correction would start over; set its '
+                    '"step" to the number of steps that it has taken'
                 )
             self.scalars.take_uncounted(path, int(is_stepped))
         self.unstepped.discard(path)
