@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
+from support import resident
 from support.devices import Gpu, torch_on_the_standin
 
 gpu = Gpu()
@@ -64,6 +65,10 @@ def partition(**options):
     return optim.Partition({"*": optim.AdamW(), "0": optim.SGD()}, **options)
 
 
+def with_muon(**options):
+    return optim.Partition({"*": optim.Muon(), "0": optim.Muon(ns_dtype="bfloat16", stack_axes=0)}, **options)
+
+
 schedule = optim.schedules.cosine(0.1, 100)
 CASES = {
     "plain": [
@@ -111,6 +116,19 @@ CASES = {
         in_parts(lambda: optim.NAdam(clip_tensor_norm=1)),
         in_parts(lambda: partition(clip_tensor_norm=1)),
     ],
+    "of Muon, whole or in parts": [
+        whole(optim.Muon),
+        whole(lambda: optim.Muon(schedule, ns_dtype="bfloat16"), "bfloat16"),
+        whole(with_muon),
+        in_parts(optim.Muon),
+        in_parts(with_muon),
+    ],
+    "of Muon with `clip_tensor_norm`": [whole(lambda: optim.Muon(schedule, clip_tensor_norm=1))],
+    "of Muon in parts with `clip_tensor_norm`": [
+        in_parts(lambda: optim.Muon(schedule, clip_tensor_norm=1)),
+        in_parts(lambda: with_muon(clip_tensor_norm=1)),
+    ],
+    "of Muon that can be skipped": [whole(lambda: optim.Muon(clip_norm=1))],
     "`kernels.grad_norm`": [function(lambda params, grads: kernels.grad_norm(grads))],
 }
 
@@ -133,16 +151,33 @@ def cost(driver, step):
 
 def expected(row, count):
     (cells,) = [cells for description, *cells in documented() if description.startswith(row)]
-    return tuple(int(re.match(r"\d+", cell)[0]) * (count if "for each part" in cell else 1) for cell in cells)
+    return tuple(
+        sum(int(number) * (count if each else 1) for number, each in re.findall(r"(\d+)( for each)?", cell))
+        for cell in cells
+    )
 
 
 @pytest.mark.integration
 @pytest.mark.parametrize(
     ("row", "number"), [(row, k) for row, builds in CASES.items() for k in range(len(builds))]
 )
-def test_a_steady_step_costs_what_the_docs_say(driver, row, number):
+def test_a_steady_step_costs_what_the_docs_say(driver, monkeypatch, row, number):
+    if "Muon" in row:
+        resident.cupy(monkeypatch, driver)
     for count in (2, 7):
         assert cost(driver, CASES[row][number](count)) == expected(row, count)
+
+
+def test_the_stand_in_for_cupy_counts_its_waits(driver, monkeypatch):
+    cupy = resident.cupy(monkeypatch, driver)
+    array = cupy.empty(4, "uint8")
+    for wait in (
+        array.tolist,
+        lambda: float(array.sum()),
+        lambda: np.asarray(array),
+        lambda: cupy.asarray([1]),
+    ):
+        assert cost(driver, wait) == (0, 1)
 
 
 def test_every_row_of_the_table_is_counted():

@@ -3,6 +3,8 @@
 import copy
 import pickle
 import sys
+import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -11,7 +13,8 @@ from fusestep import kernels, optim
 from fusestep.kernels.algorithms.newton_schulz import POLAR_EXPRESS
 from fusestep.kernels.arrays import products
 from fusestep.kernels.arrays.views import flat_view
-from support import devices, libraries, runs
+from fusestep.kernels.dispatch.transforms import Transforms
+from support import devices, libraries, resident, runs
 
 USUAL = (3.4445, -4.775, 2.0315)
 PLAIN = {"lr": 1, "momentum": 0, "weight_decay": 0}
@@ -155,6 +158,65 @@ def test_products_on_the_host_warn(driver, rng, monkeypatch):
         change(rng.normal(size=(3, 3)), devices.Gpu())
 
 
+@pytest.fixture(params=["numpy", "torch", "cupy"])
+def multiplier(request, monkeypatch):
+    """The device on which each library multiplies."""
+    if request.param == "cupy":
+        resident.cupy(monkeypatch, request.getfixturevalue("driver"))
+        return devices.Gpu()
+    put = pytest.importorskip("torch").tensor if request.param == "torch" else np.array
+    return types.SimpleNamespace(put=put, get=np.asarray)
+
+
+@pytest.mark.parametrize(("dtype", "scales"), [("f4", (3e37, 1e-30, 1e-39)), ("f8", (1e307, 1e160, 1e-170))])
+def test_the_step_does_not_depend_on_the_gradients_scale(multiplier, rng, dtype, scales):
+    grad = rng.normal(size=(64, 64))
+    stack = np.array([grad * scale for scale in (1, *scales, 0)], dtype)
+    together = change(stack, multiplier, eps=0, stack_axes=1)
+    for *found, zero in (together, [change(matrix, multiplier, eps=0) for matrix in stack]):
+        assert all(error(matrix, by_singular_values(grad)) < 1e-4 for matrix in found)
+        assert not zero.any()
+
+
+@pytest.mark.parametrize(("dtype", "eps"), [("f4", 1e-7), ("f8", 1e-7), ("f8", 1e-170)])
+def test_a_norm_below_eps_gives_way_to_it(multiplier, dtype, eps):
+    found = change(np.full((4, 4), eps / 100, dtype), multiplier, eps=eps, ns_steps=0)
+    assert np.allclose(found, 0.01, rtol=1e-6, atol=0)
+
+
+def test_the_gpu_clips_each_tensor_by_its_own_norm(driver, monkeypatch):
+    resident.cupy(monkeypatch, driver)
+    shapes, outcomes = [(9, 5), (4, 7), (0, 3), (9, 5)], []
+    for device in (devices.Cpu(), devices.Gpu()):
+        opt = optim.Muon(0.1, clip_tensor_norm=3, accumulate=2, groups={"3": {"momentum": 0.5}})
+        params = [*map(device.put, runs.arrays(shapes, 0))]
+        grads = [[device.put(grad * seed) for grad in runs.arrays(shapes, seed)] for seed in range(1, 7)]
+        results = [opt.step(params, each) for each in grads][1::2]
+        assert opt.steps == opt.counts["3"] == 3 and all(result.applied for result in results)
+        norms = [[result.grad_norm, *result.grad_norms.values()] for result in results]
+        outcomes.append([norms, *map(device.get, params), device.get(opt.state["1"]["momentum_buffer"])])
+    for expected, found in zip(*outcomes, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("scale", [1, 3e37])
+def test_the_products_take_only_memory_that_was_reserved(monkeypatch, rng, dtype, scale):
+    update, peaks = Transforms.update, []
+
+    def traced(*arguments):
+        tracemalloc.start()
+        update(*arguments)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+
+    grad = (scale * rng.normal(size=(2, 64, 8000))).astype("f4")
+    change(grad, ns_dtype=dtype, stack_axes=1)
+    monkeypatch.setattr(Transforms, "update", traced)
+    change(grad, ns_dtype=dtype, stack_axes=1)
+    assert peaks[0] < grad.nbytes / 16
+
+
 @pytest.mark.parametrize(("stream", "handle"), [(0x70, 0x70), (0, 1), (2, 2)])
 @pytest.mark.parametrize("library", ["cupy 13", "cupy 14", "torch"])
 @pytest.mark.filterwarnings("error::DeprecationWarning")
@@ -177,11 +239,19 @@ def test_a_librarys_products_run_in_its_own_memory_and_on_the_steps_stream(
         entered = cupy.entered
         convert = lambda array: array  # noqa: E731
     monkeypatch.setattr(products.Products, "address", memory.start)
+    opened = products.Products.opened
+
+    def in_the_streams_order(*arguments):
+        with memory.device.current():
+            driver.cuStreamSynchronize(handle)
+        return opened(*arguments)
+
+    monkeypatch.setattr(products.Products, "opened", in_the_streams_order)
     grads = runs.arrays([(9, 5)] * 3, 0)
     params, on_gpu = [gpu.full((9, 5), 0) for _ in grads], [*map(gpu.put, grads)]
     driver.launch_streams.clear()
     optim.Muon(**PLAIN).step([*map(convert, params)], [*map(convert, on_gpu)], stream=stream)
-    assert set(entered) == set(driver.launch_streams) == {handle} and len(driver.launch_streams) == 5
+    assert set(entered) == set(driver.launch_streams) == {handle} and len(driver.launch_streams) == 4
     assert all(error(-gpu.get(p), by_singular_values(g)) < 1e-4 for p, g in zip(params, grads, strict=True))
 
 

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Unpack, get_args
 
-import numpy as np
-
 from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..arrays.products import Products
 from ..common import checks
@@ -66,10 +64,10 @@ def warning_for(shape: tuple[int, ...], o: Options) -> str | None:
     )
 
 
-def orthogonalise(products: Products, matrices: Any, norms: Sequence[float], o: Options) -> None:
-    (_, rows, columns), dtype = matrices.shape, str(matrices.dtype).removeprefix("torch.")
-    tiny, largest = float(np.finfo(dtype).tiny), float(np.finfo(dtype).max)
-    products.divide(matrices, [min(max(norm, o.eps, tiny), largest) for norm in norms])
+def orthogonalise(products: Products, matrices: Any, norms: Sequence[float] | None, o: Options) -> None:
+    _, rows, columns = matrices.shape
+    dtype = newton_schulz.dtype_of(matrices)
+    newton_schulz.normalise(products, matrices, norms, o.eps)
     if not math.isnan(o.ns_dtype):
         dtype = _NS_DTYPES[int(o.ns_dtype)]
     elif dtype == "float32" and products.prefers_bfloat16:

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..arrays.products import Products
+import numpy as np
+
+from ..arrays.products import Pair, Products
 from ..common import checks
 
 Triple = tuple[float, float, float]
@@ -23,6 +25,7 @@ POLAR_EXPRESS = (
 # errors grow as the square of the product of the `a`s, so it is made afresh before that passes the limit.
 # That limit needs all of float32's bits: with TF32's, the result would be wrong by a fifth or more.
 _LEAST_GRAM_SIDE, _GREATEST_GAIN = 128, 500
+_LEAST_EXACT_NORM = 1e-130  # Below this, squares that matter to a norm may have underflowed in float64.
 
 
 class Polynomials(checks.Numbers):
@@ -59,15 +62,47 @@ def spare_size(count: int, rows: int, columns: int) -> int:
     return count * (2 * rows * columns + 4 * min(rows, columns) ** 2)
 
 
+def normalise(products: Products, matrices: Any, norms: Sequence[float] | None, eps: float) -> None:
+    """Divide each matrix by its norm, or by `eps` if that is greater. `norms` may be known already."""
+    if not products.is_on_host:
+        _normalise_in_two_stages(products, matrices, eps)
+        return
+    limits = np.finfo(dtype_of(matrices))
+    least = max(float(limits.tiny), _LEAST_EXACT_NORM)
+    divisors = [max(norm, eps) for norm in norms or products.norms_of(matrices)]
+    for number, divisor in enumerate(divisors):
+        if not least <= divisor <= float(limits.max):
+            _normalise_in_two_stages(products, matrices[number : number + 1], eps)
+            divisors[number] = 1.0
+    products.divide(matrices, divisors)
+
+
+def _normalise_in_two_stages(products: Products, matrices: Any, eps: float) -> None:
+    """Divide by the greatest magnitude first, which brings any norm into range. The host reads nothing."""
+    xp = products.library
+    dtype = dtype_of(matrices)
+    tiny = float(np.finfo(dtype).tiny)
+    (spare,) = products.scratch(dtype, [tuple(matrices.shape)])
+    # The rows are reduced first, since a library may give each result to a single block of GPU threads.
+    peaks = xp.amax(xp.amax(xp.abs(matrices, out=spare), 2), 1).clip(tiny, None)
+    matrices /= peaks[:, None, None]
+    norms = xp.sqrt(xp.multiply(matrices, matrices, out=spare).sum(2).sum(1))
+    matrices /= xp.maximum(norms, eps / peaks).clip(tiny, None)[:, None, None]
+
+
+def dtype_of(matrices: Any) -> str:
+    return str(matrices.dtype).removeprefix("torch.")
+
+
 def iterate(products: Products, matrices: Any, triples: Sequence[Triple], dtype: str) -> Any:
     """Apply `X = a * X + (b * A + c * A @ A) @ X`, with `A = X @ X.T`, for each triple. Return the last X."""
     count, rows, columns = shape = tuple(matrices.shape)
     square = (count, min(rows, columns), min(rows, columns))
     other, x, *squares = products.scratch(dtype, [shape, shape, *[square] * 4])
-    if str(matrices.dtype).removeprefix("torch.") == dtype:
+    if dtype_of(matrices) == dtype:
         x = matrices
     else:
-        products.convert(matrices, x, dtype)
+        products.convert(matrices, x, dtype, other)
     is_oblong = max(rows, columns) >= 2 * square[1] >= 2 * _LEAST_GRAM_SIDE
     shares_gram = is_oblong and (
         dtype == "float64" or (dtype == "float32" and not products.shortens_float32())
@@ -75,19 +110,21 @@ def iterate(products: Products, matrices: Any, triples: Sequence[Triple], dtype:
     for run in _runs(triples, _GREATEST_GAIN if shares_gram else 0):
         wide = x if rows <= columns else x.swapaxes(1, 2)
         if dtype == "bfloat16":  # It rounds where torch's Muon does. The diagonal could not hold `a` as well.
-            (a, b, c), (gram, factor, *_) = run[0], squares
-            products.add_product(gram, gram, 0, wide, wide.swapaxes(1, 2), 1)
-            products.add_product(factor, gram, b, gram, gram, c)
-            products.add_product(
-                other, x, a, *((factor, x) if rows <= columns else (x, factor.swapaxes(1, 2))), 1
-            )
+            a, b, c = run[0]
+            gram, factor, spare, _ = squares
+            products.add_product(gram, gram, 0, (wide, wide.swapaxes(1, 2)), 1, spare)
+            products.add_product(factor, gram, b, (gram, gram), c, spare)
+            products.add_product(other, x, a, _pair_to_multiply(factor, x), 1, x)
         else:
             factor = _product_of_factors(products, wide, run, squares)
-            products.library.matmul(
-                *((factor, x) if rows <= columns else (x, factor.swapaxes(1, 2))), out=other
-            )
+            products.library.matmul(*_pair_to_multiply(factor, x), out=other)
         x, other = other, x
     return x
+
+
+def _pair_to_multiply(factor: Any, x: Any) -> Pair:
+    """Return the operands of the product that applies `factor` to the shorter side of `x`."""
+    return (factor, x) if x.shape[1] <= x.shape[2] else (x, factor.swapaxes(1, 2))
 
 
 def _runs(triples: Sequence[Triple], greatest_gain: float) -> list[list[Triple]]:

@@ -18,6 +18,7 @@ from ..formats.layout import CPU, DEFAULT_STREAM
 from .buffers import describe, is_torch
 from .cuda import cupy_stream, torch_stream
 
+Pair = tuple[Any, Any]
 _CUPY_FULL_PRECISION = (1, 2, 4, 5)  # its compute types DEFAULT, PEDANTIC, FP32 and FP64
 _CUBLAS_FULL_PRECISION = (0, 2)  # its math modes DEFAULT and PEDANTIC
 
@@ -62,34 +63,48 @@ class Products:
         """Return whether a product may now round its float32 inputs to fewer bits, as TF32 does."""
         return False
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the host can read the matrices without waiting for a GPU."""
+        return self.device == CPU
+
     def norms_of(self, matrices: Any) -> list[float]:
-        squares = self.library.einsum("kij,kij->k", matrices, matrices, dtype="float64")
+        """Return the norms of matrices that are on the host. Those of float64 ones may leave its range."""
+        squares = np.einsum("kij,kij->k", matrices, matrices, dtype="float64")
         return [*map(math.sqrt, squares.tolist())]
 
     def divide(self, matrices: Any, divisors: Sequence[float]) -> None:
-        matrices /= self.library.asarray(divisors, dtype=matrices.dtype)[:, None, None]
+        """Divide matrices that are on the host. On a GPU, the upload of the divisors would wait."""
+        values = np.asarray(matrices)
+        values /= np.asarray(divisors, values.dtype)[:, None, None]
 
     def add_to_diagonals(self, squares: Any, number: float) -> None:
         squares.reshape(len(squares), -1)[:, :: squares.shape[1] + 1] += number
 
-    def convert(self, source: Any, target: Any, dtype: str) -> None:
+    def convert(self, source: Any, target: Any, dtype: str, spare: Any) -> None:
+        """Copy `source` to `target`, in `dtype`. `spare` is like `target`, and may be overwritten."""
         target[...] = source
         if dtype == "bfloat16":
-            self._round_to_bfloat16(target)
+            self._round_to_bfloat16(target, spare)
 
-    def add_product(self, out: Any, base: Any, beta: float, left: Any, right: Any, alpha: float) -> None:
-        """Set `out` to `beta * base + alpha * left @ right`, in bfloat16."""
-        self.library.matmul(left, right, out=out)
+    def add_product(self, out: Any, base: Any, beta: float, pair: Pair, alpha: float, spare: Any) -> None:
+        """Set `out` to `beta * base + alpha * pair[0] @ pair[1]`, in bfloat16. `spare` may be `base`."""
+        self.library.matmul(*pair, out=out)
         out *= alpha
         if beta:
-            out += beta * base
-        self._round_to_bfloat16(out)
+            out += self.library.multiply(base, beta, out=spare)
+        self._round_to_bfloat16(out, spare)
 
-    def _round_to_bfloat16(self, values: Any) -> None:
+    def _round_to_bfloat16(self, values: Any, spare: Any) -> None:
         """BLAS has no bfloat16, so float32 arrays hold its values."""
         bits = values.view("uint32")
-        bits += (0x7FFF + (bits >> 16 & 1)) * (values == values)  # The carry could turn a NaN into 0.
-        bits &= 0xFFFF0000
+        rounded = self.library.right_shift(bits, 16, out=spare.view("uint32"))
+        rounded &= 1
+        rounded += 0x7FFF
+        rounded += bits
+        rounded &= 0xFFFF0000
+        values *= 0  # This keeps a NaN, which the carry could have turned into 0.
+        values += spare
 
     def _new_matrices(self, size: int) -> Any:
         return self._new_bytes(size)
@@ -164,18 +179,16 @@ class TorchProducts(Products):
             return bool(torch.get_float32_matmul_precision() != "highest")
 
     def norms_of(self, matrices: Any) -> list[float]:
-        found: list[float] = self.library.linalg.vector_norm(
-            matrices, dim=(1, 2), dtype=self.library.float64
-        ).tolist()
+        if matrices.dtype != self.library.float64:  # torch would first make a float64 copy.
+            return super().norms_of(matrices.numpy())
+        found: list[float] = self.library.linalg.vector_norm(matrices, dim=(1, 2)).tolist()
         return found
 
-    def divide(self, matrices: Any, divisors: Sequence[float]) -> None:
-        matrices /= matrices.new_tensor(divisors)[:, None, None]
-
-    def convert(self, source: Any, target: Any, dtype: str) -> None:
+    def convert(self, source: Any, target: Any, dtype: str, spare: Any) -> None:
         target.copy_(source)
 
-    def add_product(self, out: Any, base: Any, beta: float, left: Any, right: Any, alpha: float) -> None:
+    def add_product(self, out: Any, base: Any, beta: float, pair: Pair, alpha: float, spare: Any) -> None:
+        left, right = pair
         if len(out) == 1:  # A lone matrix takes the calls that torch's Muon makes, which are tuned for it.
             self.library.addmm(base[0], left[0], right[0], beta=beta, alpha=alpha, out=out[0])
         else:
@@ -185,8 +198,8 @@ class TorchProducts(Products):
         return self.library.empty(size, dtype=self.library.uint8, device=self._place)
 
     def _typed(self, memory: Any, start: int, shape: tuple[int, ...], dtype: str) -> Any:
-        own = memory[start : start + math.prod(shape) * ITEMSIZE[dtype]]
-        return own.view(getattr(self.library, dtype)).reshape(shape)
+        used = memory[start : start + math.prod(shape) * ITEMSIZE[dtype]]
+        return used.view(getattr(self.library, dtype)).reshape(shape)
 
     def _on_stream(self) -> contextlib.AbstractContextManager[Any]:
         if self.device == CPU or self._stream == torch_stream(self.device):
@@ -207,6 +220,7 @@ class ProductsOnTheHost(Products):
     """
 
     allocate: Any
+    is_on_host = True
 
     def _new_matrices(self, size: int) -> Any:
         return self.allocate(size)

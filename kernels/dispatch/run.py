@@ -3,18 +3,18 @@
 import ctypes
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..backends import on_host
 from ..codegen.decision import Squares, add_sums, decide
-from ..common.counts import Counts
+from ..common.counts import Counts, Readback
 from ..common.records import address_of
 from ..common.result import Measured, StepResult
 from ..common.signals import signals_deferred
-from ..common.work import CLEAR, ONLY_COUNT, ONLY_CPU, UPDATE
+from ..common.work import CLEAR, ONLY_COUNT, ONLY_CPU, UPDATE, Work
 from ..compiler.routines import entry_point
 from ..formats.layout import CPU
 from ..native.keep_alive import KeepAlive
@@ -35,6 +35,12 @@ class Ranks(NamedTuple):
     add_sums: Callable[[list[str], NDArray[np.float64]], object]
     # Given the paths first, it is a `transforms.WithWhole`.
     with_whole: Callable[[list[str], int, Any, Callable[[Any], None]], None] | None = None
+
+
+class _QueuedBackend(Protocol):
+    """A back end whose work the host does not wait for, as on a GPU."""
+
+    def measure_later(self, work: Work, counts: Counts) -> Readback: ...
 
 
 class Runner:
@@ -120,6 +126,8 @@ class Runner:
         parts = self._parts if ranks else self._busy  # Another rank may have tasks where this one has none.
         work = self._parts[0].work
         counts = self._counts
+        if not ranks and self._can_leave_norms_on_the_gpu():
+            return self._transform_without_waiting(keep_alive)
         with signals_deferred():
             counts.catch_up()
             keep_alive.before_writing()
@@ -141,6 +149,33 @@ class Runner:
                 self.clear()
             _clear_rows(keep_alive)
         return self._result(norms) if work.guarded else _UNMEASURED
+
+    def _can_leave_norms_on_the_gpu(self) -> bool:
+        """Return whether the step transforms matrices on one GPU, and its norms only clip each tensor."""
+        part = self._busy[0]
+        is_alone = len(self._busy) == len(part.backends) == 1
+        return (
+            is_alone
+            and bool(part.work.guarded and self._counts.counters.never_skips)
+            and isinstance(part.reductions, Transforms)
+            and not part.backends[0].compiled_step
+        )
+
+    def _transform_without_waiting(self, keep_alive: KeepAlive) -> StepResult:
+        """Queue such a step. Each batch measures its own norms again, since only the result gets these."""
+        part = self._busy[0]
+        work = part.work
+        counts = self._counts
+        with signals_deferred():
+            counts.catch_up()
+            work.counters = counts.address
+            keep_alive.before_writing()
+            # In a step that is never skipped, the factor of the gradients does not depend on their norm.
+            decide(counts.counters, (0.0, 0.0, 0.0), work.overflows, work.clip_norm, work.weight)
+            readback = cast(_QueuedBackend, part.backends[0]).measure_later(work, counts)
+            cast(Transforms, part.reductions).update(None, None)
+            self._count_on_the_host(part)
+        return Measured(readback, work.task_count, self._paths)
 
     def _measure(self, part: Part) -> Squares:
         part.work.counters = self._counts.address

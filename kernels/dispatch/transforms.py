@@ -2,6 +2,7 @@
 
 Tensors go a batch at a time through the same scratch memory. A reduction pass writes their matrices there, an
 array library transforms them, and the update reads the result. Small matrices of one shape share a batch.
+On a GPU all of this is queued on one stream, and the host reads nothing back.
 """
 
 import itertools
@@ -95,8 +96,8 @@ class Transforms:
             spare = self._sums.spare_size(len(numbers) * count, rows, columns)
             products.reserve(max(len(numbers) * layout.size, 1) * layout.itemsize, spare * layout.itemsize)
 
-    def update(self, norms: NDArray[Any], with_whole: WithWhole | None) -> None:
-        """Run a step that is known not to be skipped. `norms` has each task's, if they were measured."""
+    def update(self, norms: NDArray[Any] | None, with_whole: WithWhole | None) -> None:
+        """Run a step that is known not to be skipped. `norms` has each task's, if the host has read them."""
         batches, self._batches = self._batches, []
         if with_whole:  # Every rank must gather the tensors in one order, whatever the shapes of its parts.
             alone = [batch._replace(numbers=[number]) for batch in batches for number in batch.numbers]
@@ -105,12 +106,16 @@ class Transforms:
             if batch.layout.size or with_whole:
                 self._update(batch, norms, with_whole)
 
-    def _update(self, batch: _Batch, norms: NDArray[Any], with_whole: WithWhole | None) -> None:
+    def _update(self, batch: _Batch, norms: NDArray[Any] | None, with_whole: WithWhole | None) -> None:
         products, backend, _, layout, numbers = batch
         tasks, sums = self._tasks.columns()[numbers], np.zeros((len(numbers), MAX_SUMS + 1))
         work, address = Work.from_buffer_copy(self._work), products.address
         work.tasks, work.task_count, work.version = address_of(tasks), len(tasks), next(self._versions)
-        work.sums, work.norms = address_of(sums), address_of(norms := norms[numbers if work.guarded else []])
+        reads_sums = layout.device == CPU
+        if norms is not None:
+            norms = norms[numbers if work.guarded else []]
+        work.sums = cast(Any, address_of(sums) if reads_sums else 0)
+        work.norms = cast(Any, 0 if norms is None else address_of(norms))
         for place, (entry, addresses) in enumerate(zip(tasks["entry"], tasks["addresses"], strict=True)):
             addresses[self.derived[entry][0]] = address + place * layout.size * layout.itemsize
         if layout.size:
@@ -119,8 +124,8 @@ class Transforms:
             if with_whole:
                 with_whole(numbers[0], values[0], lambda whole: self._transform(batch, whole[None], None))
             else:
-                self._transform(batch, values, np.sqrt(sums[:, 0]).tolist())
-        work.is_reduced = True
+                self._transform(batch, values, np.sqrt(sums[:, 0]).tolist() if reads_sums else None)
+        work.is_reduced = reads_sums
         if layout.size:
             backend.run(UPDATE, work, self._counts)
 
@@ -130,8 +135,7 @@ class Transforms:
         if math.prod(shape := (len(values) * count, rows, columns)):
             batch.products.reserve(0, self._sums.spare_size(*shape) * batch.layout.itemsize)
             matrices = values.reshape(shape)
-            norms = batch.products.norms_of(matrices) if norms is None or count > 1 else norms
-            self._sums.transform(batch.products, matrices, norms, batch.options)
+            self._sums.transform(batch.products, matrices, norms if count == 1 else None, batch.options)
 
     def _each_task(self) -> Iterator[tuple[Task, Layout, Options]]:
         work, options = self._work, dict[int, Options]()

@@ -26,7 +26,7 @@ from ..protocol import CompiledStep
 from . import driver, loop, passes, quantized, reductions
 from .arrays import DeviceArray, Slabs, download, download_together, upload_for_a_step
 from .blocks import Block, BlockMemory
-from .passes import AXIS_MEANS, BackendContext
+from .passes import AXIS_MEANS, ONLY_DECIDE, BackendContext
 from .strided import geometry_words
 
 
@@ -139,8 +139,14 @@ class CudaBackend:
 
     def step(self, work: Work, counts: Counts) -> Readback | None:
         self._queue(work, WHOLE_STEP, counts.words.nbytes, bool(counts.in_flight))
-        if not work.guarded:
-            return None
+        return self._readback(work, counts) if work.guarded else None
+
+    def measure_later(self, work: Work, counts: Counts) -> Readback:
+        """Queue the measure pass of a step that is never skipped, for the norms in its result."""
+        self._queue(work, ONLY_DECIDE, counts.words.nbytes, False)
+        return self._readback(work, counts)
+
+    def _readback(self, work: Work, counts: Counts) -> Readback:
         return driver.Readback(
             self._device, self._submission.staging, counts.words.nbytes + work.task_count * NORM.size
         )

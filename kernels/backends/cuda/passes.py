@@ -30,6 +30,7 @@ from .queues import Submission, begin, copy, fetch_reply, finish, launch_kernel,
 AXIS_MEANS = 3  # A factored moment needs the means of the rows, of the columns, and of the rows' means.
 _PASSES = MEANS + AXIS_MEANS
 _ROW_OF_SUMS = SUMS * WORD
+ONLY_DECIDE = -3  # This is the start of a guarded WHOLE_STEP, up to the readback of its norms.
 
 
 @record
@@ -131,9 +132,13 @@ class _ForAddChunks(Record):
 @inlined
 def _passes_of(work: Work, kind: int) -> int:
     """Return a mask with a bit for each pass that must run."""
+    if kind == ONLY_DECIDE:
+        return 1 << MEASURE
     passes = 1 << (UPDATE if kind == WHOLE_STEP else kind)
     if kind == WHOLE_STEP and work.guarded:
         passes |= 1 << MEASURE | (work.zero_grads != 0) << CLEAR
+    if kind == REDUCE and work.clips_tensors and not work.norms:
+        passes |= 1 << MEASURE
     return passes | (passes & 1 << UPDATE and work.sums and not work.is_reduced) << REDUCE
 
 
@@ -240,6 +245,8 @@ def _reduce_pass(context: BackendContext, work: Work, decision: int) -> None:
     for kind in range(MEANS, _PASSES):
         _launch_pass(context, kind, places.constants, decision)
     _launch_pass(context, REDUCE, places.constants, places.chunks)
+    if not work.sums:
+        return
     given.chunks, given.first_chunks = places.chunks, places.first_chunks
     given.tasks, given.sums = places.tasks, places.tensor_sums
     launch_kernel(context.submission, context.add_chunks, work.task_count, given, sizeof(_ForAddChunks))
@@ -275,9 +282,10 @@ def _await_reply(context: BackendContext, work: Work, kind: int, size: int) -> N
 def run(context: BackendContext, work: Work, kind: int, count_bytes: int, is_ahead: bool) -> int:
     """Queue one pass or the WHOLE_STEP, and return the driver's status.
 
-    A MEASURE or a REDUCE waits for its results. A guarded step returns while its counts and norms are on
-    their way to the submission's staging buffer. `is_ahead` says that the device has such counts, which the
-    host has yet to read.
+    A MEASURE waits for its results, and so does a REDUCE if `work.sums` has room for them. A guarded step
+    returns while its counts and norms are on their way to the submission's staging buffer. `is_ahead` says
+    that the device has such counts, which the host has yet to read. If tensors are clipped by norms that the
+    host does not have, a REDUCE measures them, and leaves them on the device for the UPDATE that follows.
     """
     submission, counts, places, passes = (
         context.submission,
@@ -285,18 +293,21 @@ def run(context: BackendContext, work: Work, kind: int, count_bytes: int, is_ahe
         context.places,
         _passes_of(work, kind),
     )
-    decides, norm_bytes = kind == WHOLE_STEP and work.guarded != 0, work.task_count * sizeof(Norm)
+    decides = kind == ONLY_DECIDE or (kind == WHOLE_STEP and work.guarded != 0)
+    norm_bytes = work.task_count * sizeof(Norm)
+    keeps_norms = work.clips_tensors != 0 and (decides or not work.norms)
     submission.has_begun = False
-    _lay_out(context, work, passes, work.clips_tensors != 0 and not decides and kind != MEASURE)
-    if passes & (1 << UPDATE | 1 << REDUCE):
+    _lay_out(context, work, passes, work.clips_tensors != 0 and not keeps_norms and kind != MEASURE)
+    if decides or passes & (1 << UPDATE | 1 << REDUCE):
         _put_counts(counts, work, count_bytes, decides, is_ahead)
+    if keeps_norms:
+        places.norms = counts.address + count_bytes
     decision = reply = reply_size = 0
     if decides:
         decision, reply, reply_size = counts.address, counts.address, count_bytes + norm_bytes
-        places.norms = reply + count_bytes if work.clips_tensors else 0
     elif kind == MEASURE:
         reply, reply_size = places.totals, _ROW_OF_SUMS + (norm_bytes if work.norms else 0)
-    elif kind == REDUCE:
+    elif kind == REDUCE and work.sums:
         reply, reply_size = places.tensor_sums, work.task_count * sizeof(TensorSums)
 
     begin(submission, reply_size, unsent_size(context.tables) + unsent_size(counts))
@@ -306,6 +317,8 @@ def run(context: BackendContext, work: Work, kind: int, count_bytes: int, is_ahe
         _measure(context, work, reply, reply + count_bytes, True)
     elif kind == MEASURE:
         _measure(context, work, reply, reply + _ROW_OF_SUMS if work.norms else 0, False)
+    elif passes >> MEASURE & 1:
+        _measure(context, work, places.totals, places.norms, False)
     if passes >> REDUCE & 1:
         _reduce_pass(context, work, decision)
     if passes >> UPDATE & 1:
