@@ -1,5 +1,6 @@
 """Support for DTensor parameters, which are spread over processes as in FSDP2. Each rank steps its part."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -41,11 +42,24 @@ def placed_like(param: Any, tensor: Any) -> Any:
     if not is_spread(param) or tensor is None:
         return tensor
     if not is_spread(tensor):
-        distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
-        return distribute(tensor, param.device_mesh, param.placements, src_data_rank=None)
+        return _cut_like(param, tensor)
     if tensor.placements == param.placements:
         return tensor
     return _on_its_mesh(tensor).redistribute(placements=param.placements).to(tensor.device)
+
+
+def _cut_like(param: Any, whole: Any) -> Any:
+    """Distribute a tensor that every rank has whole, with no collective."""
+    module = sys.modules["torch.distributed.tensor"]
+    mesh = param.device_mesh
+    if "src_data_rank" in inspect.signature(module.distribute_tensor).parameters:
+        return module.distribute_tensor(whole, mesh, param.placements, src_data_rank=None)
+    part = whole.detach()  # Before torch 2.7, `distribute_tensor` always sends rank 0's values to the others.
+    for axis, placement in enumerate(param.placements):
+        if not placement.is_replicate():
+            parts, _ = placement._split_tensor(part, mesh.size(axis), with_padding=False)
+            part = parts[mesh.get_local_rank(axis)].clone(memory_format=torch.contiguous_format)
+    return module.DTensor.from_local(part, mesh, param.placements, shape=whole.shape, stride=whole.stride())
 
 
 def spread_like(param: Any, part: Any) -> Any:
