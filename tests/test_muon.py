@@ -147,6 +147,8 @@ def test_the_torch_class_picks_bfloat16_where_the_cpu_has_it(monkeypatch, rng, f
     monkeypatch.setattr(products, "multiplies_bfloat16", lambda own: rule(features))
     is_faster &= torch.backends.mkldnn.is_available()
     assert (change_by(Muon) == change_by(Muon, ns_dtype=torch.bfloat16 if is_faster else torch.float32)).all()
+    assert Muon([torch.zeros(2, 2)]).state_dict()["param_groups"][0].get("ns_dtype") is None
+    assert (change(grad, ns_dtype="fastest") == change(grad)).all()  # NumPy has no faster dtype.
     assert error(change_by(Muon, ns_dtype="float32"), change(grad)) < 1e-5
     if hasattr(torch.optim, "Muon"):
         assert error(change_by(Muon, ns_dtype="bfloat16"), change_by(torch.optim.Muon)) < 0.03

@@ -102,12 +102,12 @@ def test_each_of_torchs_settings(torch, monkeypatch, setting, device, bits):
     if "fp32_precision" in setting and not hasattr(torch.backends, "fp32_precision"):
         pytest.skip("needs torch 2.9")
     exec(setting, {"torch": torch, "setenv": monkeypatch.setenv})
-    check(monkeypatch, TorchProducts(device, DEFAULT_STREAM, False), bits, torch.from_numpy)
+    check(monkeypatch, TorchProducts(device, DEFAULT_STREAM), bits, torch.from_numpy)
 
 
 def test_float64_keeps_the_shortcut(torch, monkeypatch):
     torch.set_float32_matmul_precision("high")
-    check(monkeypatch, TorchProducts(GPU, DEFAULT_STREAM, False), None, torch.from_numpy, "float64")
+    check(monkeypatch, TorchProducts(GPU, DEFAULT_STREAM), None, torch.from_numpy, "float64")
 
 
 @pytest.mark.parametrize("device", [CPU, GPU])
@@ -117,14 +117,14 @@ def test_a_torch_with_only_the_older_setting(torch, monkeypatch, device, precisi
     older = types.SimpleNamespace(mkldnn=object(), cuda=types.SimpleNamespace(matmul=object()))
     with monkeypatch.context() as patch:
         patch.setattr(torch, "backends", older)
-        check(patch, TorchProducts(device, DEFAULT_STREAM, False), bits, torch.from_numpy)
+        check(patch, TorchProducts(device, DEFAULT_STREAM), bits, torch.from_numpy)
 
 
 @pytest.mark.integration
 def test_the_variable_that_torch_reads_as_it_starts(torch, monkeypatch):
     monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
     imports = "import torch; from fusestep.kernels.arrays.products import TorchProducts"
-    run(sys.executable, "-c", f"{imports}; assert TorchProducts(0, 1, False).shortens_float32()")
+    run(sys.executable, "-c", f"{imports}; assert TorchProducts(0, 1).shortens_float32()")
 
 
 @pytest.mark.parametrize(
@@ -140,9 +140,9 @@ def test_the_variable_that_torch_reads_as_it_starts(torch, monkeypatch):
 def test_each_of_cupys_settings(monkeypatch, settings, forces, bits):
     libraries.cupy(monkeypatch, **settings)
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", forces)
-    check(monkeypatch, CupyProducts(GPU, DEFAULT_STREAM, False), bits)
+    check(monkeypatch, CupyProducts(GPU, DEFAULT_STREAM), bits)
 
 
 def test_a_cupy_that_does_not_tell_its_setting(monkeypatch):
     del libraries.cupy(monkeypatch)._core
-    check(monkeypatch, CupyProducts(GPU, DEFAULT_STREAM, False), TF32_BITS)
+    check(monkeypatch, CupyProducts(GPU, DEFAULT_STREAM), TF32_BITS)

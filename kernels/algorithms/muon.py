@@ -14,7 +14,7 @@ from ..sums import Transformed
 from . import newton_schulz
 
 Adjustment = Literal["original", "match_rms_adamw", "spectral_unclamped"]
-_NS_DTYPES = ("float32", "bfloat16")
+_NS_DTYPES = ("float32", "bfloat16", "fastest")
 _POLYNOMIALS = newton_schulz.Polynomials(
     (checks.finite,) * 3, 'three numbers, a list of such triples, or "polar_express"'
 )
@@ -68,9 +68,10 @@ def orthogonalise(products: Products, matrices: Any, norms: Sequence[float] | No
     _, rows, columns = matrices.shape
     dtype = newton_schulz.dtype_of(matrices)
     newton_schulz.normalise(products, matrices, norms, o.eps)
-    if not math.isnan(o.ns_dtype):
-        dtype = _NS_DTYPES[int(o.ns_dtype)]
-    elif dtype == "float32" and products.prefers_bfloat16:
+    chosen = dtype if math.isnan(o.ns_dtype) else _NS_DTYPES[int(o.ns_dtype)]
+    if chosen != "fastest":
+        dtype = chosen
+    elif dtype == "float32" and products.is_faster_in_bfloat16():
         dtype = "bfloat16"
     triples = _POLYNOMIALS.for_steps(o.ns_coefficients, int(o.ns_steps))
     if (result := newton_schulz.iterate(products, matrices, triples, dtype)) is not matrices:
@@ -148,7 +149,8 @@ def muon(
         stack_axes: How many leading axes count separate matrices, such as 1 for a stack of experts. None
             means 0, but warns of a tensor with three axes.
         ns_dtype: The dtype of the matrix products, `"float32"` or `"bfloat16"`. None means that of the other
-            arithmetic, except that a torch class takes bfloat16 on hardware where it is faster.
+            arithmetic. `"fastest"` takes bfloat16 in place of float32 where torch multiplies it faster, and
+            is what None means in a torch class.
 
     Paper:
         Jordan et al. (2024), "Muon: An optimizer for hidden layers in neural networks",

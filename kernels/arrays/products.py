@@ -27,9 +27,8 @@ class Products:
     """NumPy's. It holds the memory that the kernels write the matrices to, and scratch for the products."""
 
     library: Any = np
-    prefers_bfloat16 = False
 
-    def __init__(self, device: int, stream: int, is_torch_class: bool) -> None:
+    def __init__(self, device: int, stream: int) -> None:
         self.device, self._stream = device, stream
         self._matrices: Any = ()
         self._spare: Any = ()
@@ -58,6 +57,9 @@ class Products:
             arrays.append(self._typed(self._spare, start, shape, dtype))
             start += arrays[-1].nbytes
         return arrays
+
+    def is_faster_in_bfloat16(self) -> bool:
+        return False
 
     def shortens_float32(self) -> bool:
         """Return whether a product may now round its float32 inputs to fewer bits, as TF32 does."""
@@ -150,15 +152,16 @@ class CupyProducts(Products):
 
 
 class TorchProducts(Products):
-    def __init__(self, device: int, stream: int, is_torch_class: bool) -> None:
-        super().__init__(device, stream, is_torch_class)
-        self.library = torch = sys.modules["torch"]
+    def __init__(self, device: int, stream: int) -> None:
+        super().__init__(device, stream)
+        self.library = sys.modules["torch"]
         self._place = "cpu" if device == CPU else f"cuda:{device}"
-        if is_torch_class and device == CPU:
-            features = cpu_target.target_context.codegen().magic_tuple()[2]
-            self.prefers_bfloat16 = multiplies_bfloat16(features) and torch.backends.mkldnn.is_available()
-        elif is_torch_class:
-            self.prefers_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+
+    def is_faster_in_bfloat16(self) -> bool:
+        if self.device != CPU:
+            return bool(self.library.cuda.get_device_capability(self.device) >= (8, 0))
+        features = cpu_target.target_context.codegen().magic_tuple()[2]
+        return multiplies_bfloat16(features) and self.library.backends.mkldnn.is_available()
 
     @contextlib.contextmanager
     def opened(self, shape: tuple[int, ...], dtype: str) -> Iterator[Any]:

@@ -23,7 +23,6 @@ from ..common.records import WORD, Table, address_of
 from ..common.work import MAX_SUMS, PARAM, REDUCE, UPDATE, Task, Work
 from ..definition import Algorithm, Options
 from ..formats.layout import CPU, Layout, make_layout
-from ..native.context import StepContext
 from ..sums import Transformed
 
 # A batch has at most this many elements, unless it is a single tensor. The CPU's should stay in its cache.
@@ -33,8 +32,6 @@ WithWhole = Callable[[int, Any, Callable[[Any], None]], None]
 
 
 class Tensors(Protocol):
-    context: StepContext
-
     def param(self, index: int) -> Any: ...
     def label(self, index: int, operand: int) -> str: ...
 
@@ -81,8 +78,7 @@ class Transforms:
                 backend_for(layout.device),
             )
             if (products := opened.get((kind, layout.device))) is None:
-                is_torch_class = bool(tensors.context.borrows_state)
-                products = opened[kind, layout.device] = kind(layout.device, backend.stream, is_torch_class)
+                products = opened[kind, layout.device] = kind(layout.device, backend.stream)
                 if isinstance(products, ProductsOnTheHost):
                     products.allocate = partial(_device_bytes, backend, layout.device)
             batch = filling.get(key := (kind, layout, task.group))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...kernels.interface import Watch, definition
+from ..classes import Muon
 from ..holds import whole_of
 from ..optimizer import Optimizer, accumulator_of, declaration_of, stepper_of
 from ..options import OF_THE_WHOLE, Checks, Current, group_options, needs_steps
@@ -97,6 +98,8 @@ class _Part:
         self, original: type[Optimizer], numbered: Mapping[int, Group], whole: Sequence[str]
     ) -> None:
         algorithm, declared, _ = declaration_of(original)
+        # torch's Muon multiplies in bfloat16, so ours does wherever that is faster.
+        self._if_none = {"ns_dtype": "fastest"} if algorithm is declaration_of(Muon).algorithm else {}
         # timm's schedulers apply an `lr_scale` themselves.
         self._own = [name for name in group_options(algorithm) if name != "lr_scale"]
         self._shared = {
@@ -182,7 +185,8 @@ class _Part:
         return [
             (
                 f"{number}/*",
-                {k: _InGroup(group, k) if k in moving else group[k] for k in self._own if k in group},
+                {k: _InGroup(group, k) if k in moving else group[k] for k in self._own if k in group}
+                | {k: default for k, default in self._if_none.items() if group.get(k) is None},
             )
             for number, group, moving in zip(self._numbers, self._groups, self._moving, strict=True)
         ]
