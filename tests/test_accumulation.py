@@ -1,11 +1,13 @@
 """`accumulate=k` is a step on the mean of k calls' gradients."""
 
 import copy
+import weakref
 
 import numpy as np
 import pytest
 
 from fusestep import optim
+from support import runs
 from support.algorithms import every_case
 from support.lessons import lessons
 from support.reference import DTYPES
@@ -167,3 +169,55 @@ def test_a_run_with_every_feature_resumes_from_any_call(device, tmp_path):
     assert (expected[0]["steps"], expected[0]["accumulated"]) == (3, 1)
     for stop in range(13):
         assert run(stop) == expected, stop
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+@pytest.mark.parametrize(("first", "second"), [(1024, 1), (1024, None), (None, "dynamic"), ("dynamic", 2)])
+def test_the_loss_scale_may_change_within_an_accumulation(device, first, second, reloads):
+    param, opt = device.full(2, 1), optim.SGD(1, accumulate=2, loss_scale=first)
+    opt.step(param, device.full(2, opt.loss_scale))
+    opt.loss_scale = second
+    opt = copy.deepcopy(opt) if reloads else opt
+    opt.step(param, device.full(2, opt.loss_scale))
+    assert not device.read(param).any()
+
+
+def test_a_warning_raised_as_an_error_leaves_the_accumulation_in_phase(device):
+    param, opt = device.full(2, 1), optim.SGD(1, accumulate=2, skip_nonfinite=True)
+    with pytest.raises(RuntimeWarning, match="25 steps"):
+        for _ in range(50):
+            opt.step(param, device.full(2, np.nan))
+        assert not opt.steps  # A GPU's skips are known once the host has waited for it.
+    assert [opt.step(param, device.full(2, 1)).applied for _ in range(2)] == [False, True]
+    assert not device.read(param).any()
+
+
+@pytest.mark.parametrize(
+    ("opt", "earlier", "grad", "cause"),
+    [
+        (lambda: optim.Muon(accumulate=3), 0, np.ones(4), "only matrices"),
+        (lambda: optim.LAMB(accumulate=3), 0, optim.Rows([0], np.ones(1)), "Rows"),
+        (lambda: optim.LAMB(accumulate=3), 3, optim.Rows([0], np.ones(1)), "Rows"),
+    ],
+)
+def test_what_the_update_would_refuse_is_refused_in_the_first_call(opt, earlier, grad, cause):
+    opt, param = opt(), np.ones(4)
+    for _ in range(earlier):
+        opt.step(param, np.ones(4))
+    with pytest.raises((TypeError, ValueError), match=cause):
+        opt.step(param, grad)
+    assert "accumulated" not in opt.state_dict()
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+@pytest.mark.parametrize("calls", [2, 3])
+def test_deleting_state_frees_its_sum_once_that_has_been_applied(device, calls, is_listed):
+    opt = runs.stepped(optim.SGD(0.25, accumulate=2), params := runs.ones(device, "a", "b"), calls, device)
+    total = weakref.ref(opt._accumulator.gradients.state.entries["b"]["grad_sum"])
+    del opt.state["b"]
+    opt.step(
+        params if is_listed else {"a": params["a"]},
+        runs.ones(device, "a") | ({"b": None} if is_listed else {}),
+    )
+    assert total() is None
+    assert device.read(params["b"])[0] == (0.625 if is_listed and calls == 3 else 0.75)

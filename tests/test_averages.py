@@ -1,12 +1,14 @@
 """The moving average of the weights, and `averaged`."""
 
 import copy
+import types
 
 import numpy as np
 import pytest
 from numba import njit
 
 from fusestep import kernels, optim
+from support import runs
 from support.reference import DTYPES
 
 
@@ -179,3 +181,56 @@ def test_inside_njit():
     param, grad, mean = np.ones((3, 5))
     step(param, grad, mean)
     assert (param == -1).all() and not mean.any()
+
+
+@pytest.mark.parametrize("make", [optim.ScheduleFreeAdamW, optim.ASGD, lambda: optim.SGD(ema=0.5)])
+def test_saving_inside_averaged_is_refused(device, tmp_path, make):
+    opt = runs.stepped(make(), params := runs.ones(device, "a"), 2, device)
+    with opt.averaged(params), pytest.raises(ValueError, match="save both outside the block"):
+        opt.save(tmp_path / "opt")
+    assert not (tmp_path / "opt").exists()
+
+
+@pytest.mark.parametrize("ema", [None, 0.5])
+def test_schedule_free_shows_its_own_average_once_however_deep_the_blocks(device, ema):
+    opt = runs.stepped(optim.ScheduleFreeAdamW(0.1, ema=ema), params := runs.ones(device, "a"), 3, device)
+    opt.ema = None
+    with opt.averaged(params):
+        with opt.averaged(params):
+            assert device.read(params["a"]) == pytest.approx(0.8)
+        assert device.read(params["a"]) == pytest.approx(0.8)
+    assert device.read(params["a"]) == pytest.approx(0.79)
+
+
+def test_every_weight_that_can_be_is_restored():
+    leaves = {name: types.SimpleNamespace(data=np.ones(2), grad=np.ones(2)) for name in "abcd"}
+    (opt := optim.SGD(1, ema=0.5)).step(leaves)
+    with (
+        pytest.raises(ValueError, match=r"\['a', 'd'\] still hold their averages") as caught,
+        opt.averaged(leaves),
+    ):
+        leaves["a"].data.flags.writeable = False
+        leaves["c"].data, leaves["d"].data = leaves["c"].data.copy(), leaves["d"].data[:1].copy()
+    assert [leaf.data[0] for leaf in leaves.values()] == [0.5, 0, 0, 0.5]
+    np.testing.assert_array_equal(caught.value.weights["a"], [0, 0])
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+@pytest.mark.parametrize("early", ["bind", "a skipped step"])
+def test_an_average_starts_from_the_weights_of_its_first_step(device, early, reloads):
+    param, opt = device.full(2, 0), optim.SGD(0, ema=0.999, skip_nonfinite=True)
+    opt.bind(param, device.full(2, 1)) if early == "bind" else opt.step(param, device.full(2, np.nan))
+    opt = copy.deepcopy(opt) if reloads else opt
+    param[...] = 5
+    for _ in range(2):
+        with opt.averaged(param):
+            assert (device.read(param) == 5).all()
+        opt.step(param, device.full(2, 1))
+
+
+def test_an_average_that_the_user_has_filled_in_is_kept(device):
+    opt = optim.SGD(0, ema=0.5)
+    step = opt.bind(device.full(2, 0), device.full(2, 1))
+    opt.state["0"]["ema"][...] = 8
+    step()
+    assert (device.read(opt.state["0"]["ema"]) == 4).all()

@@ -65,3 +65,15 @@ def test_bounds_that_have_no_meaning(bounds, message):
         optim.SGD(bounds=bounds)
     with pytest.raises((TypeError, ValueError), match=message):
         kernels.sgd(np.ones(2), np.ones(2), bounds=bounds)
+
+
+def test_bounds_hold_for_the_schedule_free_average(device):
+    param, opt, goal = (
+        device.full(3, 0.3),
+        optim.ScheduleFreeAdamW(0.01, bounds=(0, 1)),
+        np.array([-1, 2, 0.5]),
+    )
+    for _ in range(1000 if device.is_gpu else 5000):
+        opt.step(param, device.array(device.read(param) - goal))
+    with opt.averaged(param):
+        np.testing.assert_allclose(device.read(param), [0, 1, 0.5], atol=0.04 if device.is_gpu else 0.01)

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 from fusestep import optim
-from support import devices, resumable
+from support import devices, resumable, runs
 from support.algorithms import every_case
 from support.processes import TESTS, python
 from support.runs import bits, shapes_for, take_steps
@@ -294,3 +294,35 @@ def test_a_bfloat16_run_resumes_from_a_file_and_a_pickle(device, tmp_path, algor
     opt.save(tmp_path / "opt")
     opt, _ = run(optim.load(tmp_path / "opt"), [2], params)
     assert bits(device, *run(pickle.loads(pickle.dumps(opt)), [3, 4], params)) == straight
+
+
+def test_prodigy_forgets_deleted_state_with_or_without_a_reload_and_recalls_it_if_it_is_put_back(device):
+    def run(reloads=False, puts_back=False, deletes=True):
+        params = runs.ones(device, "a", "b")
+        opt = runs.stepped(optim.Prodigy(d0=0.01), params, 8, device)
+        aside = opt.state.pop("b") if deletes else None
+        if puts_back:
+            assert opt.d
+            opt.state["b"] = aside
+        opt = runs.stepped(copy.deepcopy(opt) if reloads else opt, {"a": params["a"]}, 4, device)
+        return opt.d, device.read(params["a"])[0]
+
+    assert run() == run(reloads=True) != run(deletes=False) == run(puts_back=True)
+
+
+@pytest.mark.parametrize("cls", [optim.Prodigy, optim.ScheduleFreeAdamW, optim.NAdam])
+def test_carried_numbers_left_under_an_old_path_are_refused(cls):
+    (opt := cls()).step({"old": np.ones(2)}, {"old": np.ones(2)})
+    saved = opt.state_dict()
+    renamed = saved | {key: {"new": saved[key]["old"]} for key in ("state", "counts")}
+    with pytest.raises(ValueError, match="no .carried. numbers for 'new'"):
+        cls().load_state_dict(renamed)
+
+
+def test_a_count_that_is_set_before_the_first_step_is_saved(tmp_path):
+    opt, params = optim.Adam(0.1), np.zeros((3, 1))
+    opt.counts.update([("0", 1000)])
+    opt.save(tmp_path / "opt")
+    for own, param in zip((copy.deepcopy(opt), optim.load(tmp_path / "opt"), opt), params, strict=True):
+        own.step(param, np.ones(1))
+        assert own.counts["0"] == 1001 and param == pytest.approx(-0.2515, abs=1e-4)

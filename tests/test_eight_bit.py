@@ -303,3 +303,38 @@ def test_a_torch_optimizer_has_the_same_bits_and_resumes(tmp_path):
         opt.step(expected, {"0/0": normal(step + 1, dtype="bfloat16")})
     assert state["exp_avg_sq"].numpy().tobytes() == opt.state["0/0"]["exp_avg_sq"].tobytes()
     np.testing.assert_array_equal(param.detach().float(), expected["0/0"].astype("f4"))
+
+
+def test_8_bit_state_that_an_edit_has_widened_is_named(device):
+    (opt := optim.Adam(state_dtype="8bit")).step(device.full(8000, 1), device.full(8000, 1))
+    values = {name: np.asarray(array)[:5000].copy() for name, array in opt.state["0"].items()}
+    other, pruned = copy.deepcopy(opt), device.full(5000, 1)
+    opt.state["0"] = {name: device.put(own) for name, own in values.items()}
+    with pytest.warns(UserWarning, match="8-bit state of '0' was replaced by float32"):
+        opt.step(pruned, device.full(5000, 1))
+    other.state["0"] = kernels.new_state(kernels.adam, pruned, dtype="8bit")
+    for name, own in values.items():
+        other.state["0"][name][...] = own
+    other.step(pruned, device.full(5000, 1))
+
+
+INDICES = [
+    3,
+    -1,
+    (2, 299),
+    (np.int64(1), slice(None, None, -7)),
+    slice(2, 5),
+    (..., 0),
+    slice(3, 3),
+    [4, 0],
+    ...,
+]
+
+
+@pytest.mark.parametrize("index", INDICES, ids=str)
+def test_part_of_8_bit_state_is_read_and_written_as_in_an_array(device, rng, index):
+    moment = kernels.new_state(kernels.adam, device.full((15, 300), 1), dtype="8bit")["exp_avg"]
+    moment[...] = expected = rng.integers(1, 16, (15, 300)).astype("f4")
+    np.testing.assert_array_equal(moment[index], expected[index], strict=True)
+    moment[index] = expected[index] = -2
+    np.testing.assert_array_equal(moment, expected)

@@ -12,6 +12,7 @@ from test_checkpoints import edited_header, with_metadata
 
 from fusestep import optim
 from fusestep.optim import compat
+from fusestep.optim.checkpoint import file as checkpoint
 from support.processes import python
 
 
@@ -208,3 +209,13 @@ def test_slots_of_different_dtypes_load_without_loss(dtypes):
     compat.load_state(opt := optim.Adam(), "torch", {"state": {0: {"step": 3, **slots}}})
     assert all(opt.state["0"][slot].tolist() == tensor.tolist() for slot, tensor in slots.items())
     assert opt.step(np.ones(2, "f4"), np.ones(2, "f4")).applied and opt.steps == 4
+
+
+def test_a_header_too_long_to_load_replaces_nothing(tmp_path, monkeypatch):
+    opt, table = optim.SGD(accumulate=2), np.zeros((1000, 1))
+    opt.save(file := tmp_path / "opt")
+    opt.step(table, optim.Rows(range(1000), np.ones((1000, 1))))
+    monkeypatch.setattr(checkpoint, "_LONGEST_HEADER", 4000)
+    with pytest.raises(ValueError, match="save after the step that applies them"):
+        opt.save(file)
+    assert not optim.load(file).state_dict()["state"]

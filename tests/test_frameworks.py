@@ -166,3 +166,18 @@ def test_a_dict_may_hold_a_dataclasses_gradients():
     layer = Linear(np.ones(2), np.ones(2))
     optim.SGD(1).step(layer, {"weight": np.ones(2), "bias": None})
     assert (layer.weight[0], layer.bias[0]) == (0, 1)
+
+
+def test_a_leaf_whose_data_is_a_copy_is_refused():
+    class Leaf:
+        grad = np.ones(2)
+
+        def __init__(self, read):
+            self.array, self.read = np.ones(2), read
+
+        data = property(lambda self: self.read(self.array))
+
+    optim.SGD(1).step([leaf := Leaf(np.ravel)])
+    assert not leaf.array.any()
+    with pytest.raises(TypeError, match=r"\.data of parameter '1' is a copy"):
+        optim.SGD(1).step([leaf, Leaf(np.copy)])

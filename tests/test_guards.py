@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
-from support.algorithms import every_case
+from support import runs
+from support.algorithms import every_algorithm, every_case
 from support.reference import DTYPES
 from support.runs import arrays, bits, shapes_for
 
@@ -155,3 +156,31 @@ def test_guards_and_accumulation_act_on_the_gradient_and_a_skip_leaves_no_trace(
     with opt.averaged(params), plain.averaged(expected):
         for param, right in zip(params, expected, strict=True):
             np.testing.assert_allclose(device.read(param), device.read(right), rtol=0, atol=1e-12)
+
+
+@every_algorithm()
+def test_each_tensor_is_clipped_by_its_own_norm_after_the_global_one(device, algorithm):
+    options, shapes = [*algorithm.cases.values()][-1], runs.MATRICES
+    groups = {"1": {"clip_tensor_norm": None}, "2": {"clip_tensor_norm": lambda step: 1 + step}}
+    opt = algorithm.cls(**options, clip_norm=10, clip_tensor_norm=4, groups=groups)
+    _, params = runs.take_steps(device, opt, shapes, dtype="f8")
+    by_hand, expected = algorithm.cls(**options), runs.arrays(shapes, 99, "f8")
+    for step in range(4):
+        grads = runs.arrays(shapes, step, "f8", 0.5)
+        grads = [grad * 10 / kernels.grad_norm(grads) for grad in grads]
+        limits = zip(grads, (4, np.inf, 1 + step, 4), strict=True)
+        by_hand.step(expected, [grad / max(1, np.linalg.norm(grad) / limit) for grad, limit in limits])
+    for param, own in zip(params, expected, strict=True):
+        np.testing.assert_allclose(device.get(param), own, atol=1e-11)
+
+
+def test_clipping_each_tensor_skips_nothing(device):
+    opt, params = optim.SGD(1), [device.full(4, 0), device.full(1, 0), device.full(2, 0)]
+    grads = [device.full(4, 3), device.full(1, np.nan), device.full(2, 0)]
+    opt.step(params[:1], grads[:1])
+    opt.clip_tensor_norm = 1
+    result = opt.step(params, grads)
+    assert result.applied and result.grad_norms["0"] == 6 and opt.steps == 2
+    np.testing.assert_equal([*map(device.read, params)], [[-3.5] * 4, [np.nan], [0, 0]])
+    opt.skip_nonfinite = True
+    assert not opt.step(params, grads).applied

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
+from support.processes import python
 
 
 @pytest.fixture
@@ -140,3 +141,25 @@ def test_brackets_in_a_pattern_may_be_meant_as_they_stand(pattern, frozen):
     params = {path: np.zeros(1) for path in ("h[0].bias", "h[0].w", "h[1].bias", "h0.bias")}
     optim.SGD(groups={pattern: {"lr": 0}}).step(params, dict.fromkeys(params, np.ones(1)))
     assert [path for path, param in params.items() if not param] == frozen
+
+
+def test_deep_and_cyclic_trees_on_a_small_stack():
+    code = """
+        import threading
+        def run():
+            try:
+                opt.step(cycle, cycle)
+            except ValueError as error:
+                print(error)
+            opt.step(deep, deep_grads)
+        opt, cycle, deep, deep_grads = optim.SGD(1), [], (param := np.ones(1)), np.ones(1)
+        opt.step([np.ones(1)], [np.ones(1)])
+        cycle.append(cycle)
+        for _ in range(990):
+            deep, deep_grads = [deep], [deep_grads]
+        threading.stack_size(128 * 1024)
+        (thread := threading.Thread(target=run)).start()
+        thread.join()
+        print(param)
+    """
+    assert python(code).splitlines() == ["params contains itself (a cycle), or is nested too deeply", "[0.]"]

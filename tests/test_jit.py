@@ -10,7 +10,8 @@ import pytest
 
 from fusestep import kernels
 from fusestep.kernels import jit
-from support.algorithms import carried_for, every_algorithm
+from support import runs
+from support.algorithms import carried_for, every_algorithm, every_case
 
 
 @every_algorithm(takes_sums=False)
@@ -120,3 +121,66 @@ def test_a_fractional_step_and_a_flag_that_is_no_flag_are_refused():
 def test_an_update_that_takes_sums_is_refused():
     with pytest.raises(numba.TypingError, match="lamb takes sums over whole tensors"):
         numba.njit(lambda p, g, m, v: kernels.lamb(p, g, m, v, step=1))(*np.ones((4, 70), "f4"))
+
+
+def halves(dtype):
+    param, grad = runs.arrays([(77,), (77,)], 0, dtype)
+    grad[:3], param[3] = (np.inf, 0, np.nan), 65504
+    return param, grad, *np.abs(runs.arrays([(77,)] * 2, 1))
+
+
+@pytest.mark.parametrize(("dtype", "words"), [("float16", "i2"), ("bfloat16", "u2")])
+def test_sixteen_bits_in_compiled_code(dtype, words):
+    options = {"step": 3, "lr": 0.1, "weight_decay": 0.2, "clip_value": 1.5}
+    kernels.adamw(*(expected := halves(dtype)), **options)
+    (coefficients, update), found = kernels.scalar(kernels.adamw, dtype), [halves(dtype), halves(dtype)]
+
+    @numba.njit
+    def by_jit(p, g, m, v):
+        kernels.jit.adamw(p, g, m, v, step=3, lr=0.1, weight_decay=0.2, clip_value=1.5, dtype=dtype)
+        return kernels.jit.grad_norm(g[3:], dtype=dtype), kernels.jit.grad_norm(g[3::2], dtype=dtype)
+
+    @numba.njit
+    def by_scalar(p, g, m, v, c):
+        for k in range(len(p)):
+            p[k], (m[k], v[k]) = update(p[k], g[k], (m[k], v[k]), c)
+
+    (p, g, *state), (q, h, *others) = found
+    norms = by_jit(p.view(words), g.view(words), *state)
+    by_scalar(q.view(words), h.view(words), *others, coefficients(**options))
+    for own in found:
+        np.testing.assert_equal([a.astype("f8") for a in own], [a.astype("f8") for a in expected])
+    assert norms == (kernels.grad_norm(g[3:]), pytest.approx(kernels.grad_norm(g[3::2])))
+
+
+@pytest.mark.integration
+@every_case(takes_sums=False)
+def test_every_rule_takes_bfloat16_bits(algorithm, options):
+    (param, grad, *_), keywords = halves("bfloat16"), algorithm.keywords(options) | {"step": 1}
+    state, expected = (kernels.new_state(algorithm.kernel, param, **options) for _ in range(2))
+    given = ", ".join([*(f"{name}={name}" for name in state), *(f"{k}={v!r}" for k, v in keywords.items())])
+    step = eval(
+        f"lambda p, g, {', '.join(state)}: f(p, g, {given}, dtype='bfloat16')", {"f": algorithm.kernel}
+    )
+    numba.njit(step)((found := param.copy()).view("u2"), grad.view("u2"), *state.values())
+    algorithm.kernel(param, grad, **expected, **keywords)
+    np.testing.assert_equal([found.astype("f8"), state], [param.astype("f8"), expected])
+
+
+def test_the_norm_in_compiled_code_cannot_overflow(rng):
+    norm = numba.njit(lambda grad: kernels.jit.grad_norm(grad))
+    for grad in (rng.normal(size=(200, 300)), np.full((2, 2), 1e200), np.zeros((0, 3))):
+        assert norm(grad) == kernels.grad_norm(grad)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda w, x: kernels.jit.sgd(w, w[::-1]), 'with dtype="float16" or "bfloat16"'),
+        (lambda w, x: kernels.jit.sgd(x, x[::-1], dtype="float16"), "param is already float32"),
+        (lambda w, x: kernels.jit.sgd(w, x, dtype="int8"), "dtype must be one of"),
+    ],
+)
+def test_bad_words_in_compiled_code(call, cause):
+    with pytest.raises(numba.TypingError, match=cause):
+        numba.njit(call)(np.zeros(2, "u2"), np.zeros(2, "f4"))

@@ -1,5 +1,6 @@
 """No stray access, no stale address, no leak, and no allocation that grows with the parameters."""
 
+import copy
 import cProfile
 import gc
 import sys
@@ -226,3 +227,44 @@ def test_any_sequence_of_use_follows_the_reference(device):
                     )
 
     stateful.run_state_machine_as_test(Training, settings=settings(max_examples=25, stateful_step_count=25))
+
+
+def peak_of(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_8_bit_state_is_read_and_edited_with_little_memory():
+    size = 1 << 22
+    moment = kernels.new_state(kernels.adam, np.ones((size // 512, 512), "f4"), dtype="8bit")["exp_avg"]
+    assert max(peak_of(lambda: moment[7, 3]), peak_of(lambda: moment.__setitem__((7, 3), 1))) < 20_000
+    for edit in (
+        lambda: moment.__imul__(0.5),
+        lambda: moment.__setitem__([1, 5], 0),
+        lambda: np.asarray(moment),
+    ):
+        assert peak_of(edit) < 4.2 * size
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "8bit"])
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_takes_one_states_worth_of_memory(duplicate, state_dtype):
+    (opt := optim.Adam(state_dtype=state_dtype)).step(*np.ones((2, 1 << 20), "f4"))
+    assert peak_of(lambda: duplicate(opt)) < 1.1 * sum(own.nbytes for own in opt.state["0"].values())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("reloads", [False, True])
+def test_averaged_holds_one_copy_of_the_weights(dtype, reloads):
+    def enter():
+        with opt.averaged(param):
+            pass
+
+    (opt := optim.ScheduleFreeAdamW()).step(param := np.ones(1 << 20, dtype), np.ones(1 << 20, dtype))
+    enter()
+    opt = copy.deepcopy(opt) if reloads else opt
+    assert peak_of(enter) < 1.1 * param.nbytes

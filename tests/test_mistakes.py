@@ -7,6 +7,7 @@ import pytest
 
 from fusestep import kernels, optim
 from fusestep.kernels.arrays import dlpack
+from support import runs
 from support.processes import python
 
 
@@ -231,3 +232,23 @@ def test_numba_without_its_compiler_is_named():
     code = "optim.SGD().step(np.ones(1), np.ones(1))"
     assert "RuntimeError: fusestep's" in (output := python(code, status=1, NUMBA_DISABLE_JIT=1))
     assert "NUMBA_DISABLE_JIT" in output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("lists", [("ab", "b"), ("b", "ab"), ("ab", "ba")], ids=str)
+def test_an_array_that_moves_to_another_path_is_named_once(device, lists, accumulate):
+    params, opt = runs.ones(device, "a", "b"), optim.Adam(accumulate=accumulate)
+    with pytest.warns(UserWarning, match="under other paths in an earlier step") as caught:
+        for names in lists:
+            for _ in range(2):
+                opt.step([params[name] for name in names], [*runs.ones(device, *names).values()])
+    assert len(caught) == 1
+
+
+def test_a_staging_buffer_and_state_that_moves_with_its_array_are_no_mistakes():
+    (first, second), opt = np.ones((2, 3)), optim.Adam()
+    for layer in "abab":
+        opt.step({layer: first}, {layer: np.ones(3)})
+    (opt := optim.Adam()).step([first, second], [np.ones(3)] * 2)
+    opt.state["0"], opt.state["1"] = opt.state["1"], opt.state["0"]
+    opt.step([second, first], [np.ones(3)] * 2)

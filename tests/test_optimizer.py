@@ -11,6 +11,7 @@ import pytest
 
 from fusestep import optim
 from fusestep.optim import schedules
+from support import runs
 
 
 def test_state_is_keyed_by_path(device):
@@ -311,3 +312,35 @@ def test_state_that_leaves_without_a_count_is_refused(device, way, tmp_path):
 def test_binding_before_there_are_gradients_is_refused():
     with pytest.raises(ValueError, match="no gradient"):
         optim.SGD().bind({"w": np.ones(2)}, {"w": None})
+
+
+def test_warm_moments_and_counts_can_be_handed_over(device):
+    theirs, params = runs.take_steps(device, optim.Adam(lambda step: 0.1 / (step + 1)), [(5,), (3,)])
+    ours, copies = optim.Adam(lambda step: 0.1 / (step + 1)), [device.put(device.get(p)) for p in params]
+    for path, slots in theirs.state_dict()["state"].items():
+        ours.counts[path] = float(theirs.counts[path])
+        ours.state[path] = moments = {name: device.put(array) for name, array in slots.items()}
+    ours.steps = theirs.steps
+    for opt, own in ((ours, copies), (theirs, params)):
+        runs.take_steps(device, opt, [(5,), (3,)], range(4, 6), own)
+    assert runs.bits(device, ours, copies) == runs.bits(device, theirs, params)
+    assert ours.state["1"]["exp_avg"] is moments["exp_avg"] and dict(ours.counts) == {"0": 6, "1": 6}
+
+
+@pytest.mark.parametrize("cls", [optim.Prodigy, optim.ScheduleFreeAdamW])
+def test_state_that_is_handed_over_without_its_carried_numbers_is_refused(cls):
+    first, second, param = cls(), cls(), np.zeros(2)
+    first.step(param, np.ones(2))
+    second.state["0"], second.counts["0"] = dict(first.state["0"]), 1
+    with pytest.raises(ValueError, match="also keeps numbers between steps"):
+        second.step(param, np.ones(2))
+
+
+def test_bad_counts():
+    opt = optim.Adam()
+    for path, count, cause in (("w", -1, "at least 0"), ("w", 0.5, "an integer"), (0, 1, "is a string")):
+        with pytest.raises((TypeError, ValueError), match=cause):
+            opt.counts[path] = count
+    with pytest.raises(ValueError, match="steps must be at least 0"):
+        opt.steps = -1
+    assert not opt.counts and "w" not in opt.counts and opt.steps == 0

@@ -10,6 +10,7 @@ import pytest
 
 from fusestep import kernels, optim
 from support.adabelief import AdaBelief, adabelief
+from support.processes import python
 from support.reference import DTYPES, assert_rounded_once
 from support.runs import arrays
 
@@ -180,3 +181,20 @@ def test_novograd_through_the_public_interface(device):
             expected = expected - 0.1 * m
             opt.step(param, device.put(grad))
         np.testing.assert_allclose(device.get(param), expected, rtol=1e-13)
+
+
+def test_a_programs_own_names_keep_their_meaning(tmp_path):
+    own = """
+        @kernels.algorithm(lambda o, progress: (o.cautious_decay,), lambda p, g, s, c: (p - c[0], s))
+        def adabelief(param, grad, *, step, lr=1.0, cautious_decay=3.0): ...
+        class AdaBelief(optim.Optimizer, kernel=adabelief): ...
+    """
+    optim.AdaBelief().save(tmp_path / "ours")
+    python(own + '    AdaBelief(cautious_decay=5).save("theirs")', cwd=tmp_path)
+    check = """    optim.load("theirs").step(param := np.zeros(1), np.ones(1))
+        assert param == -5 and type(optim.load("ours")) is optim.AdaBelief
+        assert type(optim.from_config({"class": "AdaBelief", "options": {}})) is AdaBelief
+    """
+    python(own + check, cwd=tmp_path)
+    assert "define or import yours first" in python('optim.load("theirs")', cwd=tmp_path, status=1)
+    assert type(optim.from_config({"class": "Adan", "options": {}})) is optim.Adan

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from fusestep import optim
+from support import runs
 
 SHAPES = {"embed": (9, 4), "blocks/0/weight": (4, 6), "blocks/0/bias": (6,), "head": (6, 2)}
 
@@ -219,3 +220,21 @@ def test_mistakes_are_named_and_nothing_is_written(mistake, cause):
     with pytest.raises((TypeError, ValueError, AttributeError), match=cause):
         mistake(opt, param)
     assert (param == 1).all() and not opt.state and not opt.steps
+
+
+def test_one_part_of_a_partition_may_clip_its_tensors(device):
+    opt = optim.Partition({"*": optim.SGD(1, clip_tensor_norm=1), "b": optim.SGD(1)})
+    params = {path: device.full(4, 0) for path in "ab"}
+    opt.step(params, {path: device.full(4, 3) for path in "ab"})
+    assert [device.read(own)[0] for own in params.values()] == [-0.5, -3]
+
+
+def test_an_optimizer_is_a_part_of_one_partition_at_a_time(device):
+    part = optim.SGD(optim.schedules.linear(1, 4))
+    first = optim.Partition({"*": part})
+    runs.stepped(first, runs.ones(device, "a"), 2, device)
+    assert (part.steps, part.lr) == (2, 0.5)
+    with pytest.raises(ValueError, match="is a part already"):
+        optim.Partition({"*": part})
+    del first
+    assert optim.Partition({"*": part}).parts["*"].lr == 1

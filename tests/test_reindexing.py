@@ -172,3 +172,16 @@ def test_packed_state_in_torch_refuses_another_width():
     opt.step()
     with pytest.raises(ValueError, match="rows do not fit"):
         opt.reindex(param, torch.ones(32, 128), range(32))
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_a_residual_that_pruning_has_left_behind_starts_again(device, reloads):
+    (opt := optim.Adam(0.1)).step(device.full(4, 1, "bfloat16"), device.full(4, 1))
+    opt.state["0"].update(
+        {name: device.put(device.get(opt.state["0"][name])[:3]) for name in ("exp_avg", "exp_avg_sq")}
+    )
+    (opt := copy.deepcopy(opt) if reloads else opt).step(
+        pruned := device.full(3, 1, "bfloat16"), device.full(3, 1)
+    )
+    np.testing.assert_allclose(device.read(pruned), 0.9, atol=2e-3)
+    assert opt.state["0"]["residual"].shape == (3,)

@@ -100,3 +100,12 @@ def test_prodigy_counts_an_idle_tensor_as_it_last_stood(device):
     assert (
         before <= opt.d < 1.1 * before
     )  # Without the idle one's denominator, it would be 1,000 times as much.
+
+
+def test_lamb_counts_coupled_decay_as_decay():
+    def step(**options):
+        opt = optim.LAMB(0.1, weight_decay=0.1, decoupled_weight_decay=False, **options)
+        opt.step(param := np.full(2, 5.0), np.ones(2))
+        return param.tolist()
+
+    assert step(adapt_without_decay=False) == step() == pytest.approx([4.5] * 2)

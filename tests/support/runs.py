@@ -26,3 +26,13 @@ def bits(device, opt, params):
     saved = opt.state_dict()
     state = {path: {k: a.tobytes() for k, a in own.items()} for path, own in saved["state"].items()}
     return [device.get(p).tobytes() for p in params], state, saved["counts"], saved.get("carried")
+
+
+def ones(device, *names, dtype="float32"):
+    return {name: device.full(2, 1, dtype) for name in names}
+
+
+def stepped(opt, params, steps, device):
+    for _ in range(steps):
+        opt.step(params, ones(device, *params))
+    return opt
