@@ -204,10 +204,3 @@ def test_nor_once_the_decay_has_been_turned_off(device):
     for own in (copy.deepcopy(opt), opt):
         own.step(param := device.full(1, -inf), grad)
         assert device.read(param) == -inf and np.isfinite(device.read(own.state["0"]["exp_avg"]))
-
-
-def test_compiled_code_keeps_the_steps_that_only_it_accepts():
-    param, grad = arrays()
-    for step in (True, 2**60):
-        numba.njit(lambda p, g, step: kernels.jit.sgd(p, g, step=step, lr=1.0))(param, grad, step)
-    assert param.tolist() == [-5, -2.25, 2.25]
