@@ -169,7 +169,9 @@ class Algorithm:
 
     def options_from(self, values: Mapping[str, Any]) -> Options:
         """Return the algorithm's own options from checked `values`, as `coefficients` receives them."""
-        return self.options_type._make([own.as_numbers(values[name]) for name, own in self.checks.items()])
+        return self.options_type._make(
+            [check.as_numbers(values[name]) for name, check in self.checks.items()]
+        )
 
     @lazy
     def sample_coefficients(self) -> tuple[float, ...]:
@@ -247,18 +249,18 @@ class Algorithm:
 
     def shape_of(self, slot: str, param: tuple[int, ...]) -> tuple[int, ...] | None:
         """Return the slot's shape for a parameter shape, or None if a tensor of that rank lacks the slot."""
-        own = self.slots.get(slot)
-        if isinstance(own, FactoredMoment) and len(param) >= 2:
-            return tuple(1 if axis == len(param) + own.axis else size for axis, size in enumerate(param))
+        declared = self.slots.get(slot)
+        if isinstance(declared, FactoredMoment) and len(param) >= 2:
+            return tuple(1 if axis == len(param) + declared.axis else size for axis, size in enumerate(param))
         return (
             None
-            if isinstance(own, FactoredMoment) or (isinstance(own, Unfactored) and len(param) >= 2)
+            if isinstance(declared, FactoredMoment) or (isinstance(declared, Unfactored) and len(param) >= 2)
             else param
         )
 
     def is_shared_by_rows(self, slot: str, rank: int) -> bool:
         """Return whether the slot is a mean over the first axis, as Adafactor's columns of a matrix are."""
-        return isinstance(own := self.slots.get(slot), FactoredMoment) and rank + own.axis == 0
+        return isinstance(declared := self.slots.get(slot), FactoredMoment) and rank + declared.axis == 0
 
     def dtype_of(self, slot: str, param: str, size: int, wanted: str | None) -> str:
         """Return a new slot's dtype, given the parameter's dtype and size and the `wanted` state dtype."""
@@ -270,17 +272,17 @@ class Algorithm:
 
     def check_quantized(self, slots: Collection[str], state_dtype: str | None) -> None:
         """Raise if `state_dtype` is a quantized format in which one of `slots` would break training."""
-        if not (own := format_of(state_dtype)):
+        if not (codec := format_of(state_dtype)):
             return
         for name in slots:
             if isinstance(slot := self.slots[name], Subtracted):
                 raise ValueError(
-                    f"{self.name} cannot learn with {own.bits}-bit state and {slot.when}: it would divide "
+                    f"{self.name} cannot learn with {codec.bits}-bit state and {slot.when}: it would divide "
                     "by a difference that is smaller than the rounding"
                 )
             if slot.is_signed and not slot.wide and self._ignores_sign(name):
                 raise ValueError(
-                    f"{self.name} seems to keep squares in {name}, which {own.bits}-bit state could round "
+                    f"{self.name} seems to keep squares in {name}, which {codec.bits}-bit state could round "
                     f"down to 0; declare it with slots={{{name!r}: kernels.Slot(squared=True)}}"
                 )
 
@@ -313,12 +315,12 @@ class Algorithm:
     @lazy
     def evaluation_slots(self) -> dict[str, bool]:
         """Map each slot that can give evaluation weights, best first, to whether it is an Anchor."""
-        own = {
+        of_algorithm = {
             name: isinstance(slot, Anchor)
             for name, slot in self.slots.items()
             if isinstance(slot, Average | Anchor)
         }
-        return {EMA_SLOT: False} | own
+        return {EMA_SLOT: False} | of_algorithm
 
     @lazy
     def slots_by_rank(self) -> frozenset[str]:

@@ -74,7 +74,7 @@ def _state_dtype(name: str, value: Any) -> str | None:
     try:
         return float_name(name, value)
     except ValueError:
-        words = ", ".join((*FLOATS, *(f'"{own}"' for own in STATE_DTYPES)))
+        words = ", ".join((*FLOATS, *(f'"{dtype}"' for dtype in STATE_DTYPES)))
         raise ValueError(f'{name} must be one of {words} or "param", not {value!r}') from None
 
 

@@ -82,19 +82,19 @@ def element_update(algorithm: Algorithm, cautious: bool) -> Callable[..., tuple[
         state: State,
         ema: float,
         c: Constants,
-        own: Any,
+        coefficients: Any,
         flags: Flags,
         rounding: Any,
     ) -> tuple[float, float, State, float]:
         grad = effective_gradient(grad, param, c, flags, scales)
         if decays:
             param *= c.keep
-        before, (param, new_state) = param, rule(param, grad, state, own)
+        before, (param, new_state) = param, rule(param, grad, state, coefficients)
         if cautious:  # A weight decays only if the rule has not moved it away from 0.
             zero, sign = like(before, 0), math.copysign(like(before, 1), before)
             decay = c.caution * before + zero  # Adding 0 turns -0 into 0, which changes no weight's bits.
             # A step too small to change the weight still has a direction, which it shows on a weight of 0.
-            moved, from_zero = before - param, rule(zero, grad, state, own)[0]
+            moved, from_zero = before - param, rule(zero, grad, state, coefficients)[0]
             step = -from_zero if moved == zero else moved
             param -= decay if step * sign >= zero else zero
         if has_anchor:  # noqa: SIM102 (Numba drops a branch only if its whole test is a constant.)
@@ -103,7 +103,7 @@ def element_update(algorithm: Algorithm, cautious: bool) -> Callable[..., tuple[
                 # anchor would run off one way and the average the other.
                 free = new_state[anchor]
                 bounded = c.high if free > c.high else c.low if free < c.low else free
-                param = param if bounded == free else param + own.reach * (bounded - free)
+                param = param if bounded == free else param + coefficients.reach * (bounded - free)
                 new_state = new_state[:anchor] + (bounded,) + new_state[after_anchor:]  # noqa: RUF005
         if flags.bounded:
             param = c.high if param > c.high else param

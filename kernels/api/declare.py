@@ -65,18 +65,20 @@ _MAY_BE_REPEATED = frozenset(
 
 def spell_out(signature: inspect.Signature, defaults: Mapping[str, Any]) -> inspect.Signature:
     """Replace `**common` by its keywords, so that `help()` shows them."""
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    declared = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     extra = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
         for name, default in defaults.items()
         if name not in signature.parameters
     ]
-    return signature.replace(parameters=own + extra)
+    return signature.replace(parameters=declared + extra)
 
 
 def unannotated(signature: inspect.Signature) -> inspect.Signature:
     """Return the signature without its types, which `help()` would spell out at great length."""
-    return inspect.Signature([own.replace(annotation=own.empty) for own in signature.parameters.values()])
+    return inspect.Signature(
+        [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    )
 
 
 def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Callable[..., None]:
@@ -212,12 +214,12 @@ def algorithm(
             raise TypeError(
                 f"{name} may have up to {MAX_SLOTS} state arguments, and `slots` may name only those"
             )
-        own = {key: value for key, value in keywords.items() if key not in ("step", *extra, *_KEYWORDS)}
-        own_checks = {p.name: found for p in parameters if p.name in own and (found := _check_in(p))}
+        options = {key: value for key, value in keywords.items() if key not in ("step", *extra, *_KEYWORDS)}
+        own_checks = {p.name: found for p in parameters if p.name in options and (found := _check_in(p))}
         required = [key for key, default in keywords.items() if default is REQUIRED]
         definition = Algorithm(
             name,
-            own,
+            options,
             all_slots,
             coefficients,
             rule,

@@ -68,13 +68,13 @@ def _argument(name: str, text: str) -> str:
 
 def parse(text: str) -> Docstring:
     description, *rest = re.split(r"\n\n(Args|Example|Paper):\n", inspect.cleandoc(text))
-    sections = {title: textwrap.dedent(own) for title, own in zip(rest[::2], rest[1::2], strict=True)}
+    sections = {title: textwrap.dedent(section) for title, section in zip(rest[::2], rest[1::2], strict=True)}
     summary, _, body = description.partition("\n\n")
     args = re.findall(r"^(\w+): (.*(?:\n .*)*)", sections.get("Args", ""), re.MULTILINE)
     return Docstring(
         summary,
         body,
-        {name: " ".join(own.split()) for name, own in args},
+        {name: " ".join(description.split()) for name, description in args},
         sections.get("Example", ""),
         sections.get("Paper", ""),
     )
@@ -82,8 +82,8 @@ def parse(text: str) -> Docstring:
 
 def of_source(kernel: Callable[..., None]) -> Docstring:
     """Return what a kernel function's source says, with a key to the letters that every update uses."""
-    own = parse(inspect.unwrap(kernel).__doc__)
-    return own._replace(body=f"{own.body}\n\n`p` is a weight, and `g` is its gradient.")
+    parsed = parse(inspect.unwrap(kernel).__doc__)
+    return parsed._replace(body=f"{parsed.body}\n\n`p` is a weight, and `g` is its gradient.")
 
 
 def _example(name: str, declared: Mapping[str, inspect.Parameter]) -> str:

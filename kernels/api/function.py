@@ -51,7 +51,7 @@ class Caller:
         self.algorithm = algorithm
         self.buffers = ("param", "grad", *algorithm.slots, EMA_SLOT, RESIDUAL_SLOT)
         self.common = {option.name: option for option in hyperparams.offered(hyperparams.KERNEL)}
-        self.checks = {name: own.check for name, own in self.common.items()}
+        self.checks = {name: option.check for name, option in self.common.items()}
         self.checks |= {name: check for name, check in algorithm.checks.items() if name in parameters}
         self.order = (
             "step",

@@ -100,12 +100,14 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
     slots = tuple(name for name in algorithm.slots if name in given)
     common = hyperparams.offered(hyperparams.JIT)
     known = {
-        own.name: None if _is_none(kinds[own.name]) else _default(kinds[own.name])
-        for own in common
-        if own.name not in given
+        option.name: None if _is_none(kinds[option.name]) else _default(kinds[option.name])
+        for option in common
+        if option.name not in given
     }
     # A value known only at run time may be anything, so it turns its own flag on and keeps no other flag off.
-    flags = hyperparams.flags_for(known | {own.name: 1 for own in common if own.flag and own.name in given})
+    flags = hyperparams.flags_for(
+        known | {option.name: 1 for option in common if option.flag and option.name in given}
+    )
     if flags.ema != (EMA_SLOT in given):
         raise TypingError("ema and ema_decay go together")
 
@@ -123,16 +125,18 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
             )
     for name, slot in algorithm.slots.items():
         if slot.when and slot.when not in kinds:  # A mode such as AMSGrad is turned on by its buffer.
-            row[places[slot.when].first] = float(any(algorithm.slots[own].when == slot.when for own in slots))
+            row[places[slot.when].first] = float(
+                any(algorithm.slots[present].when == slot.when for present in slots)
+            )
         elif slot.when and name not in slots:
             message = f"{slot.when} needs the buffer {name}"
             lines.append(f"if {row[places[slot.when].first]}: raise ValueError({message!r})")
     for names, message in algorithm.clashes.items():
         if all(getattr(flags, name) for name in names):  # Only the values can tell whether they are on.
             tests = [
-                f"{row[places[own.name].first]} and not {row[places[own.unless].first] if own.unless else 0}"
-                for own in common
-                if own.flag in names
+                f"{row[places[option.name].first]} and not {row[places[option.unless].first] if option.unless else 0}"
+                for option in common
+                if option.flag in names
             ]
             lines.append(f"if {' and '.join(tests)}: raise ValueError({message!r})")
     if "step" in given:

@@ -42,10 +42,13 @@ class PerTensorOptions:
                 raise ValueError(f"{name} has {len(values)} entries, but there are {count} parameters")
         if self._lists != self._grouped:
             rows: dict[tuple[float, ...], int] = {}
-            groups = [rows.setdefault(own, len(rows) + 1) for own in zip(*self._lists.values(), strict=True)]
+            groups = [
+                rows.setdefault(combination, len(rows) + 1)
+                for combination in zip(*self._lists.values(), strict=True)
+            ]
             self._grouped, self._distinct, self._groups = self._lists, list(rows), np.array(groups, np.int32)
-        for group, own in enumerate(self._distinct, 1):
-            self._write_row(group, own)
+        for group, combination in enumerate(self._distinct, 1):
+            self._write_row(group, combination)
         return self._groups
 
     def _write_row(self, group: int, values: Sequence[float]) -> None:

@@ -57,7 +57,7 @@ def warning_on_errors(function: Callable[..., None], name: str) -> Compiled:
         dispatcher.compile(kinds)
         compiled = dispatcher.overloads[kinds]
 
-        def lower(context: Context, b: Builder, own: Any, packed: Sequence[Value]) -> Value:
+        def lower(context: Context, b: Builder, call_signature: Any, packed: Sequence[Value]) -> Value:
             values = [b.extract_value(packed[0], index) for index in range(len(kinds))]
             context.add_linking_libs([compiled.library])
             status, _ = context.call_internal_no_propagate(b, compiled.fndesc, compiled.signature, values)

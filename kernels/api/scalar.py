@@ -124,7 +124,7 @@ def _update(variant: Variant) -> Compiled:
         def lower(context: Context, b: Builder, signature: Any, given: Sequence[Value]) -> Value:
             values = [*given[:2], *(b.extract_value(given[2], k) for k in range(count))]
             kinds = zip(values, (param, grad, *state), (stored, stored, *[real] * count), strict=True)
-            values = [context.cast(b, *own) for own in kinds]
+            values = [context.cast(b, *conversion) for conversion in kinds]
             parts = (b.extract_value(given[3], 0), context.get_constant(types.int64, 0), given[3])
             with variant.algorithm.explaining_errors():
                 weight, *slots = emitter.by_value(

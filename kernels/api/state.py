@@ -36,11 +36,11 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     """
     algorithm, dtype = algorithm_of(kernel), BY_NAME["state_dtype"].check("dtype", dtype)
     declared = inspect.signature(kernel).parameters
-    known = {name for name, own in declared.items() if own.kind is own.KEYWORD_ONLY}
+    known = {name for name, parameter in declared.items() if parameter.kind is parameter.KEYWORD_ONLY}
     for name in options.keys() - known - algorithm.defaults.keys():
         raise TypeError(f"{algorithm.name} has no option {name!r}")
     given = algorithm.defaults | options
-    named = {own for slot in algorithm.slots.values() for own in (slot.when, slot.initial)}
+    named = {option for slot in algorithm.slots.values() for option in (slot.when, slot.initial)}
     used = [name for name in algorithm.defaults if name in named]
     values = {name: algorithm.checks[name](name, given[name]) for name in used}
     names = [name for name, slot in algorithm.slots.items() if not slot.when or values[slot.when]]
@@ -60,18 +60,18 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     if not (is_list := lists_buffers(param)):
         state = slots_of(param, "param")
     else:
-        each = [slots_of(own, f"param[{index}]") for index, own in enumerate(param)]
-        if len({algorithm.slots_by_rank.intersection(own) for own in each}) > 1:
+        each = [slots_of(buffer, f"param[{index}]") for index, buffer in enumerate(param)]
+        if len({algorithm.slots_by_rank.intersection(slots) for slots in each}) > 1:
             raise ValueError(
                 f"{algorithm.name} has other slots below two axes, so give those tensors a call of their own"
             )
         # A tensor that needs no residual has None there. An empty list still has the algorithm's slots.
         present = (
-            dict.fromkeys(name for own in each for name in own)
+            dict.fromkeys(name for slots in each for name in slots)
             if each
             else [*names, *([EMA_SLOT] if has_ema else [])]
         )
-        state = {name: [own.get(name) for own in each] for name in present}
+        state = {name: [slots.get(name) for slots in each] for name in present}
     if algorithm.carries:
         state["carried"] = np.zeros(
             (len(param), len(algorithm.carries)) if is_list else len(algorithm.carries)

@@ -88,18 +88,18 @@ def _at_address(
 
 
 def _over_buffer(buffer: Buffer, dtype: str, shape: tuple[int, ...] | None, device: int | None) -> Buffer:
-    own, itemsize = buffer.layout, ITEMSIZE[dtype]
-    if device not in (None, own.device):
-        raise ValueError(f"source is on {device_name(own.device)}, but device is {device}")
-    if own.block_format or own.dtype == "object":
-        raise TypeError(f"source has dtype {own.dtype}, whose memory is not plain numbers")
-    if own.itemsize == itemsize and shape in (None, own.shape):
-        return buffer._replace(layout=own._replace(dtype=dtype))
-    if own.swapped:
+    layout, itemsize = buffer.layout, ITEMSIZE[dtype]
+    if device not in (None, layout.device):
+        raise ValueError(f"source is on {device_name(layout.device)}, but device is {device}")
+    if layout.block_format or layout.dtype == "object":
+        raise TypeError(f"source has dtype {layout.dtype}, whose memory is not plain numbers")
+    if layout.itemsize == itemsize and shape in (None, layout.shape):
+        return buffer._replace(layout=layout._replace(dtype=dtype))
+    if layout.swapped:
         raise ValueError("source is in the other byte order, so it cannot take another shape or item size")
-    if not own.is_c_contiguous:
+    if not layout.is_c_contiguous:
         raise ValueError("source has gaps or is not in C order, so it cannot take another shape or item size")
-    size = own.size * own.itemsize
+    size = layout.size * layout.itemsize
     if shape is None and size % itemsize:
         raise ValueError(f"source has {size} bytes, which is no whole number of {dtype} values")
     shape = (size // itemsize,) if shape is None else shape
@@ -107,4 +107,4 @@ def _over_buffer(buffer: Buffer, dtype: str, shape: tuple[int, ...] | None, devi
         raise ValueError(
             f"{dtype} of shape {shape} takes {math.prod(shape) * itemsize} bytes, but source has {size}"
         )
-    return buffer._replace(layout=make_layout(dtype, itemsize, shape, None, own.device, own.writable))
+    return buffer._replace(layout=make_layout(dtype, itemsize, shape, None, layout.device, layout.writable))

@@ -13,15 +13,15 @@ from .buffers import describe
 from .located import OwnArray
 
 
-def as_quantized(packed: Buffer, shape: tuple[int, ...], own: BlockFormat, label: str) -> Buffer:
+def as_quantized(packed: Buffer, shape: tuple[int, ...], codec: BlockFormat, label: str) -> Buffer:
     """Return a buffer of bytes as quantized state of this shape."""
-    layout, size = packed.layout, own.packed_size(math.prod(shape))
+    layout, size = packed.layout, codec.packed_size(math.prod(shape))
     if (layout.dtype, layout.shape) != ("uint8", (size,)) or not layout.is_c_contiguous:
         raise ValueError(
-            f"{label} is {layout.dtype}{layout.shape}, but {own.bits}-bit state of shape {shape} "
+            f"{label} is {layout.dtype}{layout.shape}, but {codec.bits}-bit state of shape {shape} "
             f"is {size} bytes"
         )
-    return packed._replace(layout=make_layout(own.name, 1, shape, None, layout.device, layout.writable))
+    return packed._replace(layout=make_layout(codec.name, 1, shape, None, layout.device, layout.writable))
 
 
 class BlockArray(OwnArray, NDArrayOperatorsMixin):
@@ -134,9 +134,9 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
     def _bytes_of(self, start: int, stop: int) -> NDArray[np.uint8]:
         """Return the bytes of whole blocks, which are a copy if the array is on a GPU."""
         first, last = self.format.packed_size(start), self.format.packed_size(stop)
-        own: Any = self._bytes
+        packed: Any = self._bytes
         found: NDArray[np.uint8] = (
-            own[first:last] if isinstance(own, np.ndarray) else own.read_bytes(first, last)
+            packed[first:last] if isinstance(packed, np.ndarray) else packed.read_bytes(first, last)
         )
         return found
 
@@ -155,8 +155,8 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
         return np.logical_not(self == other)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        own = self._bytes.copy() if isinstance(self._bytes, np.ndarray) else self._bytes
-        return BlockArray, (own, self.shape, self.kind)
+        packed = self._bytes.copy() if isinstance(self._bytes, np.ndarray) else self._bytes
+        return BlockArray, (packed, self.shape, self.kind)
 
     def __repr__(self) -> str:
         return f"BlockArray(shape={self.shape}, nbytes={self.nbytes})"

@@ -158,7 +158,7 @@ def _torch_layout(
     dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], device: int
 ) -> tuple[Layout, int]:
     """Return a tensor's layout, and how many bytes it reaches past its first element."""
-    name, in_bytes = str(dtype).removeprefix("torch."), tuple([own * dtype.itemsize for own in strides])
+    name, in_bytes = str(dtype).removeprefix("torch."), tuple([stride * dtype.itemsize for stride in strides])
     return (layout := make_layout(name, dtype.itemsize, tuple(shape), in_bytes, device)), extent(layout)[1]
 
 
@@ -199,8 +199,12 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
     name = "bfloat16" if is_bfloat16 else _name(dtype)
     device = device_of(address, label) if address and 0 not in shape else 0
     strides = interface.get("strides")
-    if strides is None and isinstance(own := getattr(value, "strides", None), tuple) and 0 in own:
-        strides = own  # Numba's interface calls a broadcast array contiguous.
+    if (
+        strides is None
+        and isinstance(declared_strides := getattr(value, "strides", None), tuple)
+        and 0 in declared_strides
+    ):
+        strides = declared_strides  # Numba's interface calls a broadcast array contiguous.
     strides = None if strides is None else tuple(strides)
     layout = make_layout(name, dtype.itemsize, shape, strides, device, not read_only, not dtype.isnative)
     # CuPy's interface names the current device's stream, which may not be the stream of the array's device.

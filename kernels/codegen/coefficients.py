@@ -66,9 +66,9 @@ def _starts(sample: Options, first: int) -> dict[str, int]:
 
 def places(algorithm: Algorithm) -> dict[str, Place]:
     """Return the place of each option that the algorithm has in a row, common or its own."""
-    common, own = _starts(_COMMON_DEFAULTS, 0), _starts(algorithm.sample_options, LR)
+    common, of_algorithm = _starts(_COMMON_DEFAULTS, 0), _starts(algorithm.sample_options, LR)
     return {option.name: Place(common[option.name], option.check) for option in _IN_ROW} | {
-        name: Place(first, algorithm.checks[name]) for name, first in own.items()
+        name: Place(first, algorithm.checks[name]) for name, first in of_algorithm.items()
     }
 
 
@@ -137,8 +137,8 @@ def _words_reader(count: int, absent: float, first: int = 0) -> Compiled:
     def read(context: Context, b: Builder, address: Value) -> Value:
         words = [cgutils.alloca_once_value(b, F64(absent)) for _ in range(count)]
         with b.if_then(cgutils.is_true(b, address)):
-            for index, own in enumerate(words, first):
-                b.store(b.load(word(b, address, index, F64)), own)
+            for index, variable in enumerate(words, first):
+                b.store(b.load(word(b, address, index, F64)), variable)
         return context.make_tuple(b, kind, [*map(b.load, words)])
 
     return read

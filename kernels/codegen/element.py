@@ -169,10 +169,10 @@ class Update:
 
     def own_coefficients(self, context: Context, b: Builder, fixed: Value) -> tuple[Any, Value]:
         """Return the Numba type and the value of the algorithm's coefficient tuple."""
-        own = [b.extract_value(fixed, [2, k]) for k in range(coefficients.SHARED, self._count)]
+        rule_coefficients = [b.extract_value(fixed, [2, k]) for k in range(coefficients.SHARED, self._count)]
         sample = self._variant.algorithm.sample_coefficients
-        kind = types.BaseTuple.from_types([self._real] * len(own), type(sample))
-        return kind, context.make_tuple(b, kind, own)
+        kind = types.BaseTuple.from_types([self._real] * len(rule_coefficients), type(sample))
+        return kind, context.make_tuple(b, kind, rule_coefficients)
 
     def terms(
         self,
@@ -194,16 +194,16 @@ class Update:
             [],
             cast(Sums, algorithm.sums),
         )
-        terms, (own_type, own) = (
+        terms, (coefficients_type, rule_coefficients) = (
             algorithm.function_of("terms").compilable,
             self.own_coefficients(context, b, fixed),
         )
         for stored in zip(*operands.load_all(), strict=True):
             param, state = self._inputs(formats, stored, fixed)
             grad = self.gradient(context, b, stored[GRAD], param, fixed)
-            given = (param, grad, context.make_tuple(b, self._state_type, state), own)
+            given = (param, grad, context.make_tuple(b, self._state_type, state), rule_coefficients)
             returned, result = emit_call(
-                context, b, terms, (self._real, self._real, self._state_type, own_type), given
+                context, b, terms, (self._real, self._real, self._state_type, coefficients_type), given
             )
             if returned != types.UniTuple(self._real, sums.count):
                 raise TypingError(
@@ -278,7 +278,7 @@ class Update:
     ) -> tuple[Value, Value, dict[str, Value], Value]:
         """Call `update.py`. Return the weight, the gradient that the rule saw, the slots and the average."""
         variant, b, real, state_type = self._variant, formats.b, self._real, self._state_type
-        (param, state), (own_type, own) = (
+        (param, state), (coefficients_type, rule_coefficients) = (
             self._inputs(formats, stored, fixed),
             self.own_coefficients(context, b, fixed),
         )
@@ -288,7 +288,7 @@ class Update:
             (state_type, context.make_tuple(b, state_type, state)),
             (real, stored[FIRST_SLOT + len(variant.slots)] if variant.flags.ema else param),
             self._constants(context, b, fixed),
-            (own_type, own),
+            (coefficients_type, rule_coefficients),
             (_FLAGS, self._flags(context, b)),
             (ROUNDING, rounding_value(context, b, variant.param, variant.rounding, draw)),
         )
@@ -299,10 +299,10 @@ class Update:
         try:
             returned, result = emit_call(context, b, update, kinds, values)
         except TypingError:
-            self._check_rule(context, own_type)
+            self._check_rule(context, coefficients_type)
             raise
         if returned != types.BaseTuple.from_types((real, real, state_type, real)):
-            self._check_rule(context, own_type)
+            self._check_rule(context, coefficients_type)
         param, grad, slots, ema = cgutils.unpack_tuple(b, result, 4)
         return (
             param,
@@ -311,10 +311,10 @@ class Update:
             ema,
         )
 
-    def _check_rule(self, context: Context, own_type: Any) -> None:
+    def _check_rule(self, context: Context, coefficients_type: Any) -> None:
         """Raise a readable error if the user's rule returns the wrong types."""
         real, state_type, rule = self._real, self._state_type, self._variant.algorithm.rule.compilable
-        returned = resolve_call(context, rule, (real, real, state_type, own_type))[1].return_type
+        returned = resolve_call(context, rule, (real, real, state_type, coefficients_type))[1].return_type
         if returned != types.Tuple((real, state_type)):
             raise TypingError(
                 f"its rule must return (param, state) with {len(state_type)} state values, all {real}, "

@@ -82,7 +82,10 @@ class Means:
 
         @emits(types.void, ADDRESSES, types.float64, self._update.constants_type)
         def store(context: Context, b: Builder, addresses: Value, mean: Value, fixed: Value) -> None:
-            formats, (own_type, own) = Formats(context, b), self._update.own_coefficients(context, b, fixed)
+            formats, (coefficients_type, rule_coefficients) = (
+                Formats(context, b),
+                self._update.own_coefficients(context, b, fixed),
+            )
             # Limit a finite mean, because a finite gradient must never make the state overflow.
             is_finite = b.fcmp_ordered("<", mean, F64(float("inf")))
             mean = b.select(is_finite, formats.limit(mean, F64(LARGEST[str(real)] / 2)), mean)
@@ -90,7 +93,9 @@ class Means:
             if not self._of_rows:
                 given.insert(0, self._load(b, addresses, _TARGET, I64(0)))
             function = algorithm.function_of("derive" if self._of_rows else "fold").compilable
-            _, value = emit_call(context, b, function, (*[real] * len(given), own_type), (*given, own))
+            _, value = emit_call(
+                context, b, function, (*[real] * len(given), coefficients_type), (*given, rule_coefficients)
+            )
             place, alignment = self._place(b, addresses, _TARGET, I64(0))
             b.store(self._in_order(b, value, _TARGET), place, align=alignment)
 

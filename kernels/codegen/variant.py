@@ -46,8 +46,8 @@ class Variant(NamedTuple):
         return has_factored_moments or isinstance(self.algorithm.sums, Transformed)
 
     def dtype_of(self, slot: str) -> str:
-        own = self.algorithm.slots[slot]
-        return compute_type(self.param) if own.wide else slot_dtype(self.state, own.is_signed)
+        declared = self.algorithm.slots[slot]
+        return compute_type(self.param) if declared.wide else slot_dtype(self.state, declared.is_signed)
 
     @property
     def quantized_operands(self) -> list[int]:
@@ -61,7 +61,7 @@ class Variant(NamedTuple):
             by_update.append(True)
         if self.compensated:
             by_update.append(not self.algorithm.keeps_param)
-        written = [own and kind == UPDATE for own in by_update]
+        written = [is_written and kind == UPDATE for is_written in by_update]
         if self.has_derived:
             written.append(kind == REDUCE and isinstance(self.algorithm.sums, Transformed))
         return tuple(written)

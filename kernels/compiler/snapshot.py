@@ -28,11 +28,11 @@ def _from_library(value: Any) -> bool:
 
 
 def _names(code: types.CodeType, *operations: str) -> list[str]:
-    own = [step.argval for step in dis.get_instructions(code) if step.opname in operations]
+    direct = [step.argval for step in dis.get_instructions(code) if step.opname in operations]
     nested = [
         name for const in code.co_consts if inspect.iscode(const) for name in _names(const, *operations)
     ]
-    return list(dict.fromkeys(own + nested))
+    return list(dict.fromkeys(direct + nested))
 
 
 class Snapshot:

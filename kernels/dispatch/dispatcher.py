@@ -100,7 +100,7 @@ class Dispatcher(DispatcherCalls):
         context.dispatcher, context.tree, context.warnings = map(id, (self, self.tree, self.warnings))  # type: ignore[assignment]
         context.borrows_state, context.keeps_params = (
             borrows_state,
-            all(own and own.keeps_param for own in algorithms),
+            all(algorithm and algorithm.keeps_param for algorithm in algorithms),
         )
         self.address = int(address_of(context))
         self._set_guards(can_guard, False)
@@ -136,9 +136,9 @@ class Dispatcher(DispatcherCalls):
         return self.tables.parts[part].options
 
     def state_builder(self, part: int, allocator: Allocator | None) -> StateBuilder:
-        own = self.tables.parts[part]
-        assert own.algorithm
-        return StateBuilder(own.algorithm, own.backend_for, allocator)
+        chosen = self.tables.parts[part]
+        assert chosen.algorithm
+        return StateBuilder(chosen.algorithm, chosen.backend_for, allocator)
 
     def guard(self, may_skip: bool, clips_tensors: bool) -> None:
         """Choose whether steps may be skipped or clip each tensor. With either, they measure the norms."""

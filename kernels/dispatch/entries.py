@@ -68,8 +68,8 @@ class DispatchCache:
         )
         entry.key, number = key, len(self.layouts)
         tables.context.entries = self._entries.reserve(number + 1)
-        for own in tables.parts:
-            own.work.entries = tables.context.entries
+        for each_part in tables.parts:
+            each_part.work.entries = tables.context.entries
         self._entries[number], self.by_key[key] = entry, number
         self.layouts.append(layouts)
         if variant:
@@ -125,11 +125,11 @@ class DispatchCache:
             buffer = keep_alive.describe(
                 value, label := tables.label(index, place), READ if is_read else WRITE
             )
-            own = algorithm.slots.get(slot) if algorithm else None
-            if own and context.borrows_state and buffer.layout.dtype == "uint8":
-                buffer = _as_quantized(buffer, operands[PARAM].buffer.layout, own.is_signed, label)
+            declared = algorithm.slots.get(slot) if algorithm else None
+            if declared and context.borrows_state and buffer.layout.dtype == "uint8":
+                buffer = _as_quantized(buffer, operands[PARAM].buffer.layout, declared.is_signed, label)
             if spec.untyped:
-                dtype = compute_type(spec.untyped) if (own.wide if own else slot) else spec.untyped
+                dtype = compute_type(spec.untyped) if (declared.wide if declared else slot) else spec.untyped
                 own_shape = algorithm.shape_of(slot, shape) if algorithm and shape else shape
                 buffer = read_as(buffer, label, RESIDUAL if is_residual else dtype, own_shape)
                 shape = buffer.layout.shape if place == PARAM else shape

@@ -52,10 +52,16 @@ def line_up(
     strides = tuple(zip(*(per_operand for _, per_operand in merged), strict=True))
     whole_rows = bool(coded) or shape[-1] < (_SHORT_CHOSEN_ROW if indexed else _SHORT_ROW)
     flags = []
-    for number, (layout, own, itemsize) in enumerate(zip(layouts, strides, itemsizes, strict=True)):
-        in_place = own == dense_strides(shape, itemsize) if whole_rows else own[-1] == itemsize
+    for number, (layout, operand_strides, itemsize) in enumerate(
+        zip(layouts, strides, itemsizes, strict=True)
+    ):
+        in_place = (
+            operand_strides == dense_strides(shape, itemsize)
+            if whole_rows
+            else operand_strides[-1] == itemsize
+        )
         in_place |= layout.block_format is not None or (
-            whole_rows and shape[0] == 1 and own[1:] == (itemsize,)
+            whole_rows and shape[0] == 1 and operand_strides[1:] == (itemsize,)
         )
         is_indexed = indexed and (number != compact or mask_stride is not None)
         in_place &= not (whole_rows and is_indexed)

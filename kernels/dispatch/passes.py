@@ -136,7 +136,7 @@ def build_entry(
             with variant.algorithm.explaining_errors():
                 if kind == REDUCE and (axis_means := _axis_means(variant, layouts)):
                     entry.launches[MEANS] = backend.compile_means(variant, axis_means)
-                lined = [_broadcast(own, param) for own in layouts] if variant.has_derived else layouts
+                lined = [_broadcast(layout, param) for layout in layouts] if variant.has_derived else layouts
                 geometry = line_up(
                     tuple(lined), variant.written(kind), GRAD if by_rows else None, mask_stride
                 )
@@ -185,15 +185,15 @@ def _axis_means(variant: Variant, layouts: Sequence[Layout]) -> list[AxisMean]:
 
 
 def _axis_mean(layouts: Sequence[Layout], operands: tuple[int, ...], axis: int, of_rows: bool) -> AxisMean:
-    own, shape = [layouts[place] for place in operands], layouts[operands[GRAD]].shape
+    chosen, shape = [layouts[place] for place in operands], layouts[operands[GRAD]].shape
     others = [k for k in range(len(shape)) if k != len(shape) + axis]
     return AxisMean(
         operands,
         of_rows,
-        tuple(layout.itemsize for layout in own),
-        tuple(layout.swapped for layout in own),
+        tuple(layout.itemsize for layout in chosen),
+        tuple(layout.swapped for layout in chosen),
         shape[axis],
-        tuple(layout.strides[axis] for layout in own),
+        tuple(layout.strides[axis] for layout in chosen),
         tuple(shape[k] for k in others),
-        tuple(tuple(layout.strides[k] for k in others) for layout in own),
+        tuple(tuple(layout.strides[k] for k in others) for layout in chosen),
     )

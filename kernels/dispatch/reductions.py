@@ -74,7 +74,7 @@ class Reductions:
     def _derived_of_tasks(self) -> dict[int, tuple[int, Layout]]:
         entries = self._tasks.columns()["entry"][: self._work.task_count].tolist()
         found = {number: self.derived.get(entry) for number, entry in enumerate(entries)}
-        return {number: own for number, own in found.items() if own and self._tasks[number].size}
+        return {number: derived for number, derived in found.items() if derived and self._tasks[number].size}
 
     def _place_derived(self, backend_for: Callable[[int], Backend]) -> None:
         """Point each task's derived operand at its own part of the scratch memory on its device."""

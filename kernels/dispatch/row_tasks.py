@@ -81,7 +81,7 @@ class RowTasks:
             return False
         # 16-bit state may be rounded stochastically, and would get other random bits than with Rows.
         state = [object_at(owner.state[slot]) for slot in range(owner.state_count)]
-        is_exact = all(getattr(own, "itemsize", 0) >= 4 for own in state if own is not None)
+        is_exact = all(getattr(array, "itemsize", 0) >= 4 for array in state if array is not None)
         return is_exact and 0 < table.size < _ELEMENTS_A_MOVE * int(np.count_nonzero(mask))
 
     def _mask_on_gpu(self, keep_alive: KeepAlive, index: int, given: rows.Masked, mask: Buffer) -> None:

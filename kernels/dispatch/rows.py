@@ -186,16 +186,16 @@ def describe_masked(given: Masked, label: str, table: Layout, keep_alive: KeepAl
     validate.check_gradient(grad.layout, label, table, zero_grads=False)
     if isinstance(mask, list | tuple):
         keep_alive.append(mask := np.array(mask) if mask else np.zeros(0, bool))
-    own = (buffer := keep_alive.describe(mask, mask_label)).layout
-    if own.dtype != "bool":
-        raise TypeError(f"{mask_label} must be booleans, not {own.dtype}; for row numbers, use Rows")
-    if own.shape != table.shape[:1]:
+    layout = (buffer := keep_alive.describe(mask, mask_label)).layout
+    if layout.dtype != "bool":
+        raise TypeError(f"{mask_label} must be booleans, not {layout.dtype}; for row numbers, use Rows")
+    if layout.shape != table.shape[:1]:
         raise ValueError(
-            f"{mask_label} has shape {own.shape}, but needs one entry for each of {table.shape[0]} rows"
+            f"{mask_label} has shape {layout.shape}, but needs one entry for each of {table.shape[0]} rows"
         )
-    if own.size and own.device not in (CPU, table.device):
+    if layout.size and layout.device not in (CPU, table.device):
         raise ValueError(
-            f"{mask_label} is on {device_name(own.device)}, but its parameter is on "
+            f"{mask_label} is on {device_name(layout.device)}, but its parameter is on "
             f"{device_name(table.device)}"
         )
     return grad, buffer

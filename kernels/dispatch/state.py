@@ -37,9 +37,9 @@ class StateBuilder:
         self._algorithm, self._allocator = algorithm, allocator
         self._backend_for = backend_for or cache(partial(open_backend, algorithm=None))
 
-    def slots_for(self, param: Layout, own: Collection[str], has_ema: bool, rounding: str) -> list[str]:
-        """Return every slot that a tensor needs, given the algorithm's `own` slots that are turned on."""
-        names = [name for name in own if self._algorithm.shape_of(name, param.shape) is not None]
+    def slots_for(self, param: Layout, enabled: Collection[str], has_ema: bool, rounding: str) -> list[str]:
+        """Return every slot that a tensor needs, given the algorithm's `enabled` slots."""
+        names = [name for name in enabled if self._algorithm.shape_of(name, param.shape) is not None]
         if has_ema:
             names.append(EMA_SLOT)
         if needs_residual(rounding, param):
@@ -76,14 +76,14 @@ class StateBuilder:
     def moved_to(self, param: Layout, name: str, array: Any, label: str, number: int) -> Any:
         """Return a loaded slot on its parameter's device and in its memory order, copying only if it must."""
         algorithm, buffer = self._algorithm, describe(array, label)
-        own, model = buffer.layout, param._replace(shape=algorithm.shape_of(name, param.shape) or ())
-        is_wide = name in algorithm.wide_slots and own.is_complex == param.is_complex
-        dtype = state_type(param.dtype) if is_wide else own.dtype
-        is_in_place = own.device == param.device if own.block_format else own.is_laid_out_like(model)
-        maps_a_file = isinstance(array, np.memmap) and own.device == param.device
-        if maps_a_file or (dtype == own.dtype and is_in_place) or own.shape != model.shape:
+        layout, model = buffer.layout, param._replace(shape=algorithm.shape_of(name, param.shape) or ())
+        is_wide = name in algorithm.wide_slots and layout.is_complex == param.is_complex
+        dtype = state_type(param.dtype) if is_wide else layout.dtype
+        is_in_place = layout.device == param.device if layout.block_format else layout.is_laid_out_like(model)
+        maps_a_file = isinstance(array, np.memmap) and layout.device == param.device
+        if maps_a_file or (dtype == layout.dtype and is_in_place) or layout.shape != model.shape:
             return array  # A wrong shape is left for the step, whose error names the array.
-        return self.like(model, dtype, array if own.block_format else on_host(buffer), number)
+        return self.like(model, dtype, array if layout.block_format else on_host(buffer), number)
 
     def like(self, model: Layout, dtype: str, content: Any, number: int = 0) -> Any:
         """Return a dense array on the model's device and in its memory order.
@@ -104,14 +104,14 @@ class StateBuilder:
         slots, narrow = self._algorithm.slots, self._algorithm.slots.keys() - self._algorithm.wide_slots
         if name in narrow:
             for sibling in present.keys() & narrow:
-                own = describe(present[sibling], "").layout
+                layout = describe(present[sibling], "").layout
                 codec = (
-                    blockwise.format_by_size(size, own.size, slots[sibling].is_signed)
-                    if own.dtype == "uint8"
+                    blockwise.format_by_size(size, layout.size, slots[sibling].is_signed)
+                    if layout.dtype == "uint8"
                     else None
                 )
                 return blockwise.slot_dtype(
-                    blockwise.state_dtype_of(codec.name if codec else own.dtype), slots[name].is_signed
+                    blockwise.state_dtype_of(codec.name if codec else layout.dtype), slots[name].is_signed
                 )
         return None
 

@@ -73,7 +73,9 @@ class Part:
 
     def choose_backends(self) -> None:
         self.backend_devices = devices = self.work.devices
-        self.backends = [own for device, own in sorted(self._opened.items()) if devices >> device + 1 & 1]
+        self.backends = [
+            backend for device, backend in sorted(self._opened.items()) if devices >> device + 1 & 1
+        ]
 
     def task_column(self, field: str) -> NDArray[np.int64]:
         column: NDArray[np.int64] = self.tasks.columns()[field][: self.work.task_count]

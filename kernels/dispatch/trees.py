@@ -36,8 +36,8 @@ class PathIndex(TreeCalls):
         )
 
     def classify(self, value: Any) -> int:
-        own = self.has_own_gradients
-        return self._containers[own].setdefault(type(value), role_of(value, own))
+        has_own_gradients = self.has_own_gradients
+        return self._containers[has_own_gradients].setdefault(type(value), role_of(value, has_own_gradients))
 
     def as_dict(self, keep_alive: KeepAlive, branch: Any, side: int) -> int:
         """Return the address of a new dict of the branch's children, which `keep_alive` holds."""

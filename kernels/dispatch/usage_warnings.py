@@ -35,10 +35,10 @@ def memory_of(array: Any, address: int) -> tuple[Any, int]:
 
 def _is_own_gradient(param: Any, grad: Any) -> bool:
     """Return whether `grad` is `param.grad`, or starts at the same address."""
-    if not getattr(param, "is_leaf", True) or (own := getattr(param, "grad", None)) is None:
+    if not getattr(param, "is_leaf", True) or (attached := getattr(param, "grad", None)) is None:
         return False
     try:
-        return own is grad or describe(own, "").address == describe(grad, "").address
+        return attached is grad or describe(attached, "").address == describe(grad, "").address
     except (TypeError, ValueError):
         return False
 

@@ -81,7 +81,7 @@ def check_slots(
     algorithm: Algorithm, slots: Mapping[str, tuple[Layout, str]], param: Layout
 ) -> list[tuple[Layout, str]]:
     """Check a tensor's state arrays, and return the layout and label of each one that is not wide."""
-    narrow = [own for name, own in slots.items() if not algorithm.slots[name].wide]
+    narrow = [dtype for name, dtype in slots.items() if not algorithm.slots[name].wide]
     for name, (layout, label) in slots.items():
         if not layout.block_format:
             check_float(layout, label)

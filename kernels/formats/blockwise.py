@@ -176,8 +176,8 @@ _FORMATS = (
     BlockFormat("8bit", "8bit", is_signed=True, bits=8, mantissa_bits=3, least_offset=7),
     BlockFormat("unsigned 8bit", "8bit", is_signed=False, bits=8, mantissa_bits=3, least_offset=56),
 )
-BY_NAME = {own.name: own for own in _FORMATS}
-STATE_DTYPES = tuple(own.name for own in _FORMATS if own.is_signed)
+BY_NAME = {codec.name: codec for codec in _FORMATS}
+STATE_DTYPES = tuple(codec.name for codec in _FORMATS if codec.is_signed)
 
 
 def format_of(dtype: str | None) -> BlockFormat | None:
@@ -187,17 +187,20 @@ def format_of(dtype: str | None) -> BlockFormat | None:
 
 def state_dtype_of(dtype: str) -> str:
     """Return the `state_dtype` that gives a slot this dtype."""
-    return own.state_dtype if (own := format_of(dtype)) else dtype
+    return codec.state_dtype if (codec := format_of(dtype)) else dtype
 
 
 def slot_dtype(state_dtype: str, is_signed: bool) -> str:
     """Return the dtype that a slot has under `state_dtype`."""
-    matches = (own.name for own in _FORMATS if (own.state_dtype, own.is_signed) == (state_dtype, is_signed))
+    matches = (
+        codec.name for codec in _FORMATS if (codec.state_dtype, codec.is_signed) == (state_dtype, is_signed)
+    )
     return next(matches, state_dtype)
 
 
 def format_by_size(elements: int, size: int, is_signed: bool) -> BlockFormat | None:
     """Return the format that packs `elements` into `size` bytes. torch keeps such state as plain bytes."""
     return next(
-        (own for own in _FORMATS if (own.packed_size(elements), own.is_signed) == (size, is_signed)), None
+        (codec for codec in _FORMATS if (codec.packed_size(elements), codec.is_signed) == (size, is_signed)),
+        None,
     )

@@ -23,14 +23,14 @@ STORAGE = {
     "float16": I16,
     "bfloat16": I16,
     "int16": I16,
-    **{name: own.storage for name, own in BY_NAME.items()},
+    **{name: codec.storage for name, codec in BY_NAME.items()},
 }
 LARGEST = {
     "float64": sys.float_info.max,
     "float32": (2 - 2**-23) * 2.0**127,
     "float16": 65504.0,
     "bfloat16": (2 - 2**-7) * 2.0**127,
-    **{name: own.largest for name, own in BY_NAME.items()},
+    **{name: codec.largest for name, codec in BY_NAME.items()},
 }
 
 _SIGN, _MAGNITUDE, _EXPONENT = 0x80000000, 0x7FFFFFFF, 0x7F800000

@@ -55,9 +55,9 @@ class Layout(NamedTuple):
 
     def in_bytes(self) -> "Layout":
         """Return the run of bytes that quantized state takes, and any other layout as it is."""
-        if not (own := self.block_format):
+        if not (codec := self.block_format):
             return self
-        return make_layout("uint8", 1, (own.packed_size(self.size),), None, self.device, self.writable)
+        return make_layout("uint8", 1, (codec.packed_size(self.size),), None, self.device, self.writable)
 
 
 class Buffer(NamedTuple):

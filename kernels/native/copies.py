@@ -50,14 +50,14 @@ def copy_ranges(
     The ranges are laid end to end. The first `skipped` elements are left out, and the next `length` copied.
     """
     for number in range(count):
-        own, address = ranges[number], addresses[number]
-        start = min(own.start + skipped, own.stop)
-        size, skipped = min(own.stop - start, length), skipped - (start - own.start)
-        place = address + start * own.itemsize
+        tensor_range, address = ranges[number], addresses[number]
+        start = min(tensor_range.start + skipped, tensor_range.stop)
+        size, skipped = min(tensor_range.stop - start, length), skipped - (start - tensor_range.start)
+        place = address + start * tensor_range.itemsize
         if address == ZEROS:
             _zero_bytes(run, size * itemsize)
-        elif address != SKIP and own.divider:
-            call_numba(own.divider, place, run, size, divisor)
+        elif address != SKIP and tensor_range.divider:
+            call_numba(tensor_range.divider, place, run, size, divisor)
         elif address != SKIP:
             _move_bytes(run if inwards else place, place if inwards else run, size * itemsize)
         run, length = run + size * itemsize, length - size

@@ -151,7 +151,7 @@ def learn(value: Any, dtype: str) -> None:
     _compile()
     if (
         dtype == "bfloat16"
-        and (own := getattr(value, "dtype", None)) is not None
-        and isinstance(own, Hashable)
+        and (library_dtype := getattr(value, "dtype", None)) is not None
+        and isinstance(library_dtype, Hashable)
     ):
-        _BY_DTYPE[own] = dtype_code(dtype) << 8 | 2
+        _BY_DTYPE[library_dtype] = dtype_code(dtype) << 8 | 2

@@ -24,14 +24,18 @@ class Watch:
         `matters(dict, key)` says which of the dicts' values to compare: by default, all.
         """
         words, self._keys = list[int](), list[Any]()
-        for own in containers:
-            words += (id(own), id(type(own)), len(own)) if isinstance(own, dict | list) else (id(own), 0, 0)
-            if isinstance(own, dict):
-                self._keys += own
-                for key, value in dict.items(own):
-                    words += (id(key), id(value) if not matters or matters(own, key) else _ANY)
-            elif isinstance(own, list):
-                words += map(id, own)
+        for container in containers:
+            words += (
+                (id(container), id(type(container)), len(container))
+                if isinstance(container, dict | list)
+                else (id(container), 0, 0)
+            )
+            if isinstance(container, dict):
+                self._keys += container
+                for key, value in dict.items(container):
+                    words += (id(key), id(value) if not matters or matters(container, key) else _ANY)
+            elif isinstance(container, list):
+                words += map(id, container)
         self._words = np.array([*words, 0], np.int64)
         self._address, self._compare = address_of(self._words), entry_point(_compare)
 
@@ -50,18 +54,21 @@ def _compare(words: Pointer[int], root: Object, values: Object) -> int:
         return 0
     out, place = Out(), 0
     while words[place]:
-        own, length = cast(Object, words[place]), words[place + 2]
-        if cast(int, type_of(own)) != words[place + 1] or PyObject_Size(own) != length:
+        container, length = cast(Object, words[place]), words[place + 2]
+        if cast(int, type_of(container)) != words[place + 1] or PyObject_Size(container) != length:
             return 0
-        is_dict = PyType_IsSubtype(type_of(own), dict)
+        is_dict = PyType_IsSubtype(type_of(container), dict)
         place, out.number[0] = place + 3, 0
         for position in range(length):
             if not is_dict:
-                if cast(int, PyList_GetItem(own, position)) != words[place]:
+                if cast(int, PyList_GetItem(container, position)) != words[place]:
                     return 0
                 place += 1
                 continue
-            if not PyDict_Next(own, out.number, out.key, out.value) or cast(int, out.key[0]) != words[place]:
+            if (
+                not PyDict_Next(container, out.number, out.key, out.value)
+                or cast(int, out.key[0]) != words[place]
+            ):
                 return 0
             if words[place + 1] != _ANY and cast(int, out.value[0]) != words[place + 1]:
                 return 0

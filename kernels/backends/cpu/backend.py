@@ -84,7 +84,7 @@ class CpuBackend:
         return launch
 
     def compile_means(self, variant: Variant, axis_means: Sequence[AxisMean]) -> Launch:
-        words = [word for own in axis_means for word in means.axis_mean_words(variant, own)]
+        words = [word for axis_mean in axis_means for word in means.axis_mean_words(variant, axis_mean)]
         self._geometries.append(np.array([*words, 0], np.int64))
         return Launch(geometry=address_of(self._geometries[-1]))
 

@@ -170,8 +170,8 @@ def reduce_loop(variant: Variant) -> Native:
                 def terms(k: Value) -> list[Value]:
                     return update.terms(context, b, at, b.add(first, k), fixed, 1, (block, k))[0]
 
-                for k, own in enumerate(lane_sums(b, length, sum_count, terms)):
-                    b.store(b.fadd(b.load(word(b, row, k, F64)), own), word(b, row, k, F64))
+                for k, lane_sum in enumerate(lane_sums(b, length, sum_count, terms)):
+                    b.store(b.fadd(b.load(word(b, row, k, F64)), lane_sum), word(b, row, k, F64))
 
         def reduce_run(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()

@@ -47,7 +47,7 @@ def axis_mean_words(variant: Variant, axis_mean: AxisMean) -> list[int]:
     kernel = _mean_loop(variant, axis_mean.of_rows, axis_mean.swapped).address
     words = [kernel, count, each, length, mode, len(shape), *axis_mean.operands, *axis_mean.steps]
     for axis in reversed(range(len(shape))):
-        words += (shape[axis], *(own[axis] for own in axis_mean.strides))
+        words += (shape[axis], *(strides[axis] for strides in axis_mean.strides))
     return words
 
 
@@ -93,12 +93,12 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
             while number < end:
                 at, rest, width = read(bases), number, 1
                 for axis in range(words[NDIM]):
-                    own = AXES + axis * (1 + MEAN_OPERANDS)
-                    outer = quotient(rest, words[own])
-                    index, rest = rest - outer * words[own], outer
-                    at = advance(at, read(row + (own + 1) * WORD), index)
+                    axis_word = AXES + axis * (1 + MEAN_OPERANDS)
+                    outer = quotient(rest, words[axis_word])
+                    index, rest = rest - outer * words[axis_word], outer
+                    at = advance(at, read(row + (axis_word + 1) * WORD), index)
                     if axis == 0 and mode == _ACROSS:
-                        width = min(words[own] - index, end - number, _STRIP)
+                        width = min(words[axis_word] - index, end - number, _STRIP)
                 for k in range(width):
                     float64s(totals)[k] = 0.0
                 if mode == _SCATTERED:

@@ -234,14 +234,19 @@ def add_up(loop: ParallelLoop, first: int, count: int, total: Triple) -> None:
 def _measure(context: BackendContext, loop: ParallelLoop) -> None:
     share_pass(loop, MEASURE)
     add_up(loop, 0, loop.line[0].chunk_count, context.total)
-    work, own = loop.work[0], Triple()
+    work, squares = loop.work[0], Triple()
     if work.norms:
         for number in range(work.task_count):
             task, work_item = work.tasks[number], loop.work_items[number]
             if work.entries[task.entry].device == CPU:
-                add_up(loop, work_item.first_chunk, work_item.chunk_count, own)
+                add_up(loop, work_item.first_chunk, work_item.chunk_count, squares)
                 call_numba(
-                    context.take_norm, work.norms[number], task.tensor, own.plain, own.shrunk, own.magnified
+                    context.take_norm,
+                    work.norms[number],
+                    task.tensor,
+                    squares.plain,
+                    squares.shrunk,
+                    squares.magnified,
                 )
 
 

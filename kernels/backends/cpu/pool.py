@@ -82,10 +82,10 @@ def _await_work(lock: int) -> None:
 @routine
 def _serve(number: int) -> None:
     """Run a worker thread: help with the current parallel loop, sleep until woken, and repeat."""
-    own, scratch = POOL.workers[number], PyMem_RawMalloc(SCRATCH_BYTES)
+    worker, scratch = POOL.workers[number], PyMem_RawMalloc(SCRATCH_BYTES)
     if not scratch:
         return  # This worker is never marked asleep, so it is never woken and the others do its part.
-    own.lock = _held_lock()
+    worker.lock = _held_lock()
     swap_float_mode(DEFAULT_FLOAT_MODE)  # A new thread inherits the mode of the thread that started it.
     PyEval_SaveThread()
     while True:
@@ -93,9 +93,9 @@ def _serve(number: int) -> None:
         loop = atomic_load(POOL.loop)
         if loop:
             call_address(POOL.drain, loop, scratch, number + 1)
-        exchange(own.asleep, 1)
+        exchange(worker.asleep, 1)
         fetch_add(POOL.inside, -1)
-        _await_work(own.lock)
+        _await_work(worker.lock)
 
 
 def _start_worker(number: int) -> None:

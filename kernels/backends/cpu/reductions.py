@@ -70,9 +70,13 @@ def _reduce_pass(context: BackendContext, loop: ParallelLoop, rows: int) -> None
     share_pass(loop, REDUCE)
     for number in range(work.task_count):
         add_up(loop, loop.work_items[number].first_chunk, loop.work_items[number].chunk_count, total)
-        own = work.sums[number]
-        own.values[0], own.values[1], own.values[2] = total.plain, total.shrunk, total.magnified
-        own.size = float(work.tasks[number].size)
+        tensor_sums = work.sums[number]
+        tensor_sums.values[0], tensor_sums.values[1], tensor_sums.values[2] = (
+            total.plain,
+            total.shrunk,
+            total.magnified,
+        )
+        tensor_sums.size = float(work.tasks[number].size)
 
 
 @routine

@@ -75,9 +75,9 @@ def row_adder(source: str, target: str) -> int:
         formats, real = Formats(context, b), STORAGE[target]
         with scalar_loop(b, count) as number:
             row = b.add(table, b.mul(_index_at(b, indices, number), stride))
-            own = b.add(values, b.mul(b.mul(number, width), I64(ITEMSIZE[source])))
+            source_row = b.add(values, b.mul(b.mul(number, width), I64(ITEMSIZE[source])))
             with cgutils.for_range(b, width) as column:
-                stored = b.load(b.gep(pointer(b, own, STORAGE[source]), [column.index]), align=1)
+                stored = b.load(b.gep(pointer(b, source_row, STORAGE[source]), [column.index]), align=1)
                 place = b.gep(pointer(b, row, real), [column.index])
                 b.store(b.fadd(b.load(place), formats.convert(formats.widen(stored, source), real)), place)
 
@@ -97,10 +97,12 @@ def mask_spreader(width: int) -> int:
         for first, end, rows in ((I64(0), whole, 16), (whole, count, 1)):
             kind, places = ir.VectorType(I8, rows), [place // width for place in range(rows * width)]
             with cgutils.for_range_slice(b, first, end, I64(rows)) as (row, _):
-                own = b.load(pointer(b, b.add(mask, row), kind), align=1)
-                own = b.sext(b.icmp_unsigned("!=", own, kind(None)), kind)
-                own = b.shuffle_vector(own, own, ir.VectorType(I32, len(places))(places))
-                b.store(own, pointer(b, b.add(spread, b.mul(row, I64(width))), own.type), align=1)
+                mask_bytes = b.load(pointer(b, b.add(mask, row), kind), align=1)
+                mask_bytes = b.sext(b.icmp_unsigned("!=", mask_bytes, kind(None)), kind)
+                mask_bytes = b.shuffle_vector(mask_bytes, mask_bytes, ir.VectorType(I32, len(places))(places))
+                b.store(
+                    mask_bytes, pointer(b, b.add(spread, b.mul(row, I64(width))), mask_bytes.type), align=1
+                )
 
     def spread_mask(mask: int, stride: int, indices: int, count: int, spread: int, row_bytes: int) -> None:
         emit(mask, count, spread)

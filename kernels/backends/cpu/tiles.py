@@ -214,11 +214,13 @@ def _build() -> Any:
                     high, wide = (
                         _box(start + done, columns - done, width) if geometry[BY_RANGES] else (rows, columns)
                     )
-                    tile, own = (
+                    tile, staging = (
                         (start + done, high, wide, task.row_indices),
                         scratch + k * _OPERAND_SCRATCH + done * itemsize,
                     )
-                    _stage(geometry, k, int64s(bases)[k], itemsize, tile, own, pitch * itemsize, phase == 1)
+                    _stage(
+                        geometry, k, int64s(bases)[k], itemsize, tile, staging, pitch * itemsize, phase == 1
+                    )
                     done += high * wide
             if phase:  # The second phase only copies back.
                 continue

@@ -169,8 +169,8 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability, masked: bool = F
         @cuda.jit
         def measure_chunks(work_items: int, count: int, tasks: int, rows: int, counters: int) -> None:
             work_item = own_work_item(work_items, count)
-            own = walk(work_item, tasks, (zero, zero, zero))
-            total = block_total(_widened(own) if narrow else own)
+            thread_sums = walk(work_item, tasks, (zero, zero, zero))
+            total = block_total(_widened(thread_sums) if narrow else thread_sums)
             if cuda.threadIdx.x == 0:
                 row = float64s(
                     rows + (work_item.first_chunk + cuda.blockIdx.x - work_item.first_block) * SUMS * WORD

@@ -311,14 +311,14 @@ def _on_default_stream(submission: Submission, queue: Pointer[Queue]) -> None:
 
 @routine
 def open_queue(queue: Pointer[Queue]) -> int:
-    submission, own = Submission(), queue[0]
+    submission, opened = Submission(), queue[0]
     _on_default_stream(submission, queue)
-    own.lock, own.last_stream = PyThread_allocate_lock(), DEFAULT_STREAM
+    opened.lock, opened.last_stream = PyThread_allocate_lock(), DEFAULT_STREAM
     if _enter(submission):
-        own.finished = own.own_event = _new_event(submission)
-        own.handover = _new_event(submission)
+        opened.finished = opened.own_event = _new_event(submission)
+        opened.handover = _new_event(submission)
         _leave(submission)
-    return submission.status if own.lock else OUT_OF_MEMORY
+    return submission.status if opened.lock else OUT_OF_MEMORY
 
 
 @routine

@@ -134,10 +134,10 @@ def means_ptx(variant: Variant, of_rows: bool, capability: Capability) -> str:
             given = int64s(tasks + work_item.task * _TASK_BYTES + _ADDRESSES)
             thread = np.int64(cuda.threadIdx.x)
             team, mean_bits = 1 << words[_TEAM_BITS], _BLOCK_BITS - words[_TEAM_BITS]
-            own, member, apart = thread & (1 << mean_bits) - 1, thread >> mean_bits, 1 << mean_bits
+            mean_in_block, member, apart = thread & (1 << mean_bits) - 1, thread >> mean_bits, 1 << mean_bits
             if words[_IS_ALONG]:
-                own, member, apart = thread >> words[_TEAM_BITS], thread & team - 1, 1
-            number = (cuda.blockIdx.x - work_item.first_block << mean_bits) + own
+                mean_in_block, member, apart = thread >> words[_TEAM_BITS], thread & team - 1, 1
+            number = (cuda.blockIdx.x - work_item.first_block << mean_bits) + mean_in_block
             fixed = read_constants(rows + work_item.task * row_bytes, 0)
             k, is_used = read(row + _OPERANDS * WORD), number < words[_COUNT]
             at = locate(

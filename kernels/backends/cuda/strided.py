@@ -27,7 +27,8 @@ def geometry_words(geometry: Geometry) -> list[int]:
         words[:0] = (row_size, _reciprocal(row_size), geometry.mask_stride)
     # Quantized state gets strides of 0, since it is found from its start and the element's position.
     pairs = [
-        (own, not flags & IN_BLOCKS) for own, flags in zip(geometry.strides, geometry.flags, strict=True)
+        (operand_strides, not flags & IN_BLOCKS)
+        for operand_strides, flags in zip(geometry.strides, geometry.flags, strict=True)
     ]
     for axis in axes:
         reciprocal = _reciprocal(geometry.shape[axis])
