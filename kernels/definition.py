@@ -87,7 +87,8 @@ class Algorithm:
         self.carries, self.sums, self.decays, self._own_checks = carries, sums, bool(decays), own_checks or {}
         self.clashes: dict[tuple[str, ...], str] = dict(hyperparams.CLASHES)
         if decays and decays != "unless cautious":
-            self.clashes["cautious",] = f"{name} applies its own weight decay, and cannot take cautious_decay"
+            error = f"{name} applies its own weight decay, and cannot take cautious_decay"
+            self.clashes["cautious_decay",] = error
         self.always_needs_step = "step" in required
         self.needs_step = needs_step
         self.needs_carried = "carried" in required
@@ -220,13 +221,19 @@ class Algorithm:
             return checks.Numbers(members, f"{len(default)} numbers, such as {default}")
         return members[0]
 
+    def clashes_in(self, values: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
+        """Return the error for each set of common options that these values turn on, and that clash."""
+        return {
+            names: error
+            for names, error in self.clashes.items()
+            if all(hyperparams.BY_NAME[name].is_on(values) for name in names)
+        }
+
     def flags_for(self, values: Mapping[str, Any]) -> hyperparams.Flags:
         """Return the flags that these common options need, or raise if they cannot go together."""
-        flags = hyperparams.flags_for(values)
-        for names, message in self.clashes.items():
-            if all(getattr(flags, name) for name in names):
-                raise ValueError(message)
-        return flags
+        if clashes := self.clashes_in(values):
+            raise ValueError(next(iter(clashes.values())))
+        return hyperparams.flags_for(values)
 
     def checked_carried(self, value: Any, shape: tuple[int, ...], is_needed: bool) -> Any:
         """Check and return a kernel function's `carried=` array, which holds per-tensor scalar state."""

@@ -61,6 +61,13 @@ class Hyperparam(NamedTuple):
     unless: str | None = None  # a boolean option that keeps that flag off while it is true
     buffer: str | None = None  # the name of the array that the option needs, such as "residual"
     in_classes: Mapping[str, Any] = {}  # its `name`, `default` or `doc` in the classes, if different
+    clashes: Mapping[str, str] = {}  # the error for each option whose flag cannot be on with this one's
+
+    def is_on(self, values: Mapping[str, Any]) -> bool:
+        """Return whether these values turn the option's flag on. A schedule counts as on."""
+        value = values.get(self.name, self.default)
+        is_set = value is not None if self.default is None else value != 0
+        return bool(is_set) and not (self.unless and values.get(self.unless))
 
     def for_classes(self) -> "Hyperparam":
         return self._replace(**self.in_classes)
@@ -132,14 +139,14 @@ TABLE = (
                buffer=SUM_SLOT),
     Hyperparam("cautious_decay", False, checks.flag, _PER_ELEMENT | CLASS | GROUP | INHERITED,
                "Leave out the decay of each weight that the update moves away from 0. It needs decoupled "
-               "decay.", flag="cautious"),
+               "decay.", flag="cautious", clashes={
+                   "weight_decay": "cautious_decay needs decoupled decay; pass decoupled_weight_decay=True"}),
     Hyperparam("clip_tensor_norm", None, _THRESHOLD, ROW | CLASS | GROUP | SCHEDULE | INHERITED,
                "Scale each tensor's gradient down so that its own L2 norm is at most this."),
 )
 # fmt: on
-# These flags cannot be on together.
 CLASHES: dict[tuple[str, ...], str] = {
-    ("cautious", "l2"): "cautious_decay needs decoupled decay; pass decoupled_weight_decay=True"
+    (option.name, other): error for option in TABLE for other, error in option.clashes.items()
 }
 BY_NAME = {option.name: option for option in TABLE}
 # A common name means one thing everywhere, so no algorithm may give it to an option or a slot of its own.
@@ -164,11 +171,5 @@ def keywords(scope: Scope) -> dict[str, Any]:
 
 
 def flags_for(values: Mapping[str, Any]) -> Flags:
-    """Return the flags that these common options need. An option given as a schedule counts as on."""
-    flags = {}
-    for option in TABLE:
-        if option.flag:
-            value = values.get(option.name, option.default)
-            is_on = value is not None if option.default is None else value != 0
-            flags[option.flag] = bool(is_on) and not (option.unless and values.get(option.unless))
-    return Flags(**flags)
+    """Return the flags that these common options need."""
+    return Flags(**{option.flag: option.is_on(values) for option in TABLE if option.flag})

@@ -105,9 +105,8 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
         if option.name not in given
     }
     # A value known only at run time may be anything, so it turns its own flag on and keeps no other flag off.
-    flags = hyperparams.flags_for(
-        known | {option.name: 1 for option in common if option.flag and option.name in given}
-    )
+    assumed = known | {option.name: 1 for option in common if option.flag and option.name in given}
+    flags = hyperparams.flags_for(assumed)
     if flags.ema != (EMA_SLOT in given):
         raise TypingError("ema and ema_decay go together")
 
@@ -131,14 +130,10 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
         elif slot.when and name not in slots:
             message = f"{slot.when} needs the buffer {name}"
             lines.append(f"if {row[places[slot.when].first]}: raise ValueError({message!r})")
-    for names, message in algorithm.clashes.items():
-        if all(getattr(flags, name) for name in names):  # Only the values can tell whether they are on.
-            tests = [
-                f"{row[places[option.name].first]} and not {row[places[option.unless].first] if option.unless else 0}"
-                for option in common
-                if option.flag in names
-            ]
-            lines.append(f"if {' and '.join(tests)}: raise ValueError({message!r})")
+    words = {name: row[place.first] for name, place in places.items()}
+    for names, message in algorithm.clashes_in(assumed).items():  # Only the values can tell if they do clash.
+        tests = [_is_on_source(hyperparams.BY_NAME[name], words) for name in names]
+        lines.append(f"if {' and '.join(tests)}: raise ValueError({message!r})")
     if "step" in given:
         lines.append("if not step >= 1 or step % 1: raise ValueError('step must be an integer from 1')")
     if has_carried := bool(algorithm.carries) and "carried" in given:
@@ -165,6 +160,12 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
     )
     checked_step: Callable[..., None] = scope["checked_step"]
     return checked_step
+
+
+def _is_on_source(option: hyperparams.Hyperparam, words: Mapping[str, Any]) -> str:
+    """Return `Hyperparam.is_on` as source text, given the source text of each option's first number."""
+    is_set = f"{option.name} is not None" if option.default is None else f"{words[option.name]} != 0"
+    return f"{is_set} and not {words[option.unless]}" if option.unless else is_set
 
 
 def _checked_constant(name: str, value: Any, check: Check) -> Any:

@@ -78,10 +78,11 @@ def _coefficients(
             signature.bind_partial(**keywords)  # Report a misspelt name before a missing one.
             signature.bind(**keywords)
         row = default_row.copy()
-        for name, value in (switches | given).items():
-            if place := places.get(name):
-                place.write(row, place.check(name, value))
-        algorithm.flags_for({name: row[places[name].first] for name in common})
+        values = switches | given
+        checked = {name: places[name].check(name, values[name]) for name in values if name in places}
+        for name, value in checked.items():
+            places[name].write(row, value)
+        algorithm.flags_for(checked)
         chosen = rows.options_in(algorithm, row)
         if algorithm.check:
             algorithm.check(chosen)
