@@ -9,6 +9,7 @@ from numba.core import cgutils
 
 from ..backends.cpu.primitives import stack_words
 from ..codegen import coefficients
+from ..codegen.coefficients import InputsTuple
 from ..codegen.element import Update
 from ..codegen.variant import Variant
 from ..common.records import WORD
@@ -109,7 +110,8 @@ def compiled_step(variant: Variant, kinds: tuple[Any, ...], zeroes: bool) -> Com
     update = Update(variant)
     read_constants, keeping = update.constants_reader(), update.run_updater()
     clearing = Update(variant._replace(zero_grads=True)).run_updater()
-    option_count, precision = coefficients.option_words(algorithm), variant.precision
+    option_count = coefficients.option_words(algorithm)
+    in_float64, state_bits = variant.param == "float64", variant.state_bits
     first_carried = coefficients.first_carried(algorithm)
     new_options, new_constants = (
         stack_words(option_count),
@@ -140,7 +142,18 @@ def compiled_step(variant: Variant, kinds: tuple[Any, ...], zeroes: bool) -> Com
         if carried is not None:
             for k in range(len(carried)):
                 float64s(tail)[k] = carried[k]
-        fill(options, constant_row, step, step, precision, 1.0, 0.0, 0 if carried is None else tail, 0, 0)
+        inputs = InputsTuple(
+            step=step,
+            optimizer_step=step,
+            in_float64=in_float64,
+            state_bits=state_bits,
+            factor=1.0,
+            norm=0.0,
+            carried=0 if carried is None else tail,
+            sums=0,
+            overall=0,
+        )
+        fill(options, constant_row, inputs)
         if carried is not None:
             for k in range(len(carried)):
                 carried[k] = float64s(tail)[k]

@@ -16,7 +16,7 @@ from numba.core.errors import TypingError
 
 from .. import hyperparams, update
 from ..common.checks import Check
-from ..common.work import MAX_SUMS
+from ..common.work import MAX_SUMS, StepInputs
 from ..compiler.intrinsics import (
     F32,
     F64,
@@ -46,6 +46,8 @@ LR = PAUSED + 1
 # `update.Constants`, the mask of paused slots, and then the algorithm's own coefficients.
 SCALE_IN_FLOAT64, NOISE_KEY, SCALE = range(3)
 SHARED = len(update.Constants._fields) + 1  # the words from SCALE up to the algorithm's own coefficients
+# Code that Numba inlines passes `StepInputs` as this tuple, which stays in registers.
+InputsTuple: Any = collections.namedtuple("InputsTuple", [*StepInputs.__annotations__])  # type: ignore[misc]
 
 
 class Place(NamedTuple):
@@ -149,11 +151,7 @@ _constants_for = expanded(update.constants_for)
 
 
 def row_filler(algorithm: Algorithm) -> Callable[..., None]:
-    """Return the function, not yet compiled, that fills a row of constants from a row of options.
-
-    Its `factor` multiplies the gradient, whose `norm` is 0 unless it was measured. Its `carried`, `sums` and
-    `overall` are addresses, or 0 if absent.
-    """
+    """Return the function, not yet compiled, that fills a row of constants from a row of options."""
     read_options, coefficients = options_reader(algorithm.sample_options), algorithm.coefficients.compilable
     kinds = (typeof(algorithm.sample_options), typeof(algorithm.first_progress))
     carried_places = _carried_places(algorithm)
@@ -186,35 +184,24 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
         for index, place in enumerate(carried_places, first_carried(algorithm)):
             b.store(values[SHARED + place], word(b, row, index, F64))
 
-    def fill(
-        options: int,
-        constants: int,
-        step: float,
-        optimizer_step: float,
-        precision: int,
-        factor: float,
-        norm: float,
-        carried: int,
-        sums: int,
-        overall: int,
-    ) -> None:
+    def fill(options: int, constants: int, inputs: StepInputs) -> None:
         common, chosen = _read_common(options), read_options(options)
-        shared, decay = _constants_for(common, chosen.lr, factor, norm, decays)
+        shared, decay = _constants_for(common, chosen.lr, inputs.factor, inputs.norm, decays)
         progress = Progress(
-            step,
-            optimizer_step,
-            precision & 1 != 0,
-            read_carried(carried if step > 1 else 0),
-            read_sums(sums),
-            read_size(sums)[0],
-            read_totals(overall),
-            read_peaks(overall),
+            inputs.step,
+            inputs.optimizer_step,
+            inputs.in_float64 != 0,
+            read_carried(inputs.carried if inputs.step > 1 else 0),
+            read_sums(inputs.sums),
+            read_size(inputs.sums)[0],
+            read_totals(inputs.overall),
+            read_peaks(inputs.overall),
             decay,
-            1 / (1 << (precision >> 1)) if precision > 1 else 0.0,
+            1 / (1 << inputs.state_bits) if inputs.state_bits else 0.0,
             common.weight_decay != 0,
         )
         float64s(constants)[SCALE_IN_FLOAT64] = shared.scale
-        int64s(constants)[NOISE_KEY] = key_of_step(common.seed, step)
+        int64s(constants)[NOISE_KEY] = key_of_step(common.seed, inputs.step)
         store(constants, shared, float64s(options)[PAUSED], chosen, progress)
 
     fill.__qualname__ = f"fill_{algorithm.coefficients.digest}_{noise_key(identity(algorithm))}"

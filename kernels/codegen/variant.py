@@ -72,12 +72,12 @@ class Variant(NamedTuple):
         return tuple(name for name in self.narrow_slots if self.algorithm.slots[name].squared)
 
     @property
-    def precision(self) -> int:
-        """1 for float64 arithmetic, plus twice the state's bits of mantissa if the state is narrower."""
+    def state_bits(self) -> int:
+        """Return the state's bits of mantissa if it is narrower than the arithmetic, or else 0."""
+        if self.state in ("float64", compute_type(self.param)):
+            return 0
         codec = format_of(self.state)
-        bits = codec.mantissa_bits if codec else MANTISSA_BITS[self.state]
-        is_narrower = self.state not in ("float64", compute_type(self.param))
-        return (self.param == "float64") + (2 * bits if is_narrower else 0)
+        return codec.mantissa_bits if codec else MANTISSA_BITS[self.state]
 
     @property
     def overflows(self) -> int:

@@ -5,7 +5,7 @@ docs/architecture.md defines the terms.
 
 from typing import Annotated, NamedTuple
 
-from .records import Pointer, Record, record
+from .records import Int32, Pointer, Record, record
 
 MAX_SLOTS = 8
 # A tensor's operands come in this order. The average, the residual and the derived buffer follow the slots.
@@ -100,7 +100,8 @@ class DispatchEntry(Record):
     device: int
     size: int  # the number of elements, or -1 if the entry serves every size
     parts: int  # real numbers per gradient element (2 if complex); used when `size` is -1
-    precision: int  # from `Variant.precision`
+    in_float64: int  # as in `StepInputs`
+    state_bits: int  # likewise
     overflows: int  # NEVER, IF_MAGNIFIED or ALWAYS
     operand_count: int
     launches: Annotated[Pointer[Launch], PASSES]
@@ -116,10 +117,26 @@ class Task(Record):
     size: int  # elements to visit
     group: int  # its row in the table of options
     count_offset: int  # the position of its step count, in words after the `StepCounters`
-    precision: int  # from `Variant.precision`
+    in_float64: Int32  # as in `StepInputs`
+    state_bits: Int32  # likewise
     noise_key: int
     row_indices: int  # the address of the indices of the rows to update, or of a mask; or 0
     addresses: Annotated[Pointer[int], MAX_OPERANDS]
+
+
+@record
+class StepInputs(Record):
+    """What a task's constants depend on besides its options. Each address is 0 if the thing is absent."""
+
+    step: float  # the tensor's own step, counted from 1
+    optimizer_step: float
+    in_float64: int  # whether the arithmetic is float64, and not float32
+    state_bits: int  # the state's bits of mantissa if it is narrower than the arithmetic, or else 0
+    factor: float  # the multiplier of the gradient, which unscales and clips it
+    norm: float  # the gradient's norm, or 0 if it was not measured
+    carried: int  # the address of the coefficients that the tensor's last step left
+    sums: int  # the address of its `TensorSums`
+    overall: int  # `Work.overall`
 
 
 @record

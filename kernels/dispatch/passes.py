@@ -109,7 +109,9 @@ def build_entry(
         operand_count=len(layouts),
     )
     if variant:
-        entry.precision, entry.overflows = variant.precision, variant.overflows
+        entry.in_float64 = variant.param == "float64"
+        entry.state_bits = variant.state_bits
+        entry.overflows = variant.overflows
     for place, layout in enumerate(layouts):
         follows_size = any_size or (some_rows and place == GRAD)
         span = () if follows_size else (*extent(layout.in_bytes()), *gaps(layout))

@@ -64,6 +64,6 @@ def copy_ranges(
 
 
 @routine
-def fill_row(fill: int, options: int, constants: int, step: float, precision: int, carried: int) -> None:
+def fill_row(fill: int, options: int, constants: int, inputs: int) -> None:
     """Compute one row of constants from a row of options, by calling the compiled function at `fill`."""
-    call_numba(fill, options, constants, step, step, precision, 1.0, 0.0, carried, 0, 0)
+    call_numba(fill, options, constants, inputs)

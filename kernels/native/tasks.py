@@ -284,14 +284,14 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
         not alike
         or task.noise_key != state_owner.noise_key
         or task.row_indices != tensor.row_indices
-        or task.precision != entry.precision
+        or task.in_float64 != entry.in_float64
+        or task.state_bits != entry.state_bits
     ):
-        task.tensor, task.group, task.count_offset, task.precision = (
-            index,
-            state_owner.group,
-            state_owner.count_offset,
-            entry.precision,
-        )
+        task.tensor = index
+        task.group = state_owner.group
+        task.count_offset = state_owner.count_offset
+        task.in_float64 = entry.in_float64
+        task.state_bits = entry.state_bits
         task.noise_key, task.row_indices = state_owner.noise_key, tensor.row_indices
     if size and (key.lacks_address or entry.device != CPU):
         for operand in range(entry.operand_count):

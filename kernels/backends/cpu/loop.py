@@ -20,7 +20,7 @@ from ...codegen.decision import MAGNIFY, SHRINK, Squares, decide, norm_of, three
 from ...codegen.element import Update
 from ...codegen.variant import Variant
 from ...common.records import WORD, address_of
-from ...common.work import Norm, StepCounters, Triple, Work
+from ...common.work import Norm, StepCounters, StepInputs, Triple, Work
 from ...compiler.intrinsics import (
     F64,
     I32,
@@ -268,17 +268,19 @@ def clear_loop(dtype: str) -> Native:
 @cache
 def filler(algorithm: Algorithm) -> Native:
     """Compile the function that computes a task's row of constants from its options and step count."""
-    number, real = types.int64, types.float64
-    signature = types.void(number, number, real, real, number, real, real, number, number, number)
+
+    def build() -> Any:
+        fill_from = jitable(coefficients.row_filler(algorithm))
+        inputs_at = record_view(StepInputs)
+
+        def fill(options: int, constants: int, inputs: int) -> None:
+            fill_from(options, constants, inputs_at(inputs, 0))
+
+        return fill
+
+    signature = types.void(types.int64, types.int64, types.int64)
     identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
-    return compile_native(
-        lambda: coefficients.row_filler(algorithm),
-        signature,
-        "fill",
-        identity,
-        cacheable=cacheable,
-        subject=algorithm.name,
-    )
+    return compile_native(build, signature, "fill", identity, cacheable=cacheable, subject=algorithm.name)
 
 
 @cache
@@ -328,9 +330,10 @@ def constants_for(
     if carried is not None:
         tail[:] = carried
     start = address_of(words)
-    entry_point(fill_row)(
-        fill, start, start + len(row) * WORD, float(step), dtype == "float64", address_of(tail)
+    inputs = StepInputs(
+        step=step, optimizer_step=step, in_float64=dtype == "float64", factor=1.0, carried=address_of(tail)
     )
+    entry_point(fill_row)(fill, start, start + len(row) * WORD, address_of(inputs))
     if carried is not None:
         carried[:] = tail
     constants = words[len(row) :][coefficients.SCALE : coefficients.first_carried(algorithm)]

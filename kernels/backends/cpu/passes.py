@@ -18,6 +18,7 @@ from ...common.work import (
     UPDATE,
     WHOLE_STEP,
     StepCounters,
+    StepInputs,
     Task,
     Triple,
     Work,
@@ -254,7 +255,8 @@ def _measure(context: BackendContext, loop: ParallelLoop) -> None:
 def _stand_alike(work: Work, task: Task, other: Task) -> bool:
     """Return whether two tasks get the same constants."""
     words = cast(Pointer[int], work.counters + sizeof(StepCounters))  # Compare bits, so NaN equals itself.
-    alike = task.group == other.group and task.precision == other.precision
+    alike = task.group == other.group and task.in_float64 == other.in_float64
+    alike &= task.state_bits == other.state_bits
     alike &= words[task.count_offset] == words[other.count_offset]
     for k in range(work.carried):
         alike &= (
@@ -275,6 +277,10 @@ def fill_constants(context: BackendContext, loop: ParallelLoop, rows: int, with_
     for place in range(_RECENT_GROUPS):
         recent.at[place] = -1
     tasks, work_items = work.tasks, loop.work_items
+    inputs = StepInputs()
+    inputs.optimizer_step = counters.steps + 1
+    inputs.factor = counters.factor
+    inputs.overall = work.overall
     for number in range(work.task_count):
         task = tasks[number]
         if not task.size and not work.carried:
@@ -284,22 +290,13 @@ def fill_constants(context: BackendContext, loop: ParallelLoop, rows: int, with_
             row = work_items[last].constants
         else:
             row, rows = rows, rows + context.constant_bytes
-            options, step = work.options + task.group * work.option_bytes, counts[task.count_offset] + 1
-            carried = cast(int, counts) + (task.count_offset + work.first_carried) * WORD
-            sums = cast(int, work.sums[number]) if with_sums else 0
-            call_numba(
-                context.fill,
-                options,
-                row,
-                step,
-                counters.steps + 1,
-                task.precision,
-                counters.factor,
-                work.norms[number].value if work.clips_tensors else 0.0,
-                carried,
-                sums,
-                work.overall,
-            )
+            inputs.step = counts[task.count_offset] + 1
+            inputs.in_float64 = task.in_float64
+            inputs.state_bits = task.state_bits
+            inputs.norm = work.norms[number].value if work.clips_tensors else 0.0
+            inputs.carried = cast(int, counts) + (task.count_offset + work.first_carried) * WORD
+            inputs.sums = cast(int, work.sums[number]) if with_sums else 0
+            call_numba(context.fill, work.options + task.group * work.option_bytes, row, cast(int, inputs))
             recent.at[task.group & _RECENT_GROUPS - 1] = number
         if work_items[number].constants != row:  # A needless write would evict it from a worker's cache.
             work_items[number].constants = row

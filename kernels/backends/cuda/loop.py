@@ -9,6 +9,7 @@ import numpy as np
 from numba import cuda, types
 
 from ...codegen import coefficients, decision
+from ...codegen.coefficients import InputsTuple
 from ...codegen.decision import SUMS, Squares
 from ...codegen.element import Update
 from ...codegen.operands import Operands
@@ -281,19 +282,18 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
                 rows + number * row_bytes,
                 counters_row + _COUNTERS_BYTES + (task.count_offset + first_carried) * WORD,
             )
-            own_options = options + task.group * option_bytes
-            fill_row(
-                own_options,
-                row,
-                count,
-                step,
-                task.precision,
-                factor,
-                _norm_at(norms, number).value if norms else 0.0,
-                carried,
-                sums and sums + number * _SUM_BYTES,
-                overall,
+            inputs = InputsTuple(
+                step=count,
+                optimizer_step=step,
+                in_float64=task.in_float64,
+                state_bits=task.state_bits,
+                factor=factor,
+                norm=_norm_at(norms, number).value if norms else 0.0,
+                carried=carried,
+                sums=sums and sums + number * _SUM_BYTES,
+                overall=overall,
             )
+            fill_row(options + task.group * option_bytes, row, inputs)
             if counting:
                 counts[task.count_offset] = count
                 for k in range(carries):
