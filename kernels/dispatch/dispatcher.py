@@ -243,12 +243,10 @@ class Dispatcher(DispatcherCalls):
         tensor.spec, tensor.part, tensor.group = tables.spec_number(spec), state.part, state.group
         tensor.count_offset, tensor.noise_key = state.count_offset, tensor_key(path, state.first_element)
         tensor.state[: len(arrays)] = [*map(id, arrays)]
-        tensor.state_count, tensor.ready, tensor.entry, tensor.init_serial = (
-            len(arrays),
-            True,
-            0,
-            self._context.serial,
-        )
+        tensor.state_count = len(arrays)
+        tensor.ready = True
+        tensor.has_entry = False
+        tensor.init_serial = self._context.serial
 
     def has_state(self, index: int) -> bool:
         return self._source.has_state(self.tables.paths[index])

@@ -8,7 +8,7 @@ from ..common.work import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, REDUCE, UPDAT
 from ..formats import blockwise
 from ..formats.dtypes import RESIDUAL, compute_type
 from ..formats.layout import Buffer, Layout
-from ..native.context import BLENDED
+from ..native.context import BLENDED, COMPACT
 from ..native.keep_alive import READ, WRITE, KeepAlive
 from ..native.tasks import ZEROS
 from . import validate
@@ -31,7 +31,7 @@ class DispatchCache:
         tables, operands = self._tables, self.operands(keep_alive, index)
         spec, tensor = tables.specs[tables.state_owner(index).spec], tables.tensors[index]
         some_rows = bool(tensor.row_indices)
-        mask_stride = tensor.mask_key >> 1 if some_rows and tensor.mask_key else None
+        mask_stride = tensor.mask_stride if some_rows and tensor.row_mode != COMPACT else None
         part, zero_grads = tables.parts[spec.part], bool(tables.context.zero_grads)
         layouts = [named.buffer.layout for named in operands]
         if tables.context.reads_only:
@@ -54,7 +54,7 @@ class DispatchCache:
                 CLEAR: zero_grads and len(layouts) > GRAD and (self._can_guard or not variant),
             }
             passes = [kind for kind in is_needed if is_needed[kind]]
-        if variant and some_rows and tensor.mask_key == BLENDED:  # The operands line up as in a dense step.
+        if variant and some_rows and tensor.row_mode == BLENDED:  # The operands line up as in a dense step.
             variant, some_rows, mask_stride = variant._replace(blends=True), False, None
         entry = build_entry(
             layouts,

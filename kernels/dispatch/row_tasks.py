@@ -16,7 +16,7 @@ from ..backends import backend_type, on_host
 from ..common.records import WORD, address_of, object_at
 from ..common.work import GRAD
 from ..formats.layout import CPU, Buffer, Layout, extent
-from ..native.context import BLENDED, Tensor
+from ..native.context import BLENDED, COMPACT, GPU_MASK, INDEXED, Tensor
 from ..native.keep_alive import KeepAlive
 from . import rows, validate
 from .tables import Tables
@@ -36,7 +36,8 @@ class RowTasks:
         if self._layouts.get(index, (b"",))[0] != outline:
             self._layouts[index] = outline, describe_param().layout
         given, table = self._tables.grad(index), self._layouts[index][1]
-        tensor.cleared_high = tensor.mask_key = 0
+        tensor.cleared_high = tensor.mask_stride = 0
+        tensor.row_mode = COMPACT
         if isinstance(given, rows.Masked):
             values, mask = rows.describe_masked(given, label, table, keep_alive)
             if not table.is_on_cpu:
@@ -50,14 +51,16 @@ class RowTasks:
             if stays_whole and self._gains_by_blending(index, chosen):
                 spread = rows.for_each_element(chosen, math.prod(values.layout.shape[1:]))
                 keep_alive += (spread, given.grad)
-                tensor.mask_key, tensor.chosen_size = BLENDED, spread.size
+                tensor.row_mode = BLENDED
+                tensor.chosen_size = spread.size
                 return _point_to(tensor, address_of(spread), given.grad)
             if (key := (id(given.mask), CPU)) not in keep_alive.masks:
                 keep_alive.masks[key] = given.mask, np.flatnonzero(chosen)
             indices = keep_alive.masks[key][1]
             if stays_whole:
                 keep_alive.append(given.grad)
-                tensor.mask_key, tensor.chosen_size = 1, len(indices) * math.prod(values.layout.shape[1:])
+                tensor.row_mode = INDEXED
+                tensor.chosen_size = len(indices) * math.prod(values.layout.shape[1:])
                 return _point_to(tensor, address_of(indices), given.grad)
             sums = rows.gather(values, indices)
         else:
@@ -96,7 +99,8 @@ class RowTasks:
         else:
             keep_alive.wait_for(mask)
         keep_alive += (mask, given.grad)
-        tables.tensors[index].mask_key = 2 * mask.layout.strides[0] + 1
+        tables.tensors[index].row_mode = GPU_MASK
+        tables.tensors[index].mask_stride = mask.layout.strides[0]
         tables.tensors[index].chosen_size = self._layouts[index][1].in_reals().size
         _point_to(tables.tensors[index], mask.address, given.grad)
 

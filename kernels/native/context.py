@@ -45,7 +45,9 @@ class WarningCalls(Protocol):
     def param_is_frozen(self, index: int) -> None: ...
 
 
-BLENDED = 2  # the `mask_key` of a mask that has a byte for each element
+# How a sparse gradient's rows are chosen. COMPACT holds only the listed rows, and the others are whole
+# gradients: INDEXED has a list of rows, BLENDED a mask byte for each element, and GPU_MASK one for each row.
+COMPACT, INDEXED, BLENDED, GPU_MASK = range(4)
 
 
 @record
@@ -66,11 +68,12 @@ class Tensor(Record):
     reading: Reading  # the parameter's address and layout
     task_serial: int
     task: Int32
-    entry: Int32  # its last dispatch entry plus 1, or 0 if it has none
+    entry: Int32  # its last dispatch entry, if it `has_entry`
     row_indices: int  # the address of a sparse gradient's row indices, or of its mask, or 0
 
     # Python sets these when it initialises the tensor's state.
     ready: UInt8
+    has_entry: UInt8
     state_count: UInt8
     is_followed: UInt8  # whether to call `param_moved` when the parameter's address changes
     may_freeze: UInt8  # whether to check the parameter for requires_grad=False
@@ -94,8 +97,8 @@ class Tensor(Record):
     agreed_owner: Int32  # the last owner whose options were compared with its own, plus 1
     # A sparse gradient also has its per-row sums, and the address range that zero_grads will clear.
     row_sums: Object
-    # This is 0 if those are compact. For a whole gradient it is BLENDED, or twice the mask's stride plus 1.
-    mask_key: int
+    row_mode: int  # COMPACT, INDEXED, BLENDED or GPU_MASK
+    mask_stride: int  # with GPU_MASK, in bytes: 1 for a contiguous mask; otherwise 0
     chosen_size: int  # with a mask, the elements that the back end visits
     cleared_low: int
     cleared_high: int

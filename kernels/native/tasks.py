@@ -16,7 +16,7 @@ from ..common.work import FIRST_SLOT, GRAD, ONLY_CPU, PARAM, StepCounters, Task,
 from ..compiler.routines import call_address, checked, inlined, routine
 from ..formats.layout import CPU
 from .capi import PyType_IsSubtype, attribute_is, boolean, room, type_of
-from .context import StepContext, Tensor
+from .context import COMPACT, StepContext, Tensor
 from .keep_alive import LOOK, READ, WRITE, WRITE_UNNOTICED
 from .known_types import OWN_ARRAY, how_to_read
 from .overlap import check_overlap
@@ -146,9 +146,10 @@ def _read_operand(
     read(tensor.row_sums if is_rows else value, reading, context.reader, use)
     _place(context, task, operand, reading.address)
     key.lacks_address |= not reading.address
-    if is_rows and tensor.mask_key:
-        key.digest, key.any_size = mix(mix(key.digest, _SOME_ROWS), tensor.mask_key), False
-    if is_rows and not tensor.mask_key:
+    if is_rows and tensor.row_mode != COMPACT:
+        key.digest = mix(mix(mix(key.digest, _SOME_ROWS), tensor.row_mode), tensor.mask_stride)
+        key.any_size = False
+    if is_rows and tensor.row_mode == COMPACT:
         key.digest, key.size, key.any_size = (
             mix(mix(key.digest, _SOME_ROWS), reading.kind),
             reading.size,
@@ -181,7 +182,9 @@ def _is_as_before(context: StepContext, tensor: Tensor, task: Task) -> bool:
     This covers only NumPy arrays in C order. It saves a quarter of a step on 1,000 tiny tensors.
     """
     model, param = model_of(tensor.param), tensor.reading
-    if not model or tensor.entry != task.entry + 1 or task.size != param.size or task.group != tensor.group:
+    if not model or not tensor.has_entry or tensor.entry != task.entry:
+        return False
+    if task.size != param.size or task.group != tensor.group:
         return False
     key = _plain_key(context, tensor, param)
     if task.addresses[PARAM] != param.address or context.entries[task.entry].key != key:
@@ -214,17 +217,17 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
         _place(context, task, GRAD, address)
     else:
         _read_operand(context, tensor, GRAD, tensor.grad, task, key)
-    # Our own arrays never move or change shape, so they are read once. Replacing one resets `tensor.entry`.
+    # Our own arrays never move or change shape, so they are read once. Replacing one resets `has_entry`.
     is_settled, outline = (
         context.shares_state and not context.borrows_state and state_owner is tensor and not model,
         0,
     )
     if is_settled:
         outline = _with_layout(key.digest, param) | 1
-        if tensor.entry and tensor.settled_for == outline:
+        if tensor.has_entry and tensor.settled_for == outline:
             for slot in range(tensor.state_count):
                 _place(context, task, FIRST_SLOT + slot, tensor.settled_addresses[slot])
-            return tensor.entry - 1
+            return tensor.entry
     for slot in range(state_owner.state_count):
         address = address_if_like(state_owner.state[slot], model)
         if address:
@@ -237,11 +240,10 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
             is_settled = kind is not ndarray and how_to_read(kind) == OWN_ARRAY
     tensor.settled_for = outline if is_settled else 0
     digest = key.digest if key.any_size else _with_layout(key.digest, param)
-    if not tensor.entry or context.entries[tensor.entry - 1].key != digest:
-        tensor.entry = (
-            context.dispatcher.entry_for(context.reader.keep_alive, index, digest, key.any_size) + 1
-        )
-    return tensor.entry - 1
+    if not tensor.has_entry or context.entries[tensor.entry].key != digest:
+        tensor.entry = context.dispatcher.entry_for(context.reader.keep_alive, index, digest, key.any_size)
+        tensor.has_entry = tensor.entry != AGAIN
+    return tensor.entry
 
 
 @routine
@@ -267,10 +269,10 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
     if tensor.may_freeze or tensor.grad is tensor.own_gradient:
         _ask_autograd(context, index, tensor)
     entry = context.entries[number]
-    if tensor.row_indices and not tensor.mask_key:
+    if tensor.row_indices and tensor.row_mode == COMPACT:
         context.moved |= _WRITES if context.zero_grads else _READS
     size = entry.size if entry.size >= 0 else key.size * entry.parts
-    size = tensor.chosen_size if tensor.row_indices and tensor.mask_key else size
+    size = tensor.chosen_size if tensor.row_indices and tensor.row_mode != COMPACT else size
     if task.entry != number or task.size != size:
         context.moved |= _READS if task.entry == number and tensor.row_indices else _WRITES
         task.entry, task.size = number, size
