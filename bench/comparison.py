@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import optim
-from ..kernels.formats.dtypes import PARTS, numpy_dtype
+from ..kernels.formats.dtypes import COMPONENTS, numpy_dtype
 from . import peers
 
 Results = dict[str, NDArray[Any]]
@@ -48,8 +48,8 @@ class Check(NamedTuple):
 
 
 def random_tree(dtype: str, seed: int, scale: float) -> Results:
-    arrays = peers.random_arrays([*_SHAPES.values()], numpy_dtype(PARTS.get(dtype, dtype)), seed, scale)
-    arrays = [array * (1 - 2j) for array in arrays] if dtype in PARTS else arrays
+    arrays = peers.random_arrays([*_SHAPES.values()], numpy_dtype(COMPONENTS.get(dtype, dtype)), seed, scale)
+    arrays = [array * (1 - 2j) for array in arrays] if dtype in COMPONENTS else arrays
     return dict(zip(_SHAPES, map(np.asarray, arrays), strict=True))
 
 

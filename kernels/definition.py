@@ -16,7 +16,7 @@ from .common import checks
 from .common.lazy import lazy
 from .compiler.snapshot import Snapshot
 from .formats.blockwise import FEWEST_ELEMENTS, format_of, slot_dtype
-from .formats.dtypes import PARTS, state_type
+from .formats.dtypes import COMPONENTS, state_type
 from .slots import (
     COMMON_SLOTS,
     EMA_SLOT,
@@ -202,20 +202,22 @@ class Algorithm:
             return checks.flag
         if option in self._own_checks:
             return self._own_checks[option]
-        parts = default if isinstance(default, tuple) else (default,)
+        members = default if isinstance(default, tuple) else (default,)
         if option == "betas" and isinstance(default, tuple):
             usual = checks.fractions
-        elif (self.is_signed and option != "lr") or any(isinstance(p, int | float) and p < 0 for p in parts):
+        elif (self.is_signed and option != "lr") or any(
+            isinstance(p, int | float) and p < 0 for p in members
+        ):
             usual = checks.finite
         else:
             usual = checks.non_negative
         members = tuple(
             dataclasses.replace(
                 usual,
-                greatest=math.inf if part == math.inf else usual.greatest,
-                if_none=math.nan if part is None else None,
+                greatest=math.inf if member == math.inf else usual.greatest,
+                if_none=math.nan if member is None else None,
             )
-            for part in parts
+            for member in members
         )
         if isinstance(default, tuple):
             return checks.Numbers(members, f"{len(default)} numbers, such as {default}")
@@ -273,7 +275,7 @@ class Algorithm:
         """Return a new slot's dtype, given the parameter's dtype and size and the `wanted` state dtype."""
         if isinstance(declared := self.all_slots[slot], CommonSlot) and declared.dtype:
             return declared.dtype
-        if slot in self.wide_slots or (format_of(wanted) and (size < FEWEST_ELEMENTS or param in PARTS)):
+        if slot in self.wide_slots or (format_of(wanted) and (size < FEWEST_ELEMENTS or param in COMPONENTS)):
             return state_type(param)
         return slot_dtype(state_type(param, wanted), self.slots[slot].is_signed)
 

@@ -21,7 +21,7 @@ from .slots import COMMON_SLOTS, EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT
 
 
 class Flags(NamedTuple):
-    """The optional parts of `update.py` that a kernel is compiled with."""
+    """The optional branches of `update.py` that a kernel is compiled with."""
 
     clips: bool = False
     l2: bool = False

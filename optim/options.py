@@ -180,7 +180,7 @@ class Checks(dict[str, Callable[[Any], Any]]):
         super().__init__({name: partial(own.__call__, name) for name, own in by_name.items()})
         self.update(lr=partial(_rate, "lr"), loss_scale=partial(_loss_scale, "loss_scale"))
         self.numbers = {*named(hyperparams.SCHEDULE)}  # the options that may be schedules
-        self.numbers |= {name for name, own in of_algorithm.items() if own.parts and own is not checks.flag}
+        self.numbers |= {name for name, own in of_algorithm.items() if own.ranges and own is not checks.flag}
         # These values replace the schedules in a tuple while its other members are validated.
         self._stand_ins: dict[str, Any] = {
             name: (None, None) for name, own in by_name.items() if own is checks.interval

@@ -113,7 +113,9 @@ def checked_dtypes(
         label = f"the loaded state {name!r} of {path!r}"
         if shape != algorithm.shape_of(name, param_shape):
             raise ValueError(f"{label} has shape {shape}, but the parameter has shape {param_shape}")
-        is_float = dtype in dtypes.FLOATS or dtype in dtypes.PARTS or blockwise.format_of(dtype) is not None
+        is_float = (
+            dtype in dtypes.FLOATS or dtype in dtypes.COMPONENTS or blockwise.format_of(dtype) is not None
+        )
         if is_float == (name == RESIDUAL_SLOT):
             raise ValueError(f"{label} is {dtype}, but must be {dtypes.RESIDUAL if is_float else 'a float'}")
     found = {name: dtypes.RESIDUAL if name == RESIDUAL_SLOT else dtype for name, (dtype, _) in slots.items()}
@@ -122,6 +124,6 @@ def checked_dtypes(
         # One tensor's narrow slots share a dtype, so they take the narrowest that holds them all.
         widest = "float64" if mixed & {"float64", "complex128"} else "float32"
         found |= dict.fromkeys(
-            narrow, dtypes.state_type("complex64", widest) if mixed & {*dtypes.PARTS} else widest
+            narrow, dtypes.state_type("complex64", widest) if mixed & {*dtypes.COMPONENTS} else widest
         )
     return found

@@ -103,7 +103,9 @@ def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Calla
 def _words_in(annotation: Any) -> list[str]:
     """Return the strings that a `Literal` annotation allows, including one nested in a union."""
     return [
-        word for part in get_args(annotation) for word in ([part] if type(part) is str else _words_in(part))
+        word
+        for member in get_args(annotation)
+        for word in ([member] if type(member) is str else _words_in(member))
     ]
 
 

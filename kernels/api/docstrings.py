@@ -47,14 +47,14 @@ class Docstring(NamedTuple):
 
     def __str__(self) -> str:
         args = "\n".join(_argument(name, text) for name, text in self.args.items())
-        parts = (
+        paragraphs = (
             self.summary,
             self.body,
             args and f"Args:\n{args}",
             self.example and f"Example:\n{textwrap.indent(self.example, '    ')}",
             self.paper and f"Paper:\n{textwrap.indent(self.paper, '    ')}",
         )
-        return "\n\n".join(filter(None, parts))
+        return "\n\n".join(filter(None, paragraphs))
 
     def listing(self, names: Iterable[str], shared: Mapping[str, str]) -> "Docstring":
         """Return the docstring with just these arguments. Those that it lacks take the `shared` text."""
@@ -74,7 +74,7 @@ def parse(text: str) -> Docstring:
     return Docstring(
         summary,
         body,
-        {name: " ".join(description.split()) for name, description in args},
+        {name: " ".join(words.split()) for name, words in args},
         sections.get("Example", ""),
         sections.get("Paper", ""),
     )

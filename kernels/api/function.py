@@ -160,16 +160,16 @@ class _CallState(CallerCalls):
     def _describe(self, name: str) -> Option:
         """Return the record that tells routines an option's allowed range and its place in the row."""
         check, common = self._caller.checks[name], self._caller.common.get(name)
-        ranges, default = (Range * len(check.parts))(), self._caller.defaults[name]
-        for number, part in enumerate(check.parts):
-            if_none = math.nan if part.if_none is None else part.if_none
-            ranges[number] = Range(part.least, part.greatest, if_none, isinstance(part, checks.Flag))
+        ranges, default = (Range * len(check.ranges))(), self._caller.defaults[name]
+        for number, member in enumerate(check.ranges):
+            if_none = math.nan if member.if_none is None else member.if_none
+            ranges[number] = Range(member.least, member.greatest, if_none, isinstance(member, checks.Flag))
         self._ranges.append(ranges)
         return Option(
             word=self._places[name].first if name in self._places else -1,
             default=id(default) if default is None or type(default) in (bool, int, float, str) else 0,
-            parts=address_of(ranges),
-            part_count=len(ranges),
+            ranges=address_of(ranges),
+            member_count=len(ranges),
             is_tuple=isinstance(check, checks.Numbers),
             is_interval=isinstance(check, checks.Interval),
             sets_flag=bool(common and common.flag),

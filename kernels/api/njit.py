@@ -93,7 +93,7 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
     """Return a function to compile, which checks arguments of these Numba types and then takes the step."""
     if algorithm.sums:
         raise TypingError(f"{algorithm.name} takes sums over whole tensors; call it outside @njit")
-    for name in (name for name, check in algorithm.checks.items() if not check.parts):
+    for name in (name for name, check in algorithm.checks.items() if not check.ranges):
         raise TypingError(f"{algorithm.name} has the option {name}, which is a word; call it outside @njit")
     untyped, kinds = untyped_dtype(kinds["dtype"]), {name: kinds[name] for name in kinds if name != "dtype"}
     given = [name for name, kind in kinds.items() if not _is_omitted(kind) and not _is_none(kind)]
@@ -179,23 +179,25 @@ def _write_option(name: str, kind: Any, check: Check, row: list[Any], first: int
     """Put the source text of each of an option's numbers in `row`, and return the lines that check them."""
     lines, items = [], [(name, kind)]
     if isinstance(check, Numbers):
-        count, is_tuple = len(check.parts), isinstance(kind, types.BaseTuple)
+        count, is_tuple = len(check.ranges), isinstance(kind, types.BaseTuple)
         lines.append(f"if len({name}) != {count}: raise ValueError({f'{name} must be {check.expected}'!r})")
         if is_tuple and len(kind) != count:
             return lines
         items = [(f"{name}[{k}]", kind[k] if is_tuple else kind) for k in range(count)]
-    for word, ((item, item_kind), part) in enumerate(zip(items, check.parts, strict=True), first):
+    for word, ((item, item_kind), member) in enumerate(zip(items, check.ranges, strict=True), first):
         if item_kind == types.none:
-            row[word] = part.as_numbers(_checked_constant(name, None, part))
+            row[word] = member.as_numbers(_checked_constant(name, None, member))
             continue
-        error = f"{'TypeError' if isinstance(part, Flag) else 'ValueError'}({f'{name} must {part.rule}'!r})"
-        is_wrong = f"not {part.least} <= {item} <= {part.greatest}"
-        if isinstance(part, Flag):
+        error = (
+            f"{'TypeError' if isinstance(member, Flag) else 'ValueError'}({f'{name} must {member.rule}'!r})"
+        )
+        is_wrong = f"not {member.least} <= {item} <= {member.greatest}"
+        if isinstance(member, Flag):
             is_wrong = f"{item} != 0 and {item} != 1"
         row[word] = f"np.float64({item})"
-        if isinstance(item_kind, types.Optional) and part.if_none is not None:
+        if isinstance(item_kind, types.Optional) and member.if_none is not None:
             is_wrong = f"{item} is not None and {is_wrong}"
-            row[word] = f"np.float64({part.if_none} if {item} is None else {item})"
+            row[word] = f"np.float64({member.if_none} if {item} is None else {item})"
         lines.append(f"if {is_wrong}: raise {error}")
     if isinstance(check, Interval):
         lines.append(f"if {row[first]} > {row[first + 1]}: raise ValueError({f'{name} must {check.rule}'!r})")

@@ -22,9 +22,9 @@ def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> No
     with b.if_then(cgutils.is_null(b, call("PyGILState_GetThisThreadState", python.pyobj))):
         gil = python.gil_ensure()
         context.call_conv.raise_error(b, python, status)
-        parts = [cgutils.alloca_once_value(b, python.pyobj(None)) for _ in range(3)]
-        call("PyErr_Fetch", ir.VoidType(), *parts)
-        call("PyErr_NormalizeException", ir.VoidType(), *parts)
+        members = [cgutils.alloca_once_value(b, python.pyobj(None)) for _ in range(3)]
+        call("PyErr_Fetch", ir.VoidType(), *members)
+        call("PyErr_NormalizeException", ir.VoidType(), *members)
         text, category = (
             context.insert_const_string(b.module, message),
             python.get_c_object("PyExc_RuntimeWarning"),
@@ -35,15 +35,15 @@ def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> No
             category,
             I64(1),
             text,
-            b.load(parts[1]),
+            b.load(members[1]),
             fixed=3,
         )
         with b.if_then(
             cgutils.is_true(b, failed)
         ):  # The user has turned warnings into errors, which would be lost here too.
             call("PyErr_WriteUnraisable", ir.VoidType(), python.pyobj(None))
-        for part in parts:
-            python.decref(b.load(part))
+        for member in members:
+            python.decref(b.load(member))
         python.gil_release(gil)
 
 

@@ -126,10 +126,10 @@ def _update(variant: Variant) -> Compiled:
             values = [*given[:2], *(b.extract_value(given[2], k) for k in range(count))]
             kinds = zip(values, (param, grad, *state), (stored, stored, *[real] * count), strict=True)
             values = [context.cast(b, *conversion) for conversion in kinds]
-            parts = (b.extract_value(given[3], 0), context.get_constant(types.int64, 0), given[3])
+            fields = (b.extract_value(given[3], 0), context.get_constant(types.int64, 0), given[3])
             with variant.algorithm.explaining_errors():
                 weight, *slots = emitter.by_value(
-                    context, b, values, context.make_tuple(b, emitter.constants_type, parts)
+                    context, b, values, context.make_tuple(b, emitter.constants_type, fields)
                 )
             return context.make_tuple(b, result, (weight, context.make_tuple(b, state_type, slots)))
 

@@ -11,10 +11,10 @@ from ..arrays.buffers import describe, is_cffi, is_ctypes_pointer, is_torch
 from ..arrays.cuda import device_of, require_cuda
 from ..arrays.views import typed_view
 from ..common import checks
-from ..formats.dtypes import FLOATS, ITEMSIZE, PARTS, RESIDUAL, dtype_name
+from ..formats.dtypes import COMPONENTS, FLOATS, ITEMSIZE, RESIDUAL, dtype_name
 from ..formats.layout import CPU, Buffer, device_name, make_layout
 
-_DTYPES = (*FLOATS, *PARTS, RESIDUAL, "uint16", "uint8", "bool")
+_DTYPES = (*FLOATS, *COMPONENTS, RESIDUAL, "uint16", "uint8", "bool")
 
 
 def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = None) -> Any:

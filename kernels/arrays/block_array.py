@@ -110,9 +110,9 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
 
         Return their first element, their values, a view of those, and the index that is left to apply to it.
         """
-        parts = index if type(index) is tuple else (index,)
+        by_axis = index if type(index) is tuple else (index,)
         is_basic = all(
-            part is ... or type(part) in (int, slice) or isinstance(part, np.integer) for part in parts
+            item is ... or type(item) in (int, slice) or isinstance(item, np.integer) for item in by_axis
         )
         if not is_basic or not self.size:
             return 0, (values := self.copy_to_host()), values, index
@@ -120,8 +120,8 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
         whole = np.lib.stride_tricks.as_strided(
             np.empty(1, np.uint8), self.shape, dense_strides(self.shape, 1)
         )
-        has_ellipsis = any(part is ... for part in parts)
-        chosen = whole[parts if has_ellipsis else (*parts, ...)]
+        has_ellipsis = any(item is ... for item in by_axis)
+        chosen = whole[by_axis if has_ellipsis else (*by_axis, ...)]
         if not chosen.size:
             return 0, np.empty(0, np.float32), np.empty(chosen.shape, np.float32), ...
         low, high = (end - whole.ctypes.data for end in np.lib.array_utils.byte_bounds(chosen))

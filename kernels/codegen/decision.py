@@ -77,9 +77,9 @@ def decide(counters: StepCounters, sums: Squares, overflows: int, clip_norm: flo
             counters.loss_scale *= counters.backoff
 
 
-def add_sums(parts: Iterable[Sequence[float]]) -> Squares:
-    """Add the parts in the order given, so that every caller with the same parts gets the same bits."""
+def add_sums(terms: Iterable[Sequence[float]]) -> Squares:
+    """Add the terms in the order given, so that every caller with the same terms gets the same bits."""
     plain = shrunk = magnified = 0.0
-    for part in parts:
-        plain, shrunk, magnified = plain + part[0], shrunk + part[1], magnified + part[2]
+    for term in terms:
+        plain, shrunk, magnified = plain + term[0], shrunk + term[1], magnified + term[2]
     return plain, shrunk, magnified

@@ -105,7 +105,7 @@ class Operands:
         kind = word if size == word_bytes else ir.VectorType(word, size // word_bytes)
         first = b.bitcast(first, kind.as_pointer(first.type.addrspace))
         alignment = size if on_gpu(b) else 1
-        return [(b.gep(first, [I64(part)], inbounds=True), alignment) for part in range(total // size)]
+        return [(b.gep(first, [I64(piece)], inbounds=True), alignment) for piece in range(total // size)]
 
     def _mark(self, access: Value, operand: int) -> Value:
         """Tell LLVM that this access aliases no other operand, so that it vectorises without runtime checks.

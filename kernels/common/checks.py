@@ -61,11 +61,11 @@ def count(name: str, value: Any, least: int = 0) -> int:
 class Check:
     """The base class of option checks, which are called as `check(name, value)`.
 
-    A check that has no `parts` can be applied only in Python.
+    A check that has no `ranges` can be applied only in Python.
     """
 
     @property
-    def parts(self) -> tuple["Number", ...]:
+    def ranges(self) -> tuple["Number", ...]:
         """The allowed range of each float64 that the value is converted to."""
         return ()
 
@@ -87,7 +87,7 @@ class Number(Check):
     if_none: float | None = None
 
     @property
-    def parts(self) -> tuple["Number", ...]:
+    def ranges(self) -> tuple["Number", ...]:
         return (self,)
 
     def __call__(self, name: str, value: Any) -> Any:
@@ -122,13 +122,13 @@ class Numbers(Check):
     expected: str  # completes "betas must be ...", for a value of the wrong length
 
     @property
-    def parts(self) -> tuple[Number, ...]:
+    def ranges(self) -> tuple[Number, ...]:
         return self.members
 
     def __call__(self, name: str, value: Any) -> Any:
         if not (type(value) is tuple or is_sequence(value)) or len(value) != len(self.members):
             raise TypeError(f"{name} must be {self.expected}, not {value!r}")
-        return tuple([check(name, part) for check, part in zip(self.members, value, strict=True)])
+        return tuple([check(name, member) for check, member in zip(self.members, value, strict=True)])
 
     def as_numbers(self, value: Any) -> Any:
         return tuple(map(Number.as_numbers, self.members, value)) if None in value else value

@@ -99,7 +99,7 @@ class DispatchEntry(Record):
     key: int  # a digest of the layouts and the kernel spec
     device: int
     size: int  # the number of elements, or -1 if the entry serves every size
-    parts: int  # real numbers per gradient element (2 if complex); used when `size` is -1
+    components: int  # real numbers per gradient element (2 if complex); used when `size` is -1
     in_float64: int  # as in `StepInputs`
     state_bits: int  # likewise
     overflows: int  # NEVER, IF_MAGNIFIED or ALWAYS
@@ -110,7 +110,7 @@ class DispatchEntry(Record):
 
 @record
 class Task(Record):
-    """One tensor's part in one step."""
+    """One tensor's share of one step."""
 
     tensor: int  # its index in the table of tensors
     entry: int  # its index in `Work.entries`
@@ -205,7 +205,7 @@ class Work(Record):
     overall: int  # the address of the carried values' totals over all tensors, followed by their maxima; or 0
     guarded: int  # whether the norm is measured first, and decides the step
     clip_norm: float
-    weight: float  # a multiplier of the gradients, below 1 if they are accumulated sums
+    weight: float  # a multiplier of the gradients, below 1 if they are accumulated
     norms: Pointer[Norm]  # one per task, for the MEASURE pass to fill; or null
     clips_tensors: int  # whether a task's constants depend on its norm
     zero_grads: int

@@ -147,7 +147,7 @@ class Dispatcher(DispatcherCalls):
             self._counts.write(never_skips=never_skips)
 
     def weigh_gradients(self, weight: float) -> None:
-        """Set the factor that multiplies the gradients, which is below 1 if they are accumulated sums."""
+        """Set the factor that multiplies the gradients, which is below 1 if they are accumulated."""
         for part in self.tables.parts:
             part.work.weight = weight
         if not self.tables.parts[0].work.guarded:  # Otherwise the skip and clip decision sets the factor.

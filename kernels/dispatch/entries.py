@@ -107,7 +107,7 @@ class DispatchCache:
         spec, state = tables.specs[state_owner.spec], [*state_owner.state][: state_owner.state_count]  # type: ignore[misc]
         algorithm, grad = (
             tables.parts[spec.part].algorithm,
-            tensor.row_sums if tensor.row_indices else tensor.grad,
+            tensor.coalesced if tensor.row_indices else tensor.grad,
         )
         values = [*map(object_at, (tensor.param, grad, *state))]
         # Untyped bytes have no shape of their own, and take that of any operand that has one.

@@ -19,7 +19,7 @@ from ..common.work import (
 )
 from ..definition import Algorithm
 from ..formats.blockwise import BLOCK, format_of, state_dtype_of
-from ..formats.dtypes import HALVES, ITEMSIZE, PARTS, compute_type
+from ..formats.dtypes import COMPONENTS, HALVES, ITEMSIZE, compute_type
 from ..formats.layout import Buffer, Layout, extent, make_layout
 from ..slots import FactoredMoment
 from ..sums import Transformed
@@ -55,7 +55,7 @@ def checked_variant(
     if spec.flags.ema:
         validate.check_average(*layouts[FIRST_SLOT + len(slots)], param)
     given = (param.dtype, layouts[GRAD][0].dtype, narrow[0][0].dtype if narrow else compute_type(param.dtype))
-    dtypes = [state_dtype_of(PARTS.get(dtype, dtype)) for dtype in given]
+    dtypes = [state_dtype_of(COMPONENTS.get(dtype, dtype)) for dtype in given]
     if quantized := format_of(dtypes[-1]):
         algorithm.check_quantized(spec.slots, quantized.name)
         if some_rows:
@@ -100,12 +100,12 @@ def build_entry(
     `some_rows` means that the gradient holds only some of the parameter's rows.
     `mask_stride` is that of a mask that chooses among the rows of a whole gradient, or None.
     """
-    parts = 2 if layouts[PARAM].dtype in PARTS and not some_rows else 1
+    components = 2 if layouts[PARAM].dtype in COMPONENTS and not some_rows else 1
     param, layouts = layouts[PARAM].in_reals(), [*map(Layout.in_reals, layouts)]
     entry = DispatchEntry(
         device=param.device,
         size=-1 if any_size or some_rows else param.size,
-        parts=parts,
+        components=components,
         operand_count=len(layouts),
     )
     if variant:

@@ -62,11 +62,11 @@ class RowTasks:
                 tensor.row_mode = INDEXED
                 tensor.chosen_size = len(indices) * math.prod(values.layout.shape[1:])
                 return _point_to(tensor, address_of(indices), given.grad)
-            sums = rows.gather(values, indices)
+            coalesced = rows.gather(values, indices)
         else:
             given = given if isinstance(given, rows.Rows) else rows.from_sparse(given, label, table)
             values = rows.describe_values(given, label, table)
-            indices, sums = rows.coalesce(given.indices, values, label, table.in_reals())
+            indices, coalesced = rows.coalesce(given.indices, values, label, table.in_reals())
         if self._tables.context.zero_grads:
             validate.check_writable(values.layout, f"with zero_grads, {label}")
             keep_alive.cleared[index] = values
@@ -74,9 +74,9 @@ class RowTasks:
                 tensor.cleared_low, tensor.cleared_high = (
                     values.address + end for end in extent(values.layout)
                 )
-        keep_alive += (indices, sums)
-        keep_alive.summed_rows[self._tables.owner_path(index)] = indices, sums
-        _point_to(tensor, address_of(indices), sums)
+        keep_alive += (indices, coalesced)
+        keep_alive.summed_rows[self._tables.owner_path(index)] = indices, coalesced
+        _point_to(tensor, address_of(indices), coalesced)
 
     def _gains_by_blending(self, index: int, mask: NDArray[np.bool_]) -> bool:
         table, owner = self._layouts[index][1].in_reals(), self._tables.state_owner(index)
@@ -120,4 +120,4 @@ def list_masked_rows(keep_alive: KeepAlive) -> None:
 
 def _point_to(tensor: Tensor, chosen_rows: int, grad: object) -> None:
     # An empty array may have no address, but 0 would mean a dense gradient.
-    tensor.row_indices, tensor.row_sums = chosen_rows or WORD, id(grad)
+    tensor.row_indices, tensor.coalesced = chosen_rows or WORD, id(grad)

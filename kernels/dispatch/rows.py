@@ -92,7 +92,7 @@ def _refuse_masks(nest: Any, label: str) -> None:
             raise TypeError(f"{label} hold a masked array, whose mask would be ignored")
         if not any(issubclass(kind, list | tuple) for kind in kinds):
             return
-        lists = {id(part): part for part in level if isinstance(part, list | tuple)}
+        lists = {id(item): item for item in level if isinstance(item, list | tuple)}
         level = list(itertools.chain.from_iterable(lists.values()))
     raise TypeError(f"{label} are nested too deeply for an array, or contain themselves")
 
@@ -110,7 +110,7 @@ def from_sparse(grad: Any, label: str, table: Layout) -> Rows:
 
 def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
     if table.device != CPU or any(
-        hasattr(part, "__cuda_array_interface__") for part in (rows.indices, rows.values)
+        hasattr(item, "__cuda_array_interface__") for item in (rows.indices, rows.values)
     ):
         raise ValueError(
             f"{label} is Rows, which work on the CPU only; on CUDA pass a dense gradient, or Masked"

@@ -9,7 +9,7 @@ from ..arrays.buffers import is_untyped
 from ..arrays.views import raw_view
 from ..definition import Algorithm
 from ..formats.blockwise import state_dtype_of
-from ..formats.dtypes import FLOATS, PARTS, RESIDUAL, state_type
+from ..formats.dtypes import COMPONENTS, FLOATS, RESIDUAL, state_type
 from ..formats.layout import CPU, Buffer, Layout, device_name, extent, overlaps_itself
 from ..sums import Transformed
 
@@ -32,7 +32,7 @@ def check_float(layout: Layout, label: str) -> None:
             else ""
         )
         raise TypeError(
-            f"{label} has dtype {layout.dtype}, but must be one of {', '.join((*FLOATS, *PARTS))}{cure}"
+            f"{label} has dtype {layout.dtype}, but must be one of {', '.join((*FLOATS, *COMPONENTS))}{cure}"
         )
 
 
@@ -81,7 +81,7 @@ def check_slots(
     algorithm: Algorithm, slots: Mapping[str, tuple[Layout, str]], param: Layout
 ) -> list[tuple[Layout, str]]:
     """Check a tensor's state arrays, and return the layout and label of each one that is not wide."""
-    narrow = [dtype for name, dtype in slots.items() if not algorithm.slots[name].wide]
+    narrow = [labelled for name, labelled in slots.items() if not algorithm.slots[name].wide]
     for name, (layout, label) in slots.items():
         if not layout.block_format:
             check_float(layout, label)

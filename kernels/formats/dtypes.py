@@ -12,7 +12,7 @@ FLOATS = ("float64", "float32", "float16", "bfloat16")
 HALVES = ("float16", "bfloat16")
 MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
 RESIDUAL = "int16"
-PARTS = {"complex128": "float64", "complex64": "float32"}  # A complex number is stepped as two reals.
+COMPONENTS = {"complex128": "float64", "complex64": "float32"}  # A complex number is stepped as two reals.
 ITEMSIZE = {
     "float64": 8,
     "float32": 4,
@@ -36,10 +36,10 @@ def compute_type(param_dtype: str) -> str:
 def state_type(param_dtype: str, wanted: str | None = None) -> str:
     """Return the dtype of a parameter's state, which is the compute type unless another is `wanted`.
 
-    The state of a complex parameter is complex, and so never has 16-bit parts.
+    The state of a complex parameter is complex, and so never has 16-bit components.
     """
     dtype = param_dtype if wanted == "param" else wanted or compute_type(param_dtype)
-    if param_dtype in PARTS:
+    if param_dtype in COMPONENTS:
         return "complex128" if compute_type(dtype) == "float64" else "complex64"
     return dtype
 

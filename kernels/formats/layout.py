@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from .blockwise import BlockFormat, format_of
-from .dtypes import PARTS
+from .dtypes import COMPONENTS
 
 CPU = -1  # Any other device is a CUDA ordinal.
 DEFAULT_STREAM = 1  # CUDA's legacy stream
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 
     @property
     def is_complex(self) -> bool:
-        return self.dtype in PARTS
+        return self.dtype in COMPONENTS
 
     @property
     def is_c_contiguous(self) -> bool:
@@ -47,11 +47,11 @@ class Layout(NamedTuple):
         return self.device == model.device and memory_order(self) == memory_order(model)
 
     def in_reals(self) -> "Layout":
-        """Return a complex array's layout with a last axis for its two parts, and any other as it is."""
+        """Return a complex array's layout with a last axis for its two components, and any other as it is."""
         if not self.is_complex:
             return self
         half = self.itemsize // 2
-        return make_layout(PARTS[self.dtype], half, (*self.shape, 2), (*self.strides, half), *self[4:])
+        return make_layout(COMPONENTS[self.dtype], half, (*self.shape, 2), (*self.strides, half), *self[4:])
 
     def in_bytes(self) -> "Layout":
         """Return the run of bytes that quantized state takes, and any other layout as it is."""

@@ -60,17 +60,17 @@ class Range(Record):
 
 @record
 class Option(Record):
-    """One keyword of a kernel function. For `betas`, `part_count` is 2 and `is_tuple` is true."""
+    """One keyword of a kernel function. For `betas`, `member_count` is 2 and `is_tuple` is true."""
 
     word: int  # the index of its first word in the row of options
-    parts: Pointer[Range]
-    part_count: int  # 0 if only Python can check it
+    ranges: Pointer[Range]
+    member_count: int  # 0 if only Python can check it
     is_tuple: int
     is_interval: int
     sets_flag: int  # whether it chooses the kernel, as `hyperparams.flags_for` describes
     is_optional: int  # whether None, and not 0, turns that flag off
     unless_word: int  # the word of another option that keeps that flag off if nonzero, or -1
-    approved: Object  # the last value that Python has checked, if it has no parts
+    approved: Object  # the last value that Python has checked, if it has no ranges
     default: Object  # its default, if that is immutable; or null
     holds_default: int  # whether the row has that already, which spares most options their check
 
@@ -131,7 +131,7 @@ def _in_range(value: Object, limits: Range) -> float:
 @inlined
 def _take_option(call: KernelCall, number: int, option: Option, value: Object, row: Pointer[float]) -> bool:
     """Check an option and write it to the row. Return whether it may have changed."""
-    if not option.part_count:
+    if not option.member_count:
         is_same = value is option.approved or (
             option.approved and _whole_number(value) == _whole_number(option.approved)
         )
@@ -139,13 +139,15 @@ def _take_option(call: KernelCall, number: int, option: Option, value: Object, r
     else:
         if option.is_tuple and type_of(value) is list:
             value = hold(call.context[0].reader.keep_alive, PySequence_Tuple(value))
-        has_items = option.is_tuple and type_of(value) is tuple and PyObject_Size(value) == option.part_count
+        has_items = (
+            option.is_tuple and type_of(value) is tuple and PyObject_Size(value) == option.member_count
+        )
         plain, changed = has_items or not option.is_tuple or (option.is_interval and value is None), False
-        for part in range(option.part_count):
-            given = _in_range(items_of(value)[part] if has_items else value, option.parts[part])
+        for member in range(option.member_count):
+            given = _in_range(items_of(value)[member] if has_items else value, option.ranges[member])
             plain &= given == given
-            changed |= row[option.word + part] != given
-            row[option.word + part] = given
+            changed |= row[option.word + member] != given
+            row[option.word + member] = given
         if option.is_interval and row[option.word] > row[option.word + 1]:
             plain = False
     if not plain:

@@ -95,8 +95,8 @@ class Tensor(Record):
     init_serial: int  # the serial number of the step that last initialised its state
     first_of_tie: Int32  # the first leaf of this step that has the same array
     agreed_owner: Int32  # the last owner whose options were compared with its own, plus 1
-    # A sparse gradient also has its per-row sums, and the address range that zero_grads will clear.
-    row_sums: Object
+    # A sparse gradient also has its coalesced rows, and the address range that zero_grads will clear.
+    coalesced: Object
     row_mode: int  # COMPACT, INDEXED, BLENDED or GPU_MASK
     mask_stride: int  # with GPU_MASK, in bytes: 1 for a contiguous mask; otherwise 0
     chosen_size: int  # with a mask, the elements that the back end visits
@@ -135,7 +135,7 @@ class StepContext(Record):
     reads_only: int  # whether the step only measures gradients
     keeps_params: int  # whether the step leaves the parameters unchanged
     has_own_gradients: int  # whether this step's gradients come from the leaves' `.grad` attributes
-    is_accumulated: int  # whether this step's gradients are accumulated sums, in a flat dict of some paths
+    is_accumulated: int  # whether this step's gradients are accumulated, in a flat dict of some paths
 
     # This stays false while the leaves and their addresses match the last step's, and no two share one.
     may_tie: int

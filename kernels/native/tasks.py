@@ -143,7 +143,7 @@ def _read_operand(
     use, reading.address = WRITE_UNNOTICED if context.borrows_state else WRITE, 0
     if operand == GRAD:
         use = WRITE if context.zero_grads else READ
-    read(tensor.row_sums if is_rows else value, reading, context.reader, use)
+    read(tensor.coalesced if is_rows else value, reading, context.reader, use)
     _place(context, task, operand, reading.address)
     key.lacks_address |= not reading.address
     if is_rows and tensor.row_mode != COMPACT:
@@ -271,7 +271,7 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
     entry = context.entries[number]
     if tensor.row_indices and tensor.row_mode == COMPACT:
         context.moved |= _WRITES if context.zero_grads else _READS
-    size = entry.size if entry.size >= 0 else key.size * entry.parts
+    size = entry.size if entry.size >= 0 else key.size * entry.components
     size = tensor.chosen_size if tensor.row_indices and tensor.row_mode != COMPACT else size
     if task.entry != number or task.size != size:
         context.moved |= _READS if task.entry == number and tensor.row_indices else _WRITES

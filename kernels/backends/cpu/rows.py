@@ -48,8 +48,8 @@ def copy_rows(context: Context, b: Builder, *arguments: Value) -> None:
     with b.if_then(b.icmp_unsigned(">=", row_bytes, I64(2 * _WIDEST))), scalar_loop(b, count) as number:
         later, last = b.add(number, I64(_ROWS_AHEAD)), b.sub(row_bytes, I64(_WIDEST))
         ahead = row_at(b.select(b.icmp_signed("<", later, count), later, number))
-        with scalar_loop(b, b.udiv(b.sub(row_bytes, I64(1)), I64(_WIDEST))) as part:
-            prefetch(b, b.add(ahead, offset := b.mul(part, I64(_WIDEST))))
+        with scalar_loop(b, b.udiv(b.sub(row_bytes, I64(1)), I64(_WIDEST))) as piece:
+            prefetch(b, b.add(ahead, offset := b.mul(piece, I64(_WIDEST))))
             move(number, offset, _WIDEST)
         prefetch(b, b.add(ahead, b.sub(row_bytes, I64(1))))
         move(number, last, _WIDEST)

@@ -148,10 +148,10 @@ class Device:
         self.capability: Any = tuple(
             check(
                 cu.cuDeviceGetAttribute(
-                    getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"), handle
+                    getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{level}"), handle
                 )
             )
-            for part in ("MAJOR", "MINOR")
+            for level in ("MAJOR", "MINOR")
         )
         self._context = check(cu.cuDevicePrimaryCtxRetain(handle))  # torch, CuPy and Numba use it too.
         self._functions: dict[str, Any] = {}

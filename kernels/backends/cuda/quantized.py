@@ -64,7 +64,7 @@ def _highest_in_warp(b: Builder, value: Value) -> Value:
 
 
 class _Share:
-    """Emits one thread's part in the update of the block of codes that starts at the element `first`.
+    """Emits one thread's share in the update of the block of codes that starts at the element `first`.
 
     `member` is the thread's index in its warp, and a `place` is an element's index in the block.
     """
@@ -174,13 +174,13 @@ class _Share:
         b = self._b
         offsets = {}
         for k, codec in self._codecs.items():
-            sizes = [codec.magnitude(b, bits) for part in held for bits in part.state[k]]
+            sizes = [codec.magnitude(b, bits) for piece in held for bits in piece.state[k]]
             offsets[k] = codec.offset_for(b, _highest_in_warp(b, reduce(partial(higher, b), sizes)))
-        for part in held:
-            with b.if_then(part.exists):
-                operands = self._flat(part.place, part.lanes)  # Codes are flat in any geometry.
+        for piece in held:
+            with b.if_then(piece.exists):
+                operands = self._flat(piece.place, piece.lanes)  # Codes are flat in any geometry.
                 for k, codec in self._codecs.items():
-                    operands.store(k, [codec.code_of(b, bits, offsets[k]) for bits in part.state[k]])
+                    operands.store(k, [codec.code_of(b, bits, offsets[k]) for bits in piece.state[k]])
         # Every thread must be done with the old offsets before they are overwritten.
         _call_nvvm(b, "bar.warp.sync", ir.VoidType(), _EVERY_THREAD)
         with b.if_then(b.and_(exists, b.icmp_signed("==", self._member, I64(0)))):
