@@ -13,7 +13,7 @@ from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from . import hyperparams
 from .common import checks
-from .common.lazy import lazy
+from .common.stdlib import lazy
 from .compiler.snapshot import Snapshot
 from .formats.blockwise import FEWEST_ELEMENTS, format_of, slot_dtype
 from .formats.dtypes import COMPONENTS, state_type

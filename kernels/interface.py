@@ -12,7 +12,7 @@ from .common import checks
 from .common.counts import PathCounts
 from .common.result import NamedResult, StepResult
 from .common.signals import signals_deferred
-from .common.warning import warn_user
+from .common.stdlib import warn_user
 from .definition import Algorithm
 from .dispatch import containers as trees, validate
 from .dispatch.dispatcher import Dispatcher, TensorState

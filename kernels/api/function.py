@@ -13,7 +13,7 @@ from ..common import checks
 from ..common.counts import Counts
 from ..common.records import Table, address_of
 from ..common.result import StepResult
-from ..common.warning import warn_user
+from ..common.stdlib import warn_user
 from ..common.work import FIRST_SLOT
 from ..compiler.routines import entry_point
 from ..definition import Algorithm

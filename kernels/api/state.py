@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays.buffers import describe
-from ..common.warning import warn_user
+from ..common.stdlib import warn_user
 from ..dispatch.containers import lists_buffers
 from ..dispatch.state import StateBuilder
 from ..dispatch.validate import check_float

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .records import WORD, address_of
 from .signals import signals_deferred
-from .warning import warn_user
+from .stdlib import warn_user
 from .work import StepCounters
 
 _COUNTERS_WORDS = ctypes.sizeof(StepCounters) // WORD

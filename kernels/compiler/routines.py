@@ -29,9 +29,8 @@ from numba.core import cgutils
 
 from ..common.records import Record
 from . import cache
+from .compiling import compiling, logged
 from .intrinsics import I32, I64, Builder, Function, Value
-from .lock import compiling
-from .log import logged
 
 _METH_FASTCALL = 0x80
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(

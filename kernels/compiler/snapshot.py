@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..common.lazy import lazy
+from ..common.stdlib import lazy
 from .intrinsics import Compiled, jitable
 
 # Their versions are in every cache key, so a name is enough to describe what comes from them.

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ..backends import open_backend
 from ..backends.protocol import Backend
 from ..common.counts import Counts
-from ..common.lazy import lazy
 from ..common.records import Table, address_of, numpy_record, object_at
+from ..common.stdlib import lazy
 from ..common.work import FIRST_SLOT, GRAD, Norm, Task, Work
 from ..definition import Algorithm
 from ..formats.layout import CPU

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..arrays.buffers import describe, is_sparse, is_torch
 from ..common.records import object_at
-from ..common.warning import warn_user
+from ..common.stdlib import warn_user
 from ..native.context import WarningCalls
 from .tables import Tables
 

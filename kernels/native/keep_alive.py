@@ -9,8 +9,8 @@ from ..arrays.buffers import describe, is_inexact_scalar, is_torch, refuse_scala
 from ..arrays.cuda import cupy_stream, torch_stream
 from ..arrays.foreign import torch_allows_writing
 from ..arrays.located import TORCHS_STREAM, Located, packed
-from ..common.lazy import lazy
 from ..common.records import address_of
+from ..common.stdlib import lazy
 from ..formats.layout import CPU, Buffer
 from .known_types import learn_type
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..arrays.located import dtype_code
 from ..common.records import WORD, Header, Int32, Object, Pointer, Record, UInt8, address_of, record
-from ..common.warning import warn_user
+from ..common.stdlib import warn_user
 
 NUMPY_C_ORDER, NUMPY_WRITABLE = 0x1, 0x400
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")

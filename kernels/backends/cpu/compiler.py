@@ -11,9 +11,8 @@ from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
 from ...compiler import cache
+from ...compiler.compiling import compiling, kernel_name, logged
 from ...compiler.intrinsics import Builder, Compiled, Context, Value, emits
-from ...compiler.lock import compiling
-from ...compiler.log import kernel_name, logged
 
 _loaded: dict[str, "Native"] = {}
 

@@ -11,8 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from ...compiler import cache as disk
-from ...compiler.lock import compiling
-from ...compiler.log import kernel_name, logged
+from ...compiler.compiling import compiling, kernel_name, logged
 
 BLOCK = 256  # threads in a block
 Capability = tuple[int, int]

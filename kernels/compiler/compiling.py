@@ -1,14 +1,31 @@
-"""The lock that is held during every compilation and every load from the cache."""
+"""What surrounds each compilation: a lock, and a line in the log, since a first step can take seconds."""
 
 import contextlib
 import gc
+import logging
 import os
+import time
 from collections.abc import Iterator
 
 from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
 
 from ..common.signals import signals_deferred
+
+_LOGGER = logging.getLogger("fusestep")
+
+
+@contextlib.contextmanager
+def logged(what: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    _LOGGER.info("compiled %s in %.2f s", what, time.perf_counter() - start)
+
+
+def kernel_name(device: str, identity: tuple[object, ...], subject: str) -> str:
+    """Name a kernel by the words in its identity, such as its pass and dtype, and by what it is for."""
+    words = ", ".join(word for word in identity if isinstance(word, str))
+    return f"the {device} kernel ({words})" + (subject and f" for {subject}")
 
 
 @contextlib.contextmanager
