@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from . import functions, jit as jit, pickled_names
 from .api import docstrings as _docstrings
 from .api.declare import algorithm as algorithm, kernels_in
+from .api.new_state import new_state as new_state
 from .api.norm import grad_norm as grad_norm
 from .api.scalar import scalar as scalar
-from .api.state import new_state as new_state
 from .api.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
 from .api.view import view as view
 from .functions import *  # noqa: F403

@@ -19,7 +19,7 @@ from .dispatch.dispatcher import Dispatcher, TensorState
 from .dispatch.inspection import Inspection
 from .dispatch.rows import Masked, Rows
 from .dispatch.run import Ranks
-from .dispatch.state import Allocator, StateBuilder
+from .dispatch.state_builder import Allocator, StateBuilder
 from .dispatch.tables import carried_columns
 from .dispatch.usage_warnings import Usage, memory_of
 from .formats import blockwise, dtypes

@@ -33,7 +33,7 @@ from .option_table import OptionTable
 from .row_tasks import RowTasks, list_masked_rows
 from .rows import Masked, SomeRows
 from .run import Runner
-from .state import Allocator, StateBuilder, needs_residual
+from .state_builder import Allocator, StateBuilder, needs_residual
 from .tables import KernelSpec, Tables
 from .transforms import Transforms
 from .trees import PathIndex

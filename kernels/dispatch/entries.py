@@ -13,7 +13,7 @@ from ..native.keep_alive import READ, WRITE, KeepAlive
 from ..native.tasks import ZEROS
 from . import validate
 from .passes import Named, build_entry, checked_variant, derived_layout
-from .state import needs_residual
+from .state_builder import needs_residual
 from .tables import Tables
 
 

@@ -25,7 +25,7 @@ from ..slots import FactoredMoment
 from ..sums import Transformed
 from . import validate
 from .geometry import gaps, line_up
-from .state import needs_residual
+from .state_builder import needs_residual
 from .tables import KernelSpec
 
 

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from ..arrays.buffers import describe
 from ..arrays.views import typed_view
-from ..backends.cpu.rows import gatherer, mask_spreader, row_adder
+from ..backends.cpu.row_loops import gatherer, mask_spreader, row_adder
 from ..common.records import address_of
 from ..compiler.routines import entry_point
 from ..formats.dtypes import numpy_dtype
 from ..formats.layout import CPU, Buffer, Layout, device_name
 from ..native.keep_alive import KeepAlive
-from ..native.rows import ALREADY_SORTED, OUT_OF_RANGE, SCRATCH_PER_INDEX, move_rows, rank_rows
+from ..native.row_sorting import ALREADY_SORTED, OUT_OF_RANGE, SCRATCH_PER_INDEX, move_rows, rank_rows
 from . import validate
 
 _MOST_AXES = 64  # NumPy's limit

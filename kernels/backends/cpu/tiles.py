@@ -47,7 +47,7 @@ from ...formats.blockwise import BLOCK_BITS
 from .compiler import Native, compile_native
 from .loop import call_loop
 from .primitives import prefer_wide_vectors, prefetch, prefetch_run, stack_words
-from .rows import copy_rows
+from .row_loops import copy_rows
 
 TILE = 1 << 16  # elements
 # A strip is the tile of a tensor with a transposed operand. That operand is read in runs as long as the strip

@@ -9,7 +9,7 @@ import numpy as np
 from ..arrays.buffers import describe
 from ..common.stdlib import warn_user
 from ..dispatch.containers import lists_buffers
-from ..dispatch.state import StateBuilder
+from ..dispatch.state_builder import StateBuilder
 from ..dispatch.validate import check_float
 from ..formats.blockwise import format_of
 from ..hyperparams import BY_NAME
