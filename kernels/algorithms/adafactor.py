@@ -23,10 +23,8 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
     gain, (eps, least_size) = progress.step**o.beta2_decay, o.eps
     if math.isnan(eps):
         eps = 2.0**-52 if progress.in_float64 else 2.0**-23
-    size, excess = (
-        math.sqrt(progress.sums[0] / progress.size),
-        math.sqrt(progress.sums[1] / progress.size) / o.d,
-    )
+    size = math.sqrt(progress.sums[0] / progress.size)
+    excess = math.sqrt(progress.sums[1] / progress.size) / o.d
     cap = 1 / math.sqrt(progress.step)
     rate = (cap if cap < o.lr else o.lr) * (least_size if size < least_size else size)
     rate /= 1.0 if excess < 1 else excess

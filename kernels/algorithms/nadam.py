@@ -38,10 +38,8 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
     if abs(progress.carried[0] - earlier) > 4 * NEGLIGIBLE:  # The options have changed.
         product = progress.carried[0] * mu
     root = math.sqrt(1 - beta2**progress.step)
-    grad_rate, moment_rate = (
-        o.lr * root * (1 - mu) / (1 - product),
-        o.lr * root * mu_next / (1 - product * mu_next),
-    )
+    grad_rate = o.lr * root * (1 - mu) / (1 - product)
+    moment_rate = o.lr * root * mu_next / (1 - product * mu_next)
     return Coefficients(
         beta1,
         1 - beta1,

@@ -134,11 +134,9 @@ class _CallState(CallerCalls):
             self._options[number] = self._describe(name)
         self.counts = Counts(len(algorithm.carries))
         self.dispatcher = Dispatcher([algorithm], self.counts, can_guard=is_guarded)
-        self._tables, self.context, options = (
-            self.dispatcher.tables,
-            self.dispatcher.tables.context,
-            self.dispatcher.options(0),
-        )
+        self._tables = self.dispatcher.tables
+        self.context = self.dispatcher.tables.context
+        options = self.dispatcher.options(0)
         self._tables.argument_names = ("param", "grad")
         options.add_group()
         self._row, self._per_tensor = options.rows[0], PerTensorOptions(algorithm, options)
@@ -234,10 +232,8 @@ class _CallState(CallerCalls):
     def spread_options(self) -> None:
         """Give each tensor the row of options that has its own values."""
         groups = self._per_tensor.write_rows(self.context.leaf_count)
-        self._row, self._tables.tensors.columns()["group"][: len(groups)] = (
-            self.dispatcher.options(0).rows[0],
-            groups,
-        )
+        self._row = self.dispatcher.options(0).rows[0]
+        self._tables.tensors.columns()["group"][: len(groups)] = groups
 
     def check_options(self) -> None:
         algorithm = self._algorithm

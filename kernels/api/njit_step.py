@@ -103,20 +103,16 @@ def compiled_step(variant: Variant, kinds: tuple[Any, ...], zeroes: bool) -> Com
     check, lacks_step = (
         Snapshot(function or _never).compilable for function in (algorithm.check, algorithm.needs_step)
     )
-    fill, read_options = (
-        jitable(coefficients.row_filler(algorithm)),
-        coefficients.options_reader(algorithm.sample_options),
-    )
+    fill = jitable(coefficients.row_filler(algorithm))
+    read_options = coefficients.options_reader(algorithm.sample_options)
     update = Update(variant)
     read_constants, keeping = update.constants_reader(), update.run_updater()
     clearing = Update(variant._replace(zero_grads=True)).run_updater()
     option_count = coefficients.option_words(algorithm)
     in_float64, state_bits = variant.param == "float64", variant.state_bits
     first_carried = coefficients.first_carried(algorithm)
-    new_options, new_constants = (
-        stack_words(option_count),
-        stack_words(coefficients.constant_words(algorithm)),
-    )
+    new_options = stack_words(option_count)
+    new_constants = stack_words(coefficients.constant_words(algorithm))
 
     @emits(types.void, types.int64, types.UniTuple(types.float64, option_count))
     def store_options(context: Context, builder: Builder, address: Value, row: Value) -> None:

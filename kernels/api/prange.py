@@ -25,10 +25,8 @@ def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> No
         members = [cgutils.alloca_once_value(b, python.pyobj(None)) for _ in range(3)]
         call("PyErr_Fetch", ir.VoidType(), *members)
         call("PyErr_NormalizeException", ir.VoidType(), *members)
-        text, category = (
-            context.insert_const_string(b.module, message),
-            python.get_c_object("PyExc_RuntimeWarning"),
-        )
+        text = context.insert_const_string(b.module, message)
+        category = python.get_c_object("PyExc_RuntimeWarning")
         failed = call(
             "PyErr_WarnFormat",
             I32,

@@ -157,10 +157,8 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
     carried_places = _carried_places(algorithm)
 
     first, decays = algorithm.first_progress, algorithm.decays
-    read_carried, read_sums = (
-        _words_reader(len(carried_places), math.nan),
-        _words_reader(len(first.sums), 0.0),
-    )
+    read_carried = _words_reader(len(carried_places), math.nan)
+    read_sums = _words_reader(len(first.sums), 0.0)
     read_size, read_totals = _words_reader(1, 0.0, MAX_SUMS), _words_reader(len(first.totals), 0.0)
     read_peaks = _words_reader(len(first.peaks), math.nan, len(first.totals))
 

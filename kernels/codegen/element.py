@@ -159,10 +159,8 @@ class Update:
 
     def gradient(self, context: Context, b: Builder, stored: Value, param: Value, fixed: Value) -> Value:
         """Return the gradient as the rule will see it, for the passes that come before the update."""
-        (kind, constants), scales = (
-            self._constants(context, b, fixed),
-            self._variant.algorithm.scales_gradient,
-        )
+        (kind, constants) = self._constants(context, b, fixed)
+        scales = self._variant.algorithm.scales_gradient
         given = (self._widened_gradient(context, b, stored), param, constants, self._flags(context, b))
         kinds = (self._scale, self._real, kind, _FLAGS, types.boolean)
         return emit_call(context, b, plain.effective_gradient, kinds, (*given, cgutils.bool_t(scales)))[1]
@@ -189,15 +187,11 @@ class Update:
         If the sums are `Transformed`, also store each element's first term in the derived buffer.
         """
         variant, formats, algorithm = self._variant, Formats(context, b), self._variant.algorithm
-        operands, found, sums = (
-            Operands(b, variant.dtypes, addresses, index, lanes, blocks),
-            [],
-            cast(Sums, algorithm.sums),
-        )
-        terms, (coefficients_type, rule_coefficients) = (
-            algorithm.function_of("terms").compilable,
-            self.own_coefficients(context, b, fixed),
-        )
+        operands = Operands(b, variant.dtypes, addresses, index, lanes, blocks)
+        found = []
+        sums = cast(Sums, algorithm.sums)
+        terms = algorithm.function_of("terms").compilable
+        (coefficients_type, rule_coefficients) = self.own_coefficients(context, b, fixed)
         for stored in zip(*operands.load_all(), strict=True):
             param, state = self._inputs(formats, stored, fixed)
             grad = self.gradient(context, b, stored[GRAD], param, fixed)
@@ -278,10 +272,8 @@ class Update:
     ) -> tuple[Value, Value, dict[str, Value], Value]:
         """Call `update.py`. Return the weight, the gradient that the rule saw, the slots and the average."""
         variant, b, real, state_type = self._variant, formats.b, self._real, self._state_type
-        (param, state), (coefficients_type, rule_coefficients) = (
-            self._inputs(formats, stored, fixed),
-            self.own_coefficients(context, b, fixed),
-        )
+        (param, state) = self._inputs(formats, stored, fixed)
+        (coefficients_type, rule_coefficients) = self.own_coefficients(context, b, fixed)
         arguments = (
             (real, param),
             (self._scale, self._widened_gradient(context, b, stored[GRAD])),
@@ -292,10 +284,8 @@ class Update:
             (_FLAGS, self._flags(context, b)),
             (ROUNDING, rounding_value(context, b, variant.param, variant.rounding, draw)),
         )
-        update, (kinds, values) = (
-            plain.element_update(variant.algorithm, variant.flags.cautious),
-            zip(*arguments, strict=True),
-        )
+        update = plain.element_update(variant.algorithm, variant.flags.cautious)
+        (kinds, values) = zip(*arguments, strict=True)
         try:
             returned, result = emit_call(context, b, update, kinds, values)
         except TypingError:

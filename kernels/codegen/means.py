@@ -38,10 +38,8 @@ class Means:
         self._variant, self._of_rows, self._swapped = variant, of_rows, swapped
         self._update, real = Update(variant), compute_type(variant.param)
         self._dtypes = (variant.param, real if of_rows else variant.grad, RESIDUAL, real)
-        self.read_constants, self.constants_type = (
-            self._update.constants_reader(),
-            self._update.constants_type,
-        )
+        self.read_constants = self._update.constants_reader()
+        self.constants_type = self._update.constants_type
 
     def _place(self, b: Builder, addresses: Value, operand: int, index: Value) -> tuple[Value, int]:
         dtype = self._dtypes[operand]
@@ -82,10 +80,8 @@ class Means:
 
         @emits(types.void, ADDRESSES, types.float64, self._update.constants_type)
         def store(context: Context, b: Builder, addresses: Value, mean: Value, fixed: Value) -> None:
-            formats, (coefficients_type, rule_coefficients) = (
-                Formats(context, b),
-                self._update.own_coefficients(context, b, fixed),
-            )
+            formats = Formats(context, b)
+            (coefficients_type, rule_coefficients) = self._update.own_coefficients(context, b, fixed)
             # Limit a finite mean, because a finite gradient must never make the state overflow.
             is_finite = b.fcmp_ordered("<", mean, F64(float("inf")))
             mean = b.select(is_finite, formats.limit(mean, F64(LARGEST[str(real)] / 2)), mean)

@@ -110,11 +110,9 @@ class Counts:
         return found
 
     def _move_to(self, words: NDArray[np.float64]) -> None:
-        self.words, self.counters, self.address = (
-            words,
-            StepCounters.from_buffer(words.data),
-            address_of(words),
-        )
+        self.words = words
+        self.counters = StepCounters.from_buffer(words.data)
+        self.address = address_of(words)
 
 
 class PathCounts(Counts):

@@ -66,10 +66,8 @@ class Measured(StepResult):
     def grad_norms(self) -> dict[str, float]:
         if self._grad_norms is None:
             report = self._read()
-            unscale, norms = (
-                StepCounters.from_buffer_copy(report).unscale,
-                report[len(report) - self._task_count * NORM.size :],
-            )
+            unscale = StepCounters.from_buffer_copy(report).unscale
+            norms = report[len(report) - self._task_count * NORM.size :]
             self._grad_norms = {
                 self._paths[tensor]: norm * unscale for tensor, norm in NORM.iter_unpack(norms)
             }

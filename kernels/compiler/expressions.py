@@ -71,10 +71,8 @@ class Expressions:
             case ast.UnaryOp(ast.Not(), operand):
                 return self.b.not_(self.test(operand))
             case ast.BoolOp(operator, [first, *rest]):
-                more, is_or = (
-                    ast.BoolOp(operator, rest) if rest[1:] else rest[0],
-                    isinstance(operator, ast.Or),
-                )
+                more = ast.BoolOp(operator, rest) if rest[1:] else rest[0]
+                is_or = isinstance(operator, ast.Or)
                 choices = (lambda: Typed(_I1(is_or))), (lambda: Typed(self.test(more)))
                 return self.choose(self.test(first), *choices[:: 1 if is_or else -1]).value
             case ast.Compare(left, operators, comparators):

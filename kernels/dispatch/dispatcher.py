@@ -98,10 +98,8 @@ class Dispatcher(DispatcherCalls):
         self.row_tasks = RowTasks(tables)
         context = self._context = tables.context
         context.dispatcher, context.tree, context.warnings = map(id, (self, self.tree, self.warnings))  # type: ignore[assignment]
-        context.borrows_state, context.keeps_params = (
-            borrows_state,
-            all(algorithm and algorithm.keeps_param for algorithm in algorithms),
-        )
+        context.borrows_state = borrows_state
+        context.keeps_params = all(algorithm and algorithm.keeps_param for algorithm in algorithms)
         self.address = int(address_of(context))
         self._set_guards(can_guard, False)
         if source is not None:
@@ -275,10 +273,8 @@ class Dispatcher(DispatcherCalls):
     def sum_rows(self, keep_alive: KeepAlive, index: int) -> None:
         """Prepare a gradient that covers only some rows."""
         if name := self.only_dense_on_cpu_for:
-            label, kind = (
-                self.tables.label(index, GRAD),
-                "Masked" if type(self.tables.grad(index)) is Masked else "Rows",
-            )
+            label = self.tables.label(index, GRAD)
+            kind = "Masked" if type(self.tables.grad(index)) is Masked else "Rows"
             raise TypeError(f"{label} is {kind}, which {name} does not take; pass a dense gradient")
         self.row_tasks.prepare(keep_alive, index, partial(self._param, keep_alive, index))
 

@@ -105,10 +105,8 @@ class DispatchCache:
         tables = self._tables
         context, tensor, state_owner = tables.context, tables.tensors[index], tables.state_owner(index)
         spec, state = tables.specs[state_owner.spec], [*state_owner.state][: state_owner.state_count]  # type: ignore[misc]
-        algorithm, grad = (
-            tables.parts[spec.part].algorithm,
-            tensor.coalesced if tensor.row_indices else tensor.grad,
-        )
+        algorithm = tables.parts[spec.part].algorithm
+        grad = tensor.coalesced if tensor.row_indices else tensor.grad
         values = [*map(object_at, (tensor.param, grad, *state))]
         # Untyped bytes have no shape of their own, and take that of any operand that has one.
         shapes = [tuple(getattr(value, "shape", ())) for value in values if spec.untyped]

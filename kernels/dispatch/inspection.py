@@ -27,11 +27,9 @@ class Inspection:
     def __init__(self, source: StateSource, user: str) -> None:
         """Set up a dry run. Errors about sparse or CUDA gradients name `user` as what refuses them."""
         self.dispatcher = dispatcher = Dispatcher([None], Counts(), source)
-        self._tables, self._work, self.paths = (
-            dispatcher.tables,
-            dispatcher.tables.parts[0].work,
-            dispatcher.tables.paths,
-        )
+        self._tables = dispatcher.tables
+        self._work = dispatcher.tables.parts[0].work
+        self.paths = dispatcher.tables.paths
         dispatcher.only_dense_on_cpu_for, self._work.per_shape = user, True
         self._lists = Lists()
 

@@ -152,16 +152,12 @@ def coalesce(
             f"into a table of shape {table.shape} need {(*indices.shape, *row_shape)}"
         )
     count, width = indices.size, math.prod(row_shape)
-    dtype, wide = (
-        values.layout.dtype,
-        "float64" if "float64" in (values.layout.dtype, table.dtype) else "float32",
-    )
+    dtype = values.layout.dtype
+    wide = "float64" if "float64" in (values.layout.dtype, table.dtype) else "float32"
     if values.layout.swapped or not values.layout.is_c_contiguous:
         values = describe(np.array(typed_view(values), numpy_dtype(dtype), order="C"), label)
-    ranks, (distinct, scratch) = (
-        np.array(indices, np.int64, order="C").reshape(-1),
-        (np.empty(count * size, np.int64) for size in (1, SCRATCH_PER_INDEX)),
-    )
+    ranks = np.array(indices, np.int64, order="C").reshape(-1)
+    (distinct, scratch) = (np.empty(count * size, np.int64) for size in (1, SCRATCH_PER_INDEX))
     found = entry_point(rank_rows)(
         address_of(ranks), count, height, address_of(distinct), address_of(scratch)
     )

@@ -16,12 +16,10 @@ _SIDES = {walk.PARAMS: "params", walk.GRADS: "grads"}
 
 class PathIndex(TreeCalls):
     def __init__(self, tables: Tables) -> None:
-        self._tables, self._context, self._tensors, self._paths = (
-            tables,
-            tables.context,
-            tables.tensors,
-            tables.paths,
-        )
+        self._tables = tables
+        self._context = tables.context
+        self._tensors = tables.tensors
+        self._paths = tables.paths
         self.index_of: dict[str, int] = {}
         self._tries: list[dict[str, int]] = []
         self._containers: tuple[dict[type, int], ...] = ({}, {})  # without and with own gradients
@@ -30,10 +28,8 @@ class PathIndex(TreeCalls):
     def expect(self, has_own_gradients: bool, is_accumulated: bool) -> None:
         """Say where the next walk will find the gradients: in a tree, in the leaves, or in a dict of sums."""
         self.has_own_gradients = self._context.has_own_gradients = has_own_gradients
-        self._context.containers, self._context.is_accumulated = (
-            id(self._containers[has_own_gradients]),
-            is_accumulated,
-        )
+        self._context.containers = id(self._containers[has_own_gradients])
+        self._context.is_accumulated = is_accumulated
 
     def classify(self, value: Any) -> int:
         has_own_gradients = self.has_own_gradients

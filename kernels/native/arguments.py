@@ -159,11 +159,9 @@ def _take_option(call: KernelCall, number: int, option: Option, value: Object, r
 def _take_options(call: KernelCall, arguments: Object) -> None:
     """Check the options and write them to their row. Ask Python for a new kernel spec if a switch changed."""
     context, values = call.context[0], items_of(arguments)
-    row, first, own_changed = (
-        cast(Pointer[float], context.parts[0].options),
-        FIRST_BUFFER + call.buffer_count,
-        False,
-    )
+    row = cast(Pointer[float], context.parts[0].options)
+    first = FIRST_BUFFER + call.buffer_count
+    own_changed = False
     for number in range(call.option_count):
         option, value = call.options[number], values[first + number]
         if value is not option.default or not option.holds_default:
@@ -220,10 +218,8 @@ def _take_buffers(call: KernelCall, arguments: Object) -> None:
 def _take_steps(call: KernelCall, step: Object) -> None:
     """Set each tensor's count to `step - 1`. The optimizer's own count is the first tensor's."""
     context = call.context[0]
-    counts, listed = (
-        cast(Pointer[float], context.parts[0].counters + sizeof(StepCounters)),
-        type_of(step) is list or type_of(step) is tuple,
-    )
+    counts = cast(Pointer[float], context.parts[0].counters + sizeof(StepCounters))
+    listed = type_of(step) is list or type_of(step) is tuple
     if listed:
         step = hold(context.reader.keep_alive, PySequence_Tuple(step))
     plain = not listed or PyObject_Size(step) == context.leaf_count

@@ -140,10 +140,8 @@ def _locate_code() -> int:
 
 @functools.cache
 def _compile() -> None:
-    READER.pointer_attribute, READER.code = (
-        driver_function("cuPointerGetAttribute"),
-        entry_point(_locate_code)(),
-    )
+    READER.pointer_attribute = driver_function("cuPointerGetAttribute")
+    READER.code = entry_point(_locate_code)()
 
 
 def learn(value: Any, dtype: str) -> None:

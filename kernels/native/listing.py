@@ -55,8 +55,6 @@ def list_tasks(context: StepContext, lists: Lists, keep_alive: Object, wanted: P
         if tensor.task_serial == context.serial:
             task = context.parts[0].tasks[tensor.task]
             lists.task_owners[count], lists.task_entries[count] = lists.leaves[leaf], task.entry
-            lists.params[count], lists.grads[count], count = (
-                task.addresses[PARAM],
-                task.addresses[GRAD],
-                count + 1,
-            )
+            lists.params[count] = task.addresses[PARAM]
+            lists.grads[count] = task.addresses[GRAD]
+            count = count + 1

@@ -150,11 +150,9 @@ def _read_operand(
         key.digest = mix(mix(mix(key.digest, _SOME_ROWS), tensor.row_mode), tensor.mask_stride)
         key.any_size = False
     if is_rows and tensor.row_mode == COMPACT:
-        key.digest, key.size, key.any_size = (
-            mix(mix(key.digest, _SOME_ROWS), reading.kind),
-            reading.size,
-            False,
-        )
+        key.digest = mix(mix(key.digest, _SOME_ROWS), reading.kind)
+        key.size = reading.size
+        key.any_size = False
     elif not reading.kind:  # It is not an array. Only the dispatcher knows whether the step needs it.
         key.digest = mix(mix(key.digest, -operand), type_of(value))
     elif reading.strides or param.strides or reading.shape != param.shape or reading.size != param.size:
@@ -206,10 +204,8 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
     """
     param, model = tensor.reading, model_of(tensor.param)
     key.digest = _plain_key(context, state_owner, param)
-    key.any_size, key.size = (
-        param.size != 0 and not param.strides and not context.parts[state_owner.part].per_shape,
-        param.size,
-    )
+    key.any_size = param.size != 0 and not param.strides and not context.parts[state_owner.part].per_shape
+    key.size = param.size
     key.lacks_address = not param.address
     _place(context, task, PARAM, param.address)
     address = param.address if context.reads_only else address_if_like(tensor.grad, model)
@@ -218,10 +214,8 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
     else:
         _read_operand(context, tensor, GRAD, tensor.grad, task, key)
     # Our own arrays never move or change shape, so they are read once. Replacing one resets `has_entry`.
-    is_settled, outline = (
-        context.shares_state and not context.borrows_state and state_owner is tensor and not model,
-        0,
-    )
+    is_settled = context.shares_state and not context.borrows_state and state_owner is tensor and not model
+    outline = 0
     if is_settled:
         outline = _with_layout(key.digest, param) | 1
         if tensor.has_entry and tensor.settled_for == outline:

@@ -29,10 +29,8 @@ def converter(source: str, target: str) -> int:
         formats, real = Formats(context, b), STORAGE[target]
         with cgutils.for_range(b, count) as loop:
             stored = b.load(b.gep(pointer(b, origin, STORAGE[source]), [loop.index]), align=1)
-            value, place = (
-                formats.convert(formats.widen(stored, source), real),
-                b.gep(pointer(b, run, real), [loop.index]),
-            )
+            value = formats.convert(formats.widen(stored, source), real)
+            place = b.gep(pointer(b, run, real), [loop.index])
             b.store(b.fdiv(value, formats.convert(divisor, real)), place)
 
     def convert(origin: int, run: int, count: int, divisor: float) -> None:

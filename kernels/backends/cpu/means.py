@@ -56,11 +56,9 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
     """Compile the loop that computes and stores the means from `number` up to `end` of one `AxisMean`."""
 
     def build() -> Any:
-        means, read, new_totals = (
-            Means(variant, of_rows, swapped),
-            tuple_reader(MEAN_OPERANDS),
-            stack_words(_STRIP),
-        )
+        means = Means(variant, of_rows, swapped)
+        read = tuple_reader(MEAN_OPERANDS)
+        new_totals = stack_words(_STRIP)
         read_constants, term, store = means.read_constants, means.term_reader(), means.storer()
 
         def adder(rows: int) -> Compiled:

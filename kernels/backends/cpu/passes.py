@@ -142,12 +142,10 @@ def _plan_chunks(loop: ParallelLoop, kind: int) -> None:
                 across = (launch.width + launch.tile_columns - 1) // launch.tile_columns
                 count = across * ((task.size // launch.width + launch.tile_rows - 1) // launch.tile_rows)
                 each = task.size // count
-        work_item.first_cost, work_item.chunk_cost, work_item.chunk_count, work_item.first_chunk = (
-            cost,
-            each,
-            count,
-            chunks,
-        )
+        work_item.first_cost = cost
+        work_item.chunk_cost = each
+        work_item.chunk_count = count
+        work_item.first_chunk = chunks
         if count:
             cost, chunks = cost + task.size + _TENSOR_OVERHEAD, chunks + count
     line.cut, line.version, line.total_cost, line.chunk_count = cut, work.version, cost, chunks
@@ -362,10 +360,8 @@ def run(context: BackendContext, work: Work, kind: int) -> int:
     _plan_chunks(loop, kind if kind >= 0 else MEASURE if work.guarded else UPDATE)
     sum_bytes = max(chunks, loop.line[0].chunk_count) * sizeof(Triple)
     memory = room(context.memory, work_item_bytes + sum_bytes + work.task_count * context.constant_bytes)
-    loop.work_items, loop.sums = (
-        cast(Pointer[WorkItem], memory),
-        cast(Pointer[Triple], memory + work_item_bytes),
-    )
+    loop.work_items = cast(Pointer[WorkItem], memory)
+    loop.sums = cast(Pointer[Triple], memory + work_item_bytes)
     loop.helpers = spawn_workers(useful_threads(loop.line[0].total_cost))
     if context.run_tile:
         loop.scratch = exchange(_SPARE.scratch, 0)

@@ -79,10 +79,8 @@ def block_updater(variant: Variant, update: Update) -> Compiled:
                 with scalar_loop(b, length) as lane:
                     saturate(lane)
             for operand in coded:
-                address, offset = (
-                    b.extract_value(addresses, operand),
-                    codecs[operand].offset_for(b, b.load(tops[operand])),
-                )
+                address = b.extract_value(addresses, operand)
+                offset = codecs[operand].offset_for(b, b.load(tops[operand]))
                 b.store(offset, codecs[operand].header_at(b, address, block), align=1)
                 codes = codecs[operand].codes_at(b, address, block)
                 with vector_loop(b, length, 2 * _WIDTH) as lane:

@@ -71,11 +71,9 @@ def _reduce_pass(context: BackendContext, loop: ParallelLoop, rows: int) -> None
     for number in range(work.task_count):
         add_up(loop, loop.work_items[number].first_chunk, loop.work_items[number].chunk_count, total)
         tensor_sums = work.sums[number]
-        tensor_sums.values[0], tensor_sums.values[1], tensor_sums.values[2] = (
-            total.plain,
-            total.shrunk,
-            total.magnified,
-        )
+        tensor_sums.values[0] = total.plain
+        tensor_sums.values[1] = total.shrunk
+        tensor_sums.values[2] = total.magnified
         tensor_sums.size = float(work.tasks[number].size)
 
 

@@ -214,10 +214,8 @@ def _build() -> Any:
                     high, wide = (
                         _box(start + done, columns - done, width) if geometry[BY_RANGES] else (rows, columns)
                     )
-                    tile, staging = (
-                        (start + done, high, wide, task.row_indices),
-                        scratch + k * _OPERAND_SCRATCH + done * itemsize,
-                    )
+                    tile = (start + done, high, wide, task.row_indices)
+                    staging = scratch + k * _OPERAND_SCRATCH + done * itemsize
                     _stage(
                         geometry, k, int64s(bases)[k], itemsize, tile, staging, pitch * itemsize, phase == 1
                     )

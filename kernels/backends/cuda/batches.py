@@ -68,12 +68,10 @@ def arrange(
             count = (task.size + CHUNK - 1) // CHUNK if kind < MEANS else launch.width
             if launch.kernel == kernel:
                 work_item = work_items[work_item_count]
-                work_item.first_block, work_item.task, work_item.geometry, work_item.first_chunk = (
-                    blocks,
-                    number,
-                    launch.geometry,
-                    chunks,
-                )
+                work_item.first_block = blocks
+                work_item.task = number
+                work_item.geometry = launch.geometry
+                work_item.first_chunk = chunks
                 work_item_count, blocks = work_item_count + 1, blocks + count
             elif launch.kernel > kernel and (not following or launch.kernel < following):
                 following = launch.kernel

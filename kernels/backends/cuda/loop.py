@@ -268,20 +268,16 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
             step: float,
             factor: float,
         ) -> None:
-            number, counters = (
-                np.int64(cuda.blockIdx.x) * BLOCK + cuda.threadIdx.x,
-                counters_at(counters_row, 0),
-            )
+            number = np.int64(cuda.blockIdx.x) * BLOCK + cuda.threadIdx.x
+            counters = counters_at(counters_row, 0)
             if number >= task_count or (decided and not counters.applied):
                 return
             if decided:
                 step, factor = counters.steps, counters.factor
             task, counts = task_at(tasks, number), float64s(counters_row + _COUNTERS_BYTES)
             count = counts[task.count_offset] + 1
-            row, carried = (
-                rows + number * row_bytes,
-                counters_row + _COUNTERS_BYTES + (task.count_offset + first_carried) * WORD,
-            )
+            row = rows + number * row_bytes
+            carried = counters_row + _COUNTERS_BYTES + (task.count_offset + first_carried) * WORD
             inputs = InputsTuple(
                 step=count,
                 optimizer_step=step,

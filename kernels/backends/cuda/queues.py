@@ -166,11 +166,9 @@ def _add_staging(submission: Submission, bits: int) -> int:
         _keep_error(submission, OUT_OF_MEMORY)
         return 0
     _keep_error(submission, call_address(DRIVER.cuMemHostAlloc, out.number, 1 << bits, 0))
-    staging.address, staging.event, staging.is_lent = (
-        out.number[0],
-        0 if submission.status else _new_event(submission),
-        0,
-    )
+    staging.address = out.number[0]
+    staging.event = 0 if submission.status else _new_event(submission)
+    staging.is_lent = 0
     if submission.status:
         PyMem_RawFree(cast(int, staging))
         return 0
@@ -206,11 +204,9 @@ def begin(submission: Submission, reply_size: int, size_to_send: int) -> None:
     That order makes it safe to overwrite a table, or to reuse its memory, without waiting.
     """
     queue, stream = submission.queue[0], submission.stream
-    submission.thread, submission.staged, submission.staging = (
-        PyEval_SaveThread(),
-        reply_size,
-        cast(Pointer[Staging], 0),
-    )
+    submission.thread = PyEval_SaveThread()
+    submission.staged = reply_size
+    submission.staging = cast(Pointer[Staging], 0)
     submission.status = submission.has_begun = 0
     PyThread_acquire_lock_timed(queue.lock, -1, 0)
     if not _enter(submission):
@@ -301,12 +297,10 @@ def launch_kernel(submission: Submission, kernel: int, blocks: int, arguments: R
 
 @inlined
 def _on_default_stream(submission: Submission, queue: Pointer[Queue]) -> None:
-    submission.queue, submission.stream, submission.producer_count, submission.status = (
-        queue,
-        DEFAULT_STREAM,
-        0,
-        0,
-    )
+    submission.queue = queue
+    submission.stream = DEFAULT_STREAM
+    submission.producer_count = 0
+    submission.status = 0
 
 
 @routine
