@@ -19,7 +19,6 @@ R = TypeVar("R", bound=ctypes.Structure)
 Record = ctypes.Structure
 Object = Any  # a PyObject*; Python stores it as `id(value)`
 Int32 = Annotated[int, ctypes.c_int32]
-UInt16 = Annotated[int, ctypes.c_uint16]
 UInt8 = Annotated[int, ctypes.c_uint8]
 WORD = 8  # bytes in an int, a float or an address
 
