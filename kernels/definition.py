@@ -202,12 +202,10 @@ class Algorithm:
             return checks.flag
         if option in self._own_checks:
             return self._own_checks[option]
-        members = default if isinstance(default, tuple) else (default,)
+        values = default if isinstance(default, tuple) else (default,)
         if option == "betas" and isinstance(default, tuple):
             usual = checks.fractions
-        elif (self.is_signed and option != "lr") or any(
-            isinstance(p, int | float) and p < 0 for p in members
-        ):
+        elif (self.is_signed and option != "lr") or any(isinstance(p, int | float) and p < 0 for p in values):
             usual = checks.finite
         else:
             usual = checks.non_negative
@@ -217,7 +215,7 @@ class Algorithm:
                 greatest=math.inf if member == math.inf else usual.greatest,
                 if_none=math.nan if member is None else None,
             )
-            for member in members
+            for member in values
         )
         if isinstance(default, tuple):
             return checks.Numbers(members, f"{len(default)} numbers, such as {default}")

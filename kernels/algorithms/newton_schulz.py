@@ -40,8 +40,10 @@ class Polynomials(checks.Numbers):
         if isinstance(value, str) and value.lower().replace("-", "_").replace(" ", "_") == "polar_express":
             return "polar_express"
         value = value.tolist() if getattr(value, "ndim", 0) == 2 else value
-        if checks.is_sequence(value) and any(checks.is_sequence(own) and len(own) != 1 for own in value):
-            return tuple([checks.Numbers.__call__(self, name, own) for own in value])
+        if checks.is_sequence(value) and any(
+            checks.is_sequence(member) and len(member) != 1 for member in value
+        ):
+            return tuple([checks.Numbers.__call__(self, name, member) for member in value])
         return super().__call__(name, value)
 
     def as_numbers(self, value: Any) -> Any:

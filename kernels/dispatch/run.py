@@ -136,8 +136,10 @@ class Runner:
                 sums, norms = self.measure(), np.concatenate(each)
                 if ranks:
                     sums = ranks.add_norms(sums, norms["value"])
-                    for own, whole in zip(each, np.split(norms, np.cumsum([*map(len, each)])), strict=False):
-                        own[:] = whole
+                    for part_norms, whole in zip(
+                        each, np.split(norms, np.cumsum([*map(len, each)])), strict=False
+                    ):
+                        part_norms[:] = whole
                 overflows = max(part.work.overflows for part in parts)
                 decide(counts.counters, sums, overflows, work.clip_norm, work.weight)
             if not work.guarded or counts.counters.applied:

@@ -71,5 +71,5 @@ def rank_rows(indices: Pointer[int], count: int, height: int, distinct: Pointer[
 
 @routine
 def move_rows(loop: int, table: int, stride: int, indices: int, count: int, packed: int, width: int) -> None:
-    """Call one of the loops in `backends/cpu/rows.py`."""
+    """Call one of the loops in `backends/cpu/row_loops.py`."""
     call_numba(loop, table, stride, indices, count, packed, width)

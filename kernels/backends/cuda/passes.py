@@ -162,14 +162,16 @@ def _lay_out(context: BackendContext, work: Work, passes: int, sends_norms: bool
         places.first_chunks = put(tables, end, first_chunks, (count + 1) * WORD)
         end += (count + 1) * WORD
     for kind in range(_PASSES):
-        own = context.passes[kind]
-        own.batches = cast(Pointer[Batch], work_items + count * (sizeof(WorkItem) + kind * sizeof(Batch)))
+        arranged = context.passes[kind]
+        arranged.batches = cast(
+            Pointer[Batch], work_items + count * (sizeof(WorkItem) + kind * sizeof(Batch))
+        )
         is_due = passes >> (kind if kind < MEANS else REDUCE) & 1
-        own.count = arrange(work, kind, context.device, work_items, own.batches) if is_due else 0
-        if own.count:
-            last = own.batches[own.count - 1]
+        arranged.count = arrange(work, kind, context.device, work_items, arranged.batches) if is_due else 0
+        if arranged.count:
+            last = arranged.batches[arranged.count - 1]
             size = (last.first_work_item + last.work_item_count) * sizeof(WorkItem)
-            own.work_items, end = put(tables, end, work_items, size), end + size
+            arranged.work_items, end = put(tables, end, work_items, size), end + size
 
     constant_bytes, chunk_bytes = count * context.constant_bytes, first_chunks[count] * _ROW_OF_SUMS
     sum_bytes = count * sizeof(TensorSums)
@@ -200,12 +202,12 @@ def _put_counts(counts: Block, work: Work, size: int, decides: bool, is_ahead: b
 
 @routine
 def _launch_pass(context: BackendContext, kind: int, rows: int, counters: int) -> None:
-    own, given = context.passes[kind], _ForPass()
+    arranged, given = context.passes[kind], _ForPass()
     given.tasks, given.rows, given.counters = context.places.tasks, rows, counters
-    for number in range(own.count):
-        batch = own.batches[number]
+    for number in range(arranged.count):
+        batch = arranged.batches[number]
         given.work_items, given.count = (
-            own.work_items + batch.first_work_item * sizeof(WorkItem),
+            arranged.work_items + batch.first_work_item * sizeof(WorkItem),
             batch.work_item_count,
         )
         launch_kernel(context.submission, batch.kernel, batch.blocks, given, sizeof(_ForPass))
