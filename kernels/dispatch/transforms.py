@@ -73,10 +73,8 @@ class Transforms:
                 count, rows, columns = self._sums.matrices_in(layout.shape, options)
             except ValueError as error:
                 raise ValueError(f"{tensors.label(task.tensor, PARAM)} {error}") from None
-            kind, backend = (
-                products_for(tensors.param(task.tensor), layout.device),
-                backend_for(layout.device),
-            )
+            kind = products_for(tensors.param(task.tensor), layout.device)
+            backend = backend_for(layout.device)
             if (products := opened.get((kind, layout.device))) is None:
                 products = opened[kind, layout.device] = kind(layout.device, backend.stream)
                 if isinstance(products, ProductsOnTheHost):

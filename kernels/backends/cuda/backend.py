@@ -37,11 +37,9 @@ class CudaBackend:
         self._ordinal, self._device, self._slabs = device, driver.device(device), Slabs()
         self._host_memory = bytearray()
         self._context = context = BackendContext(device=device, memory=id(self._host_memory))
-        self._address, self._run, self._submission = (
-            int(address_of(context)),
-            entry_point(passes.run),
-            context.submission,
-        )
+        self._address = int(address_of(context))
+        self._run = entry_point(passes.run)
+        self._submission = context.submission
         self._submission.queue = self._device.queue
         self._in_use: list[Any] = [  # The context and the launches hold these only by address.
             BlockMemory(self._device, context.tables, is_mirrored=True),
@@ -120,18 +118,14 @@ class CudaBackend:
         handle = None if given is None else stream_handle(given)
         if (handle, keep_alive.streams) != self._chosen_for or self._has_new_state:
             named = [stream for device, stream in keep_alive.streams if device == self._ordinal]
-            stream, submission, self._chosen_for = (
-                handle or (named or [DEFAULT_STREAM])[0],
-                self._submission,
-                None,
-            )
+            stream = handle or (named or [DEFAULT_STREAM])[0]
+            submission = self._submission
+            self._chosen_for = None
             others = set(named) - {stream}
             self._producers = (ctypes.c_int64 * len(others))(*others)
-            submission.stream, submission.producers, submission.producer_count = (
-                stream,
-                address_of(self._producers),
-                len(others),
-            )
+            submission.stream = stream
+            submission.producers = address_of(self._producers)
+            submission.producer_count = len(others)
             if self._has_new_state:  # Refuse a graph capture before the optimizer keeps the new state.
                 self._device.refuse_capture((stream, *others))
             self._chosen_for, self._has_new_state = (handle, keep_alive.streams.copy()), False

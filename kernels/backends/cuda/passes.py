@@ -206,10 +206,8 @@ def _launch_pass(context: BackendContext, kind: int, rows: int, counters: int) -
     given.tasks, given.rows, given.counters = context.places.tasks, rows, counters
     for number in range(arranged.count):
         batch = arranged.batches[number]
-        given.work_items, given.count = (
-            arranged.work_items + batch.first_work_item * sizeof(WorkItem),
-            batch.work_item_count,
-        )
+        given.work_items = arranged.work_items + batch.first_work_item * sizeof(WorkItem)
+        given.count = batch.work_item_count
         launch_kernel(context.submission, batch.kernel, batch.blocks, given, sizeof(_ForPass))
 
 
@@ -289,12 +287,10 @@ def run(context: BackendContext, work: Work, kind: int, count_bytes: int, is_ahe
     that the device has such counts, which the host has yet to read. If tensors are clipped by norms that the
     host does not have, a REDUCE measures them, and leaves them on the device for the UPDATE that follows.
     """
-    submission, counts, places, passes = (
-        context.submission,
-        context.counts,
-        context.places,
-        _passes_of(work, kind),
-    )
+    submission = context.submission
+    counts = context.counts
+    places = context.places
+    passes = _passes_of(work, kind)
     decides = kind == ONLY_DECIDE or (kind == WHOLE_STEP and work.guarded != 0)
     norm_bytes = work.task_count * sizeof(Norm)
     keeps_norms = work.clips_tensors != 0 and (decides or not work.norms)
