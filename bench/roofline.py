@@ -19,7 +19,7 @@ from ..kernels.backends.cpu.primitives import prefer_wide_vectors, tuple_reader
 from ..kernels.codegen.operands import Operands
 from ..kernels.common.counts import Counts
 from ..kernels.common.records import Table, address_of
-from ..kernels.common.work import CLEAR, GRAD, DispatchEntry, Launch, Operand, Task, Work
+from ..kernels.common.work import CLEAR, GRAD, Launch, LaunchPlan, Operand, Task, Work
 from ..kernels.compiler.intrinsics import I32, Builder, Context, Value, emits, int64s
 from ..kernels.formats.blockwise import BLOCK
 from ..kernels.formats.dtypes import ITEMSIZE
@@ -70,28 +70,28 @@ def roofline(tensors: Sequence[Sequence[NDArray[Any]]], writes: bool = True) -> 
 
     Each item holds one tensor's parameter, gradient and state, all dense. The caller must keep them alive.
     """
-    tasks, entries, counts = Table(Task), Table(DispatchEntry), Counts()
+    tasks, plans, counts = Table(Task), Table(LaunchPlan), Counts()
     work = Work(
-        tasks.reserve(len(tensors)), len(tensors), entries.reserve(len(tensors)), counters=counts.address
+        tasks.reserve(len(tensors)), len(tensors), plans.reserve(len(tensors)), counters=counts.address
     )
     numbers: dict[tuple[str, ...], int] = {}
     for index, arrays in enumerate(tensors):
         dtypes = tuple(array.dtype.name for array in arrays)
         task = tasks[index]
-        task.entry, task.size = numbers.setdefault(dtypes, len(numbers)), arrays[0].size
-        entry = entries[task.entry]
+        task.plan, task.size = numbers.setdefault(dtypes, len(numbers)), arrays[0].size
+        plan = plans[task.plan]
         # Run as CLEAR, the pass that has no constants, so that the loop's argument is 0.
-        entry.device, entry.launches[CLEAR] = (
+        plan.device, plan.launches[CLEAR] = (
             CPU,
             Launch(_touching_loop(dtypes, writes).address, 0, len(arrays)),
         )
         for place, array in enumerate(arrays):
-            task.addresses[place], entry.operands[place] = (
+            task.addresses[place], plan.operands[place] = (
                 address_of(array),
                 Operand(array.itemsize, block_bytes=BLOCK * array.itemsize),
             )
     step = partial(CpuBackend(CPU, None).run, CLEAR, work, counts)
-    vars(step).update(tables=(tasks, entries))
+    vars(step).update(tables=(tasks, plans))
     return step
 
 

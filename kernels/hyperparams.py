@@ -56,7 +56,7 @@ class Hyperparam(NamedTuple):
     default: Any
     check: Check
     scope: Scope
-    doc: str  # its entry in every docstring
+    doc: str  # its description in every docstring
     flag: str | None = None  # the field of Flags that is on while the option is neither None nor 0
     unless: str | None = None  # a boolean option that keeps that flag off while it is true
     buffer: str | None = None  # the name of the array that the option needs, such as "residual"

@@ -128,14 +128,14 @@ def test_only_the_tensor_that_changes_is_examined(device):
     grads = {path: device.full((2, 3), 1) for path in params}
     with lessons() as learnt:
         opt.step(params, grads)
-    assert learnt == {"dispatchers": 1, "states": 20, "entries": 1}
+    assert learnt == {"dispatchers": 1, "states": 20, "plans": 1}
     with lessons() as learnt:
         for _ in range(3):
             opt.step(params, grads)
             opt.step(params, grads | {"w3": device.put(np.ones((2, 3), "f4", order="F"))})
         del opt.state["w5"]
         opt.step(params, grads)
-    assert learnt == {"states": 2, "entries": 1}
+    assert learnt == {"states": 2, "plans": 1}
 
 
 def test_idle_branches_rebinding_ties_and_interleaved_views_plan_nothing(device, rng):

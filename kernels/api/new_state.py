@@ -25,7 +25,7 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
 
     Args:
         kernel: The kernel function.
-        param: One buffer, or a list of them. With a list, each entry of the state is a list too.
+        param: One buffer, or a list of them. With a list, each value of the state is a list too.
         dtype: The state's dtype, with the same choices as a class's `state_dtype`.
 
     Example:

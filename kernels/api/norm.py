@@ -30,7 +30,7 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
     No intermediate overflows, and the result is the same for any number of threads. On a GPU the call waits.
 
     Args:
-        grads: One buffer, or a list of them. Entries that are None are skipped.
+        grads: One buffer, or a list of them. Items that are None are skipped.
         dtype: The float dtype of buffers that are untyped bytes, or 16-bit integers that hold floats.
         stream: The CUDA stream to use.
 

@@ -65,7 +65,7 @@ class AxisMean(NamedTuple):
 
 @record
 class Launch(Record):
-    """The kernel and tiling with which a back end runs one pass over the tensors of a dispatch entry."""
+    """The kernel and tiling with which a back end runs one pass over the tensors of a launch plan."""
 
     kernel: int
     first_operand: int
@@ -78,7 +78,7 @@ class Launch(Record):
 
 @record
 class Operand(Record):
-    """The memory that one operand of a dispatch entry occupies."""
+    """The memory that one operand of a launch plan occupies."""
 
     itemsize: int
     written: int
@@ -93,12 +93,12 @@ class Operand(Record):
 
 
 @record
-class DispatchEntry(Record):
+class LaunchPlan(Record):
     """A combination of operand layouts that has been checked, with the launch for each pass over it."""
 
     key: int  # a digest of the layouts and the kernel spec
     device: int
-    size: int  # the number of elements, or -1 if the entry serves every size
+    size: int  # the number of elements, or -1 if the plan serves every size
     components: int  # real numbers per gradient element (2 if complex); used when `size` is -1
     in_float64: int  # as in `StepInputs`
     state_bits: int  # likewise
@@ -113,7 +113,7 @@ class Task(Record):
     """One tensor's share of one step."""
 
     tensor: int  # its index in the table of tensors
-    entry: int  # its index in `Work.entries`
+    plan: int  # its index in `Work.plans`
     size: int  # elements to visit
     group: int  # its row in the table of options
     count_offset: int  # the position of its step count, in words after the `StepCounters`
@@ -191,8 +191,8 @@ class Work(Record):
 
     tasks: Pointer[Task]
     task_count: int
-    entries: Pointer[DispatchEntry]
-    version: int  # changes with the number of tasks, or with any task's dispatch entry or size
+    plans: Pointer[LaunchPlan]
+    version: int  # changes with the number of tasks, or with any task's launch plan or size
     devices: int  # bit `device + 1` for each device that has elements to visit; the CPU is bit 0
     options: int  # the address of the table of options, which has a row per group
     option_bytes: int  # the size of each row
@@ -211,7 +211,7 @@ class Work(Record):
     zero_grads: int
     overflows: int
     made_count: int  # the number of tasks so far, while a step is building them
-    per_shape: int  # whether tensors in C order get a separate dispatch entry for each shape
+    per_shape: int  # whether tensors in C order get a separate launch plan for each shape
     # If the step needs no Python between passes, these are the CPU's compiled step and its first argument.
     step_code: int
     step_state: int

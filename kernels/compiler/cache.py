@@ -1,6 +1,6 @@
 """The disk cache of compiled kernels. Each file is named by a digest of everything that went into it.
 
-A changed input gives a different file name, so no entry is ever stale. The cache only saves time: when it is
+A changed input gives a different file name, so no file is ever stale. The cache only saves time: when it is
 unreadable, damaged or read-only, kernels are compiled in memory.
 """
 
@@ -22,7 +22,7 @@ import numpy as np
 
 _CHECKSUM_BYTES = 32
 _DAY, _UNUSED_DAYS = 86_400, 30
-_OWN_NAME = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32})?")  # an entry, or its temporary file
+_OWN_NAME = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32})?")  # a cached file, or its temporary one
 
 
 def _read_sources() -> dict[Path, bytes]:
@@ -43,7 +43,7 @@ def source_of(module: ModuleType) -> bytes | str:
 
 
 def key(*facts: object) -> str:
-    """Return an entry's name: a digest of `facts`, our sources, library versions and Numba settings."""
+    """Return a cached file's name: a digest of `facts`, our sources, library versions and Numba settings."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__)
     return hashlib.sha256(repr((_LIBRARY, versions, settings, facts)).encode()).hexdigest()[:40]
@@ -58,7 +58,7 @@ def _folder() -> Path:
 
 
 def load(name: str) -> bytes | None:
-    """Return a cache entry's payload, or None if it is missing, unreadable or damaged."""
+    """Return a cached file's payload, or None if it is missing, unreadable or damaged."""
     try:
         content = (file := _folder() / name).read_bytes()
         with contextlib.suppress(OSError):
@@ -72,7 +72,7 @@ def load(name: str) -> bytes | None:
 
 @functools.cache
 def _drop_unused(folder: Path) -> None:
-    """Delete the entries that have long been unused, and leave other programs' files alone.
+    """Delete the cached files that have long been unused, and leave other programs' files alone.
 
     This runs once in each process that adds to the folder.
     """

@@ -43,12 +43,12 @@ class Module:
     `symbols` names the module-level objects whose addresses the code needs, as "module:name".
     """
 
-    def __init__(self, entry: Callable[..., Any], name: str) -> None:
+    def __init__(self, routine: Callable[..., Any], name: str) -> None:
         self.ir, self.symbols = ir.Module(), set[str]()
         self.may_fail: dict[Callable[..., Any], bool] = {}
         self._functions: dict[Callable[..., Any], Any] = {}
         wrapper = ir.Function(self.ir, ir.FunctionType(I64, [I64] * 3), name)  # METH_FASTCALL
-        _Function(self, wrapper, entry, I64(0)).wrap()
+        _Function(self, wrapper, routine, I64(0)).wrap()
 
     def function(self, routine: Callable[..., Any]) -> Any:
         if routine not in self._functions:

@@ -28,8 +28,8 @@ from ..native.keep_alive import WRITE, KeepAlive
 from ..native.tasks import AGAIN
 from ..slots import EMA_SLOT, RESIDUAL_SLOT
 from . import validate
-from .entries import DispatchCache
 from .option_table import OptionTable
+from .plan_cache import PlanCache
 from .row_tasks import RowTasks, list_masked_rows
 from .rows import Masked, SomeRows
 from .run import Runner
@@ -39,7 +39,7 @@ from .transforms import Transforms
 from .trees import PathIndex
 from .usage_warnings import UsageWarnings
 
-_SPARE_ENTRIES = 4096
+_SPARE_PLANS = 4096
 # This counts calls back into Python by reason. Tests use it to show that a steady-state step makes none.
 SLOW_PATH_CALLS: collections.Counter[str] = collections.Counter()
 
@@ -88,11 +88,11 @@ class Dispatcher(DispatcherCalls):
         """
         SLOW_PATH_CALLS["dispatchers"] += 1
         self.tables = tables = Tables(algorithms, counts)
-        self.can_guard, self.entries = can_guard, DispatchCache(tables, can_guard)
+        self.can_guard, self.plans = can_guard, PlanCache(tables, can_guard)
         self.tree, self.warnings = PathIndex(tables), UsageWarnings(tables)
         self.runner = Runner(tables, counts)
         self.choose_streams, self.run = self.runner.choose_streams, self.runner.step
-        self.is_stale = False  # whether it caches so many unused entries that it should be rebuilt
+        self.is_stale = False  # whether it caches so many unused plans that it should be rebuilt
         self.only_dense_on_cpu_for: str | None = None  # the name of a caller with that limit, for errors
         self._counts, self._state_arrays = counts, dict[int, Sequence[Any]]()
         self.row_tasks = RowTasks(tables)
@@ -191,7 +191,7 @@ class Dispatcher(DispatcherCalls):
     def precision_warnings(self) -> dict[str, str]:
         """Return, by key, the warnings about state that is too narrow for its algorithm."""
         found = {}
-        for variant in self.entries.variants:
+        for variant in self.plans.variants:
             if variant.state == "float16" and variant.squared:
                 found["float16"] = (
                     "state in float16 cannot hold the square of a gradient below about 2e-4, so steps may be "
@@ -243,7 +243,7 @@ class Dispatcher(DispatcherCalls):
         tensor.state[: len(arrays)] = [*map(id, arrays)]
         tensor.state_count = len(arrays)
         tensor.ready = True
-        tensor.has_entry = False
+        tensor.has_plan = False
         tensor.init_serial = self._context.serial
 
     def has_state(self, index: int) -> bool:
@@ -252,21 +252,21 @@ class Dispatcher(DispatcherCalls):
     def check_tie(self, owner: int, index: int) -> None:
         self._source.check_tie(self.tables.paths[owner], self.tables.paths[index], self.tables.param(index))
 
-    def entry_for(self, keep_alive: KeepAlive, index: int, key: int, any_size: int) -> int:
-        """Return the dispatch entry for a tensor's layouts, or AGAIN if its operands have just changed."""
+    def plan_for(self, keep_alive: KeepAlive, index: int, key: int, any_size: int) -> int:
+        """Return the launch plan for a tensor's layouts, or AGAIN if its operands have just changed."""
         tables, context = self.tables, self._context
         if context.rows_type and not tables.tensors[index].row_indices and is_sparse(tables.grad(index)):
             self.sum_rows(keep_alive, index)
             return AGAIN
-        if key in self.entries.by_key:
-            return self.entries.by_key[key]
+        if key in self.plans.by_key:
+            return self.plans.by_key[key]
         if context.shares_state and tables.state_owner(index).init_serial != context.serial:
             self.init_state(keep_alive, index)  # A parameter that has become 16-bit needs a residual.
             return AGAIN
-        SLOW_PATH_CALLS["entries"] += 1
-        number = self.entries.add(keep_alive, index, key, bool(any_size))
-        self.is_stale |= number > _SPARE_ENTRIES + 4 * len(tables.tensors)
-        if self.only_dense_on_cpu_for and not self.entries.layouts[number][PARAM].is_on_cpu:
+        SLOW_PATH_CALLS["plans"] += 1
+        number = self.plans.add(keep_alive, index, key, bool(any_size))
+        self.is_stale |= number > _SPARE_PLANS + 4 * len(tables.tensors)
+        if self.only_dense_on_cpu_for and not self.plans.layouts[number][PARAM].is_on_cpu:
             raise TypeError(self._not_on_cpu(index, PARAM))
         return number
 
@@ -279,12 +279,12 @@ class Dispatcher(DispatcherCalls):
         self.row_tasks.prepare(keep_alive, index, partial(self._param, keep_alive, index))
 
     def refuse_address(self, keep_alive: KeepAlive, index: int, operand: int) -> NoReturn:
-        self.entries.operands(keep_alive, index)  # This raises a specific error for the usual causes.
+        self.plans.operands(keep_alive, index)  # This raises a specific error for the usual causes.
         raise ValueError(f"{self.tables.label(index, operand)} changed while the step was reading it")
 
     def check_overlap(self, keep_alive: KeepAlive) -> None:
         SLOW_PATH_CALLS["exact overlap checks"] += 1
-        self.entries.check_overlap(keep_alive)
+        self.plans.check_overlap(keep_alive)
 
     def _param(self, keep_alive: KeepAlive, index: int) -> Buffer:
         label = self.tables.label(index, PARAM)

@@ -55,7 +55,7 @@ class Inspection:
     def list_tasks(self, keep_alive: KeepAlive, wanted: NDArray[np.int64]) -> tuple[Array, Array]:
         """Make the tasks, and return two arrays with two rows each and a column for each task.
 
-        The first holds the owners and their dispatch entries, and the second the parameter and gradient
+        The first holds the owners and their launch plans, and the second the parameter and gradient
         addresses. A leaf that is `wanted` gets a task even if it has no gradient.
         """
         entry_point(listing.list_tasks)(
@@ -64,12 +64,12 @@ class Inspection:
         return self._words[4:6, : self._work.task_count], self._words[6:, : self._work.task_count]
 
     @property
-    def entry_count(self) -> int:
-        return len(self.dispatcher.entries.layouts)
+    def plan_count(self) -> int:
+        return len(self.dispatcher.plans.layouts)
 
-    def layouts(self, entry: int) -> tuple[Layout, Layout | None]:
+    def layouts(self, plan: int) -> tuple[Layout, Layout | None]:
         """Return the layouts of the parameter and of any gradient."""
-        layouts = self.dispatcher.entries.layouts[entry]
+        layouts = self.dispatcher.plans.layouts[plan]
         return layouts[PARAM], layouts[GRAD] if len(layouts) > GRAD else None
 
     def arrays(self, owner: int) -> tuple[Any, Any]:

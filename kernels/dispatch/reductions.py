@@ -27,7 +27,7 @@ class Reductions:
         self._algorithm, self._work, self._tasks, self._counts = algorithm, work, tasks, counts
         self._is_over_all = bool(algorithm.sums and algorithm.sums.over_all)
         self.needs_host = self._is_over_all
-        self.derived: dict[int, tuple[int, Layout]] = {}  # the derived operand's index and layout, by entry
+        self.derived: dict[int, tuple[int, Layout]] = {}  # the derived operand's index and layout, by plan
         self._sums, self._overall = np.zeros((0, MAX_SUMS + 1)), np.zeros((2, len(algorithm.carries)))
         self._scratch: dict[int, Any] = {}
         self._placed_for = -1
@@ -72,8 +72,8 @@ class Reductions:
         return self._counts.live_rows()[:, self._work.first_carried :][:, : self._work.carried]
 
     def _derived_of_tasks(self) -> dict[int, tuple[int, Layout]]:
-        entries = self._tasks.columns()["entry"][: self._work.task_count].tolist()
-        found = {number: self.derived.get(entry) for number, entry in enumerate(entries)}
+        plans = self._tasks.columns()["plan"][: self._work.task_count].tolist()
+        found = {number: self.derived.get(plan) for number, plan in enumerate(plans)}
         return {number: derived for number, derived in found.items() if derived and self._tasks[number].size}
 
     def _place_derived(self, backend_for: Callable[[int], Backend]) -> None:

@@ -50,7 +50,7 @@ class Transforms:
     def __init__(self, algorithm: Algorithm, work: Work, tasks: Table[Task], counts: Counts) -> None:
         self._algorithm, self._work, self._tasks, self._counts = algorithm, work, tasks, counts
         self._sums = cast(Transformed, algorithm.sums)
-        self.derived: dict[int, tuple[int, Layout]] = {}  # the derived operand's index and layout, by entry
+        self.derived: dict[int, tuple[int, Layout]] = {}  # the derived operand's index and layout, by plan
         self._batches, self._versions = list[_Batch](), itertools.count(-2, -1)
 
     def warnings(self, tensors: Tensors) -> dict[str, str]:
@@ -110,8 +110,8 @@ class Transforms:
             norms = norms[numbers if work.guarded else []]
         work.sums = cast(Any, address_of(sums) if reads_sums else 0)
         work.norms = cast(Any, 0 if norms is None else address_of(norms))
-        for place, (entry, addresses) in enumerate(zip(tasks["entry"], tasks["addresses"], strict=True)):
-            addresses[self.derived[entry][0]] = address + place * layout.size * layout.itemsize
+        for place, (plan, addresses) in enumerate(zip(tasks["plan"], tasks["addresses"], strict=True)):
+            addresses[self.derived[plan][0]] = address + place * layout.size * layout.itemsize
         if layout.size:
             backend.run(REDUCE, work, self._counts)
         with products.opened((len(numbers), *layout.shape), layout.dtype) as values:
@@ -139,7 +139,7 @@ class Transforms:
                     work.options + task.group * work.option_bytes, work.option_bytes // WORD, "float64"
                 )
                 options[task.group] = options_in(self._algorithm, row.tolist())
-            yield task, self.derived[task.entry][1], options[task.group]
+            yield task, self.derived[task.plan][1], options[task.group]
 
 
 def _device_bytes(backend: Backend, device: int, size: int) -> Any:

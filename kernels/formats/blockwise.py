@@ -3,7 +3,7 @@
 A code is a float32 truncated to a few bits of mantissa, less its block's offset. So the grid of values never
 moves, and neither direction needs a table or a division. docs/checkpoints.md describes the bytes.
 
-Other code knows these formats only through `format_of`. A new one is an entry in `_FORMATS`; if its codes are
+Other code knows these formats only through `format_of`. A new one is an item of `_FORMATS`; if its codes are
 not whole bytes, the two `quantized.py` loops and `codegen/operands.py` must also pack them.
 """
 

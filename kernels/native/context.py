@@ -4,7 +4,7 @@ from typing import Annotated, NoReturn, Protocol
 
 from ..arrays.located import Reading
 from ..common.records import Int32, Object, Pointer, Record, UInt8, record
-from ..common.work import MAX_SLOTS, DispatchEntry, Work
+from ..common.work import MAX_SLOTS, LaunchPlan, Work
 from .reader import Reader
 
 
@@ -15,7 +15,7 @@ class DispatcherCalls(Protocol):
     def has_state(self, index: int) -> bool: ...
     def check_tie(self, owner: int, index: int) -> None: ...
     def sum_rows(self, keep_alive: Object, index: int) -> None: ...
-    def entry_for(self, keep_alive: Object, index: int, key: int, any_size: int) -> int: ...
+    def plan_for(self, keep_alive: Object, index: int, key: int, any_size: int) -> int: ...
     def refuse_address(self, keep_alive: Object, index: int, operand: int) -> NoReturn: ...
     def check_overlap(self, keep_alive: Object) -> None: ...
 
@@ -68,12 +68,12 @@ class Tensor(Record):
     reading: Reading  # the parameter's address and layout
     task_serial: int
     task: Int32
-    entry: Int32  # its last dispatch entry, if it `has_entry`
+    plan: Int32  # its last launch plan, if it `has_plan`
     row_indices: int  # the address of a sparse gradient's row indices, or of its mask, or 0
 
     # Python sets these when it initialises the tensor's state.
     ready: UInt8
-    has_entry: UInt8
+    has_plan: UInt8
     state_count: UInt8
     is_followed: UInt8  # whether to call `param_moved` when the parameter's address changes
     may_freeze: UInt8  # whether to check the parameter for requires_grad=False
@@ -83,7 +83,7 @@ class Tensor(Record):
     count_offset: Int32
     noise_key: int
     own_gradient: Object  # a gradient that was passed explicitly and found to be the parameter's .grad
-    # If the state arrays can never move, this is a digest of the other operands that `entry` is for; else 0.
+    # If the state arrays can never move, this is a digest of the other operands that `plan` is for; else 0.
     settled_for: int
     state: Annotated[Pointer[Object], MAX_SLOTS + 2]
 
@@ -110,7 +110,7 @@ class StepContext(Record):
 
     parts: Pointer[Work]  # one for each algorithm: only a Partition has several
     part_count: int
-    entries: Pointer[DispatchEntry]
+    plans: Pointer[LaunchPlan]
     dispatcher: DispatcherCalls
     tree: TreeCalls
     warnings: WarningCalls

@@ -19,7 +19,7 @@ class Lists(Record):
     owners: Pointer[int]
     present: Pointer[int]  # whether the leaf owns a weight that has a gradient
     task_owners: Pointer[int]
-    task_entries: Pointer[int]
+    task_plans: Pointer[int]
     params: Pointer[int]
     grads: Pointer[int]
 
@@ -54,7 +54,7 @@ def list_tasks(context: StepContext, lists: Lists, keep_alive: Object, wanted: P
         tensor = context.tensors[lists.leaves[leaf]]
         if tensor.task_serial == context.serial:
             task = context.parts[0].tasks[tensor.task]
-            lists.task_owners[count], lists.task_entries[count] = lists.leaves[leaf], task.entry
+            lists.task_owners[count], lists.task_plans[count] = lists.leaves[leaf], task.plan
             lists.params[count] = task.addresses[PARAM]
             lists.grads[count] = task.addresses[GRAD]
             count = count + 1

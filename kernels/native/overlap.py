@@ -22,16 +22,16 @@ class Span(Record):
 
     low: int
     high: int
-    operand: int  # its dispatch entry times MAX_OPERANDS plus its position there, or _SOLID if it has no gaps
+    operand: int  # its launch plan times MAX_OPERANDS plus its position there, or _SOLID if it has no gaps
     reach: int  # the highest `high` of this span and all before it, set after sorting
 
 
 @routine
 def _span_of(context: StepContext, task: Task, place: int, span: Span) -> None:
-    operand, address = context.entries[task.entry].operands[place], task.addresses[place]
+    operand, address = context.plans[task.plan].operands[place], task.addresses[place]
     span.low = address + operand.low
     span.high = address + (operand.high if operand.high else task.size * operand.itemsize)
-    span.operand = task.entry * MAX_OPERANDS + place if operand.period else _SOLID
+    span.operand = task.plan * MAX_OPERANDS + place if operand.period else _SOLID
 
 
 @routine
@@ -39,8 +39,8 @@ def _interleave(context: StepContext, one: Span, other: Span) -> bool:
     """Return whether each operand lies in the other's gaps, as two column blocks of one matrix do."""
     if one.operand == _SOLID or other.operand == _SOLID:
         return False
-    first = context.entries[one.operand // MAX_OPERANDS].operands[one.operand % MAX_OPERANDS]
-    second = context.entries[other.operand // MAX_OPERANDS].operands[other.operand % MAX_OPERANDS]
+    first = context.plans[one.operand // MAX_OPERANDS].operands[one.operand % MAX_OPERANDS]
+    second = context.plans[other.operand // MAX_OPERANDS].operands[other.operand % MAX_OPERANDS]
     period, rest, shift = first.period, second.period, other.low - one.low
     while rest != period and rest:
         period, rest = rest, period % rest
@@ -74,10 +74,10 @@ def _list_writes(context: StepContext, work: Work, spans: Pointer[Span], count: 
     """Append the spans that one part writes after the first `count`, and return the new count."""
     for number in range(work.task_count):
         task = work.tasks[number]
-        entry, tensor = context.entries[task.entry], context.tensors[task.tensor]
-        for place in range(entry.operand_count):
+        plan, tensor = context.plans[task.plan], context.tensors[task.tensor]
+        for place in range(plan.operand_count):
             # An embedding table counts as written even if its sparse gradient has no rows in this step.
-            if entry.operands[place].written and (task.size or entry.operands[place].high):
+            if plan.operands[place].written and (task.size or plan.operands[place].high):
                 _span_of(context, task, place, spans[count])
                 count += 1
         if task.row_indices and tensor.cleared_high:
@@ -92,7 +92,7 @@ def _writes_may_meet(context: StepContext) -> bool:
     most, count = 1, 0
     for part in range(context.part_count):
         for number in range(context.parts[part].task_count):
-            most += context.entries[context.parts[part].tasks[number].entry].operand_count + 1
+            most += context.plans[context.parts[part].tasks[number].plan].operand_count + 1
     spans = cast(Pointer[Span], room(context.span_memory, 2 * most * sizeof(Span)))
     for part in range(context.part_count):
         count = _list_writes(context, context.parts[part], spans, count)
@@ -115,8 +115,8 @@ def _reads_may_meet(context: StepContext, work: Work) -> bool:
     spans, count, read = cast(Pointer[Span], context.spans), context.span_count, Span()
     for number in range(work.task_count):
         task = work.tasks[number]
-        entry = work.entries[task.entry]
-        if not task.size or entry.operand_count <= GRAD or entry.operands[GRAD].written:
+        plan = work.plans[task.plan]
+        if not task.size or plan.operand_count <= GRAD or plan.operands[GRAD].written:
             continue
         _span_of(context, task, GRAD, read)
         first, length = 0, count  # Find the first written span that reaches past this one's start.

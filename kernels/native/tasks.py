@@ -1,4 +1,4 @@
-"""Builds a step's tasks from its leaves: it finds ties, picks dispatch entries and checks for overlap.
+"""Builds a step's tasks from its leaves: it finds ties, picks launch plans and checks for overlap.
 
 This runs in every step, and nothing in it depends on which tensors the last step had. It calls the
 dispatcher, in Python, only for a tensor or a combination of layouts that the dispatcher has not seen.
@@ -22,7 +22,7 @@ from .known_types import OWN_ARRAY, how_to_read
 from .overlap import check_overlap
 from .reader import address_if_like, mix, model_of, read
 
-AGAIN = -1  # The dispatcher returns this in place of an entry when it has changed the tensor's operands.
+AGAIN = -1  # The dispatcher returns this in place of a plan when it has changed the tensor's operands.
 ZEROS = ...  # a gradient that takes part in a dry run, but has no memory
 _READS, _WRITES = 1, 2  # bits of `context.moved`: the operands that moved since the last overlap check
 _GRAD, _REQUIRES_GRAD = map(sys.intern, ("grad", "requires_grad"))
@@ -31,10 +31,10 @@ _SOME_ROWS = 0x524F5753  # "ROWS" in ASCII, mixed into the key of a sparse gradi
 
 @record
 class Key(Record):
-    """The facts that select a tensor's dispatch entry, gathered while its operands are read."""
+    """The facts that select a tensor's launch plan, gathered while its operands are read."""
 
     digest: int
-    any_size: int  # whether the operands are in C order and of one shape, so one entry serves every shape
+    any_size: int  # whether the operands are in C order and of one shape, so one plan serves every shape
     size: int
     lacks_address: int
 
@@ -164,7 +164,7 @@ def _read_operand(
 
 @inlined
 def _plain_key(context: StepContext, state_owner: Tensor, param: Reading) -> int:
-    """Return the key of the dispatch entry whose operands are all in C order with the parameter's dtype."""
+    """Return the key of the launch plan whose operands are all in C order with the parameter's dtype."""
     return mix(mix(-1, state_owner.spec << 8 | state_owner.state_count << 1 | context.zero_grads), param.kind)
 
 
@@ -180,12 +180,12 @@ def _is_as_before(context: StepContext, tensor: Tensor, task: Task) -> bool:
     This covers only NumPy arrays in C order. It saves a quarter of a step on 1,000 tiny tensors.
     """
     model, param = model_of(tensor.param), tensor.reading
-    if not model or not tensor.has_entry or tensor.entry != task.entry:
+    if not model or not tensor.has_plan or tensor.plan != task.plan:
         return False
     if task.size != param.size or task.group != tensor.group:
         return False
     key = _plain_key(context, tensor, param)
-    if task.addresses[PARAM] != param.address or context.entries[task.entry].key != key:
+    if task.addresses[PARAM] != param.address or context.plans[task.plan].key != key:
         return False
     for slot in range(tensor.state_count):
         if address_if_like(tensor.state[slot], model) != task.addresses[FIRST_SLOT + slot]:
@@ -198,7 +198,7 @@ def _is_as_before(context: StepContext, tensor: Tensor, task: Task) -> bool:
 
 @inlined
 def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, task: Task, key: Key) -> int:
-    """Read a tensor's operands into its task, and return their dispatch entry or AGAIN.
+    """Read a tensor's operands into its task, and return their launch plan or AGAIN.
 
     `state_owner` is the tensor whose state is used: the owner of a tied weight, or else `tensor` itself.
     """
@@ -213,15 +213,15 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
         _place(context, task, GRAD, address)
     else:
         _read_operand(context, tensor, GRAD, tensor.grad, task, key)
-    # Our own arrays never move or change shape, so they are read once. Replacing one resets `has_entry`.
+    # Our own arrays never move or change shape, so they are read once. Replacing one resets `has_plan`.
     is_settled = context.shares_state and not context.borrows_state and state_owner is tensor and not model
     outline = 0
     if is_settled:
         outline = _with_layout(key.digest, param) | 1
-        if tensor.has_entry and tensor.settled_for == outline:
+        if tensor.has_plan and tensor.settled_for == outline:
             for slot in range(tensor.state_count):
                 _place(context, task, FIRST_SLOT + slot, tensor.settled_addresses[slot])
-            return tensor.entry
+            return tensor.plan
     for slot in range(state_owner.state_count):
         address = address_if_like(state_owner.state[slot], model)
         if address:
@@ -234,10 +234,10 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
             is_settled = kind is not ndarray and how_to_read(kind) == OWN_ARRAY
     tensor.settled_for = outline if is_settled else 0
     digest = key.digest if key.any_size else _with_layout(key.digest, param)
-    if not tensor.has_entry or context.entries[tensor.entry].key != digest:
-        tensor.entry = context.dispatcher.entry_for(context.reader.keep_alive, index, digest, key.any_size)
-        tensor.has_entry = tensor.entry != AGAIN
-    return tensor.entry
+    if not tensor.has_plan or context.plans[tensor.plan].key != digest:
+        tensor.plan = context.dispatcher.plan_for(context.reader.keep_alive, index, digest, key.any_size)
+        tensor.has_plan = tensor.plan != AGAIN
+    return tensor.plan
 
 
 @routine
@@ -262,14 +262,14 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
         number = _fit(context, index, tensor, state_owner, task, key)
     if tensor.may_freeze or tensor.grad is tensor.own_gradient:
         _ask_autograd(context, index, tensor)
-    entry = context.entries[number]
+    plan = context.plans[number]
     if tensor.row_indices and tensor.row_mode == COMPACT:
         context.moved |= _WRITES if context.zero_grads else _READS
-    size = entry.size if entry.size >= 0 else key.size * entry.components
+    size = plan.size if plan.size >= 0 else key.size * plan.components
     size = tensor.chosen_size if tensor.row_indices and tensor.row_mode != COMPACT else size
-    if task.entry != number or task.size != size:
-        context.moved |= _READS if task.entry == number and tensor.row_indices else _WRITES
-        task.entry, task.size = number, size
+    if task.plan != number or task.size != size:
+        context.moved |= _READS if task.plan == number and tensor.row_indices else _WRITES
+        task.plan, task.size = number, size
         work.version += 1
     alike = (
         task.tensor == index
@@ -280,19 +280,19 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
         not alike
         or task.noise_key != state_owner.noise_key
         or task.row_indices != tensor.row_indices
-        or task.in_float64 != entry.in_float64
-        or task.state_bits != entry.state_bits
+        or task.in_float64 != plan.in_float64
+        or task.state_bits != plan.state_bits
     ):
         task.tensor = index
         task.group = state_owner.group
         task.count_offset = state_owner.count_offset
-        task.in_float64 = entry.in_float64
-        task.state_bits = entry.state_bits
+        task.in_float64 = plan.in_float64
+        task.state_bits = plan.state_bits
         task.noise_key, task.row_indices = state_owner.noise_key, tensor.row_indices
-    if size and (key.lacks_address or entry.device != CPU):
-        for operand in range(entry.operand_count):
+    if size and (key.lacks_address or plan.device != CPU):
+        for operand in range(plan.operand_count):
             address = task.addresses[operand]
-            if not address or (entry.device != CPU and address & entry.operands[operand].itemsize - 1):
+            if not address or (plan.device != CPU and address & plan.operands[operand].itemsize - 1):
                 context.dispatcher.refuse_address(context.reader.keep_alive, index, operand)
 
 
@@ -300,8 +300,8 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
 def _repeats(context: StepContext, task: Task, earlier: Task) -> bool:
     """Return whether a tied weight's task would do exactly the same as its earlier one."""
     counts = cast(Pointer[float], context.parts[0].counters + sizeof(StepCounters))
-    same = task.entry == earlier.entry and task.size == earlier.size and task.group == earlier.group
-    for operand in range(context.entries[task.entry].operand_count):
+    same = task.plan == earlier.plan and task.size == earlier.size and task.group == earlier.group
+    for operand in range(context.plans[task.plan].operand_count):
         same &= task.addresses[operand] == earlier.addresses[operand]
     return same and (context.shares_state != 0 or counts[task.count_offset] == counts[earlier.count_offset])
 
@@ -336,10 +336,10 @@ def make_tasks(context: StepContext) -> None:
             _make_task(context, work, index, state_owner, task)
         if is_second and _repeats(context, task, work.tasks[owner.task]):
             continue
-        entry = context.entries[task.entry]
+        plan = context.plans[task.plan]
         owner.task_serial, owner.task = context.serial, work.made_count
-        work.devices |= (task.size != 0) << entry.device + 1
-        work.overflows, work.made_count = max(work.overflows, entry.overflows), work.made_count + 1
+        work.devices |= (task.size != 0) << plan.device + 1
+        work.overflows, work.made_count = max(work.overflows, plan.overflows), work.made_count + 1
     for part in range(context.part_count):
         work = context.parts[part]
         if work.made_count != work.task_count:

@@ -223,7 +223,7 @@ def _walk_root(context: StepContext, side: int, tree: Object) -> bool:
 
 @routine
 def _pair_the_rest(context: StepContext) -> None:
-    """Give None to each leaf that has no entry among the gradients, if a None stands for its whole branch."""
+    """Give None to each leaf that is absent from the gradients, if a None stands for its whole branch."""
     for leaf in range(context.leaf_count):
         tensor = context.tensors[context.leaves[leaf]]
         if tensor.grad_serial == context.serial:

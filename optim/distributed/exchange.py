@@ -199,7 +199,7 @@ class Exchange:
         return {task: on_host(own._replace(layout=own.layout.in_reals())) for task, own in buffers.items()}
 
     def _describe(self, owners: Array, numbers: Array, content: bytes) -> _Active:
-        for entry in range(len(self._entry_facts), self.inspection.entry_count):
+        for entry in range(len(self._entry_facts), self.inspection.plan_count):
             self._register_entry(entry)
         entries = self._entry_facts.take(numbers)
         return _Active(

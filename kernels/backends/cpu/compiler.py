@@ -45,7 +45,7 @@ def compile_native(
             return _loaded[key]
         result = None
         if cacheable and (payload := cache.load(key)):
-            with contextlib.suppress(Exception):  # Whatever is wrong with an entry, compiling cures it.
+            with contextlib.suppress(Exception):  # Whatever is wrong with a cached file, compiling cures it.
                 result = CompileResult._rebuild(context, *pickle.loads(payload))
         if result is None:
             with logged(kernel_name("CPU", identity, subject)):

@@ -134,9 +134,9 @@ def _plan_chunks(loop: ParallelLoop, kind: int) -> None:
         return
     for number in range(work.task_count):
         task, work_item = work.tasks[number], loop.work_items[number]
-        entry = work.entries[task.entry]
-        launch, count, each = entry.launches[kind], 0, CHUNK
-        if entry.device == CPU and task.size and launch.kernel:
+        plan = work.plans[task.plan]
+        launch, count, each = plan.launches[kind], 0, CHUNK
+        if plan.device == CPU and task.size and launch.kernel:
             count = (task.size + CHUNK - 1) // CHUNK
             if launch.geometry:
                 across = (launch.width + launch.tile_columns - 1) // launch.tile_columns
@@ -153,15 +153,15 @@ def _plan_chunks(loop: ParallelLoop, kind: int) -> None:
 
 @inlined
 def _run_chunk(loop: ParallelLoop, task: Task, work_item: WorkItem, chunk: int, scratch: int) -> None:
-    entry = loop.work[0].entries[task.entry]
-    launch, argument = entry.launches[loop.kind], work_item.constants if loop.kind == UPDATE else 0
+    plan = loop.work[0].plans[task.plan]
+    launch, argument = plan.launches[loop.kind], work_item.constants if loop.kind == UPDATE else 0
     if loop.kind == MEASURE or loop.kind == REDUCE:  # Each chunk has its own sums, to add up in order.
         sums = loop.sums[work_item.first_chunk + chunk]
         sums.plain = sums.shrunk = sums.magnified = 0.0
         sums.constants, argument = work_item.constants, cast(int, sums)
     addresses, start = _Words(), 0 if launch.geometry else chunk * CHUNK
     for k in range(launch.operand_count):
-        skipped = (start >> BLOCK_BITS) * entry.operands[launch.first_operand + k].block_bytes
+        skipped = (start >> BLOCK_BITS) * plan.operands[launch.first_operand + k].block_bytes
         addresses.at[k] = task.addresses[launch.first_operand + k] + skipped
     if not launch.geometry:
         addresses.at[launch.operand_count] = task.row_indices + start  # the mask, for a loop that blends
@@ -172,7 +172,7 @@ def _run_chunk(loop: ParallelLoop, task: Task, work_item: WorkItem, chunk: int, 
     rows = min(launch.tile_rows, task.size // launch.width - row)
     columns = min(launch.tile_columns, launch.width - column)
     start = row * launch.width + column
-    operands = entry.operands[launch.first_operand]
+    operands = plan.operands[launch.first_operand]
     call_numba(loop.run_tile, task, launch, addresses, operands, start, rows, columns, argument, scratch)
 
 
@@ -237,7 +237,7 @@ def _measure(context: BackendContext, loop: ParallelLoop) -> None:
     if work.norms:
         for number in range(work.task_count):
             task, work_item = work.tasks[number], loop.work_items[number]
-            if work.entries[task.entry].device == CPU:
+            if work.plans[task.plan].device == CPU:
                 add_up(loop, work_item.first_chunk, work_item.chunk_count, squares)
                 call_numba(
                     context.take_norm,

@@ -63,8 +63,8 @@ def _reduce_pass(context: BackendContext, loop: ParallelLoop, rows: int) -> None
     fill_constants(context, loop, rows, False)
     for number in range(work.task_count):
         task = work.tasks[number]
-        words = work.entries[task.entry].launches[MEANS].geometry
-        if words and work.entries[task.entry].device == CPU:
+        words = work.plans[task.plan].launches[MEANS].geometry
+        if words and work.plans[task.plan].device == CPU:
             helpers = min(loop.helpers, useful_threads(task.size) - 1)
             _take_means(cast(Pointer[int], words), task, loop.work_items[number].constants, helpers)
     share_pass(loop, REDUCE)

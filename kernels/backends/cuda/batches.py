@@ -3,7 +3,7 @@
 from typing import cast
 
 from ...common.records import Pointer, Record, record
-from ...common.work import MEANS, DispatchEntry, Launch, Work
+from ...common.work import MEANS, Launch, LaunchPlan, Work
 from ...compiler.routines import inlined, routine
 
 CHUNK = 8192  # elements for a block: few enough that the last blocks leave little of the GPU idle
@@ -35,17 +35,17 @@ def count_chunks(work: Work, device: int, first_chunks: Pointer[int]) -> None:
     first_chunks[0] = 0
     for number in range(work.task_count):
         task = work.tasks[number]
-        count = (task.size + CHUNK - 1) // CHUNK if work.entries[task.entry].device == device else 0
+        count = (task.size + CHUNK - 1) // CHUNK if work.plans[task.plan].device == device else 0
         first_chunks[number + 1] = first_chunks[number] + count
 
 
 @inlined
-def _launch_of(entry: DispatchEntry, kind: int) -> Launch:
-    """Return an entry's launch for a pass. The kinds from MEANS on are its means, which it lists apart."""
+def _launch_of(plan: LaunchPlan, kind: int) -> Launch:
+    """Return a plan's launch for a pass. The kinds from MEANS on are its means, which it lists apart."""
     if kind < MEANS:
-        return entry.launches[kind]
-    means = cast(Pointer[Launch], entry.launches[MEANS].geometry)
-    return means[kind - MEANS] if means else entry.launches[MEANS]
+        return plan.launches[kind]
+    means = cast(Pointer[Launch], plan.launches[MEANS].geometry)
+    return means[kind - MEANS] if means else plan.launches[MEANS]
 
 
 @routine
@@ -62,9 +62,9 @@ def arrange(
         first_work_item = work_item_count
         for number in range(work.task_count):
             task = work.tasks[number]
-            if work.entries[task.entry].device != device or not task.size:
+            if work.plans[task.plan].device != device or not task.size:
                 continue
-            launch = _launch_of(work.entries[task.entry], kind)
+            launch = _launch_of(work.plans[task.plan], kind)
             count = (task.size + CHUNK - 1) // CHUNK if kind < MEANS else launch.width
             if launch.kernel == kernel:
                 work_item = work_items[work_item_count]

@@ -4,7 +4,7 @@ from ..arrays.block_array import as_quantized
 from ..arrays.buffers import read_as
 from ..codegen.variant import Variant
 from ..common.records import Table, object_at
-from ..common.work import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, REDUCE, UPDATE, DispatchEntry
+from ..common.work import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, REDUCE, UPDATE, LaunchPlan
 from ..formats import blockwise
 from ..formats.dtypes import RESIDUAL, compute_type
 from ..formats.layout import Buffer, Layout
@@ -12,14 +12,14 @@ from ..native.context import BLENDED, COMPACT
 from ..native.keep_alive import READ, WRITE, KeepAlive
 from ..native.tasks import ZEROS
 from . import validate
-from .passes import Named, build_entry, checked_variant, derived_layout
+from .plan_builder import Named, build_plan, checked_variant, derived_layout
 from .state_builder import needs_residual
 from .tables import Tables
 
 
-class DispatchCache:
+class PlanCache:
     def __init__(self, tables: Tables, can_guard: bool) -> None:
-        self._tables, self._can_guard, self._entries = tables, can_guard, Table(DispatchEntry)
+        self._tables, self._can_guard, self._plans = tables, can_guard, Table(LaunchPlan)
         # A key is a 64-bit digest of the layouts, which are not compared on a hit. The chance of any
         # collision among 4,096 keys is about 5e-13.
         self.by_key: dict[int, int] = {}
@@ -27,7 +27,7 @@ class DispatchCache:
         self.variants: set[Variant] = set()
 
     def add(self, keep_alive: KeepAlive, index: int, key: int, any_size: bool) -> int:
-        """Check a tensor's operands, compile each pass over them, and return the new entry's number."""
+        """Check a tensor's operands, compile each pass over them, and return the new plan's number."""
         tables, operands = self._tables, self.operands(keep_alive, index)
         spec, tensor = tables.specs[tables.state_owner(index).spec], tables.tensors[index]
         some_rows = bool(tensor.row_indices)
@@ -56,7 +56,7 @@ class DispatchCache:
             passes = [kind for kind in is_needed if is_needed[kind]]
         if variant and some_rows and tensor.row_mode == BLENDED:  # The operands line up as in a dense step.
             variant, some_rows, mask_stride = variant._replace(blends=True), False, None
-        entry = build_entry(
+        plan = build_plan(
             layouts,
             written,
             variant,
@@ -66,11 +66,11 @@ class DispatchCache:
             some_rows and mask_stride is None,
             mask_stride,
         )
-        entry.key, number = key, len(self.layouts)
-        tables.context.entries = self._entries.reserve(number + 1)
+        plan.key, number = key, len(self.layouts)
+        tables.context.plans = self._plans.reserve(number + 1)
         for each_part in tables.parts:
-            each_part.work.entries = tables.context.entries
-        self._entries[number], self.by_key[key] = entry, number
+            each_part.work.plans = tables.context.plans
+        self._plans[number], self.by_key[key] = plan, number
         self.layouts.append(layouts)
         if variant:
             self.variants.add(variant)
@@ -83,10 +83,9 @@ class DispatchCache:
         found = []
         for part in self._tables.parts:
             for task in map(part.tasks.__getitem__, range(part.work.task_count)):
-                operands, entry = self.operands(keep_alive, task.tensor), self._entries[task.entry]
+                operands, plan = self.operands(keep_alive, task.tensor), self._plans[task.plan]
                 found += [
-                    (place, named, bool(entry.operands[place].written))
-                    for place, named in enumerate(operands)
+                    (place, named, bool(plan.operands[place].written)) for place, named in enumerate(operands)
                 ]
                 if task.tensor in keep_alive.cleared:
                     found.append((GRAD, Named(keep_alive.cleared[task.tensor], operands[GRAD].label), True))

@@ -1,4 +1,4 @@
-"""Builds dispatch entries: checks a combination of operands, and has a back end compile each pass over it."""
+"""Builds launch plans: checks a combination of operands, and has a back end compile each pass over it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from ..common.work import (
     REDUCE,
     UPDATE,
     AxisMean,
-    DispatchEntry,
+    LaunchPlan,
     Operand,
 )
 from ..definition import Algorithm
@@ -84,7 +84,7 @@ def checked_variant(
     )
 
 
-def build_entry(
+def build_plan(
     layouts: Sequence[Layout],
     written: Sequence[bool],
     variant: Variant | None,
@@ -93,29 +93,29 @@ def build_entry(
     any_size: bool,
     some_rows: bool,
     mask_stride: int | None,
-) -> DispatchEntry:
-    """Compile `passes` for these layouts, and return their dispatch entry.
+) -> LaunchPlan:
+    """Compile `passes` for these layouts, and return their launch plan.
 
-    `any_size` means that every operand is in C order, so the entry serves for other shapes too.
+    `any_size` means that every operand is in C order, so the plan serves for other shapes too.
     `some_rows` means that the gradient holds only some of the parameter's rows.
     `mask_stride` is that of a mask that chooses among the rows of a whole gradient, or None.
     """
     components = 2 if layouts[PARAM].dtype in COMPONENTS and not some_rows else 1
     param, layouts = layouts[PARAM].in_reals(), [*map(Layout.in_reals, layouts)]
-    entry = DispatchEntry(
+    plan = LaunchPlan(
         device=param.device,
         size=-1 if any_size or some_rows else param.size,
         components=components,
         operand_count=len(layouts),
     )
     if variant:
-        entry.in_float64 = variant.param == "float64"
-        entry.state_bits = variant.state_bits
-        entry.overflows = variant.overflows
+        plan.in_float64 = variant.param == "float64"
+        plan.state_bits = variant.state_bits
+        plan.overflows = variant.overflows
     for place, layout in enumerate(layouts):
         follows_size = any_size or (some_rows and place == GRAD)
         span = () if follows_size else (*extent(layout.in_bytes()), *gaps(layout))
-        entry.operands[place] = Operand(
+        plan.operands[place] = Operand(
             layout.itemsize,
             written[place],
             *span,
@@ -124,9 +124,9 @@ def build_entry(
     if some_rows:  # Any number of rows above 1 gives the same geometry, so use 2.
         layouts[GRAD] = make_layout(layouts[GRAD].dtype, layouts[GRAD].itemsize, (2, *param.shape[1:]))
     if variant and variant.has_derived:
-        # The derived buffer is internal scratch, so `entry.operand_count` excludes it.
+        # The derived buffer is internal scratch, so `plan.operand_count` excludes it.
         layouts.append(derived_layout(variant, param))
-        entry.operands[len(layouts) - 1] = Operand(
+        plan.operands[len(layouts) - 1] = Operand(
             layouts[-1].itemsize, block_bytes=BLOCK * layouts[-1].itemsize
         )
     if not param.size:
@@ -137,7 +137,7 @@ def build_entry(
         if kind in (UPDATE, REDUCE) and variant:
             with variant.algorithm.explaining_errors():
                 if kind == REDUCE and (axis_means := _axis_means(variant, layouts)):
-                    entry.launches[MEANS] = backend.compile_means(variant, axis_means)
+                    plan.launches[MEANS] = backend.compile_means(variant, axis_means)
                 lined = [_broadcast(layout, param) for layout in layouts] if variant.has_derived else layouts
                 geometry = line_up(
                     tuple(lined), variant.written(kind), GRAD if by_rows else None, mask_stride
@@ -151,8 +151,8 @@ def build_entry(
             )
             launch = backend.compile_pass(kind, layouts[GRAD].dtype, geometry)
             launch.first_operand, launch.operand_count = GRAD, 1
-        entry.launches[kind] = launch
-    return entry
+        plan.launches[kind] = launch
+    return plan
 
 
 # The functions below handle operands that can differ from the parameter in shape: factored moments and
