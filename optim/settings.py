@@ -1,5 +1,6 @@
 """An optimizer's validated options, and the options that each path gets once its groups are applied."""
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +69,12 @@ class Options:
         self._change(options, has_state)
         self.assigned.update(options)
         self.edits.count += 1
+
+    def try_out(self, options: Mapping[str, Any]) -> None:
+        """Raise if these values are invalid, and change nothing."""
+        trial = copy.copy(self)
+        trial.values = dict(self.values)
+        trial._change(options, has_state=False)
 
     def check_tie(self, path: str, other: str, param: Any) -> None:
         """Refuse two paths to one weight, if they would step it in different ways."""

@@ -114,11 +114,21 @@ def assignments(
         options = {name: value for name, value in owner.as_given().items() if prefix + name in saved}
         for name, present in options.items():
             theirs = saved[prefix + name]
-            # A one-element array belongs to the user, who restores its value.
             if not has_the_options and not isinstance(present, Live) and encoded(present) != theirs:
-                options[name] = _decoded_option(name, theirs, f"set opt.{name} to it before loading")
+                loaded = _decoded_option(name, theirs, f"set opt.{name} to it before loading")
+                options[name] = _keeping_arrays(present, loaded)
+        owner.try_out(options)
         due.append((owner, options))
     return due
+
+
+def _keeping_arrays(present: Any, loaded: Any) -> Any:
+    """Return a loaded option with the one-element arrays still in it. Their owner restores their values."""
+    if isinstance(present, dict) and isinstance(loaded, dict):
+        return {name: _keeping_arrays(present.get(name), value) for name, value in loaded.items()}
+    if isinstance(present, list | tuple) and isinstance(loaded, list | tuple) and len(present) == len(loaded):
+        return [*map(_keeping_arrays, present, loaded)]
+    return present if isinstance(present, Live) else loaded
 
 
 def _decoded_option(name: str, value: Any, cure: str) -> Any:
