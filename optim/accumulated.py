@@ -1,7 +1,7 @@
 """The gradients that have been accumulated since the last update.
 
-Adding a gradient is a step of its own, with an algorithm whose only slot is the sum. That slot then serves as
-the gradient of the optimizer's step, which clears it.
+Adding a gradient is a step of its own, with an algorithm whose only slot is their total. That slot then
+serves as the gradient of the optimizer's step, which clears it.
 """
 
 from collections.abc import Iterable, Mapping
@@ -63,7 +63,7 @@ class _AddingPlanner(Planner):
 
     def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
         if path in self.state.entries and not self.state.counts.of(path):
-            # The sum is empty, so it can be made again if its parameter's shape, dtype or layout changed.
+            # The total is empty, so it can be made again if its parameter's shape, dtype or layout changed.
             layout = describe(self.state.entries[path][SUM_SLOT], "").layout
             wanted = (param.layout.shape, dtypes.state_type(param.layout.dtype))
             if (layout.shape, layout.dtype) != wanted or not layout.is_laid_out_like(param.layout):
@@ -94,7 +94,7 @@ class AccumulatedGradients:
             self.state.load(path, {SUM_SLOT: array}, int(path in saved.arrays))
         self.loss_scale = saved.loss_scale
         self.version = 0  # This goes up whenever an array is made or freed.
-        self.released: set[str] = set()  # the paths whose sums are freed when the accumulation ends
+        self.released: set[str] = set()  # the paths whose totals are freed when the accumulation ends
         self.tried_with_rows: set[str] = set()  # the paths whose update is known to take Rows
         self._rows = {path: [np.array(rows, np.int64)] for path, rows in saved.rows.items()}
         self._last_due: bytes | None = None  # which paths `_last_arrays` is for
@@ -105,7 +105,7 @@ class AccumulatedGradients:
         return self.state.counts.steps
 
     def array(self, path: str) -> Any:
-        """Return a path's sum, or None if it has none."""
+        """Return a path's total, or None if it has none."""
         return self.state.entries[path][SUM_SLOT] if path in self.state.entries else None
 
     def paths(self) -> list[str]:
@@ -114,7 +114,7 @@ class AccumulatedGradients:
         return [path for path, offset in self.state.counts.count_offsets.items() if counts[offset]]
 
     def saved(self) -> SavedGradients:
-        """Return the sums for a state dict. The arrays are the live ones, not copies."""
+        """Return the gradients for a state dict. The arrays are the live ones, not copies."""
         rows = {
             path: indices.tolist() for path in self._rows if (indices := self._only_rows(path)) is not None
         }
@@ -123,7 +123,7 @@ class AccumulatedGradients:
         )
 
     def weight_for(self, loss_scale: float) -> float:
-        """Return the factor that brings a gradient with this loss scale to that of the sums."""
+        """Return the factor that brings a gradient with this loss scale to that of the totals."""
         if not self.calls or self.loss_scale is None:
             self.loss_scale = loss_scale
         return self.loss_scale / loss_scale
@@ -144,13 +144,13 @@ class AccumulatedGradients:
         self._note_other_arrays()
 
     def reindex(self, path: str, total: Any, index: Indices) -> None:
-        """Take a sum whose row `i` is the old row `index[i]`."""
+        """Take a total whose row `i` is the old row `index[i]`."""
         self.replace(path, total)
         if path in self._rows:
             self._rows[path] = [np.flatnonzero(np.isin(index, rows)) for rows in self._rows[path]]
 
     def release(self, paths: Iterable[str]) -> None:
-        """Free the sums of paths whose state was deleted. One that holds gradients is applied first."""
+        """Free the totals of paths whose state was deleted. One that is not empty is applied first."""
         self.released.update(self.state.entries.keys() & paths)
         self.free([path for path in self.released if not self.state.counts.of(path)])
 
@@ -163,9 +163,9 @@ class AccumulatedGradients:
             self._note_other_arrays()
 
     def by_path(self, adding: Stage) -> dict[str, Any]:
-        """Return the gradients for the update. They hold the full sums once `adding` has run."""
+        """Return the gradients for the update. They hold the full totals once `adding` has run."""
         planner, keep_alive = adding
-        if self.state.loaded:  # This moves loaded sums to their parameters' devices and layouts.
+        if self.state.loaded:  # This moves loaded totals to their parameters' devices and layouts.
             planner.dispatcher.ask_for_state(keep_alive, self.state.loaded)
         is_due = self.state.counts.of_tensors > 0
         is_due[planner.dispatcher.count_offsets()] = True
@@ -194,7 +194,7 @@ class AccumulatedGradients:
                 values[...] = np.ascontiguousarray(rows).view(rows.real.dtype).reshape(values.shape)
 
     def start_over(self) -> None:
-        """Reset the counts and clear the sums of `Rows` on the CPU. The update has cleared the others."""
+        """Reset the counts and clear the totals of `Rows` on the CPU. The update has cleared the others."""
         for path in self._rows:
             total = self.array(path)
             if _is_on_cpu(total) and (indices := self._only_rows(path)) is not None:
@@ -224,7 +224,7 @@ def _is_on_cpu(total: Any) -> bool:
 
 
 def _joined(total: NDArray[Any], earlier: Indices, new: tuple[Indices, NDArray[Any]] | None) -> Rows | Masked:
-    if not _is_on_cpu(total):  # A GPU reads the sum itself, once the adder has run.
+    if not _is_on_cpu(total):  # A GPU reads the total itself, once the adder has run.
         mask = np.zeros(total.shape[0], bool)
         mask[earlier] = mask[earlier if new is None else new[0]] = True
         return Masked(total, mask)

@@ -38,16 +38,17 @@ _WHILE_SWAPPED = dict.fromkeys(
 def needed_slots(settings: Options) -> set[str]:
     """Return the names of the slots that `averaged` may read."""
     algorithms = [part.algorithm for part in settings.parts()]
-    has_anchor = any(any(own.evaluation_slots.values()) for own in algorithms)
-    return {name for own in algorithms for name in own.evaluation_slots} | (
+    has_anchor = any(any(algorithm.evaluation_slots.values()) for algorithm in algorithms)
+    return {name for algorithm in algorithms for name in algorithm.evaluation_slots} | (
         {RESIDUAL_SLOT} if has_anchor else set()
     )
 
 
 def _is_due_to_average(part: Settings) -> bool:
     """Return whether these settings keep an average, even if no step has made one yet."""
-    sources, options = part.algorithm.evaluation_slots, (part.values, *(own for _, own in part.groups))
-    return any(name != EMA_SLOT or any(own.get("ema") is not None for own in options) for name in sources)
+    option_sets = (part.values, *(options for _, options in part.groups))
+    has_ema = any(options.get("ema") is not None for options in option_sets)
+    return any(name != EMA_SLOT or has_ema for name in part.algorithm.evaluation_slots)
 
 
 class Source(NamedTuple):

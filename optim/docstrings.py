@@ -19,7 +19,7 @@ OF_CLASSES = (
 def complete(cls: type) -> None:
     if not cls.__doc__:  # `python -OO` strips docstrings.
         return
-    own = docstrings.parse(cls.__doc__)
+    written = docstrings.parse(cls.__doc__)
     kernel, declared = (
         docstrings.of_source(getattr(functions, cls.__name__.lower())),
         inspect.signature(cls).parameters,
@@ -32,8 +32,10 @@ def complete(cls: type) -> None:
         ">>> opt.step(params, grads).applied\n"
         "True"
     )
-    body = "\n\n".join(filter(None, (own.body, kernel.body)))
-    whole = docstrings.Docstring(own.summary, body, {**kernel.args, **own.args}, example, kernel.paper)
+    body = "\n\n".join(filter(None, (written.body, kernel.body)))
+    whole = docstrings.Docstring(
+        written.summary, body, {**kernel.args, **written.args}, example, kernel.paper
+    )
     cls.__doc__ = str(whole.listing(declared, OF_CLASSES))
 
 
@@ -42,5 +44,5 @@ def add_options(cls: Any, defaults: Mapping[str, Any]) -> None:
     signature = declare.spell_out(inspect.signature(cls.__init__), defaults)
     cls.__init__.__signature__ = declare.unannotated(signature)
     if cls.__doc__:
-        own = docstrings.parse(cls.__doc__)
-        cls.__doc__ = str(own.listing([*own.args, *defaults], OF_CLASSES))
+        written = docstrings.parse(cls.__doc__)
+        cls.__doc__ = str(written.listing([*written.args, *defaults], OF_CLASSES))

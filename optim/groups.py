@@ -44,7 +44,7 @@ class Membership:
         self._has_matched = False
         self._texts = [(number, key) for number, key in enumerate(keys) if isinstance(key, str)]
         self._patterns = Patterns([text for _, text in self._texts])
-        answered = {id(function): own for _, function, own in (earlier._functions if earlier else ())}
+        answered = {id(function): answers for _, function, answers in (earlier._functions if earlier else ())}
         self._functions: list[tuple[int, Any, dict[str, bool]]] = [
             (number, key, answered.get(id(key), {})) for number, key in enumerate(keys) if callable(key)
         ]

@@ -15,22 +15,24 @@ from .settings import PathSettings, Settings
 class Group:
     """The paths that match the same combination of groups, and so share row `number` of the table."""
 
-    def __init__(self, number: int, own: PathSettings) -> None:
-        self.number, self.own, self.flags = number, own, own.flags
+    def __init__(self, number: int, options: PathSettings) -> None:
+        self.number, self.options, self.flags = number, options, options.flags
         self.paths: set[str] = set()
 
-    def follow(self, own: PathSettings) -> bool:
+    def follow(self, options: PathSettings) -> bool:
         """Take new options, and return whether its paths need another kernel or more state.
 
         Once a flag is on it stays on, since turning it off would only cost a compilation.
         """
-        earlier, self.own, self.flags = (
-            self.own,
-            own,
-            hyperparams.Flags(*map(operator.or_, own.flags, self.flags)),
+        earlier, self.options, self.flags = (
+            self.options,
+            options,
+            hyperparams.Flags(*map(operator.or_, options.flags, self.flags)),
         )
-        has_more = not set(own.slots) <= set(earlier.slots) or any(map(operator.gt, own.flags, earlier.flags))
-        return has_more or own.given["rounding"] != earlier.given["rounding"]
+        has_more = not set(options.slots) <= set(earlier.slots) or any(
+            map(operator.gt, options.flags, earlier.flags)
+        )
+        return has_more or options.given["rounding"] != earlier.given["rounding"]
 
 
 class OptionRows:
@@ -47,11 +49,11 @@ class OptionRows:
         self._base_lr: float | None = None  # this step's, for the groups that have none of their own
         self.follow_settings()
 
-    def group_for(self, own: PathSettings, path: str) -> Group:
-        is_new = own.matches not in self._groups
+    def group_for(self, options: PathSettings, path: str) -> Group:
+        is_new = options.matches not in self._groups
         if is_new:
-            self._groups[own.matches] = Group(self._table.add_group(), own)
-        (group := self._groups[own.matches]).paths.add(path)
+            self._groups[options.matches] = Group(self._table.add_group(), options)
+        (group := self._groups[options.matches]).paths.add(path)
         if is_new:
             self._write_constants(group)
             if self._base_lr is not None:
@@ -100,45 +102,46 @@ class OptionRows:
             return []
         table, groups = self._table, self._groups.values()
         values = [table.lr(group.number) for group in groups]
-        if varying := [table.rows[group.number] for group in groups if group.own.varying]:
+        if varying := [table.rows[group.number] for group in groups if group.options.varying]:
             guards = (table.clip_norm, self._counts.read("loss_scale"))
             values += np.nan_to_num(np.append(varying, guards), posinf=-1, neginf=-1).tolist()
         return values
 
     def _write_group(self, group: Group, base_lr: float, steps: int) -> None:
-        given, at = group.own.given, self.settings.checks.at
+        given, at = group.options.given, self.settings.checks.at
         try:
             rate = base_lr if given["lr"] is None else at("lr", given["lr"], steps)
-            if group.own.varying:
+            if group.options.varying:
                 self._write_varying(group, steps)
                 rate *= at("lr_scale", given["lr_scale"], steps)
             else:
                 rate *= given["lr_scale"]
         except (TypeError, ValueError) as error:
-            if not group.own.matches or type(error) not in (TypeError, ValueError):
+            if not group.options.matches or type(error) not in (TypeError, ValueError):
                 raise
             raise type(error)(f"in the groups that match {min(group.paths)!r}: {error}") from error
         self._table.write_lr(group.number, rate)
 
     def _write_constants(self, group: Group) -> None:
-        own = group.own
-        self._table.write(
-            group.number, {name: value for name, value in own.given.items() if name not in own.varying}
-        )
-        self._note(own)
-
-    def _write_varying(self, group: Group, steps: int) -> None:
-        at, given = self.settings.checks.at, group.own.given
+        options = group.options
         self._table.write(
             group.number,
-            {name: at(name, given[name], steps) for name in group.own.varying if name in self._table},
+            {name: value for name, value in options.given.items() if name not in options.varying},
+        )
+        self._note(options)
+
+    def _write_varying(self, group: Group, steps: int) -> None:
+        at, given = self.settings.checks.at, group.options.given
+        self._table.write(
+            group.number,
+            {name: at(name, given[name], steps) for name in group.options.varying if name in self._table},
         )
         try:
             self._table.check(group.number)
         except ValueError as error:
             raise ValueError(f"with the options for step {steps}: {error}") from None
 
-    def _note(self, own: PathSettings) -> None:
+    def _note(self, options: PathSettings) -> None:
         self.written_lr = None
-        self._varies |= callable(own.given["lr"]) or bool(own.varying)
-        self._needs_steps |= any(needs_steps(own.given[name]) for name in ("lr", *own.varying))
+        self._varies |= callable(options.given["lr"]) or bool(options.varying)
+        self._needs_steps |= any(needs_steps(options.given[name]) for name in ("lr", *options.varying))

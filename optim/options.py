@@ -117,7 +117,7 @@ def varies(value: Any) -> bool:
 def value_at(value: Any, steps: int) -> Any:
     """Return an option's value for the step that follows `steps` applied ones, without validating it."""
     if type(value) is tuple:
-        return tuple([part(steps) if callable(part) else part for part in value])
+        return tuple([member(steps) if callable(member) else member for member in value])
     return value(steps) if callable(value) else value
 
 
@@ -141,10 +141,10 @@ def _kept_live(given: Any, checked: Any) -> Any:
     if type(checked) is tuple:
         return tuple(
             [
-                part
-                if type(part) is tuple
-                else _kept_live(given[k : k + 1] if hasattr(given, "ndim") else given[k], part)
-                for k, part in enumerate(checked)
+                member
+                if type(member) is tuple
+                else _kept_live(given[k : k + 1] if hasattr(given, "ndim") else given[k], member)
+                for k, member in enumerate(checked)
             ]
         )
     is_mutable = (
@@ -177,13 +177,15 @@ class Checks(dict[str, Callable[[Any], Any]]):
         of_algorithm = algorithm.checks if algorithm else {}
         common = [option.for_classes() for option in hyperparams.TABLE]
         by_name: dict[str, Any] = {option.name: option.check for option in common} | of_algorithm
-        super().__init__({name: partial(own.__call__, name) for name, own in by_name.items()})
+        super().__init__({name: partial(check.__call__, name) for name, check in by_name.items()})
         self.update(lr=partial(_rate, "lr"), loss_scale=partial(_loss_scale, "loss_scale"))
         self.numbers = {*named(hyperparams.SCHEDULE)}  # the options that may be schedules
-        self.numbers |= {name for name, own in of_algorithm.items() if own.ranges and own is not checks.flag}
+        self.numbers |= {
+            name for name, check in of_algorithm.items() if check.ranges and check is not checks.flag
+        }
         # These values replace the schedules in a tuple while its other members are validated.
         self._stand_ins: dict[str, Any] = {
-            name: (None, None) for name, own in by_name.items() if own is checks.interval
+            name: (None, None) for name, check in by_name.items() if check is checks.interval
         } | (algorithm.defaults if algorithm else {})
 
     def given(self, name: str, value: Any) -> Any:
@@ -195,13 +197,13 @@ class Checks(dict[str, Callable[[Any], Any]]):
         stand_in = self._stand_ins.get(name)
         if not (type(stand_in) is tuple and checks.is_sequence(value) and len(value) == len(stand_in)):
             return _kept_live(value, self[name](value))
-        parts = self[name](
-            [other if callable(part) else part for part, other in zip(value, stand_in, strict=True)]
+        members = self[name](
+            [other if callable(member) else member for member, other in zip(value, stand_in, strict=True)]
         )
         return tuple(
             [
-                part if callable(part) else plain
-                for part, plain in zip(value, _kept_live(value, parts), strict=True)
+                member if callable(member) else plain
+                for member, plain in zip(value, _kept_live(value, members), strict=True)
             ]
         )
 

@@ -39,11 +39,11 @@ class Patterns:
 
     def matches(self, path: str) -> tuple[int, ...]:
         """Return the indices of the patterns that match `path`, in ascending order."""
-        parts = {
+        substrings = {
             path[start : start + length]
             for length in self._lengths
             for start in range(len(path) - length + 1)
         }
-        candidates = [number for part in parts for number in self._by_fragment.get(part, ())]
+        candidates = [number for substring in substrings for number in self._by_fragment.get(substring, ())]
         found = [number for number in candidates if _fits(path, self._patterns[number])]
         return tuple(sorted({*found, *self._literal.get(path, ())}))

@@ -29,7 +29,7 @@ def reindexed(
 ) -> dict[str, Any]:
     """Return new slots for a path, whose row `i` is the old row `index[i]`, or fresh where that is -1.
 
-    Any sum of gradients is reindexed in place, but only once nothing else can fail.
+    Any accumulated gradient is reindexed in place, but only once nothing else can fail.
     """
     stepper = accumulator.stepper
     stepper.check("reindex")
@@ -44,16 +44,16 @@ def reindexed(
     option_value = partial(part.starting_value, part.for_path(path), stepper.state.counts)
 
     def moved(number: int, name: str, array: Any) -> Any:
-        label, own_shape = f"the state {name!r} of {path!r}", algorithm.shape_of(name, shape)
+        label, slot_shape = f"the state {name!r} of {path!r}", algorithm.shape_of(name, shape)
         values, dtype = _values_of(array, label, algorithm, name, shape)
-        if own_shape is None or values.shape[1:] != own_shape[1:] or not values.ndim:
+        if slot_shape is None or values.shape[1:] != slot_shape[1:] or not values.ndim:
             raise ValueError(f"{label} has shape {values.shape}, so its rows do not fit new_param's {shape}")
         if not algorithm.is_shared_by_rows(name, len(shape)):
             _check_range(index, len(values))
             start = builder.starting_value(name, param, option_value)
-            values = values[index] if len(values) else np.empty(own_shape, values.dtype)
+            values = values[index] if len(values) else np.empty(slot_shape, values.dtype)
             values[index < 0] = start[index < 0] if isinstance(start, np.ndarray) else start
-        return builder.like(param.layout._replace(shape=own_shape), dtype, values, number)
+        return builder.like(param.layout._replace(shape=slot_shape), dtype, values, number)
 
     slots: Mapping[str, Any] = stepper.state.entries.get(path, {})
     new = {name: moved(number, name, array) for number, (name, array) in enumerate(slots.items())}
@@ -94,7 +94,7 @@ def _checked_index(index: Any, param: Layout, old_rows: int | None) -> NDArray[n
         raise TypeError(f"index must be integers, not {found.dtype}{cure}")
     if found.shape != param.shape[:1]:
         raise ValueError(
-            f"index has shape {found.shape}, but needs an entry for each of the {param.shape[0]} new rows"
+            f"index has shape {found.shape}, but needs a number for each of the {param.shape[0]} new rows"
         )
     _check_range(found, 2**63 if old_rows is None else old_rows)
     return found.astype(np.int64)

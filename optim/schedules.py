@@ -43,8 +43,8 @@ def _wsd(n: int, lr: float, steps: int, decay: int, end: float) -> float:
 
 
 def _join(n: int, schedules: tuple[Any, ...], boundaries: tuple[int, ...]) -> Any:
-    part = bisect.bisect_right(boundaries, n)
-    return schedules[part](n - (0, *boundaries)[part]) if callable(schedules[part]) else schedules[part]
+    phase = bisect.bisect_right(boundaries, n)
+    return schedules[phase](n - (0, *boundaries)[phase]) if callable(schedules[phase]) else schedules[phase]
 
 
 # In each curve, `n` counts from the end of the warm-up, and `steps` excludes the warm-up.
@@ -260,12 +260,12 @@ def join(
     for name, given in (("schedules", schedules), ("boundaries", boundaries)):
         if not isinstance(given, Iterable):
             raise TypeError(f"{name} must be a list, not {given!r}")
-    parts = tuple(
-        part if callable(part) else _options.finite("each of schedules", part) for part in schedules
+    phases = tuple(
+        phase if callable(phase) else _options.finite("each of schedules", phase) for phase in schedules
     )
     starts = tuple(_options.count("each of boundaries", boundary) for boundary in boundaries)
-    if len(parts) != len(starts) + 1:
-        raise ValueError(f"{len(parts)} schedules need one fewer boundaries, not {len(starts)}")
+    if len(phases) != len(starts) + 1:
+        raise ValueError(f"{len(phases)} schedules need one fewer boundaries, not {len(starts)}")
     if any(later < earlier for earlier, later in itertools.pairwise(starts)):
         raise ValueError(f"boundaries must be in rising order, not {list(starts)}")
-    return Schedule("join", (("schedules", parts), ("boundaries", starts)))
+    return Schedule("join", (("schedules", phases), ("boundaries", starts)))

@@ -179,9 +179,9 @@ class Settings(Options):
             self._by_matches[matches] = self._merge(self.values, self.groups, matches)
         return self._by_matches[matches]
 
-    def starting_value(self, own: PathSettings, counts: PathCounts, name: str) -> float:
+    def starting_value(self, options: PathSettings, counts: PathCounts, name: str) -> float:
         """Return this step's value of an option that gives a slot its initial value."""
-        at, given, steps = self.checks.at, own.given, int(counts.read("steps"))
+        at, given, steps = self.checks.at, options.given, int(counts.read("steps"))
         if name != "lr":
             return float(at(name, given[name], steps))
         rate = self.values["lr"] if given["lr"] is None else given["lr"]
@@ -250,23 +250,23 @@ class Settings(Options):
 
     def _merge(self, values: Mapping[str, Any], groups: Groups, matches: tuple[int, ...]) -> PathSettings:
         algorithm, given = self.algorithm, {**values, "lr": 1.0, "lr_scale": 1.0}
-        own_lr = None
+        group_lr = None
         for number in matches:
             given.update(groups[number][1])
-            own_lr = groups[number][1].get("lr", own_lr)
+            group_lr = groups[number][1].get("lr", group_lr)
         given["lr"] = 1.0
         varying = tuple([name for name, value in given.items() if type(value) is not float and varies(value)])
         if algorithm.check and algorithm.defaults.keys().isdisjoint(varying):  # Otherwise each step checks.
             algorithm.check(self._algorithms_options(given, ()))
         slots = [n for n, slot in algorithm.slots.items() if not slot.when or given[slot.when]]
         algorithm.check_quantized(slots, given.get("state_dtype"))
-        given["lr"] = own_lr
+        given["lr"] = group_lr
         common = hyperparams.offered(hyperparams.CLASS)
         flags = algorithm.flags_for(
-            {own.name: given.get(own.for_classes().name, own.default) for own in common}
+            {option.name: given.get(option.for_classes().name, option.default) for option in common}
         )
         return PathSettings(matches, given, tuple(slots), varying, flags)
 
 
 def _fixed_options(groups: Groups) -> list[tuple[GroupKey, str, Any]]:
-    return [(key, name, own[name]) for key, own in groups for name in FIXED if name in own]
+    return [(key, name, options[name]) for key, options in groups for name in FIXED if name in options]

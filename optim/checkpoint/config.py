@@ -31,9 +31,9 @@ def _find(name: str, built_in: bool | None) -> Any:
     """
     found = list(_classes.get(name, {}).values()) or [
         cls
-        for own, classes in _classes.items()
+        for registered, classes in _classes.items()
         for module, cls in classes.items()
-        if f"{module}.{own}" == name
+        if f"{module}.{registered}" == name
     ]
     found = [cls for cls in found if built_in in (None, is_ours(cls))]
     if not found:
@@ -48,7 +48,7 @@ def _find(name: str, built_in: bool | None) -> Any:
 def encoded(value: Any) -> Any:
     """Return an option as JSON-ready data. Only the name of a user's function is kept."""
     if isinstance(value, schedules.Schedule):
-        return {"schedule": value.curve, **{name: encoded(own) for name, own in value.arguments}}
+        return {"schedule": value.curve, **{name: encoded(member) for name, member in value.arguments}}
     if isinstance(value, Live):
         return encoded(value(0))
     if isinstance(value, DynamicScale):
@@ -58,20 +58,20 @@ def encoded(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [*map(encoded, value)]
     if isinstance(value, dict):
-        return {name: encoded(own) for name, own in value.items()}
+        return {name: encoded(member) for name, member in value.items()}
     return str(value) if value in (math.inf, -math.inf) else value
 
 
 def _decode(name: str, value: Any, cure: str) -> Any:
     if isinstance(value, list | tuple):
-        return [_decode(name, part, cure) for part in value]
+        return [_decode(name, member, cure) for member in value]
     if not isinstance(value, Mapping):
         return float(value) if isinstance(value, str) and value in ("inf", "-inf") else value
     if "function" in value:
         raise ValueError(f"its {name} was the function {value['function']}, which is not saved; {cure}")
     if name == "loss_scale" and "schedule" not in value:
         return DynamicScale(**value)
-    arguments = {key: _decode(name, own, cure) for key, own in value.items()}
+    arguments = {key: _decode(name, member, cure) for key, member in value.items()}
     if (curve := arguments.pop("schedule", None)) not in schedules.__all__:
         raise ValueError(f"{name} is {value!r}, which is no schedule that this version knows")
     return getattr(schedules, curve)(**arguments)
@@ -82,15 +82,17 @@ def _decode_groups(groups: Any, cure: str) -> list[tuple[Any, dict[str, Any]]]:
         for pair in groups:
             if isinstance(pair, list | tuple) and pair and isinstance(pair[0], Mapping):
                 _decode("group's key", pair[0], cure)  # This raises if the key was a function.
-    return [(key, {k: _decode(k, v, cure) for k, v in own.items()}) for key, own in group_pairs(groups)]
+    return [
+        (key, {k: _decode(k, v, cure) for k, v in options.items()}) for key, options in group_pairs(groups)
+    ]
 
 
 def _decode_parts(parts: Any, make: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
     pairs: list[tuple[Any, Any]] = []
-    for key, own in parts:
+    for key, config in parts:
         key = key if isinstance(key, str) else _decode("part's key", key, "pass parts= again")
         try:
-            pairs.append((key, pairs[own][1] if own in range(len(pairs)) else make(own)))
+            pairs.append((key, pairs[config][1] if config in range(len(pairs)) else make(config)))
         except ValueError as error:
             raise ValueError(f"in the part {key!r}: {error}. Pass it with the others, as parts=") from None
     return pairs

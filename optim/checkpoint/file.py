@@ -70,7 +70,9 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
     if paired := [name for name, (_, layout) in arrays.items() if layout.is_complex]:
         metadata["complex"] = json.dumps(paired)
         arrays = {name: (array, layout.in_reals()) for name, (array, layout) in arrays.items()}
-    if coded := {name: (own.dtype, own.shape) for name, (_, own) in arrays.items() if own.block_format}:
+    if coded := {
+        name: (layout.dtype, layout.shape) for name, (_, layout) in arrays.items() if layout.block_format
+    }:
         required = sorted({blockwise.state_dtype_of(dtype) for dtype, _ in coded.values()})
         metadata |= {"requires": json.dumps(required), _QUANTIZED: json.dumps(coded)}
         arrays = {name: (array, layout.in_bytes()) for name, (array, layout) in arrays.items()}
@@ -155,11 +157,11 @@ def read(file: File) -> Contents:
                 if stream.readinto(_bytes_of(array)) != array.nbytes:
                     raise ValueError("it is cut short")
                 path, _, slot = name.removeprefix("state/").rpartition("/")
-                fingerprints[name], own = has_checksum and _fingerprint(array), state_dict["state"][path]
+                fingerprints[name], slots = has_checksum and _fingerprint(array), state_dict["state"][path]
                 if name in coded:
-                    own[slot] = BlockArray(array, tuple(coded[name][1]), coded[name][0])
+                    slots[slot] = BlockArray(array, tuple(coded[name][1]), coded[name][0])
                 else:
-                    own[slot] = as_complex(array) if name in paired else array
+                    slots[slot] = as_complex(array) if name in paired else array
             is_intact = not has_checksum or metadata["checksum"] == _checksum(metadata, fingerprints)
             return Contents(json.loads(metadata["config"]), state_dict, is_intact)
         except (KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -38,10 +38,10 @@ class Saved(NamedTuple):
     counts: dict[str, int]
     counters: dict[str, float]
     assigned: Mapping[str, Any] = {}  # the options that were set during the run, as a config has them
-    accumulated: int = 0  # calls since the last step. Their sums are among the entries.
+    accumulated: int = 0  # calls since the last step. Their gradients are among the entries.
     summed_rows: Mapping[str, list[int]] = {}
     carried: Mapping[str, Mapping[str, float]] = {}
-    summed_scale: float | None = None  # the loss scale that the sums have in them, if it is known
+    summed_scale: float | None = None  # the loss scale that those gradients have in them, if it is known
     preset_counts: Mapping[str, int] = {}  # those that the user has set for paths with no state yet
 
 
@@ -71,8 +71,8 @@ def as_reals(array: NDArray[Any]) -> NDArray[Any]:
     return array[..., None].view(array.real.dtype) if np.iscomplexobj(array) else array
 
 
-def as_complex(parts: NDArray[Any]) -> NDArray[Any]:
-    return parts.view(f"c{2 * parts.itemsize}").squeeze(-1)
+def as_complex(reals: NDArray[Any]) -> NDArray[Any]:
+    return reals.view(f"c{2 * reals.itemsize}").squeeze(-1)
 
 
 def on_the_host(state_dict: dict[str, Any], copy: bool) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def take(accumulator: Accumulator) -> dict[str, Any]:
     """Return a state dict of the live arrays. The caller must hold the stepper's lock while it uses them."""
     settings = accumulator.stepper.settings
     state = accumulator.stepper.state
-    sums = accumulator.saved()
+    gradients = accumulator.saved()
     state.counts.catch_up()
     entries = dict(state.entries)
     for path, slots in state.entries.items():
@@ -96,22 +96,22 @@ def take(accumulator: Accumulator) -> dict[str, Any]:
             slots.get(EMA_SLOT)
         ):  # The first step will make it again, from the weight as it is then.
             entries[path] = {name: array for name, array in slots.items() if name != EMA_SLOT}
-    for path, array in sums.arrays.items():
+    for path, array in gradients.arrays.items():
         entries[path] = {**entries.get(path, {}), SUM_SLOT: array}
     carried = {path: state.counts.carried_by(path) for path in state.entries if state.counts.carried}
     preset = state.preset_counts()
     scaling = settings.values["loss_scale"]
     loss_scale = None if scaling is None else state.counts.read("loss_scale")
-    is_scale_implied = sums.loss_scale is None or (
-        sums.loss_scale == (loss_scale or 1) and not callable(scaling)
+    is_scale_implied = gradients.loss_scale is None or (
+        gradients.loss_scale == (loss_scale or 1) and not callable(scaling)
     )
     return {
         "algorithm": settings.name,
         **{name: int(state.counts.read(name)) for name in _COUNTERS},
         "loss_scale": loss_scale,
         **({"assigned": assigned} if (assigned := assigned_options(settings)) else {}),
-        **({"accumulated": sums.calls, "summed_rows": sums.rows} if sums.calls else {}),
-        **({"summed_scale": sums.loss_scale} if sums.calls and not is_scale_implied else {}),
+        **({"accumulated": gradients.calls, "summed_rows": gradients.rows} if gradients.calls else {}),
+        **({"summed_scale": gradients.loss_scale} if gradients.calls and not is_scale_implied else {}),
         **({"carried": carried} if any(carried.values()) else {}),
         **({"renamed": True} if has_renamed(settings) else {}),
         **({"preset_counts": preset} if preset else {}),
@@ -202,8 +202,8 @@ def read(
                 )
             entries[path] = _checked_entry(path, entries[path], present.get(path, {}), part.algorithm)
         rows = {
-            path: [checks.count(f"a summed row of {path!r}", row) for row in own]
-            for path, own in given.get("summed_rows", {}).items()
+            path: [checks.count(f"a summed row of {path!r}", row) for row in indices]
+            for path, indices in given.get("summed_rows", {}).items()
         }
         for path, indices in rows.items():
             if SUM_SLOT not in entries.get(path, ()) or max(indices, default=-1) >= len(
@@ -211,15 +211,15 @@ def read(
             ):
                 raise ValueError(f"the summed rows of {path!r} are not those of a sum")
         carried = {
-            path: {name: checks.real(f"the {name} of {path!r}", value) for name, value in own.items()}
-            for path, own in given.get("carried", {}).items()
+            path: {name: checks.real(f"the {name} of {path!r}", value) for name, value in numbers.items()}
+            for path, numbers in given.get("carried", {}).items()
         }
-        # A schedule's saved scale is that of the last step, and not that of the sums.
+        # A schedule's saved scale is that of the last step, and not that of the accumulated gradients.
         implied = None if callable(settings.values["loss_scale"]) else counters.get("loss_scale", 1.0)
         scale = checks.positive("summed_scale", given["summed_scale"]) if "summed_scale" in given else implied
         preset = {
-            path: checks.count(f"the count of {path!r}", own)
-            for path, own in given.get("preset_counts", {}).items()
+            path: checks.count(f"the count of {path!r}", count)
+            for path, count in given.get("preset_counts", {}).items()
         }
         _check_carried(counts, carried, settings)
         return Saved(entries, counts, counters, assigned, accumulated, rows, carried, scale, preset)
@@ -243,9 +243,11 @@ def _check_carried(counts: Mapping[str, int], carried: Mapping[str, Any], settin
 def _check_names(
     path: str, slots: Collection[str], part: Settings, assigned: set[str], spare: set[str]
 ) -> None:
-    own, by_rank = part.for_path(path), part.algorithm.slots_by_rank
-    needed = [name for name in own.slots if name not in by_rank or name in slots or by_rank.isdisjoint(slots)]
-    spare |= {EMA_SLOT} if own.flags.ema else set()
+    options, by_rank = part.for_path(path), part.algorithm.slots_by_rank
+    needed = [
+        name for name in options.slots if name not in by_rank or name in slots or by_rank.isdisjoint(slots)
+    ]
+    spare |= {EMA_SLOT} if options.flags.ema else set()
     check_names(path, slots, needed, part.slots_in_flux(assigned), spare)
 
 
@@ -267,7 +269,7 @@ def _checked_entry(
     layouts = {name: describe(array, "").layout for name, array in slots.items()}
     shape = _shape_of(present or slots)
     wanted = checked_dtypes(
-        path, {name: (own.dtype, own.shape) for name, own in layouts.items()}, algorithm, shape
+        path, {name: (layout.dtype, layout.shape) for name, layout in layouts.items()}, algorithm, shape
     )
     return {
         name: array if wanted[name] == layouts[name].dtype else np.asarray(array, wanted[name])

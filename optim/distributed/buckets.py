@@ -48,15 +48,15 @@ class Buckets:
         self._buckets = list(self._cut())
 
     def average(self, wholes: Wholes, shares: Array) -> None:
-        """Fill `shares` with this rank's part of the mean. Dividing before adding avoids overflow."""
+        """Fill `shares` with this rank's share of the mean. Dividing before adding avoids overflow."""
         for skipped, counts, runs in self._buckets:
             for rank, run in enumerate(runs):
                 self.ranges.copy(rank, wholes.addresses, skipped, run, True, self._ranks)
-                for box, part in self._boxes(wholes, rank, skipped, run):
+                for box, piece in self._boxes(wholes, rank, skipped, run):
                     with np.errstate(all="ignore"):  # The step itself deals with non-finite gradients.
-                        np.divide(box, self._ranks, out=part, dtype=part.dtype)
-            own = shares[skipped : skipped + counts[self._rank]]
-            self._comm.Reduce_scatter(self._memory[: sum(counts)].data, own.data, counts)
+                        np.divide(box, self._ranks, out=piece, dtype=piece.dtype)
+            received = shares[skipped : skipped + counts[self._rank]]
+            self._comm.Reduce_scatter(self._memory[: sum(counts)].data, received.data, counts)
 
     def gather(self, share_addresses: Array, wholes: Wholes | None, is_in_place: bool = False) -> None:
         """Write every rank's shares into `wholes`. A rank that passes None only sends.
@@ -76,8 +76,8 @@ class Buckets:
             for rank, run in enumerate(runs):
                 if rank != self._rank or not is_in_place:
                     self.ranges.copy(rank, wholes.addresses, skipped, run, False)
-                for box, part in self._boxes(wholes, rank, skipped, run):
-                    box[...] = part
+                for box, piece in self._boxes(wholes, rank, skipped, run):
+                    box[...] = piece
 
     def _cut(self) -> Iterator[tuple[int, list[int], list[Array]]]:
         """Yield, for each bucket, its offset in every rank's elements, and each rank's count and memory."""

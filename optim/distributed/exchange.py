@@ -29,7 +29,7 @@ from .shares import Array, Bounds, flat_copy
 PARAM, GRAD = range(2)
 _REDUCED = ("float32", "float64")  # the dtypes in which gradients travel between ranks
 _ITEMSIZES = np.array([dtypes.ITEMSIZE[dtype] for dtype in dtypes.FLOATS])
-_ENTRY = np.dtype(
+_LAYOUT_FACTS = np.dtype(
     [
         ("digest", np.uint64),  # a hash of the parameter's dtype and shape
         ("dtype", np.int64),
@@ -45,8 +45,8 @@ class _Active(NamedTuple):
 
     content: bytes | None  # the task list as bytes, which determines all the other fields
     owners: Array = np.zeros(0, np.int64)
-    entry_numbers: Array = owners
-    entries: Array = np.zeros(0, _ENTRY)
+    layout_numbers: Array = owners
+    facts: Array = np.zeros(0, _LAYOUT_FACTS)
     digest: int = 0
     is_wide: Array = owners
     without_gradient: Array = owners
@@ -78,7 +78,7 @@ class Exchange:
         self._bounds_for = bounds_for
         self._memory = ReusedArrays()
         self.dispatcher.warnings.usage = self._stepper.usage
-        self._entry_facts = np.zeros(0, _ENTRY)
+        self._layout_facts = np.zeros(0, _LAYOUT_FACTS)
         self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
         # Each tensor has the digest of the dtype and shape that it was split with, the bounds of every
         # rank's share, and a view of this rank's share.
@@ -130,7 +130,7 @@ class Exchange:
         tasks, self._addresses = self.inspection.list_tasks(keep_alive, anywhere)
         if (content := tasks.tobytes()) != self._active.content:
             self._active = self._describe(tasks[0].copy(), tasks[1].copy(), content)
-        owners, numbers = self._active.owners, self._active.entry_numbers
+        owners, numbers = self._active.owners, self._active.layout_numbers
         facts.summarise(
             self._active.digest,
             lambda: (
@@ -154,7 +154,7 @@ class Exchange:
         # A view keeps nothing alive, so it is reused only if its parameter is still at the same address.
         moved = (self._viewed_at[owners] != addresses).nonzero()[0]
         if is_new or len(moved):
-            columns = (owners, addresses, self._sizes, self._active.entries["dtype"])
+            columns = (owners, addresses, self._sizes, self._active.facts["dtype"])
             for owner, address, size, dtype in zip(
                 *(column[moved].tolist() for column in columns), strict=True
             ):
@@ -196,37 +196,40 @@ class Exchange:
             task: keep_alive.describe(self.inspection.arrays(self._active.owners[task])[operand], "")
             for task in self._active.irregular[operand]
         }
-        return {task: on_host(own._replace(layout=own.layout.in_reals())) for task, own in buffers.items()}
+        return {
+            task: on_host(buffer._replace(layout=buffer.layout.in_reals()))
+            for task, buffer in buffers.items()
+        }
 
     def _describe(self, owners: Array, numbers: Array, content: bytes) -> _Active:
-        for entry in range(len(self._entry_facts), self.inspection.plan_count):
-            self._register_entry(entry)
-        entries = self._entry_facts.take(numbers)
+        for number in range(len(self._layout_facts), self.inspection.plan_count):
+            self._register_layouts(number)
+        facts = self._layout_facts.take(numbers)
         return _Active(
             content,
             owners,
             numbers,
-            entries,
-            digest=int(self._path_digests[owners] @ entries["digest"]),
-            is_wide=entries["is_wide"].copy(),
-            without_gradient=np.flatnonzero(entries["grad_dtype"] < 0),
-            irregular=[np.flatnonzero(~column).tolist() for column in entries["is_regular"].T],
+            facts,
+            digest=int(self._path_digests[owners] @ facts["digest"]),
+            is_wide=facts["is_wide"].copy(),
+            without_gradient=np.flatnonzero(facts["grad_dtype"] < 0),
+            irregular=[np.flatnonzero(~column).tolist() for column in facts["is_regular"].T],
         )
 
     def _arrange(self, is_wide: Array) -> None:
-        _, owners, numbers, entries, *_ = self._active
-        for task in np.flatnonzero(self._registered_as[owners] != entries["digest"]).tolist():
+        _, owners, numbers, facts, *_ = self._active
+        for task in np.flatnonzero(self._registered_as[owners] != facts["digest"]).tolist():
             owner, param = owners[task], self.inspection.layouts(numbers[task])[0]
             self._bounds[owner], self._viewed_at[owner] = self._bounds_for(self.paths[owner], param), -1
-        self._registered_as[owners] = entries["digest"]
+        self._registered_as[owners] = facts["digest"]
         self._starts, stops = (self._bounds[owners, self._comm.Get_rank() + k] for k in (0, 1))
         self._sizes, self._grads = (
             stops - self._starts,
             dict.fromkeys(self._names[self._sorted_leaves].tolist()),
         )
-        self._start_bytes = self._starts * _ITEMSIZES[entries["dtype"]]
+        self._start_bytes = self._starts * _ITEMSIZES[facts["dtype"]]
         self._gathers, self._averages = (
-            self._classes(entries["dtype"], dtypes.FLOATS),
+            self._classes(facts["dtype"], dtypes.FLOATS),
             self._classes(is_wide, _REDUCED),
         )
         self._grad_shares = [
@@ -237,7 +240,7 @@ class Exchange:
             self._grads.update(
                 zip(self._names[owners[tasks]].tolist(), [shares[a:b] for a, b in edges], strict=True)
             )
-            buckets.ranges.convert_from(entries["grad_dtype"][tasks])
+            buckets.ranges.convert_from(facts["grad_dtype"][tasks])
 
     def _classes(self, numbers: Array, dtypes: tuple[str, ...]) -> list[_Class]:
         members = {
@@ -262,8 +265,8 @@ class Exchange:
             for column in (self._registered_as, self._viewed_at, self._views, self._bounds)
         )
 
-    def _register_entry(self, entry: int) -> None:
-        given, grad = self.inspection.layouts(entry)
+    def _register_layouts(self, number: int) -> None:
+        given, grad = self.inspection.layouts(number)
         param, grad = given.in_reals(), grad and grad.in_reals()
         is_wide = "float64" in (param.dtype, grad and grad.dtype)
         regular = [
@@ -277,7 +280,7 @@ class Exchange:
             grad_dtype,
             regular,
         )
-        self._entry_facts = np.append(self._entry_facts, np.array(facts, _ENTRY))
+        self._layout_facts = np.append(self._layout_facts, np.array(facts, _LAYOUT_FACTS))
 
 
 def _outline(layout: Layout) -> str:

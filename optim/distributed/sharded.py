@@ -82,10 +82,10 @@ class Sharded:
         with together(comm) as facts:
             if not isinstance(opt, Optimizer) or is_owned(stepper_of(opt)):
                 raise TypeError(f"opt must be an optimizer that is not sharded yet, not {opt!r}")
-            for own in (
-                part.algorithm for part in stepper_of(opt).settings.parts() if part.algorithm.derives
-            ):
-                raise TypeError(f"{own.name} needs whole matrices, which Sharded splits among the ranks")
+            for part in stepper_of(opt).settings.parts():
+                if part.algorithm.derives:
+                    name = part.algorithm.name
+                    raise TypeError(f"{name} needs whole matrices, which Sharded splits among the ranks")
             config = opt.get_config()
             facts += [config["class"], *(f"{name}={value}" for name, value in config["options"].items())]
             stepper_of(opt).check("state_dict")
@@ -195,7 +195,7 @@ class Sharded:
             for path in self._comm.bcast(list(shapes)):
                 has_state = [*saved.entries[path]] != [SUM_SLOT] or shares.needs_state(path)
                 unit = shares.unit_of(path, size := math.prod(shapes[path]), saved.entries[path])
-                start, stop = shares.partition.bounds(path, size, has_state, unit)[rank : rank + 2]
+                start, stop = shares.split.bounds(path, size, has_state, unit)[rank : rank + 2]
                 saved.entries[path] = {
                     slot: flat_copy(array, start, stop) for slot, array in saved.entries[path].items()
                 }
@@ -351,12 +351,12 @@ class Sharded:
             for path in sorted({path for path, _ in shares}.difference(self._shares.shapes)):
                 raise ValueError(f"the state of {path!r} is a share of no parameter that has been stepped")
             bounds = {
-                key: self._shares.partition.bounds(key[0], math.prod(self._shares.shapes[key[0]]))
+                key: self._shares.split.bounds(key[0], math.prod(self._shares.shapes[key[0]]))
                 for key in shares
             }
             rank = self._comm.Get_rank()
-            for (path, slot), own in bounds.items():
-                if shares[path, slot].shape != (own[rank + 1] - own[rank],):
+            for (path, slot), edges in bounds.items():
+                if shares[path, slot].shape != (edges[rank + 1] - edges[rank],):
                     raise ValueError(
                         f"the state {slot!r} of {path!r} does not have the shape of this rank's share"
                     )
@@ -375,11 +375,9 @@ class Sharded:
             taken["state"][path][slot] = (
                 state_dicts.as_complex(whole) if path in self._shares.complex_paths else whole
             )
-        for field in ("counts", "state"):  # A path with only a sum may have been seen before one with state.
+        for field in ("counts", "state"):  # A path that has only accumulated may come before one with state.
             found = taken[field]
-            taken[field] = {
-                path: found[path] for path in self._shares.partition.paths() if path in found
-            } | found
+            taken[field] = {path: found[path] for path in self._shares.split.paths() if path in found} | found
         return taken
 
 

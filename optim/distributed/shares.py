@@ -74,8 +74,8 @@ def flat_copy(array: Any, start: int, stop: int) -> Any:
     if isinstance(array, BlockArray):
         return array.flat_copy(start, stop)
     run = np.empty(stop - start, array.dtype)
-    for box, part in beside(array, start, run):
-        part[...] = box
+    for box, piece in beside(array, start, run):
+        piece[...] = box
     return run
 
 
@@ -85,21 +85,21 @@ class Shares:
     def __init__(self, stepper: Stepper, comm: Any) -> None:
         self._stepper, self._rank = stepper, comm.Get_rank()
         self._ranks = comm.Get_size()
-        self.partition = EvenSplit(self._ranks)
+        self.split = EvenSplit(self._ranks)
         self.shapes: dict[str, tuple[int, ...]] = {}  # the shapes of the whole tensors
         self.complex_paths: set[str] = set()  # Their shapes have an extra last axis, for real and imaginary.
         self.by_path: dict[str, Share] = {}
 
     def start_over(self) -> None:
-        self.partition = EvenSplit(self._ranks)
+        self.split = EvenSplit(self._ranks)
 
     def check_shape(self, path: str, shape: tuple[int, ...]) -> None:
         if self._stepper.state.entries.get(path) and self.shapes.get(path, shape) != shape:
             raise ValueError(f"the state of {path!r} is for the shape {self.shapes[path]}, not {shape}")
 
     def needs_state(self, path: str) -> bool:
-        own = self._stepper.settings.for_path(path)
-        return bool(own.slots) or own.flags.ema
+        options = self._stepper.settings.for_path(path)
+        return bool(options.slots) or options.flags.ema
 
     def unit_of(self, path: str, size: int, slots: Mapping[str, Any]) -> int:
         """Return the number of elements that a share must start at a multiple of.
@@ -110,16 +110,18 @@ class Shares:
             blockwise.format_of(self._stepper.settings.for_path(path).given["state_dtype"])
             and size >= blockwise.FEWEST_ELEMENTS
         )
-        return blockwise.BLOCK if is_due or any(isinstance(own, BlockArray) for own in slots.values()) else 1
+        return (
+            blockwise.BLOCK if is_due or any(isinstance(array, BlockArray) for array in slots.values()) else 1
+        )
 
     def bounds_for(self, path: str, param: Layout) -> Bounds:
-        own, is_complex, param = self._stepper.settings.for_path(path), param.is_complex, param.in_reals()
+        options, is_complex, param = self._stepper.settings.for_path(path), param.is_complex, param.in_reals()
         self.check_shape(path, param.shape)
-        if is_complex and own.given["state_dtype"] in ("float16", "bfloat16"):
+        if is_complex and options.given["state_dtype"] in ("float16", "bfloat16"):
             raise TypeError(f"parameter {path!r} is complex, so its state cannot be 16-bit; give it a group")
         (self.complex_paths.add if is_complex else self.complex_paths.discard)(path)
-        has_residual = StateBuilder.needs_residual(own.given["rounding"], param)
-        bounds = self.partition.bounds(
+        has_residual = StateBuilder.needs_residual(options.given["rounding"], param)
+        bounds = self.split.bounds(
             path, param.size, self.needs_state(path) or has_residual, self.unit_of(path, param.size, {})
         )
         share = Share(bounds[self._rank], 0 if is_complex else param.size)  # Complex state is never 8-bit.

@@ -42,10 +42,13 @@ def _torchs_parameters(original: type[Optimizer]) -> dict[str, Parameter]:
 def signature_for(original: type[Optimizer]) -> inspect.Signature:
     found = _torchs_parameters(original) or {"params": Parameter("params", Parameter.POSITIONAL_OR_KEYWORD)}
     is_torchs = len(found) > 1
-    for name, own in inspect.signature(original).parameters.items():
-        if name != "groups" and own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD):
-            found.setdefault(name, own.replace(kind=own.KEYWORD_ONLY) if is_torchs else own)
-    takes_any = any(own.kind is own.VAR_KEYWORD for own in inspect.signature(original).parameters.values())
+    for name, parameter in inspect.signature(original).parameters.items():
+        if name != "groups" and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            found.setdefault(name, parameter.replace(kind=parameter.KEYWORD_ONLY) if is_torchs else parameter)
+    takes_any = any(
+        parameter.kind is parameter.VAR_KEYWORD
+        for parameter in inspect.signature(original).parameters.values()
+    )
     others = declaration_of(original).defaults if takes_any else {}
     for name, default in (others | _WITHOUT_EFFECT).items():
         if name != "groups":
@@ -57,7 +60,7 @@ def docstring_for(original: type[Optimizer], signature: inspect.Signature) -> st
     """Return a plain class's docstring, with the arguments and the example of its torch class."""
     if original.__module__ != classes.__name__ or not original.__doc__:
         return original.__doc__
-    name, own = original.__name__, docstrings.parse(original.__doc__)
+    name, written = original.__name__, docstrings.parse(original.__doc__)
     example = (
         ">>> import torch\n"
         f">>> from fusestep.optim.torch import {name}\n"
@@ -67,8 +70,8 @@ def docstring_for(original: type[Optimizer], signature: inspect.Signature) -> st
         ">>> opt.step()\n"
         ">>> opt.zero_grad()"
     )
-    known = [name for name in signature.parameters if name in own.args or name in TORCH_ARGUMENTS]
-    return str(own.listing(known, TORCH_ARGUMENTS)._replace(example=example))
+    known = [name for name in signature.parameters if name in written.args or name in TORCH_ARGUMENTS]
+    return str(written.listing(known, TORCH_ARGUMENTS)._replace(example=example))
 
 
 def _is_count(default: Any, value: Any) -> bool:

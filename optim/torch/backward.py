@@ -141,8 +141,8 @@ def _options_in(groups: Sequence[Group], link: Link) -> dict[tuple[int, str], st
 
 def _with_subclasses(cls: type[object]) -> Iterable[type]:
     yield cls
-    for own in cls.__subclasses__():
-        yield from _with_subclasses(own)
+    for subclass in cls.__subclasses__():
+        yield from _with_subclasses(subclass)
 
 
 def _refuse_data_parallel(link: Link) -> None:
@@ -150,7 +150,7 @@ def _refuse_data_parallel(link: Link) -> None:
     if link in _CLEARED or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
     ours, kind = set(link.params.values()), torch.nn.parallel.DistributedDataParallel
-    wrappers = [own for own in gc.get_referrers(*_with_subclasses(kind)) if issubclass(type(own), kind)]
+    wrappers = [found for found in gc.get_referrers(*_with_subclasses(kind)) if issubclass(type(found), kind)]
     if any(not ours.isdisjoint(wrapper.parameters()) for wrapper in wrappers) or any(
         getattr(param, "_fsdp_flattened", False) for param in ours
     ):

@@ -34,6 +34,6 @@ def rates_before_probe() -> list[Any]:
 
 
 def is_zero_on_several_ranks() -> bool:
-    """Return whether `ZeroRedundancyOptimizer` is making the optimizer for one rank's part of a model."""
+    """Return whether `ZeroRedundancyOptimizer` is making the optimizer for one rank's share of a model."""
     frame = _frame_of("torch.distributed.optim.zero_redundancy_optimizer", "_init_local_optimizer")
     return frame is not None and bool(frame.f_locals["self"].world_size > 1)

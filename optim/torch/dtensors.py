@@ -1,4 +1,4 @@
-"""Support for DTensor parameters, which are spread over processes as in FSDP2. Each rank steps its part."""
+"""Support for DTensor parameters, which are spread over processes as in FSDP2. Each rank steps its share."""
 
 import inspect
 import sys
@@ -22,7 +22,7 @@ def local(tensor: Any) -> Any:
 
 
 def _is_offloaded(tensor: Any) -> bool:
-    """Return whether a DTensor's part is on the CPU while its mesh is not, as under FSDP2's CPU offload."""
+    """Return whether a DTensor's share is on the CPU while its mesh is not, as under FSDP2's CPU offload."""
     return bool(tensor.is_cpu and tensor.device_mesh.device_type != "cpu")
 
 
@@ -54,30 +54,32 @@ def _cut_like(param: Any, whole: Any) -> Any:
     mesh = param.device_mesh
     if "src_data_rank" in inspect.signature(module.distribute_tensor).parameters:
         return module.distribute_tensor(whole, mesh, param.placements, src_data_rank=None)
-    part = whole.detach()  # Before torch 2.7, `distribute_tensor` always sends rank 0's values to the others.
+    share = (
+        whole.detach()
+    )  # Before torch 2.7, `distribute_tensor` always sends rank 0's values to the others.
     for axis, placement in enumerate(param.placements):
         if not placement.is_replicate():
-            parts, _ = placement._split_tensor(part, mesh.size(axis), with_padding=False)
-            part = parts[mesh.get_local_rank(axis)].clone(memory_format=torch.contiguous_format)
-    return module.DTensor.from_local(part, mesh, param.placements, shape=whole.shape, stride=whole.stride())
+            shares, _ = placement._split_tensor(share, mesh.size(axis), with_padding=False)
+            share = shares[mesh.get_local_rank(axis)].clone(memory_format=torch.contiguous_format)
+    return module.DTensor.from_local(share, mesh, param.placements, shape=whole.shape, stride=whole.stride())
 
 
-def spread_like(param: Any, part: Any) -> Any:
-    """Wrap the local tensor `part` as a DTensor like `param`, if `param` is one.
+def spread_like(param: Any, share: Any) -> Any:
+    """Wrap the local tensor `share` as a DTensor like `param`, if `param` is one.
 
     Quantized state stays local, since its packed bytes have no place in the whole tensor.
     """
-    if not is_spread(param) or part.dtype == torch.uint8:
-        return part
-    # `DTensor.from_local` would move `part` to the mesh's device, and the stepper knows it by identity.
+    if not is_spread(param) or share.dtype == torch.uint8:
+        return share
+    # `DTensor.from_local` would move `share` to the mesh's device, and the stepper knows it by identity.
     specs = sys.modules["torch.distributed.tensor._dtensor_spec"]
-    whole = specs.TensorMeta(param.shape, param.stride(), part.dtype)
+    whole = specs.TensorMeta(param.shape, param.stride(), share.dtype)
     spec = specs.DTensorSpec(param.device_mesh, param.placements, tensor_meta=whole)
-    return sys.modules["torch.distributed.tensor"].DTensor(part, spec, requires_grad=False)
+    return sys.modules["torch.distributed.tensor"].DTensor(share, spec, requires_grad=False)
 
 
 class Collectives:
-    """The collectives among the ranks that hold different parts of each tensor."""
+    """The collectives among the ranks that hold different shares of each tensor."""
 
     def __init__(self, params: Mapping[str, Any]) -> None:
         self._params = params
@@ -114,10 +116,12 @@ class Collectives:
         task_norms[:] = [norms.norm_of(tuple(row)) for row in squares.tolist()]
         return norms.add_sums(rows.tolist())
 
-    def with_whole(self, paths: Sequence[str], number: int, part: Any, change: Callable[[Any], None]) -> None:
-        """Gather a tensor like the parameter `paths[number]`, `change` it in place, and keep our `part`."""
+    def with_whole(
+        self, paths: Sequence[str], number: int, share: Any, change: Callable[[Any], None]
+    ) -> None:
+        """Gather a tensor like the parameter `paths[number]`, `change` it in place, and keep our `share`."""
         if not is_spread(param := self._params[paths[number]]):
-            return change(part)
-        whole = _on_its_mesh(spread_like(param, part)).full_tensor().to(part.device).contiguous()
+            return change(share)
+        whole = _on_its_mesh(spread_like(param, share)).full_tensor().to(share.device).contiguous()
         change(whole)
-        part.copy_(local(placed_like(param, whole)))
+        share.copy_(local(placed_like(param, whole)))

@@ -43,7 +43,7 @@ class Groups:
         parts = {
             part: _Part(
                 originals.classes[part],
-                {g: groups[g] for g, own in enumerate(numbers) if own == part},
+                {g: groups[g] for g, number in enumerate(numbers) if number == part},
                 self._whole,
             )
             for part in sorted(set(numbers))
@@ -53,7 +53,7 @@ class Groups:
         self._optimizer = self.optimizers[0]
         if originals.is_partition:
             self._optimizer = Partition(
-                {f"{g}/*": own for g, own in enumerate(self.optimizers)}, **self._seen
+                {f"{g}/*": plain for g, plain in enumerate(self.optimizers)}, **self._seen
             )
         self.stepper: Stepper = stepper_of(self._optimizer)
         self.accumulator = accumulator_of(self._optimizer)
@@ -76,7 +76,8 @@ class Groups:
             id(group): always.union(names) for part in self._parts for group, names in part.fixed_names()
         }
         return Watch(
-            [groups, *groups, *(group["params"] for group in groups)], lambda own, key: key in fixed[id(own)]
+            [groups, *groups, *(group["params"] for group in groups)],
+            lambda group, key: key in fixed[id(group)],
         )
 
     def _options_of_the_whole(self) -> dict[str, Any]:
@@ -101,7 +102,7 @@ class _Part:
         # torch's Muon multiplies in bfloat16, so ours does wherever that is faster.
         self._if_none = {"ns_dtype": "fastest"} if algorithm is declaration_of(Muon).algorithm else {}
         # timm's schedulers apply an `lr_scale` themselves.
-        self._own = [name for name in group_options(algorithm) if name != "lr_scale"]
+        self._per_group = [name for name in group_options(algorithm) if name != "lr_scale"]
         self._shared = {
             name: declared[name] for name in shared_names(Originals((original,))) if name not in whole
         }
@@ -112,7 +113,7 @@ class _Part:
         self._moving = [
             {
                 name
-                for name in self._checks.numbers.intersection(self._own, group)
+                for name in self._checks.numbers.intersection(self._per_group, group)
                 if self._is_out_of_range(group, name)
             }
             | (set() if needs_steps(group.get("lr")) else {"lr"})
@@ -156,7 +157,7 @@ class _Part:
             moving.update(
                 name
                 for name, value in zip(names, values, strict=True)
-                if name in self._own
+                if name in self._per_group
                 and name in settings.checks.numbers
                 and _has_moved(value, group.get(name))
             )
@@ -168,7 +169,9 @@ class _Part:
     def _note(self) -> None:
         self._seen = []
         for group, moving in zip(self._groups, self._moving, strict=True):
-            names = [name for name in (*self._own, *self._shared, "differentiable") if name not in moving]
+            names = [
+                name for name in (*self._per_group, *self._shared, "differentiable") if name not in moving
+            ]
             self._seen.append((names, [*map(group.get, names)]))
 
     def _by_pattern(self) -> list[tuple[str, Mapping[str, Any]]]:
@@ -179,13 +182,13 @@ class _Part:
         for group, moving in zip(self._groups, self._moving, strict=True):  # A list may be edited in place.
             moving.update(
                 name
-                for name in self._own
+                for name in self._per_group
                 if type(group.get(name)) is list and not needs_steps((*group[name],))
             )
         return [
             (
                 f"{number}/*",
-                {k: _InGroup(group, k) if k in moving else group[k] for k in self._own if k in group}
+                {k: _InGroup(group, k) if k in moving else group[k] for k in self._per_group if k in group}
                 | {k: default for k, default in self._if_none.items() if group.get(k) is None},
             )
             for number, group, moving in zip(self._numbers, self._groups, self._moving, strict=True)
@@ -202,7 +205,7 @@ def _same_in_all(groups: Sequence[Group], defaults: Mapping[str, Any]) -> dict[s
 
 
 def _assign_changed(stepper: Stepper, options: Mapping[str, Any]) -> None:
-    checked = {name: stepper.settings.checks.given(name, own) for name, own in options.items()}
+    checked = {name: stepper.settings.checks.given(name, value) for name, value in options.items()}
     for name, value in checked.items():
         if value != stepper.settings.values[name]:
             stepper.assign(name, value, _has_state(stepper))

@@ -32,16 +32,16 @@ class Link:
         self._parts = [*map(originals.part_of, groups)]
         self.optimizers = self._groups.optimizers
         self._shown = [
-            (group, own, name)
-            for group, own in zip(groups, self.optimizers, strict=True)
-            for name in shown_in_groups(type(own))
+            (group, plain, name)
+            for group, plain in zip(groups, self.optimizers, strict=True)
+            for name in shown_in_groups(type(plain))
         ]
         self.stepper = stepper = self._groups.stepper
         self.accumulator = self._groups.accumulator
         stepper.usage.is_watched = False
         stepper.replace_state(stepper.new_state(saved.counters))
         is_uncounted = [
-            getattr(torchs_class(type(own)), "__name__", "") in ("SGD", "Muon") for own in self.optimizers
+            getattr(torchs_class(type(plain)), "__name__", "") in ("SGD", "Muon") for plain in self.optimizers
         ]
         self.mirror = StateMirror(
             self.accumulator,
@@ -142,7 +142,7 @@ class Link:
         ]
 
     def step_some(self, split_step: SplitStep, params: Mapping[str, Any]) -> None:
-        """Step these parameters, by path, as a part of a step. The mirror must have followed the state."""
+        """Step these parameters within a step in parts. The mirror must have followed the state."""
         self.stepper.check("step", by=split_step)
         grads = {
             path: dtensors.local(dtensors.placed_like(param, param.grad)) for path, param in params.items()
@@ -178,19 +178,19 @@ class Link:
         )
 
     def local_params(self) -> list[list[Any]]:
-        return [[*map(dtensors.local, own)] for own in self._lists]
+        return [[*map(dtensors.local, params)] for params in self._lists]
 
     def _accumulated_in(self, state: TorchState, saved: SavedProgress) -> AccumulatedGradients:
-        """Return the sums that `saved` lists, and any others in `state` that are of use."""
-        sums, empty = {}, {}
+        """Return the gradients that `saved` lists, and any others in `state` that are of use."""
+        arrays, empty = {}, {}
         for path, param in self.params.items():
-            if param in saved.sums:
-                sums[path] = dtensors.local(saved.sums[param])
+            if param in saved.gradients:
+                arrays[path] = dtensors.local(saved.gradients[param])
             elif (total := state.get(param, {}).get(SUM_SLOT)) is not None and total.shape == param.shape:
                 if not dtensors.local(total).any():
                     empty[path] = dtensors.local(total)
                 elif saved.accumulated:  # The progress in a live group does not list them.
-                    sums[path] = dtensors.local(total)
+                    arrays[path] = dtensors.local(total)
         rows = {path: saved.rows[param] for path, param in self.params.items() if param in saved.rows}
-        gradients = SavedGradients(saved.accumulated, sums, rows, saved.summed_scale)
+        gradients = SavedGradients(saved.accumulated, arrays, rows, saved.summed_scale)
         return AccumulatedGradients(self.stepper, gradients, empty)

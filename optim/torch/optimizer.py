@@ -47,7 +47,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _open_step: OpenStep | None  # from the first hook of `step_in_backward` until `step`
     _backward: BackwardHandle | None  # the last result of `step_in_backward`
     _is_a_part: bool | None  # of a Partition, which has taken its groups
-    _has_part_of_a_model: bool | None  # as under ZeRO, until that has been warned of
+    _has_share_of_a_model: bool | None  # as under ZeRO, until that has been warned of
 
     def __init_subclass__(cls, of: type[Optimizer] | None = None, **others: Any) -> None:
         super().__init_subclass__(**others)
@@ -64,7 +64,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             cls.__init__ = __init__  # type: ignore[method-assign]
 
     def __init__(self, params: Iterable[Any], *args: Any, **options: Any) -> None:
-        self._has_part_of_a_model = callers.is_zero_on_several_ranks()
+        self._has_share_of_a_model = callers.is_zero_on_several_ranks()
         super().__init__(params, defaults_for(self._original, self._signature, args, options))
 
     def add_param_group(self, param_group: Group) -> None:
@@ -119,20 +119,20 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         )
 
     def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
-        loss, own = None, vars(self)
-        if "state" not in own:
+        loss, attributes = None, vars(self)
+        if "state" not in attributes:
             return self._unwrapped._step(closure, mask)
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if own.get("_open_step"):
-            self._close_step(mask is None and own.get("grad_scale") is None)
+        if attributes.get("_open_step"):
+            self._close_step(mask is None and attributes.get("grad_scale") is None)
             return loss
-        if own.get("found_inf"):
+        if attributes.get("found_inf"):
             self.result = _SKIPPED
             return loss
-        state = own["state"]
-        scale = own.get("grad_scale")
+        state = attributes["state"]
+        scale = attributes.get("grad_scale")
         unscale = 1.0 if scale is None else 1 / float(scale)  # On a GPU, reading the scale waits.
         try:
             if not state and self.param_groups[0].get("lr") == 0 and callers.is_checkpoint_probe():
@@ -146,7 +146,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             params = by_path(self.param_groups).values()
             if grads := [param.grad.detach() for param in params if param.grad is not None]:
                 torch._foreach_mul_([*map(local, grads)], unscale)
-        if handle := own.get("_backward"):
+        if handle := attributes.get("_backward"):
             handle.after_step(self._current_link())
         return loss
 
@@ -165,8 +165,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         Call `step` after each backward pass as usual: it steps any gradient that is left, and counts.
         The handle's `remove` ends this, and so does the end of `with opt.step_in_backward():`.
         """
-        own = self._unwrapped
-        own._backward = handle = BackwardHandle(self._current_link(), own._step_in_hook)
+        unwrapped = self._unwrapped
+        unwrapped._backward = handle = BackwardHandle(self._current_link(), unwrapped._step_in_hook)
         return handle
 
     def _step_in_hook(self, param: Any) -> None:
@@ -176,13 +176,13 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self._open_step.step(param)
 
     def _close_step(self, is_plain: bool) -> None:
-        own = self._unwrapped
-        open_step, own._open_step, own.result = own._open_step, None, StepResult()
+        unwrapped = self._unwrapped
+        open_step, unwrapped._open_step, unwrapped.result = unwrapped._open_step, None, StepResult()
         if open_step:
             with names.explained(self.param_groups):
                 open_step.close(self.param_groups, self.state, is_plain)
-        if own._backward:
-            own._backward.after_step(self._current_link())
+        if unwrapped._backward:
+            unwrapped._backward.after_step(self._current_link())
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Make the parameters hold their averages inside a `with` block, and restore their bits after it."""
@@ -212,7 +212,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
         """Return an attribute's default, or a property of the plain class, such as Prodigy's `d`."""
-        if name in ("result", "_link", "_open_step", "_backward", "_is_a_part", "_has_part_of_a_model"):
+        if name in ("result", "_link", "_open_step", "_backward", "_is_a_part", "_has_share_of_a_model"):
             return None
         if name == "_unwrapped":
             return self
@@ -222,7 +222,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             for original in self._originals.classes:
                 if isinstance(getattr(original, name, None), property):
                     return getattr(
-                        next(own for own in self._followed_link().optimizers if type(own) is original), name
+                        next(plain for plain in self._followed_link().optimizers if type(plain) is original),
+                        name,
                     )
         return object.__getattribute__(self, name)
 
@@ -244,13 +245,13 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     @property
     def state(self) -> TorchState:
-        own = self if "state" in vars(self) else self._unwrapped
-        if link := own._link:
+        unwrapped = self if "state" in vars(self) else self._unwrapped
+        if link := unwrapped._link:
             with link.stepper.lock:
                 link.mirror.catch_up()
         if any(map(shown_in_groups, self._originals.classes)) and callers.is_checkpoint_probe():
             self._leave_only_options_in_groups()
-        state: TorchState = vars(own)["state"]
+        state: TorchState = vars(unwrapped)["state"]
         return state
 
     @state.setter
@@ -286,7 +287,9 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Load as torch does, but copy the state and keep its dtype. On an error nothing changes."""
 
         def protect(_: TorchOptimizer, packed: dict[str, Any]) -> dict[str, Any]:
-            return packed | {"state": {key: saving.Unchanged(own) for key, own in packed["state"].items()}}
+            return packed | {
+                "state": {key: saving.Unchanged(entry) for key, entry in packed["state"].items()}
+            }
 
         if self._link:
             self._link.stepper.check(RELOADING)
@@ -302,7 +305,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Restore a pickle or a copy. torch's `load_state_dict` ends here too."""
         saved, present = given["param_groups"], vars(self).get("state", {})
         pairs = zip(saved, vars(self).get("param_groups", saved), strict=True)
-        groups = [saving.loaded_group(self._originals.of(own), theirs, own) for theirs, own in pairs]
+        groups = [saving.loaded_group(self._originals.of(ours), theirs, ours) for theirs, ours in pairs]
         stepper, paths = Groups(self._originals, groups).stepper, {p: at for at, p in by_path(groups).items()}
         is_ours = "state" not in vars(self) and not isinstance(given["state"], saving.LiveState)
         state: TorchState = collections.defaultdict(dict)
@@ -374,17 +377,17 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             param: saving.saved_entry(
                 state.get(param, {}),
                 param,
-                saved.sums.get(param),
+                saved.gradients.get(param),
                 link.stepper.settings.part_for(path).algorithm,
             )
             for path, param in link.params.items()
-            if param in state or param in saved.sums
+            if param in state or param in saved.gradients
         }
         first_group = progress.for_first_group(self.param_groups, state, saved, link.accumulator)
         return entries, first_group, int(saved.counters["steps"])
 
     def _warn_of_partial_sums(self, settings: Options) -> None:
-        if not self._has_part_of_a_model:
+        if not self._has_share_of_a_model:
             return
         if options := [
             name for name in ("clip_norm", "loss_scale", "skip_nonfinite") if settings.values[name]
@@ -394,7 +397,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             cause, cure = f"the step size of {type(self).__name__}", "use DDP alone, or FSDP2"
         else:
             return
-        self._unwrapped._has_part_of_a_model = False
+        self._unwrapped._has_share_of_a_model = False
         warn_user(f"under ZeroRedundancyOptimizer, {cause} will see only each rank's own parameters; {cure}")
 
 

@@ -41,11 +41,11 @@ class Partition(TorchOptimizer):
         self._originals = Originals(tuple(originals_of(part).classes[0] for part in parts), is_partition=True)
         self._part_defaults = [_with(part.defaults, options, part.defaults) for part in parts]
         first, *others = self._part_defaults
-        defaults = {name: value for name, value in first.items() if all(name in own for own in others)}
+        defaults = {name: value for name, value in first.items() if all(name in other for other in others)}
         copies = [
-            _with(own, options, part.defaults) | {PART: k}
+            _with(group, options, part.defaults) | {PART: k}
             for k, part in enumerate(parts)
-            for own in part.param_groups
+            for group in part.param_groups
         ]
         torch.optim.Optimizer.__init__(self, copies, defaults)
         # The copies have passed every check, so the parts' own groups can take their place.
@@ -84,17 +84,17 @@ class Partition(TorchOptimizer):
 docstrings.add_options(Partition, DEFAULTS)
 
 
-def _with(own: Group, options: Mapping[str, Any], defaults: Group) -> Group:
+def _with(group: Group, options: Mapping[str, Any], defaults: Group) -> Group:
     """Return a copy of a group, with the Partition's options where it and its part have left the default."""
-    is_left = {name: _is_default(own, name) and _is_default(defaults, name) for name in options}
+    is_left = {name: _is_default(group, name) and _is_default(defaults, name) for name in options}
     # A group has a key that its part lacks only if the user wrote it there.
-    return own | {
-        name: options[name] for name in options if is_left[name] and (name in defaults or name not in own)
+    return group | {
+        name: options[name] for name in options if is_left[name] and (name in defaults or name not in group)
     }
 
 
-def _is_default(own: Group, name: str) -> bool:
-    value = own.get(name, DEFAULTS[name])
+def _is_default(group: Group, name: str) -> bool:
+    value = group.get(name, DEFAULTS[name])
     return value is DEFAULTS[name] or (isinstance(value, int | float | str) and value == DEFAULTS[name])
 
 

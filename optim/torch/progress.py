@@ -2,7 +2,7 @@
 
 It is JSON under the key `progress` of the first group, where torch's tools will keep it. The live group has
 only the counters, which is enough for a wrapper such as ZeRO that saves the groups and the state itself. A
-state dict also says which parameters have sums.
+state dict also says which parameters have accumulated gradients.
 """
 
 import json
@@ -22,8 +22,8 @@ COUNTERS = ("steps", "good_steps", "skips_in_a_row", "loss_scale")
 class SavedProgress(NamedTuple):
     counters: dict[str, float]
     accumulated: int  # calls since the last step
-    summed_scale: float | None  # the loss scale that the sums have in them
-    sums: Mapping[Any, Any]  # by parameter, for those that have had a gradient in those calls
+    summed_scale: float | None  # the loss scale that their gradients have in them
+    gradients: Mapping[Any, Any]  # by parameter, as accumulated over those calls
     rows: Mapping[Any, list[int]]  # for the parameters whose gradients have all been sparse
     unstepped: Sequence[Any]  # the parameters that have state with no `step`, and a count of 0
 
@@ -40,8 +40,12 @@ def is_needed(groups: Sequence[Group], accumulator: Accumulator) -> bool:
 def counters_of(accumulator: Accumulator) -> str:
     """Return the JSON for the live group. It is written in every step, so it never waits for a GPU."""
     now = accumulator.stepper.state.counts.counters
-    sums = accumulator.gradients
-    scale = f', "summed_scale": {sums.loss_scale}' if sums and sums.calls and sums.loss_scale else ""
+    gradients = accumulator.gradients
+    scale = (
+        f', "summed_scale": {gradients.loss_scale}'
+        if gradients and gradients.calls and gradients.loss_scale
+        else ""
+    )
     return (
         f'{{"steps": {now.steps}, "good_steps": {now.good_steps}, "skips_in_a_row": {now.skips_in_a_row}, '
         f'"loss_scale": {now.loss_scale}, "accumulated": {accumulator.calls}{scale}}}'
@@ -59,7 +63,7 @@ def for_first_group(
         return {}
     paths = {param: path for path, param in by_path(groups).items()}
     fields: dict[str, Any] = {**progress.counters, "accumulated": progress.accumulated}
-    fields["summed"] = {paths[param]: progress.rows.get(param) for param in progress.sums}
+    fields["summed"] = {paths[param]: progress.rows.get(param) for param in progress.gradients}
     if progress.accumulated and progress.summed_scale:
         fields["summed_scale"] = progress.summed_scale
     if progress.unstepped:

@@ -37,12 +37,12 @@ def replace_param(
         )
         saved = link.progress(state)
     if entry := state.pop(old, None):
-        entry.pop(SUM_SLOT, None)  # The new link shows the new sum.
+        entry.pop(SUM_SLOT, None)  # The new link shows the reindexed one.
         state[new] = entry | slots
     for group in groups:
         group["params"][:] = [new if param is old else param for param in group["params"]]
     return saved._replace(
-        sums={new if param is old else param: total for param, total in saved.sums.items()},
+        gradients={new if param is old else param: total for param, total in saved.gradients.items()},
         rows={new if param is old else param: rows for param, rows in saved.rows.items()},
         unstepped=[new if param is old else param for param in saved.unstepped],
     )

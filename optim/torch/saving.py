@@ -36,7 +36,7 @@ class LiveState(dict[Any, Any]):
 
 
 def saved_entry(entry: Mapping[str, Any], param: Any, total: Any, algorithm: Algorithm) -> dict[str, Any]:
-    """Return a parameter's state as it is saved, with `total` if that is a sum of its gradients."""
+    """Return a parameter's state as it is saved, with `total` if that is its accumulated gradient."""
     saved = dict(entry)
     for name in saved.keys() & COMMON_SLOTS.keys():
         if isinstance(saved[name], torch.Tensor) and saved[name].shape != param.shape:
@@ -88,9 +88,11 @@ def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Gro
     present = renamed_options(present, algorithm.renamed_options)
     # torch's AdamW stays decoupled, even with the groups of an Adam.
     lasting = ["decoupled_weight_decay"] if declared["decoupled_weight_decay"] else []
-    own = {name: value for name, value in present.items() if name in declared or name == PART}
+    options = {name: value for name, value in present.items() if name in declared or name == PART}
     group = (
-        own | saved | {name: value for name, value in own.items() if needs_steps(value) or name in lasting}
+        options
+        | saved
+        | {name: value for name, value in options.items() if needs_steps(value) or name in lasting}
     )
     if isinstance(group.get("loss_scale"), Mapping):
         group["loss_scale"] = DynamicScale(**group["loss_scale"])
@@ -106,8 +108,10 @@ def _warn_of_timms_options(original: type[Optimizer], group: Group) -> None:
         "always_adapt": group.get("adapt_without_decay", False),
         "decoupled": is_decoupled,
     }
-    own = declaration_of(original).defaults
-    if others := [name for name in ours if name in group.keys() - own and bool(group[name]) != ours[name]]:
+    declared = declaration_of(original).defaults
+    if others := [
+        name for name in ours if name in group.keys() - declared and bool(group[name]) != ours[name]
+    ]:
         warn_user(
             f"the loaded run had other values of {others}, which {original.__name__} here does not read"
         )
@@ -166,7 +170,7 @@ def loaded_entry(
 def _quantized_again(
     entry: Mapping[str, Any], param: Any, algorithm: Algorithm, state_dtype: str | None
 ) -> dict[str, Any]:
-    """Return the slots that `saved_entry` has unpacked for FSDP2, packed for this rank's part."""
+    """Return the slots that `saved_entry` has unpacked for FSDP2, packed for this rank's share."""
     names = [name for name in algorithm.slots.keys() - algorithm.wide_slots if entry.get(name) is not None]
     is_due = blockwise.format_of(state_dtype) and param.numel() >= blockwise.FEWEST_ELEMENTS
     if not is_due or any(entry[name].dtype != torch.bfloat16 for name in names):
@@ -175,7 +179,7 @@ def _quantized_again(
     packed = {
         name: tensors.repacked(dtensors.local(entry[name]), blockwise.BY_NAME[dtypes[name]]) for name in names
     }
-    return {} if any(own is None for own in packed.values()) else packed
+    return {} if any(tensor is None for tensor in packed.values()) else packed
 
 
 def _is_shared(tensor: Any) -> bool:
@@ -188,7 +192,7 @@ def _check_keys(
     algorithm = stepper.settings.part_for(path).algorithm
     found = [name for name, value in entry.items() if value is not None]
     needed = [
-        own for own in stepper.settings.for_path(path).slots if algorithm.shape_of(own, shape) is not None
+        name for name in stepper.settings.for_path(path).slots if algorithm.shape_of(name, shape) is not None
     ]
     # torch makes an optional slot only when it is first used. But a key that we do not know is suspect.
     optional = [name for name in needed if algorithm.slots[name].when and {*found} <= {*slots, "step"}]

@@ -81,7 +81,7 @@ class StateMirror:
                 alive += self._take_entry(path, state.get(param) or {})
             scalars.show()
             if self._is_watchable:
-                self._watch = Watch([state, *(own for own in state.values() if isinstance(own, dict))])
+                self._watch = Watch([state, *(entry for entry in state.values() if isinstance(entry, dict))])
         scalars.read_foreign()
         return alive
 
@@ -90,7 +90,7 @@ class StateMirror:
         for path in paths:
             param, slots = self._params[path], self._entries[path]
             is_counted = path not in self._uncounted or any(
-                own.element_size() <= 2 for own in (param, *slots.values())
+                tensor.element_size() <= 2 for tensor in (param, *slots.values())
             )
             if is_counted or slots or param in self.source[0]:
                 entry = self.source[0].setdefault(param, {})
@@ -142,7 +142,7 @@ class StateMirror:
             if path not in self._entries:
                 self.scalars.take_uncounted(path, None)
             return ()
-        is_new = present is None or present.tensor_ids != {name: id(own) for name, own in slots.items()}
+        is_new = present is None or present.tensor_ids != {name: id(tensor) for name, tensor in slots.items()}
         if has_step:
             self.scalars.take(path, entry)
         else:
