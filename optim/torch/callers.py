@@ -1,4 +1,7 @@
-"""Recognises calls from those of torch's tools that give an optimizer no other sign of what they want."""
+"""Recognises calls from those of torch's tools that give an optimizer no other sign of what they want.
+
+Only the checkpoint's probe is known by private names. tests/test_torch_callers.py fails if any name changes.
+"""
 
 import sys
 from types import FrameType
@@ -7,9 +10,12 @@ from typing import Any
 _PROBE = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")
 
 
-def _frame_of(module: str, function: str) -> FrameType | None:
+def _frame_of(module: str, function: str | None = None) -> FrameType | None:
+    """Return the innermost call of this function, or of any in the module."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and (frame.f_code.co_name != function or frame.f_globals.get("__name__") != module):
+    while frame:
+        if function in (None, frame.f_code.co_name) and frame.f_globals.get("__name__") == module:
+            break
         frame = frame.f_back
     return frame
 
@@ -35,5 +41,5 @@ def rates_before_probe() -> list[Any]:
 
 def is_zero_on_several_ranks() -> bool:
     """Return whether `ZeroRedundancyOptimizer` is making the optimizer for one rank's share of a model."""
-    frame = _frame_of("torch.distributed.optim.zero_redundancy_optimizer", "_init_local_optimizer")
+    frame = _frame_of("torch.distributed.optim.zero_redundancy_optimizer")
     return frame is not None and bool(frame.f_locals["self"].world_size > 1)
