@@ -13,6 +13,12 @@ from .options import Common, Rate
 Betas = Sequence[Rate] | Callable[[int], Sequence[float]]
 
 
+def _options_in(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return a constructor's `locals()` as keywords, so that its signature alone lists the options."""
+    names = [name for name in arguments if name not in ("self", "common") and not name.startswith("_")]
+    return {**{name: arguments[name] for name in names}, **arguments["common"]}
+
+
 class SGD(Optimizer, kernel=functions.sgd):
     """Gradient descent, with plain or Nesterov momentum."""
 
@@ -25,7 +31,7 @@ class SGD(Optimizer, kernel=functions.sgd):
         nesterov: bool = False,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, momentum=momentum, dampening=dampening, nesterov=nesterov, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class Adagrad(Optimizer, kernel=functions.adagrad):
@@ -45,14 +51,7 @@ class Adagrad(Optimizer, kernel=functions.adagrad):
         eps_root: Rate = 0.0,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(
-            lr,
-            lr_decay=lr_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-            eps_root=eps_root,
-            **common,
-        )
+        super().__init__(**_options_in(locals()))
 
 
 class RMSprop(Optimizer, kernel=functions.rmsprop):
@@ -75,16 +74,7 @@ class RMSprop(Optimizer, kernel=functions.rmsprop):
         initial_square_avg: Rate = 0.0,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(
-            lr,
-            alpha=alpha,
-            eps=eps,
-            eps_root=eps_root,
-            momentum=momentum,
-            centered=centered,
-            initial_square_avg=initial_square_avg,
-            **common,
-        )
+        super().__init__(**_options_in(locals()))
 
 
 class Adadelta(Optimizer, kernel=functions.adadelta):
@@ -93,7 +83,7 @@ class Adadelta(Optimizer, kernel=functions.adadelta):
     def __init__(
         self, lr: Rate = 1.0, *, rho: Rate = 0.9, eps: Rate = 1e-6, **common: Unpack[Common]
     ) -> None:
-        super().__init__(lr, rho=rho, eps=eps, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class Adam(Optimizer, kernel=functions.adam):
@@ -109,7 +99,7 @@ class Adam(Optimizer, kernel=functions.adam):
         amsgrad: bool = False,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, eps_root=eps_root, amsgrad=amsgrad, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class AdamW(Optimizer, kernel=functions.adamw):
@@ -125,7 +115,7 @@ class AdamW(Optimizer, kernel=functions.adamw):
         amsgrad: bool = False,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, eps_root=eps_root, amsgrad=amsgrad, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class AdaBound(Optimizer, kernel=functions.adabound):
@@ -153,23 +143,14 @@ class AdaBound(Optimizer, kernel=functions.adabound):
                     "with a schedule, AdaBound needs base_lr: the rate at which the bounds meet at final_lr"
                 )
             base_lr = checks.positive("lr, which is also base_lr,", lr)
-        super().__init__(
-            lr,
-            betas=betas,
-            final_lr=final_lr,
-            gamma=gamma,
-            eps=eps,
-            amsgrad=amsgrad,
-            base_lr=base_lr,
-            **common,
-        )
+        super().__init__(**_options_in(locals()))
 
 
 class Lion(Optimizer, kernel=functions.lion):
     """An optimizer that steps by the sign of a blend of momentum and gradient, with half Adam's state."""
 
     def __init__(self, lr: Rate = 1e-4, *, betas: Betas = (0.9, 0.99), **common: Unpack[Common]) -> None:
-        super().__init__(lr, betas=betas, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class NAdam(Optimizer, kernel=functions.nadam):
@@ -184,7 +165,7 @@ class NAdam(Optimizer, kernel=functions.nadam):
         momentum_decay: Rate = 4e-3,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, momentum_decay=momentum_decay, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class RAdam(Optimizer, kernel=functions.radam):
@@ -193,7 +174,7 @@ class RAdam(Optimizer, kernel=functions.radam):
     def __init__(
         self, lr: Rate = 1e-3, *, betas: Betas = (0.9, 0.999), eps: Rate = 1e-8, **common: Unpack[Common]
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class Adamax(Optimizer, kernel=functions.adamax):
@@ -202,7 +183,7 @@ class Adamax(Optimizer, kernel=functions.adamax):
     def __init__(
         self, lr: Rate = 2e-3, *, betas: Betas = (0.9, 0.999), eps: Rate = 1e-8, **common: Unpack[Common]
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class LAMB(Optimizer, kernel=functions.lamb):
@@ -218,9 +199,7 @@ class LAMB(Optimizer, kernel=functions.lamb):
         adapt_without_decay: bool = True,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(
-            lr, betas=betas, eps=eps, eps_root=eps_root, adapt_without_decay=adapt_without_decay, **common
-        )
+        super().__init__(**_options_in(locals()))
 
 
 class LARS(Optimizer, kernel=functions.lars):
@@ -236,9 +215,7 @@ class LARS(Optimizer, kernel=functions.lars):
         eps: Rate = 0.0,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(
-            lr, momentum=momentum, nesterov=nesterov, trust_coefficient=trust_coefficient, eps=eps, **common
-        )
+        super().__init__(**_options_in(locals()))
 
 
 class Adafactor(Optimizer, kernel=functions.adafactor):
@@ -253,7 +230,7 @@ class Adafactor(Optimizer, kernel=functions.adafactor):
         d: Rate = 1.0,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, beta2_decay=beta2_decay, eps=eps, d=d, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class Muon(Optimizer, kernel=functions.muon):
@@ -276,18 +253,7 @@ class Muon(Optimizer, kernel=functions.muon):
         ns_dtype: Any = None,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(
-            lr,
-            momentum=momentum,
-            nesterov=nesterov,
-            ns_coefficients=ns_coefficients,
-            eps=eps,
-            ns_steps=ns_steps,
-            adjust_lr_fn=adjust_lr_fn,
-            stack_axes=stack_axes,
-            ns_dtype=ns_dtype,
-            **common,
-        )
+        super().__init__(**_options_in(locals()))
 
 
 class ScheduleFreeAdamW(Optimizer, kernel=functions.schedulefreeadamw):
@@ -307,15 +273,7 @@ class ScheduleFreeAdamW(Optimizer, kernel=functions.schedulefreeadamw):
         weight_lr_power: Rate = 2.0,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(
-            lr,
-            betas=betas,
-            eps=eps,
-            warmup_steps=warmup_steps,
-            r=r,
-            weight_lr_power=weight_lr_power,
-            **common,
-        )
+        super().__init__(**_options_in(locals()))
 
 
 class AdEMAMix(Optimizer, kernel=functions.ademamix):
@@ -331,7 +289,7 @@ class AdEMAMix(Optimizer, kernel=functions.ademamix):
         eps_root: Rate = 0.0,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, betas=betas, alpha=alpha, eps=eps, eps_root=eps_root, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class ASGD(Optimizer, kernel=functions.asgd):
@@ -346,7 +304,7 @@ class ASGD(Optimizer, kernel=functions.asgd):
         t0: Rate = 1e6,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, lambd=lambd, alpha=alpha, t0=t0, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class Rprop(Optimizer, kernel=functions.rprop):
@@ -363,7 +321,7 @@ class Rprop(Optimizer, kernel=functions.rprop):
         step_sizes: Sequence[Rate] = (1e-6, 50.0),
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, etas=etas, step_sizes=step_sizes, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class Prodigy(Optimizer, kernel=functions.prodigy):
@@ -383,18 +341,7 @@ class Prodigy(Optimizer, kernel=functions.prodigy):
         growth_rate: Rate = math.inf,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(
-            lr,
-            betas=betas,
-            beta3=beta3,
-            eps=eps,
-            use_bias_correction=use_bias_correction,
-            safeguard_warmup=safeguard_warmup,
-            d0=d0,
-            d_coef=d_coef,
-            growth_rate=growth_rate,
-            **common,
-        )
+        super().__init__(**_options_in(locals()))
 
     @property
     def d(self) -> float:
@@ -417,7 +364,7 @@ class ADOPT(Optimizer, kernel=functions.adopt):
         clip_exp: Rate | None = 0.333,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, clip_exp=clip_exp, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class Adan(Optimizer, kernel=functions.adan):
@@ -432,7 +379,7 @@ class Adan(Optimizer, kernel=functions.adan):
         no_prox: bool = False,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, no_prox=no_prox, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class AdaBelief(Optimizer, kernel=functions.adabelief):
@@ -447,7 +394,7 @@ class AdaBelief(Optimizer, kernel=functions.adabelief):
         amsgrad: bool = False,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, amsgrad=amsgrad, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class CautiousAdamW(Optimizer, kernel=functions.cautiousadamw):
@@ -462,7 +409,7 @@ class CautiousAdamW(Optimizer, kernel=functions.cautiousadamw):
         amsgrad: bool = False,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, amsgrad=amsgrad, **common)
+        super().__init__(**_options_in(locals()))
 
 
 class StableAdamW(Optimizer, kernel=functions.stableadamw):
@@ -471,7 +418,7 @@ class StableAdamW(Optimizer, kernel=functions.stableadamw):
     def __init__(
         self, lr: Rate = 1e-3, *, betas: Betas = (0.9, 0.99), eps: Rate = 1e-6, **common: Unpack[Common]
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, **common)
+        super().__init__(**_options_in(locals()))
 
 
 if not TYPE_CHECKING:  # A type checker cannot read such a list, and takes all that is defined here.
