@@ -40,8 +40,8 @@ class Stage(NamedTuple):
 
 class SavedGradients(NamedTuple):
     calls: int = 0
-    arrays: Mapping[str, Any] = {}
-    rows: Mapping[str, list[int]] = {}  # the row indices, for paths whose gradients have all been Rows
+    arrays: Mapping[Any, Any] = {}  # by path or, in a torch class's progress, by parameter
+    rows: Mapping[Any, list[int]] = {}  # the row indices, for paths whose gradients have all been Rows
     loss_scale: float | None = None  # that the arrays have in them, or None for the optimizer's present one
 
 

@@ -2,13 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..kernels.interface import (
-    KeepAlive,
-    StepResult,
-    checks,
-    signals_deferred,
-    trees,
-)
+from ..kernels.interface import KeepAlive, StepResult, checks, signals_deferred, trees
 from .accumulated import AccumulatedGradients, SavedGradients, Stage
 from .planner import Planner
 from .stepper import Stepper

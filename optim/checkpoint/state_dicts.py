@@ -38,20 +38,17 @@ class Saved(NamedTuple):
     counts: dict[str, int]
     counters: dict[str, float]
     assigned: Mapping[str, Any] = {}  # the options that were set during the run, as a config has them
-    accumulated: int = 0  # calls since the last step. Their gradients are among the entries.
-    summed_rows: Mapping[str, list[int]] = {}
+    gradients: SavedGradients = SavedGradients()  # without its arrays, which are among the entries
     carried: Mapping[str, Mapping[str, float]] = {}
-    summed_scale: float | None = None  # the loss scale that those gradients have in them, if it is known
     preset_counts: Mapping[str, int] = {}  # those that the user has set for paths with no state yet
 
 
 def _checked(array: Any, path: str, slot: str) -> Any:
     label = f"the state {slot!r} of {path!r}"
-    if not isinstance(array, BlockArray) and (slot, (layout := describe(array, label).layout).dtype) != (
-        RESIDUAL_SLOT,
-        dtypes.RESIDUAL,
-    ):
-        validate.check_float(layout, label)
+    if not isinstance(array, BlockArray):
+        layout = describe(array, label).layout
+        if slot != RESIDUAL_SLOT or layout.dtype != dtypes.RESIDUAL:
+            validate.check_float(layout, label)
     return array
 
 
@@ -92,9 +89,7 @@ def take(accumulator: Accumulator) -> dict[str, Any]:
     for path, slots in state.entries.items():
         if settings.has_part_for(path):
             check_numbers(state, path, settings.part_for(path))
-        if is_unused(
-            slots.get(EMA_SLOT)
-        ):  # The first step will make it again, from the weight as it is then.
+        if is_unused(slots.get(EMA_SLOT)):  # The first step will copy it again from the weight.
             entries[path] = {name: array for name, array in slots.items() if name != EMA_SLOT}
     for path, array in gradients.arrays.items():
         entries[path] = {**entries.get(path, {}), SUM_SLOT: array}
@@ -136,15 +131,15 @@ def start_from(accumulator: Accumulator, saved: Saved, has_the_options: bool = F
         state = stepper.new_state(saved.counters)
         totals = {}
         for path, slots in saved.entries.items():
-            if saved.accumulated and SUM_SLOT in slots:
+            if saved.gradients.calls and SUM_SLOT in slots:
                 totals[path] = slots.pop(SUM_SLOT)
             if slots or saved.counts[path] or path not in totals:
                 state.load(path, slots, saved.counts[path], saved.carried.get(path, {}))
         for path, count in saved.preset_counts.items():
             state.set_count(path, count)
         stepper.replace_state(state)
-        gradients = SavedGradients(saved.accumulated, totals, saved.summed_rows, saved.summed_scale)
-        accumulator.gradients = AccumulatedGradients(stepper, gradients) if saved.accumulated else None
+        gradients = saved.gradients._replace(arrays=totals)
+        accumulator.gradients = AccumulatedGradients(stepper, gradients) if gradients.calls else None
 
 
 def load(accumulator: Accumulator, given: Any, copy: bool, has_the_options: bool = False) -> None:
@@ -178,9 +173,7 @@ def read(
             counters["loss_scale"] = checks.positive("loss_scale", given["loss_scale"])
         if unpaired := given["counts"].keys() ^ given["state"].keys():
             raise ValueError(f"only one of counts and state has {sorted(unpaired)[:5]}")
-        counts = {
-            path: checks.count(f"the count of {path!r}", count) for path, count in given["counts"].items()
-        }
+        counts = _checked_counts(given["counts"])
         entries, assigned = {}, dict(given.get("assigned", {}))
         accumulated = checks.count("accumulated", given.get("accumulated", 0))
         for path, slots in given["state"].items():
@@ -192,14 +185,9 @@ def read(
             part = settings.part_for(path)
             is_new = accumulated and [*slots] == [SUM_SLOT] and not counts[path]
             if part.membership.has_registered(path) and not is_new:
-                spare = {*lasting_slots(part.algorithm)} if has_the_options else set()
-                _check_names(
-                    path,
-                    slots,
-                    part,
-                    {*assigned, *part.assigned},
-                    spare | ({SUM_SLOT} if accumulated else set()),
-                )
+                spare = lasting_slots(part.algorithm) if has_the_options else set()
+                spare |= {SUM_SLOT} if accumulated else set()
+                _check_names(path, slots, part, {*assigned, *part.assigned}, spare)
             entries[path] = _checked_entry(path, entries[path], present.get(path, {}), part.algorithm)
         rows = {
             path: [checks.count(f"a summed row of {path!r}", row) for row in indices]
@@ -217,14 +205,16 @@ def read(
         # A schedule's saved scale is that of the last step, and not that of the accumulated gradients.
         implied = None if callable(settings.values["loss_scale"]) else counters.get("loss_scale", 1.0)
         scale = checks.positive("summed_scale", given["summed_scale"]) if "summed_scale" in given else implied
-        preset = {
-            path: checks.count(f"the count of {path!r}", count)
-            for path, count in given.get("preset_counts", {}).items()
-        }
+        preset = _checked_counts(given.get("preset_counts", {}))
         _check_carried(counts, carried, settings)
-        return Saved(entries, counts, counters, assigned, accumulated, rows, carried, scale, preset)
+        gradients = SavedGradients(accumulated, rows=rows, loss_scale=scale)
+        return Saved(entries, counts, counters, assigned, gradients, carried, preset)
     except (TypeError, AttributeError) as error:
         raise ValueError(f"the state dict is malformed: {error}") from None
+
+
+def _checked_counts(counts: Mapping[str, Any]) -> dict[str, int]:
+    return {path: checks.count(f"the count of {path!r}", count) for path, count in counts.items()}
 
 
 def _check_carried(counts: Mapping[str, int], carried: Mapping[str, Any], settings: Options) -> None:

@@ -76,7 +76,5 @@ def like(system: str, name: str, **config: Any) -> Optimizer:
     refuse_unknown(config, [*recipe.defaults, *COMMON_DEFAULTS], f"{system}'s {name}")
     theirs = {option: config.pop(option, default) for option, default in recipe.defaults.items()}
     optimizer = recipe.cls(**{**recipe.translate(**theirs), **config})
-    stepper_of(optimizer).usage.warned_of.update(
-        ASKED_FOR
-    )  # torch's recipes use our classes, which would warn.
+    stepper_of(optimizer).usage.warned_of.update(ASKED_FOR)  # Our classes, in torch's recipes, would warn.
     return optimizer

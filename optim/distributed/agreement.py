@@ -17,17 +17,12 @@ def digest(facts: Sequence[str]) -> int:
     return int.from_bytes(hashlib.blake2b("\n".join(facts).encode(errors="replace"), digest_size=7).digest())
 
 
-def _gathered(comm: Any, values: Sequence[float], dtype: Any) -> list[list[Any]]:
-    """Return every rank's values, in rank order."""
-    everyones = np.empty((comm.Get_size(), len(values)), dtype)
-    comm.Allgather(np.array(values, dtype), everyones)
-    rows: list[list[Any]] = everyones.tolist()
-    return rows
-
-
 def require_close(comm: Any, values: Sequence[float], label: str) -> None:
     """Raise unless `values` are nearly equal on all ranks. Two machines' cosines may differ slightly."""
-    rows = _gathered(comm, values, np.float64) if values else []
+    if not values:
+        return
+    comm.Allgather(np.array(values, np.float64), everyones := np.empty((comm.Get_size(), len(values))))
+    rows = everyones.tolist()
     for rank, row in enumerate(rows):
         if row != rows[0] and not np.allclose(row, rows[0], rtol=1e-9, atol=1e-15 * max(rows[0])):
             raise ValueError(f"the ranks differ: {label} are {rows[0]} on rank 0, and {row} on rank {rank}")

@@ -171,7 +171,7 @@ class Sharded:
         with stepper.lock:
             with together(self._comm) as facts:
                 saved = state_dicts.read(state_dict, stepper.settings, {}, False, has_the_options)
-                for path in saved.summed_rows:
+                for path in saved.gradients.rows:
                     raise ValueError(f"the sum of {path!r} is of Rows, which Sharded does not take")
                 entries = saved.entries.items()
                 complex_paths = {path for path, slots in entries if any(map(np.iscomplexobj, slots.values()))}
@@ -186,7 +186,7 @@ class Sharded:
                 for path, shape in shapes.items():
                     shares.check_shape(path, shape)
                 facts += [
-                    f"{saved.counters}, {saved.accumulated} calls accumulated",
+                    f"{saved.counters}, {saved.gradients.calls} calls accumulated",
                     *sorted(f"{path}: {shape}" for path, shape in shapes.items()),
                     *_inventory(saved.entries, saved.counts),
                 ]

@@ -61,8 +61,8 @@ class Link:
             shares = {path: Share(0, param.numel()) for path, param in self.params.items()}
             ranks_for = dtensors.Collectives(self.params).ranks_for
             stepper.storage = stepper.storage._replace(shares=shares, ranks_for=ranks_for)
-        if saved.accumulated or stepper.settings.accumulates:
-            self.accumulator.gradients = self._accumulated_in(state, saved)
+        if saved.gradients.calls or stepper.settings.accumulates:
+            self.accumulator.gradients = self._accumulated_in(state, saved.gradients)
 
     def fits(self, groups: Sequence[Group]) -> bool:
         """Return whether these are still the same groups, with the same parameters."""
@@ -162,35 +162,28 @@ class Link:
         counters = {name: self.stepper.read_counter(name) for name in progress.COUNTERS}
         saved = self.accumulator.saved()
         params = self.params
-        return SavedProgress(
-            counters,
-            saved.calls,
-            saved.loss_scale,
-            {params[path]: dtensors.spread_like(params[path], total) for path, total in saved.arrays.items()},
-            {params[path]: rows for path, rows in saved.rows.items()},
-            [
-                params[path]
-                for path, slots in self.stepper.state.entries.items()
-                if slots
-                and not self.mirror.scalars.count_of(path)
-                and "step" not in state.get(params[path], ())
-            ],
-        )
+        arrays = {params[path]: dtensors.spread_like(params[path], a) for path, a in saved.arrays.items()}
+        rows = {params[path]: rows for path, rows in saved.rows.items()}
+        unstepped = [
+            params[path]
+            for path, slots in self.stepper.state.entries.items()
+            if slots and not self.mirror.scalars.count_of(path) and "step" not in state.get(params[path], ())
+        ]
+        return SavedProgress(counters, saved._replace(arrays=arrays, rows=rows), unstepped)
 
     def local_params(self) -> list[list[Any]]:
         return [[*map(dtensors.local, params)] for params in self._lists]
 
-    def _accumulated_in(self, state: TorchState, saved: SavedProgress) -> AccumulatedGradients:
+    def _accumulated_in(self, state: TorchState, saved: SavedGradients) -> AccumulatedGradients:
         """Return the gradients that `saved` lists, and any others in `state` that are of use."""
         arrays, empty = {}, {}
         for path, param in self.params.items():
-            if param in saved.gradients:
-                arrays[path] = dtensors.local(saved.gradients[param])
+            if param in saved.arrays:
+                arrays[path] = dtensors.local(saved.arrays[param])
             elif (total := state.get(param, {}).get(SUM_SLOT)) is not None and total.shape == param.shape:
                 if not dtensors.local(total).any():
                     empty[path] = dtensors.local(total)
-                elif saved.accumulated:  # The progress in a live group does not list them.
+                elif saved.calls:  # The progress in a live group does not list them.
                     arrays[path] = dtensors.local(total)
         rows = {path: saved.rows[param] for path, param in self.params.items() if param in saved.rows}
-        gradients = SavedGradients(saved.accumulated, arrays, rows, saved.summed_scale)
-        return AccumulatedGradients(self.stepper, gradients, empty)
+        return AccumulatedGradients(self.stepper, saved._replace(arrays=arrays, rows=rows), empty)

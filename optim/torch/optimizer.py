@@ -373,15 +373,14 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         link, state = self._followed_link(), self.state
         link.stepper.check("state_dict")
         saved = link.progress(state)
+        totals = saved.gradients.arrays
+        part_for = link.stepper.settings.part_for
         entries = {
             param: saving.saved_entry(
-                state.get(param, {}),
-                param,
-                saved.gradients.get(param),
-                link.stepper.settings.part_for(path).algorithm,
+                state.get(param, {}), param, totals.get(param), part_for(path).algorithm
             )
             for path, param in link.params.items()
-            if param in state or param in saved.gradients
+            if param in state or param in totals
         }
         first_group = progress.for_first_group(self.param_groups, state, saved, link.accumulator)
         return entries, first_group, int(saved.counters["steps"])

@@ -6,10 +6,11 @@ state dict also says which parameters have accumulated gradients.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...kernels.interface import SUM_SLOT
+from ..accumulated import SavedGradients
 from ..accumulation import Accumulator
 from ..options import DynamicScale, needs_steps
 from .groups import Group, by_path
@@ -21,10 +22,7 @@ COUNTERS = ("steps", "good_steps", "skips_in_a_row", "loss_scale")
 
 class SavedProgress(NamedTuple):
     counters: dict[str, float]
-    accumulated: int  # calls since the last step
-    summed_scale: float | None  # the loss scale that their gradients have in them
-    gradients: Mapping[Any, Any]  # by parameter, as accumulated over those calls
-    rows: Mapping[Any, list[int]]  # for the parameters whose gradients have all been sparse
+    gradients: SavedGradients
     unstepped: Sequence[Any]  # the parameters that have state with no `step`, and a count of 0
 
 
@@ -62,10 +60,11 @@ def for_first_group(
     if is_told and not (has_skipped_first or PROGRESS in groups[0] or is_needed(groups, accumulator)):
         return {}
     paths = {param: path for path, param in by_path(groups).items()}
-    fields: dict[str, Any] = {**progress.counters, "accumulated": progress.accumulated}
-    fields["summed"] = {paths[param]: progress.rows.get(param) for param in progress.gradients}
-    if progress.accumulated and progress.summed_scale:
-        fields["summed_scale"] = progress.summed_scale
+    gradients = progress.gradients
+    fields: dict[str, Any] = {**progress.counters, "accumulated": gradients.calls}
+    fields["summed"] = {paths[param]: gradients.rows.get(param) for param in gradients.arrays}
+    if gradients.calls and gradients.loss_scale:
+        fields["summed_scale"] = gradients.loss_scale
     if progress.unstepped:
         fields["unstepped"] = [paths[param] for param in progress.unstepped]
     return {PROGRESS: json.dumps(fields)}
@@ -88,14 +87,14 @@ def read(groups: Sequence[Group], state: TorchState, was_scaled: bool = True) ->
         raise ValueError(
             f"the state dict is from within an accumulation, but has no {SUM_SLOT} for {lost[:5]}"
         )
-    return SavedProgress(
-        counters,
+    gradients = SavedGradients(
         fields.get("accumulated", 0),
-        fields.get("summed_scale", None if was_scaled else 1.0),
         {params[path]: state[params[path]][SUM_SLOT] for path in summed},
         {params[path]: rows for path, rows in summed.items() if rows is not None},
-        [params[path] for path in fields.get("unstepped", ()) if path in params],
+        fields.get("summed_scale", None if was_scaled else 1.0),
     )
+    unstepped = [params[path] for path in fields.get("unstepped", ()) if path in params]
+    return SavedProgress(counters, gradients, unstepped)
 
 
 def _counts_in(state: TorchState) -> list[float]:

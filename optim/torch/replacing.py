@@ -41,8 +41,9 @@ def replace_param(
         state[new] = entry | slots
     for group in groups:
         group["params"][:] = [new if param is old else param for param in group["params"]]
-    return saved._replace(
-        gradients={new if param is old else param: total for param, total in saved.gradients.items()},
-        rows={new if param is old else param: rows for param, rows in saved.rows.items()},
-        unstepped=[new if param is old else param for param in saved.unstepped],
+    gradients = saved.gradients._replace(
+        arrays={new if param is old else param: total for param, total in saved.gradients.arrays.items()},
+        rows={new if param is old else param: rows for param, rows in saved.gradients.rows.items()},
     )
+    unstepped = [new if param is old else param for param in saved.unstepped]
+    return SavedProgress(saved.counters, gradients, unstepped)
