@@ -23,8 +23,7 @@ from .checkpoint import file as checkpoint, state_dicts
 from .checkpoint.config import config_of, is_ours, register
 from .checkpoint.released import renamed_options
 from .holds import whole_of
-from .misnomers import meant_option
-from .options import COMMON_DEFAULTS, Rate
+from .options import COMMON_DEFAULTS, Rate, meant_option
 from .settings import Settings
 from .split_step import SplitStep
 from .stepper import Stepper

@@ -12,8 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...kernels.interface import warn_user
 from ..split_step import SplitStep, check_options
 from .dtensors import wait_for_offload
-from .groups import Group
 from .link import Link
+from .param_groups import Group
 from .state import TorchState
 
 # The links whose parameters have been through a backward pass, and are known not to be DDP's.

@@ -12,16 +12,7 @@ from ..options import OF_THE_WHOLE, Checks, Current, group_options, needs_steps
 from ..partition.optimizer import Partition
 from ..partition.settings import DEFAULTS
 from ..stepper import Stepper
-from .originals import PART, Group as Group, Originals
-
-
-def by_path(groups: Sequence[Group]) -> dict[str, Any]:
-    """Return the parameters by path. One that is listed twice is stepped once, under its first."""
-    found: dict[int, tuple[str, Any]] = {}
-    for g, group in enumerate(groups):
-        for k, param in enumerate(group["params"]):
-            found.setdefault(id(param), (f"{g}/{k}", param))
-    return dict(found.values())
+from .param_groups import PART, Group, Originals
 
 
 class _InGroup(Current):

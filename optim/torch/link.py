@@ -13,9 +13,8 @@ from ..split_step import SplitStep
 from ..unused_averages import mark_unused
 from . import dtensors, progress, tensors
 from .arguments import shown_in_groups, torchs_class
-from .groups import Group, Groups, by_path
-from .names import names_by_path
-from .originals import Originals
+from .groups import Groups
+from .param_groups import Group, Originals, by_path, names_by_path
 from .progress import PROGRESS, SavedProgress
 from .state import StateMirror, TorchState
 

@@ -14,13 +14,13 @@ from ..checkpoint.released import renamed_options
 from ..holds import RELINKING, RELOADING
 from ..optimizer import Optimizer, declaration_of
 from ..settings import Options
-from . import callers, names, progress, saving
+from . import callers, progress, saving
 from .arguments import defaults_for, docstring_for, shown_in_groups, signature_for
 from .backward import BackwardHandle, OpenStep
 from .dtensors import is_spread, local
-from .groups import Group, Groups, by_path, shared_names
+from .groups import Groups, shared_names
 from .link import Link
-from .originals import Originals
+from .param_groups import Group, Originals, by_path, explain, explained
 from .replacing import replace_param
 from .state import TorchState
 
@@ -140,7 +140,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             else:
                 self.result = self._current_link().step(state, unscale, mask)
         except (TypeError, ValueError) as error:
-            names.explain(error, self.param_groups)
+            explain(error, self.param_groups)
             raise
         if scale is not None:  # torch's fused classes leave the gradients unscaled too.
             params = by_path(self.param_groups).values()
@@ -171,7 +171,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _step_in_hook(self, param: Any) -> None:
         lock = (self._link or self._current_link()).stepper.lock  # Each GPU's hooks run on their own thread.
-        with lock, names.explained(self.param_groups):
+        with lock, explained(self.param_groups):
             self._open_step = self._open_step or OpenStep(self._current_link(), self.param_groups, self.state)
             self._open_step.step(param)
 
@@ -179,7 +179,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         unwrapped = self._unwrapped
         open_step, unwrapped._open_step, unwrapped.result = unwrapped._open_step, None, StepResult()
         if open_step:
-            with names.explained(self.param_groups):
+            with explained(self.param_groups):
                 open_step.close(self.param_groups, self.state, is_plain)
         if unwrapped._backward:
             unwrapped._backward.after_step(self._current_link())
@@ -199,7 +199,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if self._link and self._link.evaluation:
             raise ValueError("the parameters cannot change after eval(); call train() first")
         self._current_link().stepper.check(RELINKING)
-        with names.explained(self.param_groups):
+        with explained(self.param_groups):
             saved = replace_param(
                 self._followed_link(), self.param_groups, self.state, old_param, new_param, index
             )
@@ -293,7 +293,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
         if self._link:
             self._link.stepper.check(RELOADING)
-        with self.register_load_state_dict_pre_hook(protect), names.explained(self.param_groups):
+        with self.register_load_state_dict_pre_hook(protect), explained(self.param_groups):
             super(TorchOptimizer, self._unwrapped).load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from .. import docstrings
 from ..options import OF_THE_WHOLE, OfPartition, refuse_unknown
 from ..partition.settings import DEFAULTS
 from .optimizer import TorchOptimizer, hand_over, originals_of
-from .originals import PART, Group, Originals
+from .param_groups import PART, Group, Originals
 from .schedule_free import ScheduleFree
 
 

@@ -13,7 +13,7 @@ from ...kernels.interface import SUM_SLOT
 from ..accumulated import SavedGradients
 from ..accumulation import Accumulator
 from ..options import DynamicScale, needs_steps
-from .groups import Group, by_path
+from .param_groups import Group, by_path
 from .state import TorchState
 
 PROGRESS = "progress"

@@ -8,8 +8,8 @@ import torch
 from ...kernels.interface import SUM_SLOT
 from ..reindexing import reindexed
 from .dtensors import is_spread
-from .groups import Group
 from .link import Link
+from .param_groups import Group
 from .progress import SavedProgress
 from .state import TorchState
 

@@ -16,8 +16,7 @@ from ..state_checks import Shape, check_names, checked_dtypes
 from ..stepper import Stepper
 from . import dtensors, tensors
 from .arguments import shown_in_groups
-from .groups import Group
-from .originals import PART
+from .param_groups import PART, Group
 from .state import slot_names
 
 
