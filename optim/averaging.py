@@ -82,10 +82,8 @@ class Swap:
             weight = trees.array_of(leaves[path], path)
             param = describe(weight, f"parameter {path!r}")
             validate.check_param(param.layout, f"parameter {path!r}")
-            mean, label = (
-                self._beside(param, path, entries[path], source.slot),
-                f"the state {source.slot!r} of {path!r}",
-            )
+            mean = self._beside(param, path, entries[path], source.slot)
+            label = f"the state {source.slot!r} of {path!r}"
             validate.check_average(describe(mean, label).layout, label, param.layout)
             spare = self._builder_for(path).like(param.layout, param.layout.dtype, 0.0)
             if source.pull is None:

@@ -20,10 +20,8 @@ def complete(cls: type) -> None:
     if not cls.__doc__:  # `python -OO` strips docstrings.
         return
     written = docstrings.parse(cls.__doc__)
-    kernel, declared = (
-        docstrings.of_source(getattr(functions, cls.__name__.lower())),
-        inspect.signature(cls).parameters,
-    )
+    kernel = docstrings.of_source(getattr(functions, cls.__name__.lower()))
+    declared = inspect.signature(cls).parameters
     example = (
         ">>> import numpy as np\n"
         ">>> from fusestep import optim\n"

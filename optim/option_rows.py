@@ -16,7 +16,9 @@ class Group:
     """The paths that match the same combination of groups, and so share row `number` of the table."""
 
     def __init__(self, number: int, options: PathSettings) -> None:
-        self.number, self.options, self.flags = number, options, options.flags
+        self.number = number
+        self.options = options
+        self.flags = options.flags
         self.paths: set[str] = set()
 
     def follow(self, options: PathSettings) -> bool:
@@ -24,11 +26,9 @@ class Group:
 
         Once a flag is on it stays on, since turning it off would only cost a compilation.
         """
-        earlier, self.options, self.flags = (
-            self.options,
-            options,
-            hyperparams.Flags(*map(operator.or_, options.flags, self.flags)),
-        )
+        earlier = self.options
+        self.options = options
+        self.flags = hyperparams.Flags(*map(operator.or_, options.flags, self.flags))
         has_more = not set(options.slots) <= set(earlier.slots) or any(
             map(operator.gt, options.flags, earlier.flags)
         )
@@ -84,7 +84,10 @@ class OptionRows:
 
     def write(self, lr: Rate) -> None:
         """Write the options that may differ from the last step's."""
-        counts, table, values, at = self._counts, self._table, self.settings.values, self.settings.checks.at
+        counts = self._counts
+        table = self._table
+        values = self.settings.values
+        at = self.settings.checks.at
         if self._needs_steps or (type(lr) is not float and needs_steps(lr)):
             counts.catch_up()
         steps = counts.steps

@@ -181,7 +181,9 @@ class Settings(Options):
 
     def starting_value(self, options: PathSettings, counts: PathCounts, name: str) -> float:
         """Return this step's value of an option that gives a slot its initial value."""
-        at, given, steps = self.checks.at, options.given, int(counts.read("steps"))
+        at = self.checks.at
+        given = options.given
+        steps = int(counts.read("steps"))
         if name != "lr":
             return float(at(name, given[name], steps))
         rate = self.values["lr"] if given["lr"] is None else given["lr"]

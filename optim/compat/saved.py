@@ -170,7 +170,9 @@ def load_state(
     try:
         found = _READERS[system](saved, opt)
         total = (found.steps or 0) if steps is None else steps
-        state, counts, carried = {}, {}, {}
+        state = {}
+        counts = {}
+        carried = {}
         if found.names:
             paths = _paths_by_name(found.names, paths)
         for position, (key, slots) in enumerate(found.entries.items()):

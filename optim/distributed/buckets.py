@@ -36,7 +36,9 @@ class Buckets:
 
     def __init__(self, comm: Any, bounds: Array, dtype: str, memory: ReusedArrays) -> None:
         """Lay out the buckets. Rank r owns elements `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
-        self._comm, self._rank, self._ranks = comm, comm.Get_rank(), comm.Get_size()
+        self._comm = comm
+        self._rank = comm.Get_rank()
+        self._ranks = comm.Get_size()
         itemsize = dtypes.numpy_dtype(dtype).itemsize
         self._window = max(BUCKET_BYTES // itemsize // self._ranks, 1)
         self.ranges, self._bounds = Ranges(bounds, dtype), bounds

@@ -82,10 +82,8 @@ class Exchange:
         self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
         # Each tensor has the digest of the dtype and shape that it was split with, the bounds of every
         # rank's share, and a view of this rank's share.
-        self._registered_as, self._bounds = (
-            np.zeros(0, np.uint64),
-            np.zeros((0, comm.Get_size() + 1), np.int64),
-        )
+        self._registered_as = np.zeros(0, np.uint64)
+        self._bounds = np.zeros((0, comm.Get_size() + 1), np.int64)
         self._views, self._viewed_at = np.zeros(0, object), np.zeros(0, np.int64)
         self._active, self._arranged_for = _Active(None), tuple[bytes | None, ...]()
 
@@ -158,10 +156,8 @@ class Exchange:
             for owner, address, size, dtype in zip(
                 *(column[moved].tolist() for column in columns), strict=True
             ):
-                self._views[owner], self._viewed_at[owner] = (
-                    views.flat_view(address, size, dtypes.FLOATS[dtype]),
-                    address,
-                )
+                self._views[owner] = views.flat_view(address, size, dtypes.FLOATS[dtype])
+                self._viewed_at[owner] = address
             # Paths without a gradient are listed too, for the warnings about groups and loaded state.
             self._params = dict.fromkeys(self._grads)
             self._params.update(zip(self._names[owners].tolist(), self._views[owners].tolist(), strict=True))
@@ -223,15 +219,11 @@ class Exchange:
             self._bounds[owner], self._viewed_at[owner] = self._bounds_for(self.paths[owner], param), -1
         self._registered_as[owners] = facts["digest"]
         self._starts, stops = (self._bounds[owners, self._comm.Get_rank() + k] for k in (0, 1))
-        self._sizes, self._grads = (
-            stops - self._starts,
-            dict.fromkeys(self._names[self._sorted_leaves].tolist()),
-        )
+        self._sizes = stops - self._starts
+        self._grads = dict.fromkeys(self._names[self._sorted_leaves].tolist())
         self._start_bytes = self._starts * _ITEMSIZES[facts["dtype"]]
-        self._gathers, self._averages = (
-            self._classes(facts["dtype"], dtypes.FLOATS),
-            self._classes(is_wide, _REDUCED),
-        )
+        self._gathers = self._classes(facts["dtype"], dtypes.FLOATS)
+        self._averages = self._classes(is_wide, _REDUCED)
         self._grad_shares = [
             self._memory.take("shares", dtype, buckets.own_total) for dtype, _, buckets in self._averages
         ]

@@ -90,7 +90,9 @@ class Sharded:
             facts += [config["class"], *(f"{name}={value}" for name, value in config["options"].items())]
             stepper_of(opt).check("state_dict")
             whole = state_dicts.take(accumulator_of(opt))
-        self._opt, self._stepper, self._comm = opt, stepper_of(opt), comm
+        self._opt = opt
+        self._stepper = stepper_of(opt)
+        self._comm = comm
         self._accumulator = accumulator_of(opt)
         self._hold = ShardedHold()
         self._shares = Shares(self._stepper, comm)
@@ -107,7 +109,9 @@ class Sharded:
 
     def step(self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False) -> StepResult:
         """Step on the mean of the ranks' gradients. All ranks end with the same bits in what was updated."""
-        stepper, comm, keep_alive = self._stepper, self._comm, KeepAlive()
+        stepper = self._stepper
+        comm = self._comm
+        keep_alive = KeepAlive()
         params = self._listed(params, grads)
         with stepper.lock:
             ready = self._is_steady and self._prepare_as_last_time(keep_alive, params, grads, zero_grads)
@@ -167,7 +171,9 @@ class Sharded:
         self._split(state_dict, has_the_options=False)
 
     def _split(self, state_dict: Mapping[str, Any], has_the_options: bool) -> None:
-        stepper, shares, rank = self._stepper, self._shares, self._comm.Get_rank()
+        stepper = self._stepper
+        shares = self._shares
+        rank = self._comm.Get_rank()
         with stepper.lock:
             with together(self._comm) as facts:
                 saved = state_dicts.read(state_dict, stepper.settings, {}, False, has_the_options)
@@ -199,7 +205,9 @@ class Sharded:
                 saved.entries[path] = {
                     slot: flat_copy(array, start, stop) for slot, array in saved.entries[path].items()
                 }
-            shares.shapes, shares.complex_paths, self._exchange = shapes, complex_paths, None
+            shares.shapes = shapes
+            shares.complex_paths = complex_paths
+            self._exchange = None
             state_dicts.start_from(self._accumulator, saved, has_the_options)
 
     def in_parts(self) -> NoReturn:
@@ -262,7 +270,10 @@ class Sharded:
 
         Return None on all ranks unless each finds the same tensors and gradients as in the last step.
         """
-        exchange, self._exchange, facts, ready = self._exchange, None, Facts(), None
+        exchange = self._exchange
+        self._exchange = None
+        facts = Facts()
+        ready = None
         try:
             if exchange is not None:
                 self._read_trees(exchange, keep_alive, params, grads, zero_grads, facts)
@@ -323,7 +334,10 @@ class Sharded:
 
         The exchange is detached until the caller puts it back, so an exception discards it.
         """
-        exchange, self._exchange, failure, self._failure = self._exchange, None, self._failure, None
+        exchange = self._exchange
+        self._exchange = None
+        failure = self._failure
+        self._failure = None
         with together(self._comm) as facts:
             if failure:
                 raise failure

@@ -115,7 +115,9 @@ class Shares:
         )
 
     def bounds_for(self, path: str, param: Layout) -> Bounds:
-        options, is_complex, param = self._stepper.settings.for_path(path), param.is_complex, param.in_reals()
+        options = self._stepper.settings.for_path(path)
+        is_complex = param.is_complex
+        param = param.in_reals()
         self.check_shape(path, param.shape)
         if is_complex and options.given["state_dtype"] in ("float16", "bfloat16"):
             raise TypeError(f"parameter {path!r} is complex, so its state cannot be 16-bit; give it a group")

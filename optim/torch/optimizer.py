@@ -56,7 +56,9 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             def __init__(self: TorchOptimizer, params: Iterable[Any], *args: Any, **options: Any) -> None:
                 TorchOptimizer.__init__(self, params, *args, **options)
 
-            cls._original, cls._originals, cls._signature = of, Originals((of,)), signature_for(of)
+            cls._original = of
+            cls._originals = Originals((of,))
+            cls._signature = signature_for(of)
             cls.__doc__ = docstring_for(of, cls._signature)
             TORCH_CLASSES.setdefault(of, cls)
             first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -177,7 +179,9 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _close_step(self, is_plain: bool) -> None:
         unwrapped = self._unwrapped
-        open_step, unwrapped._open_step, unwrapped.result = unwrapped._open_step, None, StepResult()
+        open_step = unwrapped._open_step
+        unwrapped._open_step = None
+        unwrapped.result = StepResult()
         if open_step:
             with explained(self.param_groups):
                 open_step.close(self.param_groups, self.state, is_plain)
@@ -312,10 +316,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         for key, entry in given["state"].items():
             entry = entry.entry if isinstance(entry, saving.Unchanged) else entry
             if path := paths.get(key):
-                group, usable = (
-                    groups[int(path.partition("/")[0])],
-                    entry if is_ours else present.get(key, {}),
-                )
+                group = groups[int(path.partition("/")[0])]
+                usable = entry if is_ours else present.get(key, {})
                 entry = saving.loaded_entry(entry, key, path, group, stepper, usable)
             state[key] = entry
         was_scaled = saved[0].get("loss_scale") is not None

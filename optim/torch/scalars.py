@@ -18,7 +18,9 @@ from ...kernels.interface import PathCounts, checks, views as array_views
 class Scalars:
     def __init__(self, counts: PathCounts, paths: Mapping[str, Mapping[str, int]]) -> None:
         """`paths` gives each one's scalars by name, as columns of its row of counts. Column 0 is "step"."""
-        self._counts, self._columns, width = counts, paths, 1 + counts.carried
+        self._counts = counts
+        self._columns = paths
+        width = 1 + counts.carried
         self._places = {path: place for place, path in enumerate(paths)}
         for path in paths:
             counts.count_offset(path)
@@ -90,7 +92,9 @@ class Scalars:
 
     def take(self, path: str, entry: dict[str, Any]) -> None:
         """Take over the scalars of an entry that has a `step`."""
-        words, views, foreign = self._words[self._places[path]], self._views.get(path, {}), {}
+        words = self._words[self._places[path]]
+        views = self._views.get(path, {})
+        foreign = {}
         for name, column in self._columns[path].items():
             value, is_tensor = entry.get(name), isinstance(entry.get(name), torch.Tensor)
             if is_tensor and column in views and self._is_view(value, path, column):
