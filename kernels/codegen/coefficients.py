@@ -7,7 +7,7 @@ import collections
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numba import typeof, types
@@ -47,7 +47,7 @@ LR = PAUSED + 1
 SCALE_IN_FLOAT64, NOISE_KEY, SCALE = range(3)
 SHARED = len(update.Constants._fields) + 1  # the words from SCALE up to the algorithm's own coefficients
 # Code that Numba inlines passes `StepInputs` as this tuple, which stays in registers.
-InputsTuple: Any = collections.namedtuple("InputsTuple", [*StepInputs.__annotations__])  # type: ignore[misc]
+InputsTuple = cast(Any, collections.namedtuple("InputsTuple", [*StepInputs.__annotations__]))
 
 
 class Place(NamedTuple):
