@@ -142,10 +142,6 @@ class Algorithm:
             *(self.function_of(n) for n in ("terms", "fold", "derive") if hasattr(self.sums, n)),
         ]
 
-    @property
-    def is_cacheable(self) -> bool:
-        return all(function.cacheable for function in self.elementwise)
-
     def _snapshot(self, function: Callable[..., Any]) -> Snapshot:
         if (snapshot := Snapshot(function)).raises:
             raise TypeError(

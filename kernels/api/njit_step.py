@@ -166,6 +166,6 @@ def compiled_step(variant: Variant, kinds: tuple[Any, ...], zeroes: bool) -> Com
                 else:
                     keeping(locate(buffers, index), 1, constants)
 
-    facts = (variant.identity, coefficients.identity(algorithm), zeroes)
+    facts = (variant.identity, coefficients.subject(algorithm).identity, zeroes)
     run.__qualname__ = f"run_{algorithm.rule.digest}_{noise_key(facts)}"
     return jitable(run)

@@ -17,6 +17,7 @@ from numba.core.errors import TypingError
 from .. import hyperparams, update
 from ..common.checks import Check
 from ..common.work import MAX_SUMS, StepInputs
+from ..compiler.compiling import Subject
 from ..compiler.intrinsics import (
     F32,
     F64,
@@ -202,20 +203,16 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
         int64s(constants)[NOISE_KEY] = key_of_step(common.seed, inputs.step)
         store(constants, shared, float64s(options)[PAUSED], chosen, progress)
 
-    fill.__qualname__ = f"fill_{algorithm.coefficients.digest}_{noise_key(identity(algorithm))}"
+    fill.__qualname__ = f"fill_{algorithm.coefficients.digest}_{noise_key(subject(algorithm).identity)}"
     return fill
 
 
-def identity(algorithm: Algorithm) -> tuple[object, ...]:
-    """Return everything that the code compiled from an algorithm's coefficients depends on."""
-    kinds = [(name, _kind(value)) for name, value in algorithm.sample_options._asdict().items()]
-    return (
-        algorithm.coefficients.digest,
-        tuple(kinds),
-        algorithm.carries,
-        algorithm.decays,
-        str(typeof(algorithm.first_progress)),
-    )
+def subject(algorithm: Algorithm) -> Subject:
+    """Describe everything that the code compiled from an algorithm's coefficients depends on."""
+    kinds = tuple((name, _kind(value)) for name, value in algorithm.sample_options._asdict().items())
+    progress = str(typeof(algorithm.first_progress))
+    identity = (algorithm.coefficients.digest, kinds, algorithm.carries, algorithm.decays, progress)
+    return Subject(algorithm.name, identity, algorithm.coefficients.cacheable)
 
 
 def _carried_places(algorithm: Algorithm) -> list[int]:

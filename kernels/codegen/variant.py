@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..common.work import ALWAYS, IF_MAGNIFIED, NEVER, REDUCE, UPDATE
+from ..compiler.compiling import Subject
 from ..definition import Algorithm
 from ..formats.blockwise import format_of, slot_dtype
 from ..formats.dtypes import HALVES, MANTISSA_BITS, RESIDUAL, compute_type
@@ -95,10 +96,10 @@ class Variant(NamedTuple):
         return (self.param, self.grad, *map(self.dtype_of, self.slots), *others)
 
     @property
-    def label(self) -> str:
-        return (
-            f"{self.algorithm.name} with {self.param} weights, {self.grad} gradients and {self.state} state"
-        )
+    def subject(self) -> Subject:
+        dtypes = f"{self.param} weights, {self.grad} gradients and {self.state} state"
+        is_cacheable = all(function.cacheable for function in self.algorithm.elementwise)
+        return Subject(f"{self.algorithm.name} with {dtypes}", self.identity, is_cacheable)
 
     @property
     def identity(self) -> tuple[object, ...]:

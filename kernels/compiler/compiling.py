@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
@@ -15,6 +16,17 @@ from ..common.signals import signals_deferred
 _LOGGER = logging.getLogger("fusestep")
 
 
+class Subject(NamedTuple):
+    """The algorithm or variant that a kernel is compiled for."""
+
+    label: str = ""  # for the log
+    identity: object = ()  # It is equal for subjects that compile to the same code, in any process.
+    is_cacheable: bool = True
+
+
+NO_SUBJECT = Subject()
+
+
 @contextlib.contextmanager
 def logged(what: str) -> Iterator[None]:
     start = time.perf_counter()
@@ -22,10 +34,10 @@ def logged(what: str) -> Iterator[None]:
     _LOGGER.info("compiled %s in %.2f s", what, time.perf_counter() - start)
 
 
-def kernel_name(device: str, identity: tuple[object, ...], subject: str) -> str:
+def kernel_name(device: str, identity: tuple[object, ...], subject: Subject) -> str:
     """Name a kernel by the words in its identity, such as its pass and dtype, and by what it is for."""
     words = ", ".join(word for word in identity if isinstance(word, str))
-    return f"the {device} kernel ({words})" + (subject and f" for {subject}")
+    return f"the {device} kernel ({words})" + (subject.label and f" for {subject.label}")
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
 from ...compiler import cache
-from ...compiler.compiling import compiling, kernel_name, logged
+from ...compiler.compiling import NO_SUBJECT, Subject, compiling, kernel_name, logged
 from ...compiler.intrinsics import Builder, Compiled, Context, Value, emits
 
 _loaded: dict[str, "Native"] = {}
@@ -27,24 +27,20 @@ class Native:
 
 
 def compile_native(
-    build: Callable[[], Any],
-    signature: Any,
-    *identity: object,
-    cacheable: bool = True,
-    subject: str = "",
+    build: Callable[[], Any], signature: Any, *identity: object, subject: Subject = NO_SUBJECT
 ) -> Native:
-    """Compile the function that `build()` returns. `identity` and fusestep's source must fully describe it.
+    """Compile the function that `build()` returns.
 
-    No fast-math flag is set, not even contraction: results are the same bits on every CPU and in every lane
-    of a vector. `subject` says in the log what the function is for.
+    `identity`, `subject` and fusestep's source must fully describe it. No fast-math flag is set, not even
+    contraction: results are the same bits on every CPU and in every lane of a vector.
     """
     with compiling():
         context = cpu_target.target_context
-        key = cache.key(identity, context.codegen().magic_tuple())
+        key = cache.key(identity, subject.identity, context.codegen().magic_tuple())
         if key in _loaded:
             return _loaded[key]
         result = None
-        if cacheable and (payload := cache.load(key)):
+        if subject.is_cacheable and (payload := cache.load(key)):
             with contextlib.suppress(Exception):  # Whatever is wrong with a cached file, compiling cures it.
                 result = CompileResult._rebuild(context, *pickle.loads(payload))
         if result is None:
@@ -55,7 +51,7 @@ def compile_native(
                 dispatcher = njit(error_model="numpy", **flags)(function)
                 dispatcher.compile(signature)
             result = dispatcher.overloads[signature.args]
-            if cacheable and not result.library.has_dynamic_globals:
+            if subject.is_cacheable and not result.library.has_dynamic_globals:
                 with contextlib.suppress(Exception):
                     cache.save(key, serialize.dumps(result._reduce()))
         _loaded[key] = Native(result)

@@ -141,14 +141,7 @@ def update_loop(variant: Variant) -> Native:
 
         return update_run
 
-    return compile_native(
-        build,
-        LOOP,
-        "update",
-        variant.identity,
-        cacheable=variant.algorithm.is_cacheable,
-        subject=variant.label,
-    )
+    return compile_native(build, LOOP, "update", subject=variant.subject)
 
 
 @cache
@@ -181,14 +174,7 @@ def reduce_loop(variant: Variant) -> Native:
 
         return reduce_run
 
-    return compile_native(
-        build,
-        LOOP,
-        "reduce",
-        variant.identity,
-        cacheable=variant.algorithm.is_cacheable,
-        subject=variant.label,
-    )
+    return compile_native(build, LOOP, "reduce", subject=variant.subject)
 
 
 def _squares_adder(dtype: str, lanes: int) -> Compiled:
@@ -279,8 +265,7 @@ def filler(algorithm: Algorithm) -> Native:
         return fill
 
     signature = types.void(types.int64, types.int64, types.int64)
-    identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
-    return compile_native(build, signature, "fill", identity, cacheable=cacheable, subject=algorithm.name)
+    return compile_native(build, signature, "fill", subject=coefficients.subject(algorithm))
 
 
 @cache

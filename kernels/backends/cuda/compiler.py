@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from ...compiler import cache as disk
-from ...compiler.compiling import compiling, kernel_name, logged
+from ...compiler.compiling import NO_SUBJECT, Subject, compiling, kernel_name, logged
 
 BLOCK = 256  # threads in a block
 Capability = tuple[int, int]
@@ -90,15 +90,15 @@ def compile_ptx(
     *identity: object,
     cacheable: bool = True,
     blocks: int = 4,
-    subject: str = "",
+    subject: Subject = NO_SUBJECT,
 ) -> str:
     """Return the PTX of the `@cuda.jit` kernel that `build()` returns.
 
-    `identity` and fusestep's source must fully describe the kernel. `blocks` is the number of blocks that
-    should fit on a multiprocessor together. Without that bound, ptxas spills registers to fit in one more.
-    `subject` says in the log what the kernel is for.
+    `identity`, `subject` and fusestep's source must fully describe the kernel. `blocks` should fit on a
+    multiprocessor together. Without that bound, ptxas spills registers to fit in one more block.
     """
-    key = disk.key("ptx", identity, capability, toolchain())
+    key = disk.key("ptx", identity, subject.identity, capability, toolchain())
+    cacheable = cacheable and subject.is_cacheable
     if cacheable and (saved := disk.load(key)):
         return saved.decode()
     target = _target_for(capability)

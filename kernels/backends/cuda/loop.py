@@ -83,16 +83,8 @@ def update_ptx(variant: Variant, strided: bool, capability: Capability, masked: 
 
         return update_chunks
 
-    cacheable = variant.algorithm.is_cacheable
-    identity = ("update", variant.identity, strided, masked)
     return compile_ptx(
-        build,
-        PASS,
-        capability,
-        *identity,
-        cacheable=cacheable,
-        blocks=_blocks(variant),
-        subject=variant.label,
+        build, PASS, capability, "update", strided, masked, blocks=_blocks(variant), subject=variant.subject
     )
 
 
@@ -298,7 +290,6 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
         return fill
 
     arguments = (*[INT] * 11, types.float64, types.float64)
-    identity, cacheable = coefficients.identity(algorithm), algorithm.coefficients.cacheable
     return compile_ptx(
-        build, arguments, capability, "fill", identity, cacheable=cacheable, blocks=1, subject=algorithm.name
+        build, arguments, capability, "fill", blocks=1, subject=coefficients.subject(algorithm)
     )

@@ -259,11 +259,9 @@ def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
         PASS,
         capability,
         "quantized update",
-        variant.identity,
         strided,
-        cacheable=variant.algorithm.is_cacheable,
         blocks=_blocks(variant),
-        subject=variant.label,
+        subject=variant.subject,
     )
     # Unless an operation names its rounding, ptxas may fuse it with the next. It does so for some of a
     # thread's elements and not for others, so the bits would depend on the layout.

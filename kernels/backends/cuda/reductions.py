@@ -72,18 +72,7 @@ def reduce_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
 
         return reduce_chunks
 
-    cacheable = variant.algorithm.is_cacheable
-    return compile_ptx(
-        build,
-        PASS,
-        capability,
-        "reduce",
-        variant.identity,
-        strided,
-        cacheable=cacheable,
-        blocks=2,
-        subject=variant.label,
-    )
+    return compile_ptx(build, PASS, capability, "reduce", strided, blocks=2, subject=variant.subject)
 
 
 @cuda.jit
@@ -158,15 +147,4 @@ def means_ptx(variant: Variant, of_rows: bool, capability: Capability) -> str:
 
         return take_means
 
-    cacheable = variant.algorithm.is_cacheable
-    return compile_ptx(
-        build,
-        PASS,
-        capability,
-        "means",
-        variant.identity,
-        of_rows,
-        cacheable=cacheable,
-        blocks=2,
-        subject=variant.label,
-    )
+    return compile_ptx(build, PASS, capability, "means", of_rows, blocks=2, subject=variant.subject)
