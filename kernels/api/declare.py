@@ -83,10 +83,8 @@ def unannotated(signature: inspect.Signature) -> inspect.Signature:
 
 def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Callable[..., None]:
     """Return a function with exactly this signature, so that the interpreter itself binds the arguments."""
-    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    header = signature.replace(
-        parameters=[p.replace(default=p.empty) for p in parameters], return_annotation=signature.empty
-    )
+    parameters = unannotated(signature).parameters.values()
+    header = inspect.Signature([p.replace(default=p.empty) for p in parameters])
     # The guards are tested here, since a call without them takes only a microsecond.
     is_guarded = " or ".join(f"{guard} is not {off!r}" for guard, off in GUARDS.items())
     given = f"({', '.join(caller.order)})"

@@ -217,9 +217,7 @@ class _CallState(CallerCalls):
         if RESIDUAL_SLOT in names and self._spec.rounding != "compensated":
             raise ValueError('residual is only used with rounding="compensated"')
         for name, slot in all_slots.items():
-            if (
-                slot.when and slot.when not in caller.checks
-            ):  # A mode such as AMSGrad is turned on by passing its buffer.
+            if slot.when and slot.when not in caller.checks:  # Passing its buffer turns AMSGrad on.
                 row[self._places[slot.when].first] = float(name in slots)
         self._absent = [name for name in all_slots if name not in (*slots, *self._algorithm.slots_by_rank)]
         self.check_options()

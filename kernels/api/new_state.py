@@ -37,8 +37,8 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     algorithm, dtype = algorithm_of(kernel), BY_NAME["state_dtype"].check("dtype", dtype)
     declared = inspect.signature(kernel).parameters
     known = {name for name, parameter in declared.items() if parameter.kind is parameter.KEYWORD_ONLY}
-    for name in options.keys() - known - algorithm.defaults.keys():
-        raise TypeError(f"{algorithm.name} has no option {name!r}")
+    if unknown := sorted(options.keys() - known - algorithm.defaults.keys()):
+        raise TypeError(f"{algorithm.name} has no option {unknown[0]!r}")
     given = algorithm.defaults | options
     named = {option for slot in algorithm.slots.values() for option in (slot.when, slot.initial)}
     used = [name for name in algorithm.defaults if name in named]

@@ -48,9 +48,8 @@ class Inspection:
             self._lists = Lists(len(self.paths), *map(address_of, self._words))
             self._lists_address = address_of(self._lists)
         entry_point(listing.list_leaves)(self.dispatcher.address, self._lists_address)
-        return self._words[1:3, : self._tables.context.leaf_count], self._words[
-            3, : self._tables.context.leaf_count
-        ]
+        count = self._tables.context.leaf_count
+        return self._words[1:3, :count], self._words[3, :count]
 
     def list_tasks(self, keep_alive: KeepAlive, wanted: NDArray[np.int64]) -> tuple[Array, Array]:
         """Make the tasks, and return two arrays with two rows each and a column for each task.

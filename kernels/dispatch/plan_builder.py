@@ -145,10 +145,10 @@ def build_plan(
                 launch = backend.compile_pass(kind, variant, geometry)
             launch.first_operand, launch.operand_count = PARAM, len(layouts)
         else:  # These passes follow the gradient's own memory order, so that a transposed one is flat too.
-            is_masked = kind == MEASURE and mask_stride is not None
-            geometry = line_up(
-                (layouts[GRAD],), (kind != MEASURE,), *((0, mask_stride) if is_masked else (None,))
-            )
+            if kind == MEASURE and mask_stride is not None:
+                geometry = line_up((layouts[GRAD],), (False,), compact=0, mask_stride=mask_stride)
+            else:
+                geometry = line_up((layouts[GRAD],), (kind != MEASURE,), compact=None)
             launch = backend.compile_pass(kind, layouts[GRAD].dtype, geometry)
             launch.first_operand, launch.operand_count = GRAD, 1
         plan.launches[kind] = launch

@@ -73,13 +73,8 @@ def update_ptx(variant: Variant, strided: bool, capability: Capability, masked: 
         def update_chunks(work_items: int, count: int, tasks: int, rows: int, counters: int) -> None:
             if not counters or counters_at(counters, 0).applied:
                 work_item = own_work_item(work_items, count)
-                walk(
-                    work_item,
-                    tasks,
-                    read_constants(
-                        rows + work_item.task * row_bytes, task_at(tasks, work_item.task).noise_key
-                    ),
-                )
+                key = task_at(tasks, work_item.task).noise_key
+                walk(work_item, tasks, read_constants(rows + work_item.task * row_bytes, key))
 
         return update_chunks
 
@@ -124,6 +119,15 @@ def block_total(sums: Squares) -> Squares:
 
 
 @jitable
+def store_chunk_total(rows: int, work_item: Any, thread_sums: Squares) -> None:
+    """Add up the sums of a block's threads, and write them to its chunk's row."""
+    total = block_total(thread_sums)
+    if cuda.threadIdx.x == 0:
+        row = float64s(rows + (work_item.first_chunk + cuda.blockIdx.x - work_item.first_block) * SUMS * WORD)
+        row[0], row[1], row[2] = total
+
+
+@jitable
 def _widened(sums: Squares) -> Squares:
     """Convert a thread's three float32 sums to the float64 ones, using whichever of them is in range."""
     plain, shrunk, magnified = np.float64(sums[0]), np.float64(sums[1]), np.float64(sums[2])
@@ -163,12 +167,7 @@ def norm_ptx(dtype: str, strided: bool, capability: Capability, masked: bool = F
         def measure_chunks(work_items: int, count: int, tasks: int, rows: int, counters: int) -> None:
             work_item = own_work_item(work_items, count)
             thread_sums = walk(work_item, tasks, (zero, zero, zero))
-            total = block_total(_widened(thread_sums) if narrow else thread_sums)
-            if cuda.threadIdx.x == 0:
-                row = float64s(
-                    rows + (work_item.first_chunk + cuda.blockIdx.x - work_item.first_block) * SUMS * WORD
-                )
-                row[0], row[1], row[2] = total
+            store_chunk_total(rows, work_item, _widened(thread_sums) if narrow else thread_sums)
 
         return measure_chunks
 

@@ -18,7 +18,7 @@ from ...common.records import WORD
 from ...common.work import MEAN_OPERANDS, AxisMean, Geometry, Task
 from ...compiler.intrinsics import Builder, Compiled, Context, Value, emits, float64s, int64s
 from .compiler import BLOCK, Capability, compile_ptx
-from .loop import PASS, block_total, counters_at, grand_total
+from .loop import PASS, counters_at, grand_total, store_chunk_total
 from .strided import advancer, geometry_words
 from .walks import INT, address_reader, own_work_item, task_at, walker
 
@@ -59,16 +59,8 @@ def reduce_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
         @cuda.jit
         def reduce_chunks(work_items: int, count: int, tasks: int, rows: int, chunks: int) -> None:
             work_item = own_work_item(work_items, count)
-            total = block_total(
-                walk(
-                    work_item, tasks, (read_constants(rows + work_item.task * row_bytes, 0), (0.0, 0.0, 0.0))
-                )[1]
-            )
-            if cuda.threadIdx.x == 0:
-                row = float64s(
-                    chunks + (work_item.first_chunk + cuda.blockIdx.x - work_item.first_block) * SUMS * WORD
-                )
-                row[0], row[1], row[2] = total
+            fixed = read_constants(rows + work_item.task * row_bytes, 0)
+            store_chunk_total(chunks, work_item, walk(work_item, tasks, (fixed, (0.0, 0.0, 0.0)))[1])
 
         return reduce_chunks
 
