@@ -121,5 +121,5 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
 
         return take_means
 
-    identity = ("means", variant.identity, of_rows, swapped)
+    identity = ("means", of_rows, swapped)
     return compile_native(build, types.void(*[types.int64] * 5), *identity, subject=variant.subject)
