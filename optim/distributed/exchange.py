@@ -64,9 +64,6 @@ class _Class(NamedTuple):
 class Exchange:
     """The mover of gradients and parameters between the ranks. It is its inspection's `StateSource`."""
 
-    _registered_as: Array
-    _viewed_at: Array
-
     def __init__(
         self, comm: Any, accumulator: Accumulator, bounds_for: Callable[[str, Layout], Bounds]
     ) -> None:
@@ -82,9 +79,10 @@ class Exchange:
         self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
         # Each tensor has the digest of the dtype and shape that it was split with, the bounds of every
         # rank's share, and a view of this rank's share.
-        self._registered_as = np.zeros(0, np.uint64)
-        self._bounds = np.zeros((0, comm.Get_size() + 1), np.int64)
-        self._views, self._viewed_at = np.zeros(0, object), np.zeros(0, np.int64)
+        self._registered_as: Array = np.zeros(0, np.uint64)
+        self._bounds: Array = np.zeros((0, comm.Get_size() + 1), np.int64)
+        self._views: Array = np.zeros(0, object)
+        self._viewed_at: Array = np.zeros(0, np.int64)
         self._active, self._arranged_for = _Active(None), tuple[bytes | None, ...]()
 
     def has_state(self, path: str) -> bool:
@@ -252,10 +250,10 @@ class Exchange:
         new = [digest([path]) * 2 + 1 for path in self.paths[len(self._names) :]]
         self._path_digests = np.append(self._path_digests, np.array(new, np.uint64))
         self._names = np.array(self.paths, object)
-        self._registered_as, self._viewed_at, self._views, self._bounds = (
-            np.concatenate((column, np.zeros((len(new), *column.shape[1:]), column.dtype)))
-            for column in (self._registered_as, self._viewed_at, self._views, self._bounds)
-        )
+        self._registered_as = _extended(self._registered_as, len(new))
+        self._viewed_at = _extended(self._viewed_at, len(new))
+        self._views = _extended(self._views, len(new))
+        self._bounds = _extended(self._bounds, len(new))
 
     def _register_layouts(self, number: int) -> None:
         given, grad = self.inspection.layouts(number)
@@ -273,6 +271,10 @@ class Exchange:
             regular,
         )
         self._layout_facts = np.append(self._layout_facts, np.array(facts, _LAYOUT_FACTS))
+
+
+def _extended(column: Array, rows: int) -> Array:
+    return np.concatenate((column, np.zeros((rows, *column.shape[1:]), column.dtype)))
 
 
 def _outline(layout: Layout) -> str:

@@ -43,11 +43,8 @@ class ScheduleFree(TorchOptimizer):
 def _turn(link: Link, state: Any, is_evaluating: bool, undo: Swap | None = None) -> Swap | None:
     """Move the weights that are in this mode to the other, and return the swap that did it."""
     stepper = link.stepper
-    (anchor,) = (
-        name
-        for name, is_anchor in stepper.settings.parts()[0].algorithm.evaluation_slots.items()
-        if is_anchor
-    )
+    slots = stepper.settings.parts()[0].algorithm.evaluation_slots
+    (anchor,) = (name for name, is_anchor in slots.items() if is_anchor)
     pulls = {path: stepper.state.counts.carried_by(path).get("pull") for path in stepper.state.entries}
     sources = {
         path: Source(anchor, pull) for path, pull in pulls.items() if pull and (pull > 0) == is_evaluating
