@@ -37,11 +37,8 @@ _WHILE_SWAPPED = dict.fromkeys(
 
 def needed_slots(settings: Options) -> set[str]:
     """Return the names of the slots that `averaged` may read."""
-    algorithms = [part.algorithm for part in settings.parts()]
-    has_anchor = any(any(algorithm.evaluation_slots.values()) for algorithm in algorithms)
-    return {name for algorithm in algorithms for name in algorithm.evaluation_slots} | (
-        {RESIDUAL_SLOT} if has_anchor else set()
-    )
+    slots = [slot for part in settings.parts() for slot in part.algorithm.evaluation_slots.items()]
+    return {name for name, _ in slots} | {RESIDUAL_SLOT for _, is_anchor in slots if is_anchor}
 
 
 def _is_due_to_average(part: Settings) -> bool:

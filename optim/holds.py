@@ -13,6 +13,8 @@ STEPPING = ("step", "in_parts")
 SAVING = ("state_dict", "save")
 # A torch class gets a new stepper when its parameters change, or it loads state.
 RELINKING, RELOADING = "relink", "reload"
+REPLACING = ("load_state_dict", "reset", "replace state")
+_NEEDS_WHOLE_STATE = (*STEPPING, *SAVING, "load_state_dict", "counts", "averaged", "reindex")
 
 
 class Block:
@@ -67,7 +69,7 @@ class ShardedHold:
     """The stepper of an optimizer inside a `Sharded` has one rank's share of the state, for good."""
 
     def check(self, action: str) -> None:
-        if action in (*STEPPING, *SAVING, "load_state_dict", "counts", "averaged", "reindex"):
+        if action in _NEEDS_WHOLE_STATE:
             method = "state_dict" if action == "counts" else action
             raise TypeError(
                 f"this optimizer holds one rank's share of the state; call {method} on its Sharded"
@@ -86,20 +88,9 @@ class PartitionHold:
             return
         if action in OF_THE_WHOLE:
             raise AttributeError(f"{action} belongs to the whole; set it on the Partition")
-        if action in (*STEPPING, *SAVING, *_OF_THE_STATE):
-            raise TypeError(f"this optimizer is a part of a Partition, which has the state; use its {action}")
-
-
-_OF_THE_STATE = (
-    "load_state_dict",
-    "state",
-    "replace state",
-    "counts",
-    "steps",
-    "reset",
-    "averaged",
-    "reindex",
-)
+        if action in (*_NEEDS_WHOLE_STATE, *REPLACING, "state", "steps"):
+            member = action.removeprefix("replace ")
+            raise TypeError(f"this optimizer is a part of a Partition, which has the state; use its {member}")
 
 
 def whole_of(stepper: Stepper) -> tuple[Stepper, str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..kernels.interface import Dispatcher, KeepAlive, StepResult, checks, memory_of
 from .accumulation import Accumulator
-from .holds import RELINKING, SAVING, Block
+from .holds import RELINKING, REPLACING, SAVING, Block
 from .planner import Planner, check_paths
 from .settings import Options
 from .stepper import Holder
@@ -16,7 +16,7 @@ _NEEDS_ALL = "needs all the gradients before it steps any, so in_parts and step_
 _CONSEQUENCES = {
     "in_parts": "another cannot begin",
     **dict.fromkeys(SAVING, "the state cannot be saved"),
-    **dict.fromkeys(("load_state_dict", "reset", "replace state"), "the state cannot be replaced"),
+    **dict.fromkeys(REPLACING, "the state cannot be replaced"),
     "steps": "the count cannot be set",
     RELINKING: "the parameters cannot change",
 }

@@ -12,7 +12,7 @@ import os
 import struct
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -35,13 +35,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
 _LONGEST_HEADER = 100_000_000
 
-__all__ = ["Contents", "File", "read", "write"]
-
-
-class Contents(NamedTuple):
-    config: Any
-    state_dict: dict[str, Any]
-    is_intact: bool
+__all__ = ["File", "read", "write"]
 
 
 def _fingerprint(array: np.ndarray[Any, Any]) -> list[Any]:
@@ -138,8 +132,8 @@ def _check_version(metadata: Mapping[str, str]) -> None:
         raise ValueError(f"it holds {', '.join(sorted(unknown))}, which needs a newer fusestep")
 
 
-def read(file: File) -> Contents:
-    """Read a checkpoint. A ValueError does not name the file, so the caller should add that."""
+def read(file: File) -> tuple[Any, dict[str, Any], bool]:
+    """Return the config, the state dict and whether the checksum matches. A ValueError names no file."""
     if os.path.exists(file) and not os.path.isfile(file) and not os.path.isdir(file):
         raise OSError(errno.EINVAL, "not a regular file", os.fspath(file))  # Opening a FIFO would wait.
     with Path(file).open("rb") as stream:
@@ -163,6 +157,6 @@ def read(file: File) -> Contents:
                 else:
                     slots[slot] = as_complex(array) if name in paired else array
             is_intact = not has_checksum or metadata["checksum"] == _checksum(metadata, fingerprints)
-            return Contents(json.loads(metadata["config"]), state_dict, is_intact)
+            return json.loads(metadata["config"]), state_dict, is_intact
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"its description is damaged ({error!r})") from None

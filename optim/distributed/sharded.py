@@ -57,21 +57,6 @@ class Sharded:
         True
     """
 
-    # With slots, assigning another library's name for an option raises instead of having no effect.
-    __slots__ = (
-        "__weakref__",
-        "_accumulator",
-        "_comm",
-        "_exchange",
-        "_failure",
-        "_hold",
-        "_is_steady",
-        "_last_tensors",
-        "_opt",
-        "_shares",
-        "_stepper",
-    )
-
     def __init__(self, opt: Optimizer, comm: Any) -> None:
         try:
             from mpi4py import MPI
@@ -177,7 +162,8 @@ class Sharded:
         with stepper.lock:
             with together(self._comm) as facts:
                 saved = state_dicts.read(state_dict, stepper.settings, {}, False, has_the_options)
-                for path in saved.gradients.rows:
+                if saved.gradients.rows:
+                    path = min(saved.gradients.rows)
                     raise ValueError(f"the sum of {path!r} is of Rows, which Sharded does not take")
                 entries = saved.entries.items()
                 complex_paths = {path for path, slots in entries if any(map(np.iscomplexobj, slots.values()))}
@@ -248,12 +234,14 @@ class Sharded:
         return getattr(self._opt, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_") or name not in self._stepper.settings.as_given():
-            object.__setattr__(self, name, value)
-        else:
+        if not name.startswith("_") and name in self._stepper.settings.as_given():
             setattr(self._opt, name, value)
             # New groups' key functions must see whole tensors, which only a new exchange shows them.
             self._exchange = None if name == "groups" else self._exchange
+        elif name.startswith("_") or type(self) is not Sharded:
+            object.__setattr__(self, name, value)
+        else:  # Another library's name for an option would silently have no effect.
+            raise AttributeError(f"{name} is not an option of this optimizer, so it cannot be set")
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Sharded optimizer cannot be copied or pickled; use save or state_dict")
@@ -362,7 +350,8 @@ class Sharded:
                 for slot, array in sorted(slots.items())
                 if only is None or slot in only
             }
-            for path in sorted({path for path, _ in shares}.difference(self._shares.shapes)):
+            if strays := {path for path, _ in shares}.difference(self._shares.shapes):
+                path = min(strays)
                 raise ValueError(f"the state of {path!r} is a share of no parameter that has been stepped")
             bounds = {
                 key: self._shares.split.bounds(key[0], math.prod(self._shares.shapes[key[0]]))
