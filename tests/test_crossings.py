@@ -4,7 +4,8 @@ import pytest
 
 from support import devices
 from support.algorithms import cases
-from support.crossings.machine import run
+from support.crossings.machine import play, run
+from support.crossings.rare import RARE_RUNS
 from support.crossings.subjects import Plain, Torch
 
 EACH_CASE = range(len(cases()))
@@ -32,7 +33,8 @@ def test_on_each_device(device, seed):
 
 
 @integration
-@pytest.mark.parametrize("seed", [1304, 1818, 2404, 2434])
-def test_rare_crossings_in_longer_runs(seed):
+@pytest.mark.parametrize("name", RARE_RUNS)
+def test_a_run_that_once_found_a_fault(name):
     pytest.importorskip("torch")
-    run(seed, Torch, devices.Cpu(), 60)
+    setup, seed, moves = RARE_RUNS[name]
+    play(setup, moves, seed, Torch, devices.Cpu())

@@ -1,10 +1,15 @@
-"""One random run, of three optimizers that get the same gradients, changes of options and deletions.
+"""One run, of three optimizers that get the same gradients, changes of options and edits of the state.
 
-The subject is also saved, loaded and asked for its averages at random. It must keep the bits of an optimizer
-that is left in peace, and both must follow the float64 model as closely as their format allows.
+The subject is also saved, loaded and asked for its averages. It must keep the bits of an optimizer that is
+left in peace, and both must follow the float64 model as closely as their format allows.
+
+A move is a method of `Run` and its arguments, as words: "step ab spoilt". A failure lists the setup and the
+moves, which `play` repeats.
 """
 
+import ast
 import contextlib
+import copy
 import random
 import warnings
 
@@ -13,31 +18,10 @@ import numpy as np
 from fusestep import optim
 
 from ..algorithms import cases
-from .model import NEED_ALL_GRADIENTS, Model
+from .model import Model
+from .setups import FEATURES, FORMATS, SHAPES, has_rate, random_setup
 
-SHAPES = {"a": (66, 64), "b": (3, 5), "c": (4, 2)}  # The first is large enough for 8-bit state.
-# Each has the parameters' dtype, its options, and the error allowed, as a share of the distance travelled.
-FORMATS = {
-    "float64": ("float64", {}, 1e-9),
-    "float32": ("float32", {}, 1e-3),
-    "bfloat16": ("bfloat16", {}, 0.03),
-    "float16": ("float16", {}, 0.03),
-    "lean": ("bfloat16", {"state_dtype": "bfloat16", "rounding": "stochastic"}, 0.2),
-    "8bit": ("float32", {"state_dtype": "8bit"}, 0.3),
-}
-# A run starts with about half of these, at any of their values.
-FEATURES = {
-    "accumulate": [2, 3],
-    "loss_scale": [8.0, 0.5, optim.DynamicScale(4, interval=2)],
-    "clip_norm": [20.0, 1000.0],
-    "clip_value": [0.5],
-    "clip_tensor_norm": [2.0, 30.0],
-    "bounds": [(-0.75, 0.5)],
-    "ema": [0.5, 0.9],
-    "maximize": [True],
-    "skip_nonfinite": [True],
-}
-# It may later turn these off. It may turn on only those that need no state.
+# A run may later turn these off. It may turn on only those that need no state.
 OFF = {
     "accumulate": 1,
     "loss_scale": None,
@@ -51,121 +35,118 @@ STATELESS = ("clip_norm", "bounds", "maximize", "clip_tensor_norm")
 EXPECTED_WARNINGS = (
     "a schedule-free optimizer is being saved",
     "no parameter claims",
+    "the group .* matches no path",  # A first step in parts may leave that weight out.
     "muon is copying its matrices",
     r"\w+ can take far longer steps",
 )
 
 
+MOVES = {
+    "step": 20,
+    "set": 6,
+    "delete": 2,
+    "reload": 10,
+    "average": 4,
+    "reindex": 2,
+    "rename": 2,
+    "remember": 2,
+    "roll_back": 3,
+}
+
+
 class Run:
-    def __init__(self, seed, kind, device):
-        self.random, self.rng, self.log = random.Random(seed), np.random.default_rng(seed), []
-        choices = cases()
-        # Neighbouring seeds take the algorithms in turn, so that a few runs cover many.
-        row, own = [*choices.values()][seed % len(choices)]
-        self.dtype, formats, self.tolerance = FORMATS[self.random.choice([*FORMATS])]
-        offered = FEATURES.keys() - (NEED_ALL_GRADIENTS if self.random.random() < 0.3 else ())
-        features = {
-            name: self.random.choice(own)
-            for name, own in FEATURES.items()
-            if self.random.random() < 0.5 and name in offered
-        }
-        if row.cls(**own).decoupled_weight_decay:
-            features |= (
-                {"cautious_decay": True} if self.random.random() < 0.3 and not row.refuses_caution else {}
-            )
-        self.base_lr = own["lr"]
-        # Rprop's rate is only where its state starts, and a skipped step may make that early.
-        self.has_rate = row.name != "Rprop"
-        if self.has_rate and self.random.random() < 0.3:
-            own = own | {"lr": optim.schedules.linear(own["lr"], 12, own["lr"] / 2)}
-        self.features, self.log = features, [(kind.__name__, row.name, self.dtype, own | formats | features)]
+    def __init__(self, setup, seed, kind, device):
+        self.setup = setup
+        self.device = device
+        self.rng = np.random.default_rng(seed)
+        self.dtype, _, self.tolerance = FORMATS[setup.format]
         start = {key: self._values(shape, 0.3) for key, shape in SHAPES.items()}
-        self.start = {key: values.astype(np.float64) for key, values in start.items()}
-        self.subject, self.undisturbed = (
-            kind(row.name, own | formats | features, start, device) for _ in range(2)
-        )
-        self.model, self.has_average = Model(row.name, own, features, self.start), row.averages
+        self.subject = kind(setup, start, device)
+        self.undisturbed = kind(setup, start, device)
+        self.model = Model(setup, {key: values.astype(np.float64) for key, values in start.items()})
         self.distance = dict.fromkeys(SHAPES, 0.0)
-        self.takes_masks = not row.takes_sums and formats.get("state_dtype") != "8bit"
+        self.remembered = {}
 
     def _values(self, shape, spread):
         return self.rng.normal(0, spread, shape).astype(self.dtype)
 
-    def step(self):
-        keys = [key for key in SHAPES if self.random.random() < 0.8]
-        mask = None
-        if keys and self.takes_masks and self.random.random() < 0.3:  # A torch class takes one for all.
-            keys = [self.random.choice(keys)]
-            mask = np.append(True, self.rng.random(len(self.model.params[keys[0]]) - 1) < 0.5)
-        scale, before = self.model.loss_scale, dict(self.model.params)
+    def step(self, keys, *manner):
+        """Step the weights with these letters. If "masked" or in "rows", the first has only some rows."""
+        keys = keys.strip("-")
+        scale = self.model.loss_scale
+        before = dict(self.model.params)
+        masks = {}
+        if "masked" in manner or "rows" in manner:
+            masks[keys[0]] = np.append(True, self.rng.random(len(before[keys[0]]) - 1) < 0.5)
         assert self.subject.opt.loss_scale == scale
         grads = {
             key: (self._values(before[key].shape, 1).astype("f8") * scale).astype(self.dtype) for key in keys
         }
-        is_guarded = self.features.get("skip_nonfinite")  # The other guards may be turned off meanwhile.
-        if is_spoilt := bool(keys and is_guarded and self.random.random() < 0.15):
+        if "spoilt" in manner:
             grads[keys[-1]][0, 0] = np.inf
-        in_parts = (
-            bool(keys) and mask is None and self.model.may_step_in_parts() and self.random.random() < 0.7
-        )
-        self.log.append(("step", keys, is_spoilt, mask is not None, in_parts))
-        applied = self.model.step({key: grad.astype(np.float64) for key, grad in grads.items()}, mask)
-        if in_parts:
+        applied = self.model.step({key: grad.astype(np.float64) for key, grad in grads.items()}, masks)
+        mask = masks[keys] if "masked" in manner else None
+        if "rows" in manner:
+            grads[keys[0]] = self._as_rows(grads[keys[0]], masks[keys[0]])
+        if "in_parts" in manner:
             self.subject.step_in_parts(grads)
-        assert (in_parts or self.subject.step(grads, mask)) == self.undisturbed.step(grads, mask) == applied
+        else:
+            assert self.subject.step(grads, mask) == applied
+        assert self.undisturbed.step(grads, mask) == applied
         for key, param in self.model.params.items():
             self.distance[key] += np.linalg.norm(param - before[key])
 
-    def change_option(self):
-        options = self.model.options
-        names = [name for name in OFF if name in self.features or name in STATELESS]
-        names = [name for name in names if not isinstance(options.get(name), optim.DynamicScale)]
-        name = self.random.choice(names + ["lr"] * (self.has_rate and not callable(options["lr"])))
-        if name == "lr":
-            value = self.base_lr * self.random.choice([0.5, 0.75, 1])
-        else:
-            value = self.random.choice(
-                [OFF[name], *(own for own in FEATURES[name] if own != FEATURES["loss_scale"][-1])]
-            )
-        self.log.append(("set", name, value))
-        options[name] = value
-        for own in (self.subject, self.undisturbed):
-            own.set(name, value)
+    def _as_rows(self, grad, mask):
+        """Return the rows' numbers and gradients, shuffled, and with row 0 given twice as two halves."""
+        index = self.rng.permutation(np.append(np.flatnonzero(mask), 0))
+        return index, (grad[index].astype("f8") / np.where(index == 0, 2, 1)[:, None]).astype(self.dtype)
 
-    def delete_state(self):
-        self.log.append(("delete", key := self.random.choice([*SHAPES])))
+    def set(self, name, *words):
+        value = ast.literal_eval(" ".join(words))
+        for each in (self.model, self.subject, self.undisturbed):
+            each.set(name, value)
+
+    def delete(self, key):
         self.model.state.pop(key, None)
-        for own in (self.subject, self.undisturbed):
-            own.delete_state(key)
+        for each in (self.subject, self.undisturbed):
+            each.delete_state(key)
 
-    def reindex(self):
-        if not self.model.state:
-            return
-        key = self.random.choice([*self.model.state])
+    def rename(self, key):
+        """A new name must change nothing but the noise of stochastic rounding, which depends on the path."""
+        self.subject.rename(key)
+        if self.setup.format == "lean":
+            self.undisturbed.rename(key)
+
+    def remember(self, key):
+        self.remembered[key] = [each.snapshot(key) for each in (self.model, self.subject, self.undisturbed)]
+
+    def roll_back(self, key):
+        snapshots = copy.deepcopy(self.remembered[key])  # The same moment may be wanted again.
+        for each, snapshot in zip((self.model, self.subject, self.undisturbed), snapshots, strict=True):
+            each.restore(key, *snapshot)
+
+    def reindex(self, key):
         rows = index = self.rng.permutation(len(self.model.params[key]))
-        if self.model.name != "Prodigy":  # Its sums remember pruned rows, which the model's do not.
+        if self.model.row(key).name != "Prodigy":  # Its sums remember pruned rows, which the model's do not.
             rows = np.append(rows[1:], rows[-2:])
             index = np.append(rows[:-1], -1)
-        self.log.append(("reindex", key))
         self.model.reindex(key, self.model.params[key][rows], index)
         self.distance[key] *= 2  # Cloning a row repeats its error.
-        for own in (self.subject, self.undisturbed):
-            own.reindex(key, rows, index)
+        self.remembered.pop(key, None)
+        for each in (self.subject, self.undisturbed):
+            each.reindex(key, rows, index)
 
-    def reload(self):
-        self.log.append(("reload", route := self.random.choice(self.subject.ROUTES)))
-        self.subject.reload(route)
+    def reload(self, *route):
+        self.subject.reload(" ".join(route))
 
-    def average(self):
-        self.log.append(("averaged", is_nested := self.random.random() < 0.3))
-        has_slot = any("ema" in state for state in self.model.state.values())
+    def average(self, depth):
         with contextlib.ExitStack() as blocks:
             try:
-                for _ in range(1 + is_nested):
+                for _ in range(int(depth)):
                     blocks.enter_context(self.subject.averaged())
             except ValueError as error:
                 assert "keeps no average" in str(error)
-                assert not (self.has_average or has_slot or self.model.options.get("ema"))
+                assert not self.model.has_average()
                 return
             self._compare(self.subject.weights(), self.model.averages())
 
@@ -194,23 +175,89 @@ class Run:
             )
 
 
-def run(seed, kind, device, moves=30):
-    """Make one random run, and return whether it went ahead. The one refusal allowed comes at the start."""
+def _random_step(run, random):
+    keys = [key for key in SHAPES if random.random() < 0.8]
+    if not keys:
+        return ["-"]
+    manner = []
+    random.shuffle(keys)
+    if not run.model.row(keys[0]).takes_sums and run.setup.format != "8bit" and random.random() < 0.4:
+        manner.append("masked" if run.device.is_gpu or random.random() < 0.5 else "rows")
+    if "masked" in manner:
+        keys = keys[:1]  # A torch class takes one mask for all.
+    if run.setup.features.get("skip_nonfinite") and random.random() < 0.15:
+        manner.append("spoilt")  # The other guards may be turned off meanwhile.
+    if not manner and run.model.may_step_in_parts() and random.random() < 0.7:
+        manner.append("in_parts")
+    return ["".join(keys), *manner]
+
+
+def _random_change(run, random):
+    names = [name for name in OFF if name in run.setup.features or name in STATELESS]
+    names = [name for name in names if not isinstance(run.model.options.get(name), optim.DynamicScale)]
+    row, options = cases()[run.setup.case]
+    name = random.choice(names + ["lr"] * (has_rate(row) and not run.setup.is_scheduled))
+    if name == "lr":
+        return [name, repr(options["lr"] * random.choice([0.5, 0.75, 1]))]
+    values = [value for value in FEATURES[name] if not isinstance(value, optim.DynamicScale)]
+    return [name, repr(random.choice([OFF[name], *values]))]
+
+
+def _random_moves(run, random, count):
+    """Yield moves, each of which suits the run as the last has left it."""
+    for move in random.choices([*MOVES], [*MOVES.values()], k=count):
+        arguments = {
+            "delete": SHAPES,
+            "reload": run.subject.ROUTES,
+            "average": "112",
+            "roll_back": run.remembered,
+        }.get(move, run.model.state)
+        if move == "step":
+            yield " ".join([move, *_random_step(run, random)])
+        elif move == "set":
+            yield " ".join([move, *_random_change(run, random)])
+        elif arguments:
+            yield f"{move} {random.choice([*arguments])}"
+
+
+@contextlib.contextmanager
+def _only_expected_warnings():
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         for message in EXPECTED_WARNINGS:
             warnings.filterwarnings("ignore", message)
-        try:
-            own = Run(seed, kind, device)
-        except ValueError as error:
-            assert "cannot learn with 8-bit state and centered" in str(error)
-            return False
-        choices = [own.step, own.change_option, own.delete_state, own.reload, own.average, own.reindex]
-        try:
-            for move in own.random.choices(choices, [10, 3, 1, 5, 2, 1], k=moves):
-                move()
-                own.check()
-        except Exception as error:
-            error.add_note("\n".join([f"Seed {seed}:", *map(str, own.log)]))
-            raise
+        yield
+
+
+def _follow(run, moves, seed):
+    made = []
+    try:
+        for move in moves:
+            made.append(move)
+            name, *arguments = move.split()
+            getattr(run, name)(*arguments)
+            run.check()
+    except Exception as error:
+        error.add_note(f"{type(run.subject).__name__}, seed {seed}: {run.setup}\n{'; '.join(made)}")
+        raise
+
+
+@_only_expected_warnings()
+def play(setup, moves, seed, kind, device):
+    """Make these moves, which are separated by semicolons. The seed gives only the arrays' values."""
+    _follow(Run(setup, seed, kind, device), moves.split(";"), seed)
+
+
+@_only_expected_warnings()
+def run(seed, kind, device, moves=30):
+    """Make one random run, and return whether it went ahead. The one refusal allowed comes at the start."""
+    chooser = random.Random(seed)
+    # Neighbouring seeds take the algorithms in turn, so that a few runs cover many.
+    setup = random_setup(chooser, [*cases()][seed % len(cases())], kind)
+    try:
+        started = Run(setup, seed, kind, device)
+    except ValueError as error:
+        assert "cannot learn with 8-bit state and centered" in str(error), setup
+        return False
+    _follow(started, _random_moves(started, chooser, moves), seed)
     return True

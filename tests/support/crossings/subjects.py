@@ -9,40 +9,75 @@ import numpy as np
 
 from fusestep import optim
 
+from .setups import GROUPED, IN_SECOND_PART
+
 
 class Plain:
     ROUTES = ("file", "state dict", "pickle", "copy", "deepcopy")
+    REFUSED_AS_PARTS = ()
 
-    def __init__(self, name, options, params, device):
-        self.device, self.opt = device, getattr(optim, name)(**options)
+    def __init__(self, setup, params, device):
+        self.setup = setup
+        self.device = device
         self.params = {key: device.put(values) for key, values in params.items()}
+        self.paths = {key: key for key in params}  # A path always starts with its key.
+        (row, options), *others = setup.parts()
+        options = options | ({"groups": {GROUPED + "*": setup.group}} if setup.group else {})
+        if others:
+            ((second, second_options),) = others
+            parts = {"*": row.cls(**options), IN_SECOND_PART + "*": second.cls(**second_options)}
+            self.opt = optim.Partition(parts, **setup.shared_options())
+        else:
+            self.opt = row.cls(**options, **setup.shared_options())
+
+    def _tree(self, by_key):
+        tree = {self.paths[key]: leaf for key, leaf in by_key.items()}
+        if self.setup.tied in by_key:
+            tree[self.setup.tied + "_tied"] = by_key[self.setup.tied]
+        return tree
+
+    def _gradient(self, grad, mask=None):
+        if isinstance(grad, tuple):
+            return optim.Rows(*map(np.copy, grad))
+        grad = self.device.put(grad)
+        return grad if mask is None else optim.Masked(grad, self.device.put(mask))
 
     def step(self, grads, mask=None):
-        given = {key: self.device.put(grad) for key, grad in grads.items()}
-        if mask is not None:
-            given = {key: optim.Masked(grad, self.device.put(mask)) for key, grad in given.items()}
-        return self.opt.step(self.params, dict.fromkeys(self.params) | given).applied
+        given = dict.fromkeys(self.params) | {key: self._gradient(grad, mask) for key, grad in grads.items()}
+        return self.opt.step(self._tree(self.params), self._tree(given)).applied
 
     def step_in_parts(self, grads):
         with self.opt.in_parts():
             for key, grad in reversed(grads.items()):
-                self.opt.step({key: self.params[key]}, {key: self.device.put(grad)})
+                self.opt.step(self._tree({key: self.params[key]}), self._tree({key: self._gradient(grad)}))
 
     def reindex(self, key, rows, index):
         self.params[key] = self.device.put(self.device.get(self.params[key])[rows])
-        self.opt.reindex(key, self.params[key], index)
+        self.opt.reindex(self.paths[key], self.params[key], index)
 
     def count(self, key):
-        return self.opt.counts.get(key, 0)
+        return self.opt.counts.get(self.paths[key], 0)
 
     def set(self, name, value):
-        setattr(self.opt, name, value)
+        setattr(self.opt.parts["*"] if name == "lr" and self.setup.second_case else self.opt, name, value)
 
     def delete_state(self, key):
-        self.opt.state.pop(key, None)
+        self.opt.state.pop(self.paths[key], None)
+
+    def rename(self, key):
+        old = self.paths[key]
+        self.paths[key] += "_new"
+        self.opt.state[self.paths[key]] = self.opt.state.pop(old)
+
+    def snapshot(self, key):
+        return self.device.get(self.params[key]).copy(), copy.deepcopy(self.opt.state[self.paths[key]])
+
+    def restore(self, key, values, entry):
+        self.params[key][...] = values
+        self.opt.state[self.paths[key]] = entry
 
     def averaged(self):
-        return self.opt.averaged(self.params)
+        return self.opt.averaged(self._tree(self.params))
 
     def weights(self):
         return {key: self.device.read(param) for key, param in self.params.items()}
@@ -63,34 +98,83 @@ class Plain:
 
 class Torch:
     ROUTES = ("file", "into itself", "pickle", "copy", "deepcopy", "distributed", "flattened")
+    REFUSED_AS_PARTS = ("ScheduleFreeAdamW",)
 
-    def __init__(self, name, options, params, device):
+    def __init__(self, setup, params, device):
         import torch
 
-        from fusestep.optim import torch as drop_ins
-
+        self.setup = setup
         self.dtype = getattr(torch, next(iter(params.values())).dtype.name)
-        self.cls, self.options = getattr(drop_ins, name), dict(options)
-        self.model = torch.nn.ParameterDict({key: self._tensor(values) for key, values in params.items()})
+        self.options = setup.shared_options()
+        self.groups = ["a", "b", "c"] if setup.group or setup.second_case else ["a", "bc"]
+        self.model = torch.nn.ParameterDict()
+        for key, values in params.items():
+            self._put(key, self._tensor(values))
         self.opt = self._new()
 
+    def _put(self, key, tensor):
+        self.model[key] = tensor
+        if key == self.setup.tied:
+            self.model[key + "_tied"] = self.model[key]
+
     def _new(self):
-        first, *others = self.model.values()
-        return self.cls([{"params": first}, {"params": others}], **self.options)
+        from fusestep.optim import torch as drop_ins
+
+        parts = []
+        for part, (row, options) in enumerate(self.setup.parts()):
+            groups = [
+                {"params": [self.model[key] for key in keys], **self.setup.group_of(keys)}
+                for keys in self.groups
+                if self.setup.part_of(keys) == part
+            ]
+            if not self.setup.second_case:
+                return getattr(drop_ins, row.name)(groups, **options, **self.options)
+            parts.append(getattr(drop_ins, row.name)(groups, **options))
+        return drop_ins.Partition(parts, **self.options)
 
     def _tensor(self, values):
         import torch
 
         return torch.from_numpy(values.astype(np.float64)).to(self.dtype)
 
+    def _gradient(self, key, grad):
+        import torch
+
+        if not isinstance(grad, tuple):
+            return self._tensor(grad)
+        index, values = grad
+        shape = self.model[key].shape
+        return torch.sparse_coo_tensor(index[None], self._tensor(values), shape, check_invariants=True)
+
     def step_in_parts(self, grads):
+        terms = {key: self._tensor(grad) for key, grad in grads.items()}
+        if (tied := self.setup.tied) in terms:  # Each of its two uses brings some rows of the gradient.
+            terms[tied + "_tied"] = terms[tied].clone()
+            terms[tied][::2] = 0
+            terms[tied + "_tied"][1::2] = 0
         with self.opt.step_in_backward():
-            sum((self.model[key] * self._tensor(grad)).sum() for key, grad in grads.items()).backward()
+            sum((self.model[name] * term).sum() for name, term in terms.items()).backward()
         self.opt.step()
 
     def reindex(self, key, rows, index):
-        old, self.model[key] = self.model[key], self.model[key].detach()[rows]
+        old = self.model[key]
+        self._put(key, old.detach()[rows])
         self.opt.reindex(old, self.model[key], index)
+
+    def rename(self, key):
+        """A torch optimizer knows a weight by its object, so a copy of it takes over."""
+        old = self.model[key]
+        self._put(key, old.detach().clone())
+        for group in self.opt.param_groups:
+            group["params"] = [self.model[key] if param is old else param for param in group["params"]]
+        self.opt.state[self.model[key]] = self.opt.state.pop(old)
+
+    def snapshot(self, key):
+        return self.model[key].detach().clone(), copy.deepcopy(self.opt.state[self.model[key]])
+
+    def restore(self, key, values, entry):
+        self.model[key].detach().copy_(values)
+        self.opt.state[self.model[key]] = entry
 
     def count(self, key):
         """Return None where torch's class would keep no count."""
@@ -98,15 +182,17 @@ class Torch:
 
     def step(self, grads, mask=None):
         for key, grad in grads.items():
-            self.model[key].grad = self._tensor(grad)
+            self.model[key].grad = self._gradient(key, grad)
         self.opt.step(mask=mask)
         self.opt.zero_grad()
         return self.opt.result.applied
 
     def set(self, name, value):
-        self.options.setdefault(name, value)  # A flattened checkpoint fills only the keys that a group has.
-        for group in self.opt.param_groups:
-            group[name] = value
+        if name != "lr":  # A flattened checkpoint fills only the keys that a group has.
+            self.options.setdefault(name, value)
+        for keys, group in zip(self.groups, self.opt.param_groups, strict=True):
+            if name not in self.setup.group_of(keys) and not (name == "lr" and self.setup.part_of(keys)):
+                group[name] = value
 
     def delete_state(self, key):
         self.opt.state.pop(self.model[key], None)
@@ -115,14 +201,15 @@ class Torch:
         return self.opt.averaged()
 
     def weights(self):
-        return {key: param.detach().double().numpy().copy() for key, param in self.model.items()}
+        return {key: self.model[key].detach().double().numpy().copy() for key in "".join(self.groups)}
 
     def reload(self, route):
         from torch.distributed.checkpoint import state_dict as distributed
 
         from ..torch_runs import through_a_file
 
-        if route in ("distributed", "flattened") and self.options.get("dampening") and not self.opt.state:
+        is_dampened = any(options.get("dampening") for _, options in self.setup.parts())
+        if route in ("distributed", "flattened") and is_dampened and not self.opt.state:
             route = "file"  # As in torch, the zero momentum that these save would count as a first step.
         if route in ("file", "into itself"):
             saved = self.opt.state_dict()
