@@ -95,11 +95,22 @@ def test_a_peer_with_other_results_is_left_out():
         peers.agreeing(ours, [wrong], start)
 
 
-def test_the_roofline_changes_nothing(rng):
-    arrays = [rng.normal(size=999).astype(dtype) for dtype in DTYPES]
-    before = [array.copy() for array in arrays]
-    roofline([arrays])()
-    np.testing.assert_equal(arrays, before)
+@pytest.mark.posix("copy-on-write mappings")
+@pytest.mark.parametrize("writes", [True, False])
+def test_the_roofline_writes_what_a_step_would_but_changes_nothing(tmp_path, rng, writes):
+    """A private mapping follows its file until a page is written, which reveals a write of the same bytes."""
+    before = [rng.uniform(1, 2, 99_999).astype(dtype) for dtype in DTYPES]
+    files = [tmp_path / dtype for dtype in DTYPES]
+    for values, file in zip(before, files, strict=True):
+        file.write_bytes(values.tobytes())
+    arrays = [np.memmap(file, dtype, "c") for file, dtype in zip(files, DTYPES, strict=True)]
+    roofline([arrays], writes)()
+    for operand, (array, values, file) in enumerate(zip(arrays, before, files, strict=True)):
+        assert array.tobytes() == values.tobytes()
+        with file.open("r+b") as opened:
+            opened.write(bytes(array.nbytes))
+        is_written = writes and operand != 1  # The second operand is the gradient.
+        assert array.tobytes() == (values.tobytes() if is_written else bytes(array.nbytes))
 
 
 def test_the_models_have_their_published_sizes():

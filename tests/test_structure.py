@@ -66,10 +66,42 @@ def test_an_edit_in_any_folder_changes_the_cache_key(tmp_path, folder):
     assert key() != before
 
 
+ROUTINES = {"routine", "inlined"}
+# These start the CPU's workers, look up the driver, and learn how to read a class, each for its own routines.
+HELPERS_OF_ROUTINES = {
+    "_compile",
+    "_default_threads",
+    "_forget_workers",
+    "_start_worker",
+    "find_driver",
+    "learn",
+    "learn_type",
+    "usable_cores",
+}
+
+
+def python_beside_routines(source):
+    """Return the module's functions that the interpreter runs, or None if it has no routine."""
+    decorators = {
+        node.name: {ast.unparse(decorator).partition("(")[0] for decorator in node.decorator_list}
+        for node in ast.parse(source).body
+        if isinstance(node, ast.FunctionDef)
+    }
+    if not any(names & ROUTINES for names in decorators.values()):
+        return None
+    compiled = ROUTINES | {"primitive", "c_function"}
+    return {function for function, names in decorators.items() if not names & compiled}
+
+
 def test_routines_live_apart_from_ordinary_python():
-    homes = {path.relative_to(ROOT).parent.as_posix() for path in SOURCES if "\n@routine" in path.read_text()}
-    # The benchmark's two are stubs for the CUDA driver.
-    assert homes == {"kernels/native", "kernels/backends/cpu", "kernels/backends/cuda", "bench"}
+    """They look alike but follow different rules, so a reader must know from the file which this is."""
+    # The benchmark is left out, for its two stubs of the CUDA driver.
+    for path in (path for path in SOURCES if not path.is_relative_to(ROOT / "bench")):
+        if (ordinary := python_beside_routines(path.read_text())) is not None:
+            assert path.relative_to(ROOT).parts[:2] in (("kernels", "native"), ("kernels", "backends")), path
+            assert ordinary <= HELPERS_OF_ROUTINES, path
+    assert python_beside_routines("@routine\ndef a(): ...\n@cache\ndef b(): ...") == {"b"}
+    assert python_beside_routines((ROOT / "kernels/native/walk.py").read_text()) == set()
 
 
 def test_optim_subclasses_nothing_of_kernels():
