@@ -114,7 +114,7 @@ class Run:
     def rename(self, key):
         """A new name must change nothing but the noise of stochastic rounding, which depends on the path."""
         self.subject.rename(key)
-        if self.setup.format == "lean":
+        if self.setup.format in ("lean", "8bit"):
             self.undisturbed.rename(key)
 
     def remember(self, key):
