@@ -74,7 +74,7 @@ def test_in_a_partition_and_in_the_middle_of_an_accumulation(device):
     [
         ("0", (2, 3), [0, 6], "index 6 is out of range for 6 old rows"),
         ("0", (2, 3), [0, -2], "index -2 is out of range"),
-        ("0", (2, 3), [0], "an entry for each of the 2 new rows"),
+        ("0", (2, 3), [0], "a number for each of the 2 new rows"),
         ("0", (2, 3), [0, 0.5], "must be integers"),
         ("0", (2, 3), [True, False], "numbers of its true rows"),
         ("0", (2, 4), [0, 1], "do not fit"),
