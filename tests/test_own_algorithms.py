@@ -183,14 +183,14 @@ def test_novograd_through_the_public_interface(device):
         np.testing.assert_allclose(device.get(param), expected, rtol=1e-13)
 
 
-def test_a_programs_own_names_keep_their_meaning(tmp_path):
+def test_a_programs_own_class_may_have_a_built_ins_name(tmp_path):
     own = """
-        @kernels.algorithm(lambda o, progress: (o.cautious_decay,), lambda p, g, s, c: (p - c[0], s))
-        def adabelief(param, grad, *, step, lr=1.0, cautious_decay=3.0): ...
+        @kernels.algorithm(lambda o, progress: (o.shift,), lambda p, g, s, c: (p - c[0], s))
+        def adabelief(param, grad, *, step, lr=1.0, shift=3.0): ...
         class AdaBelief(optim.Optimizer, kernel=adabelief): ...
     """
     optim.AdaBelief().save(tmp_path / "ours")
-    python(own + '    AdaBelief(cautious_decay=5).save("theirs")', cwd=tmp_path)
+    python(own + '    AdaBelief(shift=5).save("theirs")', cwd=tmp_path)
     check = """    optim.load("theirs").step(param := np.zeros(1), np.ones(1))
         assert param == -5 and type(optim.load("ours")) is optim.AdaBelief
         assert type(optim.from_config({"class": "AdaBelief", "options": {}})) is AdaBelief
