@@ -255,7 +255,7 @@ class Optimizer:
 
     @lr.setter
     def lr(self, value: Rate) -> None:
-        assign(self, "lr", value)
+        self._stepper.settings.parts()[0].set_rate(value)
 
     @property
     def steps(self) -> int:

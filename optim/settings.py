@@ -61,11 +61,10 @@ class Options:
 
     def assign(self, options: Mapping[str, Any], has_state: bool) -> None:
         """Validate and set these options. On an error the settings stay as they were."""
-        for name in options:
-            if name in FIXED:
-                raise AttributeError(
-                    f"{name} is fixed; make a new optimizer, and move the state with load_state_dict"
-                )
+        if fixed := options.keys() & FIXED:
+            raise AttributeError(
+                f"{min(fixed)} is fixed; make a new optimizer, and move the state with load_state_dict"
+            )
         self._change(options, has_state)
         self.assigned.update(options)
         self.edits.count += 1
@@ -189,10 +188,13 @@ class Settings(Options):
         rate = self.values["lr"] if given["lr"] is None else given["lr"]
         return float(at("lr", rate, steps) * at("lr_scale", given["lr_scale"], steps))
 
+    def set_rate(self, lr: Any) -> None:
+        """Assign `lr`, as many loops do before each step. Nothing else depends on it, so this is quick."""
+        self.values["lr"] = self.checks.given("lr", lr)
+        self.assigned.add("lr")
+        self.edits.count += 1
+
     def _change(self, options: Mapping[str, Any], has_state: bool) -> None:
-        if len(options) == 1 and "lr" in options:
-            self.values["lr"] = self.checks.given("lr", options["lr"])
-            return
         values = self.values | self.checked({name: options[name] for name in options if name != "groups"})
         groups = self._checked_groups(options["groups"]) if "groups" in options else self.groups
         if has_state and _fixed_options(groups) != _fixed_options(self.groups):

@@ -51,10 +51,11 @@ class Runner:
     def choose_streams(self, keep_alive: KeepAlive, stream: Any) -> None:
         """Prepare this step's back ends, scratch memory and streams. This is the last stage that can fail."""
         parts = self._parts
-        if len(parts) > 1:  # A part that has become idle must let go of its back ends.
+        if len(parts) > 1:
             earlier = self._busy
-            self._busy = self._tables.busy_parts()
-            parts = list(dict.fromkeys((*self._busy, *earlier)))
+            parts = self._busy = self._tables.busy_parts()
+            if parts != earlier:  # A part that has become idle must let go of its back ends.
+                parts = list(dict.fromkeys((*parts, *earlier)))
         for part in parts:
             if part.reductions and isinstance(part.reductions, Reductions):
                 part.reductions.prepare(part.backend_for)
@@ -126,7 +127,7 @@ class Runner:
         parts = self._parts if ranks else self._busy  # Another rank may have tasks where this one has none.
         work = self._parts[0].work
         counts = self._counts
-        if not ranks and self._can_leave_norms_on_the_gpu():
+        if work.guarded and not ranks and self._can_leave_norms_on_the_gpu():
             return self._transform_without_waiting(keep_alive)
         with signals_deferred():
             counts.catch_up()

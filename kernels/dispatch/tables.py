@@ -23,6 +23,8 @@ from .option_table import OptionTable
 from .reductions import Reductions
 from .transforms import Transforms
 
+_FEW_PARTS = 8  # Below this, a loop in Python is quicker than a call of NumPy.
+
 
 class KernelSpec(NamedTuple):
     """The properties of a tensor's kernel that its options decide, before its arrays are known."""
@@ -125,8 +127,8 @@ class Tables:
 
     def busy_parts(self) -> list[Part]:
         """Return the parts that have tasks in this step, or the first if none has."""
-        if len(self.parts) == 1:
-            return self.parts
+        if len(self.parts) < _FEW_PARTS:
+            return [part for part in self.parts if part.work.task_count] or self.parts[:1]
         return [self.parts[number] for number in self._task_counts.nonzero()[0].tolist() or [0]]
 
     def reserve(self, tensors: int) -> None:
