@@ -149,6 +149,18 @@ class AccumulatedGradients:
         if path in self._rows:
             self._rows[path] = [np.flatnonzero(np.isin(index, rows)) for rows in self._rows[path]]
 
+    def move(self, origins: Mapping[str, str]) -> None:
+        """Give each path in `origins` the sum of its former path, all at once so that two can swap."""
+        moving = {new: old for new, old in origins.items() if new != old and old in self.state.entries}
+        taken = {
+            old: (self.state.entries.pop(old), self._rows.pop(old, None)) for old in set(moving.values())
+        }
+        self.free([*taken, *moving])
+        for new, old in moving.items():
+            if old in taken:
+                self.state.entries[new], rows = taken.pop(old)
+                self._rows |= {new: rows} if rows else {}
+
     def release(self, paths: Iterable[str]) -> None:
         """Free the totals of paths whose state was deleted. One that is not empty is applied first."""
         self.released.update(self.state.entries.keys() & paths)

@@ -31,7 +31,18 @@ class Accumulator:
         """Return the number of calls since the last update."""
         return self.gradients.calls if self.gradients else 0
 
+    def follow_moves(self) -> None:
+        """Give each entry that the user has put under another path the gradient that it had accumulated."""
+        state = self.stepper.state
+        if state.moves and self.gradients:
+            moves = state.moves.items()
+            self.gradients.move(
+                {new: old for new, old in moves if old not in state.entries or old in state.moves}
+            )
+        state.moves.clear()
+
     def saved(self) -> SavedGradients:
+        self.follow_moves()
         return self.gradients.saved() if self.gradients else SavedGradients()
 
     def applies_next(self) -> bool:
@@ -61,6 +72,7 @@ class Accumulator:
                 None, Stage(stepper.prepare(keep_alive, params, grads, zero_grads, stream), keep_alive)
             )
         zero_grads = checks.flag("zero_grads", zero_grads)
+        self.follow_moves()
         self.gradients = self.gradients or AccumulatedGradients(stepper, SavedGradients())
         if changed := stepper.state.changed:
             self.gradients.release(changed.difference(stepper.state.entries))

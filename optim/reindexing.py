@@ -38,6 +38,7 @@ def reindexed(
     index = _checked_index(index, param.layout, old_rows)
     stepper.settings.register(path, new_param)
     part = stepper.settings.part_for(path)
+    accumulator.follow_moves()
     gradients = accumulator.gradients
     algorithm, shape = part.algorithm, param.layout.shape
     builder = StateBuilder(algorithm, allocator=stepper.storage.allocate)

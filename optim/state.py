@@ -18,6 +18,7 @@ class Numbers(NamedTuple):
     carried: Mapping[str, float]
     is_loaded: bool
     is_counted: bool
+    origin: tuple[object, str] | None = None  # its optimizer, and the path that has its accumulated gradient
 
 
 class _Ledger:
@@ -29,16 +30,20 @@ class _Ledger:
         self.changed: set[str] = set()  # the paths whose state the planner must look at again
         self.loaded: set[str] = set()  # those whose first step may move it to another device or layout
         self.counted: set[str] = set()  # those whose count was loaded or set, even if only to 0
+        self.moves: dict[str, str] = {}  # the former path of each entry that was moved since the last call
         counts.with_state = self.paths
 
     def read(self, path: str) -> Numbers:
         count = self.counts.of(path)
-        return Numbers(count, self.counts.carried_by(path), path in self.loaded, path in self.counted)
+        origin = (self.counts.columns, self.moves.get(path, path))  # No two optimizers share `columns`.
+        return Numbers(count, self.counts.carried_by(path), path in self.loaded, path in self.counted, origin)
 
     def write(self, path: str, numbers: Numbers) -> None:
         self.counts.put(path, numbers.count, numbers.carried)
         (self.loaded.add if numbers.is_loaded else self.loaded.discard)(path)
         (self.counted.add if numbers.is_counted else self.counted.discard)(path)
+        if numbers.origin and numbers.origin[0] is self.counts.columns:
+            self.moves[path] = numbers.origin[1]
 
 
 class _Watched(dict[str, Any]):
@@ -138,6 +143,7 @@ class _Entries(_Watched):
         super().__delitem__(path)
         for paths in (self._ledger.paths, self._ledger.loaded, self._ledger.counted):
             paths.discard(path)
+        self._ledger.moves.pop(path, None)
 
 
 def _take_out(entry: Entry) -> None:
@@ -153,6 +159,7 @@ class State:
         self.changed = ledger.changed
         self.loaded = ledger.loaded
         self.counted = ledger.counted
+        self.moves = ledger.moves
         self.quantized: set[str] = set()  # the paths that have had 8-bit state, which an edit may widen
 
     def load(

@@ -175,14 +175,19 @@ class Link:
 
     def _accumulated_in(self, state: TorchState, saved: SavedGradients) -> AccumulatedGradients:
         """Return the gradients that `saved` lists, and any others in `state` that are of use."""
-        arrays, empty = {}, {}
+        arrays, empty, rows = {}, {}, {}
+        # An entry that was moved to another parameter has taken its gradient along.
+        owners = {id(dtensors.local(total)): param for param, total in saved.arrays.items()}
         for path, param in self.params.items():
-            if param in saved.arrays:
-                arrays[path] = dtensors.local(saved.arrays[param])
-            elif (total := state.get(param, {}).get(SUM_SLOT)) is not None and total.shape == param.shape:
+            total = state.get(param, {}).get(SUM_SLOT)
+            owner = owners.get(id(dtensors.local(total)), param)
+            if owner in saved.rows:
+                rows[path] = saved.rows[owner]
+            if owner in saved.arrays:
+                arrays[path] = dtensors.local(saved.arrays[owner])
+            elif total is not None and total.shape == param.shape:
                 if not dtensors.local(total).any():
                     empty[path] = dtensors.local(total)
                 elif saved.calls:  # The progress in a live group does not list them.
                     arrays[path] = dtensors.local(total)
-        rows = {path: saved.rows[param] for path, param in self.params.items() if param in saved.rows}
         return AccumulatedGradients(self.stepper, saved._replace(arrays=arrays, rows=rows), empty)

@@ -37,7 +37,8 @@ def replace_param(
         )
         saved = link.progress(state)
     if entry := state.pop(old, None):
-        entry.pop(SUM_SLOT, None)  # The new link shows the reindexed one.
+        if entry.pop(SUM_SLOT, None) is not None and old in saved.gradients.arrays:
+            entry[SUM_SLOT] = saved.gradients.arrays[old]
         state[new] = entry | slots
     for group in groups:
         group["params"][:] = [new if param is old else param for param in group["params"]]

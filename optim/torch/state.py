@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from ...kernels.interface import EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT, Algorithm, Watch
 from ..accumulation import Accumulator
 from ..state_checks import has_history
@@ -134,6 +136,8 @@ class StateMirror:
             if entry.get(SUM_SLOT) is None:
                 gradients.release([path])
             elif local(entry[SUM_SLOT]) is not total:
+                if not gradients.state.counts.of(path):  # It comes from an accumulation that is over.
+                    entry[SUM_SLOT] = torch.zeros_like(entry[SUM_SLOT])
                 gradients.replace(path, local(entry[SUM_SLOT]))
         if not slots and not has_step:
             if present or (present is not None and self.scalars.are_shown_for(path)):

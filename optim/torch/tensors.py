@@ -22,6 +22,9 @@ class PackedState(torch.Tensor):  # type: ignore[misc]
 
     _is_plain_tensor = True  # Routines may read its C++ object, since it overrides nothing about its memory.
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.clone()
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")

@@ -174,7 +174,9 @@ class Torch:
 
     def restore(self, key, values, entry):
         self.model[key].detach().copy_(values)
-        self.opt.state[self.model[key]] = entry
+        live = self.opt.state[self.model[key]]  # As in a plain class, the accumulation goes on undisturbed.
+        kept = {name: value for name, value in entry.items() if name != "grad_sum"}
+        self.opt.state[self.model[key]] = kept | {name: live[name] for name in live.keys() & {"grad_sum"}}
 
     def count(self, key):
         """Return None where torch's class would keep no count."""
