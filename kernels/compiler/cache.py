@@ -2,14 +2,19 @@
 
 A changed input gives a different file name, so no file is ever stale. The cache only saves time: when it is
 unreadable, damaged or read-only, kernels are compiled in memory.
+
+A cached file is run, so nobody else may have written it. On POSIX its owner and mode, and its folder's, show
+that. Windows reports neither, so there the checksum is keyed by a secret in the user's profile.
 """
 
 import contextlib
 import functools
 import hashlib
+import hmac
 import inspect
 import os
 import re
+import stat
 import sys
 import time
 import uuid
@@ -21,6 +26,7 @@ import numba
 import numpy as np
 
 _CHECKSUM_BYTES = 32
+_SECRET_BYTES = 32
 _DAY, _UNUSED_DAYS = 86_400, 30
 _OWN_NAME = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32})?")  # a cached file, or its temporary one
 
@@ -54,20 +60,69 @@ def _folder() -> Path:
         return Path(chosen)
     if shared := os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME"):
         return Path(shared, "fusestep")
+    return _home_folder()
+
+
+def _home_folder() -> Path:
     return Path.home() / ".cache" / "fusestep"
 
 
-def load(name: str) -> bytes | None:
-    """Return a cached file's payload, or None if it is missing, unreadable or damaged."""
+def _has_owners() -> bool:
+    return hasattr(os, "geteuid")
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """Return whether only this user and root can write a file or folder, as far as its status tells."""
+    if not _has_owners():
+        return True
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _secret() -> bytes:
+    """Return this user's secret, making it if need be. A process that loses a race only wastes its files."""
+    file = _home_folder() / "secret"
+    with contextlib.suppress(FileNotFoundError):
+        if len(secret := file.read_bytes()) == _SECRET_BYTES:
+            return secret
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    secret = os.urandom(_SECRET_BYTES)
+    _write(file, secret)
+    return secret
+
+
+def _checksum(name: str, payload: bytes) -> bytes:
+    message = name.encode() + payload
+    return hashlib.sha256(message).digest() if _has_owners() else hmac.digest(_secret(), message, "sha256")
+
+
+def _write(file: Path, content: bytes) -> None:
+    draft = file.with_name(f"{file.name}.{uuid.uuid4().hex}")
     try:
-        content = (file := _folder() / name).read_bytes()
+        draft.touch(0o644, exist_ok=False)  # Under a lax umask, the usual mode would make it untrusted.
+        draft.write_bytes(content)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(name: str) -> bytes | None:
+    """Return a cached file's payload, or None if it is missing, unreadable, damaged or untrusted."""
+    try:
+        file = _folder() / name
+        if not _is_trusted(file.parent.stat()):
+            return None
+        with file.open("rb") as opened:
+            status = os.fstat(opened.fileno())  # The name may lead to another file by now.
+            if not _is_trusted(status):
+                return None
+            checksum = opened.read(_CHECKSUM_BYTES)
+            payload = opened.read()
         with contextlib.suppress(OSError):
-            if file.stat().st_mtime < time.time() - _DAY:
+            if status.st_mtime < time.time() - _DAY:
                 file.touch()  # Many file systems do not record reads.
+        return payload if checksum == _checksum(name, payload) else None
     except (OSError, RuntimeError):  # A RuntimeError means that there is no home folder.
         return None
-    checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-    return payload if checksum == hashlib.sha256(name.encode() + payload).digest() else None
 
 
 @functools.cache
@@ -88,10 +143,6 @@ def save(name: str, payload: bytes) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         folder = _folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _drop_unused(folder)
-        draft = folder / f"{name}.{uuid.uuid4().hex}"
-        try:
-            draft.write_bytes(hashlib.sha256(name.encode() + payload).digest() + payload)
-            draft.replace(folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        if _is_trusted(folder.stat()):
+            _drop_unused(folder)
+            _write(folder / name, _checksum(name, payload) + payload)
