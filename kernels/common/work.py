@@ -43,6 +43,11 @@ class Geometry(NamedTuple):
         """True if a tile is a range of elements, which may start in the middle of a row."""
         return any(flags & IN_BLOCKS for flags in self.flags)
 
+    @property
+    def is_indexed(self) -> bool:
+        """True if only chosen rows are visited."""
+        return any(flags & INDEXED for flags in self.flags)
+
     def words(self) -> list[int]:
         words = [len(self.shape), self.whole_rows, self.by_ranges, *self.shape]
         for flags, strides in zip(self.flags, self.strides, strict=True):

@@ -42,7 +42,8 @@ def line_up(
     itemsizes = tuple(layout.itemsize for layout in layouts)
     merged = merged or [(1, itemsizes)]
     if indexed:
-        merged.insert(0, (full_shape[0], tuple(layout.strides[0] for layout in layouts)))
+        rows = coded[0].shape[0] if coded else full_shape[0]  # The table's size tells its last block's.
+        merged.insert(0, (rows, tuple(layout.strides[0] for layout in layouts)))
     elif len(merged) == 1:
         if merged[0][1] == itemsizes and not any(layout.swapped for layout in layouts):
             return None
@@ -60,11 +61,10 @@ def line_up(
             if whole_rows
             else operand_strides[-1] == itemsize
         )
-        in_place |= layout.block_format is not None or (
-            whole_rows and shape[0] == 1 and operand_strides[1:] == (itemsize,)
-        )
+        in_place |= whole_rows and shape[0] == 1 and operand_strides[1:] == (itemsize,)
         is_indexed = indexed and (number != compact or mask_stride is not None)
         in_place &= not (whole_rows and is_indexed)
+        in_place |= layout.block_format is not None
         flags.append(
             STAGED * (layout.swapped or not in_place)
             | SWAPPED * layout.swapped

@@ -14,7 +14,7 @@ from ...codegen.decision import Squares
 from ...codegen.variant import Variant
 from ...common.counts import Counts
 from ...common.records import WORD, address_of
-from ...common.work import MEASURE, REDUCE, UPDATE, WHOLE_STEP, AxisMean, Geometry, Launch, Work
+from ...common.work import MEASURE, REDUCE, WHOLE_STEP, AxisMean, Geometry, Launch, Work
 from ...compiler.routines import entry_point
 from ...definition import Algorithm
 from ...formats.dtypes import numpy_dtype
@@ -68,11 +68,13 @@ class CpuBackend:
 
     def compile_pass(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Launch:
         if isinstance(subject, Variant):
-            launch = Launch(
-                kernel=(loop.update_loop if kind == UPDATE else loop.reduce_loop)(subject).address
-            )
             if kind == REDUCE:
+                launch = Launch(kernel=loop.reduce_loop(subject).address)
                 self._context.run_reductions = entry_point(reductions.locate)()
+            elif geometry and geometry.by_ranges and geometry.is_indexed:
+                launch = Launch(kernel=loop.quantized_rows_loop(subject).address)
+            else:
+                launch = Launch(kernel=loop.update_loop(subject).address)
             self._load_filler(subject.algorithm)
         else:
             launch = Launch(kernel=(loop.norm_loop if kind == MEASURE else loop.clear_loop)(subject).address)

@@ -47,7 +47,7 @@ from ...formats.noise import BLOCK, block_hash, pair, place_in_block, single, sp
 from ...native.copies import fill_row
 from .compiler import Native, caller, compile_native
 from .primitives import LANES, add_lanes, blocks, lane_sums, prefer_wide_vectors, tuple_reader, vector_loop
-from .quantized import block_updater
+from .quantized import block_updater, row_updater
 
 LOOP = types.void(types.int64, types.int64, types.int64, types.int64)
 call_loop = caller(LOOP)
@@ -142,6 +142,26 @@ def update_loop(variant: Variant) -> Native:
         return update_run
 
     return compile_native(build, LOOP, "update", subject=variant.subject)
+
+
+@cache
+def quantized_rows_loop(variant: Variant) -> Native:
+    """Compile the update of chosen rows with quantized state. A `ChosenRange` follows the addresses."""
+
+    def build() -> Any:
+        update = Update(variant)
+        read_addresses = tuple_reader(len(variant.dtypes))
+        read_constants = update.constants_reader()
+        run = row_updater(variant, update)
+        address_bytes = len(variant.dtypes) * WORD
+
+        def update_run(operands: int, count: int, argument: int, key: int) -> None:
+            prefer_wide_vectors()
+            run(read_addresses(operands), count, read_constants(argument, key), operands + address_bytes)
+
+        return update_run
+
+    return compile_native(build, LOOP, "update rows", subject=variant.subject)
 
 
 @cache

@@ -4,6 +4,7 @@ Buffers whose rows are contiguous are used in place. The others are staged: copi
 memory, which stays in the cache, and back again if they are written.
 """
 
+import ctypes
 import math
 from functools import cache
 from typing import Any
@@ -47,6 +48,7 @@ from ...formats.blockwise import BLOCK_BITS
 from .compiler import Native, compile_native
 from .loop import call_loop
 from .primitives import prefer_wide_vectors, prefetch, prefetch_run, stack_words
+from .quantized import ChosenRange, block_boundary
 from .row_loops import copy_rows
 
 TILE = 1 << 16  # elements
@@ -65,12 +67,14 @@ _INT = types.int64
 
 def tiling(geometry: Geometry) -> tuple[int, int, int]:
     """Return the width of the tensor's rows, and the numbers of rows and columns in a tile."""
+    if geometry.by_ranges and geometry.is_indexed:  # The size varies, so treat the tensor as one column.
+        return 1, _GATHERED, 1
     if geometry.by_ranges:  # Treat the whole tensor as one row.
         return math.prod(geometry.shape), 1, _STRIP_ROWS * _STRIP_COLUMNS if geometry.transposes else TILE
     width = geometry.shape[-1]
     columns = min(width, _STRIP_COLUMNS if geometry.transposes else TILE)
     padded = columns if geometry.whole_rows else max(columns, 8 * _PADDING)
-    is_gathered = geometry.whole_rows and any(flags & INDEXED for flags in geometry.flags)
+    is_gathered = geometry.whole_rows and geometry.is_indexed
     rows = max((_GATHERED if is_gathered else TILE) // padded, _STRIP_ROWS if geometry.transposes else 1)
     return width, rows - rows % _BLOCK if rows > _BLOCK else rows, columns
 
@@ -151,7 +155,7 @@ def _stage(
                 first = base + byte_offset(geometry, operand, start + row * width, row_indices)
                 _broadcast(first, scratch + row * pitch, columns, itemsize)
         return
-    if ndim == 2 and step == itemsize and flags & (SWAPPED | INDEXED) == INDEXED:
+    if ndim == 2 and columns == width and step == itemsize and flags & (SWAPPED | INDEXED) == INDEXED:
         indices = row_indices + quotient(start, width) * WORD
         copy_rows(base, geometry[at + 1], indices, rows, scratch, width * itemsize, back)
         return
@@ -185,8 +189,8 @@ def _box(start: int, count: int, width: int) -> tuple[int, int]:
 
 
 def _build() -> Any:
-    task_at, launch_at, new_words = record_view(Task), record_view(Launch), stack_words(MAX_OPERANDS + 1)
-    operand_at = record_view(Operand)
+    task_at, launch_at, operand_at, range_at = map(record_view, (Task, Launch, Operand, ChosenRange))
+    new_words = stack_words(MAX_OPERANDS + ctypes.sizeof(ChosenRange) // WORD)
 
     def run_tile(
         task_row: int,
@@ -204,6 +208,23 @@ def _build() -> Any:
         spread_from = int64s(new_words())
         geometry = int64s(launch.geometry)
         width = geometry[SHAPE + geometry[NDIM] - 1]
+        is_chosen_range = geometry[BY_RANGES] != 0 and task.row_indices != 0
+        if is_chosen_range:
+            chosen = range_at(addresses + launch.operand_count * WORD, 0)
+            row_size = 1
+            for axis in range(1, geometry[NDIM]):
+                row_size *= geometry[SHAPE + axis]
+            # A block is encoded as a whole, so it belongs to the tile that has its first chosen element.
+            end = block_boundary(start + rows, task.size, task.row_indices, row_size)
+            start = block_boundary(start, task.size, task.row_indices, row_size)
+            rows = 1
+            columns = end - start
+            chosen.indices = task.row_indices
+            chosen.row_size = row_size
+            chosen.table_size = geometry[SHAPE] * row_size
+            chosen.start = start
+            if not columns:
+                return
         pitch = width if geometry[BY_RANGES] else columns if geometry[WHOLE_ROWS] else columns + _PADDING
         runs, length = (1, rows * columns) if geometry[WHOLE_ROWS] else (rows, columns)
         for phase in range(2):  # Staging in and out share a loop, so that `_stage` is compiled once.
@@ -224,6 +245,7 @@ def _build() -> Any:
                 continue
             for run in range(runs):
                 position = start + run * launch.width
+                skipped = 0 if is_chosen_range else position  # That loop finds its own blocks and noise.
                 for k in range(launch.operand_count):
                     if _is_one_to_a_row(geometry, k) and not geometry[WHOLE_ROWS]:
                         place = scratch + k * _OPERAND_SCRATCH
@@ -233,7 +255,7 @@ def _build() -> Any:
                         spread_from[k] = source
                     elif geometry[flags_word(geometry, k)] & IN_BLOCKS:
                         place = (
-                            int64s(bases)[k] + (position >> BLOCK_BITS) * operand_at(operands, k).block_bytes
+                            int64s(bases)[k] + (skipped >> BLOCK_BITS) * operand_at(operands, k).block_bytes
                         )
                     elif geometry[flags_word(geometry, k)] & STAGED:
                         place = (
@@ -250,8 +272,9 @@ def _build() -> Any:
                             int64s(bases)[k] + ahead,
                             min(length * operand_at(operands, k).itemsize, _PREFETCHED),
                         )
-                int64s(addresses)[launch.operand_count] = task.row_indices + position  # as in `_run_chunk`
-                call_loop(launch.kernel, addresses, length, argument, task.noise_key + position)
+                if not is_chosen_range:  # This is the mask, as in `_run_chunk`.
+                    int64s(addresses)[launch.operand_count] = task.row_indices + position
+                call_loop(launch.kernel, addresses, length, argument, task.noise_key + skipped)
 
     return run_tile
 

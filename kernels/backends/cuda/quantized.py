@@ -6,6 +6,7 @@ registers until the warp has found the block's greatest magnitudes, which give t
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
@@ -19,12 +20,14 @@ from ...codegen.element import Update
 from ...codegen.operands import Operands
 from ...codegen.variant import Variant
 from ...common.records import WORD
+from ...common.work import GRAD
 from ...compiler.intrinsics import I32, I64, Builder, Context, Value, emits, higher, scalar_loop
 from ...formats import blockwise
+from ...formats.floats import STORAGE
 from ...formats.noise import Ramp, block_hash, place_in_block, ramp_at
 from .compiler import BLOCK, Capability, compile_ptx
 from .loop import PASS, counters_at
-from .strided import advanced
+from .strided import MASK_BYTES, advanced, mask_at
 from .walks import INT, alignment_test, lanes_of, own_chunk, own_work_item, task_addresses, task_at
 
 _WARP = 32
@@ -81,6 +84,7 @@ class _Share:
     ) -> None:
         self._update = Update(variant)
         self._dtypes = variant.dtypes
+        self._zero_grads = variant.zero_grads
         self._codecs = {k: blockwise.BY_NAME[variant.dtypes[k]] for k in variant.quantized_operands}
         self._context = context
         self._b = b
@@ -119,8 +123,34 @@ class _Share:
         held = self._walk(I64(0), length, 1, partial(self._strided, geometry))
         self._store_state(held, self._b.icmp_signed(">", length, I64(0)))
 
+    def update_masked(self, length: Value, geometry: Value, mask: Value) -> None:
+        """Update those of the first `length` elements that are chosen. If none is, read no state."""
+        b = self._b
+        locate = partial(self._strided, b.add(geometry, I64(MASK_BYTES)))
+
+        def is_chosen(place: Value) -> Value:
+            return mask_at(b, mask, geometry, b.add(self._first, place))
+
+        has_chosen = cgutils.alloca_once_value(b, I32(0))
+        with scalar_loop(b, I64(_SHARE)) as turn:
+            place = self._place(I64(0), turn, 1)
+            with b.if_then(b.icmp_signed("<", place, length)), b.if_else(is_chosen(place)) as (yes, no):
+                with yes:
+                    b.store(I32(1), has_chosen)
+                with no:
+                    if self._zero_grads:
+                        locate(place, 1).store(GRAD, [STORAGE[self._dtypes[GRAD]](0)])
+        is_touched = cgutils.is_true(b, _highest_in_warp(b, b.load(has_chosen)))
+        held = self._walk(I64(0), b.select(is_touched, length, I64(0)), 1, locate, is_chosen)
+        self._store_state(held, is_touched)
+
     def _walk(
-        self, begin: Value, end: Value, lanes: int, locate: Callable[[Value, int], Operands]
+        self,
+        begin: Value,
+        end: Value,
+        lanes: int,
+        locate: Callable[[Value, int], Operands],
+        is_chosen: Callable[[Value], Value] | None = None,
     ) -> list[_Held]:
         """Update the places from `begin` to `end` in a loop, which compiles faster than copies of its body.
 
@@ -129,6 +159,12 @@ class _Share:
         b = self._b
         turns = _SHARE // lanes
         queues = {k: [cgutils.alloca_once_value(b, I32(0)) for _ in range(_SHARE)] for k in self._codecs}
+
+        def enqueue(state: State) -> None:
+            for k, values in state.items():
+                for value, register in zip(values, queues[k][-lanes:], strict=True):
+                    b.store(value, register)
+
         with scalar_loop(b, I64(turns)) as turn:
             for queue in queues.values():
                 moved = [*map(b.load, queue[lanes:]), *[I32(0)] * lanes]
@@ -136,10 +172,12 @@ class _Share:
                     b.store(value, register)
             place = self._place(begin, turn, lanes)
             with b.if_then(b.icmp_signed("<", place, end)):
-                operands = locate(place, lanes)
-                for k, values in self._step(operands, operands.load_all(), place).items():
-                    for value, register in zip(values, queues[k][-lanes:], strict=True):
-                        b.store(value, register)
+                if is_chosen:
+                    old = self._flat(place, lanes)
+                    enqueue({k: [codec.truncate(b, *old.load(k))] for k, codec in self._codecs.items()})
+                with b.if_then(is_chosen(place)) if is_chosen else nullcontext():
+                    operands = locate(place, lanes)
+                    enqueue(self._step(operands, operands.load_all(), place))
         held = []
         for turn in range(turns):
             place = self._place(begin, I64(turn), lanes)
@@ -188,7 +226,7 @@ class _Share:
                 b.store(offsets[k], codec.header_at(b, b.extract_value(self._addresses, k), self._block))
 
 
-def _build(variant: Variant, strided: bool) -> Any:
+def _build(variant: Variant, strided: bool, masked: bool) -> Any:
     update = Update(variant)
     share_types = (types.UniTuple(INT, len(variant.dtypes)), INT, INT, update.constants_type)
 
@@ -196,11 +234,19 @@ def _build(variant: Variant, strided: bool) -> Any:
     def update_whole(context: Context, b: Builder, *share: Value) -> None:
         _Share(variant, context, b, *share).update_whole()
 
-    @emits(types.void, INT, types.boolean, INT, *share_types)
+    @emits(types.void, INT, types.boolean, INT, INT, *share_types)
     def update_any(
-        context: Context, b: Builder, length: Value, is_aligned: Value, geometry: Value, *share: Value
+        context: Context,
+        b: Builder,
+        length: Value,
+        is_aligned: Value,
+        geometry: Value,
+        mask: Value,
+        *share: Value,
     ) -> None:
-        if strided:
+        if masked:
+            _Share(variant, context, b, *share).update_masked(length, geometry, mask)
+        elif strided:
             _Share(variant, context, b, *share).update_strided(length, geometry)
         else:
             _Share(variant, context, b, *share).update_flat(length, is_aligned)
@@ -227,9 +273,12 @@ def _build(variant: Variant, strided: bool) -> Any:
                 update_whole(addresses, start + skipped, member, fixed)
                 start += _ROUND
                 left -= _ROUND
+        mask = task_at(tasks, work_item.task).row_indices
         while left > 0:
             length = min(left - skipped, _CODES)
-            update_any(length, is_aligned, work_item.geometry, addresses, start + skipped, member, fixed)
+            update_any(
+                length, is_aligned, work_item.geometry, mask, addresses, start + skipped, member, fixed
+            )
             start += _ROUND
             left -= _ROUND
 
@@ -253,13 +302,14 @@ def _blocks(variant: Variant) -> int:
 
 
 @cache
-def update_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
+def update_ptx(variant: Variant, strided: bool, capability: Capability, masked: bool = False) -> str:
     ptx = compile_ptx(
-        lambda: _build(variant, strided),
+        lambda: _build(variant, strided, masked),
         PASS,
         capability,
         "quantized update",
         strided,
+        masked,
         blocks=_blocks(variant),
         subject=variant.subject,
     )

@@ -72,9 +72,13 @@ def advancer(count: int) -> Compiled:
     return advance
 
 
-@emits(types.boolean, types.int64, types.int64, types.int64)
-def is_chosen(context: Context, b: Builder, mask: Value, geometry: Value, position: Value) -> Value:
+def mask_at(b: Builder, mask: Value, geometry: Value, position: Value) -> Value:
     """Return the mask's value for the row that has the element at `position`."""
     size, reciprocal, stride = (b.load(word(b, geometry, k, I64)) for k in range(MASK_BYTES // WORD))
     row = b.select(b.icmp_unsigned("==", size, I64(1)), position, _divide(b, position, size, reciprocal)[0])
     return cgutils.is_true(b, b.load(pointer(b, b.add(mask, b.mul(row, stride)), ir.IntType(8))))
+
+
+@emits(types.boolean, types.int64, types.int64, types.int64)
+def is_chosen(context: Context, b: Builder, mask: Value, geometry: Value, position: Value) -> Value:
+    return mask_at(b, mask, geometry, position)
