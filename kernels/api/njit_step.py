@@ -1,5 +1,6 @@
 """The step that `@njit` code takes: the checks of its arrays, and the loop over them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..compiler.intrinsics import F64, I64, Builder, Compiled, Context, Value, e
 from ..compiler.snapshot import Snapshot
 from ..definition import Options
 from ..formats.noise import noise_key
+from .njit_overlap import outliner, overlap_tests
 
 _FINE, _SHAPES_DIFFER, _SHARED, _BROADCAST = range(4)
 
@@ -29,52 +31,51 @@ def _views(context: Context, builder: Builder, kinds: Sequence[Any], arrays: Val
     ]
 
 
-def _span(b: Builder, kind: Any, view: Any) -> tuple[Value, Value, Value]:
-    """Return the start and end of the bytes that the array surely owns, and whether it repeats an element.
-
-    An array with gaps may interleave with another, so only its first byte counts.
-    """
-    start, length = b.ptrtoint(view.data, I64), b.mul(view.nitems, view.itemsize)
-    repeats = cgutils.false_bit
-    if kind.layout != "A":
-        return start, b.add(start, length), repeats
-    low, high, filled = start, b.add(start, view.itemsize), cgutils.is_true(b, length)
-    for axis in range(kind.ndim):
-        last, stride = b.sub(b.extract_value(view.shape, axis), I64(1)), b.extract_value(view.strides, axis)
-        reach, backwards = b.mul(last, stride), b.icmp_signed("<", stride, I64(0))
-        low = b.select(backwards, b.add(low, reach), low)
-        high = b.select(backwards, high, b.add(high, reach))
-        repeats = b.or_(repeats, b.and_(cgutils.is_true(b, last), cgutils.is_false(b, stride)))
-    repeats = b.or_(repeats, b.icmp_signed("<", b.sub(high, low), length))
-    dense, first_end = b.icmp_signed("==", b.sub(high, low), length), b.add(start, b.zext(filled, I64))
-    return b.select(dense, low, start), b.select(dense, high, first_end), b.and_(repeats, filled)
-
-
 def _inspector(kinds: Sequence[Any], zeroes: bool) -> Compiled:
     """Return a compiled `inspect(arrays)`, which gives the code of what is wrong with them, or `_FINE`."""
+    contiguous = [number for number, kind in enumerate(kinds) if kind.layout != "A"]
 
     @emits(types.int64, types.Tuple(kinds))
-    def inspect_arrays(context: Context, b: Builder, arrays: Value) -> Value:
-        views, problem = _views(context, b, kinds, arrays), I64(_FINE)
-        starts, ends, repeats = zip(
-            *(_span(b, *pair) for pair in zip(kinds, views, strict=True)), strict=True
-        )
-        for operand, repeated in enumerate(repeats):
-            if operand != GRAD or zeroes:
-                problem = b.select(repeated, I64(_BROADCAST), problem)
-        for one in range(len(views)):
-            for other in range(one):
-                overlaps = b.and_(
-                    b.icmp_signed("<", starts[one], ends[other]), b.icmp_signed("<", starts[other], ends[one])
-                )
-                problem = b.select(overlaps, I64(_SHARED), problem)
+    def inspect_contiguous(context: Context, b: Builder, arrays: Value) -> Value:
+        views = _views(context, b, kinds, arrays)
+        problem = I64(_FINE)
+        starts = {number: b.ptrtoint(views[number].data, I64) for number in contiguous}
+        ends = {
+            number: b.add(start, b.mul(views[number].nitems, views[number].itemsize))
+            for number, start in starts.items()
+        }
+        for one, other in itertools.combinations(contiguous, 2):
+            overlaps = b.and_(
+                b.icmp_signed("<", starts[one], ends[other]), b.icmp_signed("<", starts[other], ends[one])
+            )
+            problem = b.select(overlaps, I64(_SHARED), problem)
         for view in views[1:]:
             for axis in range(kinds[0].ndim):
                 sizes = (b.extract_value(view.shape, axis), b.extract_value(views[0].shape, axis))
                 problem = b.select(b.icmp_signed("!=", *sizes), I64(_SHAPES_DIFFER), problem)
         return problem
 
-    return inspect_arrays
+    if len(contiguous) == len(kinds) or not kinds[0].ndim:
+        return inspect_contiguous
+    outline = outliner(kinds)
+    meet, repeats = overlap_tests(kinds[0].ndim)
+
+    def inspect_strided(arrays: Any) -> int:
+        problem: int = inspect_contiguous(arrays)
+        if problem != _FINE or not arrays[GRAD].size:
+            return problem
+        views = outline(arrays)
+        shape = arrays[GRAD].shape
+        for one in range(len(views)):
+            if (one != GRAD or zeroes) and repeats(views[one], shape):
+                return _BROADCAST
+            for other in range(one):
+                if meet(views[one], views[other], shape):
+                    return _SHARED
+        return _FINE
+
+    inspect_strided.__qualname__ = f"inspect_strided_{int(zeroes)}"
+    return jitable(inspect_strided)
 
 
 def locator(kinds: Sequence[Any]) -> Compiled:
