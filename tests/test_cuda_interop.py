@@ -149,7 +149,7 @@ def test_an_interrupt_in_a_producers_property_is_not_swallowed(driver):
                 raise KeyboardInterrupt
             return super().__cuda_array_interface__
 
-    param, grad = Interrupted(np.ones(2, "f4")), gpu.full(2, 1)
+    param, grad = Interrupted(np.ones(2, "f4"), stream=None), gpu.full(2, 1)
     kernels.sgd(param, grad)
     param.stream = 1
     with pytest.raises(KeyboardInterrupt):

@@ -11,7 +11,7 @@ import numpy as np
 from ..formats.dtypes import ITEMSIZE
 from ..formats.layout import CPU, DEFAULT_STREAM, Buffer, Layout, extent, make_layout
 from . import dlpack
-from .cuda import cupy_stream, device_of, is_cupy, require_cuda, torch_stream
+from .cuda import cupy_stream, device_of, is_cupy, is_numba, require_cuda, torch_stream
 from .foreign import is_immutable
 from .located import OwnArray
 
@@ -209,7 +209,8 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
     layout = make_layout(name, dtype.itemsize, shape, strides, device, not read_only, not dtype.isnative)
     # CuPy's interface names the current device's stream, which may not be the stream of the array's device.
     stream = cupy_stream(device) if is_cupy(value) else interface.get("stream")
-    return Buffer(address or 0, layout, value, stream or DEFAULT_STREAM)
+    hides_stream = stream is None and not is_numba(value)
+    return Buffer(address or 0, layout, value, stream or DEFAULT_STREAM, hides_stream=hides_stream)
 
 
 def _from_dlpack(value: Any, label: str) -> Buffer:
@@ -225,6 +226,11 @@ def _from_dlpack(value: Any, label: str) -> Buffer:
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{label} cannot be shared through DLPack: {error}") from None
     device = int(ordinal) if on_gpu else CPU
-    writable = not is_immutable(value, found.address, on_gpu) if found.writable is None else found.writable
+    writable = found.writable
+    if writable is None:
+        # Such an old capsule does not say if it is a copy, but two live copies have different addresses.
+        writable = not is_immutable(value, found.address, on_gpu) and (
+            0 in found.shape or dlpack.export(value, on_gpu).address == found.address
+        )
     layout = make_layout(found.dtype, found.itemsize, found.shape, found.strides, device, writable)
-    return Buffer(found.address, layout, found.capsule, DEFAULT_STREAM if on_gpu else None, on_gpu)
+    return Buffer(found.address, layout, found.capsule, DEFAULT_STREAM if on_gpu else None, on_gpu, on_gpu)

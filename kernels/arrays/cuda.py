@@ -82,6 +82,11 @@ def is_cupy(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
+def is_numba(value: Any) -> bool:
+    """Return whether this is one of Numba's arrays, whose interface has None for the default stream."""
+    return bool(getattr(value, "__cuda_ndarray__", False))
+
+
 def cupy_stream(device: int) -> int:
     return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr) or DEFAULT_STREAM
 

@@ -12,6 +12,7 @@ from ..formats.layout import Buffer, Layout
 WRITABLE, SWAPPED, DEVICE_SHIFT = 1 << 32, 1 << 33, 34
 # These stand for a stream that is looked up in each step: a library's current one, or what `buffer` gives.
 TORCHS_STREAM, CUPYS_STREAM, DESCRIBED_STREAM = -1, -2, -3
+HIDDEN_STREAM = -4  # This stands for the stream of an array that names none.
 
 
 @record

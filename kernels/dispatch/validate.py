@@ -38,7 +38,9 @@ def check_float(layout: Layout, label: str) -> None:
 
 def check_writable(layout: Layout, label: str) -> None:
     if not layout.writable:
-        raise ValueError(f"{label} is read-only, but this step writes to it; pass a writable array")
+        raise ValueError(
+            f"{label} is read-only or exports only a copy, but this step writes to it; pass a writable array"
+        )
     if overlaps_itself(layout):
         raise ValueError(f"{label} has elements that share memory, as in a broadcast view; pass a copy")
 

@@ -66,6 +66,7 @@ class Buffer(NamedTuple):
     owner: Any  # the object that keeps the memory alive and in place
     stream: int | None = None  # the CUDA stream that the producer works on
     unordered: bool = False  # DLPack hides the producer's stream, so its later work may not wait for ours.
+    hides_stream: bool = False  # If so, `stream` is a guess, and the host waits for a step that writes here.
 
 
 def device_name(device: int) -> str:

@@ -11,11 +11,10 @@ from typing import Annotated, Any, cast
 import numpy as np
 
 from ..arrays.cuda import DEVICE_ORDINAL, driver_function
-from ..arrays.located import DEVICE_SHIFT, WRITABLE, Located, PackedLayout, dtype_code
+from ..arrays.located import DEVICE_SHIFT, HIDDEN_STREAM, WRITABLE, Located, PackedLayout, dtype_code
 from ..common.records import Object, Pointer, Record, record
 from ..compiler.routines import address_of_routine, call_address, entry_point, inlined, routine
 from ..formats.dtypes import ITEMSIZE
-from ..formats.layout import DEFAULT_STREAM
 from .capi import (
     Out,
     Py_DecRef,
@@ -120,8 +119,9 @@ def _read(value: Object, interface: Object, found: Found, asks_for_strides: int)
             return False
         found.axes[axis], found.axes[ndim + axis], dense = size, stride, dense * size
     address, out = _whole(items_of(data)[0]), Out()
-    found.stream = _whole(stream) if stream and stream is not None else DEFAULT_STREAM
-    if address <= 0 or found.stream <= 0 or type_of(items_of(data)[1]) is not bool:
+    names_stream = stream and stream is not None
+    found.stream = _whole(stream) if names_stream else HIDDEN_STREAM
+    if address <= 0 or (names_stream and found.stream <= 0) or type_of(items_of(data)[1]) is not bool:
         return False
     # The device is looked up in every step, since a freed address may be reused on another GPU.
     if call_address(READER.pointer_attribute, out.int32, DEVICE_ORDINAL, address) & _LOW_HALF:

@@ -8,10 +8,10 @@ import numpy as np
 from ..arrays.buffers import describe, is_inexact_scalar, is_torch, refuse_scalar
 from ..arrays.cuda import cupy_stream, torch_stream
 from ..arrays.foreign import torch_allows_writing
-from ..arrays.located import TORCHS_STREAM, Located, packed
+from ..arrays.located import HIDDEN_STREAM, TORCHS_STREAM, Located, packed
 from ..common.records import address_of
 from ..common.stdlib import lazy
-from ..formats.layout import CPU, Buffer
+from ..formats.layout import CPU, DEFAULT_STREAM, Buffer
 from .known_types import learn_type
 
 # These say how a step uses an array. LOOK reads only its address and layout, so its stream is not joined.
@@ -23,6 +23,7 @@ class KeepAlive(list[Any]):
     """A list that keeps one step's arrays alive, and caches the descriptions that Python made of them."""
 
     is_read_twice = False  # If so, `torch_written` has repeats.
+    awaited_devices: frozenset[int] = frozenset()  # the GPUs on which a written array names no stream
 
     @lazy
     def described(self) -> dict[int, Buffer]:
@@ -98,6 +99,8 @@ class KeepAlive(list[Any]):
         learn_type(value, buffer)
         if use != LOOK:
             self.wait_for(buffer)
+        if use >= WRITE and buffer.hides_stream:
+            self.join_stream(buffer.layout.device, HIDDEN_STREAM)
         if use == WRITE and is_torch(value):
             self.torch_written.append(value)
         self.append(layout := packed(buffer.layout))
@@ -124,6 +127,9 @@ class KeepAlive(list[Any]):
             sys.modules["torch"].autograd.graph.increment_version(tensors)
 
     def join_stream(self, device: int, stream: int) -> None:
-        if stream < 0:
+        if stream == HIDDEN_STREAM:
+            self.awaited_devices |= {device}
+            stream = DEFAULT_STREAM
+        elif stream < 0:
             stream = torch_stream(device) if stream == TORCHS_STREAM else cupy_stream(device)
         self.streams.append((device, stream))

@@ -6,7 +6,7 @@ from typing import Any
 from numpy import ndarray
 
 from ..arrays.buffers import is_numpy, is_torch
-from ..arrays.cuda import is_cupy
+from ..arrays.cuda import is_cupy, is_numba
 from ..arrays.located import OwnArray, OwnObject
 from ..common.records import Object
 from ..compiler.routines import inlined
@@ -14,7 +14,9 @@ from ..formats.layout import CPU, Buffer
 from . import cuda_interface, structs
 from .capi import PyDict_GetItem, PyLong_AsLongLong
 
-NO_ARRAY, NUMPY_SUBCLASS, TORCH_TENSOR, OWN_ARRAY, DEVICE_VIEW, CUDA_ARRAY, CUPY_ARRAY = range(1, 8)
+NO_ARRAY, NUMPY_SUBCLASS, TORCH_TENSOR, OWN_ARRAY, DEVICE_VIEW, CUDA_ARRAY, CUPY_ARRAY, NUMBA_ARRAY = range(
+    1, 9
+)
 _READERS: dict[type, int] = dict.fromkeys((type(None), type(...), bool, int, str), NO_ARRAY)
 _MOST_TYPES = 1024  # `_READERS` keeps its types alive, and a program may create classes without end.
 
@@ -36,7 +38,7 @@ def learn_type(value: Any, buffer: Buffer) -> None:
         structs.warn_if_torch_is_slow()
     elif buffer.layout.device != CPU and not buffer.unordered:
         cuda_interface.learn(value, buffer.layout.dtype)
-        how = CUPY_ARRAY if is_cupy(value) else CUDA_ARRAY
+        how = CUPY_ARRAY if is_cupy(value) else NUMBA_ARRAY if is_numba(value) else CUDA_ARRAY
     if how and _READERS.get(kind) != how and len(_READERS) < _MOST_TYPES:
         _READERS[kind] = how
 

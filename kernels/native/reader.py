@@ -13,6 +13,7 @@ from ..arrays.located import (
     CUPYS_STREAM,
     DESCRIBED_STREAM,
     DEVICE_SHIFT,
+    HIDDEN_STREAM,
     SWAPPED,
     TORCHS_STREAM,
     WRITABLE,
@@ -23,6 +24,7 @@ from ..arrays.located import (
 )
 from ..common.records import WORD, Object, Pointer, Record, record
 from ..compiler.routines import call_address, checked, inlined, routine
+from ..formats.layout import DEFAULT_STREAM
 from .capi import (
     Out,
     Py_DecRef,
@@ -42,6 +44,7 @@ from .known_types import (
     CUPY_ARRAY,
     DEVICE_VIEW,
     NO_ARRAY,
+    NUMBA_ARRAY,
     NUMPY_SUBCLASS,
     OWN_ARRAY,
     TORCH_TENSOR,
@@ -213,6 +216,8 @@ def _read_cuda(value: Object, reading: Reading, reader: Reader, use: int, how: i
     Py_DecRef(interface)
     if not checked(is_plain):
         return False
+    if found.stream == HIDDEN_STREAM and (use < WRITE or how == NUMBA_ARRAY):
+        found.stream = DEFAULT_STREAM
     if use != LOOK:
         _join_stream(reader, found.device, CUPYS_STREAM if how == CUPY_ARRAY else found.stream)
     _read_located(found.located, reading)
@@ -242,7 +247,8 @@ def _read_own(array: OwnObject, reading: Reading, reader: Reader, use: int) -> b
     reading.address, reading.kind, reading.size = known.address, known.kind, known.size
     reading.shape, reading.strides = known.shape, known.strides
     if place.stream and use != LOOK:
-        _join_stream(reader, (known.kind >> DEVICE_SHIFT) - 1, place.stream)
+        stream = DEFAULT_STREAM if place.stream == HIDDEN_STREAM and use < WRITE else place.stream
+        _join_stream(reader, (known.kind >> DEVICE_SHIFT) - 1, stream)
     return True
 
 

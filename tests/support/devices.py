@@ -25,7 +25,7 @@ def with_memory(array):
 class GpuArray:
     """A foreign CUDA array, in an allocation that ends where it does."""
 
-    def __init__(self, array, ordinal=0, stream=None, inside=None):
+    def __init__(self, array, ordinal=0, stream=1, inside=None):
         from fusestep.kernels.backends.cuda import driver
 
         require_cuda("a test's array")

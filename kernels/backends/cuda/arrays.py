@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...arrays.buffers import describe, is_torch
 from ...arrays.cuda import check, is_cupy, require_cuda
-from ...arrays.located import CUPYS_STREAM, DESCRIBED_STREAM, TORCHS_STREAM, OwnArray
+from ...arrays.located import CUPYS_STREAM, DESCRIBED_STREAM, HIDDEN_STREAM, TORCHS_STREAM, OwnArray
 from ...arrays.views import typed_view
 from ...common.records import address_of
 from ...formats.dtypes import ITEMSIZE, numpy_dtype
@@ -144,7 +144,7 @@ class DeviceView(_OnDevice):
         super().__init__(buffer)
         self._source = source
         if source is None:
-            self.follow_stream(DEFAULT_STREAM)
+            self.follow_stream(HIDDEN_STREAM)
         elif is_torch(source):
             self.follow_stream(TORCHS_STREAM)
         elif is_cupy(source):
@@ -154,10 +154,12 @@ class DeviceView(_OnDevice):
 
     def buffer(self) -> Buffer:
         if self._source is None:
-            return super().buffer()
+            return super().buffer()._replace(hides_stream=True)
         # An interface may name another stream by now, and only a new DLPack export waits for the latest work.
         now = describe(self._source, "the source of a view")
-        return Buffer(self.address, self.layout, (self, now.owner), now.stream, now.unordered)
+        return Buffer(
+            self.address, self.layout, (self, now.owner), now.stream, now.unordered, now.hides_stream
+        )
 
 
 class DeviceArray(_OnDevice):

@@ -51,6 +51,7 @@ class CudaBackend:
         # This is a weak reference, so that no export outlasts its step.
         self._keep_alive: Callable[[], KeepAlive | None] = lambda: None
         self._has_new_state = False
+        self._waits = False  # whether the step writes an array whose owner's later work cannot follow ours
 
     @property
     def stream(self) -> int:
@@ -130,9 +131,12 @@ class CudaBackend:
                 self._device.refuse_capture((stream, *others))
             self._chosen_for, self._has_new_state = (handle, keep_alive.streams.copy()), False
         self._keep_alive = weakref.ref(keep_alive)
+        self._waits = given is None and self._ordinal in keep_alive.awaited_devices
 
     def step(self, work: Work, counts: Counts) -> Readback | None:
         self._queue(work, WHOLE_STEP, counts.words.nbytes, bool(counts.in_flight))
+        if self._waits:
+            self._device.finish()
         return self._readback(work, counts) if work.guarded else None
 
     def measure_later(self, work: Work, counts: Counts) -> Readback:
@@ -153,6 +157,8 @@ class CudaBackend:
 
     def run(self, kind: int, work: Work, counts: Counts) -> None:
         self._queue(work, kind, counts.words.nbytes, False)
+        if self._waits and kind != REDUCE:
+            self._device.finish()
 
     def _queue(self, work: Work, *details: int) -> None:
         keep_alive, loans = self._keep_alive(), self._device.loans

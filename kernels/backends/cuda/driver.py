@@ -175,6 +175,11 @@ class Device:
             refuse(status)
         return not status
 
+    def finish(self) -> None:
+        """Wait for our own work on the GPU."""
+        self.has_happened(self._queue.finished, waits=True)
+        self.loans.release()
+
     def function(self, ptx: str) -> int:
         """Return the handle of the one kernel in `ptx`, loading it on first use."""
         if ptx not in self._functions:  # Two threads may both load it, to no harm.
