@@ -15,13 +15,14 @@ from .common.signals import signals_deferred
 from .common.stdlib import warn_user
 from .definition import Algorithm
 from .dispatch import containers as trees, validate
+from .dispatch.array_history import memory_of
 from .dispatch.dispatcher import Dispatcher, TensorState
 from .dispatch.inspection import Inspection
+from .dispatch.pairing import Usage
 from .dispatch.rows import Masked, Rows
 from .dispatch.run import Ranks
 from .dispatch.state_builder import Allocator, StateBuilder
 from .dispatch.tables import carried_columns
-from .dispatch.usage_warnings import Usage, memory_of
 from .formats import blockwise, dtypes
 from .formats.layout import Buffer, Layout
 from .native.keep_alive import KeepAlive

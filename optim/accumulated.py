@@ -46,9 +46,10 @@ class SavedGradients(NamedTuple):
 
 
 class _AddingPlanner(Planner):
-    def __init__(self, adder: Stepper, optimizer: Stepper) -> None:
+    def __init__(self, adder: "_Adder", optimizer: Stepper) -> None:
         super().__init__(adder.settings, adder.state, Storage(optimizer.storage.allocate), optimizer.usage)
         self._optimizer = optimizer
+        self._mixed = adder.mixed
         self.dispatcher.row_tasks.lists_every_row = True
 
     def has_state(self, path: str) -> bool:
@@ -59,6 +60,11 @@ class _AddingPlanner(Planner):
         self._optimizer.settings.check_tie(path, other, array)
 
     def review(self, has_all_paths: bool = True) -> bool:
+        for path in self.dispatcher.pairing.arrivals:
+            if self.state.counts.of(path):
+                self._mixed.add(path)
+            elif path not in self._mixed and self._optimizer.state.entries.get(path) == {}:
+                self._optimizer.usage.arrays.forget([path])  # The next array inherits nothing.
         return super().review(has_all_paths=False)
 
     def state_for(self, path: str, array: Any, param: Buffer) -> TensorState:
@@ -79,6 +85,7 @@ class _Adder(Stepper):
         defaults = {**algorithm.defaults, **COMMON_DEFAULTS}
         super().__init__(Settings("", algorithm, defaults, {"rounding": "nearest"}))
         self._optimizer = optimizer
+        self.mixed: set[str] = set()  # the paths that have changed arrays while they had a total
 
     def _new_planner(self) -> Planner:
         return _AddingPlanner(self, self._optimizer)

@@ -75,6 +75,7 @@ class Accumulator:
         self.follow_moves()
         self.gradients = self.gradients or AccumulatedGradients(stepper, SavedGradients())
         if changed := stepper.state.changed:
+            stepper.usage.arrays.forget(changed)
             self.gradients.release(changed.difference(stepper.state.entries))
         loss_scale = stepper.loss_scale()
         update = Stage(stepper.take_planner(), KeepAlive()) if (applies := self.applies_next()) else None
@@ -107,6 +108,7 @@ class Accumulator:
             rescale = gradients.weight_for(call.loss_scale)
             gradients.add(call.adding, weight * rescale)
             if not call.update:
+                self.stepper.usage.arrays.calls += 1
                 return _ONLY_ACCUMULATED
             if weight * rescale != 1:
                 gradients.read_rows_again(call.update.keep_alive)

@@ -207,15 +207,24 @@ class Optimizer:
                     "bind got no gradient, so its steps would change nothing; bind once they exist, or use "
                     "bind(params), which reads each .grad afresh"
                 )
-            dispatcher.warnings.note_gradients()
+            missed_gradient = dispatcher.pairing.note_bound_gradients()
             self._accumulator.make_state(call)
-        return partial(
+        bound = partial(
             self.step,
             trees.in_new_containers(params, are_own),
             trees.in_new_containers(grads),
             zero_grads,
             stream=stream,
         )
+        if missed_gradient is None:
+            return bound
+
+        def checked_step() -> StepResult:
+            if error := missed_gradient():
+                raise error
+            return bound()
+
+        return checked_step
 
     def averaged(self, params: Any) -> AbstractContextManager[None]:
         """Make `params` hold their averages inside a `with` block, and restore their exact bits after it."""

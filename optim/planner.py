@@ -63,7 +63,7 @@ class Planner:
         parts = settings.parts()
         algorithms = [part.algorithm for part in parts]
         self.dispatcher = Dispatcher(algorithms, state.counts, self, settings.is_guarded, self._is_borrowed)
-        self.dispatcher.warnings.usage = usage
+        self.dispatcher.pairing.usage = usage
         self._builders = {
             part: self.dispatcher.state_builder(number, storage.allocate) for number, part in enumerate(parts)
         }
@@ -108,7 +108,7 @@ class Planner:
         """Check the arrays, and make this step's tasks."""
         dispatcher = self.dispatcher
         dispatcher.fill(keep_alive, params, grads, zero_grads)
-        if (self._has_run_users_code or dispatcher.warnings.found) and self.review(has_all_paths):
+        if (self._has_run_users_code or dispatcher.pairing.arrivals) and self.review(has_all_paths):
             keep_alive.forget_descriptions()
             dispatcher.fill(keep_alive, params, grads, zero_grads)
         dispatcher.choose_streams(keep_alive, stream)
@@ -119,7 +119,8 @@ class Planner:
         They must if a user's code has run, such as a group's function, since that may have rebound one.
         """
         dispatcher = self.dispatcher
-        if not (self._has_run_users_code or dispatcher.warnings.found):
+        if not self._has_run_users_code:
+            dispatcher.pairing.check()
             return False
         self._has_run_users_code = False
         if has_all_paths:
@@ -128,7 +129,7 @@ class Planner:
             check_claimed(self.state, None, self.fresh_paths())
         for key, message in (dispatcher.precision_warnings() | dispatcher.matrix_warnings()).items():
             self._usage.warn_once(key, message)
-        dispatcher.warnings.give()
+        dispatcher.pairing.check()
         return True
 
     def fresh_paths(self) -> list[str]:

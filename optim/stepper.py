@@ -59,6 +59,7 @@ class Stepper:
         """Commit and run a prepared step, with its gradients multiplied by `weight`."""
         if planner.uncommitted:
             planner.commit()
+        self.usage.arrays.calls += 1
         dispatcher = planner.dispatcher
         ranks_for = self.storage.ranks_for
         if weight != 1:
@@ -85,6 +86,8 @@ class Stepper:
         """
         planner = self._planner
         self._planner = None
+        if self.state.changed:
+            self.usage.arrays.forget(self.state.changed)
         if planner is None or planner.state is not self.state or not planner.refresh():
             self.state.changed.clear()
             planner = self._new_planner()
@@ -110,6 +113,7 @@ class Stepper:
     def replace_state(self, state: State) -> None:
         self.state = state
         self._planner = None
+        self.usage.arrays.forget()
 
     def assign(self, name: str, value: Any, has_state: bool) -> None:
         self.settings.assign({name: value}, has_state)

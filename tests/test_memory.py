@@ -143,8 +143,9 @@ def test_10_000_tensors_take_linear_work():
         opt = optim.SGD(1, momentum=1, groups={"*0": {"lr_scale": 1}})
         with cProfile.Profile() as profile:
             opt.step(params, grads)
-            with pytest.warns(UserWarning, match="were under other paths"):
+            with pytest.raises(ValueError, match="was under the path"):
                 opt.step(params[::-1], grads[::-1])
+            opt.step(params, grads)
         assert (np.array(params) == -3).all()
         return sum(entry.callcount for entry in profile.getstats())
 

@@ -7,31 +7,12 @@ import pytest
 
 from fusestep import kernels, optim
 from fusestep.kernels.arrays import dlpack
-from support import runs
 from support.processes import python
 
 
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
-
-
-@pytest.mark.parametrize("count", [2, 30])
-def test_arrays_that_take_turns_under_one_path_warn_once(device, count):
-    opt, arrays = optim.SGD(1, momentum=0.5), [device.full(2, 0) for _ in range(count)]
-    with pytest.warns(UserWarning, match=r"\['0'\].*share one state.*step them together") as caught:
-        for array in arrays * 4:
-            opt.step(array, device.full(2, 1))
-    assert len(caught) == 1 and caught[0].filename == __file__
-
-
-@pytest.mark.parametrize("kind", ["numpy", "torch"])
-def test_views_that_are_made_afresh_warn_too(kind, request):
-    opt, rows = optim.Adam(), np.zeros((2, 3), "f4")
-    rows = rows if kind == "numpy" else request.getfixturevalue("torch").zeros(2, 3)
-    with pytest.warns(UserWarning, match="'w'.*share one state"):
-        for row in (0, 1, 0):
-            opt.step({"w": rows[row]}, {"w": np.ones(3)})
 
 
 def test_new_arrays_and_shared_paths_without_state_are_silent(device, torch):
@@ -44,45 +25,6 @@ def test_new_arrays_and_shared_paths_without_state_are_silent(device, torch):
         param.data = param.data.clone()
         for_torch.step(param, torch.ones(2))
     assert opt.steps == plain.steps == for_torch.steps == 30
-
-
-@pytest.mark.parametrize(
-    "given", [lambda g: g, lambda g: g.detach(), lambda g: g.numpy()], ids=["itself", "detached", "numpy"]
-)
-@pytest.mark.parametrize("way", ["bind", "late bind", "bind and load", "step"])
-def test_a_gradient_that_is_no_longer_the_parameters_warns(torch, given, way):
-    param, opt = torch.nn.Parameter(torch.ones(1)), optim.SGD(0.1)
-    if way == "late bind":
-        opt.step({"w": param}, {"w": torch.zeros(1)})
-    (param * param).sum().backward()
-    trees = {"w": param}, {"w": given(param.grad)}
-    step = (lambda: opt.step(*trees)) if way == "step" else opt.bind(*trees)
-    for _ in range(2):
-        step()
-        param.grad.zero_()
-        (param * param).sum().backward()
-    if way == "bind and load":
-        opt.load_state_dict(opt.state_dict())
-    param.grad = None
-    (param * param).sum().backward()
-    with pytest.warns(UserWarning, match="'w'.*not any more.*current .grad") as caught:
-        step(), step()
-    assert len(caught) == 1
-
-
-def test_a_frozen_layer_that_is_stepped_with_its_gradient_warns(torch):
-    model, opt = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)), optim.AdamW()
-    params = dict(model.named_parameters())
-
-    def step():
-        model(torch.ones(2)).backward()
-        opt.step(params, {name: param.grad for name, param in params.items()}, zero_grads=True)
-
-    step()
-    model[0].requires_grad_(False)
-    with pytest.warns(UserWarning, match=r"'0.weight', '0.bias'.*requires_grad=False.*None") as caught:
-        step(), step()
-    assert len(caught) == 1
 
 
 def test_plain_tensors_and_gradients_of_ones_own_are_silent(torch):
@@ -232,17 +174,6 @@ def test_numba_without_its_compiler_is_named():
     code = "optim.SGD().step(np.ones(1), np.ones(1))"
     assert "RuntimeError: fusestep's" in (output := python(code, status=1, NUMBA_DISABLE_JIT=1))
     assert "NUMBA_DISABLE_JIT" in output.splitlines()[-1]
-
-
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("lists", [("ab", "b"), ("b", "ab"), ("ab", "ba")], ids=str)
-def test_an_array_that_moves_to_another_path_is_named_once(device, lists, accumulate):
-    params, opt = runs.ones(device, "a", "b"), optim.Adam(accumulate=accumulate)
-    with pytest.warns(UserWarning, match="under other paths in an earlier step") as caught:
-        for names in lists:
-            for _ in range(2):
-                opt.step([params[name] for name in names], [*runs.ones(device, *names).values()])
-    assert len(caught) == 1
 
 
 def test_a_staging_buffer_and_state_that_moves_with_its_array_are_no_mistakes():

@@ -29,6 +29,7 @@ from ..native.tasks import AGAIN
 from ..slots import EMA_SLOT, RESIDUAL_SLOT
 from . import validate
 from .option_table import OptionTable
+from .pairing import Pairing
 from .plan_cache import PlanCache
 from .row_tasks import RowTasks, list_masked_rows
 from .rows import Masked, SomeRows
@@ -37,7 +38,6 @@ from .state_builder import Allocator, StateBuilder, needs_residual
 from .tables import KernelSpec, Tables
 from .transforms import Transforms
 from .trees import PathIndex
-from .usage_warnings import UsageWarnings
 
 _SPARE_PLANS = 4096
 # This counts calls back into Python by reason. Tests use it to show that a steady-state step makes none.
@@ -89,7 +89,8 @@ class Dispatcher(DispatcherCalls):
         SLOW_PATH_CALLS["dispatchers"] += 1
         self.tables = tables = Tables(algorithms, counts)
         self.can_guard, self.plans = can_guard, PlanCache(tables, can_guard)
-        self.tree, self.warnings = PathIndex(tables), UsageWarnings(tables)
+        self.tree = PathIndex(tables)
+        self.pairing = Pairing(tables)
         self.runner = Runner(tables, counts)
         self.choose_streams, self.run = self.runner.choose_streams, self.runner.step
         self.is_stale = False  # whether it caches so many unused plans that it should be rebuilt
@@ -97,7 +98,7 @@ class Dispatcher(DispatcherCalls):
         self._counts, self._state_arrays = counts, dict[int, Sequence[Any]]()
         self.row_tasks = RowTasks(tables)
         context = self._context = tables.context
-        context.dispatcher, context.tree, context.warnings = map(id, (self, self.tree, self.warnings))  # type: ignore[assignment]
+        context.dispatcher, context.tree, context.pairing = map(id, (self, self.tree, self.pairing))  # type: ignore[assignment]
         context.borrows_state = borrows_state
         context.keeps_params = all(algorithm and algorithm.keeps_param for algorithm in algorithms)
         self.address = int(address_of(context))
@@ -156,7 +157,6 @@ class Dispatcher(DispatcherCalls):
         if (index := self.tree.index_of.get(path)) is not None:
             self.tables.tensors[index].ready = False
             self._state_arrays.pop(index, None)
-            self.warnings.forget(path)
 
     def ask_for_state(self, keep_alive: KeepAlive, paths: Collection[str]) -> None:
         """Fetch the state of each of `paths` that is in this step, whether or not it has a gradient."""
@@ -235,7 +235,8 @@ class Dispatcher(DispatcherCalls):
         arrays = [state.slots[name] for name in spec.state]
         if needs_residual(state.rounding, param.layout):
             arrays.append(state.slots[RESIDUAL_SLOT])
-        self.warnings.register(index, state.is_stateful and owner == index, self.tree.has_own_gradients)
+        if state.is_stateful:
+            self.pairing.follow(keep_alive, owner)
         self._state_arrays[owner] = () if self._context.borrows_state else arrays
         tensor: Any = tables.tensors[owner]
         tensor.spec, tensor.part, tensor.group = tables.spec_number(spec), state.part, state.group

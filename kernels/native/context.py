@@ -37,12 +37,13 @@ class TreeCalls(Protocol):
     def refuse_stray_gradient(self) -> NoReturn: ...
 
 
-class WarningCalls(Protocol):
-    """The methods through which routines report signs of a likely mistake by the user."""
+class PairingCalls(Protocol):
+    """The methods through which routines report signs that a weight has the wrong state or gradient."""
 
-    def param_moved(self, index: int) -> None: ...
+    def param_moved(self, keep_alive: Object, index: int) -> None: ...
+    def meet_param(self, index: int) -> None: ...
+    def is_frozen(self, index: int) -> bool: ...
     def gradient_differs(self, index: int) -> None: ...
-    def param_is_frozen(self, index: int) -> None: ...
 
 
 # How a sparse gradient's rows are chosen. COMPACT holds only the listed rows, and the others are whole
@@ -75,13 +76,14 @@ class Tensor(Record):
     ready: UInt8
     has_plan: UInt8
     state_count: UInt8
-    is_followed: UInt8  # whether to call `param_moved` when the parameter's address changes
+    is_followed: UInt8  # whether to call `param_moved` when the parameter leaves `followed_address`
     may_freeze: UInt8  # whether to check the parameter for requires_grad=False
     part: Int32  # which of the step's algorithms updates it
     spec: Int32
     group: Int32
     count_offset: Int32
     noise_key: int
+    followed_address: int
     own_gradient: Object  # a gradient that was passed explicitly and found to be the parameter's .grad
     # If the state arrays can never move, this is a digest of the other operands that `plan` is for; else 0.
     settled_for: int
@@ -113,7 +115,7 @@ class StepContext(Record):
     plans: Pointer[LaunchPlan]
     dispatcher: DispatcherCalls
     tree: TreeCalls
-    warnings: WarningCalls
+    pairing: PairingCalls
     rows_type: Object  # the class `Rows`, or null if sparse gradients are not accepted
     zero_grads: int
     reader: Reader

@@ -54,11 +54,29 @@ def _is_same_array(one: Reading, other: Reading) -> bool:
 
 
 @routine
+def _ask_autograd(context: StepContext, index: int, tensor: Tensor) -> None:
+    """Drop the gradient of a frozen parameter, and report one that has ceased to be its `.grad`."""
+    if type_of(tensor.param) is not tensor.param_type:
+        context.pairing.meet_param(index)
+    is_suspect = tensor.may_freeze and attribute_is(tensor.param, _REQUIRES_GRAD, boolean(False))
+    if is_suspect and context.pairing.is_frozen(index):
+        tensor.grad = None
+    elif tensor.grad is tensor.own_gradient and not attribute_is(tensor.param, _GRAD, tensor.grad):
+        context.pairing.gradient_differs(index)
+
+
+@routine
 def read_params(context: StepContext) -> None:
     """Read each parameter's address and layout, and search for tied weights if they may have changed."""
+    # A gradient that is read from its leaf, or has been accumulated, is never stale nor a frozen layer's.
+    are_explicit = context.shares_state and not (
+        context.has_own_gradients or context.is_accumulated or context.borrows_state
+    )
     for leaf in range(context.leaf_count):
         tensor = context.tensors[context.leaves[leaf]]
         address, tensor.owner = tensor.reading.address, context.leaves[leaf]
+        if are_explicit and type_of(tensor.param) is not ndarray and tensor.grad is not None:
+            _ask_autograd(context, context.leaves[leaf], tensor)
         is_idle = tensor.grad is None
         read(
             tensor.param,
@@ -68,8 +86,8 @@ def read_params(context: StepContext) -> None:
         )
         if tensor.reading.address != address:
             context.may_tie = True
-            if tensor.is_followed and tensor.grad is not None:
-                context.warnings.param_moved(context.leaves[leaf])
+        if tensor.is_followed and tensor.reading.address != tensor.followed_address and not is_idle:
+            context.pairing.param_moved(context.reader.keep_alive, context.leaves[leaf])
     if (
         (context.may_tie or context.leaf_count > context.distinct_count)
         and context.leaf_count > 1
@@ -241,17 +259,6 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
 
 
 @routine
-def _ask_autograd(context: StepContext, index: int, tensor: Tensor) -> None:
-    """Report a parameter that has been frozen, or a gradient that has ceased to be its `.grad`."""
-    if type_of(tensor.param) is not tensor.param_type:  # The new type may lack these attributes.
-        tensor.may_freeze = tensor.own_gradient = 0
-    if tensor.may_freeze and attribute_is(tensor.param, _REQUIRES_GRAD, boolean(False)):
-        context.warnings.param_is_frozen(index)
-    if tensor.grad is tensor.own_gradient and not attribute_is(tensor.param, _GRAD, tensor.grad):
-        context.warnings.gradient_differs(index)
-
-
-@routine
 def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor, task: Task) -> None:
     tensor, key, number = context.tensors[index], Key(), AGAIN
     tensor.row_indices, kind = 0, type_of(tensor.grad)
@@ -260,8 +267,6 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
         context.dispatcher.sum_rows(context.reader.keep_alive, index)
     while number == AGAIN:
         number = _fit(context, index, tensor, state_owner, task, key)
-    if tensor.may_freeze or tensor.grad is tensor.own_gradient:
-        _ask_autograd(context, index, tensor)
     plan = context.plans[number]
     if tensor.row_indices and tensor.row_mode == COMPACT:
         context.moved |= _WRITES if context.zero_grads else _READS

@@ -74,7 +74,7 @@ class Exchange:
         self._stepper = accumulator.stepper
         self._bounds_for = bounds_for
         self._memory = ReusedArrays()
-        self.dispatcher.warnings.usage = self._stepper.usage
+        self.dispatcher.pairing.usage = self._stepper.usage
         self._layout_facts = np.zeros(0, _LAYOUT_FACTS)
         self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
         # Each tensor has the digest of the dtype and shape that it was split with, the bounds of every

@@ -124,10 +124,14 @@ class Sharded:
             exchange, is_wide = self._agree_on_trees(keep_alive, params, grads, zero_grads)
             with together(self._comm):
                 exchange.shares(keep_alive, is_wide)
-            exchange.dispatcher.warnings.note_gradients()
+            missed_gradient = exchange.dispatcher.pairing.note_bound_gradients()
             self._exchange = exchange
         params = trees.in_new_containers(params, grads is trees.OWN_GRADIENTS)
-        return partial(self.step, params, trees.in_new_containers(grads), zero_grads)
+        grads = trees.in_new_containers(grads)
+        if missed_gradient is None:
+            return partial(self.step, params, grads, zero_grads)
+        # An error in place of the parameters is raised by all ranks together.
+        return lambda: self.step(missed_gradient() or params, grads, zero_grads)
 
     @contextlib.contextmanager
     def averaged(self, params: Any) -> Iterator[None]:
@@ -309,7 +313,8 @@ class Sharded:
         self, keep_alive: KeepAlive, exchange: Exchange, is_wide: Array, facts: Facts
     ) -> _Ready:
         self._stepper.check("step", by=self._hold)
-        exchange.dispatcher.warnings.give()
+        self._stepper.usage.arrays.forget(self._stepper.state.changed)
+        exchange.dispatcher.pairing.check()
         call = self._accumulator.prepare(keep_alive, *exchange.shares(keep_alive, is_wide), False, None)
         values = call.update.planner.scheduled_values() if call.update else []
         facts.append(f"{len(values)} scheduled rates" if call.update else "no step")
