@@ -15,18 +15,18 @@ from ..kernels.interface import (
     declare,
     definition,
     trees,
-    warn_user,
 )
 from . import averaging, reindexing
 from .accumulation import Accumulator
 from .checkpoint import file as checkpoint, state_dicts
-from .checkpoint.config import config_of, is_ours, register
+from .checkpoint.config import config_of, register
 from .checkpoint.released import renamed_options
 from .holds import whole_of
 from .options import COMMON_DEFAULTS, Rate, meant_option
 from .settings import Settings
 from .split_step import SplitStep
 from .stepper import Stepper
+from .subclasses import may_use_new_attribute
 
 _OURS = ("_stepper", "_accumulator")
 
@@ -118,7 +118,7 @@ class Optimizer:
     _accumulator: Accumulator
     _declaration: ClassVar[Declaration | None] = None
     _clip_eps: ClassVar[float] = 0.0  # Some other systems add this to the norm in the clip factor.
-    _misnomers: ClassVar = frozenset(("learning_rate", "lr_scale"))  # names that it is an error to assign
+    _foreign_names: ClassVar = frozenset[str]()  # the options' names in the system that it reproduces
     _never_warns_of: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, kernel: Callable[..., None] | None = None, name: str | None = None) -> None:
@@ -157,18 +157,8 @@ class Optimizer:
         defaults = self._declaration.defaults if self._declaration else {}
         if name != "lr" and name in defaults:
             return assign(self, name, value)
-        # Assigning another library's name for an option would silently have no effect.
-        if name in self._misnomers and name not in defaults and is_ours(type(self)):
-            meant = meant_option(name, defaults)
-            hint = (
-                f"this optimizer's option is called {meant}"
-                if meant
-                else f"its options are {', '.join(defaults)}"
-            )
-            raise AttributeError(f"setting {name} would have no effect; {hint}")
-        is_new = is_ours(type(self)) and not hasattr(type(self), name) and name not in vars(self)
-        if is_new and (meant := meant_option(name, defaults)):
-            warn_user(f"setting {name} has no effect on the steps; this optimizer's option is called {meant}")
+        if not (name.startswith("_") or hasattr(type(self), name) or name in vars(self)):
+            refuse_misnomer(self, name, type(self))
         super().__setattr__(name, value)
 
     def step(
@@ -389,9 +379,20 @@ def take_over(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
     state_dicts.load(accumulator_of(optimizer), state_dict, must_copy, has_the_options=True)
 
 
+def refuse_misnomer(optimizer: Optimizer, name: str, owner: type) -> None:
+    """Refuse a new attribute of `owner` that has another library's name for an option."""
+    if (stepper := vars(optimizer).get("_stepper")) is None:
+        return
+    options = dict.fromkeys(option for part in stepper.settings.parts() for option in part.as_given())
+    meant = meant_option(name, options)
+    if (meant or name in optimizer._foreign_names) and not may_use_new_attribute(owner):
+        hint = f"the option is called {meant}" if meant else f"the options are {', '.join(options)}"
+        raise AttributeError(f"setting {name} would have no effect; {hint}")
+
+
 def refuse_assigning(cls: type[Optimizer], names: Iterable[str]) -> None:
     """Make it an error to assign any of `names` on an instance of `cls`, unless it is an option."""
-    cls._misnomers = cls._misnomers.union(names)
+    cls._foreign_names = cls._foreign_names.union(names)
 
 
 def _show_options(cls: type[Optimizer], defaults: Mapping[str, Any]) -> None:

@@ -164,8 +164,8 @@ def test_a_tie_has_one_owner_whatever_came_before(device):
         (optim.Lion(), "param_groups", "groups"),
     ],
 )
-def test_another_librarys_name_for_an_option_warns(opt, name, ours):
-    with pytest.warns(UserWarning, match=f"{name} has no effect.*called {ours}"):
+def test_another_librarys_name_for_an_option_is_refused(opt, name, ours):
+    with pytest.raises(AttributeError, match=f"{name} would have no effect.*called {ours}"):
         setattr(opt, name, 0.5)
     opt.epoch = 3  # A note of the user's own.
 
