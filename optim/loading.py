@@ -1,13 +1,14 @@
 """Functions that build a new optimizer from a config or a checkpoint."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from ..kernels.interface import warn_user
 from .checkpoint import file as checkpoint, state_dicts
 from .checkpoint.config import is_ours, parse
-from .optimizer import Optimizer, accumulator_of, stepper_of
+from .optimizer import Optimizer, accumulator_of, declaration_of, stepper_of
 from .options import Rate
+from .subclasses import has_methods
 
 
 def from_config(
@@ -32,21 +33,35 @@ def from_config(
 
 def _made(config: Mapping[str, Any], replacements: Mapping[str, Any], is_saved: bool) -> Optimizer:
     cls, options = parse(config, replacements, lambda part: _made(part, {}, is_saved), is_saved)
-    try:
+    if is_ours(cls.__init__):
         optimizer: Optimizer = cls(**options)
+        return optimizer
+    arguments = inspect.signature(cls).parameters
+    known = declaration_of(cls).defaults
+    # The other arguments of the subclass are for its `__init__` alone.
+    saved = {name: value for name, value in options.items() if name in known or name not in arguments}
+    try:
+        optimizer = _constructed(cls, options)
     except TypeError as error:
-        if is_ours(cls.__init__):
-            raise
-        optimizer = cls.__new__(cls)
-        Optimizer.__init__(optimizer, **options)
-        warn_user(
-            f"{cls.__name__}.__init__ does not take the saved options ({error}), so it was bypassed; "
-            "set any attributes of your own again",
-        )
+        if has_methods(cls):
+            raise TypeError(
+                f"{cls.__name__}.__init__ cannot run with the saved options alone ({error}); "
+                "pass its other arguments as keywords"
+            ) from None
+        optimizer = cls.__new__(cls)  # No code of the class could miss what its `__init__` sets.
     else:
-        if not is_ours(cls.__init__):  # A subclass's __init__ may have transformed saved options again.
-            Optimizer.__init__(optimizer, **stepper_of(optimizer).settings.as_given() | options)
+        saved = stepper_of(optimizer).settings.as_given() | saved
+    Optimizer.__init__(optimizer, **saved)  # Its `__init__` may have transformed the saved options again.
     return optimizer
+
+
+def _constructed(cls: type[Optimizer], options: Mapping[str, Any]) -> Optimizer:
+    """Run a subclass's `__init__` with all the options, or else with those that it names."""
+    try:
+        return cls(**options)
+    except TypeError:
+        arguments = inspect.signature(cls).parameters
+        return cls(**{name: value for name, value in options.items() if name in arguments})
 
 
 def load(file: checkpoint.File, *, lr: Rate | None = None, groups: Any = None, **others: Any) -> Optimizer:

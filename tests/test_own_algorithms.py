@@ -115,8 +115,26 @@ def test_a_subclass_with_its_own_arguments_comes_back_as_it_was():
     )
     partial = optim.from_config({"class": "Halved", "options": {"lr": 0.25}})
     assert partial.get_config() == twin.get_config()
-    with pytest.warns(UserWarning, match="bypassed"):
-        assert optim.from_config(ByWidth(8).get_config()).get_config() == ByWidth(8).get_config()
+    assert optim.from_config(ByWidth(8).get_config()).get_config() == ByWidth(8).get_config()
+
+
+def test_a_subclass_with_methods_is_never_made_without_its_init():
+    class Repeated(optim.SGD):
+        times = 1
+
+        def __init__(self, times):
+            super().__init__(0.1, momentum=0.5)
+            self.times = times
+
+        def step(self, params, grads):
+            for _ in range(self.times):
+                super().step(params, grads)
+
+    config = Repeated(3).get_config()
+    with pytest.raises(TypeError, match=r"'times'.*as keywords"):
+        optim.from_config(config)
+    twin = optim.from_config(config, times=3, lr=0.2)
+    assert (twin.times, twin.lr, twin.momentum) == (3, 0.2, 0.5)
 
 
 @pytest.mark.parametrize(
