@@ -17,6 +17,7 @@ SHORT_JOBS = [
     "a_steady_run_still_notices_one_ranks_change",
     "a_rank_without_gradients_at_first",
     "resumes_to_the_same_bits",
+    "weights_must_start_equal",
 ]
 
 

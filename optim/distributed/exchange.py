@@ -4,7 +4,7 @@ Python handles a tensor individually only if it is new or not in C order. Everyt
 the tensors.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -160,6 +160,12 @@ class Exchange:
             self._params = dict.fromkeys(self._grads)
             self._params.update(zip(self._names[owners].tolist(), self._views[owners].tolist(), strict=True))
         return self._params, self._grads
+
+    def weights_except(self, paths: Container[str]) -> dict[str, Any]:
+        """Return the whole weights that this step will write, but for those at `paths`."""
+        owners = self._active.owners
+        pairs = zip(self._names[owners].tolist(), owners.tolist(), strict=True)
+        return {path: self.inspection.arrays(owner)[PARAM] for path, owner in pairs if path not in paths}
 
     def is_arranged_for(self, is_wide: Array) -> bool:
         return self._arrangement(is_wide) == self._arranged_for

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -26,7 +27,7 @@ from ..accumulation import Call
 from ..checkpoint import file as checkpoint, state_dicts
 from ..checkpoint.config import assigned_options, assignments
 from ..holds import ShardedHold, is_owned
-from ..optimizer import Optimizer, accumulator_of, stepper_of
+from ..optimizer import Optimizer, accumulator_of, refuse_misnomer, stepper_of
 from ..planner import Storage
 from .agreement import Facts, holds_everywhere, require_close, together
 from .buckets import Buckets, ReusedArrays, Wholes
@@ -86,6 +87,7 @@ class Sharded:
         self._last_tensors: bytes | None = None
         # A steady run repeats its last step's tensors. Only shared facts set this, so all ranks agree on it.
         self._is_steady = False
+        self._compared: set[str] = set()  # the paths whose weights have been found equal on all ranks
         self._split(whole, has_the_options=True)
         ranks = Ranks(partial(_add_norms, comm), partial(_add_sums, comm))
         self._stepper.storage = Storage(shares=self._shares.by_path, ranks_for=lambda dispatcher: ranks)
@@ -126,6 +128,7 @@ class Sharded:
                 exchange.shares(keep_alive, is_wide)
             missed_gradient = exchange.dispatcher.pairing.note_bound_gradients()
             self._exchange = exchange
+            self._is_steady = False  # The first step must still compare the weights.
         params = trees.in_new_containers(params, grads is trees.OWN_GRADIENTS)
         grads = trees.in_new_containers(grads)
         if missed_gradient is None:
@@ -197,6 +200,7 @@ class Sharded:
                 }
             shares.shapes = shapes
             shares.complex_paths = complex_paths
+            self._compared.clear()
             self._exchange = None
             state_dicts.start_from(self._accumulator, saved, has_the_options)
 
@@ -218,6 +222,7 @@ class Sharded:
         with self._stepper.lock:
             self._opt.reset()
             self._shares.start_over()
+            self._compared.clear()
             self._exchange = None
 
     @property
@@ -243,6 +248,8 @@ class Sharded:
             # New groups' key functions must see whole tensors, which only a new exchange shows them.
             self._exchange = None if name == "groups" else self._exchange
         elif name.startswith("_") or type(self) is not Sharded:
+            if "_opt" in vars(self) and not (hasattr(type(self), name) or name in vars(self)):
+                refuse_misnomer(self._opt, name, type(self))
             object.__setattr__(self, name, value)
         else:  # Another library's name for an option would silently have no effect.
             raise AttributeError(f"{name} is not an option of this optimizer, so it cannot be set")
@@ -252,8 +259,23 @@ class Sharded:
 
     def _prepare(self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool) -> _Ready:
         exchange, is_wide = self._agree_on_trees(keep_alive, params, grads, zero_grads)
+        self._compare_new_weights(exchange)
         with together(self._comm) as facts:
             return self._prepare_shares(keep_alive, exchange, is_wide, facts)
+
+    def _compare_new_weights(self, exchange: Exchange) -> None:
+        """Refuse weights that differ among the ranks, of which a step would keep a share from each."""
+        new = exchange.weights_except(self._compared)
+        if not new:
+            return
+        with together(self._comm) as facts:
+            for path, weight in new.items():
+                values = state_dicts.host_array(weight, copy=False).reshape(-1)
+                checksum = zlib.crc32(values.view(np.uint8).data)
+                facts.append(
+                    f"the weights of {path!r} with checksum {checksum}; broadcast them, or use one seed"
+                )
+        self._compared.update(new)
 
     def _prepare_as_last_time(
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool

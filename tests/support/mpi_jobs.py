@@ -271,6 +271,48 @@ def a_steady_run_still_notices_one_ranks_change():
         opt.step(params, [ones, ones])
 
 
+def weights_must_start_equal():
+    params, grads = (
+        {"w": np.full(4, 0.0 if comm.rank else 7.0), "late": np.full(4, 1.0 * comm.rank)},
+        {"w": np.zeros(4), "late": None},
+    )
+    sharded = optim.Sharded(optim.Adam(0.1), comm)
+    step = sharded.bind(params, grads)
+    with pytest.raises(ValueError, match=r"weights of 'w'.*broadcast"):
+        step()
+    assert (params["w"] == (0 if comm.rank else 7)).all()
+    comm.Bcast(params["w"])
+    for _ in range(4):
+        step()
+    assert (params["w"] == 7).all()
+    with pytest.raises(ValueError, match="weights of 'late'"):
+        sharded.step(params, grads | {"late": np.ones(4)})
+    sharded.load_state_dict(sharded.state_dict())
+    params["w"] += comm.rank
+    with pytest.raises(ValueError, match="weights of 'w'"):
+        step()
+
+
+def loaded_state_is_converted_and_claimed():
+    params = {"w": np.ones(9000, "f4")}
+    (single := optim.Adam(0.1)).step(params, {"w": np.ones(9000, "f4")})
+    sharded = optim.Sharded(optim.Adam(0.1, state_dtype="8bit"), comm)
+    sharded.load_state_dict(single.state_dict())
+    with pytest.raises(ValueError, match="claims"):
+        sharded.step({"v": params["w"]}, {"v": np.ones(9000, "f4")})
+    sharded.step(params | {"expert": np.ones(3)}, {"w": np.ones(9000, "f4"), "expert": np.ones(3)})
+    assert sharded.state_dict()["state"]["w"]["exp_avg"].nbytes < 9200
+    np.testing.assert_allclose(params["w"], 0.8, atol=0.01)
+    (uncounted := optim.Adam()).state["w"] = dict(single.state["w"])
+    with pytest.raises(ValueError, match="step count"):
+        optim.Sharded(uncounted, comm)
+
+    class Mine(optim.Sharded): ...
+
+    with pytest.raises(AttributeError, match="called betas"):
+        Mine(optim.Adam(), comm).beta1 = 0.5
+
+
 def start_and_save():
     sharded, params = optim.Sharded(featured(*cases()["amsgrad"]), comm), tree(0)
     for step in range(5):
