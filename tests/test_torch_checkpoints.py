@@ -116,14 +116,15 @@ def test_schedule_free_resumes_from_eval_mode(calls_train):
     assert param.item() == pytest.approx(0.735)
 
 
-def test_a_step_after_eval_goes_back_to_the_training_weights_and_says_so():
+def test_a_step_after_eval_is_refused_and_loses_nothing():
     opt, straight = (
         advance(drop_ins.ScheduleFreeAdamW(parameters(torch.bfloat16), 0.1), range(3)) for _ in range(2)
     )
     opt.eval()
-    with pytest.warns(UserWarning, match=r"call train\(\)"):
+    with pytest.raises(ValueError, match=r"call train\(\)"):
         advance(opt, [4])
-    assert_alike(opt, advance(straight, [4]), tolerance=0)
+    opt.train()
+    assert_alike(advance(opt, [4]), advance(straight, [4]), tolerance=0)
 
 
 def test_a_count_in_the_group_is_used_and_a_missing_one_is_named():

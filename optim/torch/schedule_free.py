@@ -1,12 +1,18 @@
 """`eval` and `train`, by which trainers ask a schedule-free optimizer for the weights to evaluate with."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ...kernels.interface import signals_deferred, trees
 from ..averaging import Source, Swap
+from .dtensors import local
 from .link import Link
 from .optimizer import TorchOptimizer, link_of
+
+_Gradients = dict[int, tuple[weakref.ref[Any], int]]  # each one and the count of its edits, by its id
 
 
 class ScheduleFree(TorchOptimizer):
@@ -21,6 +27,7 @@ class ScheduleFree(TorchOptimizer):
         link = link_of(self)
         if swap := _turn(link, self.state, is_evaluating=False):
             link.evaluation = swap
+            vars(self._unwrapped)["_grads_before_eval"] = _gradients(link)
 
     def train(self) -> None:
         """Put the training weights back. They have their exact bits, unless state was loaded since `eval`."""
@@ -29,15 +36,44 @@ class ScheduleFree(TorchOptimizer):
             _turn(link, self.state, is_evaluating=True, undo=link.evaluation)
             link.evaluation = None
 
+    def __setstate__(self, given: dict[str, Any]) -> None:
+        super().__setstate__(given)  # Loading may do what `eval` does.
+        vars(self).setdefault("_grads_before_eval", _gradients(link_of(self)))
+
     def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
-        if (link := link_of(self, follows_state=False)).evaluation:
-            link.stepper.usage.warn_once(
-                "step in eval",
-                "this schedule-free optimizer is stepped after eval(), so its gradient is that of the "
-                "averaged weights; call train() on it before the forward pass",
+        link = link_of(self)
+        if not (link.evaluation or link.mirror.scalars.has_any_positive("pull")):
+            return super()._step(closure, mask)
+        before: _Gradients = vars(self._unwrapped).get("_grads_before_eval", {})
+        in_eval = [
+            param.grad
+            for param in link.params.values()
+            if param.grad is not None and not _is_among(param.grad, before)
+        ]
+        loss = None
+        if closure is not None:
+            in_eval = [grad for grad in in_eval if local(grad).any()]
+            ScheduleFree.train(self)  # A subclass may have given the name another meaning.
+            with torch.enable_grad():
+                loss = closure()
+        if not _gradients(link).keys().isdisjoint(map(id, in_eval)):
+            raise ValueError(
+                "this schedule-free optimizer is stepped on a gradient that was taken after eval(), at the "
+                "averaged weights; call train() on it before the forward pass"
             )
-        ScheduleFree.train(self)  # A subclass may have given the name another meaning.
-        return super()._step(closure, mask)
+        ScheduleFree.train(self)
+        super()._step(None, mask)
+        return loss
+
+
+def _gradients(link: Link) -> _Gradients:
+    grads = [param.grad for param in link.params.values() if param.grad is not None]
+    return {id(grad): (weakref.ref(grad), grad._version) for grad in grads}
+
+
+def _is_among(grad: Any, gradients: _Gradients) -> bool:
+    known, version = gradients.get(id(grad), (lambda: None, 0))
+    return known() is grad and version == grad._version
 
 
 def _turn(link: Link, state: Any, is_evaluating: bool, undo: Swap | None = None) -> Swap | None:
