@@ -113,7 +113,7 @@ def _train(case: Case, device: str) -> Results:
             opt.zero_grad()
             with opt.step_in_backward() if case.in_backward else contextlib.nullcontext():
                 scaler.scale(_loss(params, grads, device)).backward()
-            if case.in_backward and any(param.grad is not None for param in params.values()):
+            if case.in_backward and any(type(param.grad) is torch.Tensor for param in params.values()):
                 raise ValueError("the backward pass has left a gradient")
             scaler.step(opt)
             scaler.update()

@@ -119,6 +119,10 @@ def loss_of(torch, model, seed):
     return model(inputs.to(model[0].weight.dtype)).square().mean()
 
 
+def is_freed(param):
+    return type(param.grad).__name__ == "SpentGradient"
+
+
 def adamw(model, **options):
     from fusestep.optim.torch import AdamW
 
@@ -141,7 +145,7 @@ def test_stepping_in_the_backward_pass_gives_the_bits_of_the_plain_loop(torch, m
         handle = in_backward and opt.step_in_backward()
         for step in range(5):
             loss_of(torch, model, step).backward()
-            assert all((param.grad is None) == bool(in_backward and step < 4) for param in model.parameters())
+            assert all(is_freed(param) == bool(in_backward and step < 4) for param in model.parameters())
             opt.step()
             scheduler.step()
             opt.zero_grad()
@@ -189,7 +193,7 @@ def test_a_parameter_that_comes_later_is_stepped_and_freed_too(torch, change, is
                 else:
                     opt.add_param_group({"params": [("new", params[0])]})
             sum(param.square().sum() for param in params[: 1 if is_alone and step else 2]).backward()
-            assert params[0].grad is None or step < 2 or not in_backward
+            assert is_freed(params[0]) or step < 2 or not in_backward
             opt.step()
             if not in_backward:
                 opt.zero_grad()
@@ -202,13 +206,15 @@ def test_a_later_optimizer_takes_over_the_backward_pass(torch):
     model = network(torch)
     first, second = adamw(model), adamw(model)
     first.step_in_backward()
-    with pytest.warns(UserWarning, match="another optimizer was stepping"):
-        second.step_in_backward()
-    loss_of(torch, model, 0).backward()
-    second.param_groups[0]["betas"] = (0.5, 0.5)
-    with pytest.warns(UserWarning, match="betas was changed between"):
+    with second.step_in_backward():
+        loss_of(torch, model, 0).backward()
+        with pytest.raises(ValueError, match="another optimizer has taken over"):
+            first.step()
         second.step()
     assert second.state and not first.state
+    loss_of(torch, model, 0).backward()
+    first.step()
+    assert first.state and model[0].weight.grad is None
 
 
 def test_mistakes_in_the_backward_pass(torch):
@@ -221,19 +227,18 @@ def test_mistakes_in_the_backward_pass(torch):
     for action, cause in [
         (loss_of(torch, model, 1).backward, r"'3\.\w+' has been stepped already.*second backward pass"),
         (opt.state_dict, "still open"),
-        (opt.step, "has a gradient again"),
     ]:
         with pytest.raises(ValueError, match=cause):
             action()
+    model[0].weight.grad = torch.ones_like(model[0].weight)
+    with pytest.raises(ValueError, match="has a gradient again"):
+        opt.step()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     opt.zero_grad()
     loss_of(torch, model, 0).backward()
     opt.param_groups[0]["lr"] = 0.5
-    with pytest.warns(UserWarning, match="set it before the backward pass"):
+    with pytest.raises(ValueError, match="set it before the backward pass"):
         opt.step()
-    (scaler := torch.amp.GradScaler("cpu")).scale(loss_of(torch, model, 0)).backward()
-    with pytest.raises(ValueError, match="cannot be used with a GradScaler"):
-        scaler.step(opt)
 
 
 def test_the_hooks_do_not_keep_an_optimizer_alive(torch):

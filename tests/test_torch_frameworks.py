@@ -101,6 +101,8 @@ def test_every_member_works_through_lightnings_wrapper(tmp_path, name):
         if name == "ScheduleFreeAdamW":
             wrapper.eval()
             opt.train()
+        wrapper.eps = opt.eps
+        assert "eps" not in vars(wrapper) and wrapper.eps == opt.param_groups[0]["eps"]
         assert wrapper.param_groups is opt.param_groups and torch.equal(weight, before)
         assert vars(wrapper).keys().isdisjoint({"state", "param_groups", "_link"})
 
@@ -164,7 +166,7 @@ def test_accelerate_switches_schedule_free_between_its_weights(new_accelerator):
     assert param.item() == trained == pytest.approx(0.79)
 
 
-def train(cls, folder, dtype=torch.float32, resume=None, evaluates=False):
+def train(cls, folder, dtype=torch.float32, resume=None, evaluates=False, **settings):
     transformers = pytest.importorskip("transformers", reason=NEEDS)
     torch.manual_seed(0)
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
@@ -175,7 +177,7 @@ def train(cls, folder, dtype=torch.float32, resume=None, evaluates=False):
         max_steps=6,
         save_steps=3,
         per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
+        **{"gradient_accumulation_steps": 2} | settings,
         weight_decay=0.1,
         use_cpu=True,
         disable_tqdm=True,
@@ -189,7 +191,8 @@ def train(cls, folder, dtype=torch.float32, resume=None, evaluates=False):
     )
     trainer.train(resume)
     assert type(trainer.optimizer.optimizer) is cls
-    return copy.deepcopy(model.state_dict())
+    norms = [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
+    return copy.deepcopy(model.state_dict()) | {"logged norms": torch.tensor(norms)}
 
 
 def test_trainer_matches_torch(tmp_path):
@@ -224,3 +227,49 @@ def test_the_state_of_the_authors_package_is_refused(name, package, theirs):
     opt.step()
     with pytest.raises(ValueError, match="another package's optimizer"):
         getattr(drop_ins, name)([param]).load_state_dict(opt.state_dict())
+
+
+class InBackward(drop_ins.AdamW):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.step_in_backward()
+
+
+@in_lightning
+def test_lightning_steps_in_backward_unless_it_clips_or_scales(tmp_path):
+    ours, plain = (fit(cls, tmp_path) for cls in (InBackward, drop_ins.AdamW))
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+    for algorithm in ("norm", "value"):
+        with pytest.raises(ValueError, match="gradient_clip_val=None"):
+            fit(InBackward, tmp_path, gradient_clip_val=0.5, gradient_clip_algorithm=algorithm)
+    with pytest.raises(ValueError, match="cannot be used with a GradScaler"):
+        fit(InBackward, tmp_path, scales=True)
+
+
+def test_accelerate_steps_in_backward_unless_it_clips(new_accelerator):
+    def run(cls, clips=False):
+        accelerator = new_accelerator()
+        model = network()
+        model, opt, data = accelerator.prepare(model, cls(model.parameters()), batches())
+        for inputs, targets in data:
+            accelerator.backward(torch.nn.functional.mse_loss(model(inputs), targets))
+            if clips:
+                accelerator.clip_grad_norm_(model.parameters(), 0.5)
+            opt.step()
+            opt.zero_grad()
+        return model.state_dict()
+
+    torch.testing.assert_close(run(InBackward), run(drop_ins.AdamW), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="already applied the gradients, unclipped"):
+        run(InBackward, clips=True)
+
+
+def test_trainer_steps_in_backward_and_logs_the_norm_once_its_clipping_is_off(tmp_path):
+    with pytest.raises(ValueError, match="max_grad_norm=0"):
+        train(InBackward, tmp_path, gradient_accumulation_steps=1)
+    ours, plain = (
+        train(cls, tmp_path, gradient_accumulation_steps=1, max_grad_norm=0, logging_steps=1)
+        for cls in (InBackward, drop_ins.AdamW)
+    )
+    assert len(ours["logged norms"]) == 6
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0)

@@ -43,3 +43,9 @@ def is_zero_on_several_ranks() -> bool:
     """Return whether `ZeroRedundancyOptimizer` is making the optimizer for one rank's share of a model."""
     frame = _frame_of("torch.distributed.optim.zero_redundancy_optimizer")
     return frame is not None and bool(frame.f_locals["self"].world_size > 1)
+
+
+def clipping_limit() -> float | None:
+    """Return the norm or the value that one of torch's functions is clipping to, or None if none is."""
+    frame = _frame_of("torch.nn.utils.clip_grad")
+    return float(frame.f_locals.get("max_norm", frame.f_locals.get("clip_value", 0))) if frame else None

@@ -9,14 +9,16 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ...kernels.interface import StepResult, check_torch_device, warn_user
+from ...kernels.interface import StepResult, check_torch_device
+from ..checkpoint.config import is_ours
 from ..checkpoint.released import renamed_options
+from ..foreign_shards import needs_whole_model, partial_model_error
 from ..holds import RELINKING, RELOADING
 from ..optimizer import Optimizer, declaration_of
 from ..settings import Options
-from . import callers, progress, saving
+from . import attributes, callers, progress, saving
 from .arguments import defaults_for, docstring_for, shown_in_groups, signature_for
-from .backward import BackwardHandle, OpenStep
+from .backward import BackwardHandle, OpenStep, refuse_scaled_loss
 from .dtensors import is_spread, local
 from .groups import Groups, shared_names
 from .link import Link
@@ -33,7 +35,8 @@ TORCH_CLASSES: dict[type[Optimizer], type["TorchOptimizer"]] = {}
 class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """The base of the torch classes, which adds these members to those of `torch.optim.Optimizer`.
 
-    `result` is the last step's `StepResult`.
+    `result` is the last step's `StepResult`. Each option is also an attribute, which stands for that key of
+    every param group.
     """
 
     _original: ClassVar[type[Optimizer]]
@@ -47,7 +50,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _open_step: OpenStep | None  # from the first hook of `step_in_backward` until `step`
     _backward: BackwardHandle | None  # the last result of `step_in_backward`
     _is_a_part: bool | None  # of a Partition, which has taken its groups
-    _has_share_of_a_model: bool | None  # as under ZeRO, until that has been warned of
+    _has_share_of_a_model: bool | None  # as under ZeRO
 
     def __init_subclass__(cls, of: type[Optimizer] | None = None, **others: Any) -> None:
         super().__init_subclass__(**others)
@@ -66,11 +69,12 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             cls.__init__ = __init__  # type: ignore[method-assign]
 
     def __init__(self, params: Iterable[Any], *args: Any, **options: Any) -> None:
-        self._has_share_of_a_model = callers.is_zero_on_several_ranks()
         super().__init__(params, defaults_for(self._original, self._signature, args, options))
 
     def add_param_group(self, param_group: Group) -> None:
         self._refuse_if_part()
+        if callers.is_zero_on_several_ranks():
+            self._has_share_of_a_model = True
         # Options of the whole optimizer come from the first group, where they may have been changed.
         for name in (
             shared_names(self._originals) if self.param_groups and isinstance(param_group, dict) else ()
@@ -81,6 +85,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         try:
             _check_params(param_group["params"], original := self._originals.of(param_group))
             (groups := Groups(self._originals, [*self.param_groups[:-1][:1], param_group])).check()
+            self._refuse_partial_sums(groups.stepper.settings)
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -89,7 +94,6 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if progress.is_needed([param_group], groups.accumulator):
             # A flattened checkpoint needs the same keys in the optimizer that saves and the one that loads.
             self.param_groups[0].setdefault(progress.PROGRESS, "{}")
-        self._warn_of_partial_sums(groups.stepper.settings)
 
     def step(self, closure: Callable[[], Any] | None = None, *, mask: Any = None) -> Any:
         """Update each parameter that has a `.grad`.
@@ -121,26 +125,29 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         )
 
     def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
-        loss, attributes = None, vars(self)
-        if "state" not in attributes:
+        loss = None
+        members = vars(self)
+        if "state" not in members:
             return self._unwrapped._step(closure, mask)
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if attributes.get("_open_step"):
-            self._close_step(mask is None and attributes.get("grad_scale") is None)
+        if members.get("_open_step"):
+            self._close_step(mask is None and members.get("grad_scale") is None)
             return loss
-        if attributes.get("found_inf"):
+        if handle := members.get("_backward"):
+            handle.before_step()
+        if members.get("found_inf"):
             self.result = _SKIPPED
             return loss
-        state = attributes["state"]
-        scale = attributes.get("grad_scale")
+        state = members["state"]
+        scale = members.get("grad_scale")
         unscale = 1.0 if scale is None else 1 / float(scale)  # On a GPU, reading the scale waits.
         try:
             if not state and self.param_groups[0].get("lr") == 0 and callers.is_checkpoint_probe():
                 self._make_state_for_checkpoint()
             else:
-                self.result = self._current_link().step(state, unscale, mask)
+                members["result"] = self._current_link().step(state, unscale, mask)
         except (TypeError, ValueError) as error:
             explain(error, self.param_groups)
             raise
@@ -148,7 +155,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             params = by_path(self.param_groups).values()
             if grads := [param.grad.detach() for param in params if param.grad is not None]:
                 torch._foreach_mul_([*map(local, grads)], unscale)
-        if handle := attributes.get("_backward"):
+        if handle:
             handle.after_step(self._current_link())
         return loss
 
@@ -168,10 +175,14 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         The handle's `remove` ends this, and so does the end of `with opt.step_in_backward():`.
         """
         unwrapped = self._unwrapped
-        unwrapped._backward = handle = BackwardHandle(self._current_link(), unwrapped._step_in_hook)
+        handle = BackwardHandle(self._current_link(), unwrapped._step_in_hook)
+        if unwrapped._backward:
+            unwrapped._backward.remove()
+        unwrapped._backward = handle
         return handle
 
     def _step_in_hook(self, param: Any) -> None:
+        refuse_scaled_loss()
         lock = (self._link or self._current_link()).stepper.lock  # Each GPU's hooks run on their own thread.
         with lock, explained(self.param_groups):
             self._open_step = self._open_step or OpenStep(self._current_link(), self.param_groups, self.state)
@@ -215,13 +226,15 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return self._current_link().stepper.loss_scale()
 
     def __getattr__(self, name: str) -> Any:
-        """Return an attribute's default, or a property of the plain class, such as Prodigy's `d`."""
+        """Return an attribute's default, an option, or a plain class's property, such as Prodigy's `d`."""
         if name in ("result", "_link", "_open_step", "_backward", "_is_a_part", "_has_share_of_a_model"):
             return None
         if name == "_unwrapped":
             return self
         if name == "_step_supports_amp_scaling":
             return self._unscales_for_itself()
+        if not name.startswith("_") and name in attributes.option_names(self._originals):
+            return attributes.read(self._originals, self.param_groups, name)
         if name != "_originals" and not hasattr(Optimizer, name):
             for original in self._originals.classes:
                 if isinstance(getattr(original, name, None), property):
@@ -230,6 +243,26 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                         name,
                     )
         return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Write an option to every group, and to the defaults of the groups that are added later."""
+        if name.startswith("_") or "param_groups" not in vars(unwrapped := self._unwrapped):
+            return super().__setattr__(name, value)
+        cls = type(unwrapped)
+        is_taken = hasattr(cls, name) and name != "loss_scale"
+        if name in attributes.option_names(self._originals) and not (
+            is_taken and hasattr(getattr(cls, name), "__set__")
+        ):
+            attributes.write(self._originals, self.param_groups, name, value)
+            unwrapped._set_default(name, value)
+            if not is_taken and name not in vars(unwrapped):
+                return None
+        elif not is_taken and (is_ours(cls) or cls in TORCH_CLASSES.values()):
+            attributes.refuse_misnomer(self._originals, name)
+        return super().__setattr__(name, value)
+
+    def _set_default(self, name: str, value: Any) -> None:
+        self.defaults[name] = value
 
     def _unscales_for_itself(self) -> bool:
         """Return whether a GradScaler should hand over its scale, and whether it has found an infinity.
@@ -311,13 +344,13 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         pairs = zip(saved, vars(self).get("param_groups", saved), strict=True)
         groups = [saving.loaded_group(self._originals.of(ours), theirs, ours) for theirs, ours in pairs]
         stepper, paths = Groups(self._originals, groups).stepper, {p: at for at, p in by_path(groups).items()}
-        is_ours = "state" not in vars(self) and not isinstance(given["state"], saving.LiveState)
+        is_new = "state" not in vars(self) and not isinstance(given["state"], saving.LiveState)
         state: TorchState = collections.defaultdict(dict)
         for key, entry in given["state"].items():
             entry = entry.entry if isinstance(entry, saving.Unchanged) else entry
             if path := paths.get(key):
                 group = groups[int(path.partition("/")[0])]
-                usable = entry if is_ours else present.get(key, {})
+                usable = entry if is_new else present.get(key, {})
                 entry = saving.loaded_entry(entry, key, path, group, stepper, usable)
             state[key] = entry
         was_scaled = saved[0].get("loss_scale") is not None
@@ -348,7 +381,11 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 link.progress(state) if link and not is_reloaded else progress.read(groups, state)
             )
         link.follow(groups)
-        self._warn_of_partial_sums(link.stepper.settings)
+        try:
+            self._refuse_partial_sums(link.stepper.settings)
+        except ValueError:
+            link.watch = None  # The next step must be refused too.
+            raise
         return link
 
     def _refuse_if_part(self) -> None:
@@ -387,19 +424,10 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         first_group = progress.for_first_group(self.param_groups, state, saved, link.accumulator)
         return entries, first_group, int(saved.counters["steps"])
 
-    def _warn_of_partial_sums(self, settings: Options) -> None:
-        if not self._has_share_of_a_model:
-            return
-        if options := [
-            name for name in ("clip_norm", "loss_scale", "skip_nonfinite") if settings.values[name]
-        ]:
-            cause, cure = " and ".join(options), "use torch.nn.utils.clip_grad_norm_ or a GradScaler instead"
-        elif any(part.algorithm.sums and part.algorithm.sums.over_all for part in settings.parts()):
-            cause, cure = f"the step size of {type(self).__name__}", "use DDP alone, or FSDP2"
-        else:
-            return
-        self._unwrapped._has_share_of_a_model = False
-        warn_user(f"under ZeroRedundancyOptimizer, {cause} will see only each rank's own parameters; {cure}")
+    def _refuse_partial_sums(self, settings: Options) -> None:
+        for part in settings.parts() if self._has_share_of_a_model else ():
+            if cause := needs_whole_model(part.algorithm, settings.values):
+                raise partial_model_error(cause, "ZeroRedundancyOptimizer", "torch.nn.utils.clip_grad_norm_")
 
 
 def _check_params(params: Iterable[Any], original: type[Optimizer]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import torch
 
 from .. import docstrings
+from ..optimizer import declaration_of
 from ..options import OF_THE_WHOLE, OfPartition, refuse_unknown
 from ..partition.settings import DEFAULTS
 from .optimizer import TorchOptimizer, hand_over, originals_of
@@ -64,6 +65,13 @@ class Partition(TorchOptimizer):
                     param_group.setdefault(name, value)
         super().add_param_group(param_group)
         self._show_groups_in_parts()
+
+    def _set_default(self, name: str, value: Any) -> None:
+        for original, defaults in zip(self._originals.classes, self._part_defaults, strict=True):
+            if name in declaration_of(original).defaults:
+                defaults[name] = value
+        if all(name in defaults for defaults in self._part_defaults):
+            self.defaults[name] = value
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"parts": (self._originals.classes, self._part_defaults)}

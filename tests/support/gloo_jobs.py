@@ -3,7 +3,6 @@
 import copy
 import functools
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -12,18 +11,20 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 from fusestep import optim
 from fusestep.optim import torch as drop_ins
 from fusestep.optim.torch import AdamW, NAdam
+from fusestep.optim.torch.spent import SpentGradient
 
 from . import offload
 from .algorithms import where
 
 RANKS = 2
+OF_THE_MODEL = {"clip_norm": 1, "loss_scale": "dynamic", "skip_nonfinite": True}
 
 
 def network(dtype=torch.float64):
@@ -132,11 +133,13 @@ def steps_in_the_backward_pass(wrap):
         opt = make((model := wrap(wide_network())).parameters(), 0.01)
         if in_backward:
             opt.step_in_backward()
+        norms = []
         for step in range(3):
             backward(model, opt, step, [dist.get_rank()])
-            assert all((param.grad is None) == in_backward for param in model.parameters())
+            assert all(isinstance(param.grad, SpentGradient) == in_backward for param in model.parameters())
+            norms.append(whole(torch.nn.utils.clip_grad_norm_(model.parameters(), torch.inf)))
             opt.step()
-        return [*map(whole, model.parameters())]
+        return [*map(whole, model.parameters()), *norms]
 
     if wrap is ddp:
         with pytest.raises(ValueError, match="gradients that DDP"):
@@ -241,20 +244,58 @@ def under_zero(wrap):
             opt.step()
         return model.state_dict()
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "under Zero")
-        torch.testing.assert_close(run(AdamW, 3, lr=0.1), run(torch.optim.AdamW, lr=0.1), rtol=0, atol=1e-12)
-        features = {"lr": optim.schedules.linear(0.1, 5), "accumulate": 2, "ema": 0.5}
-        for stop in (3, 4):
-            torch.testing.assert_close(run(NAdam, stop, **features), run(NAdam, **features), rtol=0, atol=0)
-    for cls, options, cause in (
-        (drop_ins.SGD, {"clip_norm": 0.1}, "clip_norm .* each rank's own .* clip_grad_norm_"),
-        (AdamW, {"loss_scale": "dynamic"}, "loss_scale .* GradScaler"),
-        (drop_ins.Prodigy, {}, "step size of Prodigy"),
-    ):
-        with pytest.warns(UserWarning, match=cause.replace(" .* ", ".*")) as caught:
-            run(cls, lr=1, **options)
-        assert sum("under Zero" in str(own.message) for own in caught) == 1
+    torch.testing.assert_close(run(AdamW, 3, lr=0.1), run(torch.optim.AdamW, lr=0.1), rtol=0, atol=1e-12)
+    features = {"lr": optim.schedules.linear(0.1, 5), "accumulate": 2, "ema": 0.5}
+    for stop in (3, 4):
+        torch.testing.assert_close(run(NAdam, stop, **features), run(NAdam, **features), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"step size of Prodigy needs the whole model.*DDP alone"):
+        run(drop_ins.Prodigy, lr=1)
+    for name, value in OF_THE_MODEL.items():
+        with pytest.raises(ValueError, match=f"{name} needs the whole model, but ZeroRed"):
+            run(AdamW, **{name: value})
+        opt = ZeroRedundancyOptimizer(network().parameters(), AdamW)
+        opt.step()
+        opt.param_groups[0][name] = value
+        for _ in range(2):
+            with pytest.raises(ValueError, match=f"{name} needs the whole model"):
+                opt.step()
+
+
+def under_fsdp1():
+    def ready(use_orig_params, strategy=ShardingStrategy.FULL_SHARD):
+        model = torch.nn.Linear(4, 1, bias=False)
+        torch.nn.init.ones_(model.weight)
+        model = FullyShardedDataParallel(
+            model, sharding_strategy=strategy, device_id=torch.device("cpu"), use_orig_params=use_orig_params
+        )
+        model(torch.tensor([1.0, 1, 7, 7])).sum().backward()
+        return model, next(model.parameters())
+
+    for use_orig_params in (False, True):
+        model, param = ready(use_orig_params)
+        for name, value in (OF_THE_MODEL | {"clip_tensor_norm": 1}).items():
+            late = drop_ins.SGD([param], 0)
+            late.step()
+            setattr(late, name, value)
+            for step in (
+                drop_ins.SGD([param], 1, **{name: value}).step,
+                drop_ins.Partition([drop_ins.SGD([param], 1)], **{name: value}).step,
+                late.step,
+                late.step,
+                functools.partial(optim.SGD(1, **{name: value}).step, [param]),
+            ):
+                with pytest.raises(ValueError, match=f"{name} needs .* but FSDP1"):
+                    step()
+        for row in where(takes_sums=True):
+            with pytest.raises(ValueError, match="but FSDP1"):
+                getattr(drop_ins, row.name)([param], 1).step()
+        assert param.tolist() == [1, 1]
+        model.clip_grad_norm_(1)
+        drop_ins.SGD([param], 1).step()
+        assert param.tolist() == pytest.approx([(0.9, 0.3)[dist.get_rank()]] * 2)
+        model, param = ready(use_orig_params, ShardingStrategy.NO_SHARD)
+        drop_ins.SGD([param], 1, clip_norm=1).step()
+        assert param.flatten().tolist() == pytest.approx([0.9, 0.9, 0.3, 0.3])
 
 
 def _main(rank, jobs):
