@@ -5,10 +5,9 @@ import itertools
 from typing import Any, NamedTuple
 
 from .. import optim
-from ..optim.optimizer import stepper_of
 from . import peers
 
-# These warn against 8-bit state, so they are timed with it only on request.
+# These keep bfloat16 in place of 8-bit state, so they are timed with it only on request.
 _UNSUITED_TO_8_BITS = ("adadelta", "rprop", "muon")
 
 
@@ -37,7 +36,6 @@ class Format(NamedTuple):
 
     def optimizer(self, name: str, **options: Any) -> optim.Optimizer:
         opt: optim.Optimizer = getattr(optim, name)(**peers.options_of(name), **self.options, **options)
-        stepper_of(opt).usage.warned_of.add("float16")  # The peers keep their state in it too.
         return opt
 
 

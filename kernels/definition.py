@@ -55,6 +55,7 @@ class Progress(NamedTuple):
     weight_decay: float = 0.0  # the decoupled decay, for a rule that applies it itself (`decays=True`)
     state_eps: float = 0.0  # the machine epsilon of the state, if that is narrower than the arithmetic
     has_decay: bool = False  # whether the tensor gets weight decay of any kind
+    caution: float = 0.0  # 1 with `cautious_decay`, for a rule that masks its own decay (`decays="masked"`)
 
 
 class Algorithm:
@@ -86,7 +87,9 @@ class Algorithm:
         self.name, self.slots, self.check, self.is_signed = name, dict(slots), check, is_signed
         self.carries, self.sums, self.decays, self._own_checks = carries, sums, bool(decays), own_checks or {}
         self.clashes: dict[tuple[str, ...], str] = dict(hyperparams.CLASHES)
-        if decays and decays != "unless cautious":
+        self.masks_decay = decays == "masked"
+        self._hands_decay_over = decays == "unless cautious"
+        if decays and not self.masks_decay:
             error = f"{name} applies its own weight decay, and cannot take cautious_decay"
             self.clashes["cautious_decay",] = error
         self.always_needs_step = "step" in required
@@ -96,6 +99,11 @@ class Algorithm:
         self.renamed_slots = {old: new for old, new in (renamed or {}).items() if new in slots}
         self.renamed_options = {old: new for old, new in (renamed or {}).items() if new not in slots}
         self.all_slots: dict[str, Slot] = {**COMMON_SLOTS, **slots}
+        self.is_sensitive = any(isinstance(slot, Sensitive) for slot in slots.values())
+        # A step divides by these, so float16 must not round them down to 0.
+        self.floored_slots = frozenset(
+            name for name, slot in slots.items() if not slot.is_signed and not isinstance(slot, Sensitive)
+        )
         self.derives = isinstance(sums, Factored | Transformed)
         unknown, one = (np.float64(math.nan),) * len(carries), np.float64(1)
         overall = unknown if sums and sums.over_all else ()
@@ -223,7 +231,21 @@ class Algorithm:
             names: error
             for names, error in self.clashes.items()
             if all(hyperparams.BY_NAME[name].is_on(values) for name in names)
+            and not (names == ("cautious_decay",) and self._hands_decay_over and self._decays_plainly)
         }
+
+    @lazy
+    def _decays_plainly(self) -> bool:
+        """Return whether the rule's decay takes `lr * weight_decay` of a weight, as cautious decay does."""
+        options = self.sample_options._replace(lr=np.float64(0.25))
+        sums = tuple(np.float64(7 + 4 * k) for k in range(len(self.first_progress.sums)))
+        progress = self.first_progress._replace(step=3.0, optimizer_step=3.0, sums=sums)
+        state = (np.float64(0.5),) * (len(self.slots) + self.derives)
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):  # Some rules run only compiled.
+            rows = [self._coefficients(options, progress._replace(weight_decay=decay)) for decay in (0, 0.5)]
+            kept, decayed = (self._rule(np.float64(8), np.float64(1), state, c)[0] for c in rows)
+            return math.isclose(kept - decayed, 0.25 * 0.5 * 8)
+        return False
 
     def flags_for(self, values: Mapping[str, Any]) -> hyperparams.Flags:
         """Return the flags that these common options need, or raise if they cannot go together."""
@@ -271,6 +293,8 @@ class Algorithm:
             return declared.dtype
         if slot in self.wide_slots or (format_of(wanted) and (size < FEWEST_ELEMENTS or param in COMPONENTS)):
             return state_type(param)
+        if format_of(wanted) and self.is_sensitive:
+            return "bfloat16"
         return slot_dtype(state_type(param, wanted), self.slots[slot].is_signed)
 
     def check_quantized(self, slots: Collection[str], state_dtype: str | None) -> None:
@@ -288,16 +312,6 @@ class Algorithm:
                     f"{self.name} seems to keep squares in {name}, which {codec.bits}-bit state could round "
                     f"down to 0; declare it with slots={{{name!r}: kernels.Slot(squared=True)}}"
                 )
-
-    def quantization_warning(self) -> str | None:
-        """Return the warning to give if this algorithm's state is quantized."""
-        for slot in self.slots.values():
-            if isinstance(slot, Sensitive):
-                return (
-                    f"{self.name} can take far longer steps with 8-bit state than with float32, because "
-                    f"{slot.because}; give it another state_dtype"
-                )
-        return None
 
     def _ignores_sign(self, slot: str) -> bool:
         """Return whether gradients of 1 and -1 leave the same positive value in the slot."""

@@ -19,6 +19,9 @@ from .formats.dtypes import FLOATS, float_name
 from .formats.noise import noise_key
 from .slots import COMMON_SLOTS, EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT
 
+# A float32 average whose gain is below this would stall, so it is rounded up or down by turns.
+SLOW_GAIN = 2.0**-11
+
 
 class Flags(NamedTuple):
     """The optional branches of `update.py` that a kernel is compiled with."""
@@ -28,6 +31,7 @@ class Flags(NamedTuple):
     ema: bool = False
     bounded: bool = False
     cautious: bool = False
+    slow_ema: bool = False
 
 
 class Scope(enum.Flag):
@@ -60,7 +64,7 @@ class Hyperparam(NamedTuple):
     flag: str | None = None  # the field of Flags that is on while the option is neither None nor 0
     unless: str | None = None  # a boolean option that keeps that flag off while it is true
     buffer: str | None = None  # the name of the array that the option needs, such as "residual"
-    in_classes: Mapping[str, Any] = {}  # its `name`, `default` or `doc` in the classes, if different
+    in_classes: Mapping[str, Any] = {}  # the fields that are different in the classes
     clashes: Mapping[str, str] = {}  # the error for each option whose flag cannot be on with this one's
 
     def is_on(self, values: Mapping[str, Any]) -> bool:
@@ -92,6 +96,11 @@ def _dtype(name: str, value: Any) -> str | None:
 _THRESHOLD = Number(TINIEST, math.inf, "be above 0, or None for no clipping", if_none=math.inf)
 _DECAY = Number(0.0, BELOW_ONE, "be at least 0 and below 1, or None for no average", if_none=1.0)
 _ROUNDING = Choice(("nearest", "stochastic", "compensated"))
+_ROUNDING_OR_NONE = Choice(_ROUNDING.words, may_be_none=True)
+_ROUNDING_DOC = (
+    'How 16-bit weights are rounded. `"compensated"` keeps what rounding loses, in 2 more bytes a weight. '
+    '`"stochastic"` is right on average. `"nearest"` loses small updates.'
+)
 
 # fmt: off
 TABLE = (
@@ -119,10 +128,10 @@ TABLE = (
     Hyperparam("state_dtype", None, Custom(_state_dtype), CLASS | GROUP | FIXED | INHERITED,
                'The dtype of the state: a float dtype, `"8bit"`, or `"param"` for each parameter\'s own. '
                "The default is float32, or float64 for float64 weights."),
-    Hyperparam("rounding", "nearest", _ROUNDING, KERNEL | CLASS | GROUP | FIXED | INHERITED,
-               'How 16-bit weights are rounded. `"compensated"` keeps what rounding loses, in 2 more bytes '
-               'a weight. `"stochastic"` is right on average. `"nearest"` loses small updates.',
-               buffer=RESIDUAL_SLOT, in_classes={"default": "compensated"}),
+    Hyperparam("rounding", None, _ROUNDING_OR_NONE, KERNEL | CLASS | GROUP | FIXED | INHERITED,
+               _ROUNDING_DOC + " None is stochastic for a tensor whose weight or state is bfloat16, which "
+               "needs `step`, and otherwise nearest.", buffer=RESIDUAL_SLOT,
+               in_classes={"default": "compensated", "check": _ROUNDING, "doc": _ROUNDING_DOC}),
     Hyperparam("seed", 0, Custom(checks.integer, noise_key), KERNEL | ROW | CLASS | FIXED | INHERITED,
                "The seed of stochastic rounding."),
     Hyperparam("dtype", None, Custom(_dtype), KERNEL,
@@ -172,4 +181,7 @@ def keywords(scope: Scope) -> dict[str, Any]:
 
 def flags_for(values: Mapping[str, Any]) -> Flags:
     """Return the flags that these common options need."""
-    return Flags(**{option.flag: option.is_on(values) for option in TABLE if option.flag})
+    flags = Flags(**{option.flag: option.is_on(values) for option in TABLE if option.flag})
+    decay = values.get("ema_decay")
+    is_quick = isinstance(decay, float) and decay <= 1 - SLOW_GAIN  # A schedule may become slow.
+    return flags._replace(slow_ema=flags.ema and not is_quick)

@@ -40,11 +40,11 @@ class Subtracted(Slot):
     """A slot whose square is subtracted from another slot to give a divisor, as in centered RMSprop."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Sensitive(Slot):
-    """A slot whose quantization can make steps much longer, for the reason given."""
+    """A slot whose rounding errors can make steps much longer.
 
-    because: str
+    Its algorithm keeps bfloat16 state in place of quantized state, and it is never raised to a floor.
+    """
 
 
 class Maximum(Slot):

@@ -60,13 +60,11 @@ class Transformed(Sums):
     Each element's one term is stored, and Python turns the matrices of those terms into the derived values.
 
     matrices_in: maps `(shape, options)` to a tensor's `(count, rows, columns)`, or raises ValueError.
-    warning_for: maps `(shape, options)` to a warning that the shape may be misread, or to None.
     spare_size: maps `(count, rows, columns)` to the elements of scratch memory that `transform` needs.
     transform: takes `(products, matrices, norms, options)`, and overwrites that array of matrices. `norms`
         is None unless the reduction pass has left them on the host.
     """
 
     matrices_in: Callable[..., tuple[int, int, int]]
-    warning_for: Callable[..., str | None]
     spare_size: Callable[[int, int, int], int]
     transform: Callable[..., None]

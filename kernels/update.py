@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 from .compiler.intrinsics import jitable
 from .definition import Algorithm, State
-from .formats.floats import as_stored, like
-from .hyperparams import Flags
+from .formats.floats import as_stored, dithered_sum, like
+from .hyperparams import SLOW_GAIN, Flags
 from .slots import Anchor, Average, Slot
+
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 class Constants(NamedTuple):
@@ -28,10 +30,11 @@ class Constants(NamedTuple):
     low: Any  # the weights' lower bound: -inf
     high: Any  # the weights' upper bound: inf
     caution: Any  # what cautious decay takes from a weight, in place of `keep`: 0.0
+    dither: Any  # where a slow average rounds up in this step, between 0 and 1: 0.618
 
 
 def constants_for(
-    o: Any, lr: float, factor: float, norm: float, rule_decays: bool
+    o: Any, lr: float, factor: float, norm: float, step: float, rule_decays: bool, rule_masks: bool
 ) -> tuple[Constants, float]:
     """Return the constants, and the decoupled decay for a rule that applies it itself.
 
@@ -41,9 +44,13 @@ def constants_for(
     scale = (o.clip_tensor_norm / norm if norm * factor > o.clip_tensor_norm else factor) * o.grad_scale
     scale = -scale if o.maximize else scale
     l2, decay = (0.0, o.weight_decay) if o.decoupled_weight_decay else (o.weight_decay, 0.0)
-    caution, decay = (lr * decay, 0.0) if o.cautious_decay else (0.0, decay)
+    caution, decay = (lr * decay, 0.0) if o.cautious_decay and not rule_masks else (0.0, decay)
     keep = 1.0 if rule_decays else 1 - lr * decay
-    return Constants(scale, o.clip_value, l2, keep, 1 - o.ema_decay, o.bounds[0], o.bounds[1], caution), decay
+    # These multiples cover the range more evenly than random numbers, and all the elements can share one.
+    turns = step * _GOLDEN_RATIO
+    dither = turns - int(turns)
+    low, high = o.bounds
+    return Constants(scale, o.clip_value, l2, keep, 1 - o.ema_decay, low, high, caution, dither), decay
 
 
 @jitable
@@ -59,6 +66,16 @@ def effective_gradient(grad: float, param: float, c: Constants, flags: Flags, sc
     return grad
 
 
+@jitable
+def moved_average(mean: float, weight: float, gain: float, dither: float, may_be_slow: bool) -> float:
+    """Return a running average after it has moved towards `weight` by the fraction `gain`."""
+    # The usual `d * mean + (1 - d) * weight` would drift: its rounded factors do not add up to 1.
+    change = gain * (weight - mean)
+    if may_be_slow and gain < like(gain, SLOW_GAIN):
+        return dithered_sum(mean, change, dither)
+    return mean + change
+
+
 def _place_of(algorithm: Algorithm, kind: type[Slot]) -> tuple[bool, int, int]:
     """Return whether the algorithm has a slot of this kind, its place in the state, and the next place."""
     places = [place for place, slot in enumerate(algorithm.slots.values()) if isinstance(slot, kind)]
@@ -72,6 +89,7 @@ def element_update(algorithm: Algorithm, cautious: bool) -> Callable[..., tuple[
     `cautious` repeats that flag as a Python constant, so that Numba need not compile the rule a second time.
     """
     rule, scales, decays = algorithm.rule.compilable, algorithm.scales_gradient, not algorithm.is_exact
+    cautious = cautious and not algorithm.masks_decay
     # ASGD keeps its evaluation weights in a slot, for which its rule returns a gain and not a value.
     has_average, average, after_average = _place_of(algorithm, Average)
     has_anchor, anchor, after_anchor = _place_of(algorithm, Anchor)
@@ -111,11 +129,10 @@ def element_update(algorithm: Algorithm, cautious: bool) -> Callable[..., tuple[
 
         weight = as_stored(param, rounding)  # Averages follow the weight that the model will have.
         if flags.ema:
-            # The usual `d * ema + (1 - d) * weight` would drift: its rounded factors do not add up to 1.
-            ema += c.ema_gain * (weight - ema)
+            ema = moved_average(ema, weight, c.ema_gain, c.dither, flags.slow_ema)
         if has_average:
             gain = new_state[average]
-            mean = state[average] + gain * (weight - state[average])
+            mean = moved_average(state[average], weight, gain, c.dither, has_average)
             # Testing only the gain would make the slot write-only, which CPUs prefetch less well.
             mean = weight if (gain == like(gain, 1)) & (mean != weight) else mean
             new_state = new_state[:average] + (mean,) + new_state[after_average:]  # noqa: RUF005

@@ -119,7 +119,6 @@ class Optimizer:
     _declaration: ClassVar[Declaration | None] = None
     _clip_eps: ClassVar[float] = 0.0  # Some other systems add this to the norm in the clip factor.
     _foreign_names: ClassVar = frozenset[str]()  # the options' names in the system that it reproduces
-    _never_warns_of: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, kernel: Callable[..., None] | None = None, name: str | None = None) -> None:
         super().__init_subclass__()
@@ -139,7 +138,6 @@ class Optimizer:
         given = options if lr is definition.REQUIRED else {"lr": lr, **options}
         settings = Settings(type(self).__name__, algorithm, defaults, given)
         start_with(self, Stepper(settings, self._clip_eps))
-        self._stepper.usage.warned_of.update(self._never_warns_of)
 
     def __getattr__(self, name: str) -> Any:
         """Return the value that an option will have in the next step."""

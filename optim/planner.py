@@ -127,7 +127,7 @@ class Planner:
             check_paths(self._settings, self.state, self._usage, dispatcher.leaf_paths(), self.fresh_paths())
         else:
             check_claimed(self.state, None, self.fresh_paths())
-        for key, message in (dispatcher.precision_warnings() | dispatcher.matrix_warnings()).items():
+        for key, message in dispatcher.matrix_warnings().items():
             self._usage.warn_once(key, message)
         dispatcher.pairing.check()
         return True

@@ -120,6 +120,8 @@ def checked_dtypes(
             raise ValueError(f"{label} is {dtype}, but must be {dtypes.RESIDUAL if is_float else 'a float'}")
     found = {name: dtypes.RESIDUAL if name == RESIDUAL_SLOT else dtype for name, (dtype, _) in slots.items()}
     narrow = [name for name in found if name in algorithm.slots and name not in algorithm.wide_slots]
+    if algorithm.is_sensitive:  # Earlier releases quantized its state. bfloat16 holds those values exactly.
+        found |= {name: "bfloat16" for name in narrow if blockwise.format_of(found[name])}
     if len(mixed := {blockwise.state_dtype_of(found[name]) for name in narrow}) > 1:
         # One tensor's narrow slots share a dtype, so they take the narrowest that holds them all.
         widest = "float64" if mixed & {"float64", "complex128"} else "float32"

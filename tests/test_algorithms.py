@@ -10,8 +10,6 @@ from support.algorithms import SLOT_OPTIONS, cases, every_algorithm, every_case,
 from support.reference import DTYPES, assert_rounded_once
 from support.runs import MATRICES, arrays, shapes_for, take_steps
 
-pytestmark = pytest.mark.filterwarnings("ignore:state in float16")
-
 
 def test_the_table_names_exactly_the_public_classes_and_functions():
     classes = [own for name in optim.__all__ if isinstance(own := getattr(optim, name), type)]

@@ -159,7 +159,7 @@ def test_averaged_refuses_before_it_writes(device):
 
 def test_kernel_functions_take_an_average(device):
     param, grad, mean = device.full(9, 1, "bfloat16"), device.full(9, 1), device.full(9, 1)
-    kernels.sgd([param], [grad], lr=0.5, ema=[mean], ema_decay=0.75)
+    kernels.sgd([param], [grad], lr=0.5, ema=[mean], ema_decay=0.75, step=1)
     assert (device.read(mean) == 0.875).all()
     for options, message in (
         ({"ema": mean}, "go together"),
@@ -169,7 +169,7 @@ def test_kernel_functions_take_an_average(device):
         ({"ema": grad, "ema_decay": 0.5}, "share memory"),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
-            kernels.sgd(param, grad, lr=0.5, **options)
+            kernels.sgd(param, grad, lr=0.5, step=1, **options)
     assert (device.read(param) == 0.5).all()
 
 

@@ -57,8 +57,8 @@ def test_untyped_bytes(dtype):
     size = 6 * np.dtype(dtype).itemsize
     with mmap.mmap(-1, size) as param:
         velocity, grad = bytearray(size), np.ones((2, 3), dtype)
-        kernels.sgd(param, grad, velocity, lr=1, momentum=0.5, dtype=dtype)
-        kernels.sgd(param, grad.tobytes(), velocity, lr=1, momentum=0.5, dtype=dtype)
+        kernels.sgd(param, grad, velocity, lr=1, momentum=0.5, dtype=dtype, step=1)
+        kernels.sgd(param, grad.tobytes(), velocity, lr=1, momentum=0.5, dtype=dtype, step=1)
         assert (np.frombuffer(param[:], dtype) == -2.5).all()
         with pytest.raises(TypeError, match="dtype="):
             kernels.sgd(param, grad)
@@ -68,7 +68,7 @@ def test_untyped_bytes(dtype):
 
 def test_bfloat16_as_integers():
     param = np.full(3, 0x3F80, "u2")
-    kernels.sgd(param, np.ones(3, "f4"), lr=0.5, dtype="bfloat16")
+    kernels.sgd(param, np.ones(3, "f4"), lr=0.5, dtype="bfloat16", step=1)
     assert (param == 0x3F00).all()
 
 
@@ -89,7 +89,7 @@ def test_torch_parameters(dtype):
         assert torch.equal(param, before - 2 * grad.to(dtype))
     param.data = torch.ones(2, 3, dtype=dtype)  # The same object, in new memory.
     opt.step({"w": param}, {"w": grad.to(dtype).clone()})
-    kernels.sgd(OnlyDlpack(param.detach()), torch.ones(2, 3), lr=1)
+    kernels.sgd(OnlyDlpack(param.detach()), torch.ones(2, 3), lr=1, step=1)
     assert torch.equal(param, -grad.to(dtype))
 
 
@@ -120,8 +120,8 @@ def test_python_describes_the_arrays_where_structs_are_unknown():
 
 def test_untyped_memory_is_not_read_as_an_earlier_calls_dtype():
     param, ones = np.zeros(3, "bfloat16"), np.ones(3, "bfloat16")
-    kernels.sgd(param.view("u2"), np.ones(3, "f2"), lr=1, dtype="bfloat16")
-    kernels.sgd(param.view("u2"), ones.view("u2"), lr=1, dtype="bfloat16")
+    kernels.sgd(param.view("u2"), np.ones(3, "f2"), lr=1, dtype="bfloat16", step=1)
+    kernels.sgd(param.view("u2"), ones.view("u2"), lr=1, dtype="bfloat16", step=1)
     assert (param == -2).all()
 
 

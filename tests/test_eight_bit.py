@@ -13,7 +13,6 @@ from fusestep import kernels, optim
 from support import adabelief
 from support.algorithms import every_algorithm
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* can take far longer steps")  # See test_narrow_state.py.
 SHAPE = (67, 131)  # The last block is short, and rows end within blocks.
 # A plain algorithm runs with its defaults, apart from these, which turn on a slot.
 WITH_SLOTS = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.9}, "Adam": {"amsgrad": True}}

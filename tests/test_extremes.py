@@ -75,7 +75,6 @@ def test_a_huge_gradient_leaves_finite_state(device, algorithm, options, dtype, 
         assert not any(np.isinf(device.read(array)).any() for array in opt.state["0"].values())
 
 
-@pytest.mark.filterwarnings("ignore:state in float16")
 @pytest.mark.parametrize("state_dtype", DTYPES)
 @pytest.mark.parametrize("huge", [1e21, 1e36])
 def test_adam_moves_on_after_a_huge_gradient_and_not_too_far(device, state_dtype, huge):

@@ -30,7 +30,7 @@ def around_every_tie(dtype, wide="float32"):
 def stored(device, values, dtype, **options):
     """`values` as a kernel rounds them."""
     param = device.full(values.shape, 0, dtype)
-    kernels.sgd(param, device.put(values), lr=1, maximize=True, **options)
+    kernels.sgd(param, device.put(values), lr=1, maximize=True, **{"rounding": "nearest"} | options)
     return device.get(param)
 
 
@@ -182,15 +182,6 @@ def test_bfloat16_state_decays(device):
     for _ in range(1000):
         step()
     assert device.read(opt.state["0"]["exp_avg_sq"]).mean() / first == pytest.approx(0.368, abs=0.01)
-
-
-def test_a_second_moment_in_float16_warns_once(device):
-    opt = optim.Adam(state_dtype="param")
-    with pytest.warns(UserWarning, match="bfloat16") as caught:
-        for size in (3, 4):
-            opt.step({size: device.full(size, 1, "f2")}, {size: device.full(size, 1, "f2")})
-    assert len(caught) == 1
-    optim.SGD(momentum=0.9, state_dtype="param").step(device.full(3, 1, "f2"), device.full(3, 1, "f2"))
 
 
 @every_case(plain=False)

@@ -132,7 +132,7 @@ def halves(dtype):
 @pytest.mark.parametrize(("dtype", "words"), [("float16", "i2"), ("bfloat16", "u2")])
 def test_sixteen_bits_in_compiled_code(dtype, words):
     options = {"step": 3, "lr": 0.1, "weight_decay": 0.2, "clip_value": 1.5}
-    kernels.adamw(*(expected := halves(dtype)), **options)
+    kernels.adamw(*(expected := halves(dtype)), **options, rounding="nearest")
     (coefficients, update), found = kernels.scalar(kernels.adamw, dtype), [halves(dtype), halves(dtype)]
 
     @numba.njit
@@ -163,7 +163,7 @@ def test_every_rule_takes_bfloat16_bits(algorithm, options):
         f"lambda p, g, {', '.join(state)}: f(p, g, {given}, dtype='bfloat16')", {"f": algorithm.kernel}
     )
     numba.njit(step)((found := param.copy()).view("u2"), grad.view("u2"), *state.values())
-    algorithm.kernel(param, grad, **expected, **keywords)
+    algorithm.kernel(param, grad, **expected, **keywords, rounding="nearest")
     np.testing.assert_equal([found.astype("f8"), state], [param.astype("f8"), expected])
 
 

@@ -79,7 +79,7 @@ def test_every_dtype_mix_in_one_call(device, rng, param_dtype):
     mixes = [(param_dtype, grad, state) for grad in DTYPES for state in DTYPES]
     hosts = [[rng.normal(size=37).astype(dtype) for dtype in mix] for mix in mixes]
     buffers = [[device.put(array) for array in tensor] for tensor in hosts]
-    kernels.sgd(*zip(*buffers, strict=True), lr=0.1, momentum=0.5)
+    kernels.sgd(*zip(*buffers, strict=True), lr=0.1, momentum=0.5, rounding="nearest")
     for (p, g, b), (param, _, velocity) in zip(hosts, buffers, strict=True):
         expected = 0.5 * b.astype("f8") + g.astype("f8")
         compute = "f8" if param_dtype == "float64" else "f4"

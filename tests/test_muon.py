@@ -47,13 +47,16 @@ def test_each_matrix_of_a_stack_is_its_own(device, rng, shape, axes):
         assert error(own, by_singular_values(matrix.astype("f8"))) < 1e-4
 
 
-def test_three_axes_warn_once_unless_the_option_is_given(rng):
-    opt, grad = optim.Muon(**PLAIN), rng.normal(size=(2, 5, 3))
-    with pytest.warns(UserWarning, match="'a' has shape .* pass stack_axes=1") as caught:
-        for path in "aab":
-            opt.step({path: (param := np.zeros_like(grad))}, {path: grad})
-    assert len(caught) == 1 and (-param == change(grad, stack_axes=0)).all()
-    with pytest.warns(UserWarning, match="param has shape .* pass stack_axes=1"):
+def test_three_axes_are_refused_unless_the_option_is_given(device, rng):
+    grad = rng.normal(size=(2, 5, 3))
+    params = {"a": device.full((5, 3), 0, "f8"), "b": device.full(grad.shape, 0, "f8")}
+    with pytest.raises(ValueError, match=r"'b' has shape .* pass stack_axes=1"):
+        (opt := optim.Muon(**PLAIN)).step(params, grads := {"a": device.put(grad[0]), "b": device.put(grad)})
+    assert not device.read(params["a"]).any()
+    opt.stack_axes = 0
+    opt.step(params, grads)
+    np.testing.assert_allclose(-device.read(params["b"]), change(grad, stack_axes=0))
+    with pytest.raises(ValueError, match=r"param has shape .* pass stack_axes=1"):
         kernels.muon(*np.ones((3, 2, 7, 11)))
 
 

@@ -1,4 +1,4 @@
-"""Narrow state never makes a step much longer than float32 state would, unless it has warned."""
+"""Narrow state never makes a step much longer than float32 state would."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def gradients(kind, rng, steps=400):
 
 
 @pytest.mark.integration
-@every_case(needs_fine_state=False, needs_whole_matrices=False)
+@every_case(needs_whole_matrices=False)
 def test_no_step_is_much_longer(algorithm, options):
     # Only the options that choose slots are kept, since the others' test values hide rounding.
     options = {name: options[name] for name in options.keys() & {"momentum", "centered", "amsgrad"}}
@@ -40,13 +40,17 @@ def test_no_step_is_much_longer(algorithm, options):
 
 
 @every_algorithm(needs_fine_state=True)
-def test_those_that_would_take_long_steps_warn(device, algorithm):
+def test_those_that_would_take_long_steps_keep_bfloat16(device, algorithm):
     param = device.full(SHAPE, 1)
-    with pytest.warns(UserWarning, match="far longer steps with 8-bit state"):
-        kernels.new_state(algorithm.kernel, param, dtype="8bit")
-    with pytest.warns(UserWarning, match="far longer steps with 8-bit state.*another state_dtype"):
-        (opt := algorithm.cls(state_dtype="8bit")).step(param, device.full(SHAPE, 1))
-    opt.step(param, device.full(SHAPE, 1))
+    (opt := algorithm.cls(state_dtype="8bit")).step(param, device.full(SHAPE, 1))
+    state = kernels.new_state(algorithm.kernel, param, dtype="8bit")
+    narrow = state.keys() - algorithm.exact_slots
+    for slots in (state, opt.state["0"]):
+        assert {device.get(slots[name]).dtype.name for name in narrow} == {"bfloat16"}
+    kernel = kernels.adagrad if algorithm.name == "Adadelta" else kernels.lion
+    state |= {name: kernels.new_state(kernel, param, "8bit").popitem()[1] for name in narrow}
+    with pytest.raises(TypeError, match="far too long"):
+        algorithm.kernel(param, device.full(SHAPE, 1), **state, step=1)
 
 
 @pytest.mark.parametrize("state_dtype", ["float32", "bfloat16", "8bit"])

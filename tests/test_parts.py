@@ -20,7 +20,6 @@ FORMATS = [
 SHAPES = [(70, 64), *runs.MATRICES]
 
 
-@pytest.mark.filterwarnings(r"ignore:\w+ can take far longer steps")
 @pytest.mark.parametrize(
     ("algorithm", "dtype", "formats"),
     [

@@ -37,7 +37,7 @@ SOURCES = {
 def test_a_view_is_the_same_memory(source):
     values = np.ones((3, 4), "bfloat16")
     view = kernels.view(source(values), "BFloat16", [3, 4.0])
-    kernels.sgd(view, np.ones((3, 4), "f4"), lr=0.5)
+    kernels.sgd(view, np.ones((3, 4), "f4"), lr=0.5, step=1)
     assert (type(view), view.dtype, view.shape) == (np.ndarray, values.dtype, (3, 4))
     assert (values == 0.5).all()
 
@@ -104,7 +104,7 @@ def test_a_kernel_that_gets_bare_memory_points_to_view(source):
 def test_a_view_on_a_gpu(driver):
     arena = devices.Gpu().full(6, 1, "bfloat16")
     weights, grad = (kernels.view(arena.start + offset, "bfloat16", 3, device=0) for offset in (0, 6))
-    kernels.sgd(weights, grad, lr=0.25)
+    kernels.sgd(weights, grad, lr=0.25, step=1)
     assert arena.copy_to_host().tolist() == [0.75] * 3 + [1] * 3
     assert kernels.view(arena, "uint16", (2, 3)).copy_to_host()[1].tolist() == [0x3F80] * 3
     with pytest.raises(ValueError, match="on CUDA device 0, but device is 1"):

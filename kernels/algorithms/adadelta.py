@@ -34,7 +34,7 @@ def check(o: Options) -> None:
 
 SLOTS = {
     "square_avg": Slot(squared=True),
-    "acc_delta": Sensitive(squared=True, because="its past steps feed on their own rounding errors"),
+    "acc_delta": Sensitive(squared=True),  # Past steps feed on their own rounding errors.
 }
 
 

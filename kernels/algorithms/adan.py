@@ -6,6 +6,7 @@ from typing import NamedTuple, Unpack
 from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, State
 from ..slots import Slot
+from .caution import is_spared
 from .epsilon import beside_root
 
 
@@ -22,6 +23,7 @@ class Coefficients(NamedTuple):
     before: float
     after: float
     has_past: float
+    caution: float
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
@@ -40,6 +42,7 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
         1 - decay if o.no_prox else 1.0,
         1.0 if o.no_prox else 1 / (1 + decay),
         0.0 if step == 1 else 1.0,
+        progress.caution,
     )
 
 
@@ -48,19 +51,16 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     ahead = grad + c.beta2 * change
     m, d = c.beta1 * state[0] + c.gain1 * grad, c.beta2 * state[2] + c.gain2 * change
     v = c.beta3 * state[1] + c.gain3 * ahead * ahead
-    return c.after * (c.before * param - (c.rate * m + c.diff_rate * d) / (math.sqrt(v) + c.eps)), (
-        m,
-        v,
-        d,
-        -grad,
-    )
+    update = (c.rate * m + c.diff_rate * d) / (math.sqrt(v) + c.eps)
+    decayed = c.after * (c.before * param - update)
+    return param - update if is_spared(param, update, c.caution) else decayed, (m, v, d, -grad)
 
 
 @algorithm(
     coefficients,
     rule,
     slots={"exp_avg_sq": Slot(squared=True)},
-    decays="unless cautious",
+    decays="masked",
     defaults={"decoupled_weight_decay": True},
 )
 def adan(

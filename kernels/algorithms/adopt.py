@@ -7,6 +7,7 @@ from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..common import checks
 from ..definition import Options, Progress, State
 from ..slots import Slot
+from .caution import is_spared
 from .epsilon import beside_root
 
 _EXPONENT = checks.Number(0.0, checks.LARGEST, "be at least 0, or None for no clipping", if_none=math.nan)
@@ -21,15 +22,24 @@ class Coefficients(NamedTuple):
     limit: float
     lr: float
     keep: float
+    caution: float
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
     (beta1, beta2), eps = o.betas, beside_root(o.eps, progress)
     if progress.step == 1:  # The first step only measures the gradient.
-        return Coefficients(1.0, 0.0, 1.0, 1.0, eps, 0.0, 0.0, 1.0)
+        return Coefficients(1.0, 0.0, 1.0, 1.0, eps, 0.0, 0.0, 1.0, 0.0)
     limit = math.inf if math.isnan(o.clip_exp) else (progress.step - 1) ** o.clip_exp
     return Coefficients(
-        beta1, 1 - beta1, beta2, 1 - beta2, eps, limit, o.lr, 1 - o.lr * progress.weight_decay
+        beta1,
+        1 - beta1,
+        beta2,
+        1 - beta2,
+        eps,
+        limit,
+        o.lr,
+        1 - o.lr * progress.weight_decay,
+        progress.caution,
     )
 
 
@@ -38,10 +48,11 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     scaled = grad / (c.eps if root < c.eps else root)
     scaled = c.limit if scaled > c.limit else -c.limit if scaled < -c.limit else scaled
     m = c.beta1 * state[0] + c.gain1 * scaled
-    return c.keep * param - c.lr * m, (m, c.beta2 * state[1] + c.gain2 * grad * grad)
+    kept = param if is_spared(param, m, c.caution) else c.keep * param
+    return kept - c.lr * m, (m, c.beta2 * state[1] + c.gain2 * grad * grad)
 
 
-@algorithm(coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)}, decays="unless cautious")
+@algorithm(coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)}, decays="masked")
 def adopt(
     param: Buffers,
     grad: Buffers,

@@ -8,6 +8,7 @@ from ..definition import Options, Progress, State
 from ..slots import Slot
 from ..sums import Sums
 from .adam import corrected, moments
+from .caution import is_spared
 from .epsilon import within_range
 
 
@@ -21,6 +22,7 @@ class Coefficients(NamedTuple):
     eps_root: float
     decay: float
     rate: float
+    caution: float
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
@@ -30,12 +32,22 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
     trust = weight_norm / update_norm if adapts else 1.0
     rate = within_range(o.lr * trust, progress)
     return Coefficients(
-        a.beta1, a.gain1, a.beta2, a.gain2, a.rate, a.eps, a.eps_root, progress.weight_decay, rate
+        a.beta1,
+        a.gain1,
+        a.beta2,
+        a.gain2,
+        a.rate,
+        a.eps,
+        a.eps_root,
+        progress.weight_decay,
+        rate,
+        progress.caution,
     )
 
 
 def direction(param: float, m: float, v: float, c: Coefficients) -> float:
-    return c.unbias * m / (math.sqrt(v + c.eps_root) + c.eps) + c.decay * param
+    update = c.unbias * m / (math.sqrt(v + c.eps_root) + c.eps)
+    return update if is_spared(param, update, c.caution) else update + c.decay * param
 
 
 def terms(param: float, grad: float, state: State, c: Coefficients) -> State:
@@ -53,7 +65,7 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     rule,
     slots={"exp_avg_sq": Slot(squared=True)},
     sums=Sums(terms, 2, squared=True),
-    decays="unless cautious",
+    decays="masked",
     defaults={"decoupled_weight_decay": True},
 )
 def lamb(

@@ -49,19 +49,15 @@ def terms(param: float, grad: float, state: State, c: Coefficients) -> State:
 
 
 def matrices_in(shape: tuple[int, ...], o: Options) -> tuple[int, int, int]:
+    if len(shape) == 3 and math.isnan(o.stack_axes):
+        raise ValueError(
+            f"has shape {shape}, which Muon can read in two ways; pass stack_axes=1 if it is a stack of "
+            "matrices, such as experts, or stack_axes=0 if it is one matrix, such as a convolution's filters"
+        )
     axes = 0 if math.isnan(o.stack_axes) else int(o.stack_axes)
     if len(shape) < axes + 2:
         raise ValueError(f"has shape {shape}, which leaves no matrices after stack_axes={axes}")
     return math.prod(shape[:axes]), shape[axes], math.prod(shape[axes + 1 :])
-
-
-def warning_for(shape: tuple[int, ...], o: Options) -> str | None:
-    if len(shape) != 3 or not math.isnan(o.stack_axes):
-        return None
-    return (
-        f"has shape {shape}, which Muon takes as one matrix of {shape[0]} x {shape[1] * shape[2]}; pass "
-        "stack_axes=1 if it is a stack of matrices, such as experts, or stack_axes=0 if it is not"
-    )
 
 
 def orthogonalise(products: Products, matrices: Any, norms: Sequence[float] | None, o: Options) -> None:
@@ -98,13 +94,12 @@ def check(o: Options) -> None:
 @algorithm(
     coefficients,
     rule,
-    slots={"momentum_buffer": Sensitive(because="it amplifies the rounding of a momentum of low rank")},
+    slots={"momentum_buffer": Sensitive()},  # The iteration amplifies the rounding of a momentum of low rank.
     check=check,
     sums=Transformed(
         terms,
         squared=True,
         matrices_in=matrices_in,
-        warning_for=warning_for,
         spare_size=newton_schulz.spare_size,
         transform=orthogonalise,
     ),
@@ -147,7 +142,7 @@ def muon(
             sqrt(max(rows, columns))` for `"match_rms_adamw"`, and `sqrt(rows / columns)` for
             `"spectral_unclamped"`.
         stack_axes: How many leading axes count separate matrices, such as 1 for a stack of experts. None
-            means 0, but warns of a tensor with three axes.
+            means 0, but refuses a tensor with three axes.
         ns_dtype: The dtype of the matrix products, `"float32"` or `"bfloat16"`. None means that of the other
             arithmetic. `"fastest"` takes bfloat16 in place of float32 where torch multiplies it faster, and
             is what None means in a torch class.

@@ -42,7 +42,7 @@ def check(o: Options) -> None:
 
 
 SLOTS = {
-    "prev": Sensitive(because="a gradient beside a far larger one loses its sign"),
+    "prev": Sensitive(),  # In a block, a gradient beside a far larger one would lose its sign.
     "step_size": Slot(initial="lr", wide=True),
 }
 

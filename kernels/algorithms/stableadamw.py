@@ -8,6 +8,7 @@ from ..definition import Options, Progress, State
 from ..slots import Slot
 from ..sums import Sums
 from .adam import moments
+from .caution import is_spared
 from .epsilon import beside_root, under_root
 
 
@@ -20,6 +21,7 @@ class Coefficients(NamedTuple):
     eps: float
     least: float
     keep: float
+    caution: float
 
 
 def debiased(beta: float, step: float) -> float:
@@ -33,7 +35,15 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
     rate = o.lr / rms if rms > 1 else o.lr
     eps, least = beside_root(o.eps, progress), under_root(o.eps * o.eps, progress)
     return Coefficients(
-        beta1, 1 - beta1, beta2, 1 - beta2, rate, eps, least, 1 - rate * progress.weight_decay
+        beta1,
+        1 - beta1,
+        beta2,
+        1 - beta2,
+        rate,
+        eps,
+        least,
+        1 - rate * progress.weight_decay,
+        progress.caution,
     )
 
 
@@ -44,7 +54,8 @@ def terms(param: float, grad: float, state: State, c: Coefficients) -> State:
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
     m, v = moments(grad, state, c)
-    return c.keep * param - c.rate * m / (math.sqrt(v) + c.eps), (m, v)
+    kept = param if is_spared(param, m, c.caution) else c.keep * param
+    return kept - c.rate * m / (math.sqrt(v) + c.eps), (m, v)
 
 
 @algorithm(
@@ -52,7 +63,7 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     rule,
     slots={"exp_avg_sq": Slot(squared=True)},
     sums=Sums(terms),
-    decays="unless cautious",
+    decays="masked",
     defaults={"weight_decay": 1e-2, "decoupled_weight_decay": True},
 )
 def stableadamw(

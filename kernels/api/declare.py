@@ -38,7 +38,7 @@ class Common(TypedDict, total=False):
     ema: Buffers
     ema_decay: float | None
     zero_grads: bool
-    rounding: str
+    rounding: str | None
     seed: int
     residual: Buffers
     dtype: Any
@@ -152,7 +152,7 @@ def algorithm(
     defaults: Common | None = None,
     carries: Sequence[str] = (),
     sums: Sums | None = None,
-    decays: bool | Literal["unless cautious"] = False,
+    decays: bool | Literal["masked", "unless cautious"] = False,
     renamed: Mapping[str, str] | None = None,
 ) -> Callable[[Callable[Arguments, None]], Callable[Arguments, Any]]:
     """Make a kernel function, for every dtype and both devices, out of the signature that it decorates.
@@ -172,8 +172,9 @@ def algorithm(
             if the signature has `carried=None`.
         sums: A `Sums`, which says what to add up over each tensor before the update.
         decays: True if the rule applies decoupled weight decay itself, from `progress.weight_decay`. The
-            algorithm then refuses `cautious_decay`. With `"unless cautious"` it accepts that option, and
-            the rule sees a decay of 0 while it is on.
+            algorithm then refuses `cautious_decay`. With `"masked"` the rule applies that option too, when
+            `progress.caution` is 1. With `"unless cautious"` the rule sees a decay of 0 while it is on, and
+            the option is refused unless the rule's decay is `lr * weight_decay * param`.
         renamed: The new name of each option or slot that you have renamed, by its old name. Whatever was
             saved under the old names then still loads.
 

@@ -130,6 +130,7 @@ class _CallState(CallerCalls):
         self._call = KernelCall(buffer_count=len(caller.buffers), option_count=len(caller.checks))
         self._call.options = self._options.reserve(len(caller.checks))
         self._call.zero_grads_word = self._places["zero_grads"].first
+        self._call.ema_decay_word = self._places["ema_decay"].first
         for number, name in enumerate(caller.checks):
             self._options[number] = self._describe(name)
         self.counts = Counts(len(algorithm.carries))
@@ -198,6 +199,8 @@ class _CallState(CallerCalls):
         caller, row, all_slots, step = self._caller, self._row, self._algorithm.slots, given[arguments.STEP]
         common = dict(zip(caller.common, given[FIRST_BUFFER + len(caller.buffers) :], strict=False))
         common |= {name: row[self._places[name].first] for name in _PER_TENSOR.intersection(common)}
+        if common["ema_decay"] is not None:
+            common["ema_decay"] = row[self._call.ema_decay_word]
         buffers = zip(caller.buffers, given[FIRST_BUFFER:], strict=False)
         names = [
             name for place, (name, value) in enumerate(buffers) if value is not None or place < FIRST_SLOT

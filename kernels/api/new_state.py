@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..arrays.buffers import describe
-from ..common.stdlib import warn_user
 from ..dispatch.containers import lists_buffers
 from ..dispatch.state_builder import StateBuilder
 from ..dispatch.validate import check_float
-from ..formats.blockwise import format_of
 from ..hyperparams import BY_NAME
 from ..slots import EMA_SLOT
 from .declare import algorithm_of
@@ -45,8 +43,6 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
     values = {name: algorithm.checks[name](name, given[name]) for name in used}
     names = [name for name, slot in algorithm.slots.items() if not slot.when or values[slot.when]]
     algorithm.check_quantized(names, dtype)
-    if format_of(dtype) and (warning := algorithm.quantization_warning()):
-        warn_user(warning)
     has_ema = options.get("ema_decay") is not None
     rounding = BY_NAME["rounding"].check("rounding", options.get("rounding", declared["rounding"].default))
     builder = StateBuilder(algorithm)

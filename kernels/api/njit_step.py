@@ -19,6 +19,7 @@ from ..compiler.intrinsics import F64, I64, Builder, Compiled, Context, Value, e
 from ..compiler.snapshot import Snapshot
 from ..definition import Options
 from ..formats.noise import noise_key
+from ..hyperparams import SLOW_GAIN
 from .njit_overlap import outliner, overlap_tests
 
 _FINE, _SHAPES_DIFFER, _SHARED, _BROADCAST = range(4)
@@ -112,6 +113,8 @@ def compiled_step(variant: Variant, kinds: tuple[Any, ...], zeroes: bool) -> Com
     option_count = coefficients.option_words(algorithm)
     in_float64, state_bits = variant.param == "float64", variant.state_bits
     first_carried = coefficients.first_carried(algorithm)
+    dithers = variant.flags.ema and not in_float64
+    ema_decay_word = coefficients.places(algorithm)["ema_decay"].first
     new_options = stack_words(option_count)
     new_constants = stack_words(coefficients.constant_words(algorithm))
 
@@ -132,7 +135,7 @@ def compiled_step(variant: Variant, kinds: tuple[Any, ...], zeroes: bool) -> Com
         store_options(options, row)
         check(read_options(options))
         if step == 0:
-            if lacks_step(read_options(options)):
+            if lacks_step(read_options(options)) or (dithers and row[ema_decay_word] > 1 - SLOW_GAIN):
                 raise TypeError("these options need step= (counted from 1)")
             step = 1.0
         tail = constant_row + first_carried * WORD

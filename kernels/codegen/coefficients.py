@@ -158,6 +158,7 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
     carried_places = _carried_places(algorithm)
 
     first, decays = algorithm.first_progress, algorithm.decays
+    masks = algorithm.masks_decay
     read_carried = _words_reader(len(carried_places), math.nan)
     read_sums = _words_reader(len(first.sums), 0.0)
     read_size, read_totals = _words_reader(1, 0.0, MAX_SUMS), _words_reader(len(first.totals), 0.0)
@@ -185,7 +186,9 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
 
     def fill(options: int, constants: int, inputs: StepInputs) -> None:
         common, chosen = _read_common(options), read_options(options)
-        shared, decay = _constants_for(common, chosen.lr, inputs.factor, inputs.norm, decays)
+        shared, decay = _constants_for(
+            common, chosen.lr, inputs.factor, inputs.norm, inputs.step, decays, masks
+        )
         progress = Progress(
             inputs.step,
             inputs.optimizer_step,
@@ -198,6 +201,7 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
             decay,
             1 / (1 << inputs.state_bits) if inputs.state_bits else 0.0,
             common.weight_decay != 0,
+            1.0 if common.cautious_decay else 0.0,
         )
         float64s(constants)[SCALE_IN_FLOAT64] = shared.scale
         int64s(constants)[NOISE_KEY] = key_of_step(common.seed, inputs.step)
@@ -211,7 +215,8 @@ def subject(algorithm: Algorithm) -> Subject:
     """Describe everything that the code compiled from an algorithm's coefficients depends on."""
     kinds = tuple((name, _kind(value)) for name, value in algorithm.sample_options._asdict().items())
     progress = str(typeof(algorithm.first_progress))
-    identity = (algorithm.coefficients.digest, kinds, algorithm.carries, algorithm.decays, progress)
+    decays = (algorithm.decays, algorithm.masks_decay)
+    identity = (algorithm.coefficients.digest, kinds, algorithm.carries, decays, progress)
     return Subject(algorithm.name, identity, algorithm.coefficients.cacheable)
 
 

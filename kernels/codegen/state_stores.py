@@ -17,6 +17,8 @@ from ..formats.noise import Noise, Ramp
 from .operands import Operands
 from .variant import Variant
 
+_LEAST_FLOAT16 = 2.0**-24
+
 
 class StateStores:
     """Emits the rounding and saturation of one variant's state.
@@ -56,6 +58,9 @@ class StateStores:
                 continue
             vanishes = b.and_(is_small[name], is_idle) if name in variant.squared else is_small[name]
             value = b.select(vanishes, real(0), state[name])
+            if name in variant.floored:
+                least = b.select(b.fcmp_ordered(">", value, real(0)), real(_LEAST_FLOAT16), value)
+                value = b.select(b.fcmp_ordered("<", value, least), least, value)
             slots.append(
                 formats.narrow(value, variant.state, None if variant.rounding == "nearest" else next(noise))
             )

@@ -73,6 +73,12 @@ class Variant(NamedTuple):
         return tuple(name for name in self.narrow_slots if self.algorithm.slots[name].squared)
 
     @property
+    def floored(self) -> tuple[str, ...]:
+        """Return the slots that are stored as the least number above 0 if they underflow."""
+        narrow = self.narrow_slots if self.state == "float16" else ()
+        return tuple(name for name in narrow if name in self.algorithm.floored_slots)
+
+    @property
     def state_bits(self) -> int:
         """Return the state's bits of mantissa if it is narrower than the arithmetic, or else 0."""
         if self.state in ("float64", compute_type(self.param)):
@@ -122,6 +128,8 @@ class Variant(NamedTuple):
             names,
             self.dtypes,
             present,
+            [name in self.floored for name in self.slots],
+            algorithm.masks_decay,
             rounding,
             self.flags,
             self.zero_grads,

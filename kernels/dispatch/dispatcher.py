@@ -188,19 +188,6 @@ class Dispatcher(DispatcherCalls):
         """Return the offset of each task's step count among the per-tensor counts."""
         return self._task_column("count_offset")
 
-    def precision_warnings(self) -> dict[str, str]:
-        """Return, by key, the warnings about state that is too narrow for its algorithm."""
-        found = {}
-        for variant in self.plans.variants:
-            if variant.state == "float16" and variant.squared:
-                found["float16"] = (
-                    "state in float16 cannot hold the square of a gradient below about 2e-4, so steps may be "
-                    'far too large; state_dtype="bfloat16" has the range in the same memory'
-                )
-            if variant.quantized_operands and (warning := variant.algorithm.quantization_warning()):
-                found[warning] = warning
-        return found
-
     def matrix_warnings(self) -> dict[str, str]:
         """Return, by key, the warnings about this step's matrices."""
         found: dict[str, str] = {}

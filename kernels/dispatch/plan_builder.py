@@ -58,6 +58,11 @@ def checked_variant(
     dtypes = [state_dtype_of(COMPONENTS.get(dtype, dtype)) for dtype in given]
     if quantized := format_of(dtypes[-1]):
         algorithm.check_quantized(spec.slots, quantized.name)
+        if algorithm.is_sensitive:
+            raise TypeError(
+                f"{narrow[0][1]} has {quantized.bits} bits, with which {algorithm.name} takes steps that are "
+                "far too long; convert it with np.asarray, or make the state with kernels.new_state"
+            )
         if some_rows:
             raise TypeError(
                 f"{label} has Rows or Masked for a gradient, which {quantized.bits}-bit state cannot take; "
@@ -68,6 +73,18 @@ def checked_variant(
     is_stochastic = quantized or (spec.rounding == "compensated" and dtypes[-1] in HALVES)
     if is_stochastic and not spec.has_step:
         raise TypeError(f"{narrow[0][1]} is rounded stochastically, which needs step= (counted from 1)")
+    if spec.flags.slow_ema and dtypes[PARAM] != "float64" and not spec.has_step:
+        raise TypeError("so slow an ema_decay is rounded stochastically, which needs step= (counted from 1)")
+    rounding = spec.rounding or "nearest"
+    # The bookkeeping rules copy values, and so have no small updates to lose.
+    if not spec.rounding and "bfloat16" in (dtypes[PARAM], dtypes[-1]) and not algorithm.is_exact:
+        if not spec.has_step:
+            raise TypeError(
+                f"{label if dtypes[PARAM] == 'bfloat16' else narrow[0][1]} is bfloat16, so it is rounded "
+                'stochastically; pass step= (counted from 1), or rounding="nearest", which loses small '
+                "updates"
+            )
+        rounding = "stochastic"
     if needs_residual(spec.rounding, param):
         if len(layouts) == FIRST_SLOT + len(spec.state):
             raise ValueError(f'rounding="compensated" needs residual=, int16 zeros in the shape of {label}')
@@ -78,7 +95,7 @@ def checked_variant(
         dtypes[GRAD],
         dtypes[-1],
         spec.slots,
-        spec.rounding,
+        rounding,
         spec.flags,
         zero_grads,
     )

@@ -2,7 +2,6 @@
 
 from ..arrays.block_array import as_quantized
 from ..arrays.buffers import read_as
-from ..codegen.variant import Variant
 from ..common.records import Table, object_at
 from ..common.work import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, REDUCE, UPDATE, LaunchPlan
 from ..formats import blockwise
@@ -24,7 +23,6 @@ class PlanCache:
         # collision among 4,096 keys is about 5e-13.
         self.by_key: dict[int, int] = {}
         self.layouts: list[list[Layout]] = []
-        self.variants: set[Variant] = set()
 
     def add(self, keep_alive: KeepAlive, index: int, key: int, any_size: bool) -> int:
         """Check a tensor's operands, compile each pass over them, and return the new plan's number."""
@@ -72,10 +70,8 @@ class PlanCache:
             each_part.work.plans = tables.context.plans
         self._plans[number], self.by_key[key] = plan, number
         self.layouts.append(layouts)
-        if variant:
-            self.variants.add(variant)
-            if variant.has_derived and part.reductions:
-                part.reductions.derived[number] = len(layouts), derived_layout(variant, layouts[PARAM])
+        if variant and variant.has_derived and part.reductions:
+            part.reductions.derived[number] = len(layouts), derived_layout(variant, layouts[PARAM])
         return number
 
     def check_overlap(self, keep_alive: KeepAlive) -> None:

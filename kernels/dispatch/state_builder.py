@@ -20,7 +20,7 @@ from ..slots import EMA_SLOT, RESIDUAL_SLOT
 Allocator = Callable[[Layout, Any, Callable[[], Any]], Any]
 
 
-def needs_residual(rounding: str, param: Layout) -> bool:
+def needs_residual(rounding: str | None, param: Layout) -> bool:
     return rounding == "compensated" and param.dtype in HALVES
 
 

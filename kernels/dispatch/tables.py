@@ -30,7 +30,7 @@ class KernelSpec(NamedTuple):
     """The properties of a tensor's kernel that its options decide, before its arrays are known."""
 
     slots: tuple[str, ...] = ()
-    rounding: str = "nearest"
+    rounding: str | None = "nearest"  # None leaves it to the dtypes of the arrays
     flags: Flags = Flags()
     untyped: str | None = None  # the dtype to read memory as, if it has none
     has_step: bool = True

@@ -55,9 +55,7 @@ class Transforms:
 
     def warnings(self, tensors: Tensors) -> dict[str, str]:
         found = {}
-        for task, layout, options in self._each_task():
-            if warning := self._sums.warning_for(layout.shape, options):
-                found["misread shape"] = f"{tensors.label(task.tensor, PARAM)} {warning}"
+        for task, layout, _ in self._each_task():
             if products_for(tensors.param(task.tensor), layout.device) is ProductsOnTheHost:
                 found["products on the host"] = (
                     f"{self._algorithm.name} is copying its matrices to the CPU and back in every step, "

@@ -286,5 +286,27 @@ def _like(typing_context: Any, model: Any, value: Any) -> Any:
     return model(model, value), lambda context, b, signature, given: context.cast(b, given[1], value, model)
 
 
+def _dithered_sum(typing_context: Any, value: Any, change: Any, dither: Any) -> Any:
+    """Return `value + change`, rounded so that its mean is exact as `dither` ranges from 0 to 1.
+
+    A float64 sum is rounded to nearest, which is fine enough.
+    """
+
+    def emit(context: Context, b: Builder, signature: Any, given: Any) -> Value:
+        total = b.fadd(given[0], given[1])
+        if value != types.float32:
+            return total
+        lost = b.fsub(given[1], b.fsub(total, given[0]))
+        bits = b.bitcast(total, I32)
+        direction = b.or_(b.ashr(b.xor(bits, b.bitcast(lost, I32)), I32(31)), I32(1))
+        neighbour = b.bitcast(b.add(bits, direction), F32)
+        formats = Formats(context, b)
+        threshold = b.fmul(formats.magnitude(b.fsub(neighbour, total)), given[2])
+        return b.select(b.fcmp_ordered(">", formats.magnitude(lost), threshold), neighbour, total)
+
+    return value(value, value, value), emit
+
+
+dithered_sum: Callable[[float, float, float], float] = intrinsic(_dithered_sum)
 as_stored: Callable[[float, Any], float] = intrinsic(_as_stored)
 like: Callable[[float, float], float] = intrinsic(_like)

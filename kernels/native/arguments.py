@@ -13,6 +13,7 @@ from ..codegen import coefficients
 from ..common.records import Object, Pointer, Record, record
 from ..common.work import FIRST_SLOT, GRAD, PARAM, StepCounters
 from ..compiler.routines import inlined, routine
+from ..hyperparams import SLOW_GAIN
 from .capi import (
     Out,
     PyDict_GetItem,
@@ -32,6 +33,7 @@ from .tasks import begin, make_tasks, read_params, run_at_once
 STEP, STREAM, FIRST_BUFFER = range(3)  # The options follow the buffers, of which the residual is last.
 _NOT_PLAIN = float("nan")  # NaN fails every range check.
 _MAX_COUNT = 2**53
+_SLOW_DECAY = 1 - SLOW_GAIN
 _FIRST_OWN_WORD = coefficients.LR
 
 
@@ -86,6 +88,7 @@ class KernelCall(Record):
     options: Pointer[Option]
     option_count: int
     zero_grads_word: int
+    ema_decay_word: int
     has_checks: int  # whether the algorithm checks its own options beyond their ranges
     capacity: int  # the number of tensors that the tables have room for
     switches: int  # a bit for each flag and optional argument that `spec` was made for, or 0
@@ -177,6 +180,7 @@ def _take_options(call: KernelCall, arguments: Object) -> None:
         if option.sets_flag:
             is_on = values[first + number] is not None if option.is_optional else row[option.word] != 0
             switches = switches << 1 | (is_on and (option.unless_word < 0 or not row[option.unless_word]))
+    switches = switches << 1 | (row[call.ema_decay_word] > _SLOW_DECAY)
     if switches != call.switches:
         call.python.take_spec(arguments)
         call.switches = switches

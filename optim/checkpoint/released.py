@@ -8,7 +8,9 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from ..settings import Options
+import numpy as np
+
+from ..settings import Options, Settings
 
 # Before configs said which class they meant, a user's class had the first claim to these names.
 _ONCE_THE_USERS = ("ADOPT", "Adan", "AdaBelief", "CautiousAdamW", "StableAdamW")
@@ -63,6 +65,20 @@ def with_new_names(state_dict: Mapping[str, Any], settings: Options) -> Mapping[
             if (new := renamed_slots(slots, algorithm.renamed_slots)).keys() <= {*algorithm.all_slots}:
                 state[path] = new
     return {**state_dict, "assigned": assigned, "state": state}
+
+
+def parts_with_three_axes(entries: Mapping[str, Mapping[str, Any]], settings: Options) -> list[Settings]:
+    """Return the Muon parts that may own state of three axes, for which `stack_axes` once defaulted to 0."""
+    return [
+        part
+        for part in settings.parts()
+        if part.algorithm.name == "muon" and "stack_axes" in part.values
+        if any(
+            len(np.shape(slots.get("momentum_buffer"))) == 3
+            for path, slots in entries.items()
+            if not settings.has_part_for(path) or settings.part_for(path) is part
+        )
+    ]
 
 
 def renamed_slots(entry: Mapping[str, Any], renamed: Mapping[str, str]) -> dict[str, Any]:

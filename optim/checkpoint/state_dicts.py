@@ -25,7 +25,7 @@ from ..settings import Options, Settings
 from ..state_checks import check_names, check_numbers, checked_dtypes, lasting_slots, parameter_shape
 from ..unused_averages import is_unused
 from .config import assigned_options, assignments
-from .released import has_renamed, with_new_names
+from .released import has_renamed, parts_with_three_axes, with_new_names
 
 _COUNTERS = ("steps", "good_steps", "skips_in_a_row")
 _KEYS = ("algorithm", *_COUNTERS, "loss_scale", "counts", "state")
@@ -41,6 +41,7 @@ class Saved(NamedTuple):
     gradients: SavedGradients = SavedGradients()  # without its arrays, which are among the entries
     carried: Mapping[str, Mapping[str, float]] = {}
     preset_counts: Mapping[str, int] = {}  # those that the user has set for paths with no state yet
+    implies_stack_axes: bool = False  # whether three axes may have been stepped without that option
 
 
 def _checked(array: Any, path: str, slot: str) -> Any:
@@ -109,6 +110,7 @@ def take(accumulator: Accumulator) -> dict[str, Any]:
         **({"summed_scale": gradients.loss_scale} if gradients.calls and not is_scale_implied else {}),
         **({"carried": carried} if any(carried.values()) else {}),
         **({"renamed": True} if has_renamed(settings) else {}),
+        **({"needs_stack_axes": True} if parts_with_three_axes(entries, settings) else {}),
         **({"preset_counts": preset} if preset else {}),
         "counts": {path: state.counts.of(path) if path in state.entries else 0 for path in entries},
         "state": {
@@ -128,6 +130,10 @@ def start_from(accumulator: Accumulator, saved: Saved, has_the_options: bool = F
     with stepper.lock, signals_deferred():
         for owner, options in due:
             owner.assign(options, has_state=False)
+        if saved.implies_stack_axes:
+            for part in parts_with_three_axes(saved.entries, stepper.settings):
+                if part.values["stack_axes"] is None:
+                    stepper.settings.by_prefix()[part.prefix].assign({"stack_axes": 0}, has_state=False)
         state = stepper.new_state(saved.counters)
         totals = {}
         for path, slots in saved.entries.items():
@@ -208,7 +214,8 @@ def read(
         preset = _checked_counts(given.get("preset_counts", {}))
         _check_carried(counts, carried, settings)
         gradients = SavedGradients(accumulated, rows=rows, loss_scale=scale)
-        return Saved(entries, counts, counters, assigned, gradients, carried, preset)
+        is_implied = not given.get("needs_stack_axes")
+        return Saved(entries, counts, counters, assigned, gradients, carried, preset, is_implied)
     except (TypeError, AttributeError) as error:
         raise ValueError(f"the state dict is malformed: {error}") from None
 
@@ -262,6 +269,8 @@ def _checked_entry(
         path, {name: (layout.dtype, layout.shape) for name, layout in layouts.items()}, algorithm, shape
     )
     return {
-        name: array if wanted[name] == layouts[name].dtype else np.asarray(array, wanted[name])
+        name: array
+        if wanted[name] == layouts[name].dtype
+        else np.array(array, dtypes.numpy_dtype(wanted[name]))
         for name, array in slots.items()
     }

@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 from ...kernels.interface import algorithms, declare, definition
 from ..optimizer import Optimizer
 
-# These warnings are silenced: whoever asks for another system's numbers has asked for its float16 state too.
-ASKED_FOR = ("float16",)
-
 
 class Foreign(Optimizer):
-    _never_warns_of = ASKED_FOR
+    """An optimizer of another system."""
 
 
 class Recipe(NamedTuple):

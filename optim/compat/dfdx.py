@@ -60,7 +60,12 @@ def dfdx_rmsprop(
 ) -> None: ...
 
 
-class Adam(Foreign, kernel=adam_kernel("dfdx_adam", _adam_coefficients), name="dfdx.Adam"): ...
+dfdx_adam = adam_kernel("dfdx_adam", _adam_coefficients)
+for _kernel in (dfdx_adam, dfdx_rmsprop):  # dfdx lets a float16 second moment underflow to 0.
+    declare.algorithm_of(_kernel).floored_slots = frozenset()
+
+
+class Adam(Foreign, kernel=dfdx_adam, name="dfdx.Adam"): ...
 
 
 class RMSprop(Foreign, kernel=dfdx_rmsprop, name="dfdx.RMSprop"): ...

@@ -5,10 +5,10 @@ from typing import Any
 
 from ...kernels.interface import functions
 from .. import classes
-from ..optimizer import Optimizer, declaration_of, refuse_assigning, stepper_of
+from ..optimizer import Optimizer, declaration_of, refuse_assigning
 from ..options import COMMON_DEFAULTS, refuse_unknown
 from . import dfdx, javascript, ruby_dnn, sklearn
-from .base import ASKED_FOR, Foreign, Recipe
+from .base import Foreign, Recipe
 
 
 class LumaRMSProp(Foreign, kernel=functions.rmsprop, name="luma.RMSProp"): ...
@@ -75,6 +75,4 @@ def like(system: str, name: str, **config: Any) -> Optimizer:
         del config["class"]
     refuse_unknown(config, [*recipe.defaults, *COMMON_DEFAULTS], f"{system}'s {name}")
     theirs = {option: config.pop(option, default) for option, default in recipe.defaults.items()}
-    optimizer = recipe.cls(**{**recipe.translate(**theirs), **config})
-    stepper_of(optimizer).usage.warned_of.update(ASKED_FOR)  # Our classes, in torch's recipes, would warn.
-    return optimizer
+    return recipe.cls(**{**recipe.translate(**theirs), **config})

@@ -49,7 +49,6 @@ class Partition(Optimizer):
         parts_once = dict.fromkeys(part for _, part in pairs)
         for part, part_settings in zip(parts_once, settings.parts(), strict=True):
             stepper_of(part).holders[:] = [PartitionHold(stepper_of(self), part_settings.prefix)]
-            stepper_of(self).usage.warned_of |= stepper_of(part).usage.warned_of
 
     @property
     def parts(self) -> Mapping[GroupKey, Optimizer]:

@@ -343,6 +343,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         saved, present = given["param_groups"], vars(self).get("state", {})
         pairs = zip(saved, vars(self).get("param_groups", saved), strict=True)
         groups = [saving.loaded_group(self._originals.of(ours), theirs, ours) for theirs, ours in pairs]
+        for group in groups:
+            saving.fill_in_stack_axes(self._originals.of(group), group, given["state"])
         stepper, paths = Groups(self._originals, groups).stepper, {p: at for at, p in by_path(groups).items()}
         is_new = "state" not in vars(self) and not isinstance(given["state"], saving.LiveState)
         state: TorchState = collections.defaultdict(dict)

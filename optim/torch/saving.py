@@ -116,6 +116,13 @@ def _warn_of_timms_options(original: type[Optimizer], group: Group) -> None:
         )
 
 
+def fill_in_stack_axes(original: type[Optimizer], group: Group, state: Mapping[Any, Any]) -> None:
+    """Give `stack_axes=0` to a group in which an earlier release stepped three axes without the option."""
+    is_open = "stack_axes" in declaration_of(original).defaults and group.get("stack_axes") is None
+    if is_open and any(param.ndim == 3 and param in state for param in group["params"]):
+        group["stack_axes"] = 0
+
+
 def loaded_entry(
     saved: Any, param: Any, path: str, group: Group, stepper: Stepper, usable: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -149,7 +156,7 @@ def loaded_entry(
             dtype = torch.promote_types(param.dtype, torch.float32)
         elif not blockwise.format_of(given[name][0]):
             dtype = getattr(torch, wanted[name])
-        elif wanted[name] == given[name][0] and dtensors.is_spread(param):
+        elif wanted[name] == "bfloat16" or (wanted[name] == given[name][0] and dtensors.is_spread(param)):
             value, dtype = tensors.unpacked(value, shape, algorithm.slots[name].is_signed), torch.bfloat16
         elif wanted[name] == given[name][0]:
             dtype = torch.uint8
@@ -172,7 +179,7 @@ def _quantized_again(
     """Return the slots that `saved_entry` has unpacked for FSDP2, packed for this rank's share."""
     names = [name for name in algorithm.slots.keys() - algorithm.wide_slots if entry.get(name) is not None]
     is_due = blockwise.format_of(state_dtype) and param.numel() >= blockwise.FEWEST_ELEMENTS
-    if not is_due or any(entry[name].dtype != torch.bfloat16 for name in names):
+    if not is_due or algorithm.is_sensitive or any(entry[name].dtype != torch.bfloat16 for name in names):
         return {}
     dtypes = {name: algorithm.dtype_of(name, "float32", param.numel(), state_dtype) for name in names}
     packed = {

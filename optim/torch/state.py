@@ -91,8 +91,10 @@ class StateMirror:
         """Move the state that the stepper has made into `opt.state`."""
         for path in paths:
             param, slots = self._params[path], self._entries[path]
-            is_counted = path not in self._uncounted or any(
-                tensor.element_size() <= 2 for tensor in (param, *slots.values())
+            is_counted = (
+                path not in self._uncounted
+                or any(tensor.element_size() <= 2 for tensor in (param, *slots.values()))
+                or self._parts[path].for_path(path).flags.slow_ema
             )
             if is_counted or slots or param in self.source[0]:
                 entry = self.source[0].setdefault(param, {})

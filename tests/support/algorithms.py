@@ -35,13 +35,15 @@ class Algorithm:
     multiplies_matrices: bool = False
     # It applies weight decay in a way that has no cautious form.
     refuses_caution: bool = False
+    # Its decay, cautious or not, is not always `lr * weight_decay` of the weight.
+    scales_decay: bool = False
     # It has averaged weights of its own, which `averaged` swaps in.
     averages: bool = False
     # It carries a product of earlier steps' options, which its reference takes to be constant.
     remembers_options: bool = False
     # The slots that keep their full precision under 8-bit state.
     exact_slots: tuple[str, ...] = ()
-    # It warns of 8-bit state, which can make its steps far longer.
+    # It keeps bfloat16 in place of 8-bit state, which would make its steps far longer.
     needs_fine_state: bool = False
     in_torch: bool = False
     # torch keeps one of its scalars in float32, even for float64 parameters.
@@ -242,12 +244,14 @@ ROWS = [
         kernels.adopt,
         reference.adopt,
         {"adopt": ADAM | {"eps": 0.5, "clip_exp": 0.5, "weight_decay": 0.2, "decoupled_weight_decay": True}},
+        scales_decay=True,
     ),
     Algorithm(
         optim.Adan,
         kernels.adan,
         reference.adan,
         {"adan": ADAM | {"betas": (0.8, 0.6, 0.7), "weight_decay": 0.2}},
+        scales_decay=True,
     ),
     Algorithm(
         optim.CautiousAdamW,
@@ -263,6 +267,7 @@ ROWS = [
         reference.stableadamw,
         {"stableadamw": ADAM | {"weight_decay": 0.2}},
         takes_sums=True,
+        scales_decay=True,
     ),
     Algorithm(
         optim.LAMB,
@@ -270,6 +275,7 @@ ROWS = [
         reference.lamb,
         {"lamb": ADAM | {"eps_root": 0.05, "weight_decay": 0.2}},
         takes_sums=True,
+        scales_decay=True,
     ),
     Algorithm(
         optim.LARS,

@@ -37,7 +37,6 @@ EXPECTED_WARNINGS = (
     "no parameter claims",
     "the group .* matches no path",  # A first step in parts may leave that weight out.
     "muon is copying its matrices",
-    r"\w+ can take far longer steps",
 )
 
 
