@@ -74,7 +74,9 @@ class _AddingPlanner(Planner):
             wanted = (param.layout.shape, dtypes.state_type(param.layout.dtype))
             if (layout.shape, layout.dtype) != wanted or not layout.is_laid_out_like(param.layout):
                 del self.state.entries[path]
-        return super().state_for(path, array, param)
+        # Under `Sharded` these arrays are only views of shares, and the whole weights are watched instead.
+        is_whole = self._optimizer.storage.ranks_for is None
+        return super().state_for(path, array, param)._replace(is_stateful=is_whole)
 
 
 class _Adder(Stepper):

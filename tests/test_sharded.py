@@ -13,6 +13,7 @@ SHORT_JOBS = [
     "sixteen_bits",
     "traffic_and_memory",
     "errors_reach_every_rank",
+    "one_ranks_mix_up_is_refused_by_all",
     "changing_loops",
     "a_steady_run_still_notices_one_ranks_change",
     "a_rank_without_gradients_at_first",
@@ -44,7 +45,8 @@ def test_features(tmp_path, ranks, jobs):
 
 def test_with_torch(tmp_path):
     pytest.importorskip("torch")
-    mpiexec(2, "-m", "support.mpi_jobs", "autograd_hears_only_of_what_is_written", cwd=tmp_path)
+    jobs = ("autograd_hears_only_of_what_is_written", "bound_gradients_must_be_current")
+    mpiexec(2, "-m", "support.mpi_jobs", *jobs, cwd=tmp_path)
 
 
 def test_a_checkpoint_from_three_ranks_resumes_on_two_and_without_mpi(tmp_path):

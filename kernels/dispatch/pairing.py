@@ -71,7 +71,7 @@ class Pairing(PairingCalls):
         self._tables = tables
         self.usage = Usage()
         self.arrivals: dict[str, Memory] = {}  # the arrays that may be new to their paths in this step
-        self._indices: list[int] = []  # of those paths' tensors
+        self._arrived_at: list[int] = []  # the tensors of those paths
 
     def check(self) -> None:
         """Raise if this step would give one weight the state of another, and otherwise note its arrays."""
@@ -82,10 +82,10 @@ class Pairing(PairingCalls):
         owners = {tables.paths[index]: tables.owner_path(index) for index in tables.leaves()}
         # A tied path has no say, and a call that was withdrawn may have left other paths behind.
         history.record({path: new for path, new in self.arrivals.items() if owners.get(path) == path}, owners)
-        for index in self._indices:
+        for index in self._arrived_at:
             tables.tensors[index].is_followed = history.is_worth_following(tables.paths[index])
         self.arrivals.clear()
-        self._indices.clear()
+        self._arrived_at.clear()
 
     def follow(self, keep_alive: KeepAlive, index: int) -> None:
         """Start watching which arrays come under the path of a tensor that has state."""
@@ -138,7 +138,7 @@ class Pairing(PairingCalls):
         param = self._tables.param(index)
         if memory := memory_for(param, keep_alive.describe(param, "")):
             self.arrivals[self._tables.paths[index]] = memory
-            self._indices.append(index)
+            self._arrived_at.append(index)
         else:
             tensor.is_followed = False
 

@@ -124,6 +124,8 @@ class Exchange:
         `facts.flags` is set to whether each tensor's gradient must travel in float64.
         """
         tasks, self._addresses = self.inspection.list_tasks(keep_alive, anywhere)
+        self._stepper.usage.arrays.forget(self._stepper.state.changed)
+        self.dispatcher.pairing.check()
         if (content := tasks.tobytes()) != self._active.content:
             self._active = self._describe(tasks[0].copy(), tasks[1].copy(), content)
         owners, numbers = self._active.owners, self._active.layout_numbers

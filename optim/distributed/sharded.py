@@ -335,8 +335,6 @@ class Sharded:
         self, keep_alive: KeepAlive, exchange: Exchange, is_wide: Array, facts: Facts
     ) -> _Ready:
         self._stepper.check("step", by=self._hold)
-        self._stepper.usage.arrays.forget(self._stepper.state.changed)
-        exchange.dispatcher.pairing.check()
         call = self._accumulator.prepare(keep_alive, *exchange.shares(keep_alive, is_wide), False, None)
         values = call.update.planner.scheduled_values() if call.update else []
         facts.append(f"{len(values)} scheduled rates" if call.update else "no step")

@@ -129,6 +129,20 @@ def traffic_and_memory():
     assert kernels.get_num_threads() <= max(1, len(os.sched_getaffinity(0)) // ranks)
 
 
+def one_ranks_mix_up_is_refused_by_all():
+    for accumulate in (1, 2):
+        sharded = optim.Sharded(optim.SGD(1, momentum=0.5, accumulate=accumulate), comm)
+        params, grads = [np.zeros(6), np.full(6, 9.0)], [np.ones(6), np.ones(6)]
+        for _ in range(accumulate):
+            sharded.step(params, grads)
+        for _ in range(2):
+            with pytest.raises(ValueError, match="was under the path"):
+                sharded.step(params[::-1] if comm.rank == 1 else params, grads)
+        for _ in range(accumulate):
+            sharded.step(params, grads)
+        assert [*params[0], *params[1]] == [-2.5] * 6 + [6.5] * 6
+
+
 def errors_reach_every_rank():
     odd, inner = comm.rank == 1, optim.Adam()
     sharded, params = optim.Sharded(inner, comm), {"w": np.ones(5)}
@@ -236,6 +250,24 @@ def a_rank_without_gradients_at_first():
         opt.step([param], [None if comm.rank == 1 else grad])
         with pytest.raises(TypeError, match="gradient '0'"):
             opt.step([param], [bad if comm.rank == 1 else grad])
+
+
+def bound_gradients_must_be_current():
+    import torch
+
+    used, unused = params = [torch.nn.Parameter(torch.ones(4)) for _ in range(2)]
+    used.grad = torch.ones(4)
+    step = optim.Sharded(optim.SGD(1), comm).bind(params, [used.grad, None])
+    step()
+    used.requires_grad_(False)
+    step()
+    used.requires_grad_(True)
+    for param, cause in ((used, "not any more"), (unused, "when it was bound")):
+        if comm.rank == 1:
+            param.grad = torch.ones(4)
+        with pytest.raises(ValueError, match=cause):
+            step()
+    assert used.tolist() == [0] * 4 and unused.tolist() == [1] * 4
 
 
 def autograd_hears_only_of_what_is_written():
