@@ -20,6 +20,7 @@ from ..kernels.interface import (
     signals_deferred,
     warn_user,
 )
+from .foreign_shards import ForeignShards
 from .option_rows import OptionRows
 from .settings import Options, PathSettings, Settings
 from .state import State
@@ -60,6 +61,7 @@ class Planner:
         self.awaits_result: dict[str, Any] = {}  # the averages that only an applied step will put to use
         self._has_run_users_code = False  # such as a group's function, since the arrays were last read
         self._deleted = 0
+        self._foreign_shards = ForeignShards()
         parts = settings.parts()
         algorithms = [part.algorithm for part in parts]
         self.dispatcher = Dispatcher(algorithms, state.counts, self, settings.is_guarded, self._is_borrowed)
@@ -177,6 +179,7 @@ class Planner:
         self._settings.register(path, array)
         part = self._settings.part_for(path)
         options = part.for_path(path)
+        self._foreign_shards.check(array, part.algorithm, self._settings.values, options.given)
         group = self._rows[part].group_for(options, path)
         slots = self._slots(path, param, part, options)
         self.uncommitted[path] = slots
@@ -198,7 +201,7 @@ class Planner:
         outdated = [self._rows[part] for part in self._settings.parts() if self._rows[part].is_outdated]
         if not outdated:
             return True
-        if self._settings.is_guarded > self.dispatcher.can_guard:
+        if self._settings.is_guarded > self.dispatcher.can_guard or self._foreign_shards.is_found:
             return False
         self._set_guards()
         return all(rows.follow_settings() for rows in outdated)

@@ -1,4 +1,4 @@
-"""The torch classes under DDP, FSDP2 and ZeroRedundancyOptimizer."""
+"""The torch classes under DDP, FSDP1, FSDP2 and ZeroRedundancyOptimizer."""
 
 import sys
 
@@ -12,7 +12,7 @@ pytest.importorskip("torch")
 @pytest.mark.parametrize(
     "jobs",
     [
-        "matches_one_process:ddp resumes_to_the_same_bits:ddp under_zero:ddp",
+        "matches_one_process:ddp resumes_to_the_same_bits:ddp under_zero:ddp under_fsdp1",
         "matches_one_process:fsdp matches_one_process:replicas a_grad_scaler_skips_on_both:fsdp",
         "resumes_to_the_same_bits:fsdp sums_span_the_ranks:fsdp",
         "matrices_are_gathered:fsdp eight_bits_resume:fsdp",
