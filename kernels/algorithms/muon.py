@@ -132,6 +132,8 @@ def muon(
         ns_steps times:  A = X @ X.T,  X = a * X + (b * A + c * A @ A) @ X
         p -= lr * scale * X
 
+    On the CPU the products are BLAS's, so the result's bits depend on the number of BLAS's threads.
+
     Args:
         momentum_buffer: The momentum `m`.
         momentum: The decay rate of the momentum.
