@@ -271,7 +271,6 @@ def test_what_cannot_learn_with_it_is_refused_with_nothing_written():
     for make, grad, cause in (
         (lambda **own: optim.RMSprop(centered=True, **own), normal(1), "cannot learn with 8-bit state"),
         (adabelief.AdaBelief, normal(1), r"Slot\(squared=True\)"),
-        (optim.Adam, optim.Rows([1], np.ones((1, SHAPE[1]), "f4")), "Rows .* 8-bit state cannot take"),
     ):
         with pytest.raises((TypeError, ValueError), match=cause):
             make(state_dtype="8bit").step(param, grad)

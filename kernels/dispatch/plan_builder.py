@@ -63,11 +63,6 @@ def checked_variant(
                 f"{narrow[0][1]} has {quantized.bits} bits, with which {algorithm.name} takes steps that are "
                 "far too long; convert it with np.asarray, or make the state with kernels.new_state"
             )
-        if some_rows:
-            raise TypeError(
-                f"{label} has Rows or Masked for a gradient, which {quantized.bits}-bit state cannot take; "
-                "give it another state_dtype"
-            )
     if spec.untyped and spec.untyped not in dtypes:
         raise ValueError(f"dtype={spec.untyped} is for untyped memory, but {label} is already {param.dtype}")
     is_stochastic = quantized or (spec.rounding == "compensated" and dtypes[-1] in HALVES)

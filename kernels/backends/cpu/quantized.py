@@ -223,7 +223,7 @@ def block_boundary(position: int, size: int, indices: int, row_size: int) -> int
     """Move a position among the chosen rows' `size` elements forward, until no block is on both its sides."""
     if position == 0:
         return 0
-    row = quotient(position - 1, row_size)
+    row: int = quotient(position - 1, row_size)
     previous = position - 1 + (int64s(indices)[row] - row) * row_size
     next_block = (previous | BLOCK - 1) + 1
     while row * row_size < size:

@@ -180,7 +180,7 @@ def _random_step(run, random):
         return ["-"]
     manner = []
     random.shuffle(keys)
-    if not run.model.row(keys[0]).takes_sums and run.setup.format != "8bit" and random.random() < 0.4:
+    if not run.model.row(keys[0]).takes_sums and random.random() < 0.4:
         manner.append("masked" if run.device.is_gpu or random.random() < 0.5 else "rows")
     if "masked" in manner:
         keys = keys[:1]  # A torch class takes one mask for all.
