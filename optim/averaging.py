@@ -17,6 +17,7 @@ from ..kernels.interface import (
 )
 from .holds import RELINKING, RELOADING, SAVING, STEPPING, Block
 from .settings import Options, Settings
+from .state_checks import check_average_fits
 from .stepper import Holder, Stepper
 from .unused_averages import is_unused
 
@@ -81,6 +82,8 @@ class Swap:
             validate.check_param(param.layout, f"parameter {path!r}")
             mean = self._beside(param, path, entries[path], source.slot)
             label = f"the state {source.slot!r} of {path!r}"
+            if source.slot == EMA_SLOT:
+                check_average_fits(path, describe(mean, label).layout.shape, param.layout.shape)
             validate.check_average(describe(mean, label).layout, label, param.layout)
             spare = self._builder_for(path).like(param.layout, param.layout.dtype, 0.0)
             if source.pull is None:

@@ -24,7 +24,8 @@ from .foreign_shards import ForeignShards
 from .option_rows import OptionRows
 from .settings import Options, PathSettings, Settings
 from .state import State
-from .state_checks import check_claimed, check_names, check_numbers, lasting_slots
+from .state_checks import check_average_fits, check_claimed, check_names, check_numbers, lasting_slots
+from .state_formats import converted
 from .unused_averages import is_unused, mark_unused, mark_used
 
 _SPARE_PATHS = 4096
@@ -227,13 +228,18 @@ class Planner:
         share = self._storage.shares.get(path)
         option_value = partial(part.starting_value, options, self.state.counts)
         state_dtype = options.given["state_dtype"]
-        new = builder.missing(param, names, kept, state_dtype, option_value, share and share.whole_size)
+        whole_size = share.whole_size if share else None
+        # Sharded splits a tensor between blocks only if it has 8-bit state from the start.
+        is_split = share and not self._is_borrowed and blockwise.format_of(state_dtype)
+        new = (
+            {}
+            if is_split
+            else converted(kept, param.layout, part.algorithm, builder, state_dtype, whole_size)
+        )
+        new |= builder.missing(param, names, kept | new, state_dtype, option_value, whole_size)
         if EMA_SLOT in new:
             self.awaits_result[path] = new[EMA_SLOT]
-        slots = found if found is not None and not new and len(kept) == len(found) else kept | new
-        if path in self.state.quantized or blockwise.format_of(state_dtype):
-            self._check_still_quantized(path, slots, part)
-        return slots
+        return found if found is not None and not new and len(kept) == len(found) else kept | new
 
     def _move_to(self, param: Buffer, path: str, part: Settings) -> None:
         """Move loaded slots beside their parameter, one at a time so that they never all exist twice."""
@@ -256,11 +262,8 @@ class Planner:
             if not is_unused(kept[name]):
                 if not fits and COMMON_SLOTS[name].is_disposable:
                     del kept[name]
-                elif layout.shape != param.layout.shape and self._is_borrowed:
-                    raise ValueError(
-                        f"the state {name!r} of {path!r} has shape {layout.shape}, but its parameter has "
-                        f"shape {param.layout.shape}; prune with reindex, or delete it to start it again"
-                    )
+                elif name == EMA_SLOT:
+                    check_average_fits(path, layout.shape, param.layout.shape)
             elif fits and needs_average and not self._is_borrowed:
                 kept[name][...] = on_host(param)
                 mark_unused(kept[name])
@@ -268,20 +271,6 @@ class Planner:
             else:
                 del kept[name]
         return kept
-
-    def _check_still_quantized(self, path: str, slots: Mapping[str, Any], part: Settings) -> None:
-        narrow = slots.keys() & part.algorithm.slots.keys() - part.algorithm.wide_slots
-        layouts = [describe(slots[name], f"the state {name!r} of {path!r}").layout for name in narrow]
-        if any(layout.itemsize == 1 for layout in layouts):
-            self.state.quantized.add(path)
-        elif path in self.state.quantized and any(
-            layout.size >= blockwise.FEWEST_ELEMENTS for layout in layouts
-        ):
-            self.state.quantized.remove(path)
-            warn_user(
-                f"the 8-bit state of {path!r} was replaced by {layouts[0].dtype} arrays, and stays that "
-                'wide; assign the values into those of kernels.new_state(..., dtype="8bit")'
-            )
 
 
 def check_paths(

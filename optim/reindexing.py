@@ -21,6 +21,7 @@ from ..kernels.interface import (
     validate,
 )
 from .accumulation import Accumulator
+from .state_formats import converted
 from .unused_averages import is_unused, mark_unused
 
 
@@ -58,6 +59,7 @@ def reindexed(
 
     slots: Mapping[str, Any] = stepper.state.entries.get(path, {})
     new = {name: moved(number, name, array) for number, (name, array) in enumerate(slots.items())}
+    new |= converted(new, param.layout, algorithm, builder, part.for_path(path).given["state_dtype"])
     if gradients and (total := gradients.array(path)) is not None:
         gradients.reindex(path, moved(0, SUM_SLOT, total), index)
     for name in new:

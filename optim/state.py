@@ -8,7 +8,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..kernels.interface import BlockArray, PathCounts
+from ..kernels.interface import PathCounts
 
 
 class Numbers(NamedTuple):
@@ -160,14 +160,11 @@ class State:
         self.loaded = ledger.loaded
         self.counted = ledger.counted
         self.moves = ledger.moves
-        self.quantized: set[str] = set()  # the paths that have had 8-bit state, which an edit may widen
 
     def load(
         self, path: str, slots: Mapping[str, Any], count: int, carried: Mapping[str, float] = {}
     ) -> None:
         self.entries[path] = Entry(slots, Numbers(count, carried, is_loaded=True, is_counted=True))
-        if any(type(array) is BlockArray for array in slots.values()):
-            self.quantized.add(path)
 
     def set_count(self, path: str, count: int, keeps_carried: bool = False) -> None:
         """Set a path's count. If it has no state yet, its first will start from there."""
@@ -185,7 +182,6 @@ class State:
         state.entries.update(entries)
         state.loaded.update(path for path in entries if entries[path] is not self.entries.get(path))
         state.counted.update(path for path in self.counted if path in entries or path not in self.entries)
-        state.quantized.update(self.quantized)
         state.changed.update(self.entries)
         return state
 

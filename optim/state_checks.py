@@ -16,7 +16,7 @@ from ..kernels.interface import (
     dtypes,
     on_host,
 )
-from .settings import Settings
+from .settings import Options, Settings
 from .state import State
 
 Shape = tuple[int, ...]
@@ -53,7 +53,15 @@ def has_history(algorithm: Algorithm, slots: Mapping[str, Any]) -> bool:
     """Return whether these slots come from the middle of a run. A second moment alone may be a seed."""
     from_zero = [name for name, slot in algorithm.slots.items() if not slot.initial and name in slots]
     first_moments = [name for name in from_zero if algorithm.slots[name].is_signed]
-    return any(_has_any(slots[name]) for name in first_moments or from_zero)
+    telling = first_moments or from_zero or [name for name in algorithm.slots if name in slots]
+    return any(_has_any(slots[name]) for name in telling)
+
+
+def possible_parts(settings: Options, path: str, slots: Collection[str]) -> list[Settings]:
+    """Return a path's part, or those that have such slots if a Partition's key functions have yet to say."""
+    if settings.has_part_for(path):
+        return [settings.part_for(path)]
+    return [part for part in settings.parts() if {*slots} <= part.algorithm.all_slots.keys()]
 
 
 def check_numbers(state: State, path: str, part: Settings) -> None:
@@ -98,6 +106,27 @@ def check_claimed(state: State, listed: Collection[str] | None, fresh: Sequence[
         )
 
 
+def check_average_fits(path: str, shape: Shape, param_shape: Shape) -> None:
+    """Refuse an average that was left as it was by code that pruned the parameter and its other slots."""
+    if shape != param_shape:
+        raise ValueError(
+            f"the state {EMA_SLOT!r} of {path!r} has shape {shape}, but its parameter has "
+            f"shape {param_shape}; prune with reindex, or delete it to start it again"
+        )
+
+
+def check_same_order(saved: Sequence[str], present: Sequence[str]) -> None:
+    """Refuse state that goes by position, if it was saved for the same names in another order."""
+    theirs = [*map(_words_of, saved)]
+    ours = [*map(_words_of, present)]
+    if theirs != ours and sorted(theirs) == sorted(ours):
+        place = next(k for k in range(len(ours)) if theirs[k] != ours[k])
+        raise ValueError(
+            f"the state of {saved[place]!r} would go to {present[place]!r}, since the saved param_names are "
+            "in another order; give the optimizer its parameters in the saved order"
+        )
+
+
 def parameter_shape(shapes: Collection[Shape]) -> Shape:
     """Return the shape of the parameter that slots of these shapes belong to. Some may be factored."""
     rank = max(map(len, shapes), default=0)
@@ -111,6 +140,8 @@ def checked_dtypes(
     """Check each slot's dtype and shape, and return the dtype that each has to be converted to."""
     for name, (dtype, shape) in slots.items():
         label = f"the loaded state {name!r} of {path!r}"
+        if name == EMA_SLOT:
+            check_average_fits(path, shape, param_shape)
         if shape != algorithm.shape_of(name, param_shape):
             raise ValueError(f"{label} has shape {shape}, but the parameter has shape {param_shape}")
         is_float = (

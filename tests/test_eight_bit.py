@@ -303,17 +303,18 @@ def test_a_torch_optimizer_has_the_same_bits_and_resumes(tmp_path):
     np.testing.assert_array_equal(param.detach().float(), expected["0/0"].astype("f4"))
 
 
-def test_8_bit_state_that_an_edit_has_widened_is_named(device):
+def test_8_bit_state_that_an_edit_has_widened_is_quantized_again(device):
     (opt := optim.Adam(state_dtype="8bit")).step(device.full(8000, 1), device.full(8000, 1))
     values = {name: np.asarray(array)[:5000].copy() for name, array in opt.state["0"].items()}
-    other, pruned = copy.deepcopy(opt), device.full(5000, 1)
-    opt.state["0"] = {name: device.put(own) for name, own in values.items()}
-    with pytest.warns(UserWarning, match="8-bit state of '0' was replaced by float32"):
-        opt.step(pruned, device.full(5000, 1))
-    other.state["0"] = kernels.new_state(kernels.adam, pruned, dtype="8bit")
-    for name, own in values.items():
-        other.state["0"][name][...] = own
-    other.step(pruned, device.full(5000, 1))
+    other = copy.deepcopy(opt)
+    opt.state["0"] = {name: device.put(array) for name, array in values.items()}
+    other.state["0"] = kernels.new_state(kernels.adam, device.full(5000, 1), dtype="8bit")
+    for name, array in values.items():
+        other.state["0"][name][...] = array
+    for each in (opt, other):
+        each.step(device.full(5000, 1), device.full(5000, 1))
+    for name in values:
+        assert opt.state["0"][name].tobytes() == other.state["0"][name].tobytes()
 
 
 INDICES = [

@@ -37,7 +37,7 @@ def test_each_slot_follows_its_rows(device, algorithm, options):
 
 @pytest.mark.parametrize(("dtype", "state_dtype"), [("bfloat16", "bfloat16"), ("f2", None), ("f4", "8bit")])
 def test_formats_stay(device, dtype, state_dtype):
-    opt, (param,) = runs.take_steps(device, optim.Adam(state_dtype=state_dtype), [(20, 256)], dtype=dtype)
+    opt, (param,) = runs.take_steps(device, optim.Adam(state_dtype=state_dtype), [(20, 768)], dtype=dtype)
     before, kinds = opt.state_dict()["state"]["0"], [*map(type, opt.state["0"].values())]
     new = reindexed(device, opt, param, INDEX)
     assert [*map(type, opt.state["0"].values())] == kinds
@@ -48,7 +48,7 @@ def test_formats_stay(device, dtype, state_dtype):
         )
     resumed, other = pickle.loads(pickle.dumps(opt)), device.put(device.get(new))
     found = [
-        runs.take_steps(device, o, [(7, 256)], [5], [p], dtype) for o, p in ((opt, new), (resumed, other))
+        runs.take_steps(device, o, [(7, 768)], [5], [p], dtype) for o, p in ((opt, new), (resumed, other))
     ]
     assert runs.bits(device, *found[0]) == runs.bits(device, *found[1])
     assert opt.state["0"]["exp_avg"].nbytes == after["exp_avg"].nbytes

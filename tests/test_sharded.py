@@ -19,6 +19,7 @@ SHORT_JOBS = [
     "a_rank_without_gradients_at_first",
     "resumes_to_the_same_bits",
     "weights_must_start_equal",
+    "loaded_state_is_converted_and_claimed",
 ]
 
 

@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.interface import (
+    COMMON_SLOTS,
     EMA_SLOT,
     RESIDUAL_SLOT,
     SUM_SLOT,
     Algorithm,
     BlockArray,
+    StateBuilder,
     checks,
     describe,
     dtypes,
@@ -22,7 +24,16 @@ from ...kernels.interface import (
 from ..accumulated import AccumulatedGradients, SavedGradients
 from ..accumulation import Accumulator
 from ..settings import Options, Settings
-from ..state_checks import check_names, check_numbers, checked_dtypes, lasting_slots, parameter_shape
+from ..state_checks import (
+    check_average_fits,
+    check_names,
+    check_numbers,
+    checked_dtypes,
+    lasting_slots,
+    parameter_shape,
+    possible_parts,
+)
+from ..state_formats import converted
 from ..unused_averages import is_unused
 from .config import assigned_options, assignments
 from .released import has_renamed, parts_with_three_axes, with_new_names
@@ -88,10 +99,15 @@ def take(accumulator: Accumulator) -> dict[str, Any]:
     state.counts.catch_up()
     entries = dict(state.entries)
     for path, slots in state.entries.items():
-        if settings.has_part_for(path):
-            check_numbers(state, path, settings.part_for(path))
+        for part in possible_parts(settings, path, slots):
+            check_numbers(state, path, part)
         if is_unused(slots.get(EMA_SLOT)):  # The first step will copy it again from the weight.
             entries[path] = {name: array for name, array in slots.items() if name != EMA_SLOT}
+        elif EMA_SLOT in slots and (others := slots.keys() - COMMON_SLOTS.keys()):
+            shapes = {
+                name: describe(slots[name], f"the state {name!r} of {path!r}").layout.shape for name in slots
+            }
+            check_average_fits(path, shapes[EMA_SLOT], parameter_shape([shapes[name] for name in others]))
     for path, array in gradients.arrays.items():
         entries[path] = {**entries.get(path, {}), SUM_SLOT: array}
     carried = {path: state.counts.carried_by(path) for path in state.entries if state.counts.carried}
@@ -195,6 +211,10 @@ def read(
                 spare |= {SUM_SLOT} if accumulated else set()
                 _check_names(path, slots, part, {*assigned, *part.assigned}, spare)
             entries[path] = _checked_entry(path, entries[path], present.get(path, {}), part.algorithm)
+            if part.membership.has_registered(path):
+                entries[path] |= _in_state_dtype(
+                    entries[path], part.algorithm, part.for_path(path).given["state_dtype"]
+                )
         rows = {
             path: [checks.count(f"a summed row of {path!r}", row) for row in indices]
             for path, indices in given.get("summed_rows", {}).items()
@@ -249,8 +269,19 @@ def _check_names(
 
 
 def _shape_of(slots: Mapping[str, Any]) -> tuple[int, ...]:
-    names = slots.keys() - {RESIDUAL_SLOT} or slots
+    names = slots.keys() - {RESIDUAL_SLOT, EMA_SLOT} or slots.keys() - {RESIDUAL_SLOT} or slots
     return parameter_shape([tuple(np.shape(slots[name])) for name in names])
+
+
+def _in_state_dtype(
+    slots: Mapping[str, Any], algorithm: Algorithm, state_dtype: str | None
+) -> dict[str, Any]:
+    """Return the slots to convert now. The first step, which sees the parameter, converts any others."""
+    moments = [slots[name] for name in slots if name in algorithm.slots]
+    if not moments or state_dtype in (None, "param"):
+        return {}
+    like_param = describe(np.empty(_shape_of(slots), moments[0].dtype), "").layout
+    return converted(slots, like_param, algorithm, StateBuilder(algorithm), state_dtype)
 
 
 def _checked_entry(

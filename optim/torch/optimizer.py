@@ -342,6 +342,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Restore a pickle or a copy. torch's `load_state_dict` ends here too."""
         saved, present = given["param_groups"], vars(self).get("state", {})
         pairs = zip(saved, vars(self).get("param_groups", saved), strict=True)
+        saving.check_order(saved, vars(self).get("param_groups", saved))
         groups = [saving.loaded_group(self._originals.of(ours), theirs, ours) for theirs, ours in pairs]
         for group in groups:
             saving.fill_in_stack_axes(self._originals.of(group), group, given["state"])

@@ -2,18 +2,30 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...kernels.interface import COMMON_SLOTS, RESIDUAL_SLOT, SUM_SLOT, Algorithm, blockwise, warn_user
+from ...kernels.interface import (
+    COMMON_SLOTS,
+    EMA_SLOT,
+    RESIDUAL_SLOT,
+    SUM_SLOT,
+    Algorithm,
+    StateBuilder,
+    blockwise,
+    describe,
+)
 from ..checkpoint.released import renamed_options, renamed_slots
 from ..optimizer import Optimizer, declaration_of
 from ..options import DynamicScale, needs_steps, value_at
-from ..state_checks import Shape, check_names, checked_dtypes
+from ..other_packages import translated
+from ..state_checks import Shape, check_average_fits, check_names, check_same_order, checked_dtypes
+from ..state_formats import converted
 from ..stepper import Stepper
+from ..unused_averages import is_unused
 from . import dtensors, tensors
 from .arguments import shown_in_groups
 from .param_groups import PART, Group
@@ -39,6 +51,8 @@ def saved_entry(entry: Mapping[str, Any], param: Any, total: Any, algorithm: Alg
     saved = dict(entry)
     for name in saved.keys() & COMMON_SLOTS.keys():
         if isinstance(saved[name], torch.Tensor) and saved[name].shape != param.shape:
+            if name == EMA_SLOT and not is_unused(saved[name]):
+                check_average_fits("a parameter", tuple(saved[name].shape), tuple(param.shape))
             del saved[name]  # The parameter was pruned, and the next step would make this again.
     if dtensors.is_spread(saved.get(RESIDUAL_SLOT)):  # Neither gloo nor NCCL can gather int16.
         saved[RESIDUAL_SLOT] = saved[RESIDUAL_SLOT].int()
@@ -78,15 +92,27 @@ def _without_numpy(value: Any) -> Any:
     return value
 
 
+def check_order(saved: Sequence[Group], present: Sequence[Group]) -> None:
+    """Refuse groups that name the same parameters in another order, since torch pairs them by position."""
+    check_same_order(_names_in(saved), _names_in(present))
+
+
+def _names_in(groups: Sequence[Group]) -> list[str]:
+    return [str(name) for group in groups for name in group.get("param_names", ())]
+
+
 def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Group:
     """Return the `saved` group, but keep each `present` option that is a schedule or was not saved."""
     if saved.get(PART, present.get(PART)) != present.get(PART, saved.get(PART)):
         raise ValueError(f"a loaded group is of part {saved[PART]}, but this one is of part {present[PART]}")
     algorithm, declared, _ = declaration_of(original)
     saved = renamed_options(saved, algorithm.renamed_options)
+    saved = translated(saved, algorithm.name, declared) | saved
     present = renamed_options(present, algorithm.renamed_options)
     # torch's AdamW stays decoupled, even with the groups of an Adam.
-    lasting = ["decoupled_weight_decay"] if declared["decoupled_weight_decay"] else []
+    lasting = ["decoupled_weight_decay"] if algorithm.name == "adamw" else []
+    if present.get("state_dtype") is not None:  # One that was passed converts the loaded state.
+        lasting.append("state_dtype")
     options = {name: value for name, value in present.items() if name in declared or name == PART}
     group = (
         options
@@ -95,25 +121,7 @@ def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Gro
     )
     if isinstance(group.get("loss_scale"), Mapping):
         group["loss_scale"] = DynamicScale(**group["loss_scale"])
-    _warn_of_timms_options(original, declared | group)
     return group
-
-
-def _warn_of_timms_options(original: type[Optimizer], group: Group) -> None:
-    """Warn of options in one of timm's checkpoints that change its update, and that ours would ignore."""
-    is_decoupled = group["decoupled_weight_decay"]
-    ours = dict.fromkeys(("rectify", "corrected_weight_decay", "trust_clip"), False) | {
-        "caution": declaration_of(original).algorithm.name == "cautiousadamw",
-        "always_adapt": group.get("adapt_without_decay", False),
-        "decoupled": is_decoupled,
-    }
-    declared = declaration_of(original).defaults
-    if others := [
-        name for name in ours if name in group.keys() - declared and bool(group[name]) != ours[name]
-    ]:
-        warn_user(
-            f"the loaded run had other values of {others}, which {original.__name__} here does not read"
-        )
 
 
 def fill_in_stack_axes(original: type[Optimizer], group: Group, state: Mapping[Any, Any]) -> None:
@@ -168,24 +176,22 @@ def loaded_entry(
             device = source.device if param.is_meta else param.device
             value = torch.empty_like(model, dtype=dtype, device=device, requires_grad=False).copy_(source)
         entry[name] = tensors.marked(value)
-    return entry | _quantized_again(
+    return entry | _in_state_dtype(
         entry, param, algorithm, stepper.settings.for_path(path).given["state_dtype"]
     )
 
 
-def _quantized_again(
+def _in_state_dtype(
     entry: Mapping[str, Any], param: Any, algorithm: Algorithm, state_dtype: str | None
 ) -> dict[str, Any]:
-    """Return the slots that `saved_entry` has unpacked for FSDP2, packed for this rank's share."""
-    names = [name for name in algorithm.slots.keys() - algorithm.wide_slots if entry.get(name) is not None]
-    is_due = blockwise.format_of(state_dtype) and param.numel() >= blockwise.FEWEST_ELEMENTS
-    if not is_due or algorithm.is_sensitive or any(entry[name].dtype != torch.bfloat16 for name in names):
+    """Return the slots that `state_dtype` converts, among them those that were unpacked for FSDP2."""
+    if state_dtype is None or param.is_meta:
         return {}
-    dtypes = {name: algorithm.dtype_of(name, "float32", param.numel(), state_dtype) for name in names}
-    packed = {
-        name: tensors.repacked(dtensors.local(entry[name]), blockwise.BY_NAME[dtypes[name]]) for name in names
-    }
-    return {} if any(tensor is None for tensor in packed.values()) else packed
+    slots = {name: dtensors.local(entry[name]) for name in algorithm.slots if entry.get(name) is not None}
+    layout = describe(dtensors.local(param).detach(), "a parameter").layout
+    builder = StateBuilder(algorithm, allocator=tensors.allocate)
+    new = converted(slots, layout, algorithm, builder, state_dtype, param.numel())
+    return {name: dtensors.spread_like(param, tensor) for name, tensor in new.items()}
 
 
 def _is_shared(tensor: Any) -> bool:

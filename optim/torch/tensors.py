@@ -52,13 +52,6 @@ def unpacked(packed: Any, shape: Sequence[int], is_signed: bool) -> Any:
     return torch.from_numpy(values).reshape(shape).to(packed.device, torch.bfloat16)
 
 
-def repacked(values: Any, codec: blockwise.BlockFormat) -> Any:
-    """Undo `unpacked`, or return None if the values are finer than the format."""
-    if (values.contiguous().view(torch.int16) & (1 << 7 - codec.mantissa_bits) - 1).any():
-        return None
-    return marked(torch.from_numpy(codec.encode(values.cpu().float().numpy())).to(values.device))
-
-
 def _over(array: np.ndarray[Any, Any]) -> Any:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
