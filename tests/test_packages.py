@@ -42,26 +42,3 @@ def test_a_rule_matches_its_package(name, options, theirs):
         for opt in opts:
             opt.step()
         torch.testing.assert_close(ours, others, rtol=1e-9, atol=1e-9)
-
-
-@pytest.mark.parametrize(
-    ("name", "theirs", "options", "ignored"),
-    [
-        ("ADOPT", "Adopt", {"decoupled": True}, "decoupled"),
-        ("AdaBelief", "AdaBelief", {}, "rectify"),
-        ("Adan", "Adan", {"caution": True}, "caution"),
-        ("LAMB", "Lamb", {}, "always_adapt"),
-    ],
-)
-@pytest.mark.integration
-def test_a_checkpoint_of_timms_warns_of_options_that_are_not_read(name, theirs, options, ignored):
-    torch = pytest.importorskip("torch")
-    if not peers.installed("timm"):
-        pytest.skip("needs timm")
-    from fusestep.optim import torch as drop_ins
-
-    params = [torch.ones(2, 2)]
-    with pytest.warns(UserWarning, match=f"other values of \\['{ignored}'\\]"):
-        getattr(drop_ins, name)(params).load_state_dict(
-            peers.from_timm(theirs.lower(), theirs)(params, **options).state_dict()
-        )

@@ -7,6 +7,9 @@ import numpy as np
 
 from ...kernels.interface import checks
 from ..optimizer import Optimizer, stepper_of
+from ..other_packages import translated
+from ..settings import Options
+from ..state_checks import has_history, possible_parts
 from .base import Foreign
 from .ruby_dnn import DUMPED_SLOTS
 from .systems import SYSTEMS
@@ -63,16 +66,43 @@ def _tfjs(saved: Any, opt: Optimizer) -> _Saved:
     return _Saved(entries, int(np.asarray(saved["iter"]).item()) if "iter" in saved else None)
 
 
+def _check_options(group: Mapping[str, Any], settings: Options) -> None:
+    """Refuse another package's options that change the update, unless the optimizer has their equivalents."""
+    refusals = []
+    for part in settings.parts():
+        option_sets = [part.values, *(part.values | options for _, options in part.groups)]
+        try:
+            for name, value in translated(group, part.algorithm.name, part.values).items():
+                is_idle = name == "decoupled_weight_decay" and not group.get("weight_decay")
+                if not is_idle and all(options[name] != value for options in option_sets):
+                    raise ValueError(f"its options amount to {name}={value}; give the optimizer that too")
+        except ValueError as refusal:
+            refusals.append(refusal)
+    if len(refusals) == len(settings.parts()):
+        raise refusals[0]
+
+
+def _needs_count(settings: Options, path: str, slots: Mapping[str, Any]) -> bool:
+    """Return whether the next step depends on the count. SGD asks only whether it has state."""
+    parts = [part for part in possible_parts(settings, path, slots) if part.algorithm.name != "sgd"]
+    return any(part.depends_on_count(path) and has_history(part.algorithm, slots) for part in parts)
+
+
 def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
     entries: dict[Any, dict[str, Any]] = {}
     counts, carried = {}, {}
     settings = stepper_of(opt).settings
+    groups = saved.get("param_groups", ())
+    for group in groups:
+        _check_options(group, settings)
+    # Apex, optimi and some of timm's classes count in the group.
+    of_groups = {str(key): group["step"] for group in groups if "step" in group for key in group["params"]}
     for key, slots in saved["state"].items():
         position = int(key) if str(key).isdigit() else key  # JSON turns the numbers into strings.
         numbers = ("step", "mu_product", *settings.carried_columns)
         arrays = {slot: value for slot, value in slots.items() if slot not in numbers and value is not None}
-        if "step" in slots:
-            counts[position] = int(slots["step"])
+        if (count := slots.get("step", of_groups.get(str(key)))) is not None:
+            counts[position] = int(count)
         carried[position] = {name: float(slots[name]) for name in numbers[1:] if name in slots}
         if ("mu_product" in slots) != (settings.name == "nadam") and arrays:
             raise ValueError(
@@ -80,7 +110,6 @@ def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
             )
         if arrays:
             entries[position] = arrays
-    groups = saved.get("param_groups", ())
     names = {
         int(k): name
         for group in groups
@@ -137,7 +166,9 @@ def load_state(
     paths: Sequence[str] | Mapping[Any, str] | None = None,
     steps: int | None = None,
 ) -> None:
-    """Continue a run that another system began, from a copy of its state. Its options are not read.
+    """Continue a run that another system began, from a copy of its state.
+
+    The optimizer keeps its own options. Those of other packages, such as timm's `caution`, must match them.
 
     Args:
         opt: The optimizer that takes the state.
@@ -167,6 +198,7 @@ def load_state(
     if isinstance(paths, str):
         raise TypeError("paths must be a list of paths, not one string")
     steps = None if steps is None else checks.count("steps", steps)
+    settings = stepper_of(opt).settings
     try:
         found = _READERS[system](saved, opt)
         total = (found.steps or 0) if steps is None else steps
@@ -181,10 +213,17 @@ def load_state(
             state[path] = {
                 slot: _floats(v, "float64") if isinstance(v, list | float) else v for slot, v in slots.items()
             }
+            is_counted = key in found.counts or steps is not None or (found.steps and not found.counts)
+            # ruby-dnn itself goes on from a count of 0, which is the run to reproduce.
+            if not is_counted and system != "ruby-dnn" and _needs_count(settings, path, state[path]):
+                raise ValueError(
+                    f"it has no step count for {path!r}, so its bias correction would start over; "
+                    "pass the number of steps taken as steps="
+                )
             counts[path] = found.counts.get(key, max(total, 1))  # State exists, so the first step is past.
             carried[path] = found.carried.get(key, {})
         fresh = {
-            "algorithm": stepper_of(opt).settings.name,
+            "algorithm": settings.name,
             "good_steps": 0,
             "skips_in_a_row": 0,
             "loss_scale": opt.loss_scale,
