@@ -16,7 +16,14 @@ def weight(size=1):
     return torch.nn.Parameter(torch.ones(size))
 
 
-@pytest.mark.parametrize("scale", [lambda s, loss: s.scale(loss) / 2, lambda s, loss: s.scale([loss])[0]])
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda s, loss: s.scale(loss) / 2,
+        lambda s, loss: s.scale([loss])[0],
+        lambda s, loss: sum(s.scale({loss})),
+    ],
+)
 def test_a_scaled_loss_is_refused_before_any_step_in_backward(scale):
     opt = SGD([param := weight()], 0.1)
     opt.step_in_backward()

@@ -1,25 +1,18 @@
 """Options as attributes of a torch class. They stand for the same key of every param group."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
-from ..optimizer import Optimizer, declaration_of
+from ..optimizer import declaration_of
 from ..options import Checks, meant_option
 from .param_groups import Group, Originals
 
 _SET_BY_TORCH = ("param_groups", "grad_scale")
 
 
-@cache
 def option_names(originals: Originals) -> tuple[str, ...]:
     names = (name for cls in originals.classes for name in declaration_of(cls).defaults if name != "groups")
     return tuple(dict.fromkeys(names))
-
-
-@cache
-def _checks_of(original: type[Optimizer]) -> Checks:
-    return Checks(declaration_of(original).algorithm)
 
 
 def option_in(originals: Originals, group: Group, name: str) -> Any:
@@ -41,7 +34,7 @@ def write(originals: Originals, groups: Sequence[Group], name: str, value: Any) 
     """Set an option in each of these groups whose algorithm has it, or raise and set it in none."""
     groups = _groups_with(originals, groups, name)
     for original in {*map(originals.of, groups)}:
-        _checks_of(original).given(name, value)
+        Checks(declaration_of(original).algorithm).given(name, value)
     for group in groups:
         group[name] = value
 

@@ -37,13 +37,18 @@ def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(scale)
     def scale_and_mark(self: Any, outputs: Any, *args: Any, **keywords: Any) -> Any:
         scaled = scale(self, outputs, *args, **keywords)
-        if self.is_enabled() and not torch.compiler.is_compiling():
-            for loss in torch.utils._pytree.tree_leaves(scaled):
-                if node := getattr(loss, "grad_fn", None):
-                    node.register_prehook(_begin)
-        return scaled
+        return _marked(scaled) if self.is_enabled() and not torch.compiler.is_compiling() else scaled
 
     return scale_and_mark
+
+
+def _marked(scaled: Any) -> Any:
+    if isinstance(scaled, map):  # The scaler was given some iterable other than a list or a tuple.
+        return map(_marked, scaled)
+    for loss in torch.utils._pytree.tree_leaves(scaled):
+        if node := getattr(loss, "grad_fn", None):
+            node.register_prehook(_begin)
+    return scaled
 
 
 def _begin(grads: Any) -> None:

@@ -27,7 +27,7 @@ class ScheduleFree(TorchOptimizer):
         link = link_of(self)
         if swap := _turn(link, self.state, is_evaluating=False):
             link.evaluation = swap
-            vars(self._unwrapped)["_grads_before_eval"] = _gradients(link)
+            self._unwrapped.__dict__["_grads_before_eval"] = _gradients(link)
 
     def train(self) -> None:
         """Put the training weights back. They have their exact bits, unless state was loaded since `eval`."""
@@ -38,7 +38,7 @@ class ScheduleFree(TorchOptimizer):
 
     def __setstate__(self, given: dict[str, Any]) -> None:
         super().__setstate__(given)  # Loading may do what `eval` does.
-        vars(self).setdefault("_grads_before_eval", _gradients(link_of(self)))
+        self.__dict__.setdefault("_grads_before_eval", _gradients(link_of(self)))
 
     def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
         link = link_of(self)
@@ -72,8 +72,10 @@ def _gradients(link: Link) -> _Gradients:
 
 
 def _is_among(grad: Any, gradients: _Gradients) -> bool:
-    known, version = gradients.get(id(grad), (lambda: None, 0))
-    return known() is grad and version == grad._version
+    if id(grad) not in gradients:
+        return False
+    known, version = gradients[id(grad)]
+    return version == grad._version and known() is grad
 
 
 def _turn(link: Link, state: Any, is_evaluating: bool, undo: Swap | None = None) -> Swap | None:

@@ -63,7 +63,7 @@ class SpentGradient(torch.Tensor):  # type: ignore[misc]
         )
 
 
-def stand_in_for(param: Any, label: str) -> SpentGradient:
+def stand_in_for(param: Any, label: str) -> Any:
     grad = param.grad.detach()
     values = grad if grad.layout == torch.strided else grad.to_sparse_coo().coalesce().values()
     return SpentGradient(param, label, torch.linalg.vector_norm(values))
