@@ -49,7 +49,7 @@ def converted(
         wanted = algorithm.dtype_of(name, param.dtype, size, state_dtype)
         if not fits or layout.device != param.device or wanted == (codec.name if codec else layout.dtype):
             continue
-        values = array.copy_to_host() if isinstance(array, BlockArray) else on_host(buffer)
+        values: Any = array.copy_to_host() if isinstance(array, BlockArray) else on_host(buffer)
         if codec:
             values = codec.decode(values, param.size).reshape(param.shape)
         if blockwise.format_of(wanted):
