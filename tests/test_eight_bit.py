@@ -56,7 +56,7 @@ def assert_steps_as_float32_does(device, opt, param, put_grad=None, steps=3):
                 np.testing.assert_allclose(device.get(array), twin.state["0"][name], rtol=2e-5, atol=2e-6)
 
 
-@every_algorithm()
+@every_algorithm(needs_fine_state=False)  # test_narrow_state.py has the others.
 def test_every_algorithm(device, algorithm):
     options = WITH_SLOTS.get(algorithm.name, {}) if algorithm.plain else next(iter(algorithm.cases.values()))
     opt = algorithm.cls(**options, state_dtype="8bit")

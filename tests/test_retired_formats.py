@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from fusestep import optim
+from support.processes import python
 
 EIGHT_BIT = ["Adadelta", "Rprop", "Muon"]
 
@@ -71,6 +72,23 @@ def test_a_torch_class_widens_it_too(name, way):
     param.data.fill_(1)
     opt.step()
     assert 0 < (param - 1).abs().max() < 0.02
+
+
+@pytest.mark.integration
+def test_sharded_widens_it_too():
+    """It has a process of its own, since MPI cannot start in one that later forks."""
+    code = """
+        import pickle
+        from mpi4py import MPI
+        from test_retired_formats import gradient, saved
+        sharded = optim.Sharded(optim.Adadelta(state_dtype="8bit"), MPI.COMM_SELF)
+        params = np.ones((2, 64, 64), "f4")
+        for opt, param in zip((sharded, optim.Adadelta(state_dtype="8bit")), params):
+            opt.load_state_dict(pickle.loads(saved()["Adadelta"]["state_dict"]))
+            opt.step({"w": param}, {"w": gradient((64, 64))})
+        print((params[0] == params[1]).all(), (params != 1).any())
+    """
+    assert python(code).split() == ["True", "True"]
 
 
 def second_step_as_one_matrix():

@@ -109,3 +109,40 @@ def test_asgds_average_moves_late_in_a_run(device):
     for step in range(100_001, 100_051):
         kernels.asgd(param, grad, mean, step=step, lambd=0, t0=0)
     np.testing.assert_allclose(device.read(mean) - 1, 50 * 0.005e-5, rtol=0.1)
+
+
+def test_torchs_sgd_resumes_a_slow_average_to_the_same_bits():
+    torch = pytest.importorskip("torch")
+    cls = pytest.importorskip("fusestep.optim.torch").SGD
+
+    def average(resumes):
+        param = torch.nn.Parameter(torch.linspace(1, 2, 99))
+        param.grad = torch.ones(99)
+        opt = cls([param], 0.001, ema=0.99999)
+        for step in range(9):
+            if resumes and step == 4:
+                saved = opt.state_dict()
+                (opt := cls([param], 0.001, ema=0.99999)).load_state_dict(saved)
+            opt.step()
+        return opt.state[param]["ema"]
+
+    assert torch.equal(average(resumes=True), average(resumes=False))
+
+
+def last_step(opt, grads):
+    param = np.zeros((64, 64), "f4")
+    for grad in grads:
+        param[...] = 0
+        opt.step(param, grad.astype("f4"))
+    return np.abs(param)
+
+
+def test_8bit_leaves_three_algorithms_their_step_lengths(rng):
+    noise = 1 + 0.1 * rng.normal(size=(37, 64, 64)).astype("f4")
+    steady = (noise[k] for k in rng.integers(37, size=10_000))
+    assert last_step(optim.Adadelta(state_dtype="8bit"), steady).max() < 0.03
+    is_outlier = np.arange(64 * 64).reshape(64, 64) % 256 == 0
+    swinging = (np.where(is_outlier, 1e6, (-1) ** step) for step in range(41))
+    assert last_step(optim.Rprop(state_dtype="8bit"), swinging)[~is_outlier].max() == pytest.approx(1e-6)
+    low_rank = [rng.normal(size=(64, 4)) @ rng.normal(size=(4, 64))] * 50
+    assert np.linalg.norm(last_step(optim.Muon(state_dtype="8bit"), low_rank)) < 0.005

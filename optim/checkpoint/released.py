@@ -74,7 +74,7 @@ def parts_with_three_axes(entries: Mapping[str, Mapping[str, Any]], settings: Op
         for part in settings.parts()
         if part.algorithm.name == "muon" and "stack_axes" in part.values
         if any(
-            len(np.shape(slots.get("momentum_buffer"))) == 3
+            len(np.shape(slots.get("momentum_buffer", ()))) == 3
             for path, slots in entries.items()
             if not settings.has_part_for(path) or settings.part_for(path) is part
         )
