@@ -126,7 +126,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
         loss = None
-        members = vars(self)
+        members = self.__dict__
         if "state" not in members:
             return self._unwrapped._step(closure, mask)
         if closure is not None:
@@ -247,7 +247,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __setattr__(self, name: str, value: Any) -> None:
         """Write an option to every group, and to the defaults of the groups that are added later."""
         if name.startswith("_") or "param_groups" not in vars(unwrapped := self._unwrapped):
-            return super().__setattr__(name, value)
+            super().__setattr__(name, value)
+            return
         cls = type(unwrapped)
         is_taken = hasattr(cls, name) and name != "loss_scale"
         if name in attributes.option_names(self._originals) and not (
@@ -256,10 +257,10 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             attributes.write(self._originals, self.param_groups, name, value)
             unwrapped._set_default(name, value)
             if not is_taken and name not in vars(unwrapped):
-                return None
+                return
         elif not is_taken and (is_ours(cls) or cls in TORCH_CLASSES.values()):
             attributes.refuse_misnomer(self._originals, name)
-        return super().__setattr__(name, value)
+        super().__setattr__(name, value)
 
     def _set_default(self, name: str, value: Any) -> None:
         self.defaults[name] = value
