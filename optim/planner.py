@@ -130,8 +130,7 @@ class Planner:
             check_paths(self._settings, self.state, self._usage, dispatcher.leaf_paths(), self.fresh_paths())
         else:
             check_claimed(self.state, None, self.fresh_paths())
-        for key, message in dispatcher.matrix_warnings().items():
-            self._usage.warn_once(key, message)
+        dispatcher.warn_of_slow_products()
         dispatcher.pairing.check()
         return True
 

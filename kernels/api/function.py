@@ -13,7 +13,6 @@ from ..common import checks
 from ..common.counts import Counts
 from ..common.records import Table, address_of
 from ..common.result import StepResult
-from ..common.stdlib import warn_user
 from ..common.work import FIRST_SLOT
 from ..compiler.routines import entry_point
 from ..definition import Algorithm
@@ -64,7 +63,6 @@ class Caller:
         self.defaults = {name: parameters[name].default for name in self.checks}
         self._idle: list[_CallState] = []  # Each call pops one, so threads never share one.
         self._idle_guarded: list[_CallState] = []
-        self._warned_of: set[str] = set()
 
     def call(self, given: tuple[Any, ...]) -> None:
         try:
@@ -104,10 +102,7 @@ class Caller:
     ) -> StepResult:
         carried = state.take_carried(given[-1], self._needs_carried) if self.algorithm.carries else None
         if self.algorithm.derives:
-            for message in state.dispatcher.matrix_warnings().values():
-                if message not in self._warned_of:
-                    self._warned_of.add(message)
-                    warn_user(message)
+            state.dispatcher.warn_of_slow_products()
         state.dispatcher.choose_streams(keep_alive, given[arguments.STREAM])
         result = state.dispatcher.run(keep_alive)
         if carried is not None:

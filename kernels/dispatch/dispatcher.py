@@ -188,13 +188,10 @@ class Dispatcher(DispatcherCalls):
         """Return the offset of each task's step count among the per-tensor counts."""
         return self._task_column("count_offset")
 
-    def matrix_warnings(self) -> dict[str, str]:
-        """Return, by key, the warnings about this step's matrices."""
-        found: dict[str, str] = {}
+    def warn_of_slow_products(self) -> None:
         for part in self.tables.busy_parts():
             if isinstance(part.reductions, Transforms):
-                found |= part.reductions.warnings(self.tables)
-        return found
+                part.reductions.warn_of_slow_products(self.tables)
 
     def _set_guards(self, is_on: bool, clips_tensors: bool) -> None:
         for part in self.tables.parts:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ..arrays.buffers import describe, is_sparse, is_torch
-from ..common.stdlib import warn_user
 from ..native.context import PairingCalls
 from ..native.keep_alive import KeepAlive
 from .array_history import ArrayHistory, Memory, memory_for
@@ -58,12 +57,6 @@ class Usage:
         self.arrays = ArrayHistory()
         self.gradients: dict[str, tuple[int, _Identity]] = {}  # a parameter's id, and what was its `.grad`
         self.trained: dict[str, _Identity] = {}  # the torch tensors that have required a gradient
-        self.warned_of: set[str] = set()
-
-    def warn_once(self, key: str, message: str) -> None:
-        if key not in self.warned_of:
-            self.warned_of.add(key)
-            warn_user(message)
 
 
 class Pairing(PairingCalls):

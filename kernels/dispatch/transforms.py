@@ -20,6 +20,7 @@ from ..backends.protocol import Backend
 from ..codegen.coefficients import options_in
 from ..common.counts import Counts
 from ..common.records import WORD, Table, address_of
+from ..common.stdlib import warn_user
 from ..common.work import MAX_SUMS, PARAM, REDUCE, UPDATE, Task, Work
 from ..definition import Algorithm, Options
 from ..formats.layout import CPU, Layout, make_layout
@@ -53,15 +54,14 @@ class Transforms:
         self.derived: dict[int, tuple[int, Layout]] = {}  # the derived operand's index and layout, by plan
         self._batches, self._versions = list[_Batch](), itertools.count(-2, -1)
 
-    def warnings(self, tensors: Tensors) -> dict[str, str]:
-        found = {}
+    def warn_of_slow_products(self, tensors: Tensors) -> None:
         for task, layout, _ in self._each_task():
             if products_for(tensors.param(task.tensor), layout.device) is ProductsOnTheHost:
-                found["products on the host"] = (
+                warn_user(
                     f"{self._algorithm.name} is copying its matrices to the CPU and back in every step, "
                     "since they are not torch tensors; install CuPy to have them multiplied on the GPU"
                 )
-        return found
+                return
 
     def prepare(self, tensors: Tensors, backend_for: Callable[[int], Backend]) -> None:
         """Check the shapes and allocate scratch memory before any write, so that an error loses nothing."""
