@@ -24,7 +24,7 @@ VALUES = {
     "zero_grads": ([True], [2]),
     "bounds": ([(0.0, 1.0), (1.0, 1.0), (-inf, inf)], [(inf, inf), (-inf, -inf), (1.0, 0.0), (nan, 1.0)]),
     "ema_decay": ([0.0, 0.5], [1.0, -0.5, nan]),
-    "rounding": (["Nearest"], ["up", None]),
+    "rounding": (["Nearest"], ["up", 0]),
     "seed": ([-3, 2**70, 2.0], [0.5, True, "1"]),
     "dtype": (["float32"], ["int8"]),
     "state_dtype": (["float32", "param"], ["int8"]),

@@ -38,6 +38,12 @@ def test_the_default_rounding_follows_what_is_written(dtype, state_dtype, roundi
     assert run() == run(rounding=rounding) != run(rounding={"nearest": "stochastic"}.get(rounding, "nearest"))
 
 
+def test_only_a_kernel_function_takes_none_for_its_rounding():
+    kernels.sgd(np.ones(2), np.ones(2), rounding=None)
+    with pytest.raises(ValueError, match="rounding must"):
+        optim.SGD(rounding=None)
+
+
 def test_bfloat16_needs_a_step_only_if_it_is_written(device):
     param = device.full(4, 1, bfloat16)
     grad = device.full(4, 1, bfloat16)
