@@ -228,7 +228,7 @@ class Optimizer:
     def reindex(self, path: str, new_param: Any, index: Any) -> None:
         """Make the state follow a parameter whose rows have been pruned, cloned or added.
 
-        Rows are the first axis. The state keeps its formats and its step count.
+        Rows are the first axis. The state keeps its step count.
 
         Args:
             path: The parameter's path, such as `"encoder/w"`.

@@ -322,7 +322,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return found
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load as torch does, but copy the state and keep its dtype. On an error nothing changes."""
+        """Load as torch does, but copy the state and cast only to `state_dtype`. Errors change nothing."""
 
         def protect(_: TorchOptimizer, packed: dict[str, Any]) -> dict[str, Any]:
             return packed | {
