@@ -224,7 +224,7 @@ class ArrayHistory:
             known.strangers = known.strangers + 1 if is_stranger else 0
         known.stays = [*others, new]
         # Of the freed arrays before the oldest living one, nothing need be known.
-        while not known.stays[0].memory.is_alive:
+        while known.stays[0] is not new and not known.stays[0].memory.is_alive:
             self._let_go(path, known.stays.pop(0).memory)
 
     def _let_go(self, path: str, memory: Memory) -> None:
