@@ -52,6 +52,10 @@ class StateMirror:
         self._params = params
         self._uncounted = uncounted
         self._parts = {path: stepper.settings.part_for(path) for path in params}
+        # An average may become slow enough to be rounded stochastically, which needs the count.
+        self._averaging = {
+            part for part in stepper.settings.parts() if any("ema" in options for _, options in part.groups)
+        }
         self._names = {part: slot_names(part.algorithm) for part in set(self._parts.values())}
         # The stepper refers to this, and a cycle would keep the accumulated gradients alive.
         self._accumulator = weakref.proxy(accumulator)
@@ -94,6 +98,7 @@ class StateMirror:
             is_counted = (
                 path not in self._uncounted
                 or any(tensor.element_size() <= 2 for tensor in (param, *slots.values()))
+                or self._parts[path] in self._averaging
                 or self._parts[path].for_path(path).flags.slow_ema
             )
             if is_counted or slots or param in self.source[0]:
