@@ -60,7 +60,7 @@ class ForeignShards:
             if (flat := getattr(handle, "flat_param", None)) is not None:
                 is_sharded = handle.uses_sharded_strategy
                 pieces = _Pieces("FSDP1", "model.clip_grad_norm_", is_sharded, is_sharded)
-                found.update(dict.fromkeys(map(id, flat._params or ()), pieces))
+                found.update(dict.fromkeys(map(id, vars(flat).get("_params") or ()), pieces))
                 found[id(flat)] = pieces._replace(is_flat=True)
         return found
 

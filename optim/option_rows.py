@@ -64,14 +64,14 @@ class OptionRows:
 
     @property
     def is_outdated(self) -> bool:
-        return self._version != self.settings.version
+        return self._followed_version != self.settings.version
 
     def follow_settings(self) -> bool:
         """Apply the options that have been assigned. Return False if they need a new dispatcher."""
         settings, dispatcher = self.settings, self._dispatcher
         if settings.membership is not self._membership:
             return False
-        self._version: int = settings.version
+        self._followed_version: int = settings.version
         self._varies = False
         self._needs_steps = False
         self._note(settings.for_groups(()))

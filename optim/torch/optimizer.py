@@ -449,6 +449,11 @@ def hand_over(optimizer: TorchOptimizer) -> None:
     optimizer._link, optimizer._is_a_part = None, True
 
 
+def unwrapped(optimizer: TorchOptimizer) -> TorchOptimizer:
+    """Return the optimizer itself, or the one inside Lightning's wrapper."""
+    return optimizer._unwrapped
+
+
 def originals_of(optimizer: TorchOptimizer) -> Originals:
     return optimizer._originals
 

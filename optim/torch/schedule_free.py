@@ -10,7 +10,7 @@ from ...kernels.interface import signals_deferred, trees
 from ..averaging import Source, Swap
 from .dtensors import local
 from .link import Link
-from .optimizer import TorchOptimizer, link_of
+from .optimizer import TorchOptimizer, link_of, unwrapped
 
 _Gradients = dict[int, tuple[weakref.ref[Any], int]]  # each one and the count of its edits, by its id
 
@@ -27,7 +27,7 @@ class ScheduleFree(TorchOptimizer):
         link = link_of(self)
         if swap := _turn(link, self.state, is_evaluating=False):
             link.evaluation = swap
-            self._unwrapped.__dict__["_grads_before_eval"] = _gradients(link)
+            vars(unwrapped(self))["_grads_before_eval"] = _gradients(link)
 
     def train(self) -> None:
         """Put the training weights back. They have their exact bits, unless state was loaded since `eval`."""
@@ -44,7 +44,7 @@ class ScheduleFree(TorchOptimizer):
         link = link_of(self)
         if not (link.evaluation or link.mirror.scalars.has_any_positive("pull")):
             return super()._step(closure, mask)
-        before: _Gradients = vars(self._unwrapped).get("_grads_before_eval", {})
+        before: _Gradients = vars(unwrapped(self)).get("_grads_before_eval", {})
         in_eval = [
             param.grad
             for param in link.params.values()
