@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
+from fusestep.kernels.algorithms import newton_schulz
 from fusestep.kernels.algorithms.newton_schulz import POLAR_EXPRESS
 from fusestep.kernels.arrays import products
 from fusestep.kernels.arrays.views import flat_view
@@ -258,6 +259,21 @@ def test_a_librarys_products_run_in_its_own_memory_and_on_the_steps_stream(
     optim.Muon(**PLAIN).step([*map(convert, params)], [*map(convert, on_gpu)], stream=stream)
     assert set(entered) == set(driver.launch_streams) == {handle} and len(driver.launch_streams) == 4
     assert all(error(-gpu.get(p), by_singular_values(g)) < 1e-4 for p, g in zip(params, grads, strict=True))
+
+
+def test_a_list_of_coefficients_lasts_only_while_it_is_in_use(rng):
+    grad = rng.normal(size=(3, 4))
+    idle = optim.Muon(**PLAIN, ns_coefficients=[(2, -1.5, 0.5), USUAL])
+    idle.step(np.zeros_like(grad), grad)
+    busy = optim.Muon()
+    before = len(newton_schulz._LISTS)
+    for number in range(50):
+        busy.ns_coefficients = [(2 + number / 100, -1.5, 0.25), USUAL]
+        busy.step(np.zeros_like(grad), grad)
+        kernels.muon(*np.ones((3, 2, 2)), ns_coefficients=[USUAL, (2, -1.5, number / 100)])
+    assert len(newton_schulz._LISTS) <= before + 2
+    idle.step(param := np.zeros_like(grad), grad)
+    assert error(-param, by_singular_values(grad, [(2, -1.5, 0.5), *[USUAL] * 4])) < 1e-12
 
 
 def test_coefficients_as_a_list_of_arrays():

@@ -1,6 +1,8 @@
 """The Newton-Schulz iteration, which brings the singular values of a batch of matrices close to 1."""
 
 import math
+import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,13 +30,34 @@ _LEAST_GRAM_SIDE, _GREATEST_GAIN = 128, 500
 _LEAST_EXACT_NORM = 1e-130  # Below this, squares that matter to a norm may have underflowed in float64.
 
 
+class _ListNumber(float):
+    """The number that stands for a list of triples in a row of options, for as long as this object lasts."""
+
+    triples: tuple[Triple, ...]
+
+
+_LISTS: weakref.WeakValueDictionary[float, _ListNumber] = weakref.WeakValueDictionary()
+_LISTS_LOCK = threading.RLock()
+
+
+def _number_of(triples: tuple[Triple, ...]) -> _ListNumber:
+    key = float(hash(triples) % 2**52)
+    with _LISTS_LOCK:
+        while (number := _LISTS.get(key)) is not None and number.triples != triples:
+            key += 1
+        if number is None:
+            number = _ListNumber(key)
+            number.triples = triples
+            _LISTS[key] = number
+    return number
+
+
 class Polynomials(checks.Numbers):
     """The check of `ns_coefficients`: a triple, a list of triples, or "polar_express".
 
-    A row of options has room for one triple. So a list goes there as NaN and its number in `_lists`.
+    A row of options has room for one triple. So a list goes there as NaN and a `_ListNumber`, which the
+    row's writer keeps.
     """
-
-    _lists: list[tuple[Triple, ...]] = []  # noqa: RUF012
 
     def __call__(self, name: str, value: Any) -> Any:
         if isinstance(value, str) and value.lower().replace("-", "_").replace(" ", "_") == "polar_express":
@@ -50,13 +73,11 @@ class Polynomials(checks.Numbers):
         value = POLAR_EXPRESS if isinstance(value, str) else value
         if not isinstance(value[0], tuple):
             return value
-        if value not in self._lists:
-            self._lists.append(value)
-        return math.nan, float(self._lists.index(value)), 0.0
+        return math.nan, _number_of(value), 0.0
 
     def for_steps(self, numbers: Triple, steps: int) -> list[Triple]:
         """Return the triple of each iteration. The last of a list repeats."""
-        triples = self._lists[int(numbers[1])] if math.isnan(numbers[0]) else (numbers,)
+        triples = _LISTS[numbers[1]].triples if math.isnan(numbers[0]) else (numbers,)
         return [triples[min(step, len(triples) - 1)] for step in range(steps)]
 
 

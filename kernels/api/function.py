@@ -140,6 +140,7 @@ class _CallState(CallerCalls):
         self._spec = KernelSpec()
         self._approved: dict[str, Any] = {}  # This keeps alive what `Option.approved` points to.
         self._checked: dict[str, Any] = {}  # the options that are not in the row
+        self._written: dict[str, Any] = {}
         self._absent: list[str] = []
         self._listing: dict[type, bool] = {}
         self._call.listing = id(self._listing)
@@ -180,7 +181,7 @@ class _CallState(CallerCalls):
             value, self._call.has_lists = self._per_tensor.take(name, value, self._caller.checks[name]), True
         checked = self._caller.checks[name](name, value)
         if name in self._places:
-            self._places[name].write(self._row, checked)
+            self._written[name] = self._places[name].write(self._row, checked)
         else:  # This option selects the kernel, so force a new kernel spec.
             self._checked[name], self._call.switches = checked, 0
         # An immutable value needs no second check if the same object is passed again.

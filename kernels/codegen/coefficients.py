@@ -57,10 +57,12 @@ class Place(NamedTuple):
     first: int
     check: Check
 
-    def write(self, row: Any, value: Any) -> None:
+    def write(self, row: Any, value: Any) -> Any:
+        """Write a value's numbers, and return them. Keep them while the row is in use: one may be a key."""
         numbers = self.check.as_numbers(value)
         for index, number in enumerate(numbers if type(numbers) is tuple else (numbers,), self.first):
             row[index] = float(number)
+        return numbers
 
 
 def _starts(sample: Options, first: int) -> dict[str, int]:

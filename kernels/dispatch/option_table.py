@@ -27,6 +27,7 @@ class OptionTable:
         self._default = coefficients.default_row(algorithm)
         self._table = np.zeros((0, len(self._default)))
         self.rows: list[Any] = []  # memoryviews, which are quicker than NumPy for single numbers
+        self._written: dict[tuple[int, str], Any] = {}
         work.option_bytes = len(self._default) * WORD
 
     def __contains__(self, name: str) -> bool:
@@ -46,7 +47,7 @@ class OptionTable:
         row = self.rows[group]
         for name, value in values.items():
             if place := self._places.get(name):
-                place.write(row, value)
+                self._written[group, name] = place.write(row, value)
         if self._pausable:
             row[coefficients.PAUSED] = float(sum([bit for bit, word in self._pausable if not row[word]]))
 
