@@ -69,17 +69,36 @@ def reindexed(
 
 
 def reindex(accumulator: Accumulator, path: str, new_param: Any, index: Any) -> None:
+    """Reindex a path's state. That of a tied weight moves once, whether one of its paths is given or each."""
     stepper = accumulator.stepper
     with stepper.lock, signals_deferred():
-        entries = stepper.state.entries
-        known = {**entries, **(accumulator.gradients.state.entries if accumulator.gradients else {})}
-        if not isinstance(path, str) or (known and path not in known and not stepper.has_seen(path)):
-            raise ValueError(
-                f"no state has the path {path!r}; the paths are strings, such as {[*known][:3] or '0'}. "
-                "A parameter that has never had a gradient needs no reindex"
-            )
-        if slots := reindexed(accumulator, path, new_param, index):
-            entries[path] = slots
+        owner = _owner_of(accumulator, path)
+        index = _checked_index(index, describe(trees.array_of(new_param, path), "new_param").layout, None)
+        requests = stepper.reindexings.setdefault((owner, hash(index.tobytes())), {})
+        is_done = requests.get(path, 0) < max(requests.values(), default=0)
+        if not is_done and (slots := reindexed(accumulator, owner, new_param, index)):
+            stepper.state.entries[owner] = slots
+        requests[path] = requests.get(path, 0) + 1
+
+
+def _owner_of(accumulator: Accumulator, path: str) -> str:
+    """Return the path that has the state of this one, which is another if the weight is tied."""
+    steppers = [accumulator.stepper]
+    if accumulator.gradients:
+        steppers.insert(0, accumulator.gradients.adder)  # It has seen the latest call.
+    if isinstance(path, str):
+        known = [stepper.state.entries for stepper in steppers]
+        owners = [owner for stepper in steppers if (owner := stepper.owner_of(path)) is not None]
+        for owner in owners:
+            if any(owner in entries for entries in known):
+                return owner
+        if owners or not any(known) or any(path in entries for entries in known):
+            return path
+    examples = [*{name: None for stepper in steppers for name in stepper.state.entries}][:3]
+    raise ValueError(
+        f"no state has the path {path!r}; a path is the string that names one array, such as "
+        f"{examples or '0'}. A parameter that has never had a gradient needs no reindex"
+    )
 
 
 def _checked_index(index: Any, param: Layout, old_rows: int | None) -> NDArray[np.int64]:

@@ -32,6 +32,8 @@ class Stepper:
         self.storage = Storage()
         self.usage = Usage()
         self.holders: list[Holder] = []  # the outermost first
+        # For each owner and hash of an index, how often each tied path has asked for it since the last step.
+        self.reindexings: dict[tuple[str, int], dict[str, int]] = {}
         self.lock = threading.RLock()
         with _registry:
             _locks.add(self.lock)
@@ -60,6 +62,8 @@ class Stepper:
         if planner.uncommitted:
             planner.commit()
         self.usage.arrays.calls += 1
+        if self.reindexings:
+            self.reindexings.clear()
         dispatcher = planner.dispatcher
         ranks_for = self.storage.ranks_for
         if weight != 1:
@@ -98,9 +102,12 @@ class Stepper:
         if self._planner is None and not (planner.dispatcher.is_stale or planner.uncommitted):
             self._planner = planner
 
-    def has_seen(self, path: str) -> bool:
-        """Return whether a recent step listed this path, even with no gradient."""
-        return self._planner is not None and path in self._planner.dispatcher.tree.index_of
+    def owner_of(self, path: str) -> str | None:
+        """Return the path whose state this leaf of a recent step uses, or None if there was no such leaf."""
+        if self._planner is None or (index := self._planner.dispatcher.tree.index_of.get(path)) is None:
+            return None
+        tables = self._planner.dispatcher.tables
+        return tables.owner_path(index) if tables.tensors[index].owner else None  # A branch has no owner.
 
     def new_state(self, counters: dict[str, float]) -> State:
         """Return a state with no entries, which goes on from these step counters."""
@@ -112,6 +119,7 @@ class Stepper:
 
     def replace_state(self, state: State) -> None:
         self.state = state
+        self.reindexings.clear()
         self._planner = None
         self.usage.arrays.forget()
 
