@@ -21,6 +21,7 @@ class _Saved(NamedTuple):
     counts: Mapping[Any, int] = {}
     names: Mapping[Any, str] = {}  # the parameter name that was saved for each position
     carried: Mapping[Any, Mapping[str, float]] = {}
+    positions: Mapping[str, int] = {}  # where they may differ from the keys, as an old torch's are ids
 
 
 def _floats(values: Any, dtype: str) -> Any:
@@ -115,7 +116,10 @@ def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
         for group in groups
         for k, name in zip(group["params"], group.get("param_names", ()), strict=False)
     }
-    return _Saved(entries, max(counts.values(), default=None), counts, names, carried)
+    positions: dict[str, int] = {}
+    for place, key in enumerate(key for group in groups for key in group.get("params", ())):
+        positions.setdefault(str(key), place)
+    return _Saved(entries, max(counts.values(), default=None), counts, names, carried, positions)
 
 
 _READERS: dict[str, Callable[[Any, Optimizer], _Saved]] = {
@@ -127,18 +131,18 @@ _READERS: dict[str, Callable[[Any, Optimizer], _Saved]] = {
 
 
 def _path_of(key: Any, position: int, paths: Sequence[str] | Mapping[Any, str] | None) -> str:
+    name = position if isinstance(key, int) else key
     if paths is None:
-        return str(key)
+        return str(name)
     if isinstance(paths, Mapping):
-        return paths.get(key, paths.get(str(key), str(key)))
-    position = key if isinstance(key, int) else position
+        return next((paths[known] for known in (key, str(key), name, str(name)) if known in paths), str(name))
     if position >= len(paths):
         raise ValueError(f"it has an entry at position {position}, but paths names only {len(paths)}")
     return paths[position]
 
 
 def _paths_by_name(
-    names: Mapping[Any, str], paths: Sequence[str] | Mapping[Any, str] | None
+    names: Mapping[Any, str], positions: Mapping[str, int], paths: Sequence[str] | Mapping[Any, str] | None
 ) -> dict[Any, str]:
     """Return the path for each saved position, going by the saved parameter names.
 
@@ -149,7 +153,10 @@ def _paths_by_name(
             key: paths.get(name, paths.get(key, paths.get(str(key), name))) for key, name in names.items()
         }
     else:
-        chosen = {key: name if paths is None else _path_of(key, key, paths) for key, name in names.items()}
+        chosen = {
+            key: name if paths is None else _path_of(key, positions[str(key)], paths)
+            for key, name in names.items()
+        }
     owners = {name.replace(".", "/"): name for name in names.values()}
     for key, path in chosen.items():
         if (owner := owners.get(path.replace(".", "/"), names[key])) != names[key]:
@@ -206,8 +213,9 @@ def load_state(
         counts = {}
         carried = {}
         if found.names:
-            paths = _paths_by_name(found.names, paths)
-        for position, (key, slots) in enumerate(found.entries.items()):
+            paths = _paths_by_name(found.names, found.positions, paths)
+        for place, (key, slots) in enumerate(found.entries.items()):
+            position = found.positions.get(str(key), key if isinstance(key, int) else place)
             if (path := _path_of(key, position, paths)) in state:
                 raise ValueError(f"paths names {path!r} twice")
             state[path] = {
