@@ -124,7 +124,7 @@ def test_a_sparse_torch_gradient_is_rows(torch):
         opt.step(table.weight, table.weight.grad, zero_grads=True)
     assert table.weight[:, 0].tolist() == [-2, 0, -1, 0, -2]
     with pytest.raises(TypeError, match="sparse in 2 axes.*to_dense"):
-        opt.step(table.weight, torch.ones(5, 2).to_sparse())
+        opt.step(table.weight, torch.ones(5, 2).to_sparse(), zero_grads=True)
     with pytest.raises(ValueError, match=r"shape \(4, 2\)"):
         opt.step(table.weight, torch.ones(4, 2).to_sparse(1))
 

@@ -241,7 +241,13 @@ class Dispatcher(DispatcherCalls):
         """Return the launch plan for a tensor's layouts, or AGAIN if its operands have just changed."""
         tables, context = self.tables, self._context
         if context.rows_type and not tables.tensors[index].row_indices and is_sparse(tables.grad(index)):
-            self.sum_rows(keep_alive, index)
+            grad = tables.grad(index)
+            # One that is sparse in its elements has no rows to choose. Clearing a copy would be no use.
+            if grad.sparse_dim() != 1 and not (context.zero_grads or self.only_dense_on_cpu_for):
+                keep_alive.append(grad.detach().to_dense())
+                tables.tensors[index].grad = id(keep_alive[-1])
+            else:
+                self.sum_rows(keep_alive, index)
             return AGAIN
         if key in self.plans.by_key:
             return self.plans.by_key[key]
