@@ -1,7 +1,7 @@
 """The dispatch cache: each combination of operand layouts that has been checked, with its compiled passes."""
 
 from ..arrays.block_array import as_quantized
-from ..arrays.buffers import read_as
+from ..arrays.buffers import is_torch, read_as
 from ..common.records import Table, object_at
 from ..common.work import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, REDUCE, UPDATE, LaunchPlan
 from ..formats import blockwise
@@ -138,6 +138,15 @@ def _refuse_clash(operands: list[tuple[int, Named, bool]]) -> None:
     buffers = [named.buffer._replace(layout=named.buffer.layout.in_bytes()) for _, named, _ in found]
     if pair := validate.first_clash(buffers, [written for *_, written in found]):
         one, other = (found[number][1].label for number in pair)
+        first, second = (found[number][1].buffer for number in pair)
+        are_params = all(found[number][0] == PARAM for number in pair)
+        is_one_view = (first.address, first.layout) == (second.address, second.layout)
+        if are_params and is_one_view and is_torch(first.owner) and first.owner is not second.owner:
+            raise ValueError(
+                f"{one} and {other} share memory, but are two tensors with a gradient each, as after "
+                "load_state_dict(assign=True) on a tied model; tie them as one Parameter again, as in "
+                "head.weight = embed.weight, and then make the optimizer"
+            )
         raise ValueError(
             f"{one} and {other} share memory, and the step writes to it. Give each its own; a tied "
             "weight must be the same view each time, with the same gradient array, step and options"
