@@ -19,7 +19,20 @@ from .. import kernels, optim
 from ..kernels.backends.cpu.pool import usable_cores
 from ..kernels.formats.dtypes import numpy_dtype
 from ..optim.optimizer import stepper_of
-from . import cpu_report, features, footprint, formats, loops, peers, raw, report, shapes, sharded, torch_rows
+from . import (
+    cpu_report,
+    features,
+    footprint,
+    formats,
+    growth,
+    loops,
+    peers,
+    raw,
+    report,
+    shapes,
+    sharded,
+    torch_rows,
+)
 from .formats import Format
 from .peers import Contender, random_arrays
 from .roofline import in_turn, roofline
@@ -226,6 +239,8 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
     yield "first step", "a group for each tensor", partial(loops.first_steps, min(rounds, 5))
     for name, measure in features.rows(rounds, large, quick):
         yield "features", name, measure
+    for name, measure in growth.rows(quick):
+        yield "growth", name, measure
     variant = partial(_against_float32, rounds, large)
     yield "formats", "8-bit state", partial(variant, state_dtype="8bit")
     yield (

@@ -93,6 +93,15 @@ def _memory(row: Row) -> Row:
     }
 
 
+def _growth(row: Row) -> Row:
+    show = (lambda size: f"{size / 1e6:.2f} MB") if row["is_memory"] else duration
+    return {
+        "ratio": f"{row['large'] / row['small']:.1f}",
+        f"{row['size']:,}": show(row["small"]),
+        f"{10 * row['size']:,}": show(row["large"]),
+    }
+
+
 _SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
     "peers": ("Beside the fastest peer (float32 AdamW unless stated)", _peers),
     "chosen": ("Beside the fastest peer", _peers),
@@ -104,6 +113,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
     ),
     "features": ("What a feature costs (float32 AdamW)", partial(_beside_one, as_cost=True)),
     "first step": ("A first step, for each tensor, by their number", _times),
+    "growth": ("Ten times the tensors, groups or parts (the least CPU time of each)", _growth),
     "formats": ("Beside our float32 step (large, AdamW)", _format),
     "algorithms": ("Other algorithms (large, float32)", _algorithm),
     "scaling": ("By number of parameters (float32 AdamW)", _roofline),
