@@ -20,6 +20,7 @@ from fusestep.optim.docstrings import OF_CLASSES
 from fusestep.optim.torch.arguments import TORCH_ARGUMENTS
 from fusestep.optim.torch.optimizer import TorchOptimizer
 from fusestep.optim.torch.schedule_free import ScheduleFree
+from fusestep.optim.torch.sharing import Shareable
 
 ROOT = Path(__file__).parents[1]
 ALGORITHMS = sorted(classes.__all__, key=str.lower)
@@ -183,9 +184,10 @@ def reference():
         "algorithm's other options and the [common ones](#options-of-every-class), except `groups`.",
         fenced(docstrings.parse(drop_in.AdamW.__doc__).example, "pycon"),
         table(TORCH_ARGUMENTS),
-        "They add these members to torch's. `eval` and `train` are on `ScheduleFreeAdamW` only.",
+        "They add these members to torch's. `eval` and `train` are on `ScheduleFreeAdamW` only, and "
+        "`share_memory` is on `Adagrad`.",
         "- **`opt.result`**: The last step's [`StepResult`](#stepresult).\n"
-        + "\n".join(members("opt", cls) for cls in (TorchOptimizer, ScheduleFree)),
+        + "\n".join(members("opt", cls) for cls in (TorchOptimizer, ScheduleFree, Shareable)),
         *entry("optim.torch.Partition", drop_in.Partition, common=COMMON_OF_CLASSES),
         members("opt", drop_in.Partition),
         *entry("optim.torch.adapt", drop_in.adapt),
@@ -226,6 +228,7 @@ from .adapting import adapt as adapt
 from .optimizer import TorchOptimizer
 from .partition import Partition as Partition
 from .schedule_free import ScheduleFree
+from .sharing import Shareable
 
 _Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 _Rate: TypeAlias = float | Tensor | Callable[[int], float]

@@ -43,6 +43,10 @@ class Watch:
         """Return whether nothing has changed, and append the dicts' values to `values` if it is given."""
         return bool(self._compare(self._address, root, values))
 
+    def expect(self, new: Any, instead_of: Any) -> None:
+        """Amend the snapshot, for an item of a list that has been replaced on purpose."""
+        self._words[self._words == id(instead_of)] = id(new)
+
 
 @routine
 def _compare(words: Pointer[int], root: Object, values: Object) -> int:

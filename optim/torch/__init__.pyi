@@ -10,6 +10,7 @@ from .adapting import adapt as adapt
 from .optimizer import TorchOptimizer
 from .partition import Partition as Partition
 from .schedule_free import ScheduleFree
+from .sharing import Shareable
 
 _Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 _Rate: TypeAlias = float | Tensor | Callable[[int], float]
@@ -73,7 +74,7 @@ class Adafactor(TorchOptimizer):
         differentiable: bool | None = False,
     ) -> None: ...
 
-class Adagrad(TorchOptimizer):
+class Adagrad(Shareable):
     """Gradient descent that divides by the root of the sum of all squared gradients so far."""
     def __init__(
         self, params: _Params, lr: _Rate = 0.01, lr_decay: _Rate = 0, weight_decay: _Rate = 0,

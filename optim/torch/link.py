@@ -1,9 +1,12 @@
-"""The stepper behind a torch class, for as long as it has the same parameters in the same places."""
+"""The stepper behind a torch class, until someone else changes the parameters in its groups."""
 
 import contextlib
 import operator
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
+
+import torch
 
 from ...kernels.interface import EMA_SLOT, SUM_SLOT, KeepAlive, Masked, NamedResult, StepResult, Watch
 from .. import averaging
@@ -57,9 +60,9 @@ class Link:
         self._is_spread = any(map(dtensors.is_spread, self.params.values()))
         if self._is_spread:
             # The whole tensor's size chooses the state's format, so that all ranks choose alike.
-            shares = {path: Share(0, param.numel()) for path, param in self.params.items()}
+            self._shares = {path: Share(0, param.numel()) for path, param in self.params.items()}
             ranks_for = dtensors.Collectives(self.params).ranks_for
-            stepper.storage = stepper.storage._replace(shares=shares, ranks_for=ranks_for)
+            stepper.storage = stepper.storage._replace(shares=self._shares, ranks_for=ranks_for)
         if saved.gradients.calls or stepper.settings.accumulates:
             self.accumulator.gradients = self._accumulated_in(state, saved.gradients)
 
@@ -72,6 +75,28 @@ class Link:
             if now is not group or len(listed) != len(params) or not all(map(operator.is_, listed, params)):
                 return False
         return True
+
+    @cached_property
+    def places(self) -> dict[int, list[tuple[int, int]]]:
+        """Return where each parameter is listed, by its id: the number of the group, and its place there."""
+        places: dict[int, list[tuple[int, int]]] = {}
+        for number, params in enumerate(self._lists):
+            for place, param in enumerate(params):
+                places.setdefault(id(param), []).append((number, place))
+        return places
+
+    def replace(self, path: str, new: Any) -> None:
+        """Put `new` in the groups, in the place of this path's parameter."""
+        old = self.params[path]
+        self.places[id(new)] = self.places.pop(id(old))
+        for number, place in self.places[id(new)]:
+            group, params = self._members[number]
+            group["params"][place] = params[place] = new
+        self.params[path] = new
+        if self._is_spread:
+            self._shares[path] = Share(0, new.numel())
+        if self.watch:
+            self.watch.expect(new, instead_of=old)
 
     def has_other_progress(self, groups: Sequence[Group]) -> bool:
         """Return whether a wrapper has loaded a checkpoint, by writing to the groups and the state itself."""
@@ -109,13 +134,14 @@ class Link:
             del alive
         return NamedResult(result, self._names) if self._names and stepper.settings.is_guarded else result
 
-    def make_state(self, state: TorchState) -> None:
-        """Make the state that a step would, but take none."""
+    def make_state(self, state: TorchState, for_all: bool = False) -> None:
+        """Make the state that a step would, but take none. `for_all` includes parameters with no gradient."""
         with self.stepper.lock:
             alive = self.mirror.follow(state)
-            self.accumulator.make_state(
-                self.accumulator.prepare(KeepAlive(), *self._trees(None), False, None)
-            )
+            params, grads = self._trees(None)
+            if for_all:
+                grads = [[*map(torch.empty_like, listed)] for listed in params]
+            self.accumulator.make_state(self.accumulator.prepare(KeepAlive(), params, grads, False, None))
             self.mirror.show_accumulated()
             del alive
 

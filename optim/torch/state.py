@@ -91,6 +91,20 @@ class StateMirror:
         scalars.read_foreign()
         return alive
 
+    def follow_one(self, state: TorchState, path: str) -> None:
+        """Take over the edits of one entry. Those of the others wait for the next `follow`."""
+        self.source[0] = state
+        self._watch = None
+        self.scalars.take_edits()
+        self._take_entry(path, state.get(self._params[path]) or {})
+        self.scalars.show()
+
+    def take_replaced(self, path: str, slots: Mapping[str, Any]) -> None:
+        """Give the stepper the slots of a path that has a new parameter, and keep its count."""
+        if path in self._entries:
+            self._entries[path] = _Slots(self.source, self._params[path], slots)
+        self._changed.add(path)
+
     def publish(self, paths: Iterable[str]) -> None:
         """Move the state that the stepper has made into `opt.state`."""
         for path in paths:
