@@ -16,6 +16,7 @@ from ..slots import Slot
 from ..sums import Sums
 from . import njit
 from .function import GUARDS, Caller
+from .generated import define, variables_for
 
 Buffers = Any  # one buffer, or a list of them
 Step = int | Sequence[int]  # counted from 1: one number for all tensors, or one for each
@@ -83,19 +84,19 @@ def unannotated(signature: inspect.Signature) -> inspect.Signature:
 
 def _forwarder(name: str, signature: inspect.Signature, caller: Caller) -> Callable[..., None]:
     """Return a function with exactly this signature, so that the interpreter itself binds the arguments."""
-    parameters = unannotated(signature).parameters.values()
-    header = inspect.Signature([p.replace(default=p.empty) for p in parameters])
+    parameters = signature.parameters.values()
+    variables = variables_for(signature.parameters)
+    first_keyword = next(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
     # The guards are tested here, since a call without them takes only a microsecond.
-    is_guarded = " or ".join(f"{guard} is not {off!r}" for guard, off in GUARDS.items())
-    given = f"({', '.join(caller.order)})"
-    body = f"return __guarded__({given}, {', '.join(GUARDS)}) if {is_guarded} else __call__({given})"
-    scope, made = {"__call__": caller.call, "__guarded__": caller.call_guarded}, dict[str, Any]()
-    exec(f"def {name if name.isidentifier() else 'kernel'}{header}: {body}", scope, made)
-    (function,) = made.values()
+    is_guarded = " or ".join(f"{variables[guard]} is not {off!r}" for guard, off in GUARDS.items())
+    given = f"({', '.join(variables[argument] for argument in caller.order)})"
+    guards = ", ".join(variables[guard] for guard in GUARDS)
+    body = f"return guarded({given}, {guards}) if {is_guarded} else call({given})"
+    function = define(name, variables, [body], first_keyword, call=caller.call, guarded=caller.call_guarded)
     optional = [p for p in parameters if p.default is not p.empty]
     function.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
     function.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is p.KEYWORD_ONLY}
-    return cast(Callable[..., None], function)
+    return function
 
 
 def _words_in(annotation: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..common.checks import Check, Flag, Interval, Numbers
 from ..definition import Algorithm
 from ..formats.dtypes import HALVES, compute_type
 from ..slots import EMA_SLOT
+from .generated import define, variables_for
 from .njit_step import compiled_step
 from .prange import warning_on_errors
 
@@ -27,27 +28,24 @@ def register(kernel: Callable[..., None], algorithm: Algorithm, signature: inspe
     left_out = outside.difference(hyperparams.keywords(hyperparams.JIT))
     parameters = {name: p for name, p in signature.parameters.items() if name not in left_out}
     parameters["dtype"] = signature.parameters["dtype"]  # It goes last, since these are positional too.
-    defaults = {name: None if p.default is p.empty else p.default for name, p in parameters.items()}
-    # Numba reads real signatures, and takes no keyword-only arguments, so this one has to be source text.
-    header = ", ".join(f"{name}=defaults[{name!r}]" for name in parameters)
+    variables = variables_for(parameters)
 
-    def define(body: str, **scope: Any) -> Any:
-        scope.update(defaults=defaults, __name__=__name__)
-        exec(f"def {algorithm.name}({header}):\n    {body}", scope)
-        return scope[algorithm.name]
+    def calling(function: Any, arguments: Iterable[str]) -> Any:
+        """Return a function that passes on some arguments. Numba reads real signatures, not `*args`."""
+        body = f"return function({', '.join(variables[name] for name in arguments)})"
+        made = define(algorithm.name, variables, [body], function=function)
+        made.__defaults__ = tuple(None if p.default is p.empty else p.default for p in parameters.values())
+        return made
 
-    def implement(given: Mapping[str, Any]) -> Any:
-        kinds = {name: given[name] for name in parameters}
+    def implement(*given: Any) -> Any:
+        kinds = dict(zip(parameters, given, strict=True))
         for name, parameter in parameters.items():
             if parameter.default is parameter.empty and _is_none(kinds[name]):
                 raise TypingError(f"{algorithm.name}() needs {name}")
         step = _checked_step(algorithm, kinds)
-        passed = ", ".join(inspect.signature(step).parameters)
-        return define(
-            f"step_with_warnings({passed})", step_with_warnings=warning_on_errors(step, algorithm.name)
-        )
+        return calling(warning_on_errors(step, algorithm.name), inspect.signature(step).parameters)
 
-    typer = define("return implement(locals())", implement=implement)
+    typer = calling(implement, parameters)
     overload(kernel, jit_options={"forceinline": True, "_nrt": False, "error_model": "numpy"})(typer)
 
 
@@ -97,6 +95,7 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
         raise TypingError(f"{algorithm.name} has the option {name}, which is a word; call it outside @njit")
     untyped, kinds = untyped_dtype(kinds["dtype"]), {name: kinds[name] for name in kinds if name != "dtype"}
     given = [name for name, kind in kinds.items() if not _is_omitted(kind) and not _is_none(kind)]
+    variables = variables_for(given)
     slots = tuple(name for name in algorithm.slots if name in given)
     common = hyperparams.offered(hyperparams.JIT)
     known = {
@@ -114,7 +113,7 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
     lines, places = list[str](), coefficients.places(algorithm)
     for name, place in places.items():
         if name in given:
-            lines += _write_option(name, kinds[name], place.check, row, place.first)
+            lines += _write_option(name, variables[name], kinds[name], place.check, row, place.first)
         elif name in kinds:
             place.write(
                 row,
@@ -132,39 +131,42 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
             lines.append(f"if {row[places[slot.when].first]}: raise ValueError({message!r})")
     words = {name: row[place.first] for name, place in places.items()}
     for names, message in algorithm.clashes_in(assumed).items():  # Only the values can tell if they do clash.
-        tests = [_is_on_source(hyperparams.BY_NAME[name], words) for name in names]
+        tests = [_is_on_source(hyperparams.BY_NAME[name], variables, words) for name in names]
         lines.append(f"if {' and '.join(tests)}: raise ValueError({message!r})")
-    if "step" in given:
-        lines.append("if not step >= 1 or step % 1: raise ValueError('step must be an integer from 1')")
+    if step := variables.get("step"):
+        lines.append(f"if not {step} >= 1 or {step} % 1: raise ValueError('step must be an integer from 1')")
     if has_carried := bool(algorithm.carries) and "carried" in given:
         if getattr(kinds["carried"], "dtype", None) != types.float64:
             raise TypingError(f"carried must be a float64 array, not {kinds['carried']}")
         shape = (len(algorithm.carries),)
-        lines.append(f"if carried.shape != {shape}: raise ValueError('carried must have shape {shape}')")
+        message = f"carried must have shape {shape}"
+        lines.append(f"if {variables['carried']}.shape != {shape}: raise ValueError({message!r})")
 
     zeroes = "zero_grads" in given or bool(known["zero_grads"])
     arrays = {name: kinds[name] for name in ("param", "grad", *slots, *([EMA_SLOT] if flags.ema else []))}
     variant = _variant(algorithm, arrays, slots, zeroes, untyped)._replace(flags=flags)
     arguments = (
-        f"({', '.join(arrays)})",
+        f"({', '.join(variables[name] for name in arrays)})",
         f"({', '.join(map(str, row))})",
-        "np.float64(step)" if "step" in given else "0.0",
+        f"np.float64({step})" if step else "0.0",
         f"{row[places['zero_grads'].first]} != 0",
-        "carried" if has_carried else "None",
+        variables["carried"] if has_carried else "None",
     )
     run = compiled_step(variant, tuple(arrays.values()), zeroes)
-    scope: dict[str, Any] = {"run": run, "inf": math.inf, "nan": math.nan, "np": np, "__name__": __name__}
-    exec(
-        "\n    ".join([f"def checked_step({', '.join(given)}):", *lines, f"run({', '.join(arguments)})"]),
-        scope,
-    )
-    checked_step: Callable[..., None] = scope["checked_step"]
-    return checked_step
+    lines.append(f"run({', '.join(arguments)})")
+    return define("checked_step", variables, lines, run=run, inf=math.inf, nan=math.nan, np=np)
 
 
-def _is_on_source(option: hyperparams.Hyperparam, words: Mapping[str, Any]) -> str:
+def _is_on_source(
+    option: hyperparams.Hyperparam, variables: Mapping[str, str], words: Mapping[str, Any]
+) -> str:
     """Return `Hyperparam.is_on` as source text, given the source text of each option's first number."""
-    is_set = f"{option.name} is not None" if option.default is None else f"{words[option.name]} != 0"
+    if option.default is not None:
+        is_set = f"{words[option.name]} != 0"
+    elif option.name in variables:
+        is_set = f"{variables[option.name]} is not None"
+    else:
+        is_set = "True"  # The algorithm's own default has turned it on.
     return f"{is_set} and not {words[option.unless]}" if option.unless else is_set
 
 
@@ -175,15 +177,16 @@ def _checked_constant(name: str, value: Any, check: Check) -> Any:
         raise TypingError(str(error)) from None
 
 
-def _write_option(name: str, kind: Any, check: Check, row: list[Any], first: int) -> list[str]:
+def _write_option(name: str, variable: str, kind: Any, check: Check, row: list[Any], first: int) -> list[str]:
     """Put the source text of each of an option's numbers in `row`, and return the lines that check them."""
-    lines, items = [], [(name, kind)]
+    lines, items = [], [(variable, kind)]
     if isinstance(check, Numbers):
         count, is_tuple = len(check.ranges), isinstance(kind, types.BaseTuple)
-        lines.append(f"if len({name}) != {count}: raise ValueError({f'{name} must be {check.expected}'!r})")
+        message = f"{name} must be {check.expected}"
+        lines.append(f"if len({variable}) != {count}: raise ValueError({message!r})")
         if is_tuple and len(kind) != count:
             return lines
-        items = [(f"{name}[{k}]", kind[k] if is_tuple else kind) for k in range(count)]
+        items = [(f"{variable}[{k}]", kind[k] if is_tuple else kind) for k in range(count)]
     for word, ((item, item_kind), member) in enumerate(zip(items, check.ranges, strict=True), first):
         if item_kind == types.none:
             row[word] = member.as_numbers(_checked_constant(name, None, member))

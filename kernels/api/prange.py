@@ -47,6 +47,7 @@ def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> No
 
 def warning_on_errors(function: Callable[..., None], name: str) -> Compiled:
     """Wrap `function` for compiled code to call, so that an error on a `prange` thread gives a warning."""
+    name = name.encode("ascii", "backslashreplace").decode().replace("%", "%%")  # It goes in a C format.
     message = f"{name}() left its arrays as they were, inside prange, where Numba drops errors: %S"
     dispatcher = njit(function, error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
 
