@@ -9,6 +9,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,6 +54,12 @@ def _checksum(metadata: Mapping[str, str], fingerprints: Mapping[str, Any]) -> s
 
 def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) -> None:
     """Write a checkpoint. The state's arrays may be of any kind, and at most one is copied at a time."""
+    for path in state_dict["state"]:
+        if re.search("[\ud800-\udfff]", path):
+            raise ValueError(
+                f"cannot save {file}: the path {path!r} has a lone surrogate, and safetensors takes only "
+                "valid Unicode; rename that parameter, or pickle the state_dict()"
+            )
     arrays = {
         f"state/{path}/{slot}": (array, describe(array, "").layout)
         for path, slots in state_dict["state"].items()
