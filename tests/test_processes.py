@@ -3,13 +3,13 @@
 import concurrent.futures
 import os
 import sys
-import threading
 from importlib import metadata
 
 import numpy as np
 import pytest
 
 from fusestep import kernels, optim
+from fusestep.kernels.backends.cpu.pool import POOL
 from support.algorithms import every_case
 from support.devices import Cpu
 from support.processes import python, run
@@ -31,7 +31,7 @@ def test_any_number_of_threads_gives_the_same_bits(rng, set_threads):
         norms = [opt.step(params, grads).grad_norm for _ in range(3)]
         results.add((*norms, *(param.tobytes() for param in params)))
     assert len(results) == 1 and kernels.get_num_threads() == 7
-    assert sum(thread.name == "fusestep" for thread in threading.enumerate()) >= 6
+    assert sum(POOL.workers[number].lock != 0 for number in range(6)) == 6  # Each has started.
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["an-optimizer-each", "one-optimizer"])

@@ -67,12 +67,12 @@ def test_an_edit_in_any_folder_changes_the_cache_key(tmp_path, folder):
 
 
 ROUTINES = {"routine", "inlined"}
-# These start the CPU's workers, look up the driver, and learn how to read a class, each for its own routines.
+# These count the CPU's workers, look up the driver, and learn how to read a class, each for its own routines.
 HELPERS_OF_ROUTINES = {
+    "_callers_limit",
     "_compile",
     "_default_threads",
     "_forget_workers",
-    "_start_worker",
     "find_driver",
     "learn",
     "learn_type",

@@ -5,20 +5,19 @@ survives neither a fork nor two Python threads. These workers sleep between step
 The caller works too and waits only for work already begun, so a worker that wakes late costs nothing.
 """
 
-import contextlib
 import ctypes
 import os
-import threading
+from contextvars import ContextVar
 from typing import Annotated
 
 from ...common.records import Pointer, Record, record
-from ...compiler.routines import call_address, entry_point, lasting, routine
+from ...compiler.routines import address_of_routine, call_address, lasting, routine
 from ...native.capi import (
-    PyEval_SaveThread,
     PyMem_RawMalloc,
     PyThread_acquire_lock_timed,
     PyThread_allocate_lock,
     PyThread_release_lock,
+    PyThread_start_new_thread,
 )
 from .primitives import DEFAULT_FLOAT_MODE, Atomic, atomic_load, exchange, fetch_add, swap_float_mode
 from .tiles import SCRATCH_BYTES
@@ -62,6 +61,12 @@ def _default_threads() -> int:
 
 POOL: _PoolState = lasting(_PoolState)
 POOL.most_threads = _default_threads()
+# A caller may lower the limit for its own steps, without a change to any other thread's.
+CALLERS_LIMIT = ContextVar("CALLERS_LIMIT", default=MAX_THREADS)
+
+
+def _callers_limit() -> int:
+    return CALLERS_LIMIT.get()
 
 
 @routine
@@ -87,7 +92,6 @@ def _serve(number: int) -> None:
         return  # This worker is never marked asleep, so it is never woken and the others do its part.
     worker.lock = _held_lock()
     swap_float_mode(DEFAULT_FLOAT_MODE)  # A new thread inherits the mode of the thread that started it.
-    PyEval_SaveThread()
     while True:
         fetch_add(POOL.inside, 1)  # Count in before reading `loop`, so that the caller waits for us.
         loop = atomic_load(POOL.loop)
@@ -98,11 +102,6 @@ def _serve(number: int) -> None:
         _await_work(worker.lock)
 
 
-def _start_worker(number: int) -> None:
-    with contextlib.suppress(RuntimeError):  # If no thread can be started, the caller does its part.
-        threading.Thread(target=entry_point(_serve), args=(number,), name="fusestep", daemon=True).start()
-
-
 @routine
 def spawn_workers(useful_threads: int) -> int:
     """Start any missing workers and return how many should help the caller, which must hold the GIL.
@@ -110,13 +109,17 @@ def spawn_workers(useful_threads: int) -> int:
     `useful_threads` is the number of threads that the work can keep busy, including the caller.
     """
     wanted = min(useful_threads, POOL.most_threads) - 1
+    if wanted > 0:
+        wanted = min(wanted, _callers_limit() - 1)
     while atomic_load(POOL.spawned) < wanted:
         if not POOL.never_free:
             POOL.never_free = _held_lock()
         # Without a GIL, two callers may get here at once. The counter gives each worker its own number.
         number = fetch_add(POOL.spawned, 1)
         if number < MAX_THREADS:
-            _start_worker(number)
+            # gevent would turn a `threading.Thread` into a greenlet, and a worker never yields.
+            # If no thread can be started, the caller does its part.
+            PyThread_start_new_thread(address_of_routine(_serve), number)
     return wanted
 
 
