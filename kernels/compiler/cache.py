@@ -18,6 +18,7 @@ import stat
 import sys
 import time
 import uuid
+import zipfile
 from pathlib import Path
 from types import ModuleType
 
@@ -29,13 +30,24 @@ _CHECKSUM_BYTES = 32
 _SECRET_BYTES = 32
 _DAY, _UNUSED_DAYS = 86_400, 30
 _OWN_NAME = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32})?")  # a cached file, or its temporary one
+# These are the variables of Numba and numba-cuda that change the code that they generate.
+_CODE_SETTING = re.compile(
+    r"NUMBA_(CPU_.*|OPT|ENABLE_AVX|.*_VECTORIZE|DISABLE_INTEL_SVML|BOUNDSCHECK|LLVM_REFPRUNE_.*|NRT_STATS"
+    r"|DEBUG(_JIT|_NRT.*)?|.*DEBUGINFO|ENABLE_PROFILING|EXTEND_VARIABLE_LIFETIMES"
+    r"|FORCE_CUDA_CC|CUDA_(DEFAULT_PTX_CC|ENABLE_.*|INCLUDE_PATH|NVRTC_.*))"
+)
 
 
 def _read_sources() -> dict[Path, bytes]:
     """Return the source of every file in `kernels`, since any of them may go into a kernel."""
+    folder = Path(__file__).parents[1]
     try:
-        return {path: path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))}
-    except OSError:
+        if archive := next(filter(Path.is_file, folder.parents), None):
+            with zipfile.ZipFile(archive) as zipped:
+                names = {archive / name: name for name in sorted(zipped.namelist()) if name.endswith(".py")}
+                return {path: zipped.read(name) for path, name in names.items() if folder in path.parents}
+        return {path: path.read_bytes() for path in sorted(folder.rglob("*.py"))}
+    except (OSError, zipfile.BadZipFile):
         return {}
 
 
@@ -45,12 +57,18 @@ _LIBRARY = hashlib.sha256(b"".join(_SOURCES.values())).hexdigest() if _SOURCES e
 
 
 def source_of(module: ModuleType) -> bytes | str:
-    return _SOURCES.get(Path(str(module.__file__))) or inspect.getsource(module)
+    try:
+        return _SOURCES.get(Path(str(module.__file__)).with_suffix(".py")) or inspect.getsource(module)
+    except OSError:
+        raise RuntimeError(
+            f"fusestep compiles its kernels from its own source, but this install lacks the .py file of "
+            f"{module.__name__}; ship all the .py files of fusestep, and not only the .pyc files"
+        ) from None
 
 
 def key(*facts: object) -> str:
     """Return a cached file's name: a digest of `facts`, our sources, library versions and Numba settings."""
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    settings = sorted(item for item in os.environ.items() if _CODE_SETTING.fullmatch(item[0]))
     versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__)
     return hashlib.sha256(repr((_LIBRARY, versions, settings, facts)).encode()).hexdigest()[:40]
 
