@@ -8,7 +8,7 @@ from .arrays.buffers import check_torch_device, describe
 from .backends import on_host
 from .backends.cpu.copies import Ranges
 from .codegen import decision as norms
-from .common import checks
+from .common import checks, eager
 from .common.counts import PathCounts
 from .common.result import NamedResult, StepResult
 from .common.signals import signals_deferred
@@ -24,7 +24,7 @@ from .dispatch.run import Ranks
 from .dispatch.state_builder import Allocator, StateBuilder
 from .dispatch.tables import carried_columns
 from .formats import blockwise, dtypes
-from .formats.layout import Buffer, Layout
+from .formats.layout import Buffer, Layout, extent
 from .native.keep_alive import KeepAlive
 from .native.watch import Watch
 from .slots import COMMON_SLOTS, EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT

@@ -14,6 +14,7 @@ from ..kernels.interface import (
     checks,
     declare,
     definition,
+    eager,
     trees,
 )
 from . import averaging, reindexing
@@ -171,6 +172,8 @@ class Optimizer:
             zero_grads: Set the gradients to 0 in the same pass, even if the step is skipped.
             stream: The CUDA stream to queue the step on. The default is the arrays' current stream.
         """
+        if eager.is_traced():
+            return eager.call_untraced(Optimizer.step, self, params, grads, zero_grads, stream=stream)
         if grads is trees.OWN_GRADIENTS:
             params = trees.gathered(params)
         stepper = self._stepper
@@ -181,6 +184,7 @@ class Optimizer:
                     return split_step.step(params, grads, zero_grads, stream)
             return self._accumulator.step(params, grads, zero_grads, stream)
 
+    @eager.untraced
     def bind(
         self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False, *, stream: Any = None
     ) -> Callable[[], StepResult]:
@@ -207,6 +211,7 @@ class Optimizer:
         if missed_gradient is None:
             return bound
 
+        @eager.untraced
         def checked_step() -> StepResult:
             if error := missed_gradient():
                 raise error
@@ -214,10 +219,12 @@ class Optimizer:
 
         return checked_step
 
+    @eager.untraced
     def averaged(self, params: Any) -> AbstractContextManager[None]:
         """Make `params` hold their averages inside a `with` block, and restore their exact bits after it."""
         return averaging.Averaged(self._stepper, params).opened()
 
+    @eager.untraced
     def in_parts(self) -> AbstractContextManager[None]:
         """Make the calls of `step` inside a `with` block one step, so each gradient can be freed at once.
 

@@ -1,15 +1,15 @@
 """One step that is taken in several calls, each for some of the tensors, as under `in_parts`."""
 
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ..kernels.interface import Dispatcher, KeepAlive, StepResult, checks, memory_of
+from ..kernels.interface import Dispatcher, KeepAlive, StepResult, checks
 from .accumulation import Accumulator
 from .holds import RELINKING, REPLACING, SAVING, Block
 from .planner import Planner, check_paths
 from .settings import Options
+from .stepped_memory import SteppedMemory, weight_of
 from .stepper import Holder
 
 _NEEDS_ALL = "needs all the gradients before it steps any, so in_parts and step_in_backward cannot use it"
@@ -54,7 +54,7 @@ class SplitStep(Block):
         self.paths: set[str] = set()  # those that have been stepped
         self._listed: set[str] = set()  # those that have been passed, with or without a gradient
         self._fresh: list[str] = []  # those whose state is new
-        self._weights: dict[tuple[int, int], tuple[str, weakref.ref[Any]]] = {}
+        self._memory = SteppedMemory()
         self._has_stepped = False
         self._written: tuple[Planner, int] | None = None  # the planner that has the options, as of this edit
 
@@ -107,19 +107,14 @@ class SplitStep(Block):
 
     def _claim_weights(self, dispatcher: Dispatcher) -> None:
         """Refuse a weight that this step has updated already, and note the others."""
-        weights = {}
+        weights = []
         stepped = dispatcher.stepped_weights()
         for path, array, address in stepped:
             if path in self.paths:
                 raise ValueError(f"{path!r} has been stepped already in this step; give each path only once")
-            owner, place = memory_of(array, address)
-            other, known = self._weights.get((id(owner), place), ("", lambda: None))
-            if known() is owner:
-                raise ValueError(
-                    f"{other!r} and {path!r} are one tied weight, which has been stepped already in this "
-                    "step; pass it once, with the sum of its gradients"
-                )
-            if address and type(owner).__weakrefoffset__:
-                weights[id(owner), place] = path, weakref.ref(owner)
-        self._weights |= weights
+            if address:
+                weights.append(weight_of(path, array))
+                self._memory.check(weights[-1])
+        for weight in weights:
+            self._memory.add(weight)
         self.paths.update(path for path, *_ in stepped)
