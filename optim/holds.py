@@ -2,11 +2,12 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import ClassVar
 
 from ..kernels.interface import signals_deferred
 from .options import OF_THE_WHOLE
+from .scopes import GeneratorScope
 from .stepper import Holder, Stepper
 
 STEPPING = ("step", "in_parts")
@@ -46,8 +47,10 @@ class Block:
                 del holders[place]
                 self._end(holders[place:])
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
+    def opened(self) -> contextlib.AbstractContextManager[None]:
+        return GeneratorScope(self._open_and_close())
+
+    def _open_and_close(self) -> Generator[None, None, None]:
         try:
             try:
                 self.open()

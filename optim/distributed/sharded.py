@@ -3,7 +3,7 @@
 import contextlib
 import math
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,6 +16,7 @@ from ...kernels.interface import (
     Ranks,
     StepResult,
     checks,
+    eager,
     norms,
     signals_deferred,
     threads,
@@ -29,6 +30,7 @@ from ..checkpoint.config import assigned_options, assignments
 from ..holds import ShardedHold, is_owned
 from ..optimizer import Optimizer, accumulator_of, refuse_misnomer, stepper_of
 from ..planner import Storage
+from ..scopes import GeneratorScope
 from .agreement import Facts, holds_everywhere, require_close, together
 from .buckets import Buckets, ReusedArrays, Wholes
 from .exchange import Exchange
@@ -94,6 +96,7 @@ class Sharded:
         self._stepper.holders[:] = [self._hold]
         _share_cores(comm.Split_type(MPI.COMM_TYPE_SHARED))
 
+    @eager.untraced
     def step(self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False) -> StepResult:
         """Step on the mean of the ranks' gradients. All ranks end with the same bits in what was updated."""
         stepper = self._stepper
@@ -136,9 +139,12 @@ class Sharded:
         # An error in place of the parameters is raised by all ranks together.
         return lambda: self.step(missed_gradient() or params, grads, zero_grads)
 
-    @contextlib.contextmanager
-    def averaged(self, params: Any) -> Iterator[None]:
+    @eager.untraced
+    def averaged(self, params: Any) -> contextlib.AbstractContextManager[None]:
         """Make every rank's `params` hold the whole averages inside a `with` block."""
+        return GeneratorScope(self._show_averages(params))
+
+    def _show_averages(self, params: Any) -> Generator[None, None, None]:
         with contextlib.ExitStack() as stack:
             needed = averaging.needed_slots(self._stepper.settings)
             whole = self._gather_state(keep=True, only=needed)["state"]
