@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
+from ...kernels.interface import signals_deferred
 from ..foreign_shards import instances_of
 from ..optimizer import declaration_of
+from ..scopes import Scope
 from ..split_step import SplitStep, check_options
 from . import scaled_losses
 from .attributes import comparable
@@ -22,10 +23,11 @@ from .state import TorchState
 
 # The links whose parameters have been through a backward pass, and are known not to be DDP's.
 _CLEARED: weakref.WeakSet[Link] = weakref.WeakSet()
-_HOOKED_BY = WeakIdKeyDictionary()  # each hooked parameter's handle, as a weak reference
+# Each hooked parameter's handle, by its id, since `swap_tensors` refuses a tensor that has a weak reference.
+_HOOKED_BY: "weakref.WeakValueDictionary[int, BackwardHandle]" = weakref.WeakValueDictionary()
 
 
-class BackwardHandle:
+class BackwardHandle(Scope):
     """The hooks of `step_in_backward`. They last until `remove`, or until the end of a `with` block."""
 
     def __init__(self, link: Link, step: Callable[[Any], None]) -> None:
@@ -34,13 +36,16 @@ class BackwardHandle:
         self._step = weakref.WeakMethod(step)  # A parameter must not keep its optimizer alive.
         self._hooks: dict[Any, Any] = {}
         self._is_removed = False
+        self._awaits_step = True  # `step` may come after the block.
+        self.open_step: Callable[[], OpenStep | None] = lambda: None  # the last that its hooks have opened
         self._successor: Callable[[], BackwardHandle | None] = lambda: None
         scaled_losses.watch()
         self._hook_new(link)
 
     def remove(self) -> None:
-        self._is_removed = True
-        self._unhook()
+        with signals_deferred():
+            self._is_removed = True
+            self._unhook()
 
     def before_step(self) -> None:
         """Refuse to step while the gradients go to another optimizer."""
@@ -60,28 +65,51 @@ class BackwardHandle:
             self._hooks.popitem()[1].remove()
 
     def after_step(self, link: Link) -> None:
-        """Take on the parameters that have been added, replaced or unfrozen, and free their gradients."""
-        if not self._is_removed:
-            for param in self._hook_new(link):
+        """Free every gradient, and take on the parameters that have been added, replaced or unfrozen."""
+        if self._awaits_step or not self._is_removed:
+            for param in link.params.values():
                 param.grad = None
+        self._awaits_step = False
+        if not self._is_removed:
+            with signals_deferred():
+                self._hook_new(link)
 
-    def _hook_new(self, link: Link) -> list[Any]:
+    def _hook_new(self, link: Link) -> None:
         for param in self._hooks.keys() - set(link.params.values()):
             self._hooks.pop(param).remove()
         new = [param for param in link.params.values() if param.requires_grad and param not in self._hooks]
         for param in new:
-            if (earlier := _HOOKED_BY.get(param, lambda: None)()) and param in earlier._hooks:
+            if (earlier := _HOOKED_BY.get(id(param))) and param in earlier._hooks:
                 earlier._unhook()  # Its hook would run first, and free the gradient.
                 earlier._successor = weakref.ref(self)
             self._hooks[param] = param.register_post_accumulate_grad_hook(partial(_call_if_alive, self._step))
-            _HOOKED_BY[param] = weakref.ref(self)
-        return new
+            _HOOKED_BY[id(param)] = self
 
     def __enter__(self) -> Self:
+        super().__enter__()
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def _leave(self, has_failed: bool) -> None:
+        if has_failed and (open_step := self.open_step()):
+            open_step.is_abandoned = True
         self.remove()
+
+
+class _BackwardPass:
+    """The running backward pass. Autograd calls its callbacks if it finishes, and frees them if it fails."""
+
+    def __init__(self) -> None:
+        self._is_finished = torch._C._current_graph_task_id() == -1  # FSDP2 may call a hook by itself.
+        finish = self._finish
+        self._callback = weakref.ref(finish)
+        if not self._is_finished:
+            torch.autograd.Variable._execution_engine.queue_callback(finish)
+
+    def has_failed(self) -> bool:
+        return self._callback() is None and not self._is_finished
+
+    def _finish(self) -> None:
+        self._is_finished = True
 
 
 class OpenStep:
@@ -98,8 +126,29 @@ class OpenStep:
         self._paths = {id(param): path for path, param in link.params.items()}
         self._names = names_by_path(groups)
         self._options = _options_in(groups, link)
+        self._first_pass = _BackwardPass()
+        self.is_abandoned = False  # by an exception that left the `with` block
         self._split_step = SplitStep(link.accumulator)
         self._split_step.open()
+
+    def has_failed(self) -> bool:
+        """Return whether an exception has cut this step short, so that no `step` need be coming.
+
+        A later pass does not count, since the second pass of a GAN's loop fails by our own refusal.
+        """
+        return self.is_abandoned or self._first_pass.has_failed()
+
+    def has_stand_ins(self) -> bool:
+        return any(type(param.grad) is SpentGradient for param in self._link.params.values())
+
+    def close_as_it_is(self) -> None:
+        """Count the step if it has moved any weight, and leave the gradients that it has not used."""
+        for path in self._split_step.paths:
+            if type((param := self._link.params[path]).grad) is SpentGradient:
+                param.grad = None
+        self._split_step.close()
+        self._link.mirror.scalars.show_step()
+        self._link.show_in_groups()
 
     def step(self, param: Any) -> None:
         if (path := self._paths.get(id(param))) is None or param.grad is None:
@@ -108,8 +157,13 @@ class OpenStep:
             raise second_pass_error(path)
         wait_for_offload(param.grad)
         spent = stand_in_for(param, self._names.get(path, path))
-        self._link.step_some(self._split_step, {path: param})
-        param.grad = spent
+        try:
+            self._link.step_some(self._split_step, {path: param})
+            param.grad = spent
+        except BaseException:
+            if path in self._split_step.paths:  # Ctrl-C must not leave a gradient to be applied twice.
+                param.grad = spent
+            raise
 
     def close(self, groups: Sequence[Group], state: TorchState, is_plain: bool) -> None:
         """Step and free the gradients that are left. `is_plain` is false if `step` got a mask or a scale."""
@@ -156,6 +210,7 @@ def refuse_scaled_loss() -> None:
         )
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call_if_alive(step: weakref.WeakMethod[Any], param: Any) -> None:
     if method := step():
         method(param)

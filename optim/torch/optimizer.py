@@ -3,13 +3,14 @@
 import collections
 import contextlib
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ...kernels.interface import StepResult, check_torch_device
+from ...kernels.interface import StepResult, check_torch_device, eager, signals_deferred
 from ..checkpoint.config import is_ours
 from ..checkpoint.released import renamed_options
 from ..foreign_shards import needs_whole_model, partial_model_error
@@ -103,7 +104,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             mask: One boolean for each row of those parameters. Only the true rows and their state change.
         """
         # torch's wrappers take longer than a small model's step, so they are used only when needed.
-        if torch.compiler.is_compiling():
+        if eager.is_traced():
             return _eager_step(self, closure, mask)
         if (
             self._optimizer_step_pre_hooks
@@ -132,6 +133,12 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if (
+            (open_step := members.get("_open_step"))
+            and open_step.has_failed()
+            and not open_step.has_stand_ins()
+        ):
+            self._end_failed_step()  # The gradients have been cleared since, so these are another batch's.
         if members.get("_open_step"):
             self._close_step(mask is None and members.get("grad_scale") is None)
             return loss
@@ -168,6 +175,12 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._current_link().make_state(self.state)
         self._leave_only_options_in_groups()
 
+    @eager.untraced
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._end_failed_step()
+        super().zero_grad(set_to_none)
+
+    @eager.untraced
     def step_in_backward(self) -> BackwardHandle:
         """Have each backward pass step a parameter as soon as it has its gradient, and free that gradient.
 
@@ -175,30 +188,61 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         The handle's `remove` ends this, and so does the end of `with opt.step_in_backward():`.
         """
         unwrapped = self._unwrapped
-        handle = BackwardHandle(self._current_link(), unwrapped._step_in_hook)
-        if unwrapped._backward:
-            unwrapped._backward.remove()
-        unwrapped._backward = handle
+        unwrapped._refuse_late_edits()
+        link = self._current_link()
+        with signals_deferred():  # Hooks that no handle knows of could never be removed.
+            handle = BackwardHandle(link, unwrapped._step_in_hook)
+            if unwrapped._backward:
+                unwrapped._backward.remove()
+            unwrapped._backward = handle
         return handle
 
     def _step_in_hook(self, param: Any) -> None:
         refuse_scaled_loss()
         lock = (self._link or self._current_link()).stepper.lock  # Each GPU's hooks run on their own thread.
         with lock, explained(self.param_groups):
-            self._open_step = self._open_step or OpenStep(self._current_link(), self.param_groups, self.state)
-            self._open_step.step(param)
+            if (open_step := self._open_step) is None or open_step.has_failed():
+                open_step = self._begin_step()
+            open_step.step(param)
+
+    def _begin_step(self) -> OpenStep:
+        self._refuse_late_edits()
+        link = self._current_link()
+        with signals_deferred():
+            open_step = self._open_step = OpenStep(link, self.param_groups, self.state)
+            if self._backward:
+                self._backward.open_step = weakref.ref(open_step)
+        return open_step
+
+    def _refuse_late_edits(self) -> None:
+        has_own_step = type(self).step is not TorchOptimizer.step
+        if has_own_step or self._optimizer_step_pre_hooks:
+            raise TypeError(
+                f"this optimizer has a step {'of its own' if has_own_step else 'pre-hook'}, which would run "
+                "after step_in_backward has applied the gradients; edit those in each parameter's "
+                "register_hook, and do other work in a step post-hook"
+            )
+
+    def _end_failed_step(self) -> None:
+        """Close a step whose backward pass has raised. The parameters that it reached keep their update."""
+        if (open_step := self._open_step) and open_step.has_failed():
+            with signals_deferred():
+                self._unwrapped._open_step = None
+                open_step.close_as_it_is()
 
     def _close_step(self, is_plain: bool) -> None:
         unwrapped = self._unwrapped
-        open_step = unwrapped._open_step
-        unwrapped._open_step = None
-        unwrapped.result = StepResult()
-        if open_step:
-            with explained(self.param_groups):
-                open_step.close(self.param_groups, self.state, is_plain)
-        if unwrapped._backward:
-            unwrapped._backward.after_step(self._current_link())
+        with signals_deferred():
+            open_step = unwrapped._open_step
+            unwrapped._open_step = None
+            unwrapped.result = StepResult()
+            if open_step:
+                with explained(self.param_groups):
+                    open_step.close(self.param_groups, self.state, is_plain)
+            if unwrapped._backward:
+                unwrapped._backward.after_step(self._current_link())
 
+    @eager.untraced
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Make the parameters hold their averages inside a `with` block, and restore their bits after it."""
         return self._current_link().averaged(self.state)
@@ -329,6 +373,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 "state": {key: saving.Unchanged(entry) for key, entry in packed["state"].items()}
             }
 
+        self._end_failed_step()
         if self._link:
             self._link.stepper.check(RELOADING)
         with self.register_load_state_dict_pre_hook(protect), explained(self.param_groups):
@@ -372,6 +417,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _current_link(self) -> Link:
         """Return the link, brought up to date with `param_groups`, or a new one if the parameters changed."""
+        if self._open_step:
+            self._end_failed_step()
         link, groups = self._link, self.param_groups
         is_reloaded = link is not None and link.has_other_progress(groups)
         if link and link.watch and not is_reloaded and link.watch.holds(groups):
@@ -392,6 +439,14 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise
         return link
 
+    def register_step_pre_hook(self, hook: Callable[..., Any]) -> Any:
+        self._refuse_if_part()
+        return super().register_step_pre_hook(hook)
+
+    def register_step_post_hook(self, hook: Callable[..., Any]) -> Any:
+        self._refuse_if_part()
+        return super().register_step_post_hook(hook)
+
     def _refuse_if_part(self) -> None:
         if self._is_a_part:
             raise TypeError("this optimizer is a part of a Partition, which has the state; use that")
@@ -400,6 +455,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         state, former = self.state, self._link
         if former:
             former.mirror.scalars.hand_over(state)
+        vars(self._unwrapped).setdefault("_open_step", None)  # Each step reads it, and `__getattr__` is slow.
         link = self._unwrapped._link = Link(self._originals, self.param_groups, state, saved)
         link.evaluation = former.evaluation if former else None
         link.mirror.follow(state)

@@ -112,6 +112,8 @@ def _check_part(number: int, part: Any) -> None:
         raise TypeError(f"{label} must be one of the other classes of fusestep.optim.torch")
     if type(part).step is not TorchOptimizer.step:
         raise TypeError(f"{label} has a step of its own, which a Partition would not call")
+    if part._optimizer_step_pre_hooks or part._optimizer_step_post_hooks:
+        raise TypeError(f"{label} has a step hook, which would not be called; register it on the Partition")
     if isinstance(part, ScheduleFree):
         raise TypeError(f"{label} needs eval() and train(), which a Partition does not have")
     if part.state or any(PART in group for group in part.param_groups):

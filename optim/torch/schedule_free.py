@@ -35,6 +35,11 @@ class ScheduleFree(TorchOptimizer):
         if link.evaluation or link.mirror.scalars.has_any_positive("pull"):
             _turn(link, self.state, is_evaluating=True, undo=link.evaluation)
             link.evaluation = None
+            members = vars(unwrapped(self))
+            before = members.get("_grads_before_eval", {})
+            members["_grads_of_eval"] = {
+                key: seen for key, seen in _gradients(link).items() if not _is_among(seen[0](), before)
+            }
 
     def __setstate__(self, given: dict[str, Any]) -> None:
         super().__setstate__(given)  # Loading may do what `eval` does.
@@ -42,14 +47,14 @@ class ScheduleFree(TorchOptimizer):
 
     def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
         link = link_of(self)
-        if not (link.evaluation or link.mirror.scalars.has_any_positive("pull")):
+        members = vars(unwrapped(self))
+        grads = (param.grad for param in link.params.values() if param.grad is not None)
+        if link.evaluation or link.mirror.scalars.has_any_positive("pull"):
+            in_eval = [grad for grad in grads if not _is_among(grad, members.get("_grads_before_eval", {}))]
+        elif of_eval := members.get("_grads_of_eval"):  # Zeros are what `zero_grad` may have left.
+            in_eval = [grad for grad in grads if _is_among(grad, of_eval) and local(grad).any()]
+        else:
             return super()._step(closure, mask)
-        before: _Gradients = vars(unwrapped(self)).get("_grads_before_eval", {})
-        in_eval = [
-            param.grad
-            for param in link.params.values()
-            if param.grad is not None and not _is_among(param.grad, before)
-        ]
         loss = None
         if closure is not None:
             in_eval = [grad for grad in in_eval if local(grad).any()]
@@ -62,6 +67,7 @@ class ScheduleFree(TorchOptimizer):
                 "averaged weights; call train() on it before the forward pass"
             )
         ScheduleFree.train(self)
+        members.pop("_grads_of_eval", None)
         super()._step(None, mask)
         return loss
 

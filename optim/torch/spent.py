@@ -73,5 +73,6 @@ def second_pass_error(label: str) -> ValueError:
     return ValueError(
         f"parameter {label!r} has been stepped already, so step_in_backward cannot take a second "
         "backward pass before step(); to accumulate, use it only around the last one, and give "
-        "checkpoint use_reentrant=False"
+        "checkpoint use_reentrant=False. If the last backward pass did not finish, call the optimizer's "
+        "step() to end it"
     )
