@@ -10,10 +10,13 @@ moves, which `play` repeats.
 import ast
 import contextlib
 import copy
+import functools
 import random
+import signal
 import warnings
 
 import numpy as np
+import pytest
 
 from fusestep import optim
 
@@ -51,6 +54,18 @@ MOVES = {
     "remember": 2,
     "roll_back": 3,
 }
+# A step in parts may be cut short by one of these, once it has reached the weights that the move names.
+ERRORS = {"failing": MemoryError, "interrupted": KeyboardInterrupt}
+
+
+def _fail(error, *_):
+    if error is not KeyboardInterrupt:
+        raise error
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 class Run:
@@ -88,7 +103,9 @@ class Run:
         if "rows" in manner:
             grads[keys[0]] = self._as_rows(grads[keys[0]], masks[keys[0]])
         if "in_parts" in manner:
-            self.subject.step_in_parts(grads)
+            error = next((error for word, error in ERRORS.items() if word in manner), None)
+            with pytest.raises(error) if error else contextlib.nullcontext():
+                self.subject.step_in_parts(grads, error and functools.partial(_fail, error))
         else:
             assert self.subject.step(grads, mask) == applied
         assert self.undisturbed.step(grads, mask) == applied
@@ -187,7 +204,7 @@ def _random_step(run, random):
     if run.setup.features.get("skip_nonfinite") and random.random() < 0.15:
         manner.append("spoilt")  # The other guards may be turned off meanwhile.
     if not manner and run.model.may_step_in_parts() and random.random() < 0.7:
-        manner.append("in_parts")
+        manner += ["in_parts", *random.choice([[], [], ["failing"], ["interrupted"]])]
     return ["".join(keys), *manner]
 
 

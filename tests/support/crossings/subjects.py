@@ -46,10 +46,12 @@ class Plain:
         given = dict.fromkeys(self.params) | {key: self._gradient(grad, mask) for key, grad in grads.items()}
         return self.opt.step(self._tree(self.params), self._tree(given)).applied
 
-    def step_in_parts(self, grads):
+    def step_in_parts(self, grads, fail=None):
         with self.opt.in_parts():
             for key, grad in reversed(grads.items()):
                 self.opt.step(self._tree({key: self.params[key]}), self._tree({key: self._gradient(grad)}))
+            if fail:
+                fail()
 
     def reindex(self, key, rows, index):
         self.params[key] = self.device.put(self.device.get(self.params[key])[rows])
@@ -146,15 +148,25 @@ class Torch:
         shape = self.model[key].shape
         return torch.sparse_coo_tensor(index[None], self._tensor(values), shape, check_invariants=True)
 
-    def step_in_parts(self, grads):
+    def step_in_parts(self, grads, fail=None):
+        import torch
+
+        start = torch.zeros((), requires_grad=True).clone()  # Autograd comes to the oldest node last.
+        if fail:
+            start.register_hook(fail)
         terms = {key: self._tensor(grad) for key, grad in grads.items()}
         if (tied := self.setup.tied) in terms:  # Each of its two uses brings some rows of the gradient.
             terms[tied + "_tied"] = terms[tied].clone()
             terms[tied][::2] = 0
             terms[tied + "_tied"][1::2] = 0
-        with self.opt.step_in_backward():
-            sum((self.model[name] * term).sum() for name, term in terms.items()).backward()
-        self.opt.step()
+        loss = sum(((self.model[name] * term).sum() for name, term in terms.items()), start)
+        try:
+            with self.opt.step_in_backward():
+                loss.backward()
+            self.opt.step()
+        finally:
+            if fail:
+                self.opt.zero_grad()
 
     def reindex(self, key, rows, index):
         old = self.model[key]
