@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from ...kernels.interface import EMA_SLOT, SUM_SLOT, KeepAlive, Masked, NamedResult, StepResult, Watch
+from ...kernels.interface import (
+    EMA_SLOT,
+    SUM_SLOT,
+    KeepAlive,
+    Masked,
+    NamedResult,
+    StepResult,
+    Watch,
+    threads,
+)
 from .. import averaging
 from ..accumulated import AccumulatedGradients, SavedGradients
 from ..planner import Share, Storage
@@ -125,7 +134,8 @@ class Link:
                 stepper.check("step")
             alive = self.mirror.follow(state)
             try:
-                result = self.accumulator.step(*self._trees(mask), False, None, weight)
+                with threads.at_most(torch.get_num_threads()):
+                    result = self.accumulator.step(*self._trees(mask), False, None, weight)
             finally:  # A warning that is raised as an error may come after the step.
                 self.mirror.show_accumulated()
                 self.mirror.scalars.show_step()
@@ -173,9 +183,10 @@ class Link:
             path: dtensors.local(dtensors.placed_like(param, param.grad)) for path, param in params.items()
         }
         try:
-            split_step.step(
-                {path: dtensors.local(param) for path, param in params.items()}, grads, False, None
-            )
+            with threads.at_most(torch.get_num_threads()):
+                split_step.step(
+                    {path: dtensors.local(param) for path, param in params.items()}, grads, False, None
+                )
         finally:
             self.mirror.scalars.show_step()
 
