@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays.products import Pair, Products
-from ..common import checks
+from ..common import checks, limits
 
 Triple = tuple[float, float, float]
 # The Polar Express: Amsel et al. (2025), as its authors' code computes it with a safety factor of 1.01.
@@ -62,9 +62,12 @@ class Polynomials(checks.Numbers):
     def __call__(self, name: str, value: Any) -> Any:
         if isinstance(value, str) and value.lower().replace("-", "_").replace(" ", "_") == "polar_express":
             return "polar_express"
+        if checks.is_sequence(value) or getattr(value, "ndim", 0) == 2:
+            for side in getattr(value, "shape", None) or [limits.length(value)]:
+                limits.check_length(name, side, limits.MOST_POLYNOMIALS)
         value = value.tolist() if getattr(value, "ndim", 0) == 2 else value
         if checks.is_sequence(value) and any(
-            checks.is_sequence(member) and len(member) != 1 for member in value
+            checks.is_sequence(member) and limits.length(member) != 1 for member in value
         ):
             return tuple([checks.Numbers.__call__(self, name, member) for member in value])
         return super().__call__(name, value)

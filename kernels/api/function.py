@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import hyperparams
 from ..codegen import coefficients
-from ..common import checks
+from ..common import checks, limits
 from ..common.counts import Counts
 from ..common.records import Table, address_of
 from ..common.result import StepResult
@@ -249,8 +249,10 @@ class _CallState(CallerCalls):
         count = self.context.leaf_count
         if not (isinstance(step, Sequence) or np.ndim(step)):
             steps = [checks.count("step", step, 1)] * count
-        elif len(steps := [checks.count("step", one, 1) for one in step]) != count:
-            raise ValueError(f"step has {len(steps)} entries, but there are {count} parameters")
+        elif (entries := limits.length(step)) != count:
+            raise ValueError(f"step has {entries} entries, but there are {count} parameters")
+        else:
+            steps = [checks.count("step", one, 1) for one in step]
         self.counts.rows()[:count, 0] = np.subtract(steps, 1)
 
     def take_carried(self, given: Any, is_needed: bool) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..codegen import coefficients
+from ..common import limits
 from ..common.checks import Check
 from ..definition import Algorithm
 from ..dispatch.option_table import OptionTable
@@ -28,6 +29,7 @@ class PerTensorOptions:
 
     def take(self, name: str, values: Any, check: Check) -> float:
         """Check an option's values, and return the greatest, which is 0 only if the option is off for all."""
+        limits.check_length(name, limits.length(values))
         values = values.tolist() if hasattr(values, "tolist") else list(values)
         is_plain = {float, int}.issuperset(map(type, values))
         if not (is_plain and values == self._grouped.get(name)):

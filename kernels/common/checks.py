@@ -7,13 +7,14 @@ what another refuses.
 import contextlib
 import math
 import operator
-import reprlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from .limits import length, shown
 
 LARGEST, TINIEST, BELOW_ONE = sys.float_info.max, math.ulp(0.0), math.nextafter(1.0, 0.0)
 _MAX_COUNT = 2**53  # Counts are stored as float64, which is exact up to here.
@@ -27,7 +28,7 @@ def real(name: str, value: Any) -> float:
             return float(number)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise TypeError(f"{name} must be a real number, not {reprlib.repr(value)}")
+    raise TypeError(f"{name} must be a real number, not {shown(value)}")
 
 
 def is_array_of_one(value: Any) -> bool:
@@ -49,12 +50,12 @@ def integer(name: str, value: Any) -> int:
             with contextlib.suppress(TypeError):
                 if (number := real(name, value)).is_integer():
                     return int(number)
-    raise TypeError(f"{name} must be an integer, not {value!r}")
+    raise TypeError(f"{name} must be an integer, not {shown(value)}")
 
 
 def count(name: str, value: Any, least: int = 0) -> int:
     if not least <= (number := integer(name, value)) < _MAX_COUNT:
-        raise ValueError(f"{name} must be at least {least} and below 2**53, not {value!r}")
+        raise ValueError(f"{name} must be at least {least} and below 2**53, not {shown(value)}")
     return number
 
 
@@ -98,7 +99,7 @@ class Number(Check):
             <= (number := value if type(value) is float else real(name, value))
             <= self.greatest
         ):
-            raise ValueError(f"{name} must {self.rule}, not {value!r}")
+            raise ValueError(f"{name} must {self.rule}, not {shown(value)}")
         return number
 
     def as_numbers(self, value: Any) -> Any:
@@ -111,7 +112,7 @@ class Flag(Number):
             return value
         if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
             return bool(value)
-        raise TypeError(f"{name} must {self.rule}, not {value!r}")
+        raise TypeError(f"{name} must {self.rule}, not {shown(value)}")
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,8 @@ class Numbers(Check):
         return self.members
 
     def __call__(self, name: str, value: Any) -> Any:
-        if not (type(value) is tuple or is_sequence(value)) or len(value) != len(self.members):
-            raise TypeError(f"{name} must be {self.expected}, not {value!r}")
+        if not (type(value) is tuple or is_sequence(value)) or length(value) != len(self.members):
+            raise TypeError(f"{name} must be {self.expected}, not {shown(value)}")
         return tuple([check(name, member) for check, member in zip(self.members, value, strict=True)])
 
     def as_numbers(self, value: Any) -> Any:
@@ -144,7 +145,7 @@ class Interval(Numbers):
             return None
         low, high = self.as_numbers(super().__call__(name, value))
         if low > high:
-            raise ValueError(f"{name} must {self.rule}, not {value!r}")
+            raise ValueError(f"{name} must {self.rule}, not {shown(value)}")
         return low, high
 
     def as_numbers(self, value: Any) -> Any:
@@ -162,7 +163,8 @@ class Choice(Check):
         if value is None and self.may_be_none:
             return None
         if not isinstance(value, str) or value.lower() not in self.words:
-            raise ValueError(f"{name} must be one of {', '.join(map(repr, self.words))}, not {value!r}")
+            words = ", ".join(map(repr, self.words))
+            raise ValueError(f"{name} must be one of {words}, not {shown(value)}")
         return value.lower()
 
     def as_numbers(self, value: Any) -> float:

@@ -2,14 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays.buffers import describe
+from ..arrays.buffers import describe, is_buffer
 from ..arrays.views import typed_view
 from ..backends.cpu.row_loops import gatherer, mask_spreader, row_adder
+from ..common import limits
 from ..common.records import address_of
 from ..compiler.routines import entry_point
 from ..formats.dtypes import numpy_dtype
@@ -17,8 +19,6 @@ from ..formats.layout import CPU, Buffer, Layout, device_name
 from ..native.keep_alive import KeepAlive
 from ..native.row_sorting import ALREADY_SORTED, OUT_OF_RANGE, SCRATCH_PER_INDEX, move_rows, rank_rows
 from . import validate
-
-_MOST_AXES = 64  # NumPy's limit
 
 
 class SomeRows:
@@ -85,8 +85,8 @@ class Rows(SomeRows):
 
 def _refuse_masks(nest: Any, label: str) -> None:
     """Raise if `nest` holds a masked array at any depth, because NumPy would silently drop its mask."""
-    level = [] if type(nest) is np.ndarray else [nest]
-    for _ in range(_MOST_AXES + 1):
+    level = [nest]
+    for _ in range(limits.MOST_AXES + 1):
         kinds = set(map(type, level))
         if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
             raise TypeError(f"{label} hold a masked array, whose mask would be ignored")
@@ -95,6 +95,19 @@ def _refuse_masks(nest: Any, label: str) -> None:
         lists = {id(item): item for item in level if isinstance(item, list | tuple)}
         level = list(itertools.chain.from_iterable(lists.values()))
     raise TypeError(f"{label} are nested too deeply for an array, or contain themselves")
+
+
+def _is_unpacked(value: Any) -> bool:
+    """Return whether NumPy would read `value` one item at a time."""
+    return isinstance(value, Sequence) and not isinstance(value, str) and not is_buffer(value)
+
+
+def _check_listed(nest: Any, label: str, most: int) -> None:
+    """Raise unless NumPy can make an array of `nest` quickly, and without losing anything."""
+    if type(nest) is not np.ndarray:
+        _refuse_masks(nest, label)
+        name = f"the list of {label.removeprefix('the ')}"
+        limits.check_nest(name, nest, _is_unpacked, lambda branch: branch, limits.MOST_AXES, most)
 
 
 def from_sparse(grad: Any, label: str, table: Layout) -> Rows:
@@ -119,7 +132,7 @@ def describe_values(rows: Rows, label: str, table: Layout) -> Buffer:
         raise ValueError(f"{label} is Rows, but its parameter has no axes")
     values = rows.values
     if isinstance(values, list | tuple):
-        _refuse_masks(values, f"the values in {label}")
+        _check_listed(values, f"the values in {label}", limits.MOST_LISTED_NUMBERS)
         try:
             values = np.array(values).astype("c16" if table.is_complex else "f8", casting="same_kind")
         except (TypeError, ValueError) as error:
@@ -136,7 +149,9 @@ def coalesce(
     indices: Any, values: Buffer, label: str, table: Layout
 ) -> tuple[NDArray[np.int64], NDArray[Any]]:
     """Return the distinct row indices, in order, and each row's summed gradient."""
-    _refuse_masks(indices, f"the indices in {label}")
+    # Each index has a row of values. The margin leaves a mere mismatch to the clearer error below.
+    leading = values.layout.shape[: len(values.layout.shape) + 1 - len(table.shape)]
+    _check_listed(indices, f"the indices in {label}", math.prod(leading) * len(leading) + limits.MOST_ITEMS)
     try:
         indices = np.asarray(indices)
     except ValueError as error:
@@ -181,6 +196,7 @@ def describe_masked(given: Masked, label: str, table: Layout, keep_alive: KeepAl
     grad, mask, mask_label = keep_alive.describe(given.grad, label), given.mask, f"the mask of {label}"
     validate.check_gradient(grad.layout, label, table, zero_grads=False)
     if isinstance(mask, list | tuple):
+        _check_listed(mask, f"the booleans in {mask_label}", table.shape[0] + limits.MOST_ITEMS)
         keep_alive.append(mask := np.array(mask) if mask else np.zeros(0, bool))
     layout = (buffer := keep_alive.describe(mask, mask_label)).layout
     if layout.dtype != "bool":
