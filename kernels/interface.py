@@ -8,7 +8,7 @@ from .arrays.buffers import check_torch_device, describe
 from .backends import on_host
 from .backends.cpu.copies import Ranges
 from .codegen import decision as norms
-from .common import checks, eager
+from .common import checks, eager, limits
 from .common.counts import PathCounts
 from .common.result import NamedResult, StepResult
 from .common.signals import signals_deferred

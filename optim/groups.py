@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..kernels.interface import checks
+from ..kernels.interface import checks, limits
 from .options import GroupKey
 
 
@@ -16,9 +16,11 @@ def keyed_pairs(given: Any, kind: type) -> Sequence[tuple[GroupKey, Any]] | None
     Each key must be a pattern or a function, and each value an instance of `kind`.
     """
     pairs = list(given.items()) if isinstance(given, Mapping) else [] if given is None else given
+    if checks.is_sequence(pairs):
+        limits.check_length("the list of groups or parts", limits.length(pairs))
     are_right = checks.is_sequence(pairs) and all(
         checks.is_sequence(pair)
-        and len(pair) == 2
+        and limits.length(pair) == 2
         and (isinstance(pair[0], str) or callable(pair[0]))
         and isinstance(pair[1], kind)
         for pair in pairs
@@ -29,8 +31,8 @@ def keyed_pairs(given: Any, kind: type) -> Sequence[tuple[GroupKey, Any]] | None
 def group_pairs(groups: Any) -> Sequence[tuple[GroupKey, Mapping[str, Any]]]:
     if (pairs := keyed_pairs(groups, Mapping)) is None:
         raise TypeError(
-            f'groups must map patterns to options, as in {{"*bias": {{"lr": 0}}}}, not {groups!r}; '
-            "a function of (path, param) may stand for a pattern"
+            f'groups must map patterns to options, as in {{"*bias": {{"lr": 0}}}}, '
+            f"not {limits.shown(groups)}; a function of (path, param) may stand for a pattern"
         )
     return pairs
 

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ..kernels.interface import Algorithm, checks, hyperparams
+from ..kernels.interface import Algorithm, checks, hyperparams, limits
 
 Rate = float | Callable[[int], float]  # a number or a schedule
 GroupKey = str | Callable[[str, Any], Any]
@@ -196,7 +196,9 @@ class Checks(dict[str, Callable[[Any], Any]]):
         if callable(value := unwrapped(value)) and name in self.numbers:
             return value
         stand_in = self._stand_ins.get(name)
-        if not (type(stand_in) is tuple and checks.is_sequence(value) and len(value) == len(stand_in)):
+        if not (
+            type(stand_in) is tuple and checks.is_sequence(value) and limits.length(value) == len(stand_in)
+        ):
             return _kept_live(value, self[name](value))
         members = self[name](
             [other if callable(member) else member for member, other in zip(value, stand_in, strict=True)]

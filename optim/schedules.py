@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..kernels.interface import checks as _options
+from ..kernels.interface import checks as _options, limits as _limits
 
 __all__ = [
     "constant",
@@ -261,11 +261,24 @@ def join(
         if not isinstance(given, Iterable):
             raise TypeError(f"{name} must be a list, not {given!r}")
     phases = tuple(
-        phase if callable(phase) else _options.finite("each of schedules", phase) for phase in schedules
+        phase if callable(phase) else _options.finite("each of schedules", phase)
+        for phase in _limits.listed("schedules", schedules)
     )
+    boundaries = _limits.listed("boundaries", boundaries)
     starts = tuple(_options.count("each of boundaries", boundary) for boundary in boundaries)
     if len(phases) != len(starts) + 1:
         raise ValueError(f"{len(phases)} schedules need one fewer boundaries, not {len(starts)}")
     if any(later < earlier for earlier, later in itertools.pairwise(starts)):
         raise ValueError(f"boundaries must be in rising order, not {list(starts)}")
-    return Schedule("join", (("schedules", phases), ("boundaries", starts)))
+    joined = Schedule("join", (("schedules", phases), ("boundaries", starts)))
+    _limits.check_nest("the join of schedules", joined, _is_schedule, _phases_of, _limits.DEEPEST_SCHEDULE)
+    return joined
+
+
+def _is_schedule(phase: Any) -> bool:
+    return isinstance(phase, Schedule)
+
+
+def _phases_of(schedule: Schedule) -> tuple[Any, ...]:
+    phases: tuple[Any, ...] = dict(schedule.arguments).get("schedules", ())
+    return phases

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...kernels.interface import limits
 from .. import schedules
 from ..groups import group_pairs
 from ..options import DynamicScale, Live
@@ -62,6 +63,16 @@ def encoded(value: Any) -> Any:
     return str(value) if value in (math.inf, -math.inf) else value
 
 
+def _check_size(saved: Any) -> None:
+    limits.check_nest(
+        "the config",
+        saved,
+        lambda value: isinstance(value, list | tuple | Mapping),
+        lambda branch: branch.values() if isinstance(branch, Mapping) else branch,
+        limits.DEEPEST_CONFIG,
+    )
+
+
 def _decode(name: str, value: Any, cure: str) -> Any:
     if isinstance(value, list | tuple):
         return [_decode(name, member, cure) for member in value]
@@ -111,6 +122,7 @@ def assignments(
     settings: Options, saved: Mapping[str, Any], has_the_options: bool
 ) -> list[tuple[Options, dict[str, Any]]]:
     """Return the options to set on each part or the whole, so that they are as in a `saved` run."""
+    _check_size(saved)
     due = []
     for prefix, owner in settings.by_prefix().items() if saved else ():
         options = {name: value for name, value in owner.as_given().items() if prefix + name in saved}
@@ -159,6 +171,7 @@ def parse(
         and isinstance(config.get("options"), Mapping)
     ):
         raise ValueError('a config is {"class": name, "options": {...}}, as get_config() returns it')
+    _check_size(config)
     name = config["class"]
     has_users_class = not all(map(is_ours, _classes.get(name, {}).values()))
     cls = _find(name, is_built_in(config, is_saved, has_users_class))
