@@ -14,7 +14,12 @@ def is_traced() -> bool:
     if "torch._dynamo" not in sys.modules:
         return False
     torch = sys.modules["torch"]
-    return bool(torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback())
+    try:
+        return bool(
+            torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        )
+    except AttributeError:  # An older torch lacks these.
+        return False
 
 
 def call_untraced(function: Callable[..., _Result], *args: Any, **keywords: Any) -> _Result:
