@@ -131,6 +131,11 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if "state" not in members:
             return self._unwrapped._step(closure, mask)
         if closure is not None:
+            if not callable(closure):
+                raise TypeError(
+                    f"step's first argument is a closure, not a {type(closure).__name__}; "
+                    "to choose rows, use step(mask=visible)"
+                )
             with torch.enable_grad():
                 loss = closure()
         if (
@@ -257,12 +262,10 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """
         if self._link and self._link.evaluation:
             raise ValueError("the parameters cannot change after eval(); call train() first")
-        self._current_link().stepper.check(RELINKING)
+        link = self._current_link()
+        link.stepper.check(RELINKING)
         with explained(self.param_groups):
-            saved = replace_param(
-                self._followed_link(), self.param_groups, self.state, old_param, new_param, index
-            )
-        self._relink(saved)
+            replace_param(link, self.state, old_param, new_param, index)
 
     @property
     def loss_scale(self) -> float:
@@ -331,7 +334,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if link := unwrapped._link:
             with link.stepper.lock:
                 link.mirror.catch_up()
-        if any(map(shown_in_groups, self._originals.classes)) and callers.is_checkpoint_probe():
+        if any(map(shown_in_groups, set(self._originals.classes))) and callers.is_checkpoint_probe():
             self._leave_only_options_in_groups()
         state: TorchState = vars(unwrapped)["state"]
         return state

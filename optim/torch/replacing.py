@@ -14,7 +14,7 @@ from .link import Link
 from .state import TorchState
 
 
-def replace_param(link: Link, groups: Any, state: TorchState, old: Any, new: Any, index: Any) -> Any:
+def replace_param(link: Link, state: TorchState, old: Any, new: Any, index: Any) -> None:
     """Move the reindexed state and the place in the groups over to `new`: both, or neither."""
     if id(old) not in link.places:
         raise ValueError("old_param is not one of this optimizer's parameters")
@@ -41,4 +41,3 @@ def replace_param(link: Link, groups: Any, state: TorchState, old: Any, new: Any
                 state[new][SUM_SLOT] = total
         link.replace(path, new)
         link.mirror.take_replaced(path, slots)
-    return link.progress(state)
