@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, wraps
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
@@ -400,6 +400,21 @@ def refuse_assigning(cls: type[Optimizer], names: Iterable[str]) -> None:
     cls._foreign_names = cls._foreign_names.union(names)
 
 
+def _explaining_two_rates(init: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a constructor, so that torch's form `Adam(params, lr=1e-3)` gets a better error than Python's."""
+
+    @wraps(init)
+    def checked(self: Optimizer, *args: Any, **options: Any) -> None:
+        if args and "lr" in options:
+            raise TypeError(
+                "lr was given twice, since it is the first argument; parameters are passed to `step`, not "
+                "here. The classes of fusestep.optim.torch take them as torch's do"
+            )
+        init(self, *args, **options)
+
+    return checked
+
+
 def _show_options(cls: type[Optimizer], defaults: Mapping[str, Any]) -> None:
     """Give the class a signature that lists every option, for `help()`."""
     if "__init__" not in vars(cls):
@@ -409,6 +424,8 @@ def _show_options(cls: type[Optimizer], defaults: Mapping[str, Any]) -> None:
 
         cls.__init__ = __init__  # type: ignore[method-assign]
     signature = inspect.signature(cls.__init__)
+    if [*signature.parameters][1:2] == ["lr"]:
+        cls.__init__ = _explaining_two_rates(cls.__init__)  # type: ignore[method-assign]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
         shown = {
             name: signature.empty if value is definition.REQUIRED else value
