@@ -141,10 +141,9 @@ def test_bad_masks_write_nothing(device, grad, mask, cause):
     assert not opt.state and not any(device.read(param).any() for param in params.values())
 
 
-@pytest.mark.parametrize("opt", [optim.LAMB, lambda: optim.Adam(state_dtype="8bit")])
-def test_what_refuses_rows_refuses_a_mask(device, opt):
+def test_what_refuses_rows_refuses_a_mask(device):
     with pytest.raises(TypeError, match="has Rows or Masked"):
-        masked_run(device, opt(), (100, 50))
+        masked_run(device, optim.LAMB(), (100, 50))
 
 
 def test_a_torch_class_takes_one_mask_for_all():

@@ -136,8 +136,9 @@ class Update:
         """Update one element for each of `noises`, from `index` on, and return the peak."""
         operands = Operands(b, self._variant.dtypes, addresses, index, len(noises))
         columns, peak = self.results(context, b, operands.load_all(), fixed, *noises)
+        is_chosen = operands.is_chosen()
         self.store(operands, columns)
-        return operands.if_chosen(peak, lambda: self.stores.no_peak)
+        return peak if is_chosen is None else b.select(is_chosen, peak, self.stores.no_peak)
 
     def results(
         self, context: Context, b: Builder, loaded: Sequence[Sequence[Value]], fixed: Value, *noises: Noise
@@ -149,9 +150,11 @@ class Update:
 
     def store(self, operands: Operands, columns: Sequence[Sequence[Value]]) -> None:
         """Store each operand that the update writes, except 8-bit state, which needs its whole block."""
-        for operand, values in enumerate(columns):
-            if self._variant.written(UPDATE)[operand] and operand not in self._variant.quantized_operands:
-                operands.store(operand, values)
+        written = self._variant.written(UPDATE)
+        with operands.where_chosen():
+            for operand, values in enumerate(columns):
+                if written[operand] and operand not in self._variant.quantized_operands:
+                    operands.store(operand, values)
 
     def weight(self, formats: Formats, stored: Value, residual: Value | None) -> Value:
         dtype = self._variant.param

@@ -1,11 +1,12 @@
 """Loads and stores in a tensor's buffers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from llvmlite import ir
 
-from ..compiler.intrinsics import F64, I8, I16, I32, I64, Builder, Value, on_gpu, pointer
+from ..compiler.intrinsics import I8, I16, I32, I64, Builder, Value, on_gpu, pointer
 from ..formats.blockwise import BLOCK, BLOCK_BITS, format_of
 from ..formats.dtypes import ITEMSIZE
 from ..formats.floats import STORAGE
@@ -52,21 +53,25 @@ class Operands:
     def load_all(self) -> list[list[Value]]:
         return [self.load(operand) for operand in range(len(self._dtypes))]
 
-    def if_chosen(self, value: Value, otherwise: Callable[[], Value]) -> Value:
-        """Return `value`, unless a mask follows the operands' addresses and is 0 for this element."""
-        b, count = self._b, len(self._dtypes)
+    def is_chosen(self) -> Value | None:
+        """Return this element's bit of the mask that follows the operands' addresses, if there is one."""
+        b = self._b
+        count = len(self._dtypes)
         if self._addresses.type.count == count:
-            return value
+            return None
         place = b.gep(pointer(b, b.extract_value(self._addresses, count), I8), [self._index], inbounds=True)
-        # The byte is 0 or -1. A `select` would become a masked store, which is very slow on AMD's CPUs.
-        bits = ir.IntType(64 if value.type in (F64, I64) else 32)
-        new, old = b.bitcast(value, bits), b.bitcast(otherwise(), bits)
-        changes = b.and_(b.xor(new, old), b.sext(self._mark(b.load(place), count), bits))
-        return b.bitcast(b.xor(old, changes), value.type)
+        return b.icmp_signed("<", self._mark(b.load(place), count), I8(0))  # The byte is 0 or -1.
+
+    def where_chosen(self) -> Any:
+        """Return a context for the stores that a mask must prevent. LLVM turns them into masked stores.
+
+        Storing the old value back would undo the work of another thread that steps other rows.
+        """
+        is_chosen = self.is_chosen()
+        return nullcontext() if is_chosen is None else self._b.if_then(is_chosen)
 
     def store(self, operand: int, values: Sequence[Value]) -> None:
         b = self._b
-        values = [self.if_chosen(value, lambda: self.load(operand)[0]) for value in values]
         if self._word(operand) == I32:
             pairs = zip(values[::2], values[1::2], strict=True)
             values = [b.or_(b.zext(low, I32), b.shl(b.zext(high, I32), I32(16))) for low, high in pairs]

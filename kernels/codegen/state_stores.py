@@ -100,10 +100,11 @@ class StateStores:
                 formats.widen(operands.load(place)[0], variant.dtypes[place])
                 for place in range(GRAD, FIRST_SLOT + len(variant.slots))
             )
-            for name, value in self.saturated(
-                formats, grad, dict(zip(variant.slots, state, strict=True))
-            ).items():
-                operands.store(FIRST_SLOT + variant.slots.index(name), [formats.narrow(value, variant.state)])
+            saturated = self.saturated(formats, grad, dict(zip(variant.slots, state, strict=True)))
+            with operands.where_chosen():
+                for name, value in saturated.items():
+                    place = FIRST_SLOT + variant.slots.index(name)
+                    operands.store(place, [formats.narrow(value, variant.state)])
 
     def saturated(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
         """Return the narrow slots, limited to the finite range of their dtype if `grad` is finite."""

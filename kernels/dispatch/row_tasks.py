@@ -1,17 +1,19 @@
 """Turns a `Rows`, `Masked` or sparse gradient into what its task needs.
 
 On the CPU, each gives sorted row indices, except that a mask which chooses many narrow rows is blended:
-the dense loop runs over every row, and keeps the old values where the mask is false. A GPU reads the
+the dense loop runs over every row, and stores nothing where the mask is false. A GPU reads the
 mask itself, so that the host need not wait to learn how many rows are chosen.
 """
 
 import collections
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..arrays.buffers import describe
 from ..backends import backend_type, on_host
 from ..common.records import WORD, address_of, object_at
 from ..common.work import GRAD
@@ -40,6 +42,7 @@ class RowTasks:
         tensor.row_mode = COMPACT
         if isinstance(given, rows.Masked):
             values, mask = rows.describe_masked(given, label, table, keep_alive)
+            self._check_tie(keep_alive, index, mask)
             if not table.is_on_cpu:
                 return self._mask_on_gpu(keep_alive, index, given, mask)
             if table.is_complex:
@@ -78,14 +81,26 @@ class RowTasks:
         keep_alive.summed_rows[self._tables.owner_path(index)] = indices, coalesced
         _point_to(tensor, address_of(indices), coalesced)
 
+    def _check_tie(self, keep_alive: KeepAlive, index: int, mask: Buffer) -> None:
+        """Refuse two masks for one weight. Their tasks have the same operands, and would pass for repeats."""
+        owner = self._tables.tensors[index].owner
+        first, first_mask = keep_alive.first_masks.setdefault(owner, (index, mask))
+        if first == index or (first_mask.address, first_mask.layout) == (mask.address, mask.layout):
+            return
+        if not np.array_equal(on_host(first_mask), on_host(mask)):
+            raise ValueError(
+                f"{self._tables.label(first, GRAD)} and {self._tables.label(index, GRAD)} have different "
+                "masks, but their parameters share memory; give a tied weight one gradient and one mask"
+            )
+
     def _gains_by_blending(self, index: int, mask: NDArray[np.bool_]) -> bool:
         table, owner = self._layouts[index][1].in_reals(), self._tables.state_owner(index)
-        if math.prod(table.shape[1:]) > _WIDEST_BLENDED or table.itemsize < 4 or not table.is_c_contiguous:
+        if math.prod(table.shape[1:]) > _WIDEST_BLENDED or not _can_blend(table):
             return False
-        # 16-bit state may be rounded stochastically, and would get other random bits than with Rows.
+        if not 0 < table.size < _ELEMENTS_A_MOVE * int(np.count_nonzero(mask)):
+            return False
         state = [object_at(owner.state[slot]) for slot in range(owner.state_count)]
-        is_exact = all(getattr(array, "itemsize", 0) >= 4 for array in state if array is not None)
-        return is_exact and 0 < table.size < _ELEMENTS_A_MOVE * int(np.count_nonzero(mask))
+        return all(_can_blend_state(array) for array in state if array is not None)
 
     def _mask_on_gpu(self, keep_alive: KeepAlive, index: int, given: rows.Masked, mask: Buffer) -> None:
         tables, device = self._tables, self._layouts[index][1].device
@@ -116,6 +131,18 @@ def list_masked_rows(keep_alive: KeepAlive) -> None:
         true_rows.update(zip(masks, map(np.flatnonzero, copies), strict=True))
     for path, mask in keep_alive.gpu_masks.items():
         keep_alive.summed_rows[path] = true_rows[id(mask)], None
+
+
+def _can_blend(layout: Layout) -> bool:
+    # 16-bit values may be rounded stochastically, and would get other random bits than with Rows. An array
+    # with gaps or swapped bytes is updated in a copy, which is written back whole.
+    return layout.itemsize >= 4 and layout.is_c_contiguous and not layout.swapped
+
+
+def _can_blend_state(array: Any) -> bool:
+    if type(array) is np.ndarray:  # Describing it would take as long as updating a small table.
+        return array.itemsize >= 4 and array.flags.c_contiguous and array.dtype.isnative
+    return getattr(array, "itemsize", 0) >= 4 and _can_blend(describe(array, "the state").layout)
 
 
 def _point_to(tensor: Tensor, chosen_rows: int, grad: object) -> None:

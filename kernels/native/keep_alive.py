@@ -62,6 +62,11 @@ class KeepAlive(list[Any]):
         return {}
 
     @lazy
+    def first_masks(self) -> dict[int, tuple[int, Buffer]]:
+        """The first tensor of each tie that has a mask, and that mask, by the index of the tie's owner."""
+        return {}
+
+    @lazy
     def gpu_masks(self) -> dict[str, Buffer]:
         """The mask of each path whose parameter is on a GPU."""
         return {}
