@@ -47,8 +47,11 @@ def test_those_that_would_take_long_steps_keep_bfloat16(device, algorithm):
     narrow = state.keys() - algorithm.exact_slots
     for slots in (state, opt.state["0"]):
         assert {device.get(slots[name]).dtype.name for name in narrow} == {"bfloat16"}
-    kernel = kernels.adagrad if algorithm.name == "Adadelta" else kernels.lion
-    state |= {name: kernels.new_state(kernel, param, "8bit").popitem()[1] for name in narrow}
+    for name in narrow:
+        is_square = algorithm.name == "Adadelta" or name == "exp_avg_sq"
+        state[name] = kernels.new_state(
+            kernels.adagrad if is_square else kernels.lion, param, "8bit"
+        ).popitem()[1]
     with pytest.raises(TypeError, match="far too long"):
         algorithm.kernel(param, device.full(SHAPE, 1), **state, step=1)
 

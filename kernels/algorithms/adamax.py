@@ -5,7 +5,7 @@ from typing import NamedTuple, Unpack
 from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, State
 from ..slots import Magnitude
-from .epsilon import beside_root
+from .epsilon import beside_magnitude
 
 
 class Coefficients(NamedTuple):
@@ -19,7 +19,7 @@ class Coefficients(NamedTuple):
 def coefficients(o: Options, progress: Progress) -> Coefficients:
     beta1, beta2 = o.betas
     return Coefficients(
-        beta1, 1 - beta1, beta2, o.lr / (1 - beta1**progress.step), beside_root(o.eps, progress)
+        beta1, 1 - beta1, beta2, o.lr / (1 - beta1**progress.step), beside_magnitude(o.eps, progress)
     )
 
 

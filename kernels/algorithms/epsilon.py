@@ -3,6 +3,8 @@
 With a smaller epsilon, a gradient whose square underflows would be divided by almost nothing, and 0 by 0.
 """
 
+import math
+
 from ..definition import Progress
 
 
@@ -10,10 +12,17 @@ def _has_wide_range(progress: Progress) -> bool:
     return progress.in_float64 and progress.state_eps == 0
 
 
-def beside_root(eps: float, progress: Progress) -> float:
-    """Return `eps`, raised if need be to the least that is safe in `sqrt(v) + eps`."""
+def beside_magnitude(eps: float, progress: Progress) -> float:
+    """Return `eps`, raised if need be to the least that is safe beside a divisor that is not a root."""
     least = 2.0**-535 if _has_wide_range(progress) else 2.0**-72  # just above the root of the least subnormal
     return eps if eps > least else least
+
+
+def beside_root(eps: float, progress: Progress) -> float:
+    """Return `eps`, raised if need be to the least that is safe in `sqrt(v) + eps`."""
+    # The least subnormal of bfloat16 or 8-bit state is far greater, and a square below it may round to 0.
+    least = math.sqrt(2.0**-123 * progress.state_eps) if progress.state_eps > 2.0**-9 else 0.0
+    return beside_magnitude(eps if eps > least else least, progress)
 
 
 def under_root(eps: float, progress: Progress) -> float:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Unpack
 
 from ..api.declare import Buffers, Common, Each, Step, algorithm
 from ..definition import Options, Progress, State
-from ..slots import Slot
+from ..slots import Sensitive, Slot
 from ..sums import Sums
 from .adam import corrected, moments
 from .caution import is_spared
@@ -63,7 +63,8 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
 @algorithm(
     coefficients,
     rule,
-    slots={"exp_avg_sq": Slot(squared=True)},
+    # Beside an outlier, 8 bits lose a block's other updates, and the trust ratio would make up for them.
+    slots={"exp_avg": Sensitive(), "exp_avg_sq": Slot(squared=True)},
     sums=Sums(terms, 2, squared=True),
     decays="masked",
     defaults={"decoupled_weight_decay": True},

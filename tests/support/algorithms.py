@@ -274,6 +274,7 @@ ROWS = [
         kernels.lamb,
         reference.lamb,
         {"lamb": ADAM | {"eps_root": 0.05, "weight_decay": 0.2}},
+        needs_fine_state=True,
         takes_sums=True,
         scales_decay=True,
     ),
