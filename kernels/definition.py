@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import math
+import re
 import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -353,8 +354,10 @@ class Algorithm:
             yield
         except (NumbaError, UnsupportedBytecodeError) as error:
             noise = ("Failed in", "TypingError: Failed in", "During:", "There are", "- Of which")
+            message = re.sub(r"\x1b\[[0-9;]*m", "", str(error))  # Numba colours it if colorama is installed.
             # Each caller of the function wraps its error once more.
-            innermost = str(error).rpartition("raised a specific error:")[2].partition("raised from")[0]
+            innermost = message.rpartition("raised a specific error:")[2].partition("raised from")[0]
             lines = dict.fromkeys(line.strip() for line in innermost.splitlines())
             cause = "\n  ".join([line for line in lines if line and not line.startswith(noise)][:10])
+            cause = cause.removeprefix("TypingError: ")
             raise TypeError(f"{self.name} cannot be compiled:\n  {cause}") from None

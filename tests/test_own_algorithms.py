@@ -78,6 +78,13 @@ def test_a_rule_that_cannot_compile_gets_a_short_error(device, rule, cause):
     assert len(str(caught.value).splitlines()) <= 11 and not device.get(param).any()
 
 
+def test_a_literal_is_explained_by_its_cause_alone(device):
+    with pytest.raises(TypeError) as caught:
+        kernel_of(lambda param, grad, state, c: (param - 1 * grad, state))(*(device.full(3, 1) for _ in "pg"))
+    _, cause = str(caught.value).splitlines()
+    assert cause.startswith("  its rule must return") and cause.endswith("pass it in as a coefficient")
+
+
 def test_a_users_class_does_not_displace_a_built_in_one():
     class Adam(optim.Optimizer, kernel=adabelief): ...
 
