@@ -48,6 +48,8 @@ def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = Non
         source = source.detach()  # This keeps the memory alive, even if the tensor's `.data` is replaced.
     if (address := _address_in(source)) is None:
         buffer = _over_buffer(describe(source, "source"), dtype, shape, device)
+        if is_torch(source) and source.is_cpu:
+            _pin(source)
     else:
         buffer = _at_address(address, source, dtype, shape, device)
     if buffer.layout.is_on_cpu:
@@ -55,6 +57,12 @@ def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = Non
     from ..backends.cuda.arrays import DeviceView  # This import is late because it loads the CUDA bindings.
 
     return DeviceView(buffer, source if address is None else None)
+
+
+def _pin(tensor: Any) -> None:
+    """Make torch refuse to resize the tensor's storage, which would free the memory. Only `numpy` does so."""
+    torch = sys.modules["torch"]
+    torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
 
 
 def _address_in(source: Any) -> int | None:
@@ -73,7 +81,7 @@ def _at_address(
     address: int, owner: Any, dtype: str, shape: tuple[int, ...] | None, device: int | None
 ) -> Buffer:
     if not address:
-        raise ValueError("source is a null address")
+        raise ValueError("source is a null address, or None, as the buf of a closed SharedMemory is")
     if shape is None:
         raise TypeError("an address or a pointer does not tell its size, so view needs a shape")
     if not 0 < address <= 2**63 - math.prod(shape) * ITEMSIZE[dtype]:

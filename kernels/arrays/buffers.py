@@ -107,7 +107,8 @@ def _typed(layout: Layout, label: str, dtype: str, shape: tuple[int, ...] | None
 
 @functools.lru_cache(maxsize=256)
 def _name(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # NumPy builds this string afresh, slowly.
+    """Return the dtype's name, which NumPy builds afresh, slowly. A record with pointers counts as one."""
+    return "object" if dtype.hasobject else dtype.name
 
 
 def _as_it_is(value: Any, label: str) -> Buffer:
@@ -124,9 +125,14 @@ def _as_it_is(value: Any, label: str) -> Buffer:
         return _from_cuda_interface(value, interface, label)
     try:
         return _from_numpy(np.asarray(memoryview(value)), label)
-    except (TypeError, ValueError, BufferError, NotImplementedError):
+    except (TypeError, ValueError, BufferError, NotImplementedError) as error:
         if hasattr(value, "__dlpack__"):
             return _from_dlpack(value, label)
+        if isinstance(error, ValueError) and any(word in str(error) for word in ("released", "closed")):
+            raise ValueError(
+                f"the memory of {label} has been released or closed; keep its owner, such as a "
+                "SharedMemory or an mmap, alive and open"
+            ) from None
     raise TypeError(
         f"{label} is a {type(value).__name__}, not an array; pass a NumPy array, a torch tensor, "
         "a CUDA array, or an object with the buffer protocol or DLPack"

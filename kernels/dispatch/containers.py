@@ -46,6 +46,10 @@ def lists_buffers(value: Any) -> bool:
     return isinstance(value, Sequence) and not is_flat
 
 
+def may_hand_out_copies(sequence: Any) -> bool:
+    return not (isinstance(sequence, list | tuple) or _is_torchs(sequence, "ParameterList"))
+
+
 def _registration(value: Any) -> Any:
     """Return the type's custom optree node in any namespace, or None. Only a private table lists those."""
     if (optree := sys.modules.get("optree")) is None:  # Whoever has registered a class has imported it.
@@ -81,8 +85,8 @@ def role_of(value: Any, has_own_gradients: bool) -> int:
             return HOLDER
     if _registration(value) or _is_mapping(value) or _is_record(value):
         return OTHER_BRANCH
-    if lists_buffers(value):
-        return SEQUENCE
+    if lists_buffers(value):  # Only the children of other branches are checked for copies.
+        return OTHER_BRANCH if may_hand_out_copies(value) else SEQUENCE
     return NO_ROOT if isinstance(value, Iterator | MappingView) else LEAF
 
 
@@ -97,17 +101,30 @@ def children_of(branch: Any, are_written: bool, has_own_gradients: bool) -> dict
         settings = (*_SETTINGS, float) if has_own_gradients else _SETTINGS
         fields = {field.name: getattr(branch, field.name) for field in dataclasses.fields(branch)}
         return {name: value for name, value in fields.items() if not isinstance(value, settings)}
-    if not _is_mapping(branch):
-        return dict(enumerate(branch))
-    children = {key: branch[key] for key in branch}
+    children = _items_of(branch)
     if are_written and not isinstance(branch, dict):
-        for key, child in children.items():
-            if (again := branch[key]) is not child and _are_copies(child, again):
-                raise TypeError(
-                    f"params has a {type(branch).__name__}, which hands out copies, so that updating {key!r} "
-                    "would change nothing; make it a dict first"
-                )
+        refuse_copies(branch, "params")
     return children
+
+
+def _items_of(branch: Any) -> dict[Any, Any]:
+    return {key: branch[key] for key in branch} if _is_mapping(branch) else dict(enumerate(branch))
+
+
+def refuse_copies(branch: Any, name: str) -> None:
+    """Refuse a mapping or a sequence whose items are new copies each time that they are read."""
+    for (key, child), again in zip(_items_of(branch).items(), _items_of(branch).values(), strict=False):
+        if again is not child and any(map(_are_copies, _arrays_in(child), _arrays_in(again))):
+            raise TypeError(
+                f"{name} has a {type(branch).__name__}, which hands out copies, so that updating {key!r} "
+                f"would change nothing; make it a {'dict' if _is_mapping(branch) else 'list'} first"
+            )
+
+
+def _arrays_in(tree: Any) -> list[Any]:
+    if isinstance(tree, np.ndarray):
+        return [tree]
+    return [leaf.data if role_of(leaf, True) == HOLDER else leaf for leaf in leaves_by_path(tree).values()]
 
 
 def check_holder(leaf: Any, path: str) -> None:

@@ -108,6 +108,10 @@ def take(accumulator: Accumulator) -> dict[str, Any]:
                 name: describe(slots[name], f"the state {name!r} of {path!r}").layout.shape for name in slots
             }
             check_average_fits(path, shapes[EMA_SLOT], parameter_shape([shapes[name] for name in others]))
+    assigned = assigned_options(settings)
+    for path in state.entries:
+        if settings.has_part_for(path) and (part := settings.part_for(path)).membership.has_registered(path):
+            _check_complete(path, entries[path], part, {*assigned, *part.assigned})
     for path, array in gradients.arrays.items():
         entries[path] = {**entries.get(path, {}), SUM_SLOT: array}
     carried = {path: state.counts.carried_by(path) for path in state.entries if state.counts.carried}
@@ -121,7 +125,7 @@ def take(accumulator: Accumulator) -> dict[str, Any]:
         "algorithm": settings.name,
         **{name: int(state.counts.read(name)) for name in _COUNTERS},
         "loss_scale": loss_scale,
-        **({"assigned": assigned} if (assigned := assigned_options(settings)) else {}),
+        **({"assigned": assigned} if assigned else {}),
         **({"accumulated": gradients.calls, "summed_rows": gradients.rows} if gradients.calls else {}),
         **({"summed_scale": gradients.loss_scale} if gradients.calls and not is_scale_implied else {}),
         **({"carried": carried} if any(carried.values()) else {}),
@@ -266,6 +270,17 @@ def _check_names(
     ]
     spare |= {EMA_SLOT} if options.flags.ema else set()
     check_names(path, slots, needed, part.slots_in_flux(assigned), spare)
+
+
+def _check_complete(path: str, slots: Collection[str], part: Settings, assigned: set[str]) -> None:
+    """Refuse to save an entry that lacks slots, which a step would add but loading would refuse."""
+    try:
+        _check_names(path, slots, part, assigned, set(slots))
+    except ValueError:
+        raise ValueError(
+            f"the state of {path!r} has only the slots {list(slots)}, so it could not be loaded; set the "
+            f"rest of {list(part.for_path(path).slots)}, take a step first, or delete the entry"
+        ) from None
 
 
 def _shape_of(slots: Mapping[str, Any]) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...arrays.buffers import describe, is_torch
 from ...arrays.cuda import check, is_cupy, require_cuda
-from ...arrays.located import CUPYS_STREAM, DESCRIBED_STREAM, HIDDEN_STREAM, TORCHS_STREAM, OwnArray
+from ...arrays.located import CUPYS_STREAM, DESCRIBED_STREAM, HIDDEN_STREAM, OwnArray
 from ...arrays.views import typed_view
 from ...common.records import address_of
 from ...formats.dtypes import ITEMSIZE, numpy_dtype
@@ -145,8 +145,6 @@ class DeviceView(_OnDevice):
         self._source = source
         if source is None:
             self.follow_stream(HIDDEN_STREAM)
-        elif is_torch(source):
-            self.follow_stream(TORCHS_STREAM)
         elif is_cupy(source):
             self.follow_stream(CUPYS_STREAM)
         else:
@@ -157,6 +155,8 @@ class DeviceView(_OnDevice):
             return super().buffer()._replace(hides_stream=True)
         # An interface may name another stream by now, and only a new DLPack export waits for the latest work.
         now = describe(self._source, "the source of a view")
+        if is_torch(self._source) and now.address != self.address:  # torch cannot pin a storage on a GPU.
+            raise ValueError("the source of a view has been resized, which freed its memory; make a new view")
         return Buffer(
             self.address, self.layout, (self, now.owner), now.stream, now.unordered, now.hides_stream
         )
