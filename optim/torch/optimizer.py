@@ -23,7 +23,7 @@ from .backward import BackwardHandle, OpenStep, refuse_scaled_loss
 from .dtensors import is_spread, local
 from .groups import Groups, shared_names
 from .link import Link
-from .param_groups import Group, Originals, by_path, explain, explained
+from .param_groups import Group, Originals, bounded, by_path, explain, explained
 from .replacing import replace_param
 from .state import TorchState
 
@@ -70,6 +70,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             cls.__init__ = __init__  # type: ignore[method-assign]
 
     def __init__(self, params: Iterable[Any], *args: Any, **options: Any) -> None:
+        params = bounded(params)
         super().__init__(params, defaults_for(self._original, self._signature, args, options))
 
     def add_param_group(self, param_group: Group) -> None:
@@ -82,6 +83,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         ):
             if name in self.param_groups[0]:
                 param_group.setdefault(name, self.param_groups[0][name])
+        if isinstance(param_group, dict) and "params" in param_group:
+            param_group["params"] = bounded(param_group["params"])
         super().add_param_group(param_group)
         try:
             _check_params(param_group["params"], original := self._originals.of(param_group))

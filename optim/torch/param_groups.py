@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ...kernels.interface import limits
 from ..optimizer import Optimizer
 
 Group = dict[str, Any]
@@ -63,3 +64,8 @@ def explained(groups: Sequence[Group]) -> Iterator[None]:
     except (TypeError, ValueError) as error:
         explain(error, groups)
         raise
+
+
+def bounded(params: Any) -> Any:
+    """Return an iterator's parameters as a list. torch would read an endless one until memory runs out."""
+    return limits.listed("params", params) if isinstance(params, Iterator | range) else params

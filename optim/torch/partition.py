@@ -10,7 +10,7 @@ from ..optimizer import declaration_of
 from ..options import OF_THE_WHOLE, OfPartition, refuse_unknown
 from ..partition.settings import DEFAULTS
 from .optimizer import TorchOptimizer, hand_over, originals_of
-from .param_groups import PART, Group, Originals
+from .param_groups import PART, Group, Originals, bounded
 from .schedule_free import ScheduleFree
 
 
@@ -35,7 +35,7 @@ class Partition(TorchOptimizer):
 
     def __init__(self, parts: Iterable[TorchOptimizer], **options: Unpack[OfPartition]) -> None:
         refuse_unknown(options, DEFAULTS, "Partition")
-        if isinstance(parts, Mapping | torch.optim.Optimizer) or not (parts := list(parts)):
+        if isinstance(parts, Mapping | torch.optim.Optimizer) or not (parts := list(bounded(parts))):
             raise TypeError("parts must be a list of optimizers, such as [Muon(matrices), AdamW(others)]")
         for number, part in enumerate(parts):
             _check_part(number, part)
