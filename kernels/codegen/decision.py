@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..common.work import ALWAYS, IF_MAGNIFIED, StepCounters
+from ..common.work import ALWAYS, IF_MAGNIFIED, NARROW_FACTOR, StepCounters
 from ..compiler.intrinsics import jitable
 
 # A sum of squares is kept three times: as it is, of the values times SHRINK, and of the values times
@@ -18,6 +18,9 @@ SUMS = 3
 _LEAST_ACCURATE_SUM = 2.0**-900
 _LOWEST_SCALE, _HIGHEST_SCALE = 2.0**-24, 2.0**64
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+# Smaller factors are subnormals so short that they may be off by 1e-5 in float32, and 1e-12 in float64.
+_LEAST_FLOAT32_FACTOR, _LEAST_FLOAT64_FACTOR = 2.0**-133, 2.0**-1035
+_FLOAT64_NORM = 2.0**170  # A greater norm comes from float64 gradients, beside which the others vanish.
 
 Squares = tuple[float, float, float]
 
@@ -46,6 +49,13 @@ def norm_of(sums: Squares) -> float:
 
 
 @jitable
+def _underflows(factor: float, raw_norm: float, overflows: int) -> bool:
+    """Return whether a clip factor is too small for the precision in which the loops apply it."""
+    in_float32 = (overflows & NARROW_FACTOR) != 0 and raw_norm < _FLOAT64_NORM
+    return factor < (_LEAST_FLOAT32_FACTOR if in_float32 else _LEAST_FLOAT64_FACTOR)
+
+
+@jitable
 def decide(counters: StepCounters, sums: Squares, overflows: int, clip_norm: float, weight: float) -> None:
     """Record the skip and clip decision in `counters`, and update the loss scale.
 
@@ -61,8 +71,10 @@ def decide(counters: StepCounters, sums: Squares, overflows: int, clip_norm: flo
         counters.applied = 1
         return
     may_magnify = counters.loss_scale < 1 or weight > 1 or counters.backoff < 1
-    at_risk = overflows == ALWAYS or (overflows == IF_MAGNIFIED and may_magnify)
+    at_risk = (overflows & ALWAYS) != 0 or ((overflows & IF_MAGNIFIED) != 0 and may_magnify)
     is_good = root < math.inf and not (at_risk and root * factor * unit > _LARGEST_FLOAT32)
+    if norm > clip_norm > 0 and _underflows(factor, root * unit, overflows):
+        is_good = False
     if is_good:
         counters.applied, counters.skips_in_a_row = 1, 0.0
         counters.good_steps += 1

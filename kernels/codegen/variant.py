@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..common.work import ALWAYS, IF_MAGNIFIED, NEVER, REDUCE, UPDATE
+from ..common.work import ALWAYS, IF_MAGNIFIED, NARROW_FACTOR, NEVER, REDUCE, UPDATE
 from ..compiler.compiling import Subject
 from ..definition import Algorithm
 from ..formats.blockwise import format_of, slot_dtype
@@ -88,10 +88,12 @@ class Variant(NamedTuple):
 
     @property
     def overflows(self) -> int:
-        """Return when a finite gradient can overflow the compute type: NEVER, IF_MAGNIFIED or ALWAYS."""
-        if self.param == "float64" or self.flags.clips:
+        """Return the bits that say when a finite gradient, or its factor, can leave the compute type."""
+        if self.param == "float64":
             return NEVER
-        return ALWAYS if self.grad == "float64" else IF_MAGNIFIED
+        if self.grad == "float64":
+            return NEVER if self.flags.clips else ALWAYS
+        return NARROW_FACTOR if self.flags.clips else NARROW_FACTOR | IF_MAGNIFIED
 
     @property
     def dtypes(self) -> tuple[str, ...]:

@@ -19,7 +19,8 @@ UPDATE, MEASURE, CLEAR, REDUCE, MEANS, PASSES = range(6)
 ONLY_CPU = 1  # `Work.devices` when no GPU takes part
 WHOLE_STEP, ONLY_COUNT = -1, -2  # given to a back end in place of a single pass
 # These say when scaling and conversion to the compute type can make a finite gradient infinite.
-NEVER, IF_MAGNIFIED, ALWAYS = range(3)
+NEVER, IF_MAGNIFIED, ALWAYS = 0, 1, 2
+NARROW_FACTOR = 4  # A further bit beside those: the gradient is scaled in float32.
 STAGED, SWAPPED, WRITTEN, INDEXED, IN_BLOCKS = 1, 2, 4, 8, 16  # an operand's flags in a geometry
 # These index the result of `Geometry.words`. Each operand's flags and strides follow the shape.
 NDIM, WHOLE_ROWS, BY_RANGES, SHAPE = range(4)
@@ -107,7 +108,7 @@ class LaunchPlan(Record):
     components: int  # real numbers per gradient element (2 if complex); used when `size` is -1
     in_float64: int  # as in `StepInputs`
     state_bits: int  # likewise
-    overflows: int  # NEVER, IF_MAGNIFIED or ALWAYS
+    overflows: int  # NEVER, or the bits IF_MAGNIFIED, ALWAYS and NARROW_FACTOR
     operand_count: int
     launches: Annotated[Pointer[Launch], PASSES]
     operands: Annotated[Pointer[Operand], MAX_OPERANDS]

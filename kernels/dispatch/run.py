@@ -1,8 +1,9 @@
 """Runs a step's passes in order: measure the norm, decide to skip or clip, and then update or clear."""
 
 import ctypes
+import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -141,7 +142,7 @@ class Runner:
                         each, np.split(norms, np.cumsum([*map(len, each)])), strict=False
                     ):
                         part_norms[:] = whole
-                overflows = max(part.work.overflows for part in parts)
+                overflows = reduce(operator.or_, (part.work.overflows for part in parts))
                 decide(counts.counters, sums, overflows, work.clip_norm, work.weight)
             if not work.guarded or counts.counters.applied:
                 steps = counts.counters.steps

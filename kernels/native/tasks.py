@@ -344,7 +344,8 @@ def make_tasks(context: StepContext) -> None:
         plan = context.plans[task.plan]
         owner.task_serial, owner.task = context.serial, work.made_count
         work.devices |= (task.size != 0) << plan.device + 1
-        work.overflows, work.made_count = max(work.overflows, plan.overflows), work.made_count + 1
+        work.overflows = work.overflows | plan.overflows
+        work.made_count = work.made_count + 1
     for part in range(context.part_count):
         work = context.parts[part]
         if work.made_count != work.task_count:
