@@ -28,6 +28,8 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
     cap = 1 / math.sqrt(progress.step)
     rate = (cap if cap < o.lr else o.lr) * (least_size if size < least_size else size)
     rate /= 1.0 if excess < 1 else excess
+    if math.isinf(size):  # The sum has overflowed, so the step's length is unknown.
+        rate = 0.0
     return Coefficients(1 - gain, gain, under_root(eps, progress), under_root(eps * eps, progress), rate, 1.0)
 
 

@@ -30,6 +30,8 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
     weight_norm, update_norm = math.sqrt(progress.sums[0]), math.sqrt(progress.sums[1])
     adapts = (o.adapt_without_decay or progress.has_decay) and weight_norm != 0 and update_norm != 0
     trust = weight_norm / update_norm if adapts else 1.0
+    if adapts and math.isinf(weight_norm):  # The sum has overflowed, so the step's length is unknown.
+        trust = 0.0
     rate = within_range(o.lr * trust, progress)
     return Coefficients(
         a.beta1,

@@ -18,9 +18,12 @@ class Coefficients(NamedTuple):
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
     weight_norm, grad_norm = math.sqrt(progress.sums[0]), math.sqrt(progress.sums[1])
-    trust = (
-        1.0 if weight_norm == 0 or grad_norm == 0 else o.trust_coefficient * weight_norm / (grad_norm + o.eps)
-    )
+    if weight_norm == 0 or grad_norm == 0:
+        trust = 1.0
+    elif math.isinf(weight_norm):  # The sum has overflowed, so the step's length is unknown.
+        trust = 0.0
+    else:
+        trust = o.trust_coefficient * weight_norm / (grad_norm + o.eps)
     return Coefficients(within_range(o.lr * trust, progress), o.momentum, 1.0 if o.nesterov else 0.0)
 
 
