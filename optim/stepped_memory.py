@@ -18,7 +18,7 @@ class Weight(NamedTuple):
 
     def is_still_there(self) -> bool:
         """Return false if the memory has been freed, after which another weight may get its address."""
-        if (owner := self.owner and self.owner()) is None:
+        if self.owner is None or (owner := self.owner()) is None:
             return False
         is_storage = hasattr(owner, "resizable")  # torch's can move, or be emptied as FSDP does.
         return not is_storage or owner.data_ptr() + self.place == self.buffer.address

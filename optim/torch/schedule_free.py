@@ -27,7 +27,7 @@ class ScheduleFree(TorchOptimizer):
         link = link_of(self)
         if swap := _turn(link, self.state, is_evaluating=False):
             link.evaluation = swap
-            vars(unwrapped(self))["_grads_before_eval"] = _gradients(link)
+            unwrapped(self).__dict__["_grads_before_eval"] = _gradients(link)
 
     def train(self) -> None:
         """Put the training weights back. They have their exact bits, unless state was loaded since `eval`."""
@@ -35,7 +35,7 @@ class ScheduleFree(TorchOptimizer):
         if link.evaluation or link.mirror.scalars.has_any_positive("pull"):
             _turn(link, self.state, is_evaluating=True, undo=link.evaluation)
             link.evaluation = None
-            members = vars(unwrapped(self))
+            members = unwrapped(self).__dict__
             before = members.get("_grads_before_eval", {})
             members["_grads_of_eval"] = {
                 key: seen for key, seen in _gradients(link).items() if not _is_among(seen[0](), before)
@@ -47,7 +47,7 @@ class ScheduleFree(TorchOptimizer):
 
     def _step(self, closure: Callable[[], Any] | None = None, mask: Any = None) -> Any:
         link = link_of(self)
-        members = vars(unwrapped(self))
+        members = unwrapped(self).__dict__
         grads = (param.grad for param in link.params.values() if param.grad is not None)
         if link.evaluation or link.mirror.scalars.has_any_positive("pull"):
             in_eval = [grad for grad in grads if not _is_among(grad, members.get("_grads_before_eval", {}))]
