@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from fusestep import optim  # noqa: E402
+from fusestep import kernels, optim  # noqa: E402
 from fusestep.optim.torch import SGD  # noqa: E402
 
 pytestmark = pytest.mark.integration
@@ -42,7 +42,11 @@ def in_parts(param):
     return step
 
 
-@pytest.mark.parametrize("make", [in_backward, plain, from_a_generator, bound, in_parts])
+def kernel(param):
+    return lambda: kernels.sgd(param.detach(), param.grad, lr=0.25, zero_grads=True)
+
+
+@pytest.mark.parametrize("make", [in_backward, plain, from_a_generator, bound, in_parts, kernel])
 def test_a_compiled_loop_has_the_weights_of_a_plain_one(make):
     torch.compiler.reset()
     step = make(param := torch.nn.Parameter(torch.ones(3)))

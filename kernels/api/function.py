@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import hyperparams
 from ..codegen import coefficients
-from ..common import checks, limits
+from ..common import checks, eager, limits
 from ..common.counts import Counts
 from ..common.records import Table, address_of
 from ..common.result import StepResult
@@ -65,6 +65,8 @@ class Caller:
         self._idle_guarded: list[_CallState] = []
 
     def call(self, given: tuple[Any, ...]) -> None:
+        if eager.is_traced():
+            return eager.call_untraced(self.call, given)
         try:
             state = self._idle.pop()
         except IndexError:
@@ -74,6 +76,7 @@ class Caller:
         if not state.dispatcher.is_stale:
             self._idle.append(state)
 
+    @eager.untraced
     def call_guarded(self, given: tuple[Any, ...], clip_norm: Any, skip_nonfinite: Any) -> StepResult:
         """Measure the norm of all the gradients first, and clip or skip the step by it, as a class does."""
         clip_norm = hyperparams.BY_NAME["clip_norm"].check("clip_norm", clip_norm)
