@@ -461,7 +461,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         state, former = self.state, self._link
         if former:
             former.mirror.scalars.hand_over(state)
-        vars(self._unwrapped).setdefault("_open_step", None)  # Each step reads it, and `__getattr__` is slow.
+        self._unwrapped._open_step = self._open_step  # Each step reads it, and `__getattr__` is slow.
         link = self._unwrapped._link = Link(self._originals, self.param_groups, state, saved)
         link.evaluation = former.evaluation if former else None
         link.mirror.follow(state)
