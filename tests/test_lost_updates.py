@@ -76,3 +76,13 @@ def test_memory_that_is_gone_is_named():
     for source in (released, closed):
         with pytest.raises(ValueError, match="released or closed"):
             kernels.view(source, "float32", 16)
+
+
+def test_a_kernel_function_refuses_a_sequence_of_copies():
+    param, grad, momentum = np.ones((3, 3), "f4")
+    with pytest.raises(TypeError, match="param has a Made, which hands out copies"):
+        kernels.sgd(Made(param, np.copy), [grad], lr=0.25)
+    with pytest.raises(TypeError, match="momentum_buffer has a Made"):
+        kernels.sgd([param], [grad], Made(momentum, np.copy), momentum=0.5, step=2)
+    kernels.sgd(Made(param, np.ravel), Made(grad, np.copy), lr=0.25)
+    assert (param == 0.75).all()

@@ -16,7 +16,7 @@ from ..common.result import StepResult
 from ..common.work import FIRST_SLOT
 from ..compiler.routines import entry_point
 from ..definition import Algorithm
-from ..dispatch.containers import lists_buffers
+from ..dispatch.containers import lists_buffers, may_hand_out_copies, refuse_copies
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.tables import KernelSpec
 from ..formats.noise import tensor_key
@@ -268,6 +268,10 @@ class _CallState(CallerCalls):
 
     def lists_buffers(self, value: Any) -> bool:
         return self._listing.setdefault(type(value), lists_buffers(value))
+
+    def check_sequence(self, given: Any, place: int) -> None:
+        if may_hand_out_copies(given):
+            refuse_copies(given, self._caller.buffers[place])
 
     def refuse_lists(self, given: tuple[Any, ...], place: int) -> NoReturn:
         name, value, params = self._caller.buffers[place], given[FIRST_BUFFER + place], given[FIRST_BUFFER]

@@ -47,6 +47,7 @@ class CallerCalls(Protocol):
     def take_steps(self, step: Object) -> None: ...
     def reserve(self, tensors: int) -> None: ...
     def lists_buffers(self, value: Object) -> bool: ...
+    def check_sequence(self, given: Object, place: int) -> None: ...
     def refuse_lists(self, given: Object, place: int) -> NoReturn: ...
 
 
@@ -201,6 +202,8 @@ def _take_buffers(call: KernelCall, arguments: Object) -> None:
         if given is None and place >= FIRST_SLOT:
             continue
         is_list = _lists_buffers(call, given)
+        if is_list and place != GRAD and type_of(given) is not list and type_of(given) is not tuple:
+            call.python.check_sequence(given, place)
         if is_list:  # A copy keeps the items alive, and no other thread can change it.
             given = hold(context.reader.keep_alive, PySequence_Tuple(given))
         if is_list != listed or (listed and PyObject_Size(given) != count):
