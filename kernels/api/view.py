@@ -10,7 +10,7 @@ import numpy as np
 from ..arrays.buffers import describe, is_cffi, is_ctypes_pointer, is_torch
 from ..arrays.cuda import device_of, require_cuda
 from ..arrays.views import typed_view
-from ..common import checks
+from ..common import checks, limits
 from ..formats.dtypes import COMPONENTS, FLOATS, ITEMSIZE, RESIDUAL, dtype_name
 from ..formats.layout import CPU, Buffer, device_name, make_layout
 
@@ -39,7 +39,7 @@ def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = Non
     if str(given).startswith(">" if sys.byteorder == "little" else "<"):
         raise ValueError(f"view reads this machine's byte order, not {given}; use np.frombuffer")
     if shape is not None:
-        sizes = shape if checks.is_sequence(shape) else [shape]
+        sizes = limits.listed("shape", shape, limits.MOST_AXES) if checks.is_sequence(shape) else [shape]
         shape = tuple([checks.count("each size in shape", size) for size in sizes])
     device = device if device is None else checks.count("device", device)
     if is_cffi(source) and (backend := sys.modules["_cffi_backend"]).typeof(source).kind == "array":

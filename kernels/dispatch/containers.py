@@ -11,6 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from ..arrays.buffers import describe, is_buffer
+from ..common import limits
 from ..native.walk import (
     DEEPEST,
     DICT,
@@ -22,6 +23,7 @@ from ..native.walk import (
     SEQUENCE,
 )
 
+LARGE_TREE = 2**14  # A walk that gets this far stops to measure the whole tree.
 _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, array.array, range)
 _SETTINGS = (int, str, type, enum.Enum, np.dtype, np.ufunc, types.FunctionType, types.BuiltinFunctionType)
 _ARRAY_PROTOCOLS = ("__array_interface__", "__cuda_array_interface__", "__dlpack__")
@@ -108,6 +110,7 @@ def children_of(branch: Any, are_written: bool, has_own_gradients: bool) -> dict
 
 
 def _items_of(branch: Any) -> dict[Any, Any]:
+    limits.check_length("a branch of the tree", limits.length(branch))
     return {key: branch[key] for key in branch} if _is_mapping(branch) else dict(enumerate(branch))
 
 
@@ -144,11 +147,25 @@ def _are_copies(one: Any, other: Any) -> bool:
     return first.address != second.address and first.layout.size > 0
 
 
+def check_size(name: str, tree: Any, has_own_gradients: bool) -> None:
+    """Refuse a tree that is past the limits, without walking a shared branch more than once."""
+
+    def is_branch(value: Any) -> bool:
+        return role_of(value, has_own_gradients) > NO_ROOT
+
+    def children(branch: Any) -> list[Any]:
+        if type(branch) in (list, tuple):
+            return cast(list[Any], branch)
+        return list(children_of(branch, False, has_own_gradients).values())
+
+    limits.check_nest(name, tree, is_branch, children, DEEPEST + 1)
+
+
 def gathered(params: Any) -> Any:
     """Collect an iterator into a list, or a dict if it yields (name, leaf). Return other trees unchanged."""
     if not isinstance(params, Iterator | MappingView):
         return params
-    if not (items := list(cast(Iterator[Any], params))):
+    if not (items := limits.listed("params", cast(Iterator[Any], params))):
         raise ValueError(
             "params is an iterator with nothing left in it; make a new one for each step, or keep a "
             "list of the parameters or a dict of the named ones"
@@ -167,17 +184,25 @@ def in_new_containers(tree: Any, has_own_gradients: bool = False) -> Any:
 
     The tree must have been walked already, because this does not detect cycles.
     """
-    if (role := role_of(tree, has_own_gradients)) <= NO_ROOT:
-        return tree
-    children = children_of(tree, False, has_own_gradients)
-    children = {key: in_new_containers(child, has_own_gradients) for key, child in children.items()}
-    return list(children.values()) if role == SEQUENCE else children
+    root = [tree]
+    pending: list[tuple[Any, Any]] = [(root, 0)]  # Recursion would not reach as deep as a tree may be.
+    while pending:
+        parent, key = pending.pop()
+        if (role := role_of(parent[key], has_own_gradients)) > NO_ROOT:
+            children = children_of(parent[key], False, has_own_gradients)
+            parent[key] = list(children.values()) if role == SEQUENCE else children
+            pending += [(parent[key], inner) for inner in children]
+    return root[0]
 
 
 def leaves_by_path(tree: Any) -> dict[str, Any]:
     """Return the leaves of a tree of parameters. Each is an array, or holds one in `.data`."""
     found, pending = {}, [(tuple[str, ...](), tree)]
+    visits = 0
     while pending:
+        visits += 1
+        if visits == LARGE_TREE:
+            check_size("params", tree, True)
         keys, value = pending.pop()
         if role_of(value, True) <= NO_ROOT:
             found["/".join(keys) if keys else "0"] = value

@@ -4,11 +4,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ..common.limits import shown
 from ..common.records import object_at
 from ..native import walk
 from ..native.context import TreeCalls
 from ..native.keep_alive import KeepAlive
-from .containers import check_holder, children_of, role_of
+from .containers import LARGE_TREE, check_holder, check_size, children_of, role_of
 from .tables import Tables
 
 _SIDES = {walk.PARAMS: "params", walk.GRADS: "grads"}
@@ -60,13 +61,30 @@ class PathIndex(TreeCalls):
 
     def _index(self, path: str) -> int:
         if path not in self.index_of:
-            above, slash, _ = path.rpartition("/")
-            parent = self._index(above) if slash else walk.ROOT  # A key may itself have slashes.
-            self.index_of[path] = len(self._paths)
-            self._paths.append(path)
-            self._tables.reserve(len(self._paths))
-            self._tensors[len(self._paths) - 1].parent = parent
+            if path.count("/") > walk.DEEPEST:
+                raise ValueError(
+                    f"the path {shown(path)} is nested too deeply: the limit is {walk.DEEPEST:,} slashes"
+                )
+            missing = [path]  # A key may itself have slashes, so the branches above it may be new too.
+            while "/" in missing[-1] and (above := missing[-1].rpartition("/")[0]) not in self.index_of:
+                missing.append(above)
+            for new in reversed(missing):
+                self._add(new)
         return self.index_of[path]
+
+    def _add(self, path: str) -> None:
+        index = len(self._paths)
+        if index >= LARGE_TREE and index.bit_count() == 1:  # The whole is measured as the table doubles.
+            self.check_size()
+        above, slash, _ = path.rpartition("/")
+        self.index_of[path] = index
+        self._paths.append(path)
+        self._tables.reserve(index + 1)
+        self._tensors[index].parent = self.index_of[above] if slash else walk.ROOT
+
+    def check_size(self) -> None:
+        side = self._context.walked_side
+        check_size(_SIDES[side], object_at(self._context.walked), self.has_own_gradients)
 
     def check_holder(self, index: int, leaf: Any) -> None:
         check_holder(leaf, self._paths[index])

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from numpy import ndarray
 
+from ..common.limits import MOST_ITEMS
 from ..common.records import Object, Record, record
 from ..compiler.routines import inlined, routine
 from .capi import (
@@ -170,6 +171,8 @@ def _copy_of(context: StepContext, side: int, branch: Object, role: int) -> Obje
     keep_alive = context.reader.keep_alive
     if role == OTHER_BRANCH:
         return cast(Object, context.tree.as_dict(keep_alive, branch, side))
+    if PyObject_Size(branch) > MOST_ITEMS:
+        context.tree.check_size()
     return hold(keep_alive, PyDict_Copy(branch) if role == DICT else PySequence_Tuple(branch))
 
 
@@ -210,6 +213,8 @@ def _walk_root(context: StepContext, side: int, tree: Object) -> bool:
     """Walk one tree, and return whether it is a single leaf, whose path is "0"."""
     role = _role_of(context, tree)
     PyList_Append(context.reader.keep_alive, tree)
+    context.walked = tree
+    context.walked_side = side
     if role == NO_ROOT:
         context.tree.refuse_root(side, tree)
     elif role < NO_ROOT:
