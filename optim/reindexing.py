@@ -9,11 +9,9 @@ from numpy.typing import NDArray
 
 from ..kernels.interface import (
     SUM_SLOT,
-    Algorithm,
     BlockArray,
     Layout,
     StateBuilder,
-    blockwise,
     describe,
     on_host,
     signals_deferred,
@@ -47,7 +45,7 @@ def reindexed(
 
     def moved(number: int, name: str, array: Any) -> Any:
         label, slot_shape = f"the state {name!r} of {path!r}", algorithm.shape_of(name, shape)
-        values, dtype = _values_of(array, label, algorithm, name, shape)
+        values, dtype = _values_of(array, label)
         if slot_shape is None or values.shape[1:] != slot_shape[1:] or not values.ndim:
             raise ValueError(f"{label} has shape {values.shape}, so its rows do not fit new_param's {shape}")
         if not algorithm.is_shared_by_rows(name, len(shape)):
@@ -128,19 +126,9 @@ def _check_range(index: NDArray[Any], rows: int) -> None:
         raise ValueError(f"the index {wrong} is out of range{of}; -1 gives a fresh row")
 
 
-def _values_of(
-    array: Any, label: str, algorithm: Algorithm, name: str, shape: tuple[int, ...]
-) -> tuple[NDArray[Any], str]:
+def _values_of(array: Any, label: str) -> tuple[NDArray[Any], str]:
     """Return a slot's values on the host, and the dtype or the format that it is kept in."""
     if isinstance(array, BlockArray):
         return array.copy_to_host(), array.kind
-    values = on_host(buffer := describe(array, label))
-    if buffer.layout.dtype != "uint8":
-        return values, buffer.layout.dtype
-    # torch keeps quantized state as plain bytes.
-    codec = blockwise.BY_NAME[
-        blockwise.slot_dtype(blockwise.STATE_DTYPES[0], algorithm.slots[name].is_signed)
-    ]
-    values = codec.decode(values, codec.elements_in(len(values)))
-    width = int(np.prod(shape[1:]))
-    return values.reshape(-1, *shape[1:]) if width and not values.size % width else values, codec.name
+    buffer = describe(array, label)
+    return on_host(buffer), buffer.layout.dtype

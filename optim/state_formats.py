@@ -1,6 +1,6 @@
 """Conversion of state that was loaded, assigned or resized to the format that `state_dtype` asks for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,12 @@ def converted(
 ) -> dict[str, Any]:
     """Return new arrays for those slots that have another format than a new slot would.
 
-    Without a `state_dtype` there are none. A slot that maps a file stays there, and one that does not fit the
-    parameter is left for the step, whose error names it.
+    Without a `state_dtype`, only slots that differ in format are widened. A slot that maps a file stays
+    there, and one that does not fit the parameter is left for the step, whose error names it.
     """
     new: dict[str, Any] = {}
     narrow = [name for name in slots if name in algorithm.slots and name not in algorithm.wide_slots]
+    state_dtype = state_dtype or _widened([describe(slots[n], f"the state {n!r}").layout for n in narrow])
     if state_dtype is None or any(isinstance(slots[name], np.memmap) for name in narrow):
         return new
     size = param.size if whole_size is None else whole_size
@@ -40,24 +41,26 @@ def converted(
         buffer = describe(array, f"the state {name!r}")
         layout = buffer.layout
         is_signed = algorithm.slots[name].is_signed
-        # torch keeps quantized state as plain bytes.
-        codec = (
-            blockwise.format_by_size(param.size, layout.size, is_signed) if layout.dtype == "uint8" else None
-        )
         is_float = layout.dtype in (*dtypes.FLOATS, *dtypes.COMPONENTS) or layout.block_format
-        fits = codec or (is_float and layout.shape == param.shape and layout.is_complex == param.is_complex)
+        fits = is_float and layout.shape == param.shape and layout.is_complex == param.is_complex
         wanted = algorithm.dtype_of(name, param.dtype, size, state_dtype)
-        if not fits or layout.device != param.device or wanted == (codec.name if codec else layout.dtype):
+        if not fits or layout.device != param.device or wanted == layout.dtype:
             continue
         values: Any = array.copy_to_host() if isinstance(array, BlockArray) else on_host(buffer)
-        if codec:
-            values = codec.decode(values, param.size).reshape(param.shape)
         if blockwise.format_of(wanted):
             values = np.asarray(values, np.float32, order="C")
         elif wanted == "float16":
             values = _within_float16(values, is_signed)
         new[name] = builder.like(param, wanted, values, number)
     return new
+
+
+def _widened(layouts: Sequence[Layout]) -> str | None:
+    """Return the `state_dtype` that holds the values of all these slots, or None if they share a format."""
+    formats = {blockwise.state_dtype_of(layout.dtype) for layout in layouts}
+    if len(formats) < 2 or not formats <= {*dtypes.FLOATS, *dtypes.COMPONENTS, *blockwise.STATE_DTYPES}:
+        return None
+    return "float64" if formats & {"float64", "complex128"} else "float32"
 
 
 def _within_float16(values: Any, is_signed: bool) -> Any:

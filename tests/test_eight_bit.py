@@ -299,7 +299,7 @@ def test_a_torch_optimizer_has_the_same_bits_and_resumes(tmp_path):
     expected, opt = {"0/0": normal(0, dtype="bfloat16")}, optim.AdamW(state_dtype="8bit")
     for step in range(4):
         opt.step(expected, {"0/0": normal(step + 1, dtype="bfloat16")})
-    assert state["exp_avg_sq"].numpy().tobytes() == opt.state["0/0"]["exp_avg_sq"].tobytes()
+    assert state["exp_avg_sq"].codes.numpy().tobytes() == opt.state["0/0"]["exp_avg_sq"].tobytes()
     np.testing.assert_array_equal(param.detach().float(), expected["0/0"].astype("f4"))
 
 

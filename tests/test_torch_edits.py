@@ -100,25 +100,6 @@ def test_an_average_that_was_not_pruned_with_its_weight_is_refused():
     torch.testing.assert_close(opt.state[pruned]["ema"], (before + pruned) / 2)
 
 
-@pytest.mark.parametrize("is_loaded", [False, True])
-def test_arithmetic_on_packed_bytes_warns_but_clearing_and_moving_them_do_not(is_loaded):
-    param = torch.nn.Parameter(torch.ones(64, 128))
-    opt = advance(drop_ins.Adam([param], state_dtype="8bit"), [1])
-    if is_loaded:
-        opt.load_state_dict(through_a_file(opt.state_dict()))
-    moment = opt.state[param]["exp_avg"]
-    mask = torch.ones(moment.shape, dtype=torch.bool)
-    for edit in (moment.mul_, moment.data.mul_, moment.__mul__, moment.clone().__imul__):
-        with pytest.warns(UserWarning, match="packed bytes of 8-bit state"):
-            edit(mask)
-    for entry in opt.state.values():
-        entry["exp_avg"].mul_(0)
-        entry["exp_avg_sq"] = entry["exp_avg_sq"].to("cpu", copy=True).zero_()
-        entry["step"].zero_()
-    fresh = drop_ins.Adam([torch.nn.Parameter(param.detach().clone())], state_dtype="8bit")
-    assert_alike(advance(opt, [2]), advance(fresh, [2]), tolerance=0)
-
-
 def test_deleting_state_frees_its_sum_of_gradients():
     opt = advance(drop_ins.Adam(parameters(), accumulate=2), [1, 2])
     frozen = params_of(opt)[0]

@@ -13,7 +13,7 @@ from .buffers import describe
 from .located import OwnArray
 
 
-def as_quantized(packed: Buffer, shape: tuple[int, ...], codec: BlockFormat, label: str) -> Buffer:
+def _as_quantized(packed: Buffer, shape: tuple[int, ...], codec: BlockFormat, label: str) -> Buffer:
     """Return a buffer of bytes as quantized state of this shape."""
     layout, size = packed.layout, codec.packed_size(math.prod(shape))
     if (layout.dtype, layout.shape) != ("uint8", (size,)) or not layout.is_c_contiguous:
@@ -36,7 +36,7 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
     def __init__(self, packed: Any, shape: tuple[int, ...], kind: str) -> None:
         """Wrap `packed`, a NumPy array or `DeviceArray` of bytes in the block format named `kind`."""
         self.format = BY_NAME[kind]
-        buffer = as_quantized(describe(packed, "quantized state"), shape, self.format, "the array")
+        buffer = _as_quantized(describe(packed, "quantized state"), shape, self.format, "the array")
         super().__init__(buffer.address, buffer.layout, buffer.stream)
         self._bytes, self.shape, self.size, self.kind = packed, shape, buffer.layout.size, kind
         self.ndim, self.nbytes = len(shape), self.format.packed_size(self.size)

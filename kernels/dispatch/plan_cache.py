@@ -1,12 +1,10 @@
 """The dispatch cache: each combination of operand layouts that has been checked, with its compiled passes."""
 
-from ..arrays.block_array import as_quantized
 from ..arrays.buffers import is_torch, read_as
 from ..common.records import Table, object_at
 from ..common.work import CLEAR, FIRST_SLOT, GRAD, MEASURE, PARAM, REDUCE, UPDATE, LaunchPlan
-from ..formats import blockwise
 from ..formats.dtypes import RESIDUAL, compute_type
-from ..formats.layout import Buffer, Layout
+from ..formats.layout import Layout
 from ..native.context import BLENDED, COMPACT
 from ..native.keep_alive import READ, WRITE, KeepAlive
 from ..native.tasks import ZEROS
@@ -119,8 +117,6 @@ class PlanCache:
                 value, label := tables.label(index, place), READ if is_read else WRITE
             )
             declared = algorithm.slots.get(slot) if algorithm else None
-            if declared and context.borrows_state and buffer.layout.dtype == "uint8":
-                buffer = _as_quantized(buffer, operands[PARAM].buffer.layout, declared.is_signed, label)
             if spec.untyped:
                 dtype = compute_type(spec.untyped) if (declared.wide if declared else slot) else spec.untyped
                 own_shape = algorithm.shape_of(slot, shape) if algorithm and shape else shape
@@ -151,10 +147,3 @@ def _refuse_clash(operands: list[tuple[int, Named, bool]]) -> None:
             f"{one} and {other} share memory, and the step writes to it. Give each its own; a tied "
             "weight must be the same view each time, with the same gradient array, step and options"
         )
-
-
-def _as_quantized(packed: Buffer, param: Layout, is_signed: bool, label: str) -> Buffer:
-    """Read bytes as quantized state, for which torch has no dtype. Their size must match some format's."""
-    usual = blockwise.BY_NAME[blockwise.slot_dtype(blockwise.STATE_DTYPES[0], is_signed)]
-    codec = blockwise.format_by_size(param.size, packed.layout.size, is_signed) or usual
-    return as_quantized(packed, param.shape, codec, label)

@@ -33,7 +33,7 @@ class StateBuilder:
         backend_for: Callable[[int], Backend] | None = None,
         allocator: Allocator | None = None,
     ) -> None:
-        """Create a builder. An `allocator` is asked for quantized state as plain bytes."""
+        """Create a builder. For quantized state, an `allocator` gets the content and `ours()` as bytes."""
         self._algorithm, self._allocator = algorithm, allocator
         self._backend_for = backend_for or cache(partial(open_backend, algorithm=None))
 
@@ -65,7 +65,7 @@ class StateBuilder:
         for number, name in enumerate(names):
             if name in present:
                 continue
-            dtype = self._dtype_beside(name, present, size)
+            dtype = self._dtype_beside(name, present)
             dtype = dtype or algorithm.dtype_of(name, layout.dtype, size, state_dtype)
             content = self.starting_value(name, param, option_value)
             new[name] = self.like(
@@ -96,23 +96,16 @@ class StateBuilder:
             content = _packed(codec, content, layout.size)
         allocate = partial(self._backend_for(model.device).allocate, layout.in_bytes(), content, number)
         if self._allocator:
-            return self._allocator(layout.in_bytes(), content, allocate)
+            return self._allocator(layout, content, allocate)
         return BlockArray(allocate(), model.shape, dtype) if codec else allocate()
 
-    def _dtype_beside(self, name: str, present: Mapping[str, Any], size: int) -> str | None:
+    def _dtype_beside(self, name: str, present: Mapping[str, Any]) -> str | None:
         """Return the dtype that a slot must have to match its tensor's other narrow slots, if it has any."""
         slots, narrow = self._algorithm.slots, self._algorithm.slots.keys() - self._algorithm.wide_slots
         if name in narrow:
             for sibling in present.keys() & narrow:
-                layout = describe(present[sibling], "").layout
-                codec = (
-                    blockwise.format_by_size(size, layout.size, slots[sibling].is_signed)
-                    if layout.dtype == "uint8"
-                    else None
-                )
-                return blockwise.slot_dtype(
-                    blockwise.state_dtype_of(codec.name if codec else layout.dtype), slots[name].is_signed
-                )
+                dtype = describe(present[sibling], "").layout.dtype
+                return blockwise.slot_dtype(blockwise.state_dtype_of(dtype), slots[name].is_signed)
         return None
 
     def starting_value(self, name: str, param: Buffer, option_value: Callable[[str], float]) -> Any:

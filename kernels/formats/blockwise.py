@@ -196,11 +196,3 @@ def slot_dtype(state_dtype: str, is_signed: bool) -> str:
         codec.name for codec in _FORMATS if (codec.state_dtype, codec.is_signed) == (state_dtype, is_signed)
     )
     return next(matches, state_dtype)
-
-
-def format_by_size(elements: int, size: int, is_signed: bool) -> BlockFormat | None:
-    """Return the format that packs `elements` into `size` bytes. torch keeps such state as plain bytes."""
-    return next(
-        (codec for codec in _FORMATS if (codec.packed_size(elements), codec.is_signed) == (size, is_signed)),
-        None,
-    )

@@ -33,7 +33,7 @@ def learn_type(value: Any, buffer: Buffer) -> None:
     elif is_torch(value):
         torch = sys.modules["torch"]
         # Any other subclass may override, in Python, what its C++ object says.
-        is_plain = kind is torch.Tensor or kind is torch.nn.Parameter or "_is_plain_tensor" in vars(kind)
+        is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
         how = TORCH_TENSOR if is_plain and structs.torch_is_as_expected(torch.Tensor) else None
         structs.warn_if_torch_is_slow()
     elif buffer.layout.device != CPU and not buffer.unordered:

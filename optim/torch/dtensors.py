@@ -31,6 +31,10 @@ def _on_its_mesh(tensor: Any) -> Any:
     return tensor.to(tensor.device_mesh.device_type) if _is_offloaded(tensor) else tensor
 
 
+def gathered(tensor: Any) -> Any:
+    return _on_its_mesh(tensor).full_tensor()
+
+
 def wait_for_offload(grad: Any) -> None:
     """Wait until FSDP2 has copied `grad` to the CPU. Before torch 2.13 it calls the hooks without waiting."""
     if is_spread(grad) and _is_offloaded(grad):
@@ -65,11 +69,8 @@ def _cut_like(param: Any, whole: Any) -> Any:
 
 
 def spread_like(param: Any, share: Any) -> Any:
-    """Wrap the local tensor `share` as a DTensor like `param`, if `param` is one.
-
-    Quantized state stays local, since its packed bytes have no place in the whole tensor.
-    """
-    if not is_spread(param) or share.dtype == torch.uint8:
+    """Wrap the local tensor `share` as a DTensor like `param`, if `param` is one."""
+    if not is_spread(param):
         return share
     # `DTensor.from_local` would move `share` to the mesh's device, and the stepper knows it by identity.
     specs = sys.modules["torch.distributed.tensor._dtensor_spec"]
@@ -122,6 +123,6 @@ class Collectives:
         """Gather a tensor like the parameter `paths[number]`, `change` it in place, and keep our `share`."""
         if not is_spread(param := self._params[paths[number]]):
             return change(share)
-        whole = _on_its_mesh(spread_like(param, share)).full_tensor().to(share.device).contiguous()
+        whole = gathered(spread_like(param, share)).to(share.device).contiguous()
         change(whole)
         share.copy_(local(placed_like(param, whole)))

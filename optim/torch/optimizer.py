@@ -479,11 +479,9 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         link.stepper.check("state_dict")
         saved = link.progress(state)
         totals = saved.gradients.arrays
-        part_for = link.stepper.settings.part_for
+        count_of = link.mirror.scalars.count_of
         entries = {
-            param: saving.saved_entry(
-                state.get(param, {}), param, totals.get(param), part_for(path).algorithm
-            )
+            param: saving.saved_entry(state.get(param, {}), param, totals.get(param), count_of(path))
             for path, param in link.params.items()
             if param in state or param in totals
         }

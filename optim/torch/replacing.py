@@ -12,6 +12,7 @@ from ..reindexing import reindexed
 from .dtensors import is_spread
 from .link import Link
 from .state import TorchState
+from .tensors import for_torch
 
 
 def replace_param(link: Link, state: TorchState, old: Any, new: Any, index: Any) -> None:
@@ -24,17 +25,13 @@ def replace_param(link: Link, state: TorchState, old: Any, new: Any, index: Any)
         raise ValueError("new_param is already one of this optimizer's parameters")
     if is_spread(old) or is_spread(new):
         raise TypeError("reindex cannot be used under FSDP2, where rows would move between ranks")
-    if state.get(old) and old.shape[1:] != new.shape[1:]:  # 8-bit state does not know its shape.
-        raise ValueError(
-            f"old_param has shape {tuple(old.shape)}, so its rows do not fit new_param's {tuple(new.shape)}"
-        )
     path = "{}/{}".format(*link.places[id(old)][0])
     old_rows = len(old) if new is not old and old.ndim else None
     with link.stepper.lock, signals_deferred():
         link.mirror.follow_one(state, path)
         slots = reindexed(link.accumulator, path, new, index, old_rows)
         if entry := state.pop(old, None):
-            state[new] = entry | slots
+            state[new] = entry | {name: for_torch(new, array) for name, array in slots.items()}
             gradients = link.accumulator.gradients
             is_shown = state[new].pop(SUM_SLOT, None) is not None
             if is_shown and gradients and (total := gradients.array(path)) is not None:

@@ -1,7 +1,7 @@
 """The groups and the state in a torch class's state dict, which has torch's format."""
 
 import dataclasses
-import math
+from collections import UserString
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,6 +29,7 @@ from ..unused_averages import is_unused
 from . import dtensors, tensors
 from .arguments import shown_in_groups
 from .param_groups import PART, Group
+from .quantized import Pickled, QuantizedState
 from .state import slot_names
 
 
@@ -46,7 +47,7 @@ class LiveState(dict[Any, Any]):
         return dict, (dict(self),)
 
 
-def saved_entry(entry: Mapping[str, Any], param: Any, total: Any, algorithm: Algorithm) -> dict[str, Any]:
+def saved_entry(entry: Mapping[str, Any], param: Any, total: Any, count: int) -> dict[str, Any]:
     """Return a parameter's state as it is saved, with `total` if that is its accumulated gradient."""
     saved = dict(entry)
     for name in saved.keys() & COMMON_SLOTS.keys():
@@ -57,14 +58,11 @@ def saved_entry(entry: Mapping[str, Any], param: Any, total: Any, algorithm: Alg
     if dtensors.is_spread(saved.get(RESIDUAL_SLOT)):  # Neither gloo nor NCCL can gather int16.
         saved[RESIDUAL_SLOT] = saved[RESIDUAL_SLOT].int()
     for name, value in saved.items():
-        if isinstance(value, tensors.PackedState) and dtensors.is_spread(param):
-            # A checkpoint can cut values anew for another number of ranks, but not blocks of bytes.
-            values = tensors.unpacked(value, dtensors.local(param).shape, algorithm.slots[name].is_signed)
-            saved[name] = dtensors.spread_like(param, values)
-        elif isinstance(value, tensors.PackedState):
-            # A further key would not match the checkpoints that lack it. `torch.save` keeps an attribute.
-            saved[name] = value.as_subclass(torch.Tensor)
-            saved[name].values_shape = tuple(param.shape)
+        if isinstance(share := dtensors.local(value), QuantizedState):
+            alias = share.to_be_pickled(Pickled.AS_BYTES)
+            saved[name] = dtensors.spread_like(param, alias) if dtensors.is_spread(value) else alias
+    if isinstance(step := saved.get("step"), torch.Tensor) and step.item() != count > 2**24:
+        saved["step"] = torch.tensor(count, dtype=torch.float64, device="cpu")  # float32 has rounded it.
     return saved if total is None else saved | {SUM_SLOT: total}
 
 
@@ -79,12 +77,17 @@ def as_plain_data(original: type[Optimizer], group: Group, steps: int) -> Group:
             plain[name] = dataclasses.asdict(group[name])
         elif needs_steps(group[name]):
             plain[name] = value_at(group[name], steps)
-    return {name: _without_numpy(value) for name, value in plain.items()}
+    return {name: _built_in(value) for name, value in plain.items()}
 
 
-def _without_numpy(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_without_numpy, value))
+def _built_in(value: Any) -> Any:
+    """Return a value in Python's own types, where it has those of NumPy or of a configuration library."""
+    if isinstance(value, UserString):
+        return str(value)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | torch.Size):
+        return (tuple if isinstance(value, tuple) else list)(map(_built_in, value))
+    if isinstance(value, Mapping):
+        return {key: _built_in(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
         return value.item() if value.size == 1 else value.tolist()
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
@@ -147,7 +150,8 @@ def loaded_entry(
     if isinstance(residual, torch.Tensor) and (residual.is_floating_point() or residual.shape != shape):
         del entry[RESIDUAL_SLOT]  # torch's class has cast it, or the other slots were pruned without it.
     slots = {name: entry[name] for name in (*slot_names(algorithm), SUM_SLOT) if entry.get(name) is not None}
-    given = {name: _outline(value, name, path, algorithm, shape) for name, value in slots.items()}
+    slots = {name: tensors.restored(value, param, algorithm, name) for name, value in slots.items()}
+    given = {name: _outline(value, name, path) for name, value in slots.items()}
     wanted = checked_dtypes(path, given, algorithm, shape)
     if entry.keys() - {SUM_SLOT}:
         _check_keys(entry, slots, path, shape, stepper)
@@ -160,38 +164,45 @@ def loaded_entry(
         ):
             entry[name] = value.item()
     for name, value in slots.items():
-        if name in algorithm.wide_slots:
-            dtype = torch.promote_types(param.dtype, torch.float32)
-        elif not blockwise.format_of(given[name][0]):
-            dtype = getattr(torch, wanted[name])
-        elif wanted[name] == "bfloat16" or (wanted[name] == given[name][0] and dtensors.is_spread(param)):
-            value, dtype = tensors.unpacked(value, shape, algorithm.slots[name].is_signed), torch.bfloat16
-        elif wanted[name] == given[name][0]:
-            dtype = torch.uint8
-        else:
-            raise ValueError(f"the loaded state of {path!r} is quantized only in part")
-        if value.dtype != dtype or value is not usable.get(name):
+        if blockwise.format_of(wanted[name]):
+            entry[name] = _loaded_quantized(value, param, usable.get(name))
+            continue
+        is_wide = name in algorithm.wide_slots
+        dtype = torch.promote_types(param.dtype, torch.float32) if is_wide else getattr(torch, wanted[name])
+        if value.dtype != dtype or value is not usable.get(name) or blockwise.format_of(given[name][0]):
             source = dtensors.placed_like(param, value.to_dense() if value.is_sparse else value.detach())
             model = param if source.shape == param.shape else source
             device = source.device if param.is_meta else param.device
             value = torch.empty_like(model, dtype=dtype, device=device, requires_grad=False).copy_(source)
-        entry[name] = tensors.marked(value)
+        entry[name] = value
     return entry | _in_state_dtype(
         entry, param, algorithm, stepper.settings.for_path(path).given["state_dtype"]
     )
 
 
+def _loaded_quantized(value: Any, param: Any, usable: Any) -> Any:
+    """Return this rank's share of 8-bit state, which is a copy unless it has the memory of `usable`."""
+    share = dtensors.local(value)
+    if share.codes is getattr(dtensors.local(usable), "codes", None):
+        return usable
+    device = share.device if param.is_meta else dtensors.local(param).device
+    values = dtensors.local(dtensors.placed_like(param, value))
+    return dtensors.spread_like(param, QuantizedState.holding(values, share.codec, device))
+
+
 def _in_state_dtype(
     entry: Mapping[str, Any], param: Any, algorithm: Algorithm, state_dtype: str | None
 ) -> dict[str, Any]:
-    """Return the slots that `state_dtype` converts, among them those that were unpacked for FSDP2."""
+    """Return the slots that `state_dtype` converts."""
     if state_dtype is None or param.is_meta:
         return {}
-    slots = {name: dtensors.local(entry[name]) for name in algorithm.slots if entry.get(name) is not None}
+    slots = {
+        name: tensors.for_stepper(entry[name]) for name in algorithm.slots if entry.get(name) is not None
+    }
     layout = describe(dtensors.local(param).detach(), "a parameter").layout
     builder = StateBuilder(algorithm, allocator=tensors.allocate)
     new = converted(slots, layout, algorithm, builder, state_dtype, param.numel())
-    return {name: dtensors.spread_like(param, tensor) for name, tensor in new.items()}
+    return {name: tensors.for_torch(param, array) for name, array in new.items()}
 
 
 def _is_shared(tensor: Any) -> bool:
@@ -216,13 +227,10 @@ def _check_keys(
         )
 
 
-def _outline(value: Any, name: str, path: str, algorithm: Algorithm, param_shape: Shape) -> tuple[str, Shape]:
-    """Return a loaded slot's dtype and shape. torch has quantized state as a flat tensor of bytes."""
+def _outline(value: Any, name: str, path: str) -> tuple[str, Shape]:
+    """Return a loaded slot's dtype and shape."""
     if not isinstance(value, torch.Tensor):
         raise ValueError(f"the loaded state {name!r} of {path!r} is a {type(value).__name__}, not a tensor")
-    is_narrow = name in algorithm.slots and name not in algorithm.wide_slots
-    if is_narrow and value.dtype == torch.uint8 and value.ndim == 1:
-        codec = blockwise.format_by_size(math.prod(param_shape), len(value), algorithm.slots[name].is_signed)
-        if codec:
-            return codec.name, tuple(getattr(value, "values_shape", param_shape))
+    if isinstance(share := dtensors.local(value), QuantizedState):
+        return share.codec.name, tuple(value.shape)
     return str(value.dtype).removeprefix("torch."), tuple(value.shape)

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from ...kernels.interface import EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT, Algorithm, Watch
+from ...kernels.interface import EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT, Algorithm, BlockArray, Watch
 from ..accumulation import Accumulator
 from ..state_checks import has_history
 from .dtensors import is_spread, local, spread_like
 from .scalars import Scalars
+from .tensors import for_stepper, for_torch, restored
 
 TorchState = dict[Any, dict[str, Any]]
 
@@ -22,18 +23,27 @@ def slot_names(algorithm: Algorithm) -> tuple[str, ...]:
     return (*algorithm.slots, EMA_SLOT, RESIDUAL_SLOT)
 
 
+def _is_rounded(array: Any) -> bool:
+    return isinstance(array, BlockArray) or array.element_size() <= 2
+
+
+def _ids_of(slots: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+    """Identify each slot. The dtype is there because a new tensor may get the id of a freed one."""
+    return {name: (id(array), id(getattr(array, "dtype", None))) for name, array in slots.items()}
+
+
 class _Slots(Mapping[str, Any]):
     """One parameter's slots, as the stepper sees them. They are valid after `StateMirror.follow`."""
 
     def __init__(self, source: list[TorchState], param: Any, tensors: Mapping[str, Any]) -> None:
         self._source, self._param = source, param
-        self.tensor_ids = {name: id(tensor) for name, tensor in tensors.items()}
+        self.tensor_ids = _ids_of(tensors)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.tensor_ids:
             raise KeyError(name)
         # `opt.state` is a defaultdict, so indexing it would bring back a parameter that has been removed.
-        return local(self._source[0].get(self._param, {})[name])
+        return for_stepper(self._source[0].get(self._param, {})[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensor_ids)
@@ -111,7 +121,7 @@ class StateMirror:
             param, slots = self._params[path], self._entries[path]
             is_counted = (
                 path not in self._uncounted
-                or any(tensor.element_size() <= 2 for tensor in (param, *slots.values()))
+                or any(map(_is_rounded, (param, *slots.values())))
                 or self._parts[path] in self._averaging
                 or self._parts[path].for_path(path).flags.slow_ema
             )
@@ -119,8 +129,8 @@ class StateMirror:
                 entry = self.source[0].setdefault(param, {})
                 if is_counted:
                     self.scalars.add_to(entry, path)
-                for name in [name for name in slots if local(entry.get(name)) is not slots[name]]:
-                    entry[name] = spread_like(param, slots[name])
+                for name in [name for name in slots if for_stepper(entry.get(name)) is not slots[name]]:
+                    entry[name] = for_torch(param, slots[name])
                 for name in entry.keys() & {EMA_SLOT, RESIDUAL_SLOT} - slots.keys():
                     del entry[name]
             self._entries[path] = _Slots(self.source, param, slots)
@@ -151,7 +161,11 @@ class StateMirror:
     def _take_entry(self, path: str, entry: dict[str, Any]) -> Iterable[Any]:
         """Give the stepper one parameter's entry of `opt.state`, and return its tensors."""
         part = self._parts[path]
-        slots = {name: local(entry[name]) for name in self._names[part] if entry.get(name) is not None}
+        slots = {}
+        for name in self._names[part]:
+            if entry.get(name) is not None:
+                entry[name] = restored(entry[name], self._params[path], part.algorithm, name)
+                slots[name] = for_stepper(entry[name])
         present, has_step = self._entries.get(path), entry.get("step") is not None
         if (gradients := self._accumulator.gradients) and (total := gradients.array(path)) is not None:
             if entry.get(SUM_SLOT) is None:
@@ -167,7 +181,7 @@ class StateMirror:
             if path not in self._entries:
                 self.scalars.take_uncounted(path, None)
             return ()
-        is_new = present is None or present.tensor_ids != {name: id(tensor) for name, tensor in slots.items()}
+        is_new = present is None or present.tensor_ids != _ids_of(slots)
         if has_step:
             self.scalars.take(path, entry)
         else:

@@ -1,55 +1,55 @@
-"""Allocation of state as torch tensors."""
+"""Allocation of state as torch tensors, and the passage of a slot between `opt.state` and the stepper."""
 
-import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...kernels.interface import Layout, blockwise, warn_user
+from ...kernels.interface import Algorithm, Layout, blockwise
+from . import dtensors
+from .quantized import QuantizedState, TorchBlocks
 
-# These are the stems of the methods that would take packed bytes for numbers, as `mul_` and `__imul__` do.
-_ARITHMETIC = re.compile(
-    r"_*(foreach_)?[ir]?(add|addcmul|sub|mul|div|truediv|pow|neg|abs|sqrt|clamp|lerp|where|mean|norm|"
-    r"(masked_|index_)?fill|setitem)_*"
-)
+
+def for_stepper(tensor: Any) -> Any:
+    """Return the array that this rank steps, given a tensor of `opt.state`."""
+    share = dtensors.local(tensor)
+    return share.blocks if type(share) is QuantizedState else share
+
+
+def for_torch(param: Any, array: Any) -> Any:
+    """Return the tensor that stands in `opt.state` for one of the stepper's arrays."""
+    return dtensors.spread_like(param, QuantizedState.over(array) if type(array) is TorchBlocks else array)
+
+
+def restored(value: Any, param: Any, algorithm: Algorithm, name: str) -> Any:
+    """Return a slot as it is, unless it is 8-bit state in a form that cannot be stepped.
+
+    Those forms are a view of only some of the values, and the flat bytes that a saved state dict holds.
+    """
+    share = dtensors.local(value)
+    if type(share) is QuantizedState and not share.is_whole:
+        return value.clone()
+    is_bytes = isinstance(share, torch.Tensor) and share.dtype == torch.uint8 and share.ndim == 1
+    if not is_bytes or name not in algorithm.slots or name in algorithm.wide_slots:
+        return value
+    if dtensors.is_spread(value) and value.dtype == torch.uint8:  # torch has cut the bytes for the ranks.
+        value = share = dtensors.gathered(value)
+    codec = blockwise.BY_NAME[blockwise.slot_dtype("8bit", algorithm.slots[name].is_signed)]
+    model = dtensors.local(param) if dtensors.is_spread(value) else param
+    shape = torch.Size(getattr(share, "values_shape", model.shape))
+    if len(share) != codec.packed_size(shape.numel()):
+        raise ValueError(
+            f"the state {name!r} is {len(share)} bytes, but 8-bit state of shape {tuple(shape)} is "
+            f"{codec.packed_size(shape.numel())}"
+        )
+    # The copy is ours alone, so nobody can move or resize it under a step.
+    tensor = QuantizedState(share.as_subclass(torch.Tensor).clone(), codec.name, shape)
+    return dtensors.spread_like(param, tensor) if dtensors.is_spread(value) else tensor
 
 
 class PackedState(torch.Tensor):  # type: ignore[misc]
-    """The bytes of 8-bit state. It warns if it is computed with, as by code that expects torch's moments."""
-
-    _is_plain_tensor = True  # Routines may read its C++ object, since it overrides nothing about its memory.
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.clone()
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        is_cleared = args and type(args[-1]) in (int, float) and args[-1] == 0  # Zero bytes are zeros.
-        if _ARITHMETIC.fullmatch(name) and not is_cleared:
-            warn_user(
-                "this tensor is the packed bytes of 8-bit state, and arithmetic on it garbles the values; "
-                "clear it with zero_(), or give the parameters whose state you edit another state_dtype"
-            )
-        result = super().__torch_function__(func, types, args, kwargs)
-        is_other = isinstance(result, PackedState) and name != "__get__" and result.dtype != torch.uint8
-        return result.as_subclass(torch.Tensor) if is_other else result
-
-
-def marked(tensor: Any) -> Any:
-    """Return a slot as a `PackedState` if it is quantized, and otherwise as it is."""
-    return tensor.as_subclass(PackedState) if tensor.dtype == torch.uint8 else tensor
-
-
-def unpacked(packed: Any, shape: Sequence[int], is_signed: bool) -> Any:
-    """Return quantized state as bfloat16, which holds each of its values exactly."""
-    codec = blockwise.format_by_size(math.prod(shape), len(packed), is_signed)
-    assert codec
-    values = codec.decode(packed.as_subclass(torch.Tensor).cpu().numpy(), math.prod(shape))
-    return torch.from_numpy(values).reshape(shape).to(packed.device, torch.bfloat16)
+    """The class by which earlier releases' pickles name the bytes of 8-bit state."""
 
 
 def _over(array: np.ndarray[Any, Any]) -> Any:
@@ -59,17 +59,19 @@ def _over(array: np.ndarray[Any, Any]) -> Any:
 
 
 def allocate(layout: Layout, content: Any, ours: Callable[[], Any]) -> Any:
-    """Return a new state tensor. GPU memory comes from torch's pool.
+    """Return a new state array. GPU memory comes from torch's pool.
 
     CPU memory comes from `ours`, which keeps a tensor's slots from colliding in the cache.
     """
+    if layout.block_format:
+        with torch.inference_mode(False):
+            return TorchBlocks(allocate(layout.in_bytes(), content, ours), layout.shape, layout.dtype)
     if layout.is_on_cpu:
-        return marked(_over(ours()))
+        return _over(ours())
     strides = [stride // layout.itemsize or 1 for stride in layout.strides]
     tensor = torch.empty_strided(
         layout.shape, strides, dtype=getattr(torch, layout.dtype), device=f"cuda:{layout.device}"
     )
-    tensor = (
+    return (
         tensor.copy_(_over(np.array(content))) if isinstance(content, np.ndarray) else tensor.fill_(content)
     )
-    return marked(tensor)

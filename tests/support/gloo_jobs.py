@@ -9,7 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -22,6 +28,7 @@ from fusestep.optim.torch.spent import SpentGradient
 
 from . import offload
 from .algorithms import where
+from .torch_runs import through_a_file
 
 RANKS = 2
 OF_THE_MODEL = {"clip_norm": 1, "loss_scale": "dynamic", "skip_nonfinite": True}
@@ -160,8 +167,10 @@ def eight_bits_resume(wrap):
             for step in range(6 // len(wraps) * number, 6 // len(wraps) * (number + 1)):
                 backward(model, opt, step, [dist.get_rank()])
                 opt.step()
-            moment, size = opt.state[model[0].weight]["exp_avg"], model[0].weight.to_local().numel()
-            assert (moment.nbytes < 1.02 * size) == (state_dtype == "8bit")
+            moment = opt.state[model[0].weight]["exp_avg"]
+            assert moment.shape == model[0].weight.shape
+            share = moment.to_local() if isinstance(moment, DTensor) else moment
+            assert (share.nbytes < 1.02 * share.numel()) == (state_dtype == "8bit")
             dcp.save(
                 dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True)),
                 checkpoint_id="eight bits",
@@ -170,8 +179,67 @@ def eight_bits_resume(wrap):
 
     expected = run([wrap])
     assert torch.equal(run([wrap, wrap]), expected)
-    for found in (run([wrap, replicas, wrap]), run([wrap], None)):  # `replicas` has one shard of each tensor.
+    # `replicas` has one shard of each tensor.
+    for found in (run([wrap, replicas, wrap]), run([wrap], None)):
         assert 0 < (found - expected).norm() < 0.08 * expected.norm()
+
+
+def eight_bits_move_between_forms(wrap):
+    def started(wrap, state_dtype="8bit", steps=1):
+        opt = AdamW((model := wrap(wide_network())).parameters(), 0.001, state_dtype=state_dtype)
+        for step in range(steps):
+            backward(model, opt, step, [0])
+            opt.step()
+        opt.zero_grad()
+        return model, opt
+
+    def moment_of(model, opt):
+        return whole(opt.state[model[0].weight]["exp_avg"]).double()
+
+    def unsharded(model):
+        return model
+
+    for first, second in ((wrap, unsharded), (unsharded, wrap)):
+        for state_dtype in ("8bit", "float32"):
+            source = started(first, state_dtype, 3)
+            target = started(second)
+            dcp.save(get_optimizer_state_dict(*source)["state"], checkpoint_id="moved")
+            dcp.load((saved := get_optimizer_state_dict(*target))["state"], checkpoint_id="moved")
+            set_optimizer_state_dict(*target, saved)
+            rtol = 0 if state_dtype == "8bit" else 0.07
+            expected = moment_of(*source)
+            torch.testing.assert_close(
+                moment_of(*target), expected, rtol=rtol, atol=expected.abs().max() / 2**14
+            )
+
+    form = StateDictOptions(full_state_dict=True)
+    broadcast = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    for first in (unsharded, wrap):
+        source = started(first, steps=3)
+        expected = moment_of(*source)
+        for route, how in ((copy.deepcopy, form), (through_a_file, form), (copy.deepcopy, broadcast)):
+            model, opt = started(wrap)
+            set_optimizer_state_dict(
+                model, opt, route(get_optimizer_state_dict(*source, options=form)), options=how
+            )
+            torch.testing.assert_close(
+                moment_of(model, opt), expected, rtol=0, atol=expected.abs().max() / 2**14
+            )
+    saved = through_a_file(get_optimizer_state_dict(*started(unsharded), options=form))
+    with pytest.raises(ValueError, match="8-bit state .* without broadcast_from_rank0"):
+        set_optimizer_state_dict(*started(wrap), saved, options=broadcast)
+
+    before = moment_of(model, opt)
+    saved = through_a_file(opt.state_dict())  # Each rank saves its own share.
+    opt.state[model[0].weight]["exp_avg"].mul_(2)
+    assert torch.equal(moment_of(model, opt), 2 * before)
+    opt.load_state_dict(saved)
+    assert torch.equal(moment_of(model, opt), before)
+
+    model, opt = started(unsharded)
+    before = moment_of(model, opt)
+    dist.all_reduce(opt.state[model[0].weight]["exp_avg"])
+    assert torch.equal(moment_of(model, opt), RANKS * before)
 
 
 def a_grad_scaler_skips_on_both(wrap):
