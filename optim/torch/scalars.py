@@ -122,10 +122,19 @@ class Scalars:
 
     def hand_over(self, state: Mapping[Any, Any]) -> None:
         """Replace our tensors in `state` by numbers, from which other counts can make their own."""
+        # A `step` that nobody has edited gives way to the true count, which float32 rounds above 2**24.
+        numbers = {
+            id(view): self.count_of(path)
+            for path, views in self._views.items()
+            for column, view in views.items()
+            if not column and view.item() == np.float32(self.count_of(path))
+        }
         ours = {id(view) for views in self._views.values() for view in views.values()}
         for entry in state.values():
             if isinstance(entry, dict):
-                entry.update({name: value.item() for name, value in entry.items() if id(value) in ours})
+                for name, value in entry.items():
+                    if id(value) in ours:
+                        entry[name] = numbers.get(id(value), value.item())
 
     def _array(self, path: str, column: int) -> Any:
         place = self._places[path]
