@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fusestep import kernels, optim
+from support import devices
 
 
 class Made(Sequence):
@@ -86,3 +87,16 @@ def test_a_kernel_function_refuses_a_sequence_of_copies():
         kernels.sgd([param], [grad], Made(momentum, np.copy), momentum=0.5, step=2)
     kernels.sgd(Made(param, np.ravel), Made(grad, np.copy), lr=0.25)
     assert (param == 0.75).all()
+
+
+def test_a_view_on_a_gpu_notices_that_its_storage_has_moved(driver, monkeypatch):
+    gpu = devices.Gpu()
+    convert = devices.torch_on_the_standin(monkeypatch)
+    tensor, elsewhere = (convert(gpu.full(4, 1)) for _ in range(2))
+    view = kernels.view(tensor, "float32")
+    kernels.sgd(view, gpu.full(4, 1), lr=0.5)
+    # The stand-in cannot resize, so the view's source is pointed at other memory, as a resize would do.
+    monkeypatch.setattr(view, "_source", elsewhere)
+    with pytest.raises(ValueError, match="has been resized"):
+        kernels.sgd(view, gpu.full(4, 1), lr=0.5)
+    assert (gpu.read(tensor.memory) == 0.5).all()
