@@ -177,7 +177,7 @@ def rms(x):
 def lamb(p, g, s, n, lr, betas, eps, eps_root, weight_decay, adapt_without_decay=True):
     m, v, c1, c2 = moments(g, s, n, betas)
     u = m / c1 / (np.sqrt(v / c2 + eps_root) + eps) + weight_decay * p
-    return p - lr * (norm(p) / norm(u) if weight_decay or adapt_without_decay else 1) * u
+    return p - lr * (norm(p) / norm(u) if np.any(weight_decay) or adapt_without_decay else 1) * u
 
 
 def lars(p, g, s, n, lr, momentum, nesterov, trust_coefficient, eps, weight_decay):

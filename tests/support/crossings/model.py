@@ -202,13 +202,24 @@ class Model:
         calls = zip(grads, tensors, options, strict=True)
         if row.name == "ScheduleFreeAdamW":
             return [schedule_free(*tensor, self._bounds(key), **given) for key, tensor, given in calls]
-        return [row.reference(*tensor, **given) for _, tensor, given in calls]
+        return [
+            row.reference(*tensor, **self._masked(row, key, tensor, given)) for key, tensor, given in calls
+        ]
+
+    def _masked(self, row, key, tensor, given):
+        """A rule that scales its own decay gets it for the weights that it would not move away from 0."""
+        options = self.options_of(key)
+        if not (options.get("cautious_decay") and row.scales_decay):
+            return given
+        param, grad, state, count = tensor
+        free = row.reference(param, grad, dict(state), count, **given)
+        return given | {"weight_decay": options.get("weight_decay", 0) * ((param - free) * param >= 0)}
 
     def _finish(self, key, free):
         options = self.options_of(key)
         state = self.state[key]
         old = self.params[key]
-        if options.get("cautious_decay"):
+        if options.get("cautious_decay") and not self.row(key).scales_decay:
             decay_rate = self._rate(key) * options.get("weight_decay", 0)
             free = free - decay_rate * old * ((old - free) * old >= 0)
         self.params[key] = param = np.clip(free, *self._bounds(key))

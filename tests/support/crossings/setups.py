@@ -72,9 +72,7 @@ def random_setup(random, case, kind):
         for name, values in FEATURES.items()
         if random.random() < 0.5 and name in offered
     }
-    may_be_cautious = row.cls(**options).decoupled_weight_decay and not (
-        row.refuses_caution or row.scales_decay
-    )
+    may_be_cautious = row.cls(**options).decoupled_weight_decay and not row.refuses_caution
     of_a_group = OF_A_GROUP | {name: options[name] / 2 for name in ("lr", "weight_decay") if name in options}
     group = {name: value for name, value in of_a_group.items() if random.random() < 0.4}
     parts = [name for name, (other, _) in cases().items() if other.name not in kind.REFUSED_AS_PARTS]
