@@ -8,7 +8,7 @@ from .. import optim
 from . import peers
 
 # These keep bfloat16 in place of 8-bit state, so they are timed with it only on request.
-_UNSUITED_TO_8_BITS = ("adadelta", "rprop", "muon")
+_UNSUITED_TO_8_BITS = ("adadelta", "lamb", "rprop", "muon")
 
 
 class Format(NamedTuple):
