@@ -121,7 +121,7 @@ def _with_new_rates(make: Callable[[list[Any]], Any], count: int, in_backward: b
         for group in opt.param_groups:
             group["lr"] *= 0.9
         if in_backward:
-            sum(param.sum() for param in params).backward()
+            sum((param.sum() for param in params[1:]), params[0].sum()).backward()
         opt.step()
 
     return step

@@ -96,6 +96,7 @@ class Dispatcher(DispatcherCalls):
         self.is_stale = False  # whether it caches so many unused plans that it should be rebuilt
         self.only_dense_on_cpu_for: str | None = None  # the name of a caller with that limit, for errors
         self._counts, self._state_arrays = counts, dict[int, Sequence[Any]]()
+        self._tied_to: dict[int, set[int]] = {}  # by owner
         self.row_tasks = RowTasks(tables)
         context = self._context = tables.context
         context.dispatcher, context.tree, context.pairing = map(id, (self, self.tree, self.pairing))  # type: ignore[assignment]
@@ -222,6 +223,7 @@ class Dispatcher(DispatcherCalls):
         if state.is_stateful:
             self.pairing.follow(keep_alive, owner)
         self._state_arrays[owner] = () if self._context.borrows_state else arrays
+        tables.parts[state.part].admit(owner, *self._tied_to.get(owner, ()))
         tensor: Any = tables.tensors[owner]
         tensor.spec, tensor.part, tensor.group = tables.spec_number(spec), state.part, state.group
         tensor.count_offset, tensor.noise_key = state.count_offset, tensor_key(path, state.first_element)
@@ -235,6 +237,8 @@ class Dispatcher(DispatcherCalls):
         return self._source.has_state(self.tables.paths[index])
 
     def check_tie(self, owner: int, index: int) -> None:
+        self._tied_to.setdefault(owner, set()).add(index)
+        self.tables.parts[self.tables.tensors[owner].part].admit(index)
         self._source.check_tie(self.tables.paths[owner], self.tables.paths[index], self.tables.param(index))
 
     def plan_for(self, keep_alive: KeepAlive, index: int, key: int, any_size: int) -> int:

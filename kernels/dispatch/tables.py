@@ -47,6 +47,8 @@ class Part:
 
     def __init__(self, algorithm: Algorithm | None, work: Work, counts: Counts, first_carried: int) -> None:
         self.algorithm, self.work, self.tasks = algorithm, work, Table(Task)
+        work.tasks = self.tasks.reserve(1)
+        self._tensors: set[int] = set()
         self.reductions: Reductions | Transforms | None = None
         if algorithm and algorithm.sums:
             kind = Transforms if isinstance(algorithm.sums, Transformed) else Reductions
@@ -72,6 +74,11 @@ class Part:
             if backend.compiled_step and not self.reductions and not self.work.carried:
                 self.work.step_code, self.work.step_state = backend.compiled_step
         return self._opened[device]
+
+    def admit(self, *tensors: int) -> None:
+        """Make room for these tensors' tasks. Routines do not check, and a tied path may have one too."""
+        self._tensors.update(tensors)
+        self.work.tasks = self.tasks.reserve(len(self._tensors))
 
     def choose_backends(self) -> None:
         self.backend_devices = devices = self.work.devices
@@ -134,8 +141,8 @@ class Tables:
     def reserve(self, tensors: int) -> None:
         if tensors > len(self.tensors):
             self.context.tensors = self.tensors.reserve(tensors)
-            for part in self.parts:
-                part.work.tasks = part.tasks.reserve(tensors)
+            if len(self.parts) == 1:  # Each of several has only some tensors, and grows in `admit`.
+                self.parts[0].work.tasks = self.parts[0].tasks.reserve(tensors)
             self._leaves = np.resize(self._leaves, len(self.tensors))
             self.context.leaves = address_of(self._leaves)
 
