@@ -53,6 +53,7 @@ MOVES = {
     "rename": 2,
     "remember": 2,
     "roll_back": 3,
+    "edit": 3,
 }
 # A step in parts may be cut short by one of these, once it has reached the weights that the move names.
 ERRORS = {"failing": MemoryError, "interrupted": KeyboardInterrupt}
@@ -132,6 +133,16 @@ class Run:
         self.subject.rename(key)
         if self.setup.format in ("lean", "8bit"):
             self.undisturbed.rename(key)
+
+    def edit(self, key):
+        """Clear some rows of the first moment, and halve the others, in place."""
+        state = self.model.state[key]
+        if "exp_avg" in state:
+            rows = int(self.rng.integers(1, len(state["exp_avg"])))
+            state["exp_avg"] = state["exp_avg"] * 0.5
+            state["exp_avg"][:rows] = 0
+            self.subject.edit(key, "exp_avg", rows, through_views=True)
+            self.undisturbed.edit(key, "exp_avg", rows, through_views=False)
 
     def remember(self, key):
         self.remembered[key] = [each.snapshot(key) for each in (self.model, self.subject, self.undisturbed)]

@@ -3,6 +3,14 @@
 from .setups import Setup
 
 RARE_RUNS = {
+    "edits of 8-bit state between reloads": (
+        Setup("adam", "8bit"),
+        0,
+        """
+        step abc; edit a; step ab; reload file; edit a; remember a; step a masked; reload distributed; edit a;
+        reload flattened; step abc in_parts; roll_back a; reindex a; edit a; reload pickle; edit b; step abc
+        """,
+    ),
     "a mask on Rprop after an empty checkpoint": (
         Setup("rprop", "float16", {"bounds": (-0.75, 0.5), "maximize": True}),
         1304,

@@ -66,6 +66,12 @@ class Plain:
     def delete_state(self, key):
         self.opt.state.pop(self.paths[key], None)
 
+    def edit(self, key, name, rows, through_views):
+        moment = self.opt.state[self.paths[key]][name]
+        values = (self.device.get(moment).astype("f8") * 0.5).astype(moment.dtype)
+        values[:rows] = 0
+        moment[...] = values
+
     def rename(self, key):
         old = self.paths[key]
         self.paths[key] += "_new"
@@ -172,6 +178,15 @@ class Torch:
         old = self.model[key]
         self._put(key, old.detach()[rows])
         self.opt.reindex(old, self.model[key], index)
+
+    def edit(self, key, name, rows, through_views):
+        entry = self.opt.state[self.model[key]]
+        if through_views:
+            entry[name].data.t().mul_(0.5)
+            entry[name][:rows] = 0
+        else:
+            entry[name] = entry[name].clone().mul_(0.5)
+            entry[name][list(range(rows))] = 0
 
     def rename(self, key):
         """A torch optimizer knows a weight by its object, so a copy of it takes over."""
