@@ -25,6 +25,8 @@ __all__ = [
     "staircase",
     "wsd",
 ]
+# Joins that are nested more deeply are laid out flat, since copying takes 13 of Python's frames a level.
+_DEEPEST_JOIN = 32
 
 
 def _half_cosine(start: float, end: float, fraction: float) -> float:
@@ -271,8 +273,29 @@ def join(
     if any(later < earlier for earlier, later in itertools.pairwise(starts)):
         raise ValueError(f"boundaries must be in rising order, not {list(starts)}")
     joined = Schedule("join", (("schedules", phases), ("boundaries", starts)))
-    _limits.check_nest("the join of schedules", joined, _is_schedule, _phases_of, _limits.DEEPEST_SCHEDULE)
-    return joined
+    _limits.check_nest("the join of schedules", joined, _is_schedule, _phases_of, _DEEPEST_JOIN + 2)
+    if _depth_of(joined) <= _DEEPEST_JOIN:
+        return joined
+    flat_phases, flat_starts = zip(*_laid_out(joined, 0, math.inf), strict=True)
+    return Schedule("join", (("schedules", flat_phases), ("boundaries", flat_starts[1:])))
+
+
+def _depth_of(phase: Any) -> int:
+    return 1 + max(map(_depth_of, _phases_of(phase)), default=-1) if _is_schedule(phase) else 0
+
+
+def _laid_out(phase: Any, start: int, end: float) -> list[tuple[Any, int]]:
+    """Return the phases inside nested joins that run between these steps, each with its first step."""
+    if not (_is_schedule(phase) and _phases_of(phase)):
+        return [(phase, start)]
+    starts = [start + boundary for boundary in (0, *dict(phase.arguments)["boundaries"])]
+    spans = zip(_phases_of(phase), starts, [*starts[1:], end], strict=True)
+    return [
+        found
+        for inner, first, last in spans
+        if first < end
+        for found in _laid_out(inner, first, min(last, end))
+    ]
 
 
 def _is_schedule(phase: Any) -> bool:

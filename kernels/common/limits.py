@@ -10,8 +10,7 @@ MOST_ITEMS = 2**20  # in a tree, a config or a list
 MOST_LISTED_NUMBERS = 2**26  # in Python's sequences, where an array is expected
 MOST_AXES = 64  # NumPy's limit
 MOST_POLYNOMIALS = 10_000
-DEEPEST_SCHEDULE = 64  # Copying one takes up to 13 of Python's 1,000 frames for each level.
-DEEPEST_CONFIG = 200
+DEEPEST_CONFIG = 500
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlevel = 3

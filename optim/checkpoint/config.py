@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from itertools import repeat
 from typing import Any
 
 from ...kernels.interface import limits
@@ -75,7 +76,7 @@ def _check_size(saved: Any) -> None:
 
 def _decode(name: str, value: Any, cure: str) -> Any:
     if isinstance(value, list | tuple):
-        return [_decode(name, member, cure) for member in value]
+        return [*map(_decode, repeat(name), value, repeat(cure))]  # A comprehension takes a further frame.
     if not isinstance(value, Mapping):
         return float(value) if isinstance(value, str) and value in ("inf", "-inf") else value
     if "function" in value:

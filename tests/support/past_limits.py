@@ -60,7 +60,7 @@ def within_the_limits():
     step(param, optim.Rows(range(2), [1.0, 1.0]))
     step(param, optim.Masked(grad, [True, True]))
     kernels.sgd([param], [grad], lr=range(1, 2), step=range(1, 2))
-    opt = copy.deepcopy(pickle.loads(pickle.dumps(optim.SGD(joined(63)))))
+    opt = copy.deepcopy(pickle.loads(pickle.dumps(optim.SGD(joined(2000)))))
     optim.from_config(json.loads(json.dumps(opt.get_config()))).step(param, grad)
     assert param.tolist() == [-7, -7]
     step([], [])
@@ -88,7 +88,6 @@ def past_the_limits():
     yield "more than", lambda: step(p, optim.Rows(doubled(0), g))
     yield "more than", lambda: step(p, optim.Rows([0], doubled(1.0)))
     yield "too deeply", lambda: load_with_lr(deep(600, 0.1))
-    yield "too deeply", lambda: joined(2000)
     yield "more than", lambda: nested(lambda inner: schedules.join([inner, inner], [5]), 40, 0.1)
     yield "more than", lambda: schedules.join(itertools.repeat(0.1), [1])
     yield "more than", lambda: schedules.join([0.1], itertools.count())
