@@ -20,6 +20,7 @@ from ..kernels.backends.cpu.pool import usable_cores
 from ..kernels.formats.dtypes import numpy_dtype
 from ..optim.optimizer import stepper_of
 from . import (
+    compiled,
     cpu_report,
     features,
     footprint,
@@ -236,6 +237,8 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
         yield "loops", "Sharded on 2 ranks, 1,000 tensors", partial(sharded.measure, rounds)
     for name, measure in raw.rows(rounds, quick):
         yield "raw", name, measure
+    for name, measure in compiled.rows(rounds):
+        yield "compiled", name, measure
     yield "first step", "a group for each tensor", partial(loops.first_steps, min(rounds, 5))
     for name, measure in features.rows(rounds, large, quick):
         yield "features", name, measure
