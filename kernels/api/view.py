@@ -7,27 +7,31 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays.block_array import BlockArray
 from ..arrays.buffers import describe, is_cffi, is_ctypes_pointer, is_torch
 from ..arrays.cuda import device_of, require_cuda
 from ..arrays.views import typed_view
 from ..common import checks, limits
+from ..formats.blockwise import BY_NAME, HEADER, BlockFormat, format_of
 from ..formats.dtypes import COMPONENTS, FLOATS, ITEMSIZE, RESIDUAL, dtype_name
 from ..formats.layout import CPU, Buffer, device_name, make_layout
 
-_DTYPES = (*FLOATS, *COMPONENTS, RESIDUAL, "uint16", "uint8", "bool")
+_DTYPES = (*FLOATS, *COMPONENTS, RESIDUAL, "uint16", "uint8", "bool", *BY_NAME)
 
 
 def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = None) -> Any:
     """Return memory as an array in C order, with no copy.
 
-    On the CPU the result is a NumPy array. On a GPU it has the CUDA array interface.
+    On the CPU the result is a NumPy array. On a GPU it has the CUDA array interface. A view of 8-bit state
+    is like the 8-bit arrays of `new_state`, and zero bytes are zero state.
 
     Args:
         source: An integer address, a ctypes or cffi pointer, or any buffer. The view keeps a buffer alive,
             but cannot keep or check the memory behind an address or a pointer.
-        dtype: The type of the elements, such as `"bfloat16"`.
-        shape: The array's shape, which an address or a pointer requires. Without it, a buffer keeps its own
-            shape if its elements have the size of `dtype`, and is otherwise flat.
+        dtype: The type of the elements, such as `"bfloat16"`. State may be `"8bit"`, or `"unsigned 8bit"`
+            for a second moment. Those take a byte for each element, and 4 more for each block of up to 256.
+        shape: The array's shape, which an address, a pointer or 8-bit state requires. Without it, a buffer
+            keeps its own shape if its elements have the size of `dtype`, and is otherwise flat.
         device: The number of the GPU that an address or a pointer is on.
 
     Example:
@@ -42,6 +46,8 @@ def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = Non
         sizes = limits.listed("shape", shape, limits.MOST_AXES) if checks.is_sequence(shape) else [shape]
         shape = tuple([checks.count("each size in shape", size) for size in sizes])
     device = device if device is None else checks.count("device", device)
+    if codec := format_of(dtype):
+        return _in_blocks(source, codec, shape, device)
     if is_cffi(source) and (backend := sys.modules["_cffi_backend"]).typeof(source).kind == "array":
         source = backend.buffer(source)  # Unlike a pointer, it knows its size.
     if is_torch(source):
@@ -57,6 +63,26 @@ def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = Non
     from ..backends.cuda.arrays import DeviceView  # This import is late because it loads the CUDA bindings.
 
     return DeviceView(buffer, source if address is None else None)
+
+
+def _in_blocks(source: Any, codec: BlockFormat, shape: tuple[int, ...] | None, device: int | None) -> Any:
+    if shape is None:
+        raise TypeError(f"the bytes of {codec.name} state do not tell its shape, so view needs one")
+    size = codec.packed_size(math.prod(shape))
+    try:
+        packed = view(source, "uint8", size, device=device)
+    except ValueError as error:
+        raise ValueError(f"{codec.name} state of shape {shape} is {size} bytes: {error}") from None
+    buffer = describe(packed, "source")
+    if not buffer.layout.is_c_contiguous:
+        raise ValueError(f"source has gaps, so it cannot hold {codec.name} state")
+    if size and buffer.address % HEADER:
+        raise ValueError(f"{codec.name} state must start at an address that is a multiple of {HEADER}")
+    if isinstance(packed, np.ndarray):
+        return BlockArray(packed, shape, codec.name)
+    from ..backends.cuda.arrays import BlockView
+
+    return BlockView(packed, shape, codec.name)
 
 
 def _pin(tensor: Any) -> None:

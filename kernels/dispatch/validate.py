@@ -8,7 +8,7 @@ import numpy as np
 from ..arrays.buffers import is_untyped
 from ..arrays.views import raw_view
 from ..definition import Algorithm
-from ..formats.blockwise import state_dtype_of
+from ..formats.blockwise import slot_dtype, state_dtype_of
 from ..formats.dtypes import COMPONENTS, FLOATS, RESIDUAL, state_type
 from ..formats.layout import CPU, Buffer, Layout, device_name, extent, overlaps_itself
 from ..sums import Transformed
@@ -88,7 +88,10 @@ def check_slots(
         if not layout.block_format:
             check_float(layout, label)
         elif layout.block_format.is_signed != algorithm.slots[name].is_signed:
-            raise TypeError(f"{label} is {layout.dtype}, so it was made for another slot")
+            wanted = slot_dtype(layout.block_format.state_dtype, algorithm.slots[name].is_signed)
+            raise TypeError(
+                f'{label} is {layout.dtype}, so it was made for another slot; it must be "{wanted}"'
+            )
         if (shape := algorithm.shape_of(name, param.shape)) not in (param.shape, layout.shape):
             raise ValueError(
                 f"{label} has shape {layout.shape}, but must have {shape} for a parameter of {param.shape}"

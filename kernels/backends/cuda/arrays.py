@@ -8,6 +8,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
+from ...arrays.block_array import BlockArray
 from ...arrays.buffers import describe, is_torch
 from ...arrays.cuda import check, is_cupy, require_cuda
 from ...arrays.located import CUPYS_STREAM, DESCRIBED_STREAM, HIDDEN_STREAM, OwnArray
@@ -131,6 +132,15 @@ class _OnDevice(OwnArray):
     def copy_to_host(self) -> NDArray[Any]:
         return download(self.buffer())
 
+    def read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
+        self._device.download(memory := np.empty(stop - start, np.uint8), self.buffer().address + start)
+        return memory
+
+    def write_bytes(self, start: int, content: NDArray[np.uint8]) -> None:
+        if not self.layout.writable:
+            raise ValueError("the array is read-only")
+        self._device.upload(self.buffer().address + start, content)
+
     def __repr__(self) -> str:
         layout = self.layout
         return f"{type(self).__name__}(shape={layout.shape}, dtype={layout.dtype}, device={layout.device})"
@@ -144,11 +154,12 @@ class DeviceView(_OnDevice):
         super().__init__(buffer)
         self._source = source
         if source is None:
-            self.follow_stream(HIDDEN_STREAM)
+            self.followed = HIDDEN_STREAM
         elif is_cupy(source):
-            self.follow_stream(CUPYS_STREAM)
+            self.followed = CUPYS_STREAM
         else:
-            self.follow_stream(DESCRIBED_STREAM)
+            self.followed = DESCRIBED_STREAM
+        self.follow_stream(self.followed)
 
     def buffer(self) -> Buffer:
         if self._source is None:
@@ -160,6 +171,23 @@ class DeviceView(_OnDevice):
         return Buffer(
             self.address, self.layout, (self, now.owner), now.stream, now.unordered, now.hides_stream
         )
+
+
+class BlockView(BlockArray):
+    """Quantized state in someone else's memory on a GPU. A step is ordered as for the view of its bytes."""
+
+    def __init__(self, packed: DeviceView, shape: tuple[int, ...], kind: str) -> None:
+        super().__init__(packed, shape, kind)
+        self._view = packed
+        self.follow_stream(packed.followed)
+
+    def buffer(self) -> Buffer:
+        return self._view.buffer()._replace(layout=self.layout)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle or copy the state by value, so that the copy gets memory of its own."""
+        packed = DeviceArray(self.layout.device, "uint8", (self.nbytes,), (1,), content=self.packed())
+        return BlockArray, (packed, self.shape, self.kind)
 
 
 class DeviceArray(_OnDevice):
@@ -189,13 +217,6 @@ class DeviceArray(_OnDevice):
     def copy_to_device(self, values: Any) -> None:
         """Overwrite with a host array, or anything else that broadcasts to this shape."""
         self._device.upload(self.address, self._as_bytes(values))
-
-    def read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
-        self._device.download(memory := np.empty(stop - start, np.uint8), self.address + start)
-        return memory
-
-    def write_bytes(self, start: int, content: NDArray[np.uint8]) -> None:
-        self._device.upload(self.address + start, content)
 
     def _as_bytes(self, values: Any) -> NDArray[np.uint8]:
         memory = np.empty(self.nbytes, np.uint8)
