@@ -128,13 +128,14 @@ TABLE = (
     Hyperparam("state_dtype", None, Custom(_state_dtype), CLASS | GROUP | FIXED | INHERITED,
                'The dtype of the state: a float dtype, `"8bit"`, or `"param"` for each parameter\'s own. '
                "The default is float32, or float64 for float64 weights."),
-    Hyperparam("rounding", None, _ROUNDING_OR_NONE, KERNEL | CLASS | GROUP | FIXED | INHERITED,
+    Hyperparam("rounding", None, _ROUNDING_OR_NONE, KERNEL | JIT | CLASS | GROUP | FIXED | INHERITED,
                _ROUNDING_DOC + " None is stochastic for a tensor whose weight or state is bfloat16, which "
                "needs `step`, and otherwise nearest.", buffer=RESIDUAL_SLOT,
                in_classes={"default": "compensated", "check": _ROUNDING, "doc": _ROUNDING_DOC}),
-    Hyperparam("seed", 0, Custom(checks.integer, noise_key), KERNEL | ROW | CLASS | FIXED | INHERITED,
+    Hyperparam("seed", 0, Custom(checks.integer, noise_key),
+               KERNEL | JIT | ROW | CLASS | FIXED | INHERITED,
                "The seed of stochastic rounding."),
-    Hyperparam("dtype", None, Custom(_dtype), KERNEL,
+    Hyperparam("dtype", None, Custom(_dtype), KERNEL | JIT,
                "The float dtype of the buffers that are untyped bytes, or 16-bit integers that hold floats."),
     Hyperparam("bounds", None, checks.interval, _PER_ELEMENT | CLASS | GROUP | SCHEDULE | INHERITED,
                "Clamp each new weight to `(low, high)`. None leaves an end open.",

@@ -1,8 +1,9 @@
 """The elementwise updates and `grad_norm`, for use inside your own `@njit` functions.
 
 They take float32 and float64 arrays, and with `dtype="float16"` or `"bfloat16"` also 16-bit integers that
-hold the bits. They take no lists, `rounding`, `seed`, `residual`, `clip_norm`, `skip_nonfinite` or `stream`.
-Each call is inlined and runs on the calling thread. A kernel made by `kernels.algorithm` works there too.
+hold the bits. `dtype` and `rounding` are constant strings. They take no lists, 8-bit state, `clip_norm`,
+`skip_nonfinite` or `stream`. Each call is inlined, runs on the calling thread, and gives the kernel
+function's bits. A kernel made by `kernels.algorithm` works there too.
 """
 
 from typing import TYPE_CHECKING

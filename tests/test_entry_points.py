@@ -138,7 +138,8 @@ def has(*scopes, without=None):
 ENTRY_POINTS = {
     by_function: has(hyperparams.KERNEL),
     by_function_again: has(hyperparams.KERNEL),
-    by_jit: has(hyperparams.JIT),
+    # The types of these three decide what is compiled, so test_jit_rounding.py has them.
+    by_jit: [name for name in has(hyperparams.JIT) if name not in ("dtype", "rounding", "seed")],
     by_scalar: has(hyperparams.SCALAR),
     by_class: has(hyperparams.CLASS),
     by_assignment: has(hyperparams.CLASS, without=hyperparams.FIXED),

@@ -137,7 +137,9 @@ def test_sixteen_bits_in_compiled_code(dtype, words):
 
     @numba.njit
     def by_jit(p, g, m, v):
-        kernels.jit.adamw(p, g, m, v, step=3, lr=0.1, weight_decay=0.2, clip_value=1.5, dtype=dtype)
+        kernels.jit.adamw(
+            p, g, m, v, step=3, lr=0.1, weight_decay=0.2, clip_value=1.5, dtype=dtype, rounding="nearest"
+        )
         return kernels.jit.grad_norm(g[3:], dtype=dtype), kernels.jit.grad_norm(g[3::2], dtype=dtype)
 
     @numba.njit
@@ -163,7 +165,7 @@ def test_every_rule_takes_bfloat16_bits(algorithm, options):
         f"lambda p, g, {', '.join(state)}: f(p, g, {given}, dtype='bfloat16')", {"f": algorithm.kernel}
     )
     numba.njit(step)((found := param.copy()).view("u2"), grad.view("u2"), *state.values())
-    algorithm.kernel(param, grad, **expected, **keywords, rounding="nearest")
+    algorithm.kernel(param, grad, **expected, **keywords)
     np.testing.assert_equal([found.astype("f8"), state], [param.astype("f8"), expected])
 
 

@@ -2,40 +2,37 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import numpy as np
 from numba import types
 from numba.core.errors import TypingError
-from numba.extending import overload
+from numba.core.typing.templates import infer_global, make_intrinsic_template
 
 from .. import hyperparams
 from ..codegen import coefficients
 from ..codegen.variant import Variant
 from ..common.checks import Check, Flag, Interval, Numbers
 from ..definition import Algorithm
-from ..formats.dtypes import HALVES, compute_type
-from ..slots import EMA_SLOT
+from ..dispatch.plan_builder import Named, checked_variant
+from ..dispatch.tables import KernelSpec
+from ..formats.dtypes import HALVES
+from ..formats.layout import Buffer, make_layout
+from ..formats.noise import integer_key
+from ..slots import EMA_SLOT, RESIDUAL_SLOT
 from .generated import define, variables_for
-from .njit_step import compiled_step
-from .prange import warning_on_errors
+from .njit_arrays import inspector, updater
+from .njit_call import inlined_call
+from .njit_step import preparer
 
 
 def register(kernel: Callable[..., None], algorithm: Algorithm, signature: inspect.Signature) -> None:
-    """Register the Numba overload that implements `kernel` inside `@njit` code."""
+    """Register the Numba intrinsic that implements `kernel` inside `@njit` code."""
     outside = {*hyperparams.keywords(hyperparams.KERNEL), *hyperparams.keywords(hyperparams.GUARD), "stream"}
     left_out = outside.difference(hyperparams.keywords(hyperparams.JIT))
     parameters = {name: p for name, p in signature.parameters.items() if name not in left_out}
-    parameters["dtype"] = signature.parameters["dtype"]  # It goes last, since these are positional too.
-    variables = variables_for(parameters)
-
-    def calling(function: Any, arguments: Iterable[str]) -> Any:
-        """Return a function that passes on some arguments. Numba reads real signatures, not `*args`."""
-        body = f"return function({', '.join(variables[name] for name in arguments)})"
-        made = define(algorithm.name, variables, [body], function=function)
-        made.__defaults__ = tuple(None if p.default is p.empty else p.default for p in parameters.values())
-        return made
+    buffers = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
 
     def implement(*given: Any) -> Any:
         kinds = dict(zip(parameters, given, strict=True))
@@ -43,10 +40,27 @@ def register(kernel: Callable[..., None], algorithm: Algorithm, signature: inspe
             if parameter.default is parameter.empty and _is_none(kinds[name]):
                 raise TypingError(f"{algorithm.name}() needs {name}")
         step = _checked_step(algorithm, kinds)
-        return calling(warning_on_errors(step, algorithm.name), inspect.signature(step).parameters)
+        return inlined_call(step, algorithm.name, kinds, [*inspect.signature(step).parameters])
 
-    typer = calling(implement, parameters)
-    overload(kernel, jit_options={"forceinline": True, "_nrt": False, "error_model": "numpy"})(typer)
+    # Numba reads a real signature, not `*args`. It passes its typing context first, for which "stream" is a
+    # name that no algorithm can have taken.
+    variables = variables_for(["stream", *parameters])
+    body = f"return implement({', '.join(variables[name] for name in parameters)})"
+    typer = define(algorithm.name, variables, [body], implement=implement)
+    typer.__defaults__ = tuple(None if p.default is p.empty else p.default for p in parameters.values())
+    template = make_intrinsic_template(kernel, typer, typer.__name__)
+    resolve = template.generic
+
+    def resolve_with_keywords(self: Any, arguments: Any, keywords: Any) -> Any:
+        if len(arguments) > len(buffers):
+            raise TypingError(
+                f"{algorithm.name}() takes only {', '.join(buffers)} by position. Inside `try`, Numba can "
+                "lose the names of keywords, so put the call in a function of its own, and try that"
+            )
+        return resolve(self, arguments, keywords)
+
+    template.generic = resolve_with_keywords
+    infer_global(kernel, types.Function(template))
 
 
 def _is_omitted(kind: Any) -> bool:
@@ -62,17 +76,22 @@ def _is_none(kind: Any) -> bool:
     return _default(kind) in (None, types.none)
 
 
-def untyped_dtype(kind: Any) -> str | None:
-    """Return the dtype that an argument `dtype=` of this Numba type names."""
+def _constant_word(name: str, kind: Any, example: str) -> str | None:
+    """Return the word that a common option of this Numba type names."""
     if _is_none(kind):
         return None
     if not isinstance(kind, types.StringLiteral) and not _is_omitted(kind):
         # Numba then tries again, with the values of any arguments that are constants.
-        raise TypingError(f'inside @njit, dtype must be a constant string such as "bfloat16", not {kind}')
-    name: str = _checked_constant(
-        "dtype", getattr(kind, "literal_value", _default(kind)), hyperparams.BY_NAME["dtype"].check
+        raise TypingError(f'inside @njit, {name} must be a constant string such as "{example}", not {kind}')
+    word: str = _checked_constant(
+        name, getattr(kind, "literal_value", _default(kind)), hyperparams.BY_NAME[name].check
     )
-    return name
+    return word
+
+
+def untyped_dtype(kind: Any) -> str | None:
+    """Return the dtype that an argument `dtype=` of this Numba type names."""
+    return _constant_word("dtype", kind, "bfloat16")
 
 
 def dtype_in(kind: Any, name: str, untyped: str | None) -> str:
@@ -93,11 +112,13 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
         raise TypingError(f"{algorithm.name} takes sums over whole tensors; call it outside @njit")
     for name in (name for name, check in algorithm.checks.items() if not check.ranges):
         raise TypingError(f"{algorithm.name} has the option {name}, which is a word; call it outside @njit")
-    untyped, kinds = untyped_dtype(kinds["dtype"]), {name: kinds[name] for name in kinds if name != "dtype"}
+    untyped = untyped_dtype(kinds["dtype"])
+    rounding = _constant_word("rounding", kinds["rounding"], "stochastic")
+    kinds = {name: kind for name, kind in kinds.items() if name not in ("dtype", "rounding")}
     given = [name for name, kind in kinds.items() if not _is_omitted(kind) and not _is_none(kind)]
     variables = variables_for(given)
     slots = tuple(name for name in algorithm.slots if name in given)
-    common = hyperparams.offered(hyperparams.JIT)
+    common = hyperparams.offered(hyperparams.JIT | hyperparams.ROW)
     known = {
         option.name: None if _is_none(kinds[option.name]) else _default(kinds[option.name])
         for option in common
@@ -112,7 +133,9 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
     row: list[Any] = coefficients.default_row(algorithm)
     lines, places = list[str](), coefficients.places(algorithm)
     for name, place in places.items():
-        if name in given:
+        if name == "seed" and name in given:
+            lines += _write_seed(variables[name], kinds[name], row, place.first)
+        elif name in given:
             lines += _write_option(name, variables[name], kinds[name], place.check, row, place.first)
         elif name in kinds:
             place.write(
@@ -134,7 +157,8 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
         tests = [_is_on_source(hyperparams.BY_NAME[name], variables, words) for name in names]
         lines.append(f"if {' and '.join(tests)}: raise ValueError({message!r})")
     if step := variables.get("step"):
-        lines.append(f"if not {step} >= 1 or {step} % 1: raise ValueError('step must be an integer from 1')")
+        message = "step must be an integer from 1, and below 2**53"
+        lines.append(f"if not 1 <= {step} < {2**53} or {step} % 1: raise ValueError({message!r})")
     if has_carried := bool(algorithm.carries) and "carried" in given:
         if getattr(kinds["carried"], "dtype", None) != types.float64:
             raise TypingError(f"carried must be a float64 array, not {kinds['carried']}")
@@ -143,18 +167,43 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
         lines.append(f"if {variables['carried']}.shape != {shape}: raise ValueError({message!r})")
 
     zeroes = "zero_grads" in given or bool(known["zero_grads"])
-    arrays = {name: kinds[name] for name in ("param", "grad", *slots, *([EMA_SLOT] if flags.ema else []))}
-    variant = _variant(algorithm, arrays, slots, zeroes, untyped)._replace(flags=flags)
+    spec = KernelSpec(slots, rounding, flags, untyped, has_step=bool(step))
+    buffers = [name for name in ("param", "grad", *spec.state, RESIDUAL_SLOT) if name in given]
+    variant = _variant(algorithm, spec, {name: kinds[name] for name in buffers}, zeroes)
+    operands = buffers[: len(variant.dtypes)]  # Only a 16-bit weight has use for its residual.
+    arrays = f"({', '.join(variables[name] for name in operands)})"
     arguments = (
-        f"({', '.join(variables[name] for name in arrays)})",
+        f"inspect({arrays})",
         f"({', '.join(map(str, row))})",
         f"np.float64({step})" if step else "0.0",
-        f"{row[places['zero_grads'].first]} != 0",
         variables["carried"] if has_carried else "None",
     )
-    run = compiled_step(variant, tuple(arrays.values()), zeroes)
-    lines.append(f"run({', '.join(arguments)})")
-    return define("checked_step", variables, lines, run=run, inf=math.inf, nan=math.nan, np=np)
+    lines.append(f"update({arrays}, prepare({', '.join(arguments)}), {row[places['zero_grads'].first]} != 0)")
+    array_kinds = [kinds[name] for name in operands]
+    return define(
+        "checked_step",
+        variables,
+        lines,
+        inspect=inspector(array_kinds, zeroes),
+        prepare=preparer(variant),
+        update=updater(variant, array_kinds, zeroes),
+        integer_key=integer_key,
+        inf=math.inf,
+        nan=math.nan,
+        np=np,
+    )
+
+
+def _write_seed(variable: str, kind: Any, row: list[Any], word: int) -> list[str]:
+    """Put the source text of the seed's key in `row`, and return the lines that check the seed."""
+    if not isinstance(kind, types.Integer | types.Float):
+        raise TypingError(f"seed must be an integer, not {kind}")
+    if isinstance(kind, types.Integer):
+        row[word] = f"np.float64(integer_key({variable}))"
+        return []
+    row[word] = f"np.float64(integer_key(np.int64({variable})))"
+    is_wrong = f"{variable} % 1 or not {-(2.0**63)} <= {variable} < {2.0**63}"
+    return [f"if {is_wrong}: raise TypeError('seed must be an integer of 64 bits')"]
 
 
 def _is_on_source(
@@ -207,23 +256,25 @@ def _write_option(name: str, variable: str, kind: Any, check: Check, row: list[A
     return lines
 
 
-def _variant(
-    algorithm: Algorithm, arrays: Mapping[str, Any], slots: tuple[str, ...], zeroes: bool, untyped: str | None
-) -> Variant:
-    param, grad, *state = dtypes = [dtype_in(kind, name, untyped) for name, kind in arrays.items()]
-    if untyped and untyped not in dtypes:
-        raise TypingError(f"dtype={untyped} is for 16-bit integers, but param is already {param}")
+def _variant(algorithm: Algorithm, spec: KernelSpec, arrays: Mapping[str, Any], zeroes: bool) -> Variant:
+    """Put arrays of these Numba types through a kernel function's checks, and return its variant for them."""
+    if RESIDUAL_SLOT in arrays and spec.rounding != "compensated":
+        raise TypingError('residual is only used with rounding="compensated"')
+    if spec.rounding == "stochastic" and not spec.has_step:
+        raise TypingError('rounding="stochastic" needs step= (counted from 1)')
+    operands = []
     for name, kind in arrays.items():
+        if name == RESIDUAL_SLOT and getattr(kind, "dtype", None) != types.int16:
+            raise TypingError(f"residual must be an int16 array, not {kind}")
+        dtype = "int16" if name == RESIDUAL_SLOT else dtype_in(kind, name, spec.untyped)
         if kind.ndim != arrays["param"].ndim:
             raise TypingError(f"{name} has {kind.ndim} dimensions, but param has {arrays['param'].ndim}")
-        if not kind.mutable and (name != "grad" or zeroes):
-            raise TypingError(f"{name} is read-only, but the step writes to it")
-    state, averages = state[: len(slots)], state[len(slots) :]
-    wide = {name: dtype for name, dtype in zip(slots, state, strict=True) if algorithm.slots[name].wide}
-    for name, dtype in [*wide.items(), *((EMA_SLOT, dtype) for dtype in averages)]:
-        if dtype != compute_type(param):
-            raise TypingError(f"{name} must be {compute_type(param)}, beside a param of {param}")
-    state = [dtype for name, dtype in zip(slots, state, strict=True) if name not in wide]
-    if len(set(state)) > 1:
-        raise TypingError("one tensor's state must share a dtype")
-    return Variant(algorithm, param, grad, (state or [compute_type(param)])[0], slots)
+        layout = make_layout(dtype, kind.dtype.bitwidth // 8, (1,), writable=kind.mutable)
+        operands.append(Named(Buffer(0, layout, None), name))
+    # Whether an average is slow is known only at run time, and is checked then.
+    checkable = spec._replace(flags=spec.flags._replace(slow_ema=False))
+    try:
+        variant = cast(Variant, checked_variant(algorithm, checkable, operands, zeroes, some_rows=False))
+    except (TypeError, ValueError) as error:
+        raise TypingError(str(error)) from None
+    return variant._replace(flags=spec.flags, zero_grads=False)

@@ -19,7 +19,7 @@ from ..native import arguments
 from ..native.keep_alive import KeepAlive
 from .function import reserve_tensors
 from .njit import dtype_in, untyped_dtype
-from .njit_step import locator
+from .njit_arrays import locator
 
 _idle_for_norms: list[tuple[Dispatcher, Counts]] = []
 
@@ -63,19 +63,19 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
 @overload(grad_norm, strict=False, jit_options={"_nrt": False, "error_model": "numpy"})  # type: ignore[untyped-decorator]
 def _inside_njit(grads: Any, dtype: Any = None) -> Any:
     name = dtype_in(grads, "grads", untyped_dtype(dtype))
-    squares, itemsize, locate, origin = squares_in(name), ITEMSIZE[name], locator((grads,)), (0,) * grads.ndim
+    squares, itemsize, locate, origin = squares_in(name), ITEMSIZE[name], locator(grads), (0,) * grads.ndim
 
     def of_dense(grads: Any, dtype: Any = None) -> float:
         plain = shrunk = magnified = 0.0
         for start in range(0, grads.size, CHUNK):  # The same chunks as outside give the same bits.
-            sums = squares(locate((grads,), origin)[0] + start * itemsize, min(CHUNK, grads.size - start))
+            sums = squares(locate(grads, origin) + start * itemsize, min(CHUNK, grads.size - start))
             plain, shrunk, magnified = plain + sums[0], shrunk + sums[1], magnified + sums[2]
         return norm_of((plain, shrunk, magnified))
 
     def of_any(grads: Any, dtype: Any = None) -> float:
         plain = shrunk = magnified = 0.0
         for index in np.ndindex(grads.shape):
-            sums = squares(locate((grads,), index)[0], 1)
+            sums = squares(locate(grads, index), 1)
             plain, shrunk, magnified = plain + sums[0], shrunk + sums[1], magnified + sums[2]
         return norm_of((plain, shrunk, magnified))
 

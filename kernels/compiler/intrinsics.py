@@ -86,7 +86,10 @@ def pointer(builder: Builder, address: Value, element: Any) -> Value:
 
 def word(builder: Builder, address: Value, index: int, element: Any) -> Value:
     """Return a typed pointer to the 8-byte word number `index` after `address`."""
-    return pointer(builder, builder.add(address, I64(index * WORD)), element)
+    if on_gpu(builder):
+        return pointer(builder, builder.add(address, I64(index * WORD)), element)
+    # LLVM sees through an offset to a pointer, so words on the stack can stay in registers.
+    return builder.bitcast(builder.gep(pointer(builder, address, I64), [I64(index)]), element.as_pointer())
 
 
 def _view_as(element: Any) -> Compiled:

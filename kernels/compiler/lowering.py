@@ -38,15 +38,18 @@ def _on_every_path(paths: Sequence[set[str] | None]) -> set[str] | None:
 
 
 class Module:
-    """The LLVM module of one Python entry point and all the routines that it reaches.
+    """The LLVM module of some routines and all the routines that they reach.
 
     `symbols` names the module-level objects whose addresses the code needs, as "module:name".
     """
 
-    def __init__(self, routine: Callable[..., Any], name: str) -> None:
-        self.ir, self.symbols = ir.Module(), set[str]()
+    def __init__(self, module: Any) -> None:
+        self.ir = module
+        self.symbols = set[str]()
         self.may_fail: dict[Callable[..., Any], bool] = {}
         self._functions: dict[Callable[..., Any], Any] = {}
+
+    def add_entry_point(self, routine: Callable[..., Any], name: str) -> None:
         wrapper = ir.Function(self.ir, ir.FunctionType(I64, [I64] * 3), name)  # METH_FASTCALL
         _Function(self, wrapper, routine, I64(0)).wrap()
 

@@ -141,7 +141,9 @@ def _compile(function: Callable[..., Any], name: str) -> bytes:
     """Compile an entry point. Return a line of JSON that lists the symbols it needs, then its object code."""
     from .lowering import Module
 
-    lowered, machine = Module(function, name), _machine()
+    machine = _machine()
+    lowered = Module(ir.Module())
+    lowered.add_entry_point(function, name)
     lowered.ir.triple, lowered.ir.data_layout = machine.triple, str(machine.target_data)
     module = llvm.parse_assembly(str(lowered.ir))
     module.verify()
@@ -159,6 +161,17 @@ def _compile(function: Callable[..., Any], name: str) -> bytes:
         getattr(passes, f"add_{step}_pass")()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return json.dumps(sorted(lowered.symbols)).encode() + b"\n" + bytes(machine.emit_object(module))
+
+
+def embedded(module: Any, function: Callable[..., Any]) -> Any:
+    """Define a routine in one of Numba's modules, and return it. It may use no object and call no Python."""
+    from .lowering import Module
+
+    defined = Module(module).function(function)
+    for added in module.functions:
+        if added.name.startswith(function.__module__):
+            added.attributes.add("minsize")  # Unrolling its loops would only slow the caller's compilation.
+    return defined
 
 
 @functools.cache

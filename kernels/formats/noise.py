@@ -7,18 +7,41 @@ elements gives every store an odd multiplier. Two neighbours each take 16 bits o
 """
 
 import zlib
+from typing import Any
 
+import numpy as np
 from numba import types
 
-from ..compiler.intrinsics import I32, I64, Builder, Context, Value, emits
+from ..compiler.intrinsics import I32, I64, Builder, Context, Value, emits, jitable
 
 BLOCK = 1024  # elements
 _GOLDEN_RATIO = 0x9E3779B1
+_CRC_POLYNOMIAL = 0xEDB88320
+_CRC_MASK = 0xFFFFFFFF
+_CRC_AFTER_MINUS = zlib.crc32(b"-") ^ _CRC_MASK
+_DIGIT_ZERO = ord("0")
 
 
 def noise_key(name: object) -> int:
     """Return a 31-bit key for a seed or a path. It is the same in every process."""
     return zlib.crc32(str(name).encode(errors="backslashreplace")) >> 1
+
+
+@jitable
+def integer_key(seed: Any) -> int:
+    """Return an integer's `noise_key` in compiled code, which has no zlib, as the CRC-32 of its digits."""
+    ten = np.uint64(10)
+    magnitude = np.uint64(0) - np.uint64(seed) if seed < 0 else np.uint64(seed)
+    unit = np.uint64(1)
+    while magnitude // unit >= ten:
+        unit *= ten
+    crc = _CRC_AFTER_MINUS if seed < 0 else _CRC_MASK
+    while unit:
+        crc ^= _DIGIT_ZERO + np.int64(magnitude // unit % ten)  # type: ignore[assignment]
+        for _ in range(8):
+            crc = (crc >> 1) ^ (crc & 1) * _CRC_POLYNOMIAL
+        unit //= ten
+    return (crc ^ _CRC_MASK) >> 1
 
 
 def tensor_key(name: object, first_element: int = 0) -> int:

@@ -5,7 +5,7 @@ key)`, so the code that shares out chunks is compiled once and calls them by add
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -61,11 +61,17 @@ def _width(variant: Variant) -> int:
     return 32 if variant.state == "bfloat16" or variant.compensated else 16
 
 
-def _updater(variant: Variant, update: Update) -> Compiled:
-    """Return `run(addresses, count, constants)`, which updates elements whose state is not quantized."""
+def run_emitter(variant: Variant, is_inlined: bool = False) -> Callable[..., None]:
+    """Return `emit(context, b, addresses, count, constants)`, for elements whose state is not quantized.
+
+    A loop that `is_inlined` in a user's code must compile quickly and suit short rows. So it takes no pairs,
+    and LLVM chooses its width.
+    """
+    update = Update(variant)
     # bfloat16 state is cheaper in 32-bit pairs: masks take the place of shuffles, and one hash serves both.
     paired = (
-        variant.narrow_slots
+        not is_inlined
+        and variant.narrow_slots
         and variant.state == "bfloat16"
         and not {"float64", "float16"} & {*variant.dtypes}
     )
@@ -83,7 +89,7 @@ def _updater(variant: Variant, update: Update) -> Compiled:
         number = update.noise_number(b, constants, first)
         block, place = block_hash(b, number), place_in_block(b, number)
 
-        def update_singles(skipped: Value, length: Value, width: int) -> None:
+        def update_singles(skipped: Value, length: Value, width: int | None) -> None:
             with vector_loop(b, length, width) as iteration:
                 ahead = b.add(skipped, iteration)
                 noise = single(b, block, b.add(place, b.trunc(ahead, I32)))
@@ -92,7 +98,7 @@ def _updater(variant: Variant, update: Update) -> Compiled:
                 )
 
         if not paired:
-            update_singles(I64(0), count, _width(variant))
+            update_singles(I64(0), count, None if is_inlined else _width(variant))
             return
         # A pair starts at an even place, so an odd first element goes alone. `count` is never 0.
         head = b.zext(b.and_(place, I32(1)), I64)
@@ -107,9 +113,6 @@ def _updater(variant: Variant, update: Update) -> Compiled:
         done = b.add(head, b.shl(pairs, I64(1)))
         update_singles(done, b.sub(count, done), 1)
 
-    where = types.UniTuple(types.int64, len(variant.dtypes) + variant.blends)
-
-    @emits(types.void, where, types.int64, update.constants_type)
     def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
         peak = cgutils.alloca_once_value(b, update.stores.no_peak)
         if variant.draws_noise:
@@ -133,7 +136,11 @@ def update_loop(variant: Variant) -> Native:
         update = Update(variant)
         read_addresses = tuple_reader(len(variant.dtypes) + variant.blends)
         read_constants = update.constants_reader()
-        run = block_updater(variant, update) if variant.quantized_operands else _updater(variant, update)
+        if variant.quantized_operands:
+            run = block_updater(variant, update)
+        else:
+            where = types.UniTuple(types.int64, len(variant.dtypes) + variant.blends)
+            run = emits(types.void, where, types.int64, update.constants_type)(run_emitter(variant))
 
         def update_run(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()

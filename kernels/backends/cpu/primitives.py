@@ -78,9 +78,13 @@ def prefer_wide_vectors(context: Context, builder: Builder) -> None:
     set.add(builder.function.attributes, '"prefer-vector-width"="512"')
 
 
-def vector_loop(b: Builder, count: Value, width: int) -> contextlib.AbstractContextManager[Value]:
-    """Emit a loop that LLVM is asked to vectorise `width` iterations at a time, and yield its index."""
-    return hinted_loop(b, count, ["vectorize.width", I32(width)], ["interleave.count", I32(1)])
+def vector_loop(b: Builder, count: Value, width: int | None) -> contextlib.AbstractContextManager[Value]:
+    """Emit a loop that LLVM is asked to vectorise `width` iterations at a time, and yield its index.
+
+    With a width of None, LLVM chooses.
+    """
+    widths = [["vectorize.width", I32(width)]] if width else []
+    return hinted_loop(b, count, *widths, ["interleave.count", I32(1)])
 
 
 @contextlib.contextmanager
