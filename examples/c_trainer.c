@@ -7,32 +7,42 @@
 enum { HIDDEN = 32, BATCH = 64, SIZE = 3 * HIDDEN };
 enum { W1 = 0, W2 = HIDDEN, BIAS = 2 * HIDDEN };  // Each tensor starts here in the arena.
 
-typedef uint16_t bfloat16;
-typedef struct {
-    bfloat16 weights[SIZE], grads[SIZE];
-    float exp_avg[SIZE], exp_avg_sq[SIZE];
-} Arena;
+#ifdef BFLOAT16
+typedef uint16_t real;
 
-// Only the first `decayed` weights get weight decay. It returns the gradient's norm.
-typedef double (*Step)(bfloat16 *weights, bfloat16 *grads, float *exp_avg, float *exp_avg_sq, int64_t size,
-                       int64_t decayed, int64_t step, double lr);
-
-static float widen(bfloat16 value) {
+static float widen(real value) {
     uint32_t bits = (uint32_t)value << 16;
     float wide;
     memcpy(&wide, &bits, sizeof wide);
     return wide;
 }
 
-static bfloat16 narrow(float value) {
+static real narrow(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return (bits + 0x8000) >> 16;
 }
+#else
+typedef float real;
+static float widen(real value) { return value; }
+static real narrow(float value) { return value; }
+#endif
+
+typedef struct {
+    real weights[SIZE], grads[SIZE];
+    float exp_avg[SIZE], exp_avg_sq[SIZE];
+} Arena;
+
+// A step returns one of these. FAILED must be 0, which is what a Numba cfunc returns when it raises.
+enum { FAILED, APPLIED, SKIPPED };
+
+// Only the first `decayed` weights get weight decay.
+typedef int (*Step)(real *weights, real *grads, float *exp_avg, float *exp_avg_sq, int64_t size,
+                    int64_t decayed, int64_t step, double lr);
 
 static float backward(Arena *arena) {
     float grads[SIZE] = {0}, hidden[HIDDEN], loss = 0;
-    const bfloat16 *w = arena->weights;
+    const real *w = arena->weights;
     for (int sample = 0; sample < BATCH; sample++) {
         float x = 2.0f * sample / BATCH - 1, error = -sinf(3 * x);
         for (int k = 0; k < HIDDEN; k++) {
@@ -49,12 +59,19 @@ static float backward(Arena *arena) {
     return loss;
 }
 
-void train(Step step, int64_t steps, float *losses) {
+// Returns 0, or 1 as soon as a step fails.
+int train(Step step, int64_t batches, double peak_lr, float *losses) {
     Arena arena = {0};
+    srand(1);
     for (int k = 0; k < SIZE; k++) arena.weights[k] = narrow((float)rand() / RAND_MAX - 0.5f);
-    for (int64_t t = 0; t < steps; t++) {
-        losses[t] = backward(&arena);
-        double lr = 0.05 * (steps - t) / steps;
-        step(arena.weights, arena.grads, arena.exp_avg, arena.exp_avg_sq, SIZE, BIAS, t + 1, lr);
+    int64_t applied = 0;
+    for (int64_t batch = 0; batch < batches; batch++) {
+        losses[batch] = backward(&arena);
+        double lr = peak_lr * (batches - batch) / batches;
+        int status = step(arena.weights, arena.grads, arena.exp_avg, arena.exp_avg_sq, SIZE, BIAS,
+                          applied + 1, lr);
+        if (status == APPLIED) applied++;
+        else if (status != SKIPPED) return 1;
     }
+    return 0;
 }

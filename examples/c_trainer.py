@@ -1,26 +1,65 @@
-"""Compiles c_trainer.c and hands it AdamW as a C function pointer. No Python runs while it trains."""
+"""Compiles c_trainer.c in float32 and bfloat16, and hands it AdamW as a C function pointer in two ways."""
 
 import ctypes
+import functools
 import math
+import signal
 import subprocess
 import tempfile
+import traceback
 from pathlib import Path
 
 from numba import carray, cfunc, types
 
 from fusestep import kernels
 
-BITS, FLOATS = types.CPointer(types.uint16), types.CPointer(types.float32)
-STEPS, CLIP_NORM = 1000, 1.0
+FAILED, APPLIED, SKIPPED = range(3)  # as in c_trainer.c
+BATCHES, CLIP_NORM, WEIGHT_DECAY = 2000, 1.0, 0.01
 
 
-@cfunc(types.float64(BITS, BITS, FLOATS, FLOATS, types.int64, types.int64, types.int64, types.float64))
-def adamw(weights, grads, exp_avg, exp_avg_sq, size, decayed, step, lr):
-    p, g, m, v = carray(weights, size), carray(grads, size), carray(exp_avg, size), carray(exp_avg_sq, size)
-    norm = kernels.jit.grad_norm(g, dtype="bfloat16")
-    if math.isfinite(norm):  # Otherwise the step is skipped.
-        scale = CLIP_NORM / max(norm, CLIP_NORM)
-        for k, decay in ((slice(0, decayed), 0.01), (slice(decayed, size), 0.0)):
+def python_step(dtype):
+    """Return a callback to the kernel function, which has threads, clipping and every format."""
+
+    @functools.cache  # The arena never moves, so its views are made once.
+    def tensors(address, dtype, size, decayed):
+        flat = kernels.view(address, dtype, size)
+        return [flat[:decayed], flat[decayed:]]
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3, ctypes.c_double)
+    def adamw(weights, grads, exp_avg, exp_avg_sq, size, decayed, step, lr):
+        try:
+            result = kernels.adamw(
+                tensors(weights, dtype, size, decayed),
+                tensors(grads, dtype, size, decayed),
+                tensors(exp_avg, "float32", size, decayed),
+                tensors(exp_avg_sq, "float32", size, decayed),
+                step=step,
+                lr=lr,
+                weight_decay=[WEIGHT_DECAY, 0],
+                clip_norm=CLIP_NORM,
+            )
+            return APPLIED if result.applied else SKIPPED
+        except BaseException:  # If it escaped, ctypes would hand C an undefined status.
+            traceback.print_exc()
+            return FAILED
+
+    return adamw
+
+
+def compiled_step(dtype):
+    """Return a step that runs no Python. If it raises, Numba prints the error and returns 0, or FAILED."""
+    half = dtype if dtype == "bfloat16" else None
+    reals = types.CPointer(types.uint16 if half else types.float32)
+    floats = types.CPointer(types.float32)
+
+    @cfunc(types.intc(reals, reals, floats, floats, types.int64, types.int64, types.int64, types.float64))
+    def adamw(weights, grads, exp_avg, exp_avg_sq, size, decayed, step, lr):
+        p, g = carray(weights, size), carray(grads, size)
+        m, v = carray(exp_avg, size), carray(exp_avg_sq, size)
+        norm = kernels.jit.grad_norm(g, dtype=half)
+        if not math.isfinite(norm):
+            return SKIPPED
+        for k, decay in ((slice(0, decayed), WEIGHT_DECAY), (slice(decayed, size), 0.0)):
             kernels.jit.adamw(
                 p[k],
                 g[k],
@@ -29,15 +68,30 @@ def adamw(weights, grads, exp_avg, exp_avg_sq, size, decayed, step, lr):
                 step=step,
                 lr=lr,
                 weight_decay=decay,
-                grad_scale=scale,
-                dtype="bfloat16",
+                grad_scale=CLIP_NORM / max(norm, CLIP_NORM),
+                seed=k.start,  # Each tensor gets its own noise for rounding.
+                dtype=half,
             )
-    return norm
+        return APPLIED
+
+    return adamw.ctypes
 
 
-with tempfile.TemporaryDirectory() as folder:
-    source, library = Path(__file__).with_suffix(".c"), f"{folder}/trainer.so"
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-lm"], check=True)
-    losses = (ctypes.c_float * STEPS)()
-    ctypes.CDLL(library).train(adamw.ctypes, ctypes.c_int64(STEPS), losses)
-print(f"loss from {losses[0]:.4f} to {losses[-1]:.4f}")
+def train(step, dtype, lr=0.003):
+    """Run the C trainer, and return the loss of each batch."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_suffix(".c"), f"{folder}/trainer.so"
+        flags = ["-O2", "-shared", "-fPIC", f"-D{dtype.upper()}"]
+        subprocess.run(["cc", *flags, source, "-o", library, "-lm"], check=True)
+        losses = (ctypes.c_float * BATCHES)()
+        if ctypes.CDLL(library).train(step, ctypes.c_int64(BATCHES), ctypes.c_double(lr), losses):
+            raise RuntimeError("a step failed, so the trainer has stopped")
+    return losses[:]
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Otherwise Ctrl-C could be lost on the way into a callback.
+    for make_step in (python_step, compiled_step):
+        for dtype in ("float32", "bfloat16"):
+            losses = train(make_step(dtype), dtype)
+            print(f"{make_step.__name__}, {dtype}: loss from {losses[0]:.5f} to {losses[-1]:.5f}")

@@ -1,6 +1,7 @@
 """The examples and the docs' code samples run, and show what they claim."""
 
 import re
+import runpy
 import sys
 
 import pytest
@@ -38,11 +39,29 @@ def test_embeddings():
     assert last < first / 10
 
 
-@pytest.mark.parametrize("name", [pytest.param("c_trainer", marks=pytest.mark.posix("cc")), "with_jax"])
-def test_steps_from_compiled_code(name):
-    if name == "with_jax":
-        pytest.importorskip("jax")
-    first, last = map(float, re.findall(r"\d+\.\d+", run(sys.executable, EXAMPLES / f"{name}.py")))
+@pytest.mark.posix("cc")
+def test_the_c_trainer_learns_as_well_in_bfloat16():
+    output = run(sys.executable, EXAMPLES / "c_trainer.py")
+    losses = {
+        dtype: [float(last) for last in re.findall(rf" {dtype}: .* to ([\d.]+)", output)]
+        for dtype in ("float32", "bfloat16")
+    }
+    assert len(losses["float32"]) == 2 and max(losses["float32"]) < 0.005
+    assert losses["bfloat16"] == pytest.approx(losses["float32"], rel=0.25)
+
+
+@pytest.mark.posix("cc")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Numba prints the error so.
+@pytest.mark.parametrize("route", ["python_step", "compiled_step"])
+def test_the_c_trainer_stops_at_a_refused_step(route):
+    example = runpy.run_path(EXAMPLES / "c_trainer.py")
+    with pytest.raises(RuntimeError, match="a step failed"):
+        example["train"](example[route]("bfloat16"), "bfloat16", lr=-1.0)
+
+
+def test_a_step_inside_jax():
+    pytest.importorskip("jax")
+    first, last = map(float, re.findall(r"\d+\.\d+", run(sys.executable, EXAMPLES / "with_jax.py")))
     assert last < first / 100
 
 
