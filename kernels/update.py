@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .compiler.intrinsics import jitable
 from .definition import Algorithm, State
 from .formats.floats import as_stored, dithered_sum, like
@@ -48,7 +50,7 @@ def constants_for(
     keep = 1.0 if rule_decays else 1 - lr * decay
     # These multiples cover the range more evenly than random numbers, and all the elements can share one.
     turns = step * _GOLDEN_RATIO
-    dither = turns - int(turns)
+    dither = turns - np.int64(turns)  # Numba would compile `int` as a function of its own.
     low, high = o.bounds
     return Constants(scale, o.clip_value, l2, keep, 1 - o.ema_decay, low, high, caution, dither), decay
 
@@ -83,10 +85,12 @@ def _place_of(algorithm: Algorithm, kind: type[Slot]) -> tuple[bool, int, int]:
 
 
 @functools.cache
-def element_update(algorithm: Algorithm, cautious: bool) -> Callable[..., tuple[float, float, State, float]]:
+def element_update(
+    algorithm: Algorithm, cautious: bool, has_ema: bool
+) -> Callable[..., tuple[float, float, State, float]]:
     """Return the update of one element, with this algorithm's rule inside it.
 
-    `cautious` repeats that flag as a Python constant, so that Numba need not compile the rule a second time.
+    `cautious` and `has_ema` repeat flags as Python constants, so that Numba need not compile their branches.
     """
     rule, scales, decays = algorithm.rule.compilable, algorithm.scales_gradient, not algorithm.is_exact
     cautious = cautious and not algorithm.masks_decay
@@ -128,7 +132,7 @@ def element_update(algorithm: Algorithm, cautious: bool) -> Callable[..., tuple[
             param = c.low if param < c.low else param
 
         weight = as_stored(param, rounding)  # Averages follow the weight that the model will have.
-        if flags.ema:
+        if has_ema:
             ema = moved_average(ema, weight, c.ema_gain, c.dither, flags.slow_ema)
         if has_average:
             gain = new_state[average]
@@ -139,7 +143,6 @@ def element_update(algorithm: Algorithm, cautious: bool) -> Callable[..., tuple[
         return param, grad, new_state, ema
 
     # The name must identify the code: cached code from other processes shares a linker that merges by name.
-    update.__qualname__ = (
-        f"update_{algorithm.rule.digest}_{scales}_{decays}_{has_average}_{average}_{has_anchor}_{cautious}"
-    )
+    facts = (scales, decays, has_average, average, has_anchor, cautious, has_ema)
+    update.__qualname__ = "_".join(["update", algorithm.rule.digest, *map(str, facts)])
     return jitable(update)

@@ -8,13 +8,10 @@ import math
 from ..definition import Progress
 
 
-def _has_wide_range(progress: Progress) -> bool:
-    return progress.in_float64 and progress.state_eps == 0
-
-
 def beside_magnitude(eps: float, progress: Progress) -> float:
     """Return `eps`, raised if need be to the least that is safe beside a divisor that is not a root."""
-    least = 2.0**-535 if _has_wide_range(progress) else 2.0**-72  # just above the root of the least subnormal
+    has_wide_range = progress.in_float64 and progress.state_eps == 0
+    least = 2.0**-535 if has_wide_range else 2.0**-72  # just above the root of the least subnormal
     return eps if eps > least else least
 
 
@@ -27,7 +24,8 @@ def beside_root(eps: float, progress: Progress) -> float:
 
 def under_root(eps: float, progress: Progress) -> float:
     """Return `eps`, raised if need be to the least that is safe in `sqrt(v + eps)`."""
-    least = 2.0**-1022 if _has_wide_range(progress) else 2.0**-126
+    has_wide_range = progress.in_float64 and progress.state_eps == 0
+    least = 2.0**-1022 if has_wide_range else 2.0**-126
     return eps if eps > least else least
 
 

@@ -287,7 +287,7 @@ class Update:
             (_FLAGS, self._flags(context, b)),
             (ROUNDING, rounding_value(context, b, variant.param, variant.rounding, draw)),
         )
-        update = plain.element_update(variant.algorithm, variant.flags.cautious)
+        update = plain.element_update(variant.algorithm, variant.flags.cautious, variant.flags.ema)
         (kinds, values) = zip(*arguments, strict=True)
         try:
             returned, result = emit_call(context, b, update, kinds, values)
