@@ -32,7 +32,7 @@ def _kernel(update: Any, slots: int) -> Any:
     def step(param: Any, grad: Any, state: Any, c: Any) -> None:
         i = cuda.blockIdx.x * np.int64(BLOCK) + cuda.threadIdx.x
         if i < param.size:
-            param[i], new = update(param[i], grad[i], load(state, i), c)
+            param[i], new = update(param[i], grad[i], load(state, i), c, i)
             if slots > 0:
                 state[0, i] = new[0]
             if slots > 1:
@@ -43,7 +43,7 @@ def _kernel(update: Any, slots: int) -> Any:
     return step
 
 
-def _as_numba_passes(array: Any) -> list[int]:
+def as_numba_passes(array: Any) -> list[int]:
     layout = array.layout
     return [0, 0, layout.size, layout.itemsize, array.address, *layout.shape, *layout.strides]
 
@@ -61,6 +61,20 @@ class Launcher:
         check(cu.cuLaunchKernel(kernel, blocks, 1, 1, BLOCK, 1, 1, 0, DEFAULT_STREAM, self._address, 0))
 
 
+def compiled(device: Any, update: Any, param: Any, slots: int, c: tuple[Any, ...]) -> int:
+    """Return the kernel for flat weights and gradients like `param`, and a state of `slots` rows."""
+    flat = np.empty(1, param.dtype)
+    kinds = tuple(map(numba.typeof, (flat, flat, np.empty((1, 1), c[0].dtype), c)))
+    ptx = compile_ptx(lambda: _kernel(update, slots), kinds, device.capability, cacheable=False)
+    kernel: int = device.function(ptx)
+    return kernel
+
+
+def as_words(c: tuple[Any, ...]) -> list[int]:
+    words: list[int] = np.array(c).view(f"i{c[0].itemsize}").tolist()
+    return words
+
+
 def contender(
     device: Any, name: str, options: dict[str, Any], slots: list[str], start: Arrays, given: Arrays
 ) -> Contender:
@@ -71,21 +85,20 @@ def contender(
         options = options | {"base_lr": options["lr"]}
     if algorithm_of(function).carries:
         options = options | {"carried": np.zeros(len(algorithm_of(function).carries))}
-    flat = np.empty(1, dtype)
-    kinds = tuple(map(numba.typeof, (flat, flat, flat[None], coefficients(step=1, **options))))
-    ptx = compile_ptx(lambda: _kernel(update, len(slots)), kinds, device.capability, cacheable=False)
-    kernel, steps, launch = device.function(ptx), itertools.count(1), Launcher()
+    kernel = compiled(device, update, start[0], len(slots), coefficients(step=1, **options))
+    steps = itertools.count(1)
+    launch = Launcher()
     tensors = [
         [*map(own_array, (p.ravel(), g.ravel(), np.zeros((len(slots), p.size), dtype)))]
         for p, g in zip(start, given, strict=True)
     ]
     launches = [
-        (-(-own[0].size // BLOCK), [word for array in own for word in _as_numba_passes(array)])
+        (-(-own[0].size // BLOCK), [word for array in own for word in as_numba_passes(array)])
         for own in tensors
     ]
 
     def step() -> None:
-        bits = np.array(coefficients(step=next(steps), **options)).view(f"i{dtype.itemsize}").tolist()
+        bits = as_words(coefficients(step=next(steps), **options))
         with device.current():
             for blocks, arguments in launches:
                 launch(kernel, blocks, arguments + bits)

@@ -133,7 +133,7 @@ TABLE = (
                "needs `step`, and otherwise nearest.", buffer=RESIDUAL_SLOT,
                in_classes={"default": "compensated", "check": _ROUNDING, "doc": _ROUNDING_DOC}),
     Hyperparam("seed", 0, Custom(checks.integer, noise_key),
-               KERNEL | JIT | ROW | CLASS | FIXED | INHERITED,
+               _PER_ELEMENT | CLASS | FIXED | INHERITED,
                "The seed of stochastic rounding."),
     Hyperparam("dtype", None, Custom(_dtype), KERNEL | JIT,
                "The float dtype of the buffers that are untyped bytes, or 16-bit integers that hold floats."),

@@ -133,7 +133,8 @@ def halves(dtype):
 def test_sixteen_bits_in_compiled_code(dtype, words):
     options = {"step": 3, "lr": 0.1, "weight_decay": 0.2, "clip_value": 1.5}
     kernels.adamw(*(expected := halves(dtype)), **options, rounding="nearest")
-    (coefficients, update), found = kernels.scalar(kernels.adamw, dtype), [halves(dtype), halves(dtype)]
+    coefficients, update = kernels.scalar(kernels.adamw, dtype, rounding="nearest")
+    found = [halves(dtype), halves(dtype)]
 
     @numba.njit
     def by_jit(p, g, m, v):

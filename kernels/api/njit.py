@@ -1,29 +1,23 @@
 """Makes a kernel function callable from users' own `@njit` code."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, cast
 
-import numpy as np
 from numba import types
 from numba.core.errors import TypingError
-from numba.core.typing.templates import infer_global, make_intrinsic_template
 
 from .. import hyperparams
-from ..codegen import coefficients
 from ..codegen.variant import Variant
-from ..common.checks import Check, Flag, Interval, Numbers
 from ..definition import Algorithm
 from ..dispatch.plan_builder import Named, checked_variant
 from ..dispatch.tables import KernelSpec
 from ..formats.dtypes import HALVES
 from ..formats.layout import Buffer, make_layout
-from ..formats.noise import integer_key
 from ..slots import EMA_SLOT, RESIDUAL_SLOT
-from .generated import define, variables_for
 from .njit_arrays import inspector, updater
-from .njit_call import inlined_call
+from .njit_options import checked_options, constant_word, given_in, register_intrinsic
 from .njit_step import preparer
 
 
@@ -32,66 +26,12 @@ def register(kernel: Callable[..., None], algorithm: Algorithm, signature: inspe
     outside = {*hyperparams.keywords(hyperparams.KERNEL), *hyperparams.keywords(hyperparams.GUARD), "stream"}
     left_out = outside.difference(hyperparams.keywords(hyperparams.JIT))
     parameters = {name: p for name, p in signature.parameters.items() if name not in left_out}
-    buffers = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
-
-    def implement(*given: Any) -> Any:
-        kinds = dict(zip(parameters, given, strict=True))
-        for name, parameter in parameters.items():
-            if parameter.default is parameter.empty and _is_none(kinds[name]):
-                raise TypingError(f"{algorithm.name}() needs {name}")
-        step = _checked_step(algorithm, kinds)
-        return inlined_call(step, algorithm.name, kinds, [*inspect.signature(step).parameters])
-
-    # Numba reads a real signature, not `*args`. It passes its typing context first, for which "stream" is a
-    # name that no algorithm can have taken.
-    variables = variables_for(["stream", *parameters])
-    body = f"return implement({', '.join(variables[name] for name in parameters)})"
-    typer = define(algorithm.name, variables, [body], implement=implement)
-    typer.__defaults__ = tuple(None if p.default is p.empty else p.default for p in parameters.values())
-    template = make_intrinsic_template(kernel, typer, typer.__name__)
-    resolve = template.generic
-
-    def resolve_with_keywords(self: Any, arguments: Any, keywords: Any) -> Any:
-        if len(arguments) > len(buffers):
-            raise TypingError(
-                f"{algorithm.name}() takes only {', '.join(buffers)} by position. Inside `try`, Numba can "
-                "lose the names of keywords, so put the call in a function of its own, and try that"
-            )
-        return resolve(self, arguments, keywords)
-
-    template.generic = resolve_with_keywords
-    infer_global(kernel, types.Function(template))
-
-
-def _is_omitted(kind: Any) -> bool:
-    """Return whether an argument was left out. Numba passes one either as its default or as an `Omitted`."""
-    return isinstance(kind, types.Omitted) or not isinstance(kind, types.Type)
-
-
-def _default(kind: Any) -> Any:
-    return kind.value if isinstance(kind, types.Omitted) else kind
-
-
-def _is_none(kind: Any) -> bool:
-    return _default(kind) in (None, types.none)
-
-
-def _constant_word(name: str, kind: Any, example: str) -> str | None:
-    """Return the word that a common option of this Numba type names."""
-    if _is_none(kind):
-        return None
-    if not isinstance(kind, types.StringLiteral) and not _is_omitted(kind):
-        # Numba then tries again, with the values of any arguments that are constants.
-        raise TypingError(f'inside @njit, {name} must be a constant string such as "{example}", not {kind}')
-    word: str = _checked_constant(
-        name, getattr(kind, "literal_value", _default(kind)), hyperparams.BY_NAME[name].check
-    )
-    return word
+    register_intrinsic(kernel, algorithm.name, parameters, partial(_checked_step, algorithm))
 
 
 def untyped_dtype(kind: Any) -> str | None:
     """Return the dtype that an argument `dtype=` of this Numba type names."""
-    return _constant_word("dtype", kind, "bfloat16")
+    return constant_word("dtype", kind, "bfloat16")
 
 
 def dtype_in(kind: Any, name: str, untyped: str | None) -> str:
@@ -110,150 +50,29 @@ def _checked_step(algorithm: Algorithm, kinds: Mapping[str, Any]) -> Callable[..
     """Return a function to compile, which checks arguments of these Numba types and then takes the step."""
     if algorithm.sums:
         raise TypingError(f"{algorithm.name} takes sums over whole tensors; call it outside @njit")
-    for name in (name for name, check in algorithm.checks.items() if not check.ranges):
-        raise TypingError(f"{algorithm.name} has the option {name}, which is a word; call it outside @njit")
     untyped = untyped_dtype(kinds["dtype"])
-    rounding = _constant_word("rounding", kinds["rounding"], "stochastic")
+    rounding = constant_word("rounding", kinds["rounding"], "stochastic")
     kinds = {name: kind for name, kind in kinds.items() if name not in ("dtype", "rounding")}
-    given = [name for name, kind in kinds.items() if not _is_omitted(kind) and not _is_none(kind)]
-    variables = variables_for(given)
+    given = given_in(kinds)
     slots = tuple(name for name in algorithm.slots if name in given)
-    common = hyperparams.offered(hyperparams.JIT | hyperparams.ROW)
-    known = {
-        option.name: None if _is_none(kinds[option.name]) else _default(kinds[option.name])
-        for option in common
-        if option.name not in given
-    }
-    # A value known only at run time may be anything, so it turns its own flag on and keeps no other flag off.
-    assumed = known | {option.name: 1 for option in common if option.flag and option.name in given}
-    flags = hyperparams.flags_for(assumed)
-    if flags.ema != (EMA_SLOT in given):
+    options = checked_options(algorithm, kinds, slots, "{option} needs the buffer {slot}")
+    if options.flags.ema != (EMA_SLOT in given):
         raise TypingError("ema and ema_decay go together")
 
-    row: list[Any] = coefficients.default_row(algorithm)
-    lines, places = list[str](), coefficients.places(algorithm)
-    for name, place in places.items():
-        if name == "seed" and name in given:
-            lines += _write_seed(variables[name], kinds[name], row, place.first)
-        elif name in given:
-            lines += _write_option(name, variables[name], kinds[name], place.check, row, place.first)
-        elif name in kinds:
-            place.write(
-                row,
-                _checked_constant(
-                    name, None if _is_none(kinds[name]) else _default(kinds[name]), place.check
-                ),
-            )
-    for name, slot in algorithm.slots.items():
-        if slot.when and slot.when not in kinds:  # A mode such as AMSGrad is turned on by its buffer.
-            row[places[slot.when].first] = float(
-                any(algorithm.slots[present].when == slot.when for present in slots)
-            )
-        elif slot.when and name not in slots:
-            message = f"{slot.when} needs the buffer {name}"
-            lines.append(f"if {row[places[slot.when].first]}: raise ValueError({message!r})")
-    words = {name: row[place.first] for name, place in places.items()}
-    for names, message in algorithm.clashes_in(assumed).items():  # Only the values can tell if they do clash.
-        tests = [_is_on_source(hyperparams.BY_NAME[name], variables, words) for name in names]
-        lines.append(f"if {' and '.join(tests)}: raise ValueError({message!r})")
-    if step := variables.get("step"):
-        message = "step must be an integer from 1, and below 2**53"
-        lines.append(f"if not 1 <= {step} < {2**53} or {step} % 1: raise ValueError({message!r})")
-    if has_carried := bool(algorithm.carries) and "carried" in given:
-        if getattr(kinds["carried"], "dtype", None) != types.float64:
-            raise TypingError(f"carried must be a float64 array, not {kinds['carried']}")
-        shape = (len(algorithm.carries),)
-        message = f"carried must have shape {shape}"
-        lines.append(f"if {variables['carried']}.shape != {shape}: raise ValueError({message!r})")
-
-    zeroes = "zero_grads" in given or bool(known["zero_grads"])
-    spec = KernelSpec(slots, rounding, flags, untyped, has_step=bool(step))
+    zeroes = "zero_grads" in given or bool(options.known["zero_grads"])
+    spec = KernelSpec(slots, rounding, options.flags, untyped, has_step="step" in given)
     buffers = [name for name in ("param", "grad", *spec.state, RESIDUAL_SLOT) if name in given]
     variant = _variant(algorithm, spec, {name: kinds[name] for name in buffers}, zeroes)
     operands = buffers[: len(variant.dtypes)]  # Only a 16-bit weight has use for its residual.
-    arrays = f"({', '.join(variables[name] for name in operands)})"
-    arguments = (
-        f"inspect({arrays})",
-        f"({', '.join(map(str, row))})",
-        f"np.float64({step})" if step else "0.0",
-        variables["carried"] if has_carried else "None",
-    )
-    lines.append(f"update({arrays}, prepare({', '.join(arguments)}), {row[places['zero_grads'].first]} != 0)")
+    arrays = f"({', '.join(options.variables[name] for name in operands)})"
     array_kinds = [kinds[name] for name in operands]
-    return define(
-        "checked_step",
-        variables,
-        lines,
+    constants = f"prepare(inspect({arrays}), {options.arguments})"
+    return options.then(
+        f"update({arrays}, {constants}, {options.words['zero_grads']} != 0)",
         inspect=inspector(array_kinds, zeroes),
         prepare=preparer(variant),
         update=updater(variant, array_kinds, zeroes),
-        integer_key=integer_key,
-        inf=math.inf,
-        nan=math.nan,
-        np=np,
     )
-
-
-def _write_seed(variable: str, kind: Any, row: list[Any], word: int) -> list[str]:
-    """Put the source text of the seed's key in `row`, and return the lines that check the seed."""
-    if not isinstance(kind, types.Integer | types.Float):
-        raise TypingError(f"seed must be an integer, not {kind}")
-    if isinstance(kind, types.Integer):
-        row[word] = f"np.float64(integer_key({variable}))"
-        return []
-    row[word] = f"np.float64(integer_key(np.int64({variable})))"
-    is_wrong = f"{variable} % 1 or not {-(2.0**63)} <= {variable} < {2.0**63}"
-    return [f"if {is_wrong}: raise TypeError('seed must be an integer of 64 bits')"]
-
-
-def _is_on_source(
-    option: hyperparams.Hyperparam, variables: Mapping[str, str], words: Mapping[str, Any]
-) -> str:
-    """Return `Hyperparam.is_on` as source text, given the source text of each option's first number."""
-    if option.default is not None:
-        is_set = f"{words[option.name]} != 0"
-    elif option.name in variables:
-        is_set = f"{variables[option.name]} is not None"
-    else:
-        is_set = "True"  # The algorithm's own default has turned it on.
-    return f"{is_set} and not {words[option.unless]}" if option.unless else is_set
-
-
-def _checked_constant(name: str, value: Any, check: Check) -> Any:
-    try:
-        return check(name, value)
-    except (TypeError, ValueError) as error:
-        raise TypingError(str(error)) from None
-
-
-def _write_option(name: str, variable: str, kind: Any, check: Check, row: list[Any], first: int) -> list[str]:
-    """Put the source text of each of an option's numbers in `row`, and return the lines that check them."""
-    lines, items = [], [(variable, kind)]
-    if isinstance(check, Numbers):
-        count, is_tuple = len(check.ranges), isinstance(kind, types.BaseTuple)
-        message = f"{name} must be {check.expected}"
-        lines.append(f"if len({variable}) != {count}: raise ValueError({message!r})")
-        if is_tuple and len(kind) != count:
-            return lines
-        items = [(f"{variable}[{k}]", kind[k] if is_tuple else kind) for k in range(count)]
-    for word, ((item, item_kind), member) in enumerate(zip(items, check.ranges, strict=True), first):
-        if item_kind == types.none:
-            row[word] = member.as_numbers(_checked_constant(name, None, member))
-            continue
-        error = (
-            f"{'TypeError' if isinstance(member, Flag) else 'ValueError'}({f'{name} must {member.rule}'!r})"
-        )
-        is_wrong = f"not {member.least} <= {item} <= {member.greatest}"
-        if isinstance(member, Flag):
-            is_wrong = f"{item} != 0 and {item} != 1"
-        row[word] = f"np.float64({item})"
-        if isinstance(item_kind, types.Optional) and member.if_none is not None:
-            is_wrong = f"{item} is not None and {is_wrong}"
-            row[word] = f"np.float64({member.if_none} if {item} is None else {item})"
-        lines.append(f"if {is_wrong}: raise {error}")
-    if isinstance(check, Interval):
-        lines.append(f"if {row[first]} > {row[first + 1]}: raise ValueError({f'{name} must {check.rule}'!r})")
-    return lines
 
 
 def _variant(algorithm: Algorithm, spec: KernelSpec, arrays: Mapping[str, Any], zeroes: bool) -> Variant:

@@ -78,7 +78,7 @@ def _propagate(context: Context, b: Builder, status: Any) -> None:
 
 
 def inlined_call(
-    step: Callable[..., None], name: str, kinds: Mapping[str, Any], passed: Sequence[str]
+    step: Callable[..., Any], name: str, kinds: Mapping[str, Any], passed: Sequence[str]
 ) -> tuple[Any, Callable[..., Value]]:
     """Return the signature and the lowering of an intrinsic that calls `step` with the arguments `passed`."""
     declared = {
@@ -100,12 +100,12 @@ def inlined_call(
     def lower(context: Context, b: Builder, signature: Any, arguments: Sequence[Value]) -> Value:
         values = dict(zip(kinds, arguments, strict=True))
         context.add_linking_libs([compiled.library])
-        status, _ = context.call_internal_no_propagate(
+        status, result = context.call_internal_no_propagate(
             b, compiled.fndesc, compiled.signature, [values[key] for key in passed]
         )
         with cgutils.if_unlikely(b, status.is_error):
             b.call(_warner(context, b.module, status, name), status)
             _propagate(context, b, status)
-        return context.get_dummy_value()
+        return result
 
-    return types.void(*declared.values()), lower
+    return compiled.signature.return_type(*declared.values()), lower

@@ -1,139 +1,158 @@
 """`scalar`: an algorithm's rule as a function of one element, for users' own kernels."""
 
-import inspect
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from numba import types
+from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.extending import intrinsic
 
 from .. import hyperparams
-from ..backends.cpu.loop import constants_for
-from ..codegen import coefficients as rows
 from ..codegen.element import Update
 from ..codegen.variant import Variant
-from ..common import checks
-from ..compiler.intrinsics import Builder, Compiled, Context, Value
-from ..definition import Algorithm
+from ..compiler.intrinsics import I32, I64, Builder, Compiled, Context, Value
 from ..formats.dtypes import HALVES, compute_type, float_name
+from ..update import Constants
 from .declare import algorithm_of
+from .scalar_coefficients import coefficients_function
+from .scalar_types import FACTORS, used_in
 
 
 def scalar(
-    kernel: Callable[..., None], dtype: Any = "float32", *, slots: Iterable[str] = ()
+    kernel: Callable[..., None],
+    dtype: Any = "float32",
+    *,
+    slots: Iterable[str] = (),
+    rounding: str | None = None,
 ) -> tuple[Callable[..., tuple[Any, ...]], Compiled]:
     """Return `(coefficients, update)`, to fuse an algorithm's rule into a compiled loop of your own.
 
-    `coefficients(step=..., lr=..., ...)` takes the kernel function's options, runs in Python once a step, and
-    returns a tuple of scalars. `update(param, grad, state, coefficients)` returns one element's new
-    `(param, state)`, inside `@cuda.jit` or `@njit`. The state is a tuple, in the order of the kernel
-    function's arguments.
+    `coefficients(step=..., lr=..., ...)` takes the kernel function's options, runs once a step in Python or
+    in `@njit`, and returns a tuple of scalars. `update(param, grad, state, coefficients, position)` returns
+    one element's new `(param, state)`, inside `@cuda.jit` or `@njit`. The state is a tuple, in the order of
+    the kernel function's arguments. Only stochastic rounding needs `position`, the element's flat index.
 
     Args:
         kernel: The kernel function of an elementwise algorithm.
-        dtype: The type of the weight and the gradient. With float16 or bfloat16 they are uint16 bits, the
-            state is float32, and the new weight is rounded to nearest.
+        dtype: The type of the weight and the gradient. With float16 or bfloat16 they are uint16 bits, and
+            the state is float32.
         slots: The optional state arguments to include, such as `"max_exp_avg_sq"`.
+        rounding: How a 16-bit weight is rounded: `"stochastic"`, which needs `step`, or `"nearest"`. None
+            is stochastic for bfloat16, and otherwise nearest.
 
     Example:
         >>> from numba import njit
         >>> from fusestep import kernels
         >>> coefficients, update = kernels.scalar(kernels.sgd, "float64")
-        >>> njit(lambda c: update(1.0, 2.0, (), c))(coefficients(lr=0.25))
+        >>> njit(lambda: update(1.0, 2.0, (), coefficients(lr=0.25)))()
         (0.5, ())
     """
-    algorithm, dtype = algorithm_of(kernel), float_name("dtype", dtype)
+    algorithm = algorithm_of(kernel)
+    dtype = float_name("dtype", dtype)
+    rounding = hyperparams.BY_NAME["rounding"].check("rounding", rounding)
     if algorithm.sums:
         raise TypeError(f"{algorithm.name} takes sums over a whole tensor, so it has no rule for one element")
+    if rounding == "compensated" and dtype in HALVES:
+        raise ValueError(
+            'scalar keeps no residual, so it has no rounding="compensated"; use "stochastic", or kernels.jit'
+        )
     chosen = {slots} if isinstance(slots, str) else set(slots)
     for name in chosen.difference(algorithm.slots):
         raise ValueError(f"{algorithm.name} has no slot {name!r}; its slots are {', '.join(algorithm.slots)}")
     present = tuple(name for name, slot in algorithm.slots.items() if not slot.when or name in chosen)
-    # The options are unknown until `coefficients` is called, so compile the update with all their flags on.
-    flags = {option.flag: True for option in hyperparams.offered(hyperparams.SCALAR) if option.flag}
-    variant = Variant(algorithm, dtype, dtype, compute_type(dtype), present, flags=hyperparams.Flags(**flags))
-    return _coefficients(kernel, algorithm, variant), _update(variant)
-
-
-def _coefficients(
-    kernel: Callable[..., None], algorithm: Algorithm, variant: Variant
-) -> Callable[..., tuple[Any, ...]]:
-    declared = inspect.signature(kernel).parameters
-    common = hyperparams.keywords(hyperparams.SCALAR)
-    wanted = {"step", "carried", *algorithm.defaults, *common}
-    signature = inspect.Signature(
-        [p for p in declared.values() if p.kind is p.KEYWORD_ONLY and p.name in wanted]
+    is_stochastic = rounding == "stochastic" if rounding else dtype == "bfloat16"
+    variant = Variant(
+        algorithm, dtype, dtype, compute_type(dtype), present, "stochastic" if is_stochastic else "nearest"
     )
-    places, default_row = rows.places(algorithm), rows.default_row(algorithm)
-    defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
-    switches = {
-        s.when: name in variant.slots
-        for name, s in algorithm.slots.items()
-        if s.when and s.when not in declared
-    }
+    return _functions(kernel, variant, rounding)
 
-    def coefficients(**keywords: Any) -> tuple[Any, ...]:
-        if (given := defaults | keywords).keys() != signature.parameters.keys():
-            signature.bind_partial(**keywords)  # Report a misspelt name before a missing one.
-            signature.bind(**keywords)
-        row = default_row.copy()
-        values = switches | given
-        checked = {name: places[name].check(name, values[name]) for name in values if name in places}
-        for name, value in checked.items():
-            places[name].write(row, value)
-        algorithm.flags_for(checked)
-        chosen = rows.options_in(algorithm, row)
-        if algorithm.check:
-            algorithm.check(chosen)
-        for name in set(algorithm.slots_for(chosen)).difference(variant.slots):
-            raise ValueError(f"{algorithm.slots[name].when} needs its state: pass slots=[{name!r}] to scalar")
-        if given["step"] is None and algorithm.depends_on_count(chosen):
-            raise TypeError(f"{algorithm.name} needs step= (counted from 1) with these options")
-        step = 1 if given["step"] is None else checks.count("step", given["step"], 1)
-        carried = None
-        if algorithm.carries:
-            carried = algorithm.checked_carried(
-                given["carried"], (len(algorithm.carries),), "carried" not in defaults
+
+@functools.cache  # Numba never forgets a function that is registered with it.
+def _functions(
+    kernel: Callable[..., None], variant: Variant, rounding: str | None
+) -> tuple[Callable[..., tuple[Any, ...]], Compiled]:
+    return coefficients_function(kernel, variant, rounding), _update(variant)
+
+
+def _holds_bits(kind: Any) -> bool:
+    return isinstance(kind, types.Integer) and kind.bitwidth <= 16
+
+
+def _check_element(variant: Variant, param: Any, grad: Any, state: Any, position: Any) -> None:
+    """Raise unless the update can take arguments of these Numba types."""
+    count = len(variant.slots)
+    if not isinstance(state, types.BaseTuple) or len(state) != count:
+        raise TypingError(f"the state must be a tuple of {count} values, {variant.slots}, not {state}")
+    for name, kind in zip(variant.slots, state, strict=True):
+        if _holds_bits(kind):
+            raise TypingError(f"{name} must be a {variant.state} number, not {kind} bits")
+    if variant.param in HALVES:
+        if not all(isinstance(kind, types.Integer) and kind.bitwidth >= 16 for kind in (param, grad)):
+            raise TypingError(
+                f"the weight and the gradient must be uint16 bits of {variant.param}, not {param} and {grad}"
             )
-        return constants_for(algorithm, row, step, variant.state, carried)
+    elif _holds_bits(param) or _holds_bits(grad):
+        raise TypingError(
+            f"the weight and the gradient must be {variant.param} numbers, not {param} and {grad}; for "
+            '16-bit bits, give scalar dtype="bfloat16" or "float16"'
+        )
+    if position is None and variant.draws_noise:
+        raise TypingError(
+            f"{variant.param} is rounded stochastically; pass the element's position as a fifth argument, or "
+            'give scalar rounding="nearest", which loses small updates'
+        )
+    if position is not None and not isinstance(position, types.Integer):
+        raise TypingError(f"the position must be an integer, not {position}")
 
-    vars(coefficients).update(__signature__=signature)
-    return coefficients
+
+def _noise_key(b: Builder, halves: Sequence[Value]) -> Value:
+    """Return the 64-bit number of the element at position 0, from the halves of its key."""
+    key = I64(0)
+    for half in halves:
+        key = b.add(b.shl(key, I64(16)), b.zext(b.fptosi(half, I32), I64))
+    return b.shl(key, I64(32))
 
 
 def _update(variant: Variant) -> Compiled:
-    real, count = getattr(types, variant.state), len(variant.slots)
+    real = getattr(types, variant.state)
+    count = len(variant.slots)
     stored = types.uint16 if variant.param in HALVES else real
     state_type = types.BaseTuple.from_types([real] * count)
     result = types.BaseTuple.from_types((stored, state_type))
 
-    def update(typing_context: Any, param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        emitter = Update(variant)
-        expected = emitter.constants_type[2]
-        if not isinstance(state, types.BaseTuple) or len(state) != count:
-            raise TypingError(f"the state must be a tuple of {count} values, {variant.slots}, not {state}")
-        if stored != real and not all(isinstance(kind, types.Integer) for kind in (param, grad)):
+    def update(
+        typing_context: Any, param: Any, grad: Any, state: Any, coefficients: Any, position: Any = None
+    ) -> Any:
+        position = None if isinstance(position, types.NoneType | types.Omitted) else position
+        _check_element(variant, param, grad, state, position)
+        used = used_in(coefficients, variant)
+        if used is None or getattr(coefficients, "dtype", None) != real:
             raise TypingError(
-                f"the weight and the gradient must be uint16 bits of {variant.param}, not {param} and {grad}"
+                f"this update of {variant.algorithm.name} needs the result of its own `coefficients`, for "
+                f"the same dtype, slots and rounding, not {coefficients}"
             )
-        if coefficients != expected:
-            raise TypingError(
-                f"the last argument must come from this update's own `coefficients`, not be {coefficients}"
-            )
+        flags = hyperparams.Flags._make(name in used for name in hyperparams.Flags._fields)
+        emitter = Update(variant._replace(flags=flags))
+        constants_type = emitter.constants_type[2]
 
         def lower(context: Context, b: Builder, signature: Any, given: Sequence[Value]) -> Value:
             values = [*given[:2], *(b.extract_value(given[2], k) for k in range(count))]
             kinds = zip(values, (param, grad, *state), (stored, stored, *[real] * count), strict=True)
             values = [context.cast(b, *conversion) for conversion in kinds]
-            fields = (b.extract_value(given[3], 0), context.get_constant(types.int64, 0), given[3])
+            numbers = cgutils.unpack_tuple(b, given[3])
+            for factor in FACTORS.keys() - used:
+                numbers[Constants._fields.index(factor)] = context.get_constant(real, 1)
+            constants = context.make_tuple(b, constants_type, numbers[: len(constants_type)])
+            fields = (numbers[0], _noise_key(b, numbers[len(constants_type) :]), constants)
+            fixed = context.make_tuple(b, emitter.constants_type, fields)
+            place = I64(0) if position is None else context.cast(b, given[4], position, types.int64)
             with variant.algorithm.explaining_errors():
-                weight, *slots = emitter.by_value(
-                    context, b, values, context.make_tuple(b, emitter.constants_type, fields)
-                )
+                weight, *slots = emitter.by_value(context, b, values, place, fixed)
             return context.make_tuple(b, result, (weight, context.make_tuple(b, state_type, slots)))
 
-        return result(param, grad, state, coefficients), lower
+        return result(param, grad, state, coefficients, position or types.none), lower
 
     made: Compiled = intrinsic(update)
     return made

@@ -105,15 +105,19 @@ class Update:
 
         return update
 
-    def by_value(self, context: Context, b: Builder, values: Sequence[Value], fixed: Value) -> list[Value]:
+    def by_value(
+        self, context: Context, b: Builder, values: Sequence[Value], position: Value, fixed: Value
+    ) -> list[Value]:
         """Return one element's new weight and state.
 
         `values` holds its weight, gradient and state. The state may not be in a 16-bit format.
         """
-        (weight, _, *state), _ = self._element(context, b, values, single(b, I32(0), I32(0))[0], fixed)
+        number = self.noise_number(b, fixed, position)
+        (noise,) = single(b, block_hash(b, number), place_in_block(b, number))
+        (weight, _, *state), _ = self._element(context, b, values, noise, fixed)
         slots = dict(zip(self._variant.slots, state, strict=True))
         grad = (formats := Formats(context, b)).widen(values[GRAD], self._variant.grad)
-        return [weight, *(slots | self.stores.saturated(formats, grad, slots)).values()]
+        return [weight, *(slots | self.stores.saturated(formats, grad, slots, watches_squares=True)).values()]
 
     def run_updater(self) -> Compiled:
         """Return `update(addresses, count, constants)`, for consecutive elements that need no random bits."""

@@ -106,17 +106,28 @@ class StateStores:
                     place = FIRST_SLOT + variant.slots.index(name)
                     operands.store(place, [formats.narrow(value, variant.state)])
 
-    def saturated(self, formats: Formats, grad: Value, state: dict[str, Value]) -> dict[str, Value]:
-        """Return the narrow slots, limited to the finite range of their dtype if `grad` is finite."""
+    def saturated(
+        self, formats: Formats, grad: Value, state: dict[str, Value], watches_squares: bool = False
+    ) -> dict[str, Value]:
+        """Return the narrow slots, limited to the finite range of their dtype if `grad` is finite.
+
+        `watches_squares` is for code that has no peak to test first. Like the peak, it ignores the other
+        slots until a square has overflowed, which halves the instructions.
+        """
         variant, b = self._variant, formats.b
         largest = min(LARGEST[variant.state], LARGEST[self._real])
         slots = {name: state[name] for name in variant.narrow_slots}
         is_finite = b.fcmp_ordered("==", b.fsub(grad, grad), grad.type(0))
-        cut = [b.fcmp_ordered(">", slots[name], slots[name].type(largest)) for name in variant.squared]
-        is_saturated, saturated = functools.reduce(b.or_, cut, ir.IntType(1)(0)), {}
+        cut = {name: b.fcmp_ordered(">", slots[name], slots[name].type(largest)) for name in variant.squared}
+        is_saturated = functools.reduce(b.or_, cut.values(), ir.IntType(1)(0))
+        saturated = {}
         for name, value in slots.items():
             # If v saturates but m does not, m / sqrt(v) explodes, so limit m to about sqrt(largest).
-            lower = largest if name in variant.squared else 2.0 ** (math.frexp(largest)[1] // 2)
-            limit = b.select(is_saturated, value.type(lower), value.type(largest))
-            saturated[name] = b.select(is_finite, formats.limit(value, limit), value)
+            lower = value.type(largest if name in cut else 2.0 ** (math.frexp(largest)[1] // 2))
+            if watches_squares and cut:
+                limited = lower if name in cut else formats.limit(value, lower)
+                saturated[name] = b.select(b.and_(is_finite, cut.get(name, is_saturated)), limited, value)
+            else:
+                limit = b.select(is_saturated, lower, value.type(largest))
+                saturated[name] = b.select(is_finite, formats.limit(value, limit), value)
         return saturated

@@ -4,13 +4,11 @@ The scalar work between passes is here too. All the loops have the signature `(a
 key)`, so the code that shares out chunks is compiled once and calls them by address.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -19,7 +17,7 @@ from ...codegen import coefficients
 from ...codegen.decision import MAGNIFY, SHRINK, Squares, decide, norm_of, three_sums
 from ...codegen.element import Update
 from ...codegen.variant import Variant
-from ...common.records import WORD, address_of
+from ...common.records import WORD
 from ...common.work import Norm, StepCounters, StepInputs, Triple, Work
 from ...compiler.intrinsics import (
     F64,
@@ -39,12 +37,10 @@ from ...compiler.intrinsics import (
     record_view,
     word,
 )
-from ...compiler.routines import entry_point
 from ...definition import Algorithm
 from ...formats.dtypes import ITEMSIZE
 from ...formats.floats import STORAGE, Formats, shaped_like
 from ...formats.noise import BLOCK, block_hash, pair, place_in_block, single, spread
-from ...native.copies import fill_row
 from .compiler import Native, caller, compile_native
 from .primitives import LANES, add_lanes, blocks, lane_sums, prefer_wide_vectors, tuple_reader, vector_loop
 from .quantized import block_updater, row_updater
@@ -323,30 +319,3 @@ def norm_taker() -> Native:
         return take_norm
 
     return compile_native(build, types.void(types.int64, types.int64, *[types.float64] * 3), "take_norm")
-
-
-def constants_for(
-    algorithm: Algorithm, row: Sequence[float], step: int, dtype: str, carried: Any
-) -> tuple[Any, ...]:
-    """Return the constants that the update loop would read in this step, as NumPy scalars.
-
-    `row` holds the options. `carried` is None, or an array of carried coefficients, which this advances by
-    one step in place.
-    """
-    with algorithm.explaining_errors():
-        fill = filler(algorithm).address
-    words = np.array(
-        [*row, *[0.0] * coefficients.first_carried(algorithm), *[math.nan] * len(algorithm.carries)]
-    )
-    tail = words[len(words) - len(algorithm.carries) :]
-    if carried is not None:
-        tail[:] = carried
-    start = address_of(words)
-    inputs = StepInputs(
-        step=step, optimizer_step=step, in_float64=dtype == "float64", factor=1.0, carried=address_of(tail)
-    )
-    entry_point(fill_row)(fill, start, start + len(row) * WORD, address_of(inputs))
-    if carried is not None:
-        carried[:] = tail
-    constants = words[len(row) :][coefficients.SCALE : coefficients.first_carried(algorithm)]
-    return tuple(constants.view(dtype)[:: WORD // ITEMSIZE[dtype]])
