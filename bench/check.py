@@ -180,6 +180,8 @@ def _library_checks(arguments: argparse.Namespace, name: str, library: Library) 
 
 
 def _all_checks(arguments: argparse.Namespace) -> Iterator[Check]:
+    from . import scalar_check  # This import is late because it loads the CUDA bindings.
+
     libraries = gpu_arrays.libraries()
     plain = libraries["interface only"]
     for name in arguments.algorithm:
@@ -189,6 +191,7 @@ def _all_checks(arguments: argparse.Namespace) -> Iterator[Check]:
         yield _against_the_cpu(name, partial(_train, case), plain)
     yield _against_the_cpu("8-bit state", _train_in_eight_bits, plain)
     yield _against_the_cpu("kernel functions, view and grad_norm", _call_kernel, plain)
+    yield from scalar_check.checks()
     for name, library in libraries.items():
         yield from _library_checks(arguments, name, library)
     if device := gpu_arrays.torch_device():

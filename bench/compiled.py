@@ -34,8 +34,8 @@ def _by_hand(p: Any, g: Any, m: Any, v: Any, rows: Any, step: int) -> None:
             v[row, i] = square
 
 
-@njit(error_model="numpy")
-def _by_scalar(p: Any, g: Any, m: Any, v: Any, rows: Any, c: Any) -> None:
+def _by_scalar(p: Any, g: Any, m: Any, v: Any, rows: Any, step: int) -> None:
+    c = _coefficients(step=step, lr=_LR)
     for row in rows:
         for i in range(p.shape[1]):
             p[row, i], (m[row, i], v[row, i]) = _update(p[row, i], g[row, i], (m[row, i], v[row, i]), c)
@@ -52,8 +52,6 @@ def _whole_table(p: Any, g: Any, m: Any, v: Any, rows: Any, step: int) -> None:
 
 @functools.cache
 def _compiled(function: Callable[..., None], table: str = "f4[:, ::1]") -> Any:
-    if function is _by_scalar:
-        return lambda *given: _by_scalar(*given[:-1], _coefficients(step=given[-1], lr=_LR))
     return njit(f"void({table}, {table}, {table}, {table}, i8[::1], i8)", error_model="numpy")(function)
 
 
