@@ -1,19 +1,28 @@
-"""Matrix factorisation with the whole training loop compiled: each rating updates two rows of embeddings."""
+"""Matrix factorisation with the whole training loop compiled: each rating updates two rows of embeddings.
+
+Rows this short are fastest with `kernels.scalar`. The options are checked once, and no gradient is stored.
+"""
 
 import numpy as np
 from numba import njit
 
 from fusestep import kernels
 
+coefficients, update = kernels.scalar(kernels.adagrad)
+
 
 @njit
 def epoch(pairs, ratings, users, items, user_sums, item_sums):
+    c = coefficients(lr=0.2)
     squared_error = 0.0
     for (user, item), rating in zip(pairs, ratings):  # noqa: B905 (Numba's zip has no strict)
-        error = (users[user] * items[item]).sum() - rating
-        user_grad, item_grad = error * items[item], error * users[user]
-        kernels.jit.adagrad(users[user], user_grad, user_sums[user], lr=0.2)
-        kernels.jit.adagrad(items[item], item_grad, item_sums[item], lr=0.2)
+        error = -rating
+        for k in range(users.shape[1]):
+            error += users[user, k] * items[item, k]
+        for k in range(users.shape[1]):
+            u, v = users[user, k], items[item, k]
+            users[user, k], (user_sums[user, k],) = update(u, error * v, (user_sums[user, k],), c)
+            items[item, k], (item_sums[item, k],) = update(v, error * u, (item_sums[item, k],), c)
         squared_error += error * error
     return np.sqrt(squared_error / len(ratings))
 

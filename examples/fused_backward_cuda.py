@@ -1,6 +1,7 @@
 """Logistic regression on digits, with the backward pass and AdamW in one `@cuda.jit` kernel. It needs a GPU.
 
 Each thread works out one weight's gradient and applies it at once, so no gradient is ever stored.
+The last argument of `update` is the weight's position, from which bfloat16 would draw its random rounding.
 """
 
 import digits
@@ -20,7 +21,7 @@ def backward_and_step(w, m, v, images, errors, c):
         grad = np.float32(0)
         for sample in range(len(images)):
             grad += images[sample, pixel] * errors[sample, digit]
-        w[i], (m[i], v[i]) = update(w[i], grad, (m[i], v[i]), c)
+        w[i], (m[i], v[i]) = update(w[i], grad, (m[i], v[i]), c, i)
 
 
 def errors_of(weights, images, labels):
