@@ -4,9 +4,11 @@ The rows on the stack are reached only at constant offsets. So LLVM keeps them i
 does not change, such as Adam's powers, out of the caller's loop.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-from numba import types
+from numba import typeof, types
+from numba.core import cgutils
 
 from ..backends.cpu.primitives import stack_words
 from ..codegen import coefficients
@@ -23,16 +25,18 @@ from .njit_overlap import BROADCAST, SHAPES_DIFFER, SHARED
 _KEY = tensor_key(0)  # A kernel function's only array is its tensor 0.
 
 
-def _never(options: Options) -> bool:
-    return False
+def _compilable(function: Callable[[Options], Any] | None, sample: Options) -> Compiled:
+    """Return a function of the options. If there is none, return one that is false and needs no compiling."""
+    if function:
+        return Snapshot(function).compilable
+    return emits(types.boolean, typeof(sample))(lambda context, b, options: cgutils.false_bit)
 
 
 def preparer(variant: Variant) -> Compiled:
     """Return a compilable function that makes a step's last checks, and returns its constants."""
     algorithm = variant.algorithm
-    check, lacks_step = (
-        Snapshot(function or _never).compilable for function in (algorithm.check, algorithm.needs_step)
-    )
+    check = _compilable(algorithm.check, algorithm.sample_options)
+    lacks_step = _compilable(algorithm.needs_step, algorithm.sample_options)
     fill = jitable(coefficients.row_filler(algorithm))
     read_options = coefficients.options_reader(algorithm.sample_options)
     read_constants = Update(variant).constants_reader()
