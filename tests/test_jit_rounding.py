@@ -11,6 +11,7 @@ from fusestep import kernels
 from fusestep.kernels import jit
 from fusestep.kernels.formats.noise import integer_key, noise_key
 from support.algorithms import ALGORITHMS, carried_for, where
+from support.processes import run
 
 SHAPE = (3, 11, 37)  # It has more than one block of noise, and rows that start at odd places.
 HALVES = ("bfloat16", "float16")
@@ -201,3 +202,24 @@ def test_options_are_not_positional():
     """Numba can turn keywords inside `try` into positional arguments, which would make `lr` the step."""
     with pytest.raises(numba.TypingError, match="takes only param, grad, sum by position"):
         numba.njit(lambda p, g, total: jit.adagrad(p, g, total, 1.0))(*np.ones((3, 4)))
+
+
+@pytest.mark.integration
+def test_a_cached_caller_with_fast_math_gives_the_same_bits_in_a_new_process(tmp_path):
+    (script := tmp_path / "cached.py").write_text(
+        """
+import ml_dtypes, numba, numpy as np
+from fusestep import kernels
+
+@numba.njit(cache=True, fastmath=True)
+def step(p, g, m, v, seed):
+    kernels.jit.adam(p, g, m, v, step=3, seed=seed, dtype="bfloat16")
+
+start = np.random.default_rng(0).uniform(size=(4, 600)).astype("bfloat16")
+found, expected = start.copy(), start.copy()
+step(*found.view("u2")[:, ::2], 5)
+kernels.adam(*expected[:, ::2], step=3, seed=5)
+print(found.tobytes() == expected.tobytes(), len(step.stats.cache_hits))
+"""
+    )
+    assert [run(sys.executable, script).split() for _ in range(2)] == [["True", "0"], ["True", "1"]]
