@@ -64,7 +64,7 @@ def compare(rng, algorithm, dtype, state_dtype, rounding, layouts=LAYOUTS, order
     if rounding == "compensated":
         start["residual"] = np.zeros(SHAPE, "i2")
     keywords = algorithm.keywords(options) | {"rounding": rounding}
-    half = next((name for name in (dtype, state_dtype) if name in HALVES), None)
+    half = next((array.dtype.name for array in start.values() if array.dtype.name in HALVES), None)
     names = [*start, *carried_for(algorithm.kernel), "step", "seed"]
     arguments = [*(f"{name}={name}" for name in names), *(f"{k}={v!r}" for k, v in keywords.items())]
     source = f"lambda {', '.join(names)}: kernel({', '.join(arguments)}, dtype={half!r})"
