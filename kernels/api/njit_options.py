@@ -21,6 +21,8 @@ from ..formats.noise import integer_key
 from .generated import define, variables_for
 from .njit_call import inlined_call
 
+_LOOKALIKES = (types.Boolean, types.Complex, types.StringLiteral, types.UnicodeType)  # of real numbers
+
 
 def register_intrinsic(
     function: Callable[..., Any],
@@ -158,6 +160,8 @@ def checked_options(
         lines.append(f"if {' and '.join(tests)}: raise ValueError({message!r})")
     if step := variables.get("step"):
         message = "step must be an integer from 1, and below 2**53"
+        if isinstance(kinds["step"], _LOOKALIKES):
+            raise TypingError(f"{message}, not {kinds['step']}")
         lines.append(f"if not 1 <= {step} < {2**53} or {step} % 1: raise ValueError({message!r})")
     if has_carried := bool(algorithm.carries) and "carried" in given:
         if getattr(kinds["carried"], "dtype", None) != types.float64:
@@ -220,6 +224,9 @@ def _write_option(name: str, variable: str, kind: Any, check: Check, row: list[A
         if item_kind == types.none:
             row[word] = member.as_numbers(_checked_constant(name, None, member))
             continue
+        is_flag = isinstance(member, Flag) and isinstance(item_kind, types.Boolean)
+        if isinstance(item_kind, _LOOKALIKES) and not is_flag:
+            raise TypingError(f"{name} must {member.rule}, not {item_kind}")
         error = (
             f"{'TypeError' if isinstance(member, Flag) else 'ValueError'}({f'{name} must {member.rule}'!r})"
         )
