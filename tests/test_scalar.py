@@ -56,6 +56,7 @@ def bits_of(update, c, arrays):
 def test_sixteen_bits_are_rounded_as_by_the_kernel_function(rng, kernel, dtype):
     slots, options = slots_of(kernel), OPTIONS[kernel] | COMMON | {"seed": 11}
     values = rng.uniform(0.1, 1, (2 + len(slots), 1100)).astype("f4")  # Random bits come in blocks of 1,024.
+    values[1, ::2] *= -1  # Rprop moves a weight only if its gradient keeps its sign.
     results = []
     for rounding in (None, "nearest" if dtype == "bfloat16" else "stochastic"):
         arrays = [*values[:2].astype(dtype), *values[2:].copy()]
@@ -163,6 +164,20 @@ def test_another_process_finds_the_class_of_pickled_coefficients():
     )
 
 
+def test_prange_takes_coefficients_however_they_were_made():
+    coefficients, update = kernels.scalar(kernels.sgd)
+
+    @numba.njit(parallel=True)
+    def train(p, given):
+        for step in range(3):
+            c = given[step] if step < 2 else coefficients(lr=4)
+            for i in numba.prange(p.size):
+                p[i], _ = update(p[i], i, (), c)
+
+    train(param := np.zeros(5, "f4"), (coefficients(lr=1), coefficients(lr=2)))
+    assert param.tolist() == [0, -7, -14, -21, -28]
+
+
 BITS = np.uint16(0x3F80)
 
 
@@ -190,10 +205,11 @@ def test_the_examples_kernel_has_no_float64_and_matches_the_kernel_function(driv
 
     monkeypatch.syspath_prepend(ROOT / "examples")
     import fused_backward_cuda as example
+    from numba.cuda.typing.typeof import typeof
 
     gpu, (images, errors) = devices.Gpu(), (rng.normal(size=(5, n)).astype("f4") for n in (64, 10))
     start, c = rng.uniform(0.1, 1, (3, 640)).astype("f4"), example.coefficients(step=3, lr=0.1)
-    kinds = tuple(map(numba.typeof, (*start, images, errors, c)))
+    kinds = tuple(map(typeof, (*start, images, errors, c)))  # As a launch finds them.
     ptx = compiler.compile_ptx(lambda: example.backward_and_step, kinds, (9, 0), cacheable=False)
     assert examine(ptx, "sm_90")["f64_ops"] == 0
 
@@ -233,7 +249,9 @@ def test_compiled_coefficients_are_pythons(kernel, dtype):
     options = OPTIONS.get(kernel, {}) | COMMON | {"seed": -12, "bounds": (None, 2.0)}
     ours, theirs = ({name: a + 0.5 for name, a in carried_for(kernel).items()} for _ in range(2))
     found, expected = in_njit(coefficients, options | ours), coefficients(**options, **theirs)
-    assert type(found) is type(expected)
+    assert np.array(found).dtype == np.array(expected).dtype
+    # If only the run can tell that the decay is decoupled, the coupled kind is compiled in too.
+    assert (type(found) is type(expected)) == (not options.get("decoupled_weight_decay"))
     np.testing.assert_equal([[*found], ours], [[*expected], theirs])
 
 
@@ -263,6 +281,8 @@ def test_a_compiled_loop_of_steps_gives_the_kernel_functions_bits(rng):
     [
         (kernels.adam, "float32", {"lr": 0.1}, "needs step"),
         (kernels.adam, "float32", {"step": 1, "beta": 0.1}, "unexpected keyword argument 'beta'"),
+        (kernels.adam, "float32", {"step": True}, "step must be an integer"),
+        (kernels.adam, "float32", {"step": 1, "lr": "0.1"}, "lr must be finite"),
         (kernels.adagrad, "float32", {"lr_decay": 0.1}, "need step="),
         (kernels.sgd, "bfloat16", {"lr": 0.1}, 'step=.*rounding="nearest"'),
         (kernels.sgd, "float32", {"momentum": 0.5}, r"slots=\['momentum_buffer'\]"),

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
@@ -27,7 +26,7 @@ from ..native.copies import fill_row
 from .njit_options import checked_options, register_intrinsic
 from .njit_overlap import FINE
 from .njit_step import preparer
-from .scalar_types import class_for, used_by
+from .scalar_types import CoefficientsType, class_for, used_by
 
 _MISSING_SLOT = "{option} needs its state: pass slots=[{slot!r}] to scalar"
 _KEY_SHIFTS = (48, 32)  # These bring down the two halves of the key in an element's 64-bit number.
@@ -93,8 +92,7 @@ def _compilable(variant: Variant, lacks_step: str | None, kinds: Mapping[str, An
     options = checked_options(variant.algorithm, kinds, variant.slots, _MISSING_SLOT)
     if lacks_step and "step" not in options.variables:
         raise TypingError(lacks_step)
-    made = class_for(variant, used_by(options.flags, options.known))
-    result = types.NamedUniTuple(getattr(types, variant.state), len(made._fields), made)
+    result = CoefficientsType(class_for(variant, used_by(options.flags, options.known)))
 
     @emits(result, Update(variant).constants_type)
     def pack(context: Context, b: Builder, fixed: Value) -> Value:
@@ -102,7 +100,7 @@ def _compilable(variant: Variant, lacks_step: str | None, kinds: Mapping[str, An
         values = cgutils.unpack_tuple(b, constants)
         if variant.draws_noise:
             values += [b.uitofp(b.trunc(b.lshr(key, I64(shift)), I16), F32) for shift in _KEY_SHIFTS]
-        return context.make_tuple(b, result, values)
+        return cgutils.pack_array(b, values)
 
     line = f"return pack(prepare({FINE}, {options.arguments}))"
     return options.then(line, pack=pack, prepare=preparer(variant))
