@@ -152,7 +152,8 @@ def block_updater(variant: Variant, update: Update) -> Compiled:
 
     @emits(types.void, types.UniTuple(_INT, len(variant.dtypes)), _INT, update.constants_type)
     def run(context: Context, b: Builder, addresses: Value, count: Value, constants: Value) -> None:
-        waiting = cgutils.alloca_once(b, ir.ArrayType(I16, BLOCK * len(variant.quantized_operands)))
+        with b.goto_entry_block():  # `alloca_once` would clear it in each call.
+            waiting = b.alloca(ir.ArrayType(I16, BLOCK * len(variant.quantized_operands)))
         with blocks(b, count) as (number, first, length):
             block = _Block(variant, context, b, addresses, number, waiting)
             block.update(update, _Run(first, I64(0), length), constants)
