@@ -49,11 +49,16 @@ def _has_any(array: Any) -> bool:
     return bool(np.any(array if isinstance(array, BlockArray) else on_host(describe(array, "the state"))))
 
 
-def has_history(algorithm: Algorithm, slots: Mapping[str, Any]) -> bool:
-    """Return whether these slots come from the middle of a run. A second moment alone may be a seed."""
+def has_history(algorithm: Algorithm, slots: Mapping[str, Any], may_be_ours: bool = False) -> bool:
+    """Return whether these slots come from the middle of a run. A second moment alone may be a seed.
+
+    If they `may_be_ours`, as made by `bind` or a skipped step, a slot with a starting value tells nothing.
+    """
     from_zero = [name for name, slot in algorithm.slots.items() if not slot.initial and name in slots]
     first_moments = [name for name in from_zero if algorithm.slots[name].is_signed]
-    telling = first_moments or from_zero or [name for name in algorithm.slots if name in slots]
+    telling = (
+        first_moments or from_zero or [name for name in algorithm.slots if name in slots and not may_be_ours]
+    )
     return any(_has_any(slots[name]) for name in telling)
 
 
@@ -68,6 +73,7 @@ def check_numbers(state: State, path: str, part: Settings) -> None:
     """Refuse arrays that were given to a path without the count or the carried numbers that go with them."""
     algorithm = part.algorithm
     slots = state.entries[path]
+    is_known = path in state.counts.carries  # A step has been prepared for it.
     if state.counts.of(path):
         carried = state.counts.carried_by(path)
         if slots and algorithm.needs_carried and not carried.keys() & part.carries:
@@ -75,7 +81,9 @@ def check_numbers(state: State, path: str, part: Settings) -> None:
                 f"{algorithm.name} also keeps numbers between steps, which the state of {path!r} lacks; "
                 "move a whole entry of `state`, or a run with state_dict and load_state_dict"
             )
-    elif path not in state.counted and part.depends_on_count(path) and has_history(algorithm, slots):
+    elif (
+        path not in state.counted and part.depends_on_count(path) and has_history(algorithm, slots, is_known)
+    ):
         raise ValueError(
             f"the state of {path!r} was assigned without a step count, so it would start again at step 1; "
             f"set opt.counts[{path!r}] to the number of steps that it has taken, even if only to 0"
