@@ -24,7 +24,7 @@ from .dispatch.run import Ranks
 from .dispatch.state_builder import Allocator, StateBuilder
 from .dispatch.tables import carried_columns
 from .formats import blockwise, dtypes
-from .formats.layout import Buffer, Layout, extent
+from .formats.layout import Buffer, Layout, extent, make_layout
 from .native.keep_alive import KeepAlive
 from .native.watch import Watch
 from .slots import COMMON_SLOTS, EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT

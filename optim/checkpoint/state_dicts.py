@@ -17,6 +17,7 @@ from ...kernels.interface import (
     checks,
     describe,
     dtypes,
+    make_layout,
     on_host,
     signals_deferred,
     validate,
@@ -295,7 +296,8 @@ def _in_state_dtype(
     moments = [slots[name] for name in slots if name in algorithm.slots]
     if not moments or state_dtype in (None, "param"):
         return {}
-    like_param = describe(np.empty(_shape_of(slots), moments[0].dtype), "").layout
+    like_param = describe(np.empty((), moments[0].dtype), "").layout
+    like_param = make_layout(like_param.dtype, like_param.itemsize, _shape_of(slots))
     return converted(slots, like_param, algorithm, StateBuilder(algorithm), state_dtype)
 
 
