@@ -309,7 +309,7 @@ def test_planted_faults_are_caught(driver, monkeypatch, edit, symptom):
     assert (sound := outcome()) == "right", sound
     monkeypatch.setattr(gpu.full(1, 0).device, "_functions", {})
     monkeypatch.setattr("fusestep.kernels.api.norm._idle_for_norms", [])
-    monkeypatch.setattr(kernels.sgd.__globals__["__call__"].__self__, "_idle", [])
+    monkeypatch.setattr(kernels.sgd.__globals__["call"].__self__, "_idle", [])
     monkeypatch.setattr(driver, "tamper", lambda ptx: re.sub(*edit, ptx))
     assert symptom in outcome()
 

@@ -135,7 +135,7 @@ def test_bad_state(device):
     for array, cause in (
         (param, "share memory"),
         (device.full(4, 0), "shape"),
-        (device.full(3, 0, "f8"), "dtype"),
+        (device.full(3, 0, "i4"), "dtype"),
     ):
         opt.state["w"]["exp_avg"] = array
         with pytest.raises((TypeError, ValueError), match=f"'exp_avg' of 'w'.*{cause}"):

@@ -59,7 +59,7 @@ def test_any_layout(device, data, shape, mix, zero_grads):
     hosts = [laid_out(array, data.draw(st.just(shared) | layout)) for array in values]
     backings, buffers = zip(*(device.views(backing, view) for backing, view in hosts), strict=True)
 
-    kernels.adam(*buffers, step=3, lr=0.1, zero_grads=zero_grads)
+    kernels.adam(*buffers, step=3, lr=0.1, zero_grads=zero_grads, rounding="nearest")
 
     p, g, m, v = (array.astype("f8") for array in values)
     p, state = ALGORITHMS["Adam"].reference_step(p, g, {"exp_avg": m, "exp_avg_sq": v}, 3, lr=0.1)
