@@ -30,7 +30,6 @@ from ..compiler.intrinsics import (
     emit_call,
     emits,
     higher,
-    keep_maximum,
     resolve_call,
     word,
 )
@@ -118,21 +117,6 @@ class Update:
         slots = dict(zip(self._variant.slots, state, strict=True))
         grad = (formats := Formats(context, b)).widen(values[GRAD], self._variant.grad)
         return [weight, *(slots | self.stores.saturated(formats, grad, slots, watches_squares=True)).values()]
-
-    def run_updater(self) -> Compiled:
-        """Return `update(addresses, count, constants)`, for consecutive elements that need no random bits."""
-        addresses = types.UniTuple(types.int64, len(self._variant.dtypes))
-
-        @emits(types.void, addresses, types.int64, self.constants_type)
-        def update(context: Context, b: Builder, where: Value, count: Value, fixed: Value) -> None:
-            peak = cgutils.alloca_once_value(b, self.stores.no_peak)
-            with cgutils.for_range(b, count) as loop:
-                keep_maximum(
-                    b, peak, self.emit(context, b, where, loop.index, fixed, *single(b, I32(0), I32(0)))
-                )
-            self.stores.saturate(context, b, where, I64(0), count, b.load(peak))
-
-        return update
 
     def emit(
         self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value, *noises: Noise
