@@ -79,14 +79,20 @@ def _can_reach(terms: Pointer[Term], count: int, high: int, slack: int) -> bool:
 def _meet(
     terms: Pointer[Term], one: Pointer[int], other: Pointer[int], shape: Pointer[int], ndim: int
 ) -> bool:
-    count = 0
+    slack = one[_ITEMSIZE] + other[_ITEMSIZE] - 2
     high = other[_ADDRESS] + other[_ITEMSIZE] - 1 - one[_ADDRESS]
+    low = high - slack
     for axis in range(ndim):
         last = shape[axis] - 1
-        count = _add_term(terms, count, one[_STRIDES + axis], last)
-        count = _add_term(terms, count, other[_STRIDES + axis], last)
         high += (max(other[_STRIDES + axis], 0) - min(one[_STRIDES + axis], 0)) * last
-    return _can_reach(terms, count, high, one[_ITEMSIZE] + other[_ITEMSIZE] - 2)
+        low += (min(other[_STRIDES + axis], 0) - max(one[_STRIDES + axis], 0)) * last
+    if high < 0 or low > 0:  # One view ends before the other starts.
+        return False
+    count = 0
+    for axis in range(ndim):
+        count = _add_term(terms, count, one[_STRIDES + axis], shape[axis] - 1)
+        count = _add_term(terms, count, other[_STRIDES + axis], shape[axis] - 1)
+    return _can_reach(terms, count, high, slack)
 
 
 @routine

@@ -170,7 +170,7 @@ def embedded(module: Any, function: Callable[..., Any]) -> Any:
     defined = Module(module).function(function)
     for added in module.functions:
         if added.name.startswith(function.__module__):
-            added.attributes.add("minsize")  # Unrolling its loops would only slow the caller's compilation.
+            added.attributes.add("optnone")  # LLVM would otherwise optimise it again for every caller.
     return defined
 
 
