@@ -21,7 +21,7 @@ from ..common.records import WORD
 from ..common.work import GRAD, PARAM
 from ..compiler.intrinsics import I64, Builder, Compiled, Context, Value, emits, scalar_loop
 from ..compiler.routines import embedded
-from .njit_overlap import FINE, SHAPES_DIFFER, SHARED, Term, problem_among
+from ..native.strided_overlap import FINE, SHAPES_DIFFER, SHARED, Term, problem_among
 
 
 class _Axis(NamedTuple):

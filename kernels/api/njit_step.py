@@ -20,7 +20,7 @@ from ..compiler.snapshot import Snapshot
 from ..definition import Options
 from ..formats.noise import noise_key, tensor_key
 from ..hyperparams import SLOW_GAIN
-from .njit_overlap import BROADCAST, SHAPES_DIFFER, SHARED
+from ..native.strided_overlap import BROADCAST, SHAPES_DIFFER, SHARED
 
 _KEY = tensor_key(0)  # A kernel function's only array is its tensor 0.
 

@@ -23,8 +23,8 @@ from ..compiler.routines import entry_point
 from ..formats.dtypes import ITEMSIZE
 from ..formats.noise import tensor_key
 from ..native.copies import fill_row
+from ..native.strided_overlap import FINE
 from .njit_options import checked_options, register_intrinsic
-from .njit_overlap import FINE
 from .njit_step import preparer
 from .scalar_types import CoefficientsType, class_for, used_by
 
