@@ -3,7 +3,7 @@
 from . import algorithms, definition, functions, hyperparams
 from .api import declare, docstrings, threads
 from .arrays import views
-from .arrays.block_array import BlockArray
+from .arrays.block_array import BlockArray, TorchBlocks
 from .arrays.buffers import check_torch_device, describe
 from .backends import on_host
 from .backends.cpu.copies import Ranges

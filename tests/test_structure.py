@@ -1,6 +1,7 @@
 """What import-linter cannot see: private names, and the reach of the cache's key."""
 
 import ast
+import importlib.util
 import shutil
 import sys
 
@@ -105,6 +106,8 @@ def test_routines_live_apart_from_ordinary_python():
 
 
 def test_optim_subclasses_nothing_of_kernels():
+    if importlib.util.find_spec("torch"):
+        importlib.import_module("fusestep.optim.torch")
     classes = [
         value
         for name, module in list(sys.modules.items())

@@ -1,6 +1,7 @@
 """The arrays that hold quantized state."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -160,3 +161,22 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"BlockArray(shape={self.shape}, nbytes={self.nbytes})"
+
+
+class TorchBlocks(BlockArray):
+    """A `BlockArray` whose bytes are a torch tensor, which torch may move or use on any stream."""
+
+    def __init__(self, codes: Any, shape: Sequence[int], kind: str) -> None:
+        super().__init__(codes, tuple(shape), kind)
+        self.codes = codes
+
+    def point_at(self, codes: Any, shape: Sequence[int]) -> None:
+        """Follow bytes that have moved. A step knows this object by identity, and reads it each time."""
+        TorchBlocks.__init__(self, codes, shape, self.kind)
+
+    def packed(self) -> NDArray[np.uint8]:
+        found: NDArray[np.uint8] = self.codes.cpu().numpy()
+        return found
+
+    def buffer(self) -> Buffer:
+        return super().buffer()._replace(stream=describe(self.codes, "8-bit state").stream)

@@ -9,39 +9,15 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...kernels.interface import BlockArray, Buffer, blockwise, describe
+from ...kernels.interface import TorchBlocks, blockwise
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten._to_copy.default, aten._pin_memory.default)
 _ABOUT_MEMORY = (aten.is_pinned.default, aten.record_stream.default)
-
-
-class TorchBlocks(BlockArray):
-    """What the stepper sees of a `QuantizedState`: a `BlockArray` whose bytes are a torch tensor."""
-
-    def __init__(self, codes: Any, shape: Sequence[int], kind: str) -> None:
-        super().__init__(codes, tuple(shape), kind)
-        self.codes = codes
-        _LIVE_BLOCKS[id(self)] = self
-
-    def point_at(self, codes: Any, shape: Sequence[int]) -> None:
-        """Follow bytes that have moved. The stepper knows this object by identity, and reads it each step."""
-        TorchBlocks.__init__(self, codes, shape, self.kind)
-
-    def packed(self) -> NDArray[np.uint8]:
-        found: NDArray[np.uint8] = self.codes.cpu().numpy()
-        return found
-
-    def buffer(self) -> Buffer:
-        return super().buffer()._replace(stream=describe(self.codes, "8-bit state").stream)
-
-
-_LIVE_BLOCKS = weakref.WeakValueDictionary[int, TorchBlocks]()
+_LIVE_BLOCKS = weakref.WeakValueDictionary[int, TorchBlocks]()  # to be told when their bytes move
 
 
 class Pickled(enum.Enum):
@@ -87,7 +63,7 @@ class QuantizedState(torch.Tensor):  # type: ignore[misc]
     @classmethod
     def over(cls, blocks: TorchBlocks) -> "QuantizedState":
         tensor = cls(blocks.codes, blocks.kind, blocks.shape)
-        tensor._blocks = blocks
+        tensor._blocks = _LIVE_BLOCKS[id(blocks)] = blocks
         return tensor
 
     @classmethod
@@ -103,6 +79,7 @@ class QuantizedState(torch.Tensor):  # type: ignore[misc]
     def blocks(self) -> TorchBlocks:
         if self._blocks is None:
             self._blocks = TorchBlocks(self.codes, self.shape, self.codec.name)
+            _LIVE_BLOCKS[id(self._blocks)] = self._blocks
         return self._blocks
 
     def to_be_pickled(self, form: Pickled) -> "QuantizedState":

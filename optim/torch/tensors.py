@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...kernels.interface import Algorithm, Layout, blockwise
+from ...kernels.interface import Algorithm, Layout, TorchBlocks, blockwise
 from . import dtensors
-from .quantized import QuantizedState, TorchBlocks
+from .quantized import QuantizedState
 
 
 def for_stepper(tensor: Any) -> Any:
