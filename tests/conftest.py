@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import hypothesis
 import ml_dtypes  # noqa: F401 (lets NumPy find "bfloat16" by name)
@@ -18,6 +19,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring Ctrl-C.
 
 
 @pytest.fixture
