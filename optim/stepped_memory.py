@@ -1,7 +1,6 @@
 """The memory that a step in parts has updated so far, so that no element is stepped twice."""
 
 import bisect
-import operator
 import weakref
 from typing import Any, NamedTuple
 
@@ -15,6 +14,8 @@ class Weight(NamedTuple):
     buffer: Buffer
     owner: weakref.ref[Any] | None
     place: int  # in the owner's memory
+    start: int  # the address of its first byte
+    stop: int  # and that of the byte after its last
 
     def is_still_there(self) -> bool:
         """Return false if the memory has been freed, after which another weight may get its address."""
@@ -23,33 +24,26 @@ class Weight(NamedTuple):
         is_storage = hasattr(owner, "resizable")  # torch's can move, or be emptied as FSDP does.
         return not is_storage or owner.data_ptr() + self.place == self.buffer.address
 
-    def span(self) -> tuple[int, int]:
-        first, last = extent(self.buffer.layout)
-        return self.buffer.address + first, self.buffer.address + last
-
-
-class _Cluster(NamedTuple):
-    """Weights whose spans meet, as those of a matrix's columns do."""
-
-    start: int
-    stop: int
-    weights: list[Weight]
-
 
 def weight_of(path: str, array: Any) -> Weight:
-    buffer = describe(array, path)
-    owner, place = memory_of(array, buffer.address)
+    address, layout, *_ = describe(array, path)
+    owner, place = memory_of(array, address)
     reference = weakref.ref(owner) if type(owner).__weakrefoffset__ else None
-    return Weight(path, Buffer(buffer.address, buffer.layout, None), reference, place)
+    first, last = extent(layout)
+    return Weight(path, Buffer(address, layout, None), reference, place, address + first, address + last)
 
 
 class SteppedMemory:
     def __init__(self) -> None:
-        self._clusters: list[_Cluster] = []  # apart from each other, and in the order of their addresses
+        # A cluster holds weights whose spans meet, as those of a matrix's columns do. The clusters lie apart
+        # from each other, in the order of their addresses.
+        self._clusters: list[list[Weight]] = []
+        self._starts: list[int] = []
+        self._stops: list[int] = []
 
     def check(self, weight: Weight) -> None:
-        for cluster in self._clusters[self._meeting(*weight.span())]:
-            for other in filter(Weight.is_still_there, cluster.weights):
+        for cluster in self._clusters[self._meeting(weight)]:
+            for other in filter(Weight.is_still_there, cluster):
                 if other.buffer == weight.buffer:
                     raise ValueError(
                         f"{other.path!r} and {weight.path!r} are one tied weight, which has been stepped "
@@ -62,17 +56,18 @@ class SteppedMemory:
                     )
 
     def add(self, weight: Weight) -> None:
-        start, stop = weight.span()
-        places = self._meeting(start, stop)
-        weights = [weight]
-        for cluster in self._clusters[places]:
-            start = min(start, cluster.start)
-            stop = max(stop, cluster.stop)
-            weights += filter(Weight.is_still_there, cluster.weights)
-        self._clusters[places] = [_Cluster(start, stop, weights)]
+        places = self._meeting(weight)
+        merged = [weight]
+        start = weight.start
+        stop = weight.stop
+        for place in range(places.start, places.stop):
+            start = min(start, self._starts[place])
+            stop = max(stop, self._stops[place])
+            merged += filter(Weight.is_still_there, self._clusters[place])
+        self._clusters[places] = [merged]
+        self._starts[places] = [start]
+        self._stops[places] = [stop]
 
-    def _meeting(self, start: int, stop: int) -> slice:
-        return slice(
-            bisect.bisect_right(self._clusters, start, key=operator.attrgetter("stop")),
-            bisect.bisect_left(self._clusters, stop, key=operator.attrgetter("start")),
-        )
+    def _meeting(self, weight: Weight) -> slice:
+        first = bisect.bisect_right(self._stops, weight.start)
+        return slice(first, bisect.bisect_left(self._starts, weight.stop))
