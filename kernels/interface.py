@@ -7,6 +7,7 @@ from .arrays.block_array import BlockArray, TorchBlocks
 from .arrays.buffers import check_torch_device, describe
 from .backends import on_host
 from .backends.cpu.copies import Ranges
+from .backends.cpu.pool import CALLERS_LIMIT
 from .codegen import decision as norms
 from .common import checks, eager, limits
 from .common.counts import PathCounts

@@ -176,13 +176,14 @@ class Optimizer:
             return eager.call_untraced(Optimizer.step, self, params, grads, zero_grads, stream=stream)
         if grads is trees.OWN_GRADIENTS:
             params = trees.gathered(params)
-        stepper = self._stepper
+        accumulator = self._accumulator
+        stepper = accumulator.stepper
         with stepper.lock:
             if stepper.holders:
                 stepper.check("step")
                 if isinstance(split_step := stepper.holders[-1], SplitStep):
                     return split_step.step(params, grads, zero_grads, stream)
-            return self._accumulator.step(params, grads, zero_grads, stream)
+            return accumulator.step(params, grads, zero_grads, stream, 1.0)
 
     @eager.untraced
     def bind(

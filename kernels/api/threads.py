@@ -1,6 +1,6 @@
 """How many threads a step on the CPU may use."""
 
-from ..backends.cpu.pool import CALLERS_LIMIT, MAX_THREADS, POOL, usable_cores as usable_cores
+from ..backends.cpu.pool import MAX_THREADS, POOL, usable_cores as usable_cores
 from ..common import checks
 
 
@@ -28,16 +28,3 @@ def get_num_threads() -> int:
         True
     """
     return POOL.most_threads
-
-
-class at_most:
-    """A context manager within which this thread's steps use no more than `count` threads."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-
-    def __enter__(self) -> None:
-        self._token = CALLERS_LIMIT.set(self._count)
-
-    def __exit__(self, *error: object) -> None:
-        CALLERS_LIMIT.reset(self._token)

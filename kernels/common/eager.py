@@ -8,18 +8,24 @@ from typing import Any, ParamSpec, TypeVar
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+# These are looked up once, since the lookups would take a tenth of a small step's time.
+_is_compiling: Callable[[], bool] | None = None
+_frame_callback: Callable[[], Any] = bool
+
 
 def is_traced() -> bool:
     """Return whether Dynamo is tracing this call, or would try to trace the calls that it makes."""
-    if "torch._dynamo" not in sys.modules:
-        return False
-    torch = sys.modules["torch"]
-    try:
-        return bool(
-            torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
-        )
-    except AttributeError:  # An older torch lacks these.
-        return False
+    global _is_compiling, _frame_callback
+    if _is_compiling is None:
+        if "torch._dynamo" not in sys.modules:
+            return False
+        torch = sys.modules["torch"]
+        if torch.compiler.is_dynamo_compiling():
+            return True
+        # An older torch cannot tell of the calls that follow, and `bool()` is false.
+        _frame_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)
+        _is_compiling = torch.compiler.is_dynamo_compiling
+    return True if _is_compiling() or _frame_callback() else False  # noqa: SIM210 (`bool` is slower)
 
 
 def call_untraced(function: Callable[..., _Result], *args: Any, **keywords: Any) -> _Result:

@@ -116,7 +116,7 @@ class Dispatcher(DispatcherCalls):
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool, with_tasks: bool = True
     ) -> None:
         """Walk the two trees, check everything, and make this step's tasks. Nothing is written."""
-        if (grads is walk.OWN_GRADIENTS) is not self.tree.has_own_gradients or self._context.is_accumulated:
+        if (grads is walk.OWN_GRADIENTS) is not self.tree.has_own_gradients or self.tree.is_accumulated:
             self.tree.expect(grads is walk.OWN_GRADIENTS, is_accumulated=False)
         self._fill(self.address, keep_alive, params, grads, zero_grads, with_tasks)
         if self.row_tasks.lists_every_row:

@@ -58,15 +58,16 @@ class Runner:
             if parts != earlier:  # A part that has become idle must let go of its back ends.
                 parts = list(dict.fromkeys((*parts, *earlier)))
         for part in parts:
-            if part.reductions and isinstance(part.reductions, Reductions):
-                part.reductions.prepare(part.backend_for)
+            reductions = part.reductions
+            if reductions and isinstance(reductions, Reductions):
+                reductions.prepare(part.backend_for)
             if (devices := part.work.devices) != part.backend_devices:
                 part.choose_backends()
             if devices > ONLY_CPU:
                 for backend in part.backends:
                     backend.choose_stream(keep_alive, stream)
-            if part.reductions and isinstance(part.reductions, Transforms):
-                part.reductions.prepare(self._tables, part.backend_for)
+            if reductions and isinstance(reductions, Transforms):
+                reductions.prepare(self._tables, part.backend_for)
         if stream is not None and any(part.backends for part in parts):
             gpus = max((part.work.devices >> 1).bit_count() for part in parts)
             if gpus != 1:
@@ -108,7 +109,7 @@ class Runner:
                 _clear_rows(keep_alive)
         else:
             work.counters = counts.address
-            if vars(keep_alive):
+            if keep_alive.__dict__:
                 keep_alive.before_writing()
             backends[0].step(work, counts)
         return self._result(part.norms[: work.task_count]) if guarded else _UNMEASURED

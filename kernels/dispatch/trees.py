@@ -30,7 +30,7 @@ class PathIndex(TreeCalls):
         """Say where the next walk will find the gradients: in a tree, in the leaves, or in a dict of sums."""
         self.has_own_gradients = self._context.has_own_gradients = has_own_gradients
         self._context.containers = id(self._containers[has_own_gradients])
-        self._context.is_accumulated = is_accumulated
+        self.is_accumulated = self._context.is_accumulated = is_accumulated
 
     def classify(self, value: Any) -> int:
         has_own_gradients = self.has_own_gradients
@@ -124,7 +124,7 @@ class PathIndex(TreeCalls):
             & (tensors["grad"] != id(None))
         )
         path = self._paths[np.argmax(stray)]
-        if self._context.is_accumulated:
+        if self.is_accumulated:
             raise ValueError(
                 f"earlier calls have summed gradients for {path!r}, but the call that applies them lacks "
                 "that parameter; pass it, with None for its gradient"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...kernels.interface import (
+    CALLERS_LIMIT,
     EMA_SLOT,
     SUM_SLOT,
     KeepAlive,
@@ -16,7 +17,6 @@ from ...kernels.interface import (
     NamedResult,
     StepResult,
     Watch,
-    threads,
 )
 from .. import averaging
 from ..accumulated import AccumulatedGradients, SavedGradients
@@ -133,10 +133,12 @@ class Link:
             if stepper.holders:
                 stepper.check("step")
             alive = self.mirror.follow(state)
+            earlier_limit = CALLERS_LIMIT.set(torch.get_num_threads())
             try:
-                with threads.at_most(torch.get_num_threads()):
-                    result = self.accumulator.step(*self._trees(mask), False, None, weight)
+                params, grads = self._trees(mask)
+                result = self.accumulator.step(params, grads, False, None, weight)
             finally:  # A warning that is raised as an error may come after the step.
+                CALLERS_LIMIT.reset(earlier_limit)
                 self.mirror.show_accumulated()
                 self.mirror.scalars.show_step()
                 if self._shown_progress or self._shown:
@@ -182,12 +184,12 @@ class Link:
         grads = {
             path: dtensors.local(dtensors.placed_like(param, param.grad)) for path, param in params.items()
         }
+        earlier_limit = CALLERS_LIMIT.set(torch.get_num_threads())
         try:
-            with threads.at_most(torch.get_num_threads()):
-                split_step.step(
-                    {path: dtensors.local(param) for path, param in params.items()}, grads, False, None
-                )
+            local_params = {path: dtensors.local(param) for path, param in params.items()}
+            split_step.step(local_params, grads, False, None)
         finally:
+            CALLERS_LIMIT.reset(earlier_limit)
             self.mirror.scalars.show_step()
 
     def averaged(self, state: TorchState) -> contextlib.AbstractContextManager[None]:
