@@ -114,6 +114,7 @@ class Torch:
         self.setup = setup
         self.dtype = getattr(torch, next(iter(params.values())).dtype.name)
         self.options = setup.shared_options()
+        self.is_renamed = False
         self.groups = ["a", "b", "c"] if setup.group or setup.second_case else ["a", "bc"]
         self.model = torch.nn.ParameterDict()
         for key, values in params.items():
@@ -194,7 +195,8 @@ class Torch:
         self._put(key, old.detach().clone())
         for group in self.opt.param_groups:
             group["params"] = [self.model[key] if param is old else param for param in group["params"]]
-        self.opt.state[self.model[key]] = self.opt.state.pop(old)
+        self.opt.state[self.model[key]] = self.opt.state.pop(old, {})  # Plain SGD needs no entry.
+        self.is_renamed = True
 
     def snapshot(self, key):
         return self.model[key].detach().clone(), copy.deepcopy(self.opt.state[self.model[key]])
@@ -224,6 +226,9 @@ class Torch:
                 group[name] = value
 
     def delete_state(self, key):
+        if self.is_renamed:  # A copy that lost its entry before the optimizer saw it would be a new weight.
+            self.opt.state_dict()
+            self.is_renamed = False
         self.opt.state.pop(self.model[key], None)
 
     def averaged(self):
