@@ -31,6 +31,8 @@ class _Ledger:
         self.loaded: set[str] = set()  # those whose first step may move it to another device or layout
         self.counted: set[str] = set()  # those whose count was loaded or set, even if only to 0
         self.moves: dict[str, str] = {}  # the former path of each entry that was moved since the last call
+        # By former path, the last path of each moved entry that was then deleted or replaced.
+        self.ended_moves: dict[str, str] = {}
         counts.with_state = self.paths
 
     def read(self, path: str) -> Numbers:
@@ -43,7 +45,12 @@ class _Ledger:
         (self.loaded.add if numbers.is_loaded else self.loaded.discard)(path)
         (self.counted.add if numbers.is_counted else self.counted.discard)(path)
         if numbers.origin and numbers.origin[0] is self.counts.columns:
+            self.end_move(path)
             self.moves[path] = numbers.origin[1]
+
+    def end_move(self, path: str) -> None:
+        if path in self.moves:
+            self.ended_moves[self.moves.pop(path)] = path
 
 
 class _Watched(dict[str, Any]):
@@ -143,7 +150,7 @@ class _Entries(_Watched):
         super().__delitem__(path)
         for paths in (self._ledger.paths, self._ledger.loaded, self._ledger.counted):
             paths.discard(path)
-        self._ledger.moves.pop(path, None)
+        self._ledger.end_move(path)
 
 
 def _take_out(entry: Entry) -> None:
@@ -160,6 +167,7 @@ class State:
         self.loaded = ledger.loaded
         self.counted = ledger.counted
         self.moves = ledger.moves
+        self.ended_moves = ledger.ended_moves
 
     def load(
         self, path: str, slots: Mapping[str, Any], count: int, carried: Mapping[str, float] = {}

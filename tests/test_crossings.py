@@ -6,6 +6,7 @@ from support import devices
 from support.algorithms import cases
 from support.crossings.machine import play, run
 from support.crossings.rare import RARE_RUNS
+from support.crossings.setups import Setup
 from support.crossings.subjects import Plain, Torch
 
 EACH_CASE = range(len(cases()))
@@ -38,3 +39,10 @@ def test_a_run_that_once_found_a_fault(name):
     pytest.importorskip("torch")
     setup, seed, moves = RARE_RUNS[name]
     play(setup, moves, seed, Torch, devices.Cpu())
+
+
+@pytest.mark.parametrize("route", ["", "reload state dict;"])
+@pytest.mark.parametrize("ending", ["delete a", "rename a; delete a", "roll_back a"])
+def test_an_accumulated_gradient_outlasts_a_moved_entry(ending, route):
+    moves = f"step ab; step ab; remember a; rename a; step ab; rename a; {ending}; {route} step b; step ab"
+    play(Setup("adam", "float64", {"accumulate": 2}), moves, 0, Plain, devices.Cpu())
