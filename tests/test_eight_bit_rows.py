@@ -177,7 +177,7 @@ def test_a_torch_class_takes_a_sparse_embedding_or_a_mask(is_sparse):
         )
         assert (table.weight[~chosen] == 1).all()
         saved = opt.state_dict()
-        assert saved["state"][0]["exp_avg"].untyped_storage().nbytes() < 1.1 * 2048 * 6
+        assert saved["state"][0]["exp_avg"].codes.untyped_storage().nbytes() < 1.1 * 2048 * 6
         opt = Adam(table.parameters(), lr=0.1, state_dtype="8bit")
         opt.load_state_dict(saved)
 
