@@ -174,7 +174,7 @@ class Checks(dict[str, Callable[[Any], Any]]):
     """A mapping from each option's name to the function that validates a plain, unscheduled value."""
 
     def __init__(self, algorithm: Algorithm | None) -> None:
-        """Without an algorithm, there are only the checks of the common options."""
+        """Collect the checks of the common options, and those of the algorithm if there is one."""
         of_algorithm = algorithm.checks if algorithm else {}
         common = [option.for_classes() for option in hyperparams.TABLE]
         by_name: dict[str, Any] = {option.name: option.check for option in common} | of_algorithm
