@@ -46,6 +46,16 @@ def device(request):
 
 
 @pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def drop_ins(torch):
+    return pytest.importorskip("fusestep.optim.torch")
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

@@ -34,16 +34,6 @@ def by_function(part):
     return optim.Partition({(lambda path, param: True): part})
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def drop_ins(torch):
-    return pytest.importorskip("fusestep.optim.torch")
-
-
 def test_a_rate_that_was_set_is_resumed():
     (opt := optim.SGD(0.1)).lr = 0.001
     (resumed := optim.SGD(0.1)).load_state_dict(opt.state_dict())

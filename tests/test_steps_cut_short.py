@@ -10,16 +10,6 @@ import pytest
 from fusestep import kernels, optim
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def classes(torch):
-    return pytest.importorskip("fusestep.optim.torch")
-
-
 def interrupt(body, check, times, longest):
     """Call `body` until a timer's signal stops it, and `check` while that exception is being handled."""
     body()
@@ -76,9 +66,9 @@ def test_signals_leave_no_average_in_place():
 
 @signalled
 @pytest.mark.integration
-def test_signals_leave_no_step_in_backward_open(torch, classes):
+def test_signals_leave_no_step_in_backward_open(torch, drop_ins):
     param = torch.zeros(2, dtype=torch.float64, requires_grad=True)
-    opt = classes.Adam([param], 1, betas=(0, 0), eps=0)
+    opt = drop_ins.Adam([param], 1, betas=(0, 0), eps=0)
 
     def body():
         with opt.step_in_backward():
@@ -118,12 +108,12 @@ def test_two_views_of_one_address_are_refused_but_columns_are_not():
 
 
 @pytest.mark.parametrize("clear", ["optimizer", "zeros", "model"])
-def test_training_goes_on_after_a_backward_pass_runs_out_of_memory(torch, classes, clear):
+def test_training_goes_on_after_a_backward_pass_runs_out_of_memory(torch, drop_ins, clear):
     def fail(grad):
         raise torch.OutOfMemoryError
 
     model = torch.nn.ParameterList([torch.zeros(1), torch.zeros(1)])
-    opt = classes.SGD(model.parameters(), 1)
+    opt = drop_ins.SGD(model.parameters(), 1)
     opt.step_in_backward()
     for _ in range(2):
         hidden = model[0].clone()
@@ -137,8 +127,8 @@ def test_training_goes_on_after_a_backward_pass_runs_out_of_memory(torch, classe
     opt.state_dict()
 
 
-def test_a_gans_second_pass_through_the_critic_is_refused_each_time(torch, classes):
-    opt = classes.SGD([critic := torch.zeros(1, requires_grad=True)], 1)
+def test_a_gans_second_pass_through_the_critic_is_refused_each_time(torch, drop_ins):
+    opt = drop_ins.SGD([critic := torch.zeros(1, requires_grad=True)], 1)
     opt.step_in_backward()
     critic.sum().backward()
     for _ in range(2):
@@ -148,8 +138,8 @@ def test_a_gans_second_pass_through_the_critic_is_refused_each_time(torch, class
     assert critic.item() == -1
 
 
-def test_a_refused_backward_pass_leaves_the_optimizer_as_it_was(torch, classes):
-    opt = classes.SGD([param := torch.zeros(1, requires_grad=True)], 1, ema=0.5)
+def test_a_refused_backward_pass_leaves_the_optimizer_as_it_was(torch, drop_ins):
+    opt = drop_ins.SGD([param := torch.zeros(1, requires_grad=True)], 1, ema=0.5)
     opt.step_in_backward()
     param.sum().backward()
     opt.step()
@@ -161,8 +151,8 @@ def test_a_refused_backward_pass_leaves_the_optimizer_as_it_was(torch, classes):
 
 
 @pytest.mark.parametrize("is_inside", [True, False])
-def test_gradients_are_freed_though_the_last_pass_reaches_no_parameter(torch, classes, is_inside):
-    opt = classes.SGD([param := torch.zeros(1, requires_grad=True)], 1)
+def test_gradients_are_freed_though_the_last_pass_reaches_no_parameter(torch, drop_ins, is_inside):
+    opt = drop_ins.SGD([param := torch.zeros(1, requires_grad=True)], 1)
     for _ in range(3):
         param.sum().backward()
         with opt.step_in_backward():
@@ -177,8 +167,8 @@ def test_gradients_are_freed_though_the_last_pass_reaches_no_parameter(torch, cl
     assert param.grad == 1
 
 
-def test_a_parameter_can_be_swapped_after_the_block(torch, classes):
-    opt = classes.SGD([param := torch.nn.Parameter(torch.zeros(1))], 1)
+def test_a_parameter_can_be_swapped_after_the_block(torch, drop_ins):
+    opt = drop_ins.SGD([param := torch.nn.Parameter(torch.zeros(1))], 1)
     with opt.step_in_backward():
         param.sum().backward()
         opt.step()
@@ -186,15 +176,15 @@ def test_a_parameter_can_be_swapped_after_the_block(torch, classes):
     assert param.item() == 1
 
 
-def test_code_that_would_edit_a_gradient_too_late_is_refused(torch, classes):
-    class Editing(classes.SGD):
+def test_code_that_would_edit_a_gradient_too_late_is_refused(torch, drop_ins):
+    class Editing(drop_ins.SGD):
         def step(self):
             super().step()
 
     param = torch.zeros(1, requires_grad=True)
     with pytest.raises(TypeError, match="a step of its own"):
         Editing([param], 1).step_in_backward()
-    opt, calls = classes.SGD([param], 1), []
+    opt, calls = drop_ins.SGD([param], 1), []
     opt.register_step_post_hook(lambda *_: calls.append(param.item()))
     opt.step_in_backward()
     with opt.register_step_pre_hook(print), pytest.raises(TypeError, match="pre-hook"):
@@ -206,11 +196,11 @@ def test_code_that_would_edit_a_gradient_too_late_is_refused(torch, classes):
 
 
 @pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
-def test_a_step_hook_belongs_on_the_partition(torch, classes, register):
-    part, calls = classes.SGD([torch.zeros(1, requires_grad=True)], 1), []
+def test_a_step_hook_belongs_on_the_partition(torch, drop_ins, register):
+    part, calls = drop_ins.SGD([torch.zeros(1, requires_grad=True)], 1), []
     with getattr(part, register)(print), pytest.raises(TypeError, match="register it on the Partition"):
-        classes.Partition([part])
-    opt = classes.Partition([part])
+        drop_ins.Partition([part])
+    opt = drop_ins.Partition([part])
     with pytest.raises(TypeError, match="a part of a Partition"):
         getattr(part, register)(print)
     getattr(opt, register)(lambda *_: calls.append(1))
@@ -219,8 +209,8 @@ def test_a_step_hook_belongs_on_the_partition(torch, classes, register):
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_train_does_not_hide_a_gradient_that_was_taken_after_eval(torch, classes, set_to_none):
-    opt = classes.ScheduleFreeAdamW([param := torch.ones(1, requires_grad=True)], 0.1)
+def test_train_does_not_hide_a_gradient_that_was_taken_after_eval(torch, drop_ins, set_to_none):
+    opt = drop_ins.ScheduleFreeAdamW([param := torch.ones(1, requires_grad=True)], 0.1)
     for is_cleared in (None, None, True, False):
         if is_cleared is not None:
             opt.eval()
