@@ -160,15 +160,16 @@ class AccumulatedGradients:
 
     def move(self, origins: Mapping[str, str]) -> None:
         """Give each path in `origins` the sum of its former path, all at once so that two can swap."""
-        moving = {new: old for new, old in origins.items() if new != old and old in self.state.entries}
-        taken = {
-            old: (self.state.entries.pop(old), self._rows.pop(old, None)) for old in set(moving.values())
+        moving = {
+            new: (self.state.entries.pop(old), self._rows.pop(old, None))
+            for new, old in origins.items()
+            if old in self.state.entries
         }
-        self.free([*taken, *moving])
-        for new, old in moving.items():
-            if old in taken:
-                self.state.entries[new], rows = taken.pop(old)
-                self._rows |= {new: rows} if rows else {}
+        self.free([*origins.values(), *moving])
+        for path, (entry, rows) in moving.items():
+            self.state.entries[path] = entry
+            if rows:
+                self._rows[path] = rows
 
     def release(self, paths: Iterable[str]) -> None:
         """Free the totals of paths whose state was deleted. One that is not empty is applied first."""

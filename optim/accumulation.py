@@ -34,20 +34,8 @@ class Accumulator:
     def follow_moves(self) -> None:
         """Give each entry that the user has put under another path the gradient that it had accumulated."""
         state = self.stepper.state
-        if (state.moves or state.ended_moves) and (gradients := self.gradients):
-            origins = {
-                new: old
-                for new, old in state.moves.items()
-                if (old not in state.entries or old in state.moves) and gradients.array(old) is not None
-            }
-            # Deleting or replacing an entry leaves its gradient with the path that it had last.
-            claimed = set(origins.values())
-            for old, new in state.ended_moves.items():
-                if old not in claimed and old not in state.entries:
-                    origins.setdefault(new, old)
-            gradients.move(origins)
-        state.moves.clear()
-        state.ended_moves.clear()
+        if (origins := state.lineages.settle(state.entries)) and self.gradients:
+            self.gradients.move(origins)
 
     def saved(self) -> SavedGradients:
         self.follow_moves()

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..kernels.interface import PathCounts
+from .lineages import Lineage, Lineages
 
 
 class Numbers(NamedTuple):
@@ -18,39 +19,34 @@ class Numbers(NamedTuple):
     carried: Mapping[str, float]
     is_loaded: bool
     is_counted: bool
-    origin: tuple[object, str] | None = None  # its optimizer, and the path that has its accumulated gradient
+    lineage: Lineage = None
 
 
 class _Ledger:
     """The numbers of an optimizer's entries. A compiled step writes them, so they are in one table."""
 
-    def __init__(self, counts: PathCounts) -> None:
+    def __init__(self, counts: PathCounts, lineages: Lineages) -> None:
         self.counts = counts
+        self.lineages = lineages
         self.paths: set[str] = set()
         self.changed: set[str] = set()  # the paths whose state the planner must look at again
         self.loaded: set[str] = set()  # those whose first step may move it to another device or layout
         self.counted: set[str] = set()  # those whose count was loaded or set, even if only to 0
-        self.moves: dict[str, str] = {}  # the former path of each entry that was moved since the last call
-        # By former path, the last path of each moved entry that was then deleted or replaced.
-        self.ended_moves: dict[str, str] = {}
         counts.with_state = self.paths
 
     def read(self, path: str) -> Numbers:
-        count = self.counts.of(path)
-        origin = (self.counts.columns, self.moves.get(path, path))  # No two optimizers share `columns`.
-        return Numbers(count, self.counts.carried_by(path), path in self.loaded, path in self.counted, origin)
+        return Numbers(
+            self.counts.of(path),
+            self.counts.carried_by(path),
+            path in self.loaded,
+            path in self.counted,
+            self.lineages.by_path[path],
+        )
 
     def write(self, path: str, numbers: Numbers) -> None:
         self.counts.put(path, numbers.count, numbers.carried)
         (self.loaded.add if numbers.is_loaded else self.loaded.discard)(path)
         (self.counted.add if numbers.is_counted else self.counted.discard)(path)
-        if numbers.origin and numbers.origin[0] is self.counts.columns:
-            self.end_move(path)
-            self.moves[path] = numbers.origin[1]
-
-    def end_move(self, path: str) -> None:
-        if path in self.moves:
-            self.ended_moves[self.moves.pop(path)] = path
 
 
 class _Watched(dict[str, Any]):
@@ -139,6 +135,7 @@ class _Entries(_Watched):
             _take_out(self[path])
         if numbers:
             self._ledger.write(path, numbers)
+        self._ledger.lineages.put(path, numbers and numbers.lineage)
         entry._ledger = self._ledger
         entry._path = path
         self._ledger.paths.add(path)
@@ -150,7 +147,7 @@ class _Entries(_Watched):
         super().__delitem__(path)
         for paths in (self._ledger.paths, self._ledger.loaded, self._ledger.counted):
             paths.discard(path)
-        self._ledger.end_move(path)
+        self._ledger.lineages.visit(path)
 
 
 def _take_out(entry: Entry) -> None:
@@ -159,15 +156,14 @@ def _take_out(entry: Entry) -> None:
 
 
 class State:
-    def __init__(self, counts: PathCounts) -> None:
-        ledger = _Ledger(counts)
+    def __init__(self, counts: PathCounts, lineages: Lineages | None = None) -> None:
+        self.lineages = lineages or Lineages()
+        ledger = _Ledger(counts, self.lineages)
         self.counts = counts
         self.entries: dict[str, Any] = _Entries(ledger)
         self.changed = ledger.changed
         self.loaded = ledger.loaded
         self.counted = ledger.counted
-        self.moves = ledger.moves
-        self.ended_moves = ledger.ended_moves
 
     def load(
         self, path: str, slots: Mapping[str, Any], count: int, carried: Mapping[str, float] = {}
@@ -186,7 +182,9 @@ class State:
 
     def with_entries(self, entries: Mapping[str, Mapping[str, Any]]) -> "State":
         """Return a state that has these entries in place of ours, and the same counters."""
-        state = State(self.counts.copy())
+        state = State(self.counts.copy(), self.lineages.copy())
+        for path in self.entries.keys() - entries.keys():
+            state.lineages.visit(path)
         state.entries.update(entries)
         state.loaded.update(path for path in entries if entries[path] is not self.entries.get(path))
         state.counted.update(path for path in self.counted if path in entries or path not in self.entries)

@@ -46,3 +46,9 @@ def test_a_run_that_once_found_a_fault(name):
 def test_an_accumulated_gradient_outlasts_a_moved_entry(ending, route):
     moves = f"step ab; step ab; remember a; rename a; step ab; rename a; {ending}; {route} step b; step ab"
     play(Setup("adam", "float64", {"accumulate": 2}), moves, 0, Plain, devices.Cpu())
+
+
+@pytest.mark.parametrize("between", ["step ab; rename a", "rename a; step ab", "reload copy; rename a"])
+def test_an_accumulated_gradient_follows_an_entry_that_was_rolled_back(between):
+    moves = f"step ab; rename a; remember a; {between}; roll_back a; rename a; step b; step ab"
+    play(Setup("adam", "float64", {"accumulate": 3}), "step ab; " * 3 + moves, 0, Plain, devices.Cpu())
