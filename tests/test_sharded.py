@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from fusestep import optim
-from fusestep.optim.distributed.shares import flat_copy
+from fusestep.optim.distributed.buckets import flat_copy
 from support.processes import mpiexec
 
 # Starting the ranks costs more than a short job does, so short jobs share a launch.

@@ -1,14 +1,16 @@
 """The transfer of many tensors between the ranks through a few MPI buckets of bounded size."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...kernels.interface import Ranges, dtypes
-from .shares import Array, beside
+from ...kernels.interface import BlockArray, Ranges, dtypes
 
+Array = NDArray[Any]
 BUCKET_BYTES = 32 << 20
 
 
@@ -41,11 +43,13 @@ class Buckets:
         self._ranks = comm.Get_size()
         itemsize = dtypes.numpy_dtype(dtype).itemsize
         self._window = max(BUCKET_BYTES // itemsize // self._ranks, 1)
-        self.ranges, self._bounds = Ranges(bounds, dtype), bounds
+        self._bounds = bounds
+        self.ranges = Ranges(bounds, dtype)
         sizes = bounds.T[1:] - bounds.T[:-1]
         self._offsets = np.cumsum(sizes, axis=1) - sizes  # each tensor's start among a rank's elements
         self._totals: list[int] = sizes.sum(axis=1).tolist()
-        self.own_offsets, self.own_total = self._offsets[self._rank], self._totals[self._rank]
+        self.share_offsets = self._offsets[self._rank]
+        self.share_total = self._totals[self._rank]
         self._memory = memory.take("bucket", dtype, sum(min(total, self._window) for total in self._totals))
         self._buckets = list(self._cut())
 
@@ -86,11 +90,8 @@ class Buckets:
         for skipped in range(0, max(self._totals), self._window):
             counts = [min(max(total - skipped, 0), self._window) for total in self._totals]
             ends = list(itertools.accumulate(counts))
-            yield (
-                skipped,
-                counts,
-                [self._memory[end - count : end] for count, end in zip(counts, ends, strict=True)],
-            )
+            runs = [self._memory[end - count : end] for count, end in zip(counts, ends, strict=True)]
+            yield skipped, counts, runs
 
     def _boxes(self, wholes: Wholes, rank: int, skipped: int, run: Array) -> Iterator[tuple[Array, Array]]:
         for tensor, whole in wholes.irregular.items():
@@ -98,4 +99,40 @@ class Buckets:
             place = int(self._offsets[rank, tensor]) - skipped
             low, high = max(place, 0), min(place + stop - start, len(run))
             if low < high:
-                yield from beside(whole, start + low - place, run[low:high])
+                yield from _beside(whole, start + low - place, run[low:high])
+
+
+def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
+    """Yield views that together cover elements `start` to `stop` in C order, whatever the array's layout."""
+    if start >= stop:
+        return
+    if array.flags.c_contiguous or array.ndim == 1:
+        yield array.reshape(-1)[start:stop]
+        return
+    row = math.prod(array.shape[1:])
+    first, last = -(-start // row), stop // row
+    if first > last:
+        yield from _boxes(array[last], start - last * row, stop - last * row)
+        return
+    if start % row:
+        yield from _boxes(array[first - 1], start % row, row)
+    yield array[first:last]
+    if stop % row:
+        yield from _boxes(array[last], 0, stop % row)
+
+
+def _beside(array: Array, start: int, run: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield pairs of equally shaped views: one of `array`'s elements from `start` on, one of flat `run`."""
+    done = 0
+    for box in _boxes(array, start, start + len(run)):
+        yield box, run[done : done + box.size].reshape(box.shape)
+        done += box.size
+
+
+def flat_copy(array: Any, start: int, stop: int) -> Any:
+    if isinstance(array, BlockArray):
+        return array.flat_copy(start, stop)
+    run = np.empty(stop - start, array.dtype)
+    for box, piece in _beside(array, start, run):
+        piece[...] = box
+    return run

@@ -23,8 +23,8 @@ from ...kernels.interface import (
 )
 from ..accumulation import Accumulator
 from .agreement import Facts, digest
-from .buckets import Buckets, ReusedArrays, Wholes
-from .shares import Array, Bounds, flat_copy
+from .buckets import Array, Buckets, ReusedArrays, Wholes, flat_copy
+from .shares import Bounds
 
 PARAM, GRAD = range(2)
 _REDUCED = ("float32", "float64")  # the dtypes in which gradients travel between ranks
@@ -231,28 +231,23 @@ class Exchange:
         self._gathers = self._classes(facts["dtype"], dtypes.FLOATS)
         self._averages = self._classes(is_wide, _REDUCED)
         self._grad_shares = [
-            self._memory.take("shares", dtype, buckets.own_total) for dtype, _, buckets in self._averages
+            self._memory.take("shares", dtype, buckets.share_total) for dtype, _, buckets in self._averages
         ]
         for (_, tasks, buckets), shares in zip(self._averages, self._grad_shares, strict=True):
-            edges = pairwise([*buckets.own_offsets.tolist(), len(shares)])
+            edges = pairwise([*buckets.share_offsets.tolist(), len(shares)])
             self._grads.update(
                 zip(self._names[owners[tasks]].tolist(), [shares[a:b] for a, b in edges], strict=True)
             )
             buckets.ranges.convert_from(facts["grad_dtype"][tasks])
 
     def _classes(self, numbers: Array, dtypes: tuple[str, ...]) -> list[_Class]:
-        members = {
-            dtypes[number]: np.flatnonzero(numbers == number)
-            for number in np.flatnonzero(np.bincount(numbers))
-        }
-        return [
-            _Class(
-                dtype,
-                tasks,
-                Buckets(self._comm, self._bounds[self._active.owners[tasks]], dtype, self._memory),
-            )
-            for dtype, tasks in members.items()
-        ]
+        classes = []
+        for number in np.flatnonzero(np.bincount(numbers)):
+            tasks = np.flatnonzero(numbers == number)
+            bounds = self._bounds[self._active.owners[tasks]]
+            buckets = Buckets(self._comm, bounds, dtypes[number], self._memory)
+            classes.append(_Class(dtypes[number], tasks, buckets))
+        return classes
 
     def _register_paths(self) -> None:
         new = [digest([path]) * 2 + 1 for path in self.paths[len(self._names) :]]
@@ -271,13 +266,8 @@ class Exchange:
             layout is None or (layout.is_c_contiguous and not layout.swapped) for layout in (param, grad)
         ]
         grad_dtype = dtypes.FLOATS.index(grad.dtype) if grad else -1
-        facts = (
-            digest([_outline(given)]) * 2 + 1,
-            dtypes.FLOATS.index(param.dtype),
-            is_wide,
-            grad_dtype,
-            regular,
-        )
+        dtype = dtypes.FLOATS.index(param.dtype)
+        facts = (digest([_outline(given)]) * 2 + 1, dtype, is_wide, grad_dtype, regular)
         self._layout_facts = np.append(self._layout_facts, np.array(facts, _LAYOUT_FACTS))
 
 

@@ -1,17 +1,14 @@
 """Data-parallel steps over MPI, with each rank keeping the state of its share of the elements."""
 
 import contextlib
-import math
 import zlib
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ...kernels.interface import (
-    SUM_SLOT,
-    BlockArray,
     KeepAlive,
     Ranks,
     StepResult,
@@ -21,24 +18,24 @@ from ...kernels.interface import (
     signals_deferred,
     threads,
     trees,
-    views,
 )
 from .. import averaging
 from ..accumulation import Call
 from ..checkpoint import file as checkpoint, state_dicts
-from ..checkpoint.config import assigned_options, assignments
+from ..checkpoint.config import assigned_options
 from ..holds import ShardedHold, is_owned
 from ..optimizer import Optimizer, accumulator_of, refuse_misnomer, stepper_of
 from ..planner import Storage
 from ..scopes import GeneratorScope
 from .agreement import Facts, holds_everywhere, require_close, together
-from .buckets import Buckets, ReusedArrays, Wholes
+from .buckets import Array
 from .exchange import Exchange
-from .shares import Array, Shares, flat_copy
+from .shares import Shares
 
 
 class _Ready(NamedTuple):
     exchange: Exchange
+    keep_alive: KeepAlive
     call: Call
     scheduled_values: list[float]
 
@@ -83,14 +80,14 @@ class Sharded:
         self._comm = comm
         self._accumulator = accumulator_of(opt)
         self._hold = ShardedHold()
-        self._shares = Shares(self._stepper, comm)
+        self._shares = Shares(self._accumulator, comm, self._hold)
         self._exchange: Exchange | None = None
-        self._failure: Exception | None = None
         self._last_tensors: bytes | None = None
         # A steady run repeats its last step's tensors. Only shared facts set this, so all ranks agree on it.
         self._is_steady = False
         self._compared: set[str] = set()  # the paths whose weights have been found equal on all ranks
-        self._split(whole, has_the_options=True)
+        with self._stepper.lock:
+            self._shares.load(whole, has_the_options=True)
         ranks = Ranks(partial(_add_norms, comm), partial(_add_sums, comm))
         self._stepper.storage = Storage(shares=self._shares.by_path, ranks_for=lambda dispatcher: ranks)
         self._stepper.holders[:] = [self._hold]
@@ -99,15 +96,11 @@ class Sharded:
     @eager.untraced
     def step(self, params: Any, grads: Any = trees.OWN_GRADIENTS, zero_grads: bool = False) -> StepResult:
         """Step on the mean of the ranks' gradients. All ranks end with the same bits in what was updated."""
-        stepper = self._stepper
-        comm = self._comm
-        keep_alive = KeepAlive()
         params = self._listed(params, grads)
-        with stepper.lock:
-            ready = self._is_steady and self._prepare_as_last_time(keep_alive, params, grads, zero_grads)
-            keep_alive = keep_alive if ready else KeepAlive()
-            exchange, call, scheduled_values = ready or self._prepare(keep_alive, params, grads, zero_grads)
-            require_close(comm, scheduled_values, "the schedules' rates")
+        with self._stepper.lock:
+            prepare = self._prepare_as_last_time if self._is_steady else self._prepare
+            exchange, keep_alive, call, scheduled_values = prepare(params, grads, zero_grads)
+            require_close(self._comm, scheduled_values, "the schedules' rates")
             with signals_deferred():
                 exchange.average_gradients(keep_alive)
                 result = self._accumulator.run(call)
@@ -116,7 +109,7 @@ class Sharded:
                 if zero_grads:
                     exchange.inspection.clear_gradients(keep_alive)
             self._exchange = None if exchange.dispatcher.is_stale else exchange
-            stepper.state.counts.warn_of_skips()
+            self._stepper.state.counts.warn_of_skips()
             return result
 
     def bind(
@@ -147,7 +140,7 @@ class Sharded:
     def _show_averages(self, params: Any) -> Generator[None, None, None]:
         with contextlib.ExitStack() as stack:
             needed = averaging.needed_slots(self._stepper.settings)
-            whole = self._gather_state(keep=True, only=needed)["state"]
+            whole = self._shares.gather(keep=True, only=needed)["state"]
             with together(self._comm):
                 stack.enter_context(averaging.Averaged(self._stepper, params, whole, self._hold).opened())
             yield
@@ -155,60 +148,21 @@ class Sharded:
     def save(self, file: checkpoint.File) -> None:
         """Write an ordinary checkpoint from rank 0. It resumes on any number of ranks, or without MPI."""
         writes = self._comm.Get_rank() == 0
-        whole = self._gather_state(keep=writes)
+        whole = self._shares.gather(keep=writes)
         with together(self._comm):
             if writes:
                 checkpoint.write(file, self.get_config(), whole)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole state, on every rank."""
-        return self._gather_state(keep=True)
+        return self._shares.gather(keep=True)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Keep a copy of this rank's share of `state_dict`. Every rank must pass the whole state."""
-        self._split(state_dict, has_the_options=False)
-
-    def _split(self, state_dict: Mapping[str, Any], has_the_options: bool) -> None:
-        stepper = self._stepper
-        shares = self._shares
-        rank = self._comm.Get_rank()
-        with stepper.lock:
-            with together(self._comm) as facts:
-                saved = state_dicts.read(state_dict, stepper.settings, {}, False, has_the_options)
-                if saved.gradients.rows:
-                    path = min(saved.gradients.rows)
-                    raise ValueError(f"the sum of {path!r} is of Rows, which Sharded does not take")
-                entries = saved.entries.items()
-                complex_paths = {path for path, slots in entries if any(map(np.iscomplexobj, slots.values()))}
-                for path in complex_paths:
-                    saved.entries[path] = {
-                        slot: state_dicts.as_reals(a) for slot, a in saved.entries[path].items()
-                    }
-                shapes = {
-                    path: array.shape for path, slots in saved.entries.items() for array in slots.values()
-                }
-                assignments(stepper.settings, saved.assigned, has_the_options)  # All ranks refuse together.
-                for path, shape in shapes.items():
-                    shares.check_shape(path, shape)
-                facts += [
-                    f"{saved.counters}, {saved.gradients.calls} calls accumulated",
-                    *sorted(f"{path}: {shape}" for path, shape in shapes.items()),
-                    *_inventory(saved.entries, saved.counts),
-                ]
-            # Paths go in the order in which the saved run first saw them, so they are split the same way.
-            shares.start_over()
-            for path in self._comm.bcast(list(shapes)):
-                has_state = [*saved.entries[path]] != [SUM_SLOT] or shares.needs_state(path)
-                unit = shares.unit_of(path, size := math.prod(shapes[path]), saved.entries[path])
-                start, stop = shares.split.bounds(path, size, has_state, unit)[rank : rank + 2]
-                saved.entries[path] = {
-                    slot: flat_copy(array, start, stop) for slot, array in saved.entries[path].items()
-                }
-            shares.shapes = shapes
-            shares.complex_paths = complex_paths
+        with self._stepper.lock:
+            self._shares.load(state_dict, has_the_options=False)
             self._compared.clear()
             self._exchange = None
-            state_dicts.start_from(self._accumulator, saved, has_the_options)
 
     def in_parts(self) -> NoReturn:
         raise TypeError("Sharded cannot step in parts, since it averages all the gradients together")
@@ -263,7 +217,8 @@ class Sharded:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Sharded optimizer cannot be copied or pickled; use save or state_dict")
 
-    def _prepare(self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool) -> _Ready:
+    def _prepare(self, params: Any, grads: Any, zero_grads: bool) -> _Ready:
+        keep_alive = KeepAlive()
         exchange, is_wide = self._agree_on_trees(keep_alive, params, grads, zero_grads)
         self._compare_new_weights(exchange)
         with together(self._comm) as facts:
@@ -283,13 +238,12 @@ class Sharded:
                 )
         self._compared.update(new)
 
-    def _prepare_as_last_time(
-        self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool
-    ) -> _Ready | None:
+    def _prepare_as_last_time(self, params: Any, grads: Any, zero_grads: bool) -> _Ready:
         """Prepare a step with one round of agreement between the ranks instead of three.
 
-        Return None on all ranks unless each finds the same tensors and gradients as in the last step.
+        All ranks start again the long way unless each finds the same tensors and gradients as last time.
         """
+        keep_alive = KeepAlive()
         exchange = self._exchange
         self._exchange = None
         facts = Facts()
@@ -301,15 +255,15 @@ class Sharded:
                 if exchange.is_arranged_for(facts.flags):
                     ready = self._prepare_shares(keep_alive, exchange, facts.flags, facts)
         except Exception as error:
-            self._failure = error  # `_prepare` will raise this on every rank.
-        else:
-            self._exchange = exchange
+            params = error  # `_prepare` will raise this on every rank.
+            exchange = None
         self._is_steady = holds_everywhere(self._comm, facts if ready else None)
-        if self._is_steady:
-            self._exchange = None
-        elif ready:
+        if ready and self._is_steady:
+            return ready
+        if ready:
             self._accumulator.withdraw(ready.call)
-        return ready if self._is_steady else None
+        self._exchange = exchange
+        return self._prepare(params, grads, zero_grads)
 
     def _read_trees(
         self,
@@ -344,7 +298,7 @@ class Sharded:
         call = self._accumulator.prepare(keep_alive, *exchange.shares(keep_alive, is_wide), False, None)
         values = call.update.planner.scheduled_values() if call.update else []
         facts.append(f"{len(values)} scheduled rates" if call.update else "no step")
-        return _Ready(exchange, call, values)
+        return _Ready(exchange, keep_alive, call, values)
 
     def _agree_on_trees(
         self, keep_alive: KeepAlive, params: Any, grads: Any, zero_grads: bool
@@ -355,64 +309,15 @@ class Sharded:
         """
         exchange = self._exchange
         self._exchange = None
-        failure = self._failure
-        self._failure = None
         with together(self._comm) as facts:
-            if failure:
-                raise failure
             exchange = exchange or Exchange(self._comm, self._accumulator, self._shares.bounds_for)
             self._read_trees(exchange, keep_alive, params, grads, zero_grads, facts)
         with together(self._comm) as on_tensors:
             exchange.read_tensors(keep_alive, facts.flags, on_tensors)
         tensors = facts.shared_report and on_tensors.shared_report
-        self._is_steady, self._last_tensors = tensors is not None and tensors == self._last_tensors, tensors
+        self._is_steady = tensors is not None and tensors == self._last_tensors
+        self._last_tensors = tensors
         return exchange, on_tensors.flags
-
-    def _gather_state(self, keep: bool, only: Collection[str] | None = None) -> dict[str, Any]:
-        """Return the state dict with its slots, or `only` those, gathered whole on ranks that pass `keep`."""
-        with together(self._comm) as facts:
-            if only is None:
-                self._stepper.check("state_dict", by=self._hold)
-            taken = state_dicts.on_the_host(state_dicts.take(self._accumulator), copy=False)
-            facts += _inventory(taken["state"], taken["counts"])
-            shares = {
-                (path, slot): array
-                for path, slots in sorted(taken["state"].items())
-                for slot, array in sorted(slots.items())
-                if only is None or slot in only
-            }
-            if strays := {path for path, _ in shares}.difference(self._shares.shapes):
-                path = min(strays)
-                raise ValueError(f"the state of {path!r} is a share of no parameter that has been stepped")
-            bounds = {
-                key: self._shares.split.bounds(key[0], math.prod(self._shares.shapes[key[0]]))
-                for key in shares
-            }
-            rank = self._comm.Get_rank()
-            for (path, slot), edges in bounds.items():
-                if shares[path, slot].shape != (edges[rank + 1] - edges[rank],):
-                    raise ValueError(
-                        f"the state {slot!r} of {path!r} does not have the shape of this rank's share"
-                    )
-            coded = {key: share.format for key, share in shares.items() if isinstance(share, BlockArray)}
-            for key in coded:
-                shares[key], bounds[key] = shares[key].packed(), [*map(coded[key].packed_size, bounds[key])]
-            wholes = {key: np.empty(bounds[key][-1], share.dtype) for key, share in shares.items() if keep}
-        for dtype in sorted({share.dtype.name for share in shares.values()}):
-            keys = [key for key, share in shares.items() if share.dtype.name == dtype]
-            buckets = Buckets(self._comm, np.array([bounds[key] for key in keys]), dtype, ReusedArrays())
-            targets = Wholes(np.array([views.address_of(wholes[key]) for key in keys]), {}) if keep else None
-            buckets.gather(np.array([views.address_of(shares[key]) for key in keys]), targets)
-        for (path, slot), flat in wholes.items():
-            shape, codec = self._shares.shapes[path], coded.get((path, slot))
-            whole: Any = BlockArray(flat, shape, codec.name) if codec else flat.reshape(shape)
-            taken["state"][path][slot] = (
-                state_dicts.as_complex(whole) if path in self._shares.complex_paths else whole
-            )
-        for field in ("counts", "state"):  # A path that has only accumulated may come before one with state.
-            found = taken[field]
-            taken[field] = {path: found[path] for path in self._shares.split.paths() if path in found} | found
-        return taken
 
 
 def _add_sums(comm: Any, paths: list[str], sums: Array) -> None:
@@ -428,14 +333,6 @@ def _add_norms(comm: Any, sums: norms.Squares, task_norms: Array) -> norms.Squar
     with np.errstate(all="ignore"):
         task_norms[:] = np.hypot.reduce(everyones[:, len(sums) :])
     return norms.add_sums(everyones[:, : len(sums)].tolist())
-
-
-def _inventory(entries: Mapping[str, Mapping[str, Array]], counts: Mapping[str, int]) -> list[str]:
-    return sorted(
-        f"{path}/{slot} after {counts[path]} steps: {array.dtype}"
-        for path, slots in entries.items()
-        for slot, array in slots.items()
-    )
 
 
 def _share_cores(machine: Any) -> None:
