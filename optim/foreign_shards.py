@@ -28,8 +28,7 @@ class _Pieces(NamedTuple):
 class ForeignShards:
     """One planner's view of who has cut up its parameters. `is_found` is true once anyone may have."""
 
-    def __init__(self) -> None:
-        self.is_found = False
+    is_found = False
 
     def check(
         self, array: Any, algorithm: Algorithm, whole: Mapping[str, Any], given: Mapping[str, Any]

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..kernels.interface import Dispatcher, KeepAlive, StepResult, checks
 from .accumulation import Accumulator
+from .foreign_shards import needs_whole_model
 from .holds import RELINKING, REPLACING, SAVING, Block
 from .planner import Planner, check_paths
 from .settings import Options
@@ -24,18 +25,14 @@ _CONSEQUENCES = {
 
 def check_options(settings: Options) -> None:
     """Refuse the options that a step in parts cannot get right."""
-    if settings.values["clip_norm"]:
-        raise ValueError(f"clip_norm {_NEEDS_ALL}; clip_tensor_norm clips each tensor by its own norm")
-    for name in ("loss_scale", "skip_nonfinite"):
-        if settings.values[name]:
-            raise ValueError(f"{name} {_NEEDS_ALL}")
+    for part in settings.parts():
+        if cause := needs_whole_model(part.algorithm, settings.values):
+            cure = "; clip_tensor_norm clips each tensor by its own norm" if cause == "clip_norm" else ""
+            raise ValueError(f"{cause} {_NEEDS_ALL}{cure}")
     if settings.accumulates:
         raise ValueError(
             "accumulate keeps a sum of every gradient, so in_parts and step_in_backward cannot use it"
         )
-    for algorithm in (part.algorithm for part in settings.parts()):
-        if algorithm.sums and algorithm.sums.over_all:
-            raise ValueError(f"{algorithm.name.title()} {_NEEDS_ALL}")
 
 
 class SplitStep(Block):
