@@ -18,6 +18,7 @@ from ..kernels.interface import (
 )
 from .settings import Options, Settings
 from .state import State
+from .state_formats import widened
 
 Shape = tuple[int, ...]
 # torch.compile, DDP, FSDP and activation checkpointing put these into the names of parameters.
@@ -161,10 +162,7 @@ def checked_dtypes(
     narrow = [name for name in found if name in algorithm.slots and name not in algorithm.wide_slots]
     if algorithm.is_sensitive:  # Earlier releases quantized its state. bfloat16 holds those values exactly.
         found |= {name: "bfloat16" for name in narrow if blockwise.format_of(found[name])}
-    if len(mixed := {blockwise.state_dtype_of(found[name]) for name in narrow}) > 1:
-        # One tensor's narrow slots share a dtype, so they take the narrowest that holds them all.
-        widest = "float64" if mixed & {"float64", "complex128"} else "float32"
-        found |= dict.fromkeys(
-            narrow, dtypes.state_type("complex64", widest) if mixed & {*dtypes.COMPONENTS} else widest
-        )
+    if widest := widened(found[name] for name in narrow):  # One tensor's narrow slots share a dtype.
+        is_complex = any(found[name] in dtypes.COMPONENTS for name in narrow)
+        found |= dict.fromkeys(narrow, dtypes.state_type("complex64", widest) if is_complex else widest)
     return found

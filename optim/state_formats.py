@@ -1,6 +1,6 @@
 """Conversion of state that was loaded, assigned or resized to the format that `state_dtype` asks for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def converted(
     """
     new: dict[str, Any] = {}
     narrow = [name for name in slots if name in algorithm.slots and name not in algorithm.wide_slots]
-    state_dtype = state_dtype or _widened([describe(slots[n], f"the state {n!r}").layout for n in narrow])
+    state_dtype = state_dtype or widened(describe(slots[n], f"the state {n!r}").layout.dtype for n in narrow)
     if state_dtype is None or any(isinstance(slots[name], np.memmap) for name in narrow):
         return new
     size = param.size if whole_size is None else whole_size
@@ -55,9 +55,9 @@ def converted(
     return new
 
 
-def _widened(layouts: Sequence[Layout]) -> str | None:
+def widened(slot_dtypes: Iterable[str]) -> str | None:
     """Return the `state_dtype` that holds the values of all these slots, or None if they share a format."""
-    formats = {blockwise.state_dtype_of(layout.dtype) for layout in layouts}
+    formats = set(map(blockwise.state_dtype_of, slot_dtypes))
     if len(formats) < 2 or not formats <= {*dtypes.FLOATS, *dtypes.COMPONENTS, *blockwise.STATE_DTYPES}:
         return None
     return "float64" if formats & {"float64", "complex128"} else "float32"
