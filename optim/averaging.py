@@ -82,9 +82,10 @@ class Swap:
             validate.check_param(param.layout, f"parameter {path!r}")
             mean = self._beside(param, path, entries[path], source.slot)
             label = f"the state {source.slot!r} of {path!r}"
+            layout = describe(mean, label).layout
             if source.slot == EMA_SLOT:
-                check_average_fits(path, describe(mean, label).layout.shape, param.layout.shape)
-            validate.check_average(describe(mean, label).layout, label, param.layout)
+                check_average_fits(path, layout.shape, param.layout.shape)
+            validate.check_average(layout, label, param.layout)
             spare = self._builder_for(path).like(param.layout, param.layout.dtype, 0.0)
             if source.pull is None:
                 algorithms.bookkeeping.replace(spare, mean)
@@ -171,10 +172,6 @@ def _source_of(stepper: Stepper, path: str, slots: Slots, weight: Any) -> Source
     return None if pull > 0 else Source(name, pull)
 
 
-def _place_of(path: str, weight: Any) -> tuple[str, int]:
-    return path, describe(weight, f"parameter {path!r}").address
-
-
 class Averaged(Block):
     """The averages in the place of `params`. When the block ends, the weights get their exact bits back."""
 
@@ -211,13 +208,13 @@ class Averaged(Block):
             place for outer in stepper.holders if isinstance(outer, Averaged) for place in outer._extrapolated
         }
         sources = {}
-        for path in _without_ties(weights, leaves):
+        for path, address in _addresses_without_ties(weights, leaves):
             source = _source_of(stepper, path, entries[path], weights[path])
             if source and source.pull is None:
                 sources[path] = source
-            elif source and (place := _place_of(path, weights[path])) not in taken:
+            elif source and (path, address) not in taken:
                 sources[path] = source
-                self._extrapolated.add(place)
+                self._extrapolated.add((path, address))
         self.refusals = _REFUSALS | (_WHILE_SWAPPED if sources else {})
         self._swaps.append(Swap(stepper, leaves, entries, sources))
         self._swaps[0].apply()
@@ -234,10 +231,10 @@ class Averaged(Block):
                 restorations.callback(swap.restore)
 
 
-def _without_ties(weights: Mapping[str, Any], leaves: Mapping[str, Any]) -> list[str]:
-    """Return the paths of `weights`, but only the first of those that have become one tied weight."""
-    owners: dict[Any, str] = {}
+def _addresses_without_ties(weights: Mapping[str, Any], leaves: Mapping[str, Any]) -> list[tuple[str, int]]:
+    """Return each weight's path and address, but only the first of those that have become one tied weight."""
+    owners: dict[Any, tuple[str, int]] = {}
     for path in filter(weights.__contains__, leaves):
         address, layout, *_ = describe(weights[path], f"parameter {path!r}")
-        owners.setdefault((address, layout) if layout.size else path, path)
+        owners.setdefault((address, layout) if layout.size else path, (path, address))
     return list(owners.values())
