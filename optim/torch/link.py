@@ -17,10 +17,12 @@ from ...kernels.interface import (
     NamedResult,
     StepResult,
     Watch,
+    signals_deferred,
 )
 from .. import averaging
 from ..accumulated import AccumulatedGradients, SavedGradients
 from ..planner import Share, Storage
+from ..reindexing import reindexed
 from ..split_step import SplitStep
 from ..unused_averages import mark_unused
 from . import dtensors, progress, tensors
@@ -86,7 +88,7 @@ class Link:
         return True
 
     @cached_property
-    def places(self) -> dict[int, list[tuple[int, int]]]:
+    def _places(self) -> dict[int, list[tuple[int, int]]]:
         """Return where each parameter is listed, by its id: the number of the group, and its place there."""
         places: dict[int, list[tuple[int, int]]] = {}
         for number, params in enumerate(self._lists):
@@ -94,13 +96,39 @@ class Link:
                 places.setdefault(id(param), []).append((number, place))
         return places
 
-    def replace(self, path: str, new: Any) -> None:
-        """Put `new` in the groups, in the place of this path's parameter."""
-        old = self.params[path]
-        self.places[id(new)] = self.places.pop(id(old))
-        for number, place in self.places[id(new)]:
+    def reindex(self, state: TorchState, old: Any, new: Any, index: Any) -> None:
+        """Move the reindexed state and the place in the groups over to `new`: both, or neither.
+
+        The path stays the same, so no other parameter is visited.
+        """
+        if id(old) not in self._places:
+            raise ValueError("old_param is not one of this optimizer's parameters")
+        if not isinstance(new, torch.Tensor) or not new.is_leaf:
+            raise TypeError("new_param must be a leaf tensor, such as torch.nn.Parameter(rows)")
+        if new is not old and id(new) in self._places:
+            raise ValueError("new_param is already one of this optimizer's parameters")
+        if dtensors.is_spread(old) or dtensors.is_spread(new):
+            raise TypeError("reindex cannot be used under FSDP2, where rows would move between ranks")
+        path = "{}/{}".format(*self._places[id(old)][0])
+        old_rows = len(old) if new is not old and old.ndim else None
+        with self.stepper.lock, signals_deferred():
+            self.mirror.follow_one(state, path)
+            slots = reindexed(self.accumulator, path, new, index, old_rows)
+            if entry := state.pop(old, None):
+                state[new] = entry | {name: tensors.for_torch(new, array) for name, array in slots.items()}
+                gradients = self.accumulator.gradients
+                is_shown = state[new].pop(SUM_SLOT, None) is not None
+                if is_shown and gradients and (total := gradients.array(path)) is not None:
+                    state[new][SUM_SLOT] = total
+            self._put_in_groups(path, old, new)
+            self.mirror.take_replaced(path, slots)
+
+    def _put_in_groups(self, path: str, old: Any, new: Any) -> None:
+        self._places[id(new)] = self._places.pop(id(old))
+        for number, place in self._places[id(new)]:
             group, params = self._members[number]
-            group["params"][place] = params[place] = new
+            group["params"][place] = new
+            params[place] = new
         self.params[path] = new
         if self._is_spread:
             self._shares[path] = Share(0, new.numel())

@@ -24,7 +24,6 @@ from .dtensors import is_spread, local
 from .groups import Groups, shared_names
 from .link import Link
 from .param_groups import Group, Originals, bounded, by_path, explain, explained
-from .replacing import replace_param
 from .state import TorchState
 
 _SKIPPED = StepResult(applied=False)
@@ -268,7 +267,7 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         link = self._current_link()
         link.stepper.check(RELINKING)
         with explained(self.param_groups):
-            replace_param(link, self.state, old_param, new_param, index)
+            link.reindex(self.state, old_param, new_param, index)
 
     @property
     def loss_scale(self) -> float:
