@@ -7,7 +7,7 @@ Python may run a handler before the first line of `__exit__`, where no `try` can
 import functools
 import weakref
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from ..kernels.interface import eager
 
@@ -24,7 +24,7 @@ class _WatchedExit:
 
 
 class Scope:
-    """The base of such a context manager. A subclass's `__enter__` calls this one first."""
+    """The base of such a context manager. A subclass's own `__enter__` calls this one first."""
 
     _method: Callable[[], Any] | None = None
     _watcher: Any = None
@@ -40,9 +40,10 @@ class Scope:
         """End the block. This is called again if it was interrupted."""
         raise NotImplementedError
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Self:
         if self._method and (method := self._method()):
             self._watcher = weakref.ref(method, lambda _: self._exit(KeyboardInterrupt))
+        return self
 
     @eager.untraced
     def _exit(self, error_type: object = None, *details: object) -> None:
@@ -57,7 +58,7 @@ class GeneratorScope(Scope):
         self._steps = steps
 
     @eager.untraced
-    def __enter__(self) -> None:
+    def __enter__(self) -> None:  # type: ignore[override]
         super().__enter__()
         next(self._steps)
 

@@ -4,7 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -37,7 +37,7 @@ class BackwardHandle(Scope):
         self._hooks: dict[Any, Any] = {}
         self._is_removed = False
         self._awaits_step = True  # `step` may come after the block.
-        self.open_step: Callable[[], OpenStep | None] = lambda: None  # the last that its hooks have opened
+        self.is_abandoned = False  # by an exception that left the `with` block
         self._successor: Callable[[], BackwardHandle | None] = lambda: None
         scaled_losses.watch()
         self._hook_new(link)
@@ -85,13 +85,8 @@ class BackwardHandle(Scope):
             self._hooks[param] = param.register_post_accumulate_grad_hook(partial(_call_if_alive, self._step))
             _HOOKED_BY[id(param)] = self
 
-    def __enter__(self) -> Self:
-        super().__enter__()
-        return self
-
     def _leave(self, has_failed: bool) -> None:
-        if has_failed and (open_step := self.open_step()):
-            open_step.is_abandoned = True
+        self.is_abandoned |= has_failed
         self.remove()
 
 
@@ -115,19 +110,22 @@ class _BackwardPass:
 class OpenStep:
     """A step that a backward pass has begun, and that the optimizer's `step` will close."""
 
-    def __init__(self, link: Link, groups: Sequence[Group], state: TorchState) -> None:
-        if link.evaluation or link.mirror.scalars.has_any_positive("pull"):
+    def __init__(
+        self, link: Link, groups: Sequence[Group], state: TorchState, handle: BackwardHandle | None
+    ) -> None:
+        if link.is_evaluating():
             raise ValueError(
                 "step_in_backward cannot step after eval(); call train() before the forward pass"
             )
         _refuse_data_parallel(link)
         _CLEARED.add(link)
-        self._link, self._alive = link, link.mirror.follow(state)
+        self._link = link
+        self._handle = handle
+        self._alive = link.mirror.follow(state)
         self._paths = {id(param): path for path, param in link.params.items()}
         self._names = names_by_path(groups)
         self._options = _options_in(groups, link)
         self._first_pass = _BackwardPass()
-        self.is_abandoned = False  # by an exception that left the `with` block
         self._split_step = SplitStep(link.accumulator)
         self._split_step.open()
 
@@ -136,7 +134,7 @@ class OpenStep:
 
         A later pass does not count, since the second pass of a GAN's loop fails by our own refusal.
         """
-        return self.is_abandoned or self._first_pass.has_failed()
+        return bool(self._handle and self._handle.is_abandoned) or self._first_pass.has_failed()
 
     def has_stand_ins(self) -> bool:
         return any(type(param.grad) is SpentGradient for param in self._link.params.values())
@@ -200,14 +198,6 @@ class OpenStep:
                     f"{late[0]} was changed between the backward pass and step(), but step_in_backward had "
                     "already used the old value; set it before the backward pass"
                 )
-
-
-def refuse_scaled_loss() -> None:
-    if scaled_losses.is_running():
-        raise ValueError(
-            "step_in_backward cannot be used with a GradScaler, which unscales and checks the gradients only "
-            "after the backward pass; train in bfloat16 with no scaler, or use a plain step"
-        )
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -135,6 +135,10 @@ class Link:
         if self.watch:
             self.watch.expect(new, instead_of=old)
 
+    def is_evaluating(self) -> bool:
+        """Return whether a schedule-free class holds its averaged weights, after `eval` or after loading."""
+        return bool(self.evaluation) or self.mirror.scalars.has_any_positive("pull")
+
     def has_other_progress(self, groups: Sequence[Group]) -> bool:
         """Return whether a wrapper has loaded a checkpoint, by writing to the groups and the state itself."""
         shown = self._shown_progress

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import inspect
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -17,9 +16,9 @@ from ..foreign_shards import needs_whole_model, partial_model_error
 from ..holds import RELINKING, RELOADING
 from ..optimizer import Optimizer, declaration_of
 from ..settings import Options
-from . import attributes, callers, progress, saving
+from . import attributes, callers, progress, saving, scaled_losses
 from .arguments import defaults_for, docstring_for, shown_in_groups, signature_for
-from .backward import BackwardHandle, OpenStep, refuse_scaled_loss
+from .backward import BackwardHandle, OpenStep
 from .dtensors import is_spread, local
 from .groups import Groups, shared_names
 from .link import Link
@@ -205,21 +204,16 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return handle
 
     def _step_in_hook(self, param: Any) -> None:
-        refuse_scaled_loss()
+        scaled_losses.refuse_running()
         lock = (self._link or self._current_link()).stepper.lock  # Each GPU's hooks run on their own thread.
         with lock, explained(self.param_groups):
             if (open_step := self._open_step) is None or open_step.has_failed():
-                open_step = self._begin_step()
+                self._refuse_late_edits()
+                link = self._current_link()
+                with signals_deferred():
+                    open_step = OpenStep(link, self.param_groups, self.state, self._backward)
+                    self._open_step = open_step
             open_step.step(param)
-
-    def _begin_step(self) -> OpenStep:
-        self._refuse_late_edits()
-        link = self._current_link()
-        with signals_deferred():
-            open_step = self._open_step = OpenStep(link, self.param_groups, self.state)
-            if self._backward:
-                self._backward.open_step = weakref.ref(open_step)
-        return open_step
 
     def _refuse_late_edits(self) -> None:
         has_own_step = type(self).step is not TorchOptimizer.step

@@ -1,4 +1,4 @@
-"""Tells whether the running backward pass comes from a loss that a `GradScaler` has scaled.
+"""Refuses a backward pass that comes from a loss that a `GradScaler` has scaled.
 
 Autograd has freed the scale by the time a parameter's hook runs, and a scaler may serve another model. So
 the first use of `step_in_backward` wraps `GradScaler.scale`, to put a hook on each loss that it returns.
@@ -19,8 +19,12 @@ _RUNNING: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
 _WATCHED: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def is_running() -> bool:
-    return bool(_RUNNING)
+def refuse_running() -> None:
+    if _RUNNING:
+        raise ValueError(
+            "step_in_backward cannot be used with a GradScaler, which unscales and checks the gradients only "
+            "after the backward pass; train in bfloat16 with no scaler, or use a plain step"
+        )
 
 
 def watch() -> None:

@@ -32,7 +32,7 @@ class ScheduleFree(TorchOptimizer):
     def train(self) -> None:
         """Put the training weights back. They have their exact bits, unless state was loaded since `eval`."""
         link = link_of(self)
-        if link.evaluation or link.mirror.scalars.has_any_positive("pull"):
+        if link.is_evaluating():
             _turn(link, self.state, is_evaluating=True, undo=link.evaluation)
             link.evaluation = None
             members = unwrapped(self).__dict__
@@ -49,7 +49,7 @@ class ScheduleFree(TorchOptimizer):
         link = link_of(self)
         members = unwrapped(self).__dict__
         grads = (param.grad for param in link.params.values() if param.grad is not None)
-        if link.evaluation or link.mirror.scalars.has_any_positive("pull"):
+        if link.is_evaluating():
             in_eval = [grad for grad in grads if not _is_among(grad, members.get("_grads_before_eval", {}))]
         elif of_eval := members.get("_grads_of_eval"):  # Zeros are what `zero_grad` may have left.
             in_eval = [grad for grad in grads if _is_among(grad, of_eval) and local(grad).any()]
