@@ -225,3 +225,16 @@ def test_train_does_not_hide_a_gradient_that_was_taken_after_eval(torch, drop_in
         ):
             opt.step()
         assert (param.item() == before) == (is_cleared is False)
+
+
+def test_a_parameter_that_can_take_no_hook_waits_for_step(torch, drop_ins):
+    leaf = torch.zeros(1, requires_grad=True)
+    derived = torch.zeros(1, requires_grad=True).clone()
+    derived.retain_grad()
+    opt = drop_ins.SGD([leaf, derived], 1)
+    with opt.step_in_backward():
+        (leaf + derived).backward()
+        assert (leaf.item(), derived.item()) == (-1, 0)
+        opt.step()
+    leaf.backward()
+    assert (leaf.item(), derived.item()) == (-1, -1)

@@ -79,6 +79,8 @@ class BackwardHandle(Scope):
             self._hooks.pop(param).remove()
         new = [param for param in link.params.values() if param.requires_grad and param not in self._hooks]
         for param in new:
+            if not param.is_leaf:  # It can take no hook, so `step` applies its gradient.
+                continue
             if (earlier := _HOOKED_BY.get(id(param))) and param in earlier._hooks:
                 earlier._unhook()  # Its hook would run first, and free the gradient.
                 earlier._successor = weakref.ref(self)
