@@ -39,7 +39,7 @@ def medley(a: int, b: int, x: float) -> int:
         total, a = total + (k << 2 ^ a // 3), larger(total, a - 1)
     while b:
         b >>= 1
-        total -= -1 if x * b / 2 >= 1.5 else int(float(b) + 0.5)
+        total -= -1 if x * b - 0.5 >= float(b) + 1.5 else b
     return total + max(a, 3) + (x != x) + (medley(a - 50, 0, x) if 50 <= a < 200 else 0)
 
 
@@ -55,7 +55,7 @@ def operators(which: int, a: int, b: int) -> int:
     if which == 1:
         return (a or b) * 1000 + (a and b) + (a or b or 5)
     if which == 2:
-        return int(a / b * 64) if b else int(-float(a) / 3)
+        return -a * b
     if which == 3:
         return (a >> max(b, 0)) + (a << min(max(b, 0), 40)) + (a << 70 & 255)
     return 0 != b != a // b
@@ -98,7 +98,7 @@ class Outer(Record):
 def shuffle(outer: Outer) -> int:
     spare = Inner()
     spare.real = outer.inner.signed
-    outer.items[2].real, outer.items[1].small = spare.real / 4, outer.inner.small + 100
+    outer.items[2].real, outer.items[1].small = spare.real * 0.25, outer.inner.small + 100
     outer.elsewhere[1] = outer.inner.signed
     return cast(Pointer[Inner], outer.items)[0].signed + outer.inner.small
 
@@ -186,6 +186,21 @@ def with_a_power(a: int) -> int:
 
 
 @routine
+def with_a_fraction(a: int) -> int:
+    return a / 2 > 1
+
+
+@routine
+def with_a_truncation(a: float) -> int:
+    return int(a)
+
+
+@routine
+def with_a_negated_float(a: float) -> int:
+    return -a > 1
+
+
+@routine
 def from_the_end(a: Pointer[int]) -> int:
     return a[-1]
 
@@ -202,6 +217,9 @@ def from_the_end(a: Pointer[int]) -> int:
         (equal_objects, 2, "objects take `is`"),
         (float_or_int, 2, "between a float and an integer"),
         (with_a_power, 2, "Pow"),
+        (with_a_fraction, 2, "Div"),
+        (with_a_truncation, 2, "this call of int"),
+        (with_a_negated_float, 2, "a float where an integer"),
         (from_the_end, 2, "no end to count from"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -127,7 +127,7 @@ class Expressions:
             case ast.Compare() | ast.UnaryOp(ast.Not()):
                 return Typed(b.zext(self.test(node), I64))
             case ast.UnaryOp(ast.USub(), operand):
-                return self.operators.negate(self.value(operand))
+                return Typed(b.neg(self.integer(operand)))
             case ast.BinOp(left, operator, right):
                 return self.operators.binary(operator, self.value(left), self.value(right))
             case ast.IfExp(test, body, otherwise):
@@ -193,8 +193,6 @@ class Expressions:
         if getattr(function, "role", None) == "address":
             return Typed(self.module.function(self.resolve(nodes[0])).ptrtoint(I64))
         arguments = [*map(self.value, nodes)]
-        if function is int and len(arguments) == 1:
-            return self.operators.to_int(*arguments)
         if function is float and len(arguments) == 1:
             return Typed(self.operators.convert(arguments[0], F64), float)
         if function in (min, max) and len(arguments) == 2:

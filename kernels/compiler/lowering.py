@@ -13,10 +13,8 @@ from llvmlite import ir
 from ..common.records import Object
 from . import cache
 from .expressions import FAILED, Expressions, kind_of, register_type, stored_type
-from .intrinsics import I64, Value
+from .intrinsics import I8, I64, Value
 from .operators import Typed, Unsupported
-
-_I8 = ir.IntType(8)
 
 
 @functools.cache
@@ -66,12 +64,12 @@ class Module:
 
     def symbol(self, name: str) -> Value:
         self.symbols.add(name)
-        return (self.ir.globals.get(name) or ir.GlobalVariable(self.ir, _I8, name)).ptrtoint(I64)
+        return (self.ir.globals.get(name) or ir.GlobalVariable(self.ir, I8, name)).ptrtoint(I64)
 
     def text(self, content: str) -> Value:
         if f"text {content}" not in self.ir.globals:
             data = bytearray(content.encode() + b"\0")
-            constant = ir.GlobalVariable(self.ir, ir.ArrayType(_I8, len(data)), f"text {content}")
+            constant = ir.GlobalVariable(self.ir, ir.ArrayType(I8, len(data)), f"text {content}")
             constant.linkage, constant.initializer = "private", constant.value_type(data)
         return self.ir.globals[f"text {content}"].ptrtoint(I64)
 

@@ -17,7 +17,7 @@ _ON_INTS = {
     ast.BitOr: "or_",
     ast.BitXor: "xor",
 }
-_ON_FLOATS = {ast.Add: "fadd", ast.Sub: "fsub", ast.Mult: "fmul", ast.Div: "fdiv"}
+_ON_FLOATS = {ast.Add: "fadd", ast.Sub: "fsub", ast.Mult: "fmul"}
 _BY_VALUE = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _BY_IDENTITY = {ast.Is: "==", ast.IsNot: "!="}
 
@@ -45,34 +45,15 @@ class Operators:
     def convert(self, typed: Typed, target: Any) -> Value:
         """Return the value as the LLVM type `target`. As in ctypes, a narrower integer wraps."""
         if typed.kind is float and target != F64:
-            raise Unsupported(
-                "a float where an integer is expected; use int(), or start the local as a float"
-            )
+            raise Unsupported("a float where an integer is expected; a local keeps its first value's type")
         if typed.kind is float:
             return typed.value
         return self._b.sitofp(typed.value, F64) if target == F64 else self._b.trunc(typed.value, target)
-
-    def to_int(self, typed: Typed) -> Typed:
-        if typed.kind is not float:
-            return Typed(typed.value)
-        b, value = self._b, typed.value
-        is_outside = b.or_(
-            b.fcmp_unordered("<", value, F64(-(2.0**63))), b.fcmp_ordered(">=", value, F64(2.0**63))
-        )
-        self._abort_if(is_outside, "int() of a float that 64 bits cannot hold")
-        return Typed(b.fptosi(value, I64))
 
     def is_true(self, typed: Typed) -> Value:
         if typed.kind is float:
             return self._b.fcmp_unordered("!=", typed.value, F64(0))
         return self._b.icmp_signed("!=", typed.value, I64(0))
-
-    def negate(self, typed: Typed) -> Typed:
-        return (
-            Typed(self._b.fneg(typed.value), float)
-            if typed.kind is float
-            else Typed(self._b.neg(typed.value))
-        )
 
     def compare(self, operator: ast.cmpop, one: Typed, other: Typed) -> Value:
         kinds = (one.kind, other.kind)
@@ -91,19 +72,18 @@ class Operators:
         b, kind, kinds = self._b, type(operator), (one.kind, other.kind)
         if Object in kinds:
             raise Unsupported("arithmetic on an object")
-        if kind in (ast.Div, ast.FloorDiv, ast.Mod) and not _is_positive_constant(other):
-            self._abort_if(b.not_(self.is_true(other)), "division by zero")
-        if kind in _ON_FLOATS and (float in kinds or kind is ast.Div):
-            return Typed(
-                getattr(b, _ON_FLOATS[kind])(self.convert(one, F64), self.convert(other, F64)), float
-            )
-        if float not in kinds:
-            if kind in _ON_INTS:
-                return Typed(getattr(b, _ON_INTS[kind])(one.value, other.value))
-            if kind in (ast.FloorDiv, ast.Mod):
-                return Typed(self._divmod(one.value, other.value)[kind is ast.Mod])
-            if kind in (ast.LShift, ast.RShift):
-                return Typed(self._shift(kind is ast.LShift, one.value, other))
+        if float in kinds:
+            if kind in _ON_FLOATS:
+                emit = getattr(b, _ON_FLOATS[kind])
+                return Typed(emit(self.convert(one, F64), self.convert(other, F64)), float)
+        elif kind in _ON_INTS:
+            return Typed(getattr(b, _ON_INTS[kind])(one.value, other.value))
+        elif kind in (ast.FloorDiv, ast.Mod):
+            if not _is_positive_constant(other):
+                self._abort_if(b.not_(self.is_true(other)), "division by zero")
+            return Typed(self._divmod(one.value, other.value)[kind is ast.Mod])
+        elif kind in (ast.LShift, ast.RShift):
+            return Typed(self._shift(kind is ast.LShift, one.value, other))
         raise Unsupported(f"the operator {kind.__name__} on {'floats' if float in kinds else 'integers'}")
 
     def _divmod(self, dividend: Value, divisor: Value) -> tuple[Value, Value]:

@@ -5,7 +5,8 @@ compiled this code too. Routines need none of its inference, since they handle o
 addresses, so `lowering.py` hands them straight to LLVM. A routine may contain:
 
 - annotated arguments, and locals that keep the type of their first value;
-- `if`, `while`, `for` over `range`, arithmetic, `and`, `or`, `min`, `max`, `cast` and `sizeof`;
+- `if`, `while`, `for` over `range`, `and`, `or`, `min`, `max`, `float`, `cast` and `sizeof`;
+- the operators of integers but `/` and `**`, and the sum, difference and product of two floats;
 - the fields of records and the elements of pointers. `SomeRecord()` allocates one on the stack;
 - module-level numbers, records and objects;
 - calls of routines, of CPython's C functions, and of Python functions and methods that return an int or
