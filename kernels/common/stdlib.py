@@ -12,12 +12,15 @@ class lazy(Generic[T]):
     """`cached_property` without Python 3.11's lock, which is slow and may be held across a fork."""
 
     def __init__(self, make: Callable[[Any], T]) -> None:
-        self._compute, self.__doc__ = make, make.__doc__
+        self._compute = make
+
+    def __set_name__(self, kind: type, name: str) -> None:
+        self._name = name
 
     def __get__(self, owner: Any, kind: type | None = None) -> T:
         if owner is None:
             return self  # type: ignore[return-value]
-        value: T = vars(owner).setdefault(self._compute.__name__, self._compute(owner))
+        value: T = vars(owner).setdefault(self._name, self._compute(owner))
         return value
 
 

@@ -25,51 +25,24 @@ class KeepAlive(list[Any]):
     is_read_twice = False  # If so, `torch_written` has repeats.
     awaited_devices: frozenset[int] = frozenset()  # the GPUs on which a written array names no stream
 
-    @lazy
-    def described(self) -> dict[int, Buffer]:
-        return {}
-
-    @lazy
-    def streams(self) -> list[tuple[int, int]]:
-        """The `(device, stream)` pairs of the step's arrays, in the order in which they were read."""
-        return []
-
-    @lazy
-    def exports(self) -> list[Buffer]:
-        """The DLPack exports whose producer may reuse the memory as soon as they are dropped."""
-        return []
-
-    @lazy
-    def torch_written(self) -> list[Any]:
-        return []
-
-    @lazy
-    def cleared(self) -> dict[int, Buffer]:
-        """The values of each `Rows` gradient to zero, by tensor index. The kernels see only their sums."""
-        return {}
-
-    @lazy
-    def summed_rows(self) -> dict[str, tuple[Any, Any]]:
-        """The distinct rows of each path whose gradient is `Rows`, and the summed gradient of each row."""
-        return {}
-
-    @lazy
-    def masks(self) -> dict[tuple[int, int], tuple[Any, Any]]:
-        """Each host mask, by its id and its parameter's device, with the form in which that device takes it.
-
-        That is the indices of its true rows for the CPU, and a copy for a GPU. Many tensors may share a mask.
-        """
-        return {}
-
-    @lazy
-    def first_masks(self) -> dict[int, tuple[int, Buffer]]:
-        """The first tensor of each tie that has a mask, and that mask, by the index of the tie's owner."""
-        return {}
-
-    @lazy
-    def gpu_masks(self) -> dict[str, Buffer]:
-        """The mask of each path whose parameter is on a GPU."""
-        return {}
+    # Most steps need none of these, so each is made when it is first used.
+    described: lazy[dict[int, Buffer]] = lazy(lambda _: {})
+    torch_written: lazy[list[Any]] = lazy(lambda _: [])
+    # The `(device, stream)` pairs of the step's arrays, in the order in which they were read.
+    streams: lazy[list[tuple[int, int]]] = lazy(lambda _: [])
+    # The DLPack exports whose producer may reuse the memory as soon as they are dropped.
+    exports: lazy[list[Buffer]] = lazy(lambda _: [])
+    # The values of each `Rows` gradient to zero, by tensor index. The kernels see only their sums.
+    cleared: lazy[dict[int, Buffer]] = lazy(lambda _: {})
+    # The distinct rows of each path whose gradient is `Rows`, and the summed gradient of each row.
+    summed_rows: lazy[dict[str, tuple[Any, Any]]] = lazy(lambda _: {})
+    # Each host mask, by its id and its parameter's device, with the form in which that device takes it.
+    # That is the indices of its true rows for the CPU, and a copy for a GPU. Many tensors may share a mask.
+    masks: lazy[dict[tuple[int, int], tuple[Any, Any]]] = lazy(lambda _: {})
+    # The first tensor of each tie that has a mask, and that mask, by the index of the tie's owner.
+    first_masks: lazy[dict[int, tuple[int, Buffer]]] = lazy(lambda _: {})
+    # The mask of each path whose parameter is on a GPU.
+    gpu_masks: lazy[dict[str, Buffer]] = lazy(lambda _: {})
 
     def describe(self, value: Any, label: str, use: int = READ) -> Buffer:
         """Return an array's `Buffer`, cached for the step since each DLPack export may be new memory."""
