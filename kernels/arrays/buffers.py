@@ -10,15 +10,13 @@ import numpy as np
 
 from ..formats.dtypes import ITEMSIZE
 from ..formats.layout import CPU, DEFAULT_STREAM, Buffer, Layout, extent, make_layout
-from . import dlpack
 from .cuda import cupy_stream, device_of, is_cupy, is_numba, require_cuda, torch_stream
-from .foreign import is_immutable
+from .dlpack import NO_ROCM, from_dlpack
 from .located import OwnArray
 
 _BYTES = ("uint8", "int8", "bytes8", "void8")
 _POINTERS = (ctypes._Pointer, ctypes.c_void_p, ctypes.c_char_p, type(ctypes.byref(ctypes.c_int())))
 _VIEW = "wrap it with kernels.view(source, dtype, shape)"
-_NO_ROCM = "but ROCm is not supported; only the CPU and NVIDIA's CUDA are"
 _WORDS = ("uint16", "int16", "void16")
 
 
@@ -127,7 +125,7 @@ def _as_it_is(value: Any, label: str) -> Buffer:
         return _from_numpy(np.asarray(memoryview(value)), label)
     except (TypeError, ValueError, BufferError, NotImplementedError) as error:
         if hasattr(value, "__dlpack__"):
-            return _from_dlpack(value, label)
+            return from_dlpack(value, label)
         if isinstance(error, ValueError) and any(word in str(error) for word in ("released", "closed")):
             raise ValueError(
                 f"the memory of {label} has been released or closed; keep its owner, such as a "
@@ -154,7 +152,7 @@ def _from_numpy(array: np.ndarray[Any, Any], label: str) -> Buffer:
 
 def check_torch_device(tensor: Any, label: str) -> None:
     if tensor.is_cuda and sys.modules["torch"].version.hip:  # torch calls AMD's GPUs "cuda" too.
-        raise TypeError(f"{label} is on an AMD GPU, {_NO_ROCM}")
+        raise TypeError(f"{label} is on an AMD GPU, {NO_ROCM}")
     if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(f"{label} is on the device {tensor.device}; only the CPU and CUDA are supported")
 
@@ -197,7 +195,7 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
     (address, read_only), shape = interface["data"], tuple(interface["shape"])
     if interface.get("version", 0) < 3 and hasattr(value, "__dlpack__"):
         # Before version 3 the interface names no stream, but JAX may have work pending, so use DLPack.
-        buffer = _from_dlpack(value, label)
+        buffer = from_dlpack(value, label)
         return buffer._replace(layout=buffer.layout._replace(writable=False)) if read_only else buffer
     dtype = np.dtype(interface["typestr"])
     # The interface has no name for bfloat16, and calls it two opaque bytes.
@@ -217,26 +215,3 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
     stream = cupy_stream(device) if is_cupy(value) else interface.get("stream")
     hides_stream = stream is None and not is_numba(value)
     return Buffer(address or 0, layout, value, stream or DEFAULT_STREAM, hides_stream=hides_stream)
-
-
-def _from_dlpack(value: Any, label: str) -> Buffer:
-    kind, ordinal = value.__dlpack_device__()
-    if kind == dlpack.ROCM_DEVICE:
-        raise TypeError(f"{label} is on an AMD GPU, {_NO_ROCM}")
-    if kind not in dlpack.HOST_DEVICES + dlpack.CUDA_DEVICES:
-        raise TypeError(f"{label} is on DLPack device type {int(kind)}; only the CPU and CUDA are supported")
-    if on_gpu := kind in dlpack.CUDA_DEVICES:
-        require_cuda(label)
-    try:
-        found = dlpack.export(value, on_gpu)
-    except (BufferError, RuntimeError) as error:
-        raise TypeError(f"{label} cannot be shared through DLPack: {error}") from None
-    device = int(ordinal) if on_gpu else CPU
-    writable = found.writable
-    if writable is None:
-        # Such an old capsule does not say if it is a copy, but two live copies have different addresses.
-        writable = not is_immutable(value, found.address, on_gpu) and (
-            0 in found.shape or dlpack.export(value, on_gpu).address == found.address
-        )
-    layout = make_layout(found.dtype, found.itemsize, found.shape, found.strides, device, writable)
-    return Buffer(found.address, layout, found.capsule, DEFAULT_STREAM if on_gpu else None, on_gpu, on_gpu)

@@ -1,4 +1,4 @@
-"""Finds out whether another library's memory may be written, when its own interface does not say."""
+"""Finds out whether a torch tensor's memory may be written, which torch itself does not say."""
 
 import ctypes
 import os
@@ -6,11 +6,9 @@ import weakref
 from functools import partial
 from typing import Annotated, Any
 
-import numpy as np
-
 from ..common.records import Pointer, Record, record
 from ..formats.layout import Buffer, extent
-from .views import memory_at
+from .views import flat_view
 
 # The torch storages that are known to be writable, by the address of a tensor in them.
 WRITABLE_IN_TORCH: dict[int, Any] = {}
@@ -26,19 +24,6 @@ class Recent(Record):
 
 RECENTLY_WRITABLE = Recent()
 _WRITABLE_PAGES = 0xCC  # PAGE_READWRITE and PAGE_WRITECOPY, each with or without EXECUTE
-
-
-def is_immutable(value: Any, address: int, on_gpu: bool) -> bool:
-    """Return whether an array is read-only, when its DLPack capsule is too old to say so, as JAX's are."""
-    if type(value).__module__.partition(".")[0] in ("jax", "jaxlib", "tensorflow"):
-        return True
-    if on_gpu or not hasattr(value, "__array__"):
-        return False
-    try:
-        view = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError):
-        return False
-    return view.ctypes.data == address and not view.flags.writeable
 
 
 class _Region(ctypes.Structure):
@@ -74,7 +59,7 @@ def system_allows_writing(buffer: Buffer) -> bool:
     outlet, inlet = os.pipe()
     try:
         for address in ends:
-            byte = memory_at(address, 1)
+            byte = flat_view(address, 1, "uint8").data
             os.write(inlet, byte)
             os.readv(outlet, [byte])  # This writes back the byte that was already there.
     except OSError:

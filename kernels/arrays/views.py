@@ -17,11 +17,6 @@ _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
 )
 
 
-def memory_at(address: int, size: int) -> memoryview:
-    view: memoryview = _memory_at(address, size, _WRITE)
-    return view
-
-
 def raw_view(buffer: Buffer) -> NDArray[Any]:
     """Return a view of the buffer's memory as opaque elements."""
     layout = buffer.layout
@@ -47,4 +42,4 @@ def typed_view(buffer: Buffer) -> NDArray[Any]:
 def flat_view(address: int, size: int, dtype: str) -> NDArray[Any]:
     """Return a 1-D view of `size` elements at `address`. The view does not keep the memory alive."""
     kind = numpy_dtype(dtype)
-    return np.ndarray((size,), kind, memory_at(address, size * kind.itemsize) if size else None)
+    return np.ndarray((size,), kind, _memory_at(address, size * kind.itemsize, _WRITE) if size else None)
