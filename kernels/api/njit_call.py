@@ -29,18 +29,9 @@ def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> No
         call("PyErr_NormalizeException", ir.VoidType(), *members)
         text = context.insert_const_string(b.module, message)
         category = python.get_c_object("PyExc_RuntimeWarning")
-        failed = call(
-            "PyErr_WarnFormat",
-            I32,
-            category,
-            I64(1),
-            text,
-            b.load(members[1]),
-            fixed=3,
-        )
-        with b.if_then(
-            cgutils.is_true(b, failed)
-        ):  # The user has turned warnings into errors, which would be lost here too.
+        failed = call("PyErr_WarnFormat", I32, category, I64(1), text, b.load(members[1]), fixed=3)
+        # It fails if the user has turned warnings into errors, which would be lost here too.
+        with b.if_then(cgutils.is_true(b, failed)):
             call("PyErr_WriteUnraisable", ir.VoidType(), python.pyobj(None))
         for member in members:
             python.decref(b.load(member))

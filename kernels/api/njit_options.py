@@ -36,7 +36,7 @@ def register_intrinsic(
     def implement(*given: Any) -> Any:
         kinds = dict(zip(parameters, given, strict=True))
         for name, parameter in parameters.items():
-            if parameter.default is parameter.empty and _is_none(kinds[name]):
+            if parameter.default is parameter.empty and _constant(kinds[name]) is None:
                 raise TypingError(f"{title}() needs {name}")
         step = build(kinds)
         return inlined_call(step, title, kinds, [*inspect.signature(step).parameters])
@@ -63,35 +63,31 @@ def register_intrinsic(
     infer_global(function, types.Function(template))
 
 
-def _is_omitted(kind: Any) -> bool:
-    """Return whether an argument was left out. Numba passes one either as its default or as an `Omitted`."""
-    return isinstance(kind, types.Omitted) or not isinstance(kind, types.Type)
+def _constant(kind: Any) -> Any:
+    """Return the value of an argument that is left out or is None. For any other, return its type.
 
-
-def _default(kind: Any) -> Any:
-    return kind.value if isinstance(kind, types.Omitted) else kind
-
-
-def _is_none(kind: Any) -> bool:
-    return _default(kind) in (None, types.none)
+    Numba passes one that is left out either as its default or as an `Omitted`.
+    """
+    if isinstance(kind, types.Omitted):
+        return kind.value
+    return None if kind == types.none else kind
 
 
 def constant_word(name: str, kind: Any, example: str) -> str | None:
     """Return the word that a common option of this Numba type names."""
-    if _is_none(kind):
+    if (value := _constant(kind)) is None:
         return None
-    if not isinstance(kind, types.StringLiteral) and not _is_omitted(kind):
+    if isinstance(kind, types.StringLiteral):
+        value = kind.literal_value
+    elif isinstance(value, types.Type):
         # Numba then tries again, with the values of any arguments that are constants.
         raise TypingError(f'inside @njit, {name} must be a constant string such as "{example}", not {kind}')
-    word: str = _checked_constant(
-        name, getattr(kind, "literal_value", _default(kind)), hyperparams.BY_NAME[name].check
-    )
-    return word
+    return str(_checked_constant(name, value, hyperparams.BY_NAME[name].check))
 
 
 def given_in(kinds: Mapping[str, Any]) -> list[str]:
     """Return the names of the arguments whose values are known only at run time."""
-    return [name for name, kind in kinds.items() if not _is_omitted(kind) and not _is_none(kind)]
+    return [name for name, kind in kinds.items() if isinstance(_constant(kind), types.Type)]
 
 
 class CheckedOptions(NamedTuple):
@@ -117,16 +113,12 @@ def checked_options(
 
     `missing_slot` is the format of the error for an `{option}` whose `{slot}` is not among `slots`.
     """
-    for name in (name for name, check in algorithm.checks.items() if not check.ranges):
+    if name := next((name for name, check in algorithm.checks.items() if not check.ranges), None):
         raise TypingError(f"{algorithm.name} has the option {name}, which is a word; call it outside @njit")
     given = given_in(kinds)
     variables = variables_for(given)
     common = [option for option in hyperparams.offered(hyperparams.ROW) if option.name in kinds]
-    known = {
-        option.name: None if _is_none(kinds[option.name]) else _default(kinds[option.name])
-        for option in common
-        if option.name not in given
-    }
+    known = {option.name: _constant(kinds[option.name]) for option in common if option.name not in given}
     # A value known only at run time may be anything, so it turns its own flag on and keeps no other flag off.
     assumed = known | {option.name: 1 for option in common if option.flag and option.name in given}
     flags = hyperparams.flags_for(assumed)
@@ -140,12 +132,7 @@ def checked_options(
         elif name in given:
             lines += _write_option(name, variables[name], kinds[name], place.check, row, place.first)
         elif name in kinds:
-            place.write(
-                row,
-                _checked_constant(
-                    name, None if _is_none(kinds[name]) else _default(kinds[name]), place.check
-                ),
-            )
+            place.write(row, _checked_constant(name, _constant(kinds[name]), place.check))
     for name, slot in algorithm.slots.items():
         if slot.when and slot.when not in kinds:  # A mode such as AMSGrad is turned on by its buffer.
             row[places[slot.when].first] = float(
@@ -227,17 +214,16 @@ def _write_option(name: str, variable: str, kind: Any, check: Check, row: list[A
         is_flag = isinstance(member, Flag) and isinstance(item_kind, types.Boolean)
         if isinstance(item_kind, _LOOKALIKES) and not is_flag:
             raise TypingError(f"{name} must {member.rule}, not {item_kind}")
-        error = (
-            f"{'TypeError' if isinstance(member, Flag) else 'ValueError'}({f'{name} must {member.rule}'!r})"
-        )
+        error = "ValueError"
         is_wrong = f"not {member.least} <= {item} <= {member.greatest}"
         if isinstance(member, Flag):
+            error = "TypeError"
             is_wrong = f"{item} != 0 and {item} != 1"
         row[word] = f"np.float64({item})"
         if isinstance(item_kind, types.Optional) and member.if_none is not None:
             is_wrong = f"{item} is not None and {is_wrong}"
             row[word] = f"np.float64({member.if_none} if {item} is None else {item})"
-        lines.append(f"if {is_wrong}: raise {error}")
+        lines.append(f"if {is_wrong}: raise {error}({f'{name} must {member.rule}'!r})")
     if isinstance(check, Interval):
         lines.append(f"if {row[first]} > {row[first + 1]}: raise ValueError({f'{name} must {check.rule}'!r})")
     return lines
