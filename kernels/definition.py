@@ -59,60 +59,51 @@ class Progress(NamedTuple):
     caution: float = 0.0  # 1 with `cautious_decay`, for a rule that masks its own decay (`decays="masked"`)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Algorithm:
-    """One algorithm, as dispatchers and optimizers use it. `kernels.algorithm` creates these."""
+    """One algorithm, as dispatchers and optimizers use it. `kernels.algorithm` describes most fields."""
 
-    def __init__(
-        self,
-        name: str,
-        defaults: Mapping[str, Any],
-        slots: Mapping[str, Slot],
-        coefficients: Callable[..., Any],
-        rule: Callable[..., Any],
-        check: Callable[[Options], None] | None,
-        is_signed: bool = False,
-        carries: tuple[str, ...] = (),
-        sums: Sums | None = None,
-        decays: bool | str = False,
-        own_checks: Mapping[str, checks.Check] | None = None,
-        required: Collection[str] = (),
-        needs_step: Callable[[Options], bool] | None = None,
-        renamed: Mapping[str, str] | None = None,
-    ) -> None:
-        """Build the algorithm. `kernels.algorithm` describes most of the arguments.
+    name: str
+    defaults: dict[str, Any]
+    slots: dict[str, Slot]
+    _coefficients: Callable[..., Any]
+    _rule: Callable[..., Any]
+    check: Callable[[Options], None] | None
+    _is_signed: bool  # whether its options may be negative, apart from `lr` and `betas`
+    carries: tuple[str, ...]
+    sums: Sums | None
+    _decay_mode: bool | str
+    _own_checks: Mapping[str, checks.Check]  # for the options whose defaults do not tell what they may be
+    _required: Collection[str]  # the keywords that its kernel function cannot do without
+    needs_step: Callable[[Options], bool] | None
+    _renamed: Mapping[str, str] | None
 
-        is_signed: its options may be negative, apart from `lr` and `betas`.
-        own_checks: the checks of those options whose defaults do not tell what they may be.
-        required: the keywords that its kernel function cannot do without.
-        """
-        self.name, self.slots, self.check, self.is_signed = name, dict(slots), check, is_signed
-        self.carries, self.sums, self.decays, self._own_checks = carries, sums, bool(decays), own_checks or {}
+    def __post_init__(self) -> None:
+        slots = self.slots
+        self.decays = bool(self._decay_mode)
+        self.masks_decay = self._decay_mode == "masked"
         self.clashes: dict[tuple[str, ...], str] = dict(hyperparams.CLASHES)
-        self.masks_decay = decays == "masked"
-        self._hands_decay_over = decays == "unless cautious"
-        if decays and not self.masks_decay:
-            error = f"{name} applies its own weight decay, and cannot take cautious_decay"
+        if self.decays and not self.masks_decay:
+            error = f"{self.name} applies its own weight decay, and cannot take cautious_decay"
             self.clashes["cautious_decay",] = error
-        self.always_needs_step = "step" in required
-        self.needs_step = needs_step
-        self.needs_carried = "carried" in required
+        self.needs_carried = "carried" in self._required
         # These give the new name of each slot and option that has been renamed, by its old name.
-        self.renamed_slots = {old: new for old, new in (renamed or {}).items() if new in slots}
-        self.renamed_options = {old: new for old, new in (renamed or {}).items() if new not in slots}
+        self.renamed_slots = {old: new for old, new in (self._renamed or {}).items() if new in slots}
+        self.renamed_options = {old: new for old, new in (self._renamed or {}).items() if new not in slots}
         self.all_slots: dict[str, Slot] = {**COMMON_SLOTS, **slots}
         self.is_sensitive = any(isinstance(slot, Sensitive) for slot in slots.values())
         # A step divides by these, so float16 must not round them down to 0.
         self.floored_slots = frozenset(
             name for name, slot in slots.items() if not slot.is_signed and not isinstance(slot, Sensitive)
         )
-        self.derives = isinstance(sums, Factored | Transformed)
-        unknown, one = (np.float64(math.nan),) * len(carries), np.float64(1)
-        overall = unknown if sums and sums.over_all else ()
-        self.first_progress = Progress(
-            1.0, 1.0, True, unknown, (one,) * (sums.count if sums else 0), one, overall, overall
-        )
+        self.derives = isinstance(self.sums, Factored | Transformed)
+        one = np.float64(1)
+        unknown = (np.float64(math.nan),) * len(self.carries)
+        sums = (one,) * (self.sums.count if self.sums else 0)
+        overall = unknown if self.sums and self.sums.over_all else ()
+        self.first_progress = Progress(1.0, 1.0, True, unknown, sums, one, overall, overall)
         self._functions: dict[str, Snapshot] = {}
-        self.defaults = {"lr": defaults["lr"], **defaults}  # Option rows expect `lr` before the others.
+        self.defaults = {"lr": self.defaults["lr"], **self.defaults}  # Option rows expect `lr` first.
         for slot in slots.values():
             if slot.when:
                 self.defaults.setdefault(slot.when, False)
@@ -122,11 +113,9 @@ class Algorithm:
         # These two kinds of slot mark the rules in algorithms/bookkeeping.py, which are not optimizers.
         self.is_exact = any(isinstance(slot, Exact) for slot in slots.values())
         self.keeps_param = any(isinstance(slot, Tally) for slot in slots.values())
-        self.scales_gradient = (
-            self.keeps_param or not self.is_exact
-        )  # Even multiplying by 1 can change some bits.
+        # Even multiplying by 1 can change some bits.
+        self.scales_gradient = self.keeps_param or not self.is_exact
         self.options_type: Any = collections.namedtuple("Options", list(self.defaults))  # type: ignore[misc]
-        self._coefficients, self._rule = coefficients, rule
 
     # Snapshots are taken at first use, so that helpers defined further down the user's file exist by then.
     @lazy
@@ -208,9 +197,10 @@ class Algorithm:
         if option in self._own_checks:
             return self._own_checks[option]
         values = default if isinstance(default, tuple) else (default,)
+        has_negative = any(isinstance(value, int | float) and value < 0 for value in values)
         if option == "betas" and isinstance(default, tuple):
             usual = checks.fractions
-        elif (self.is_signed and option != "lr") or any(isinstance(p, int | float) and p < 0 for p in values):
+        elif has_negative or (self._is_signed and option != "lr"):
             usual = checks.finite
         else:
             usual = checks.non_negative
@@ -232,12 +222,14 @@ class Algorithm:
             names: error
             for names, error in self.clashes.items()
             if all(hyperparams.BY_NAME[name].is_on(values) for name in names)
-            and not (names == ("cautious_decay",) and self._hands_decay_over and self._decays_plainly)
+            and not (names == ("cautious_decay",) and self._hands_decay_over)
         }
 
     @lazy
-    def _decays_plainly(self) -> bool:
-        """Return whether the rule's decay takes `lr * weight_decay` of a weight, as cautious decay does."""
+    def _hands_decay_over(self) -> bool:
+        """Return whether cautious decay may replace the rule's, which must then take the same of a weight."""
+        if self._decay_mode != "unless cautious":
+            return False
         options = self.sample_options._replace(lr=np.float64(0.25))
         sums = tuple(np.float64(7 + 4 * k) for k in range(len(self.first_progress.sums)))
         progress = self.first_progress._replace(step=3.0, optimizer_step=3.0, sums=sums)
@@ -268,7 +260,7 @@ class Algorithm:
 
     def depends_on_count(self, chosen: Options) -> bool:
         """Return whether a tensor's step count changes its update, with these options."""
-        return self.always_needs_step or bool(self.needs_step and self.needs_step(chosen))
+        return "step" in self._required or bool(self.needs_step and self.needs_step(chosen))
 
     def slots_for(self, chosen: Options) -> tuple[str, ...]:
         return tuple(name for name, slot in self.slots.items() if not slot.when or getattr(chosen, slot.when))
@@ -276,13 +268,11 @@ class Algorithm:
     def shape_of(self, slot: str, param: tuple[int, ...]) -> tuple[int, ...] | None:
         """Return the slot's shape for a parameter shape, or None if a tensor of that rank lacks the slot."""
         declared = self.slots.get(slot)
-        if isinstance(declared, FactoredMoment) and len(param) >= 2:
+        if len(param) < 2:
+            return None if isinstance(declared, FactoredMoment) else param
+        if isinstance(declared, FactoredMoment):
             return tuple(1 if axis == len(param) + declared.axis else size for axis, size in enumerate(param))
-        return (
-            None
-            if isinstance(declared, FactoredMoment) or (isinstance(declared, Unfactored) and len(param) >= 2)
-            else param
-        )
+        return None if isinstance(declared, Unfactored) else param
 
     def is_shared_by_rows(self, slot: str, rank: int) -> bool:
         """Return whether the slot is a mean over the first axis, as Adafactor's columns of a matrix are."""
