@@ -44,10 +44,7 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
 
     def packed(self) -> NDArray[np.uint8]:
         """Return the encoded bytes, which are a copy if the array is on a GPU."""
-        found: NDArray[np.uint8] = (
-            self._bytes if isinstance(self._bytes, np.ndarray) else self._bytes.copy_to_host()
-        )
-        return found
+        return self._bytes_of(0, self.size)
 
     def tobytes(self) -> bytes:
         return self.packed().tobytes()

@@ -133,11 +133,9 @@ class Formats:
         )
 
     def limit(self, value: Value, largest: Value) -> Value:
-        return self.clamp(value, self.b.fsub(largest.type(0), largest), largest)
-
-    def clamp(self, value: Value, least: Value, largest: Value) -> Value:
-        """Clamp `value` between `least` and `largest`. A NaN passes through."""
+        """Clamp `value` between `-largest` and `largest`. A NaN passes through."""
         b = self.b
+        least = b.fsub(largest.type(0), largest)
         value = b.select(b.fcmp_ordered(">", value, largest), largest, value)
         return b.select(b.fcmp_ordered("<", value, least), least, value)
 

@@ -107,7 +107,6 @@ def memory_order(layout: Layout) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-@functools.lru_cache(maxsize=4096)
 def extent(layout: Layout) -> tuple[int, int]:
     """Return the offsets, from the buffer's address, of its first byte and of the byte after its last."""
     if 0 in layout.shape:

@@ -1,14 +1,12 @@
 """Routines that move memory on the CPU. They call Numba's conversion loops by address."""
 
-from llvmlite import ir
 from numba.core import cgutils
 
 from ..common.records import Pointer, Record, record
-from ..compiler.intrinsics import I64, Builder, Value, pointer
+from ..compiler.intrinsics import I8, I64, Builder, Value, pointer
 from ..compiler.routines import call_numba, primitive, routine
 
 SKIP, ZEROS = 0, 1  # in place of a tensor's address: leave its range alone, or fill it with zeros
-_BYTE = ir.IntType(8)
 
 
 @record
@@ -23,13 +21,13 @@ class Range(Record):
 
 @primitive
 def _move_bytes(b: Builder, target: Value, source: Value, count: Value) -> Value:
-    cgutils.raw_memmove(b, pointer(b, target, _BYTE), pointer(b, source, _BYTE), count, 1)
+    cgutils.raw_memmove(b, pointer(b, target, I8), pointer(b, source, I8), count, 1)
     return I64(0)
 
 
 @primitive
 def _zero_bytes(b: Builder, target: Value, count: Value) -> Value:
-    cgutils.memset(b, pointer(b, target, _BYTE), count, 0)
+    cgutils.memset(b, pointer(b, target, I8), count, 0)
     return I64(0)
 
 

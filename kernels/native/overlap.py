@@ -45,7 +45,7 @@ def _interleave(context: StepContext, one: Span, other: Span) -> bool:
     while rest != period and rest:
         period, rest = rest, period % rest
     if not 0 <= shift < period:
-        shift = (shift % period + period) % period
+        shift %= period
     return first.run <= shift and shift + second.run <= period
 
 

@@ -15,21 +15,12 @@ import numpy as np
 from ..arrays.located import dtype_code
 from ..common.records import WORD, Header, Int32, Object, Pointer, Record, UInt8, address_of, record
 from ..common.stdlib import warn_user
+from ..formats.dtypes import COMPONENTS, FLOATS, RESIDUAL
 
 NUMPY_C_ORDER, NUMPY_WRITABLE = 0x1, 0x400
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 NUMPY_TYPES, TORCH_TYPES = 512, 64  # Higher type numbers go through Python.
-_READABLE = (
-    "float64",
-    "float32",
-    "float16",
-    "bfloat16",
-    "complex128",
-    "complex64",
-    "int16",
-    "uint16",
-    "uint8",
-)
+_READABLE = (*FLOATS, *COMPONENTS, RESIDUAL, "uint8")  # NumPy's uint16 is read too.
 
 
 @record
@@ -120,7 +111,7 @@ def _pair(address: int) -> tuple[int, ...]:
 
 
 def learn_numpy_dtype(number: int, name: str) -> None:
-    if name in _READABLE and 0 <= number < NUMPY_TYPES and numpy_is_as_expected():
+    if name in (*_READABLE, "uint16") and 0 <= number < NUMPY_TYPES and numpy_is_as_expected():
         NUMPY.by_number[number], NUMPY.is_known = dtype_code(name), True
 
 
@@ -171,7 +162,7 @@ def _fill_torch_api(torch: Any) -> None:
             setattr(TORCH, name, ctypes.cast(library[f"aoti_torch_{name}"], ctypes.c_void_p).value)
     TORCH.cpu, TORCH.cuda = (library[f"aoti_torch_device_type_{name}"]() for name in ("cpu", "cuda"))
     TORCH.cuda = -1 if torch.version.hip else TORCH.cuda  # Python then refuses a ROCm tensor by name.
-    for name in ("float64", "float32", "float16", "bfloat16", "complex128", "complex64", "int16", "uint8"):
+    for name in _READABLE:
         number = library[f"aoti_torch_dtype_{name}"]()
         TORCH.codes[number], TORCH.itemsizes[number] = dtype_code(name), getattr(torch, name).itemsize
     sample = torch.empty(6, 10, dtype=torch.float32, device="cpu")[1::2, ::2]
