@@ -17,8 +17,8 @@ from ..formats.dtypes import HALVES
 from ..formats.layout import Buffer, make_layout
 from ..slots import EMA_SLOT, RESIDUAL_SLOT
 from .njit_arrays import inspector, updater
-from .njit_options import checked_options, constant_word, given_in, register_intrinsic
-from .njit_step import preparer
+from .njit_call import register_intrinsic
+from .njit_options import checked_options, constant_word, given_in, preparer
 
 
 def register(kernel: Callable[..., None], algorithm: Algorithm, signature: inspect.Signature) -> None:

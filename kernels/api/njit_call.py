@@ -1,13 +1,66 @@
 """The call of a step from a user's `@njit` function, and the way back of its errors."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.core.errors import TypingError
+from numba.core.typing.templates import infer_global, make_intrinsic_template
 
 from ..compiler.intrinsics import I32, I64, Builder, Context, Value
+from .generated import define, variables_for
+
+
+def constant_of(kind: Any) -> Any:
+    """Return the value of an argument that is left out or is None. For any other, return its type.
+
+    Numba passes one that is left out either as its default or as an `Omitted`.
+    """
+    if isinstance(kind, types.Omitted):
+        return kind.value
+    return None if kind == types.none else kind
+
+
+def register_intrinsic(
+    function: Callable[..., Any],
+    title: str,
+    parameters: Mapping[str, inspect.Parameter],
+    build: Callable[[Mapping[str, Any]], Callable[..., Any]],
+) -> None:
+    """Let `@njit` code call `function`. `build` takes each argument's type, and returns what to compile."""
+    buffers = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
+
+    def implement(*given: Any) -> Any:
+        kinds = dict(zip(parameters, given, strict=True))
+        for name, parameter in parameters.items():
+            if parameter.default is parameter.empty and constant_of(kinds[name]) is None:
+                raise TypingError(f"{title}() needs {name}")
+        step = build(kinds)
+        return _inlined_call(step, title, kinds, [*inspect.signature(step).parameters])
+
+    # Numba reads a real signature, not `*args`. It passes its typing context first, for which "stream" is a
+    # name that no algorithm can have taken.
+    variables = variables_for(["stream", *parameters])
+    body = f"return implement({', '.join(variables[name] for name in parameters)})"
+    typer = define(title, variables, [body], implement=implement)
+    typer.__defaults__ = tuple(None if p.default is p.empty else p.default for p in parameters.values())
+    template = make_intrinsic_template(function, typer, typer.__name__)
+    resolve = template.generic
+
+    def resolve_with_keywords(self: Any, arguments: Any, keywords: Any) -> Any:
+        if len(arguments) > len(buffers):
+            allowed = f"{', '.join(buffers)} by position" if buffers else "keywords"
+            raise TypingError(
+                f"{title}() takes only {allowed}. Inside `try`, Numba can lose the names of keywords, so put "
+                "the call in a function of its own, and try that"
+            )
+        return resolve(self, arguments, keywords)
+
+    template.generic = resolve_with_keywords
+    infer_global(function, types.Function(template))
 
 
 def _warn_if_lost(context: Context, b: Builder, status: Any, message: str) -> None:
@@ -68,7 +121,7 @@ def _propagate(context: Context, b: Builder, status: Any) -> None:
     convention.return_status_propagate(b, status)
 
 
-def inlined_call(
+def _inlined_call(
     step: Callable[..., Any], name: str, kinds: Mapping[str, Any], passed: Sequence[str]
 ) -> tuple[Any, Callable[..., Value]]:
     """Return the signature and the lowering of an intrinsic that calls `step` with the arguments `passed`."""

@@ -1,81 +1,40 @@
-"""Keywords inside `@njit`, for `kernels.jit` and for `scalar`'s `coefficients`.
+"""Turns keywords inside `@njit` into a loop's constants, for `kernels.jit` and `scalar`'s `coefficients`.
 
 Numba gives only each argument's type, so the checks of their values are written as source text to compile.
 """
 
-import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
+from numba import typeof, types
+from numba.core import cgutils
 from numba.core.errors import TypingError
-from numba.core.typing.templates import infer_global, make_intrinsic_template
 
 from .. import hyperparams
+from ..backends.cpu.primitives import stack_words
 from ..codegen import coefficients
+from ..codegen.coefficients import InputsTuple
+from ..codegen.element import Update
+from ..codegen.variant import Variant
 from ..common.checks import Check, Flag, Interval, Numbers
-from ..definition import Algorithm
-from ..formats.noise import integer_key
+from ..compiler.intrinsics import F64, Builder, Compiled, Context, Value, emits, float64s, jitable, word
+from ..compiler.snapshot import Snapshot
+from ..definition import Algorithm, Options
+from ..formats.noise import integer_key, noise_key, tensor_key
+from ..hyperparams import SLOW_GAIN
+from ..native.strided_overlap import BROADCAST, SHAPES_DIFFER, SHARED
 from .generated import define, variables_for
-from .njit_call import inlined_call
+from .njit_call import constant_of
 
 _LOOKALIKES = (types.Boolean, types.Complex, types.StringLiteral, types.UnicodeType)  # of real numbers
-
-
-def register_intrinsic(
-    function: Callable[..., Any],
-    title: str,
-    parameters: Mapping[str, inspect.Parameter],
-    build: Callable[[Mapping[str, Any]], Callable[..., Any]],
-) -> None:
-    """Let `@njit` code call `function`. `build` takes each argument's type, and returns what to compile."""
-    buffers = [name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
-
-    def implement(*given: Any) -> Any:
-        kinds = dict(zip(parameters, given, strict=True))
-        for name, parameter in parameters.items():
-            if parameter.default is parameter.empty and _constant(kinds[name]) is None:
-                raise TypingError(f"{title}() needs {name}")
-        step = build(kinds)
-        return inlined_call(step, title, kinds, [*inspect.signature(step).parameters])
-
-    # Numba reads a real signature, not `*args`. It passes its typing context first, for which "stream" is a
-    # name that no algorithm can have taken.
-    variables = variables_for(["stream", *parameters])
-    body = f"return implement({', '.join(variables[name] for name in parameters)})"
-    typer = define(title, variables, [body], implement=implement)
-    typer.__defaults__ = tuple(None if p.default is p.empty else p.default for p in parameters.values())
-    template = make_intrinsic_template(function, typer, typer.__name__)
-    resolve = template.generic
-
-    def resolve_with_keywords(self: Any, arguments: Any, keywords: Any) -> Any:
-        if len(arguments) > len(buffers):
-            allowed = f"{', '.join(buffers)} by position" if buffers else "keywords"
-            raise TypingError(
-                f"{title}() takes only {allowed}. Inside `try`, Numba can lose the names of keywords, so put "
-                "the call in a function of its own, and try that"
-            )
-        return resolve(self, arguments, keywords)
-
-    template.generic = resolve_with_keywords
-    infer_global(function, types.Function(template))
-
-
-def _constant(kind: Any) -> Any:
-    """Return the value of an argument that is left out or is None. For any other, return its type.
-
-    Numba passes one that is left out either as its default or as an `Omitted`.
-    """
-    if isinstance(kind, types.Omitted):
-        return kind.value
-    return None if kind == types.none else kind
+_KEY = tensor_key(0)  # A kernel function's only array is its tensor 0.
 
 
 def constant_word(name: str, kind: Any, example: str) -> str | None:
     """Return the word that a common option of this Numba type names."""
-    if (value := _constant(kind)) is None:
+    if (value := constant_of(kind)) is None:
         return None
     if isinstance(kind, types.StringLiteral):
         value = kind.literal_value
@@ -87,7 +46,7 @@ def constant_word(name: str, kind: Any, example: str) -> str | None:
 
 def given_in(kinds: Mapping[str, Any]) -> list[str]:
     """Return the names of the arguments whose values are known only at run time."""
-    return [name for name, kind in kinds.items() if isinstance(_constant(kind), types.Type)]
+    return [name for name, kind in kinds.items() if isinstance(constant_of(kind), types.Type)]
 
 
 class CheckedOptions(NamedTuple):
@@ -98,7 +57,7 @@ class CheckedOptions(NamedTuple):
     flags: hyperparams.Flags
     lines: list[str]  # the checks
     words: dict[str, Any]  # each option's first number
-    arguments: str  # the row, the step and the carried values, for `njit_step.preparer`
+    arguments: str  # the row, the step and the carried values, for `preparer`
 
     def then(self, line: str, **scope: Any) -> Callable[..., Any]:
         """Return a function of the given arguments, which makes the checks and then runs `line`."""
@@ -118,7 +77,7 @@ def checked_options(
     given = given_in(kinds)
     variables = variables_for(given)
     common = [option for option in hyperparams.offered(hyperparams.ROW) if option.name in kinds]
-    known = {option.name: _constant(kinds[option.name]) for option in common if option.name not in given}
+    known = {option.name: constant_of(kinds[option.name]) for option in common if option.name not in given}
     # A value known only at run time may be anything, so it turns its own flag on and keeps no other flag off.
     assumed = known | {option.name: 1 for option in common if option.flag and option.name in given}
     flags = hyperparams.flags_for(assumed)
@@ -132,7 +91,7 @@ def checked_options(
         elif name in given:
             lines += _write_option(name, variables[name], kinds[name], place.check, row, place.first)
         elif name in kinds:
-            place.write(row, _checked_constant(name, _constant(kinds[name]), place.check))
+            place.write(row, _checked_constant(name, constant_of(kinds[name]), place.check))
     for name, slot in algorithm.slots.items():
         if slot.when and slot.when not in kinds:  # A mode such as AMSGrad is turned on by its buffer.
             row[places[slot.when].first] = float(
@@ -165,14 +124,14 @@ def checked_options(
     return CheckedOptions(variables, known, flags, lines, words, ", ".join(arguments))
 
 
-def _write_seed(variable: str, kind: Any, row: list[Any], word: int) -> list[str]:
+def _write_seed(variable: str, kind: Any, row: list[Any], index: int) -> list[str]:
     """Put the source text of the seed's key in `row`, and return the lines that check the seed."""
     if not isinstance(kind, types.Integer | types.Float):
         raise TypingError(f"seed must be an integer, not {kind}")
     if isinstance(kind, types.Integer):
-        row[word] = f"np.float64(integer_key({variable}))"
+        row[index] = f"np.float64(integer_key({variable}))"
         return []
-    row[word] = f"np.float64(integer_key(np.int64({variable})))"
+    row[index] = f"np.float64(integer_key(np.int64({variable})))"
     is_wrong = f"{variable} % 1 or not {-(2.0**63)} <= {variable} < {2.0**63}"
     return [f"if {is_wrong}: raise TypeError('seed must be an integer of 64 bits')"]
 
@@ -207,9 +166,9 @@ def _write_option(name: str, variable: str, kind: Any, check: Check, row: list[A
         if is_tuple and len(kind) != count:
             return lines
         items = [(f"{variable}[{k}]", kind[k] if is_tuple else kind) for k in range(count)]
-    for word, ((item, item_kind), member) in enumerate(zip(items, check.ranges, strict=True), first):
+    for index, ((item, item_kind), member) in enumerate(zip(items, check.ranges, strict=True), first):
         if item_kind == types.none:
-            row[word] = member.as_numbers(_checked_constant(name, None, member))
+            row[index] = member.as_numbers(_checked_constant(name, None, member))
             continue
         is_flag = isinstance(member, Flag) and isinstance(item_kind, types.Boolean)
         if isinstance(item_kind, _LOOKALIKES) and not is_flag:
@@ -219,11 +178,85 @@ def _write_option(name: str, variable: str, kind: Any, check: Check, row: list[A
         if isinstance(member, Flag):
             error = "TypeError"
             is_wrong = f"{item} != 0 and {item} != 1"
-        row[word] = f"np.float64({item})"
+        row[index] = f"np.float64({item})"
         if isinstance(item_kind, types.Optional) and member.if_none is not None:
             is_wrong = f"{item} is not None and {is_wrong}"
-            row[word] = f"np.float64({member.if_none} if {item} is None else {item})"
+            row[index] = f"np.float64({member.if_none} if {item} is None else {item})"
         lines.append(f"if {is_wrong}: raise {error}({f'{name} must {member.rule}'!r})")
     if isinstance(check, Interval):
         lines.append(f"if {row[first]} > {row[first + 1]}: raise ValueError({f'{name} must {check.rule}'!r})")
     return lines
+
+
+def _compilable(function: Callable[[Options], Any] | None, sample: Options) -> Compiled:
+    """Return a function of the options. If there is none, return one that is false and needs no compiling."""
+    if function:
+        return Snapshot(function).compilable
+    return emits(types.boolean, typeof(sample))(lambda context, b, options: cgutils.false_bit)
+
+
+def preparer(variant: Variant) -> Compiled:
+    """Return a compilable function that makes a step's last checks, and returns its constants.
+
+    The rows on the stack are reached only at constant offsets. So LLVM keeps them in registers, and moves
+    what does not change, such as Adam's powers, out of the caller's loop.
+    """
+    algorithm = variant.algorithm
+    check = _compilable(algorithm.check, algorithm.sample_options)
+    lacks_step = _compilable(algorithm.needs_step, algorithm.sample_options)
+    fill = jitable(coefficients.row_filler(algorithm))
+    read_options = coefficients.options_reader(algorithm.sample_options)
+    read_constants = Update(variant).constants_reader()
+    option_count = coefficients.option_words(algorithm)
+    in_float64, state_bits = variant.param == "float64", variant.state_bits
+    first_carried = coefficients.first_carried(algorithm)
+    dithers = variant.flags.ema and not in_float64
+    ema_decay_word = coefficients.places(algorithm)["ema_decay"].first
+    new_options = stack_words(option_count)
+    new_carried = stack_words(len(algorithm.carries))
+    new_constants = stack_words(coefficients.constant_words(algorithm))
+
+    @emits(types.void, types.int64, types.UniTuple(types.float64, option_count))
+    def store_options(context: Context, builder: Builder, address: Value, row: Value) -> None:
+        for index in range(option_count):
+            builder.store(builder.extract_value(row, index), word(builder, address, index, F64))
+
+    def prepare(problem: int, row: Any, step: float, carried: Any) -> Any:
+        options, constant_row = new_options(), new_constants()
+        store_options(options, row)
+        check(read_options(options))
+        if step == 0:
+            if lacks_step(read_options(options)) or (dithers and row[ema_decay_word] > 1 - SLOW_GAIN):
+                raise TypeError("these options need step= (counted from 1)")
+            step = 1.0
+        earlier = new_carried()
+        if carried is not None:
+            for k in range(len(carried)):
+                float64s(earlier)[k] = carried[k]
+        inputs = InputsTuple(
+            step=step,
+            optimizer_step=step,
+            in_float64=in_float64,
+            state_bits=state_bits,
+            factor=1.0,
+            norm=0.0,
+            carried=0 if carried is None else earlier,
+            sums=0,
+            overall=0,
+        )
+        fill(options, constant_row, inputs)
+        # These come after the arithmetic, which LLVM moves out of a loop only if it always runs.
+        if problem == SHAPES_DIFFER:
+            raise ValueError("param, grad and state must have the same shape")
+        if problem == SHARED:
+            raise ValueError("param, grad and state must not share memory")
+        if problem == BROADCAST:
+            raise ValueError("an array that the step writes has elements that share memory; pass a copy")
+        if carried is not None:
+            for k in range(len(carried)):
+                carried[k] = float64s(constant_row)[first_carried + k]
+        return read_constants(constant_row, _KEY)
+
+    facts = (variant.identity, coefficients.subject(algorithm).identity)
+    prepare.__qualname__ = f"prepare_{algorithm.rule.digest}_{noise_key(facts)}"
+    return jitable(prepare)

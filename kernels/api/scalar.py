@@ -28,8 +28,8 @@ from ..native.copies import fill_row
 from ..native.strided_overlap import FINE
 from ..update import Constants
 from .declare import algorithm_of
-from .njit_options import checked_options, register_intrinsic
-from .njit_step import preparer
+from .njit_call import register_intrinsic
+from .njit_options import checked_options, preparer
 from .scalar_types import FACTORS, CoefficientsType, class_for, used_by, used_in
 
 _MISSING_SLOT = "{option} needs its state: pass slots=[{slot!r}] to scalar"
