@@ -238,7 +238,7 @@ _Betas: TypeAlias = Sequence[_Rate] | Callable[[int], Sequence[float]]
 
 def stub_of(name):
     cls, types = getattr(drop_in, name), dict.fromkeys(TORCH_ARGUMENTS, "bool | None") | {"params": "_Params"}
-    types |= declared_types("optim/options.py", "OfPartition", "Common") | declared_types(
+    types |= declared_types("optim/options.py", "OfAnyPartition", "Common") | declared_types(
         "optim/classes.py", name
     )
 

@@ -77,6 +77,7 @@ class Algorithm:
     _required: Collection[str]  # the keywords that its kernel function cannot do without
     needs_step: Callable[[Options], bool] | None
     _renamed: Mapping[str, str] | None
+    rates: tuple[str, ...]
 
     def __post_init__(self) -> None:
         slots = self.slots
@@ -188,6 +189,10 @@ class Algorithm:
             raise TypeError(f"the coefficients of {self.name} must be a tuple of numbers, not {sample!r}")
         for name in set(self.carries).difference(getattr(sample, "_fields", ())):
             raise TypeError(f"{self.name} carries {name!r}, so its coefficients need a field of that name")
+        if strays := set(self.rates).difference(getattr(sample, "_fields", ())):
+            raise TypeError(
+                f"{self.name} has the rate {min(strays)!r}, which is no field of its coefficients"
+            )
         return sample
 
     def _check_for(self, option: str, default: Any) -> checks.Check:

@@ -111,7 +111,8 @@ TABLE = (
                "Decay by multiplying `p` by `1 - lr * weight_decay`, as AdamW does."),
     Hyperparam("maximize", False, checks.flag, _PER_ELEMENT | CLASS | GROUP | INHERITED,
                "Negate the gradient, to maximise the objective."),
-    Hyperparam("lr_scale", 1.0, checks.non_negative, GROUP | SCHEDULE, "A factor on a group's `lr`."),
+    Hyperparam("lr_scale", 1.0, checks.scale, _PER_ELEMENT | CLASS | GROUP | SCHEDULE | INHERITED,
+               "A factor on `lr`: a number, or an array that broadcasts to each parameter."),
     Hyperparam("clip_norm", None, _THRESHOLD, CLASS | SCHEDULE | WHOLE | GUARD,
                "Scale all the gradients down so that their joint L2 norm is at most this. It implies "
                "`skip_nonfinite`."),
@@ -138,8 +139,8 @@ TABLE = (
     Hyperparam("dtype", None, Custom(_dtype), KERNEL | JIT,
                "The float dtype of the buffers that are untyped bytes, or 16-bit integers that hold floats."),
     Hyperparam("bounds", None, checks.interval, _PER_ELEMENT | CLASS | GROUP | SCHEDULE | INHERITED,
-               "Clamp each new weight to `(low, high)`. None leaves an end open.",
-               flag="bounded"),
+               "Clamp each new weight to `(low, high)`. An end is a number, an array that broadcasts to each "
+               "parameter, or None if it is open.", flag="bounded"),
     Hyperparam("ema_decay", None, _DECAY, KERNEL | JIT | ROW | CLASS | GROUP | SCHEDULE | INHERITED,
                "The decay rate of `ema`, such as 0.999.", flag="ema", buffer=EMA_SLOT,
                in_classes={"name": "ema", "doc": "Keep a moving average of the weights, with this decay "
@@ -159,6 +160,9 @@ CLASHES: dict[tuple[str, ...], str] = {
     (option.name, other): error for option in TABLE for other, error in option.clashes.items()
 }
 BY_NAME = {option.name: option for option in TABLE}
+# These options may be arrays. Each number of theirs then becomes the operand that has this name.
+LR_SCALE, LOW, HIGH = "lr_scale", "bounds[0]", "bounds[1]"
+OPERANDS = {"lr_scale": (LR_SCALE,), "bounds": (LOW, HIGH)}
 # A common name means one thing everywhere, so no algorithm may give it to an option or a slot of its own.
 RESERVED = frozenset(
     (*BY_NAME, *(option.for_classes().name for option in TABLE), *COMMON_SLOTS, "groups", "stream")

@@ -11,6 +11,7 @@ from .backends.cpu.pool import CALLERS_LIMIT
 from .codegen import decision as norms
 from .common import checks, eager, limits
 from .common.counts import PathCounts
+from .common.per_element import PerElement
 from .common.result import NamedResult, StepResult
 from .common.signals import signals_deferred
 from .common.stdlib import warn_user
@@ -19,6 +20,7 @@ from .dispatch import containers as trees, validate
 from .dispatch.array_history import memory_of
 from .dispatch.dispatcher import Dispatcher, TensorState
 from .dispatch.inspection import Inspection
+from .dispatch.option_values import copy_on_host
 from .dispatch.pairing import Usage
 from .dispatch.rows import Masked, Rows
 from .dispatch.run import Ranks

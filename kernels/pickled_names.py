@@ -12,6 +12,7 @@ from typing import Any
 _HOMES = {
     "BlockArray": "arrays.block_array",
     "DeviceArray": "backends.cuda.arrays",
+    "PerElement": "common.per_element",
     "Rows": "dispatch.rows",
     "Slot": "slots",
     "StepResult": "common.result",

@@ -28,6 +28,7 @@ class Constants(NamedTuple):
     clip: Any  # clip_value: inf
     l2: Any  # weight decay that is added to the gradient: 0.0
     keep: Any  # what decoupled decay leaves of a weight: 1 - lr * weight_decay, 0.99999
+    decay: Any  # what that takes, with the digits that `keep` has no room for: 1e-5
     ema_gain: Any  # 1 - ema_decay, 0.001
     low: Any  # the weights' lower bound: -inf
     high: Any  # the weights' upper bound: inf
@@ -47,12 +48,21 @@ def constants_for(
     scale = -scale if o.maximize else scale
     l2, decay = (0.0, o.weight_decay) if o.decoupled_weight_decay else (o.weight_decay, 0.0)
     caution, decay = (lr * decay, 0.0) if o.cautious_decay and not rule_masks else (0.0, decay)
-    keep = 1.0 if rule_decays else 1 - lr * decay
+    taken = 0.0 if rule_decays else lr * decay
     # These multiples cover the range more evenly than random numbers, and all the elements can share one.
     turns = step * _GOLDEN_RATIO
     dither = turns - np.int64(turns)  # Numba would compile `int` as a function of its own.
     low, high = o.bounds
-    return Constants(scale, o.clip_value, l2, keep, 1 - o.ema_decay, low, high, caution, dither), decay
+    constants = Constants(
+        scale, o.clip_value, l2, 1 - taken, taken, 1 - o.ema_decay, low, high, caution, dither
+    )
+    return constants, decay
+
+
+@jitable
+def scaled_decay(c: Constants, lr_scale: float) -> tuple[float, float]:
+    """Return `keep` and `caution` for an element that has an `lr_scale` of its own."""
+    return like(lr_scale, 1) - c.decay * lr_scale, c.caution * lr_scale
 
 
 @jitable

@@ -32,16 +32,20 @@ class ForeignShards:
 
     def check(
         self, array: Any, algorithm: Algorithm, whole: Mapping[str, Any], given: Mapping[str, Any]
-    ) -> None:
-        """Refuse a parameter if the `whole` step's options, or those `given` to it, need what it lacks."""
+    ) -> bool:
+        """Refuse a parameter if the `whole` step's options, or those `given` to it, need what it lacks.
+
+        Return whether it is a flat piece and has bounds, which then cannot be arrays.
+        """
         pieces = self._of_deepspeed
         if not (pieces or getattr(array, "_fsdp_flattened", False)):
-            return
+            return False
         self.is_found = True
         of_model = needs_whole_model(algorithm, whole)
         of_tensor = _needs_whole_tensor(algorithm, given)
-        if not (of_model or of_tensor) or not (pieces := pieces or self._of_fsdp.get(id(array))):
-            return
+        is_of_interest = of_model or of_tensor or given["bounds"]
+        if not is_of_interest or not (pieces := pieces or self._of_fsdp.get(id(array))):
+            return False
         if of_model and pieces.is_partial:
             raise partial_model_error(of_model, pieces.framework, pieces.way_to_clip)
         if of_tensor and pieces.is_flat:
@@ -49,6 +53,7 @@ class ForeignShards:
                 f"{of_tensor} needs each tensor whole, but {pieces.framework} joins and cuts them into flat "
                 "pieces; use DDP alone, or FSDP2"
             )
+        return pieces.is_flat
 
     @cached_property
     def _of_fsdp(self) -> dict[int, _Pieces]:

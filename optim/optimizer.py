@@ -23,7 +23,7 @@ from .checkpoint import file as checkpoint, state_dicts
 from .checkpoint.config import config_of, register
 from .checkpoint.released import renamed_options
 from .holds import whole_of
-from .options import COMMON_DEFAULTS, Rate, meant_option
+from .options import COMMON_DEFAULTS, Rate, meant_option, shown
 from .settings import Settings
 from .split_step import SplitStep
 from .stepper import Stepper
@@ -143,9 +143,7 @@ class Optimizer:
     def __getattr__(self, name: str) -> Any:
         """Return the value that an option will have in the next step."""
         if (stepper := vars(self).get("_stepper")) and name == "groups" and self._declaration:
-            return MappingProxyType(
-                {key: MappingProxyType(options) for key, options in stepper.settings.groups}
-            )
+            return MappingProxyType({key: _read_only(options) for key, options in stepper.settings.groups})
         if stepper and name in stepper.settings.values:
             return self._option(name)
         if isinstance(getattr(type(self), name, None), property):  # The property's own error says more.
@@ -347,7 +345,11 @@ class Optimizer:
         vars(self).update(added_by_user)
 
     def _option(self, name: str) -> Any:
-        return self._stepper.settings.next_value(name, lambda: self.steps)
+        return shown(self._stepper.settings.next_value(name, lambda: self.steps))
+
+
+def _read_only(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    return MappingProxyType({name: shown(value) for name, value in options.items()})
 
 
 def declaration_of(cls: type[Optimizer]) -> Declaration:
@@ -428,8 +430,8 @@ def _show_options(cls: type[Optimizer], defaults: Mapping[str, Any]) -> None:
     if [*signature.parameters][1:2] == ["lr"]:
         cls.__init__ = _explaining_two_rates(cls.__init__)  # type: ignore[method-assign]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-        shown = {
+        listed = {
             name: signature.empty if value is definition.REQUIRED else value
             for name, value in defaults.items()
         }
-        vars(cls.__init__)["__signature__"] = declare.unannotated(declare.spell_out(signature, shown))
+        vars(cls.__init__)["__signature__"] = declare.unannotated(declare.spell_out(signature, listed))

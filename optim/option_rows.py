@@ -116,9 +116,6 @@ class OptionRows:
             rate = base_lr if given["lr"] is None else at("lr", given["lr"], steps)
             if group.options.varying:
                 self._write_varying(group, steps)
-                rate *= at("lr_scale", given["lr_scale"], steps)
-            else:
-                rate *= given["lr_scale"]
         except (TypeError, ValueError) as error:
             if not group.options.matches or type(error) not in (TypeError, ValueError):
                 raise

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ..kernels.interface import Algorithm, checks, hyperparams, limits
+from ..kernels.interface import Algorithm, PerElement, checks, hyperparams, limits
 
 Rate = float | Callable[[int], float]  # a number or a schedule
 GroupKey = str | Callable[[str, Any], Any]
@@ -47,8 +47,8 @@ class DynamicScale:
             )
 
 
-class OfPartition(TypedDict, total=False):
-    """The keyword arguments that a Partition has, as well as every other class."""
+class OfAnyPartition(TypedDict, total=False):
+    """The keyword arguments that every class has, even the torch classes' Partition."""
 
     maximize: bool
     clip_norm: Rate | None
@@ -61,8 +61,14 @@ class OfPartition(TypedDict, total=False):
     seed: int
     ema: Rate | None
     accumulate: int | Callable[[int], int]
-    bounds: Sequence[Rate | None] | None
+    bounds: Any  # None, or a pair of rates, arrays or None
     cautious_decay: bool
+
+
+class OfPartition(OfAnyPartition, total=False):
+    """The keyword arguments that a Partition has, as well as every other plain class."""
+
+    lr_scale: Any  # a rate or an array
 
 
 class Common(OfPartition, total=False):
@@ -139,7 +145,7 @@ def _rate(name: str, value: Any) -> float:
 
 def _kept_live(given: Any, checked: Any) -> Any:
     """Return `checked`, with each number that came from a one-element array replaced by a `Live` of it."""
-    if type(checked) is tuple:
+    if type(checked) is tuple and hasattr(given, "__getitem__"):
         return tuple(
             [
                 member
@@ -158,6 +164,13 @@ def unwrapped(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(unwrapped, value))
     return value.array if isinstance(value, Live) else value
+
+
+def shown(value: Any) -> Any:
+    """Return an option with the user's own arrays in place of their wrappers."""
+    if type(value) is tuple:
+        return tuple(map(shown, value))
+    return value.for_user() if isinstance(value, PerElement) else value
 
 
 def _loss_scale(name: str, value: Any) -> float | DynamicScale | None:
@@ -233,7 +246,7 @@ def refuse_unknown(given: Collection[str], known: Collection[str], owner: str) -
         if name not in known:
             if name == "lr_scale":
                 raise TypeError(
-                    f"{owner} has no option 'lr_scale'; it is an option of a plain class's groups"
+                    f"{owner} has no option 'lr_scale'; under torch, timm's schedulers own that key"
                 )
             # Keras's clipnorm acts on each tensor alone.
             close = difflib.get_close_matches(

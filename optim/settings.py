@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..kernels.interface import EMA_SLOT, Algorithm, PathCounts, definition, hyperparams
+from ..kernels.interface import EMA_SLOT, Algorithm, PathCounts, checks, definition, hyperparams
 from .groups import Membership, group_pairs
 from .options import FIXED, Checks, GroupKey, group_options, needs_steps, refuse_unknown, varies
 
@@ -186,7 +186,9 @@ class Settings(Options):
         if name != "lr":
             return float(at(name, given[name], steps))
         rate = self.values["lr"] if given["lr"] is None else given["lr"]
-        return float(at("lr", rate, steps) * at("lr_scale", given["lr_scale"], steps))
+        return float(
+            at("lr", rate, steps) * checks.scale.as_numbers(at("lr_scale", given["lr_scale"], steps))
+        )
 
     def set_rate(self, lr: Any) -> None:
         """Assign `lr`, as many loops do before each step. Nothing else depends on it, so this is quick."""
@@ -253,7 +255,7 @@ class Settings(Options):
         return checked
 
     def _merge(self, values: Mapping[str, Any], groups: Groups, matches: tuple[int, ...]) -> PathSettings:
-        algorithm, given = self.algorithm, {**values, "lr": 1.0, "lr_scale": 1.0}
+        algorithm, given = self.algorithm, {**values, "lr": 1.0}
         group_lr = None
         for number in matches:
             given.update(groups[number][1])

@@ -82,6 +82,7 @@ CASES = {
         whole(optim.AdamW, wrap=views, zero_grads=True),
         whole(optim.AdamW, wrap=masked(gpu.put)),
         whole(optim.AdamW, wrap=masked(np.array)),
+        whole(lambda: optim.AdamW(lr_scale=gpu.full((ROWS, 1), 2), bounds=([[0]] * ROWS, 2))),
         function(kernels.sgd),
     ],
     "with `clip_norm`": [

@@ -155,6 +155,23 @@ def test_the_strided_8_bit_kernel_spills_nothing(dtype, rounding):
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize("array_dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("dtype", "state"), [("float32", "float32"), ("bfloat16", "float32"), ("float32", "8bit")]
+)
+def test_arrays_for_options_cause_no_spill(dtype, state, array_dtype, strided):
+    require_cuda_compiler()
+    from fusestep.bench.inspection import capability_of, examine
+    from fusestep.kernels.backends.cuda import loop, quantized
+
+    arrays = tuple((name, array_dtype) for name in ("bounds[0]", "bounds[1]", "lr_scale"))
+    variant = adamw_with(dtype, state, "compensated")._replace(flags=Flags(bounded=True), arrays=arrays)
+    ptx = (quantized if state == "8bit" else loop).update_ptx(variant, strided, capability_of("sm_90"))
+    assert examine(ptx, "sm_90")["spill_bytes"] == 0
+
+
+@pytest.mark.integration
 @pytest.mark.parametrize("name", FACTORS["name"])
 def test_no_algorithm_spills_with_8_bit_state(name):
     plain = {"name": name, "param": "bfloat16", "grad": "bfloat16", "state": "8bit", "rounding": "stochastic"}

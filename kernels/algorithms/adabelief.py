@@ -36,6 +36,7 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     rule,
     slots={"exp_avg_var": Slot(squared=True), "max_exp_avg_var": Maximum(when="amsgrad", squared=True)},
     defaults={"decoupled_weight_decay": True},
+    rates=["rate"],
 )
 def adabelief(
     param: Buffers,

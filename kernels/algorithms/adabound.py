@@ -55,7 +55,7 @@ def check(o: Options) -> None:
         raise ValueError("base_lr must be above 0")
 
 
-@algorithm(coefficients, rule, slots=SLOTS, check=check)
+@algorithm(coefficients, rule, slots=SLOTS, check=check, rates=["rate", "lowest", "highest"])
 def adabound(
     param: Buffers,
     grad: Buffers,

@@ -38,7 +38,7 @@ SLOTS = {
 }
 
 
-@algorithm(coefficients, rule, slots=SLOTS, check=check)
+@algorithm(coefficients, rule, slots=SLOTS, check=check, rates=["lr"])
 def adadelta(
     param: Buffers,
     grad: Buffers,

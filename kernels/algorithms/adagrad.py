@@ -35,6 +35,7 @@ def needs_step(o: Options) -> bool:
     rule,
     slots={"sum": Slot(initial="initial_accumulator_value", squared=True)},
     needs_step=needs_step,
+    rates=["rate"],
 )
 def adagrad(
     param: Buffers,

@@ -47,7 +47,7 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
 SLOTS = {"exp_avg_sq": Slot(squared=True), "max_exp_avg_sq": Maximum(when="amsgrad", squared=True)}
 
 
-@algorithm(coefficients, rule, slots=SLOTS)
+@algorithm(coefficients, rule, slots=SLOTS, rates=["rate"])
 def adam(
     param: Buffers,
     grad: Buffers,
@@ -75,7 +75,13 @@ def adam(
     """
 
 
-@algorithm(coefficients, rule, slots=SLOTS, defaults={"weight_decay": 1e-2, "decoupled_weight_decay": True})
+@algorithm(
+    coefficients,
+    rule,
+    slots=SLOTS,
+    defaults={"weight_decay": 1e-2, "decoupled_weight_decay": True},
+    rates=["rate"],
+)
 def adamw(
     param: Buffers,
     grad: Buffers,

@@ -30,7 +30,7 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     return param - c.rate * m / peak, (m, peak)
 
 
-@algorithm(coefficients, rule, slots={"exp_inf": Magnitude()})
+@algorithm(coefficients, rule, slots={"exp_inf": Magnitude()}, rates=["rate"])
 def adamax(
     param: Buffers,
     grad: Buffers,

@@ -35,7 +35,11 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
 
 
 @algorithm(
-    coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)}, defaults={"decoupled_weight_decay": True}
+    coefficients,
+    rule,
+    slots={"exp_avg_sq": Slot(squared=True)},
+    defaults={"decoupled_weight_decay": True},
+    rates=["rate", "slow_rate"],
 )
 def ademamix(
     param: Buffers,

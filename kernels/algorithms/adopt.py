@@ -21,14 +21,15 @@ class Coefficients(NamedTuple):
     eps: float
     limit: float
     lr: float
-    keep: float
+    decay: float
+    one: float
     caution: float
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
     (beta1, beta2), eps = o.betas, beside_root(o.eps, progress)
     if progress.step == 1:  # The first step only measures the gradient.
-        return Coefficients(1.0, 0.0, 1.0, 1.0, eps, 0.0, 0.0, 1.0, 0.0)
+        return Coefficients(1.0, 0.0, 1.0, 1.0, eps, 0.0, 0.0, 0.0, 1.0, 0.0)
     limit = math.inf if math.isnan(o.clip_exp) else (progress.step - 1) ** o.clip_exp
     return Coefficients(
         beta1,
@@ -38,7 +39,8 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
         eps,
         limit,
         o.lr,
-        1 - o.lr * progress.weight_decay,
+        o.lr * progress.weight_decay,
+        1.0,
         progress.caution,
     )
 
@@ -48,11 +50,13 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     scaled = grad / (c.eps if root < c.eps else root)
     scaled = c.limit if scaled > c.limit else -c.limit if scaled < -c.limit else scaled
     m = c.beta1 * state[0] + c.gain1 * scaled
-    kept = param if is_spared(param, m, c.caution) else c.keep * param
+    kept = param if is_spared(param, m, c.caution) else (c.one - c.decay) * param
     return kept - c.lr * m, (m, c.beta2 * state[1] + c.gain2 * grad * grad)
 
 
-@algorithm(coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)}, decays="masked")
+@algorithm(
+    coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)}, decays="masked", rates=["lr", "decay"]
+)
 def adopt(
     param: Buffers,
     grad: Buffers,

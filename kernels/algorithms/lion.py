@@ -26,7 +26,7 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     return param - change, (c.beta2 * state[0] + c.gain2 * grad,)
 
 
-@algorithm(coefficients, rule, defaults={"decoupled_weight_decay": True})
+@algorithm(coefficients, rule, defaults={"decoupled_weight_decay": True}, rates=["lr"])
 def lion(
     param: Buffers,
     grad: Buffers,

@@ -57,7 +57,13 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     return param - (c.grad_rate * grad + c.moment_rate * m) / (math.sqrt(v) + c.eps), (m, v)
 
 
-@algorithm(coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)}, carries=["mu_product"])
+@algorithm(
+    coefficients,
+    rule,
+    slots={"exp_avg_sq": Slot(squared=True)},
+    carries=["mu_product"],
+    rates=["grad_rate", "moment_rate"],
+)
 def nadam(
     param: Buffers,
     grad: Buffers,

@@ -41,7 +41,7 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     return param - change, (m, v)
 
 
-@algorithm(coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)})
+@algorithm(coefficients, rule, slots={"exp_avg_sq": Slot(squared=True)}, rates=["rate"])
 def radam(
     param: Buffers,
     grad: Buffers,

@@ -65,7 +65,7 @@ SLOTS = {
 }
 
 
-@algorithm(coefficients, rule, slots=SLOTS, check=check)
+@algorithm(coefficients, rule, slots=SLOTS, check=check, rates=["lr"])
 def rmsprop(
     param: Buffers,
     grad: Buffers,

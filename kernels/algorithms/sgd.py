@@ -43,7 +43,9 @@ def needs_step(o: Options) -> bool:
 SLOTS = {"momentum_buffer": Slot(when="momentum")}
 
 
-@algorithm(coefficients, rule, slots=SLOTS, check=check, needs_step=needs_step)
+@algorithm(
+    coefficients, rule, slots=SLOTS, check=check, needs_step=needs_step, rates=["velocity_rate", "grad_rate"]
+)
 def sgd(
     param: Buffers,
     grad: Buffers,

@@ -21,6 +21,7 @@ from .generated import define, variables_for
 Buffers = Any  # one buffer, or a list of them
 Step = int | Sequence[int]  # counted from 1: one number for all tensors, or one for each
 Each = float | Sequence[float] | NDArray[Any]  # likewise
+Broadcast = Any  # a number, or an array that broadcasts to each parameter
 Arguments = ParamSpec("Arguments")
 
 
@@ -34,7 +35,8 @@ class Common(TypedDict, total=False):
     clip_value: float | None
     clip_norm: float | None
     skip_nonfinite: bool
-    bounds: Sequence[float | None] | None
+    lr_scale: Broadcast
+    bounds: Any  # None, or a pair of the same
     cautious_decay: bool
     ema: Buffers
     ema_decay: float | None
@@ -154,6 +156,7 @@ def algorithm(
     carries: Sequence[str] = (),
     sums: Sums | None = None,
     decays: bool | Literal["masked", "unless cautious"] = False,
+    rates: Sequence[str] = (),
     renamed: Mapping[str, str] | None = None,
 ) -> Callable[[Callable[Arguments, None]], Callable[Arguments, Any]]:
     """Make a kernel function, for every dtype and both devices, out of the signature that it decorates.
@@ -176,6 +179,8 @@ def algorithm(
             algorithm then refuses `cautious_decay`. With `"masked"` the rule applies that option too, when
             `progress.caution` is 1. With `"unless cautious"` the rule sees a decay of 0 while it is on, and
             the option is refused unless the rule's decay is `lr * weight_decay * param`.
+        rates: The fields of the coefficients that are in proportion to `lr`, if no other depends on it. With
+            these, `lr_scale` may be an array, and the rule gets them multiplied by its element's value.
         renamed: The new name of each option or slot that you have renamed, by its old name. Whatever was
             saved under the old names then still loads.
 
@@ -196,6 +201,10 @@ def algorithm(
             raise TypeError(f"sums must be a kernels.Sums, not {sums!r}")
         if sums and sums.over_all and not carried:
             raise TypeError(f"{name} has sums over all tensors, which are of what it `carries`; name those")
+        if rates and sums:
+            raise TypeError(
+                f"{name} has sums, which join its elements, so they cannot have `rates` of their own"
+            )
         extra = {"carried": inspect.Parameter.empty} if carried else {}
         declared = inspect.signature(declaration)
         _refuse_reserved_names(name, declared, slots or {}, is_ours)
@@ -234,6 +243,7 @@ def algorithm(
             required,
             needs_step,
             renamed,
+            (rates,) if isinstance(rates, str) else tuple(rates),
         )
         if strays := set(definition.renamed_options.values()).difference(definition.defaults):
             raise TypeError(f"renamed maps old names to new ones, but {name} has no {sorted(strays)}")

@@ -185,6 +185,8 @@ class _CallState(CallerCalls):
         checked = self._caller.checks[name](name, value)
         if name in self._places:
             self._written[name] = self._places[name].write(self._row, checked)
+            if name in hyperparams.OPERANDS:
+                self.dispatcher.options(0).note_arrays(0, name, checked)
         else:  # This option selects the kernel, so force a new kernel spec.
             self._checked[name], self._call.switches = checked, 0
         # An immutable value needs no second check if the same object is passed again.
@@ -234,6 +236,11 @@ class _CallState(CallerCalls):
         groups = self._per_tensor.write_rows(self.context.leaf_count)
         self._row = self.dispatcher.options(0).rows[0]
         self._tables.tensors.columns()["group"][: len(groups)] = groups
+
+    def forget_arrays(self) -> None:
+        """Let go of this call's arrays. The routines take the next call's numbers without asking Python."""
+        for name in hyperparams.OPERANDS:
+            self.dispatcher.options(0).note_arrays(0, name, None)
 
     def check_options(self) -> None:
         algorithm = self._algorithm

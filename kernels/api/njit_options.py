@@ -18,7 +18,7 @@ from ..codegen import coefficients
 from ..codegen.coefficients import InputsTuple
 from ..codegen.element import Update
 from ..codegen.variant import Variant
-from ..common.checks import Check, Flag, Interval, Numbers
+from ..common.checks import Check, Flag, Interval, NumberOrArray, Numbers
 from ..compiler.intrinsics import F64, Builder, Compiled, Context, Value, emits, float64s, jitable, word
 from ..compiler.snapshot import Snapshot
 from ..definition import Algorithm, Options
@@ -156,6 +156,15 @@ def _checked_constant(name: str, value: Any, check: Check) -> Any:
         raise TypingError(str(error)) from None
 
 
+def _is_array(kind: Any) -> bool:
+    return isinstance(kind, types.Sequence | types.BaseTuple) or getattr(kind, "ndim", 0) > 0
+
+
+def _item_of(kind: Any) -> Any:
+    """Return the type of an item of a list or an array. A matrix stands for its rows."""
+    return kind if getattr(kind, "ndim", 1) > 1 else getattr(kind, "dtype", kind)
+
+
 def _write_option(name: str, variable: str, kind: Any, check: Check, row: list[Any], first: int) -> list[str]:
     """Put the source text of each of an option's numbers in `row`, and return the lines that check them."""
     lines, items = [], [(variable, kind)]
@@ -165,11 +174,15 @@ def _write_option(name: str, variable: str, kind: Any, check: Check, row: list[A
         lines.append(f"if len({variable}) != {count}: raise ValueError({message!r})")
         if is_tuple and len(kind) != count:
             return lines
-        items = [(f"{variable}[{k}]", kind[k] if is_tuple else kind) for k in range(count)]
+        items = [(f"{variable}[{k}]", kind[k] if is_tuple else _item_of(kind)) for k in range(count)]
     for index, ((item, item_kind), member) in enumerate(zip(items, check.ranges, strict=True), first):
         if item_kind == types.none:
             row[index] = member.as_numbers(_checked_constant(name, None, member))
             continue
+        if isinstance(member, NumberOrArray) and _is_array(item_kind):
+            raise TypingError(
+                f"inside @njit, {name} cannot be an array; call the kernel function from Python"
+            )
         is_flag = isinstance(member, Flag) and isinstance(item_kind, types.Boolean)
         if isinstance(item_kind, _LOOKALIKES) and not is_flag:
             raise TypingError(f"{name} must {member.rule}, not {item_kind}")

@@ -18,6 +18,7 @@ from ..codegen import coefficients as rows
 from ..codegen.element import Update
 from ..codegen.variant import Variant
 from ..common import checks
+from ..common.per_element import has_arrays
 from ..common.records import WORD, address_of
 from ..common.work import StepInputs
 from ..compiler.intrinsics import F32, I16, I32, I64, Builder, Compiled, Context, Value, emits
@@ -121,6 +122,10 @@ def _coefficients(
         values = switches | given
         checked = {name: places[name].check(name, values[name]) for name in values if name in places}
         for name, value in checked.items():
+            if has_arrays(value):
+                raise TypeError(
+                    f"in kernels.scalar, {name} cannot be an array; give each element's own number"
+                )
             places[name].write(row, value)
         used = used_by(algorithm.flags_for(checked), checked)
         chosen = rows.options_in(algorithm, row)

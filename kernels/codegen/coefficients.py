@@ -69,6 +69,9 @@ def _starts(sample: Options, first: int) -> dict[str, int]:
     return dict(zip(sample._fields, itertools.accumulate(map(np.size, sample), initial=first), strict=False))
 
 
+_LR_SCALE = _starts(_COMMON_DEFAULTS, 0)["lr_scale"]
+
+
 def places(algorithm: Algorithm) -> dict[str, Place]:
     """Return the place of each option that the algorithm has in a row, common or its own."""
     common, of_algorithm = _starts(_COMMON_DEFAULTS, 0), _starts(algorithm.sample_options, LR)
@@ -108,7 +111,10 @@ def constant_words(algorithm: Algorithm) -> int:
 
 
 def options_reader(sample: Options, first: int = LR) -> Compiled:
-    """Return `read(row)`, which makes a named tuple like `sample` from the words that start at `first`."""
+    """Return `read(row)`, which makes a named tuple like `sample` from the words that start at `first`.
+
+    The algorithm's own options get their `lr` multiplied by `lr_scale`.
+    """
     kind = typeof(sample)
 
     @emits(kind, types.int64)
@@ -118,7 +124,9 @@ def options_reader(sample: Options, first: int = LR) -> Compiled:
         def field(member: Any) -> Value:
             if isinstance(member, types.BaseTuple):
                 return context.make_tuple(builder, member, [field(item) for item in member])
-            number = builder.load(word(builder, row, next(positions), F64))
+            number = builder.load(word(builder, row, position := next(positions), F64))
+            if position == LR:
+                number = builder.fmul(number, builder.load(word(builder, row, _LR_SCALE, F64)))
             return context.cast(builder, number, types.float64, member)
 
         return field(kind)

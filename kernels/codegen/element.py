@@ -9,7 +9,7 @@ the new state, which tells `StateStores` whether any of it may have overflowed.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -36,7 +36,7 @@ from ..compiler.intrinsics import (
 from ..formats.dtypes import compute_type
 from ..formats.floats import ROUNDING, STORAGE, Formats, rounding_value
 from ..formats.noise import Noise, block_hash, pair, place_in_block, single, spread
-from ..hyperparams import Flags
+from ..hyperparams import HIGH, LOW, LR_SCALE, Flags
 from ..slots import Maximum, Unfactored
 from ..sums import Sums, Transformed
 from . import coefficients
@@ -156,10 +156,18 @@ class Update:
         kinds = (self._scale, self._real, kind, _FLAGS, types.boolean)
         return emit_call(context, b, plain.effective_gradient, kinds, (*given, cgutils.bool_t(scales)))[1]
 
-    def own_coefficients(self, context: Context, b: Builder, fixed: Value) -> tuple[Any, Value]:
-        """Return the Numba type and the value of the algorithm's coefficient tuple."""
+    def own_coefficients(
+        self, context: Context, b: Builder, fixed: Value, lr_scale: Value | None = None
+    ) -> tuple[Any, Value]:
+        """Return the Numba type and the value of the algorithm's coefficient tuple.
+
+        An element's `lr_scale` goes into the rates, so the step is scaled before it meets the weight.
+        """
         rule_coefficients = [b.extract_value(fixed, [2, k]) for k in range(coefficients.SHARED, self._count)]
-        sample = self._variant.algorithm.sample_coefficients
+        sample: Any = self._variant.algorithm.sample_coefficients
+        if lr_scale is not None:
+            for place in map(sample._fields.index, self._variant.algorithm.rates):
+                rule_coefficients[place] = b.fmul(rule_coefficients[place], lr_scale)
         kind = types.BaseTuple.from_types([self._real] * len(rule_coefficients), type(sample))
         return kind, context.make_tuple(b, kind, rule_coefficients)
 
@@ -207,21 +215,36 @@ class Update:
         formats = Formats(context, b)
         return formats.convert(formats.widen(stored, self._variant.grad), context.get_value_type(self._scale))
 
-    def _constants(self, context: Context, b: Builder, fixed: Value) -> tuple[Any, Value]:
+    def _arrays(self, formats: Formats, stored: Sequence[Value]) -> dict[str, Value]:
+        """Return this element's value of each option that is an array, in the compute type."""
+        variant = self._variant
+        real = STORAGE[compute_type(variant.param)]
+        return {
+            name: formats.as_real(value, dtype, real)
+            for (name, dtype), value in zip(variant.arrays, stored[variant.first_array :], strict=False)
+        }
+
+    def _constants(
+        self, context: Context, b: Builder, fixed: Value, arrays: Mapping[str, Value] = {}
+    ) -> tuple[Any, Value]:
         """Return the Numba type and the value of `update.Constants`."""
         formats, dtype, count = Formats(context, b), self._variant.param, len(plain.Constants._fields)
         c = plain.Constants(*(b.extract_value(fixed, [2, k]) for k in range(count)))
         # Round the bounds to the weight's dtype, so that rounding a clamped weight cannot cross them.
-        low, high = (formats.widen(formats.narrow(end, dtype), dtype) for end in (c.low, c.high))
+        ends = (arrays.get(LOW, c.low), arrays.get(HIGH, c.high))
+        low, high = (formats.widen(formats.narrow(end, dtype), dtype) for end in ends)
+        c = c._replace(scale=b.extract_value(fixed, 0), low=low, high=high)
         kind = types.BaseTuple.from_types([self._scale, *[self._real] * (count - 1)], plain.Constants)
-        return kind, context.make_tuple(
-            b, kind, c._replace(scale=b.extract_value(fixed, 0), low=low, high=high)
-        )
+        if LR_SCALE in arrays:
+            given = (context.make_tuple(b, kind, c), arrays[LR_SCALE])
+            _, scaled = emit_call(context, b, plain.scaled_decay, (kind, self._real), given)
+            c = c._replace(keep=b.extract_value(scaled, 0), caution=b.extract_value(scaled, 1))
+        return kind, context.make_tuple(b, kind, c)
 
     def _inputs(self, formats: Formats, stored: Sequence[Value], fixed: Value) -> tuple[Value, list[Value]]:
         """Return the weight and the state, widened to the compute type."""
         variant, b = self._variant, formats.b
-        residual = stored[-1 - variant.has_derived] if variant.compensated else None
+        residual = stored[variant.first_array - 1] if variant.compensated else None
         param = self.weight(formats, stored[PARAM], residual)
         real, is_paused = param.type, self._paused(b, fixed)
         state = {
@@ -264,13 +287,14 @@ class Update:
         """Call `update.py`. Return the weight, the gradient that the rule saw, the slots and the average."""
         variant, b, real, state_type = self._variant, formats.b, self._real, self._state_type
         (param, state) = self._inputs(formats, stored, fixed)
-        (coefficients_type, rule_coefficients) = self.own_coefficients(context, b, fixed)
+        arrays = self._arrays(formats, stored)
+        coefficients_type, rule_coefficients = self.own_coefficients(context, b, fixed, arrays.get(LR_SCALE))
         arguments = (
             (real, param),
             (self._scale, self._widened_gradient(context, b, stored[GRAD])),
             (state_type, context.make_tuple(b, state_type, state)),
             (real, stored[FIRST_SLOT + len(variant.slots)] if variant.flags.ema else param),
-            self._constants(context, b, fixed),
+            self._constants(context, b, fixed, arrays),
             (coefficients_type, rule_coefficients),
             (_FLAGS, self._flags(context, b)),
             (ROUNDING, rounding_value(context, b, variant.param, variant.rounding, draw)),

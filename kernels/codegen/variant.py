@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..common.work import ALWAYS, IF_MAGNIFIED, NARROW_FACTOR, NEVER, REDUCE, UPDATE
+from ..common.work import ALWAYS, FIRST_SLOT, IF_MAGNIFIED, NARROW_FACTOR, NEVER, REDUCE, UPDATE
 from ..compiler.compiling import Subject
 from ..definition import Algorithm
 from ..formats.blockwise import format_of, slot_dtype
@@ -24,10 +24,16 @@ class Variant(NamedTuple):
     flags: Flags = Flags()
     zero_grads: bool = False
     blends: bool = False  # whether a byte for each element, after the operands, says if it may change
+    arrays: tuple[tuple[str, str], ...] = ()  # the name and the dtype of each operand that is an option
 
     @property
     def compensated(self) -> bool:
         return self.rounding == "compensated" and self.param in HALVES
+
+    @property
+    def first_array(self) -> int:
+        """Return the place of the first option's array among the operands. Any residual is just before it."""
+        return FIRST_SLOT + len(self.slots) + self.flags.ema + self.compensated
 
     @property
     def draws_noise(self) -> bool:
@@ -62,7 +68,7 @@ class Variant(NamedTuple):
             by_update.append(True)
         if self.compensated:
             by_update.append(not self.algorithm.keeps_param)
-        written = [is_written and kind == UPDATE for is_written in by_update]
+        written = [is_written and kind == UPDATE for is_written in by_update] + [False] * len(self.arrays)
         if self.has_derived:
             written.append(kind == REDUCE and isinstance(self.algorithm.sums, Transformed))
         return tuple(written)
@@ -99,7 +105,8 @@ class Variant(NamedTuple):
     def dtypes(self) -> tuple[str, ...]:
         """Return the dtype of each operand."""
         real = compute_type(self.param)
-        optional = [(real, self.flags.ema), (RESIDUAL, self.compensated), (real, self.has_derived)]
+        arrays = [(dtype, True) for _, dtype in self.arrays]
+        optional = [(real, self.flags.ema), (RESIDUAL, self.compensated), *arrays, (real, self.has_derived)]
         others = [dtype for dtype, is_present in optional if is_present]
         return (self.param, self.grad, *map(self.dtype_of, self.slots), *others)
 
@@ -136,4 +143,6 @@ class Variant(NamedTuple):
             self.flags,
             self.zero_grads,
             self.blends,
+            self.arrays,
+            algorithm.rates,
         )

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from .limits import length, shown
+from .per_element import PerElement, per_element
 
 LARGEST, TINIEST, BELOW_ONE = sys.float_info.max, math.ulp(0.0), math.nextafter(1.0, 0.0)
 _MAX_COUNT = 2**53  # Counts are stored as float64, which is exact up to here.
@@ -116,6 +117,20 @@ class Flag(Number):
 
 
 @dataclass(frozen=True)
+class NumberOrArray(Number):
+    """A number, or an array of them. In place of an array, a row of options has the number `beside_array`."""
+
+    beside_array: float = 1.0
+
+    def __call__(self, name: str, value: Any) -> Any:
+        is_number = value is None or type(value) is float or is_array_of_one(value)
+        return (not is_number and per_element(name, value, self.if_none)) or super().__call__(name, value)
+
+    def as_numbers(self, value: Any) -> Any:
+        return self.beside_array if isinstance(value, PerElement) else super().as_numbers(value)
+
+
+@dataclass(frozen=True)
 class Numbers(Check):
     """A fixed count of numbers, such as `betas`."""
 
@@ -136,20 +151,28 @@ class Numbers(Check):
 
 
 class Interval(Numbers):
-    """A pair `(low, high)`, or None. An end that is None is unbounded."""
+    """A pair `(low, high)`, SciPy's `Bounds`, or None. An end that is None is unbounded."""
 
     rule = "be (low, high) with low at most high"
 
     def __call__(self, name: str, value: Any) -> Any:
         if value is None:
             return None
-        low, high = self.as_numbers(super().__call__(name, value))
+        ends = super().__call__(name, self.as_pair(value))
+        low, high = numbers = self.as_numbers(ends)
         if low > high:
             raise ValueError(f"{name} must {self.rule}, not {shown(value)}")
-        return low, high
+        return tuple([number if end is None else end for end, number in zip(ends, numbers, strict=True)])
 
     def as_numbers(self, value: Any) -> Any:
-        return super().as_numbers(value or (None, None))
+        low, high = value or (None, None)
+        return self.members[0].as_numbers(low), self.members[1].as_numbers(high)
+
+    @staticmethod
+    def as_pair(value: Any) -> Any:
+        if hasattr(value, "lb") and hasattr(value, "ub"):
+            return value.lb, value.ub
+        return (value[0], value[1]) if getattr(value, "ndim", 0) > 1 and len(value) == 2 else value
 
 
 @dataclass(frozen=True)
@@ -192,8 +215,9 @@ fractions = Number(0.0, BELOW_ONE, "each be below 1, and at least 0")
 flag = Flag(0.0, 1.0, "be True or False")
 interval = Interval(
     (
-        Number(-math.inf, LARGEST, Interval.rule, -math.inf),
-        Number(-LARGEST, math.inf, Interval.rule, math.inf),
+        NumberOrArray(-math.inf, LARGEST, Interval.rule, if_none=-math.inf, beside_array=-math.inf),
+        NumberOrArray(-LARGEST, math.inf, Interval.rule, if_none=math.inf, beside_array=math.inf),
     ),
-    "(low, high), with None for an open end",
+    "(low, high), where an end is a number, an array, or None if it is open",
 )
+scale = NumberOrArray(0.0, LARGEST, non_negative.rule)

@@ -8,9 +8,11 @@ from typing import Annotated, NamedTuple
 from .records import Int32, Pointer, Record, record
 
 MAX_SLOTS = 8
-# A tensor's operands come in this order. The average, the residual and the derived buffer follow the slots.
+MAX_ARRAYS = 3  # that stand for options: `lr_scale`, and the two ends of `bounds`
+# A tensor's operands come in this order. After the slots come the average, the residual, the options' arrays
+# and the derived buffer.
 PARAM, GRAD, FIRST_SLOT = range(3)
-MAX_OPERANDS = FIRST_SLOT + MAX_SLOTS + 2
+MAX_OPERANDS = FIRST_SLOT + MAX_SLOTS + 2 + MAX_ARRAYS
 
 MAX_SUMS = 3
 MEAN_OPERANDS = 4  # a parameter, a source, a residual and a target
@@ -203,6 +205,7 @@ class Work(Record):
     options: int  # the address of the table of options, which has a row per group
     option_bytes: int  # the size of each row
     group_count: int
+    has_arrays: int  # whether an option of any group is an array
     counters: Pointer[StepCounters]
     carried: int  # how many coefficients each tensor keeps
     first_carried: int  # the position of the first of them, in words after the tensor's count

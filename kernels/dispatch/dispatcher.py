@@ -28,6 +28,7 @@ from ..native.keep_alive import WRITE, KeepAlive
 from ..native.tasks import AGAIN
 from ..slots import EMA_SLOT, RESIDUAL_SLOT
 from . import validate
+from .option_arrays import OptionArrays
 from .option_table import OptionTable
 from .pairing import Pairing
 from .plan_cache import PlanCache
@@ -55,6 +56,7 @@ class TensorState(NamedTuple):
     flags: Flags = Flags()
     first_element: int = 0  # the offset in the whole tensor, if the weight is one rank's share of it
     is_stateful: bool = False  # whether another array under this path would inherit any state
+    is_piece: bool = False  # whether it has been cut from a tensor, or joined from several
 
 
 class StateSource(Protocol):
@@ -88,7 +90,9 @@ class Dispatcher(DispatcherCalls):
         """
         SLOW_PATH_CALLS["dispatchers"] += 1
         self.tables = tables = Tables(algorithms, counts)
-        self.can_guard, self.plans = can_guard, PlanCache(tables, can_guard)
+        self.can_guard = can_guard
+        self._option_arrays = OptionArrays(tables)
+        self.plans = PlanCache(tables, can_guard, self._option_arrays)
         self.tree = PathIndex(tables)
         self.pairing = Pairing(tables)
         self.runner = Runner(tables, counts)
@@ -216,7 +220,8 @@ class Dispatcher(DispatcherCalls):
         # A slot whose option has been turned off stays in the kernel, and is paused.
         slots = tuple([name for name in algorithm.slots if name in state.slots]) if algorithm else ()
         has_ema = EMA_SLOT in state.slots
-        spec = KernelSpec(slots, state.rounding, state.flags._replace(ema=has_ema), part=state.part)
+        flags = state.flags._replace(ema=has_ema)
+        spec = KernelSpec(slots, state.rounding, flags, part=state.part, is_piece=state.is_piece)
         arrays = [state.slots[name] for name in spec.state]
         if needs_residual(state.rounding, param.layout):
             arrays.append(state.slots[RESIDUAL_SLOT])
@@ -272,6 +277,9 @@ class Dispatcher(DispatcherCalls):
             kind = "Masked" if type(self.tables.grad(index)) is Masked else "Rows"
             raise TypeError(f"{label} is {kind}, which {name} does not take; pass a dense gradient")
         self.row_tasks.prepare(keep_alive, index, partial(self._param, keep_alive, index))
+
+    def place_arrays(self, keep_alive: KeepAlive, index: int) -> None:
+        self._option_arrays.place(keep_alive, index)
 
     def refuse_address(self, keep_alive: KeepAlive, index: int, operand: int) -> NoReturn:
         self.plans.operands(keep_alive, index)  # This raises a specific error for the usual causes.

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import hyperparams
 from ..codegen import coefficients
+from ..common.per_element import has_arrays
 from ..common.records import WORD, address_of
 from ..common.work import Work
 from ..definition import Algorithm
@@ -28,6 +29,7 @@ class OptionTable:
         self._table = np.zeros((0, len(self._default)))
         self.rows: list[Any] = []  # memoryviews, which are quicker than NumPy for single numbers
         self._written: dict[tuple[int, str], Any] = {}
+        self.with_arrays: dict[int, dict[str, Any]] = {}  # by group, the options that are or hold arrays
         work.option_bytes = len(self._default) * WORD
 
     def __contains__(self, name: str) -> bool:
@@ -48,8 +50,20 @@ class OptionTable:
         for name, value in values.items():
             if place := self._places.get(name):
                 self._written[group, name] = place.write(row, value)
+                if name in hyperparams.OPERANDS:
+                    self.note_arrays(group, name, value)
         if self._pausable:
             row[coefficients.PAUSED] = float(sum([bit for bit, word in self._pausable if not row[word]]))
+
+    def note_arrays(self, group: int, name: str, value: Any) -> None:
+        """Keep an option's new value if it has an array in it, for which the row has no room."""
+        options = self.with_arrays.pop(group, {})
+        options.pop(name, None)
+        if has_arrays(value):
+            options[name] = value
+        if options:
+            self.with_arrays[group] = dict(sorted(options.items()))  # Each order would need its own kernel.
+        self._work.has_arrays = bool(self.with_arrays)
 
     def write_lr(self, group: int, rate: float) -> None:
         self.rows[group][coefficients.LR] = rate

@@ -193,7 +193,7 @@ def _axis_means(variant: Variant, layouts: Sequence[Layout]) -> list[AxisMean]:
     }
     if not places:
         return []
-    inputs = (PARAM, GRAD, derived - 1 if variant.compensated else PARAM)
+    inputs = (PARAM, GRAD, variant.first_array - 1 if variant.compensated else PARAM)
     found = [_axis_mean(layouts, (*inputs, place), axis, False) for axis, place in places.items()]
     return [*found, _axis_mean(layouts, (*[places[-1]] * len(inputs), derived), -2, True)]
 

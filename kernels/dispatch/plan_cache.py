@@ -9,14 +9,18 @@ from ..native.context import BLENDED, COMPACT
 from ..native.keep_alive import READ, WRITE, KeepAlive
 from ..native.tasks import ZEROS
 from . import validate
+from .option_arrays import OptionArrays
 from .plan_builder import Named, build_plan, checked_variant, derived_layout
 from .state_builder import needs_residual
 from .tables import Tables
 
 
 class PlanCache:
-    def __init__(self, tables: Tables, can_guard: bool) -> None:
-        self._tables, self._can_guard, self._plans = tables, can_guard, Table(LaunchPlan)
+    def __init__(self, tables: Tables, can_guard: bool, option_arrays: OptionArrays) -> None:
+        self._tables = tables
+        self._can_guard = can_guard
+        self._option_arrays = option_arrays
+        self._plans = Table(LaunchPlan)
         # A key is a 64-bit digest of the layouts, which are not compared on a hit. The chance of any
         # collision among 4,096 keys is about 5e-13.
         self.by_key: dict[int, int] = {}
@@ -42,6 +46,13 @@ class PlanCache:
                 self._check_params_overlap(keep_alive)  # Wrong slices of one buffer explain a wrong shape.
                 raise
             written = [place != GRAD or zero_grads for place in range(len(layouts))]
+            arrays = variant and self._option_arrays.fitted(
+                keep_alive, index, variant.algorithm, layouts[PARAM]
+            )
+            if variant and arrays:
+                variant = variant._replace(arrays=tuple((name, arrays[name].dtype) for name in arrays))
+                layouts += arrays.values()
+                written += [False] * len(arrays)
             is_needed = {
                 UPDATE: variant,
                 MEASURE: variant and self._can_guard,
@@ -78,6 +89,8 @@ class PlanCache:
         for part in self._tables.parts:
             for task in map(part.tasks.__getitem__, range(part.work.task_count)):
                 operands, plan = self.operands(keep_alive, task.tensor), self._plans[task.plan]
+                for name, buffer in self._option_arrays.buffers(keep_alive, task.tensor).items():
+                    operands.append(Named(buffer, self._option_arrays.label(task.tensor, name)))
                 found += [
                     (place, named, bool(plan.operands[place].written)) for place, named in enumerate(operands)
                 ]

@@ -35,6 +35,7 @@ class KernelSpec(NamedTuple):
     untyped: str | None = None  # the dtype to read memory as, if it has none
     has_step: bool = True
     part: int = 0
+    is_piece: bool = False  # as in `TensorState`
 
     @property
     def state(self) -> tuple[str, ...]:

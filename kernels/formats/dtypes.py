@@ -12,16 +12,15 @@ FLOATS = ("float64", "float32", "float16", "bfloat16")
 HALVES = ("float16", "bfloat16")
 MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
 RESIDUAL = "int16"
+# The item size of each other dtype that an option's array may have.
+INTEGERS = {"bool": 1} | {f"{kind}{8 * size}": size for kind in ("int", "uint") for size in (1, 2, 4, 8)}
 COMPONENTS = {"complex128": "float64", "complex64": "float32"}  # A complex number is stepped as two reals.
 ITEMSIZE = {
     "float64": 8,
     "float32": 4,
     "float16": 2,
     "bfloat16": 2,
-    RESIDUAL: 2,
-    "uint16": 2,
-    "uint8": 1,
-    "bool": 1,
+    **INTEGERS,
     **dict.fromkeys(blockwise.BY_NAME, 1),  # Their layouts count elements, and `in_bytes` gives the bytes.
     "complex128": 16,
     "complex64": 8,

@@ -16,13 +16,14 @@ from numba.extending import intrinsic
 
 from ..compiler.intrinsics import F32, F64, I16, I32, I64, Builder, Context, Value, on_gpu
 from .blockwise import BY_NAME
+from .dtypes import INTEGERS
 
 STORAGE = {
     "float64": F64,
     "float32": F32,
     "float16": I16,
     "bfloat16": I16,
-    "int16": I16,
+    **{name: ir.IntType(8 * size) for name, size in INTEGERS.items()},
     **{name: codec.storage for name, codec in BY_NAME.items()},
 }
 LARGEST = {
@@ -92,6 +93,14 @@ class Formats:
         if value.type == kind:
             return value
         return self.b.fpext(value, kind) if kind == F64 else self.b.fptrunc(value, kind)
+
+    def as_real(self, stored: Value, dtype: str, kind: Any) -> Value:
+        """Convert a stored float, integer or boolean to float32 or float64."""
+        if dtype == "bool":
+            return self.b.uitofp(cgutils.is_true(self.b, stored), kind)
+        if dtype in INTEGERS:
+            return (self.b.uitofp if dtype.startswith("u") else self.b.sitofp)(stored, kind)
+        return self.convert(self.widen(stored, dtype), kind)
 
     def narrow(
         self, value: Value, dtype: str, noise: Value | None = None, may_be_past_range: bool = False

@@ -4,7 +4,7 @@ from typing import Annotated, NoReturn, Protocol
 
 from ..arrays.located import Reading
 from ..common.records import Int32, Object, Pointer, Record, UInt8, record
-from ..common.work import MAX_SLOTS, LaunchPlan, Work
+from ..common.work import MAX_ARRAYS, MAX_SLOTS, LaunchPlan, Work
 from .reader import Reader
 
 
@@ -15,6 +15,7 @@ class DispatcherCalls(Protocol):
     def has_state(self, index: int) -> bool: ...
     def check_tie(self, owner: int, index: int) -> None: ...
     def sum_rows(self, keep_alive: Object, index: int) -> None: ...
+    def place_arrays(self, keep_alive: Object, index: int) -> None: ...
     def plan_for(self, keep_alive: Object, index: int, key: int, any_size: int) -> int: ...
     def refuse_address(self, keep_alive: Object, index: int, operand: int) -> NoReturn: ...
     def check_overlap(self, keep_alive: Object) -> None: ...
@@ -108,6 +109,16 @@ class Tensor(Record):
 
 
 @record
+class PlacedArrays(Record):
+    """The arrays among a tensor's options, as Python last gave them. The next tensor often has the same."""
+
+    source: int  # a digest of the step, the part, the group and the kind of parameter that they are for
+    key: int  # It stands for their layouts, and is 0 if there are none.
+    count: int
+    addresses: Annotated[Pointer[int], MAX_ARRAYS]
+
+
+@record
 class StepContext(Record):
     """Everything that changes from step to step. Routines fill it, and call Python for anything new."""
 
@@ -120,6 +131,7 @@ class StepContext(Record):
     rows_type: Object  # the class `Rows`, or null if sparse gradients are not accepted
     zero_grads: int
     reader: Reader
+    arrays: PlacedArrays
     serial: int  # increases by 1 with each step
     tensors: Pointer[Tensor]
     leaves: Pointer[int]  # this step's tensors, in order, with or without a gradient

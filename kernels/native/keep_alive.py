@@ -43,6 +43,8 @@ class KeepAlive(list[Any]):
     first_masks: lazy[dict[int, tuple[int, Buffer]]] = lazy(lambda _: {})
     # The mask of each path whose parameter is on a GPU.
     gpu_masks: lazy[dict[str, Buffer]] = lazy(lambda _: {})
+    # The checked arrays among the options of each part, group and kind of parameter, by operand.
+    option_arrays: lazy[dict[tuple[int, int, int], dict[str, Buffer]]] = lazy(lambda _: {})
 
     def describe(self, value: Any, label: str, use: int = READ) -> Buffer:
         """Return an array's `Buffer`, cached for the step since each DLPack export may be new memory."""
@@ -62,7 +64,7 @@ class KeepAlive(list[Any]):
 
     def forget_descriptions(self) -> None:
         """Describe the arrays afresh, since user code may have changed them. Their memory stays alive."""
-        self += (vars(self).pop("described", None), vars(self).pop("masks", None))
+        self += [vars(self).pop(name, None) for name in ("described", "masks", "option_arrays")]
         self.is_read_twice = True
 
     def locate(self, value: Any, place: int, use: int) -> bool:

@@ -9,7 +9,7 @@ from typing import cast
 
 from ..common.records import Pointer, Record, record
 from ..common.work import GRAD, MAX_OPERANDS, Task, Work
-from ..compiler.routines import routine
+from ..compiler.routines import inlined, routine
 from .capi import room
 from .context import StepContext
 
@@ -109,24 +109,34 @@ def _writes_may_meet(context: StepContext) -> bool:
     return False
 
 
+@inlined
+def _meets_writes(context: StepContext, read: Span) -> bool:
+    spans = cast(Pointer[Span], context.spans)
+    first = 0  # Find the first written span that reaches past this one's start.
+    length = context.span_count
+    while length > 1:
+        half = length >> 1
+        first += half * (spans[first + half - 1].reach <= read.low)
+        length -= half
+    while first < context.span_count and spans[first].low < read.high:
+        if spans[first].high > read.low and not _interleave(context, spans[first], read):
+            return True
+        first += 1
+    return False
+
+
 @routine
 def _reads_may_meet(context: StepContext, work: Work) -> bool:
-    """Return whether a gradient that is only read may overlap a written span."""
-    spans, count, read = cast(Pointer[Span], context.spans), context.span_count, Span()
+    """Return whether a gradient or an option's array, which are only read, may overlap a written span."""
+    read = Span()
     for number in range(work.task_count):
         task = work.tasks[number]
         plan = work.plans[task.plan]
-        if not task.size or plan.operand_count <= GRAD or plan.operands[GRAD].written:
-            continue
-        _span_of(context, task, GRAD, read)
-        first, length = 0, count  # Find the first written span that reaches past this one's start.
-        while length > 1:
-            half = length >> 1
-            first, length = first + half * (spans[first + half - 1].reach <= read.low), length - half
-        while first < count and spans[first].low < read.high:
-            if spans[first].high > read.low and not _interleave(context, spans[first], read):
-                return True
-            first += 1
+        for place in range(GRAD, plan.operand_count if task.size else 0):
+            if not plan.operands[place].written:
+                _span_of(context, task, place, read)
+                if _meets_writes(context, read):
+                    return True
     return False
 
 

@@ -27,6 +27,7 @@ ZEROS = ...  # a gradient that takes part in a dry run, but has no memory
 _READS, _WRITES = 1, 2  # bits of `context.moved`: the operands that moved since the last overlap check
 _GRAD, _REQUIRES_GRAD = map(sys.intern, ("grad", "requires_grad"))
 _SOME_ROWS = 0x524F5753  # "ROWS" in ASCII, mixed into the key of a sparse gradient
+_ARRAYS = 0x41525259  # "ARRY", likewise for options that are arrays
 
 
 @record
@@ -37,6 +38,7 @@ class Key(Record):
     any_size: int  # whether the operands are in C order and of one shape, so one plan serves every shape
     size: int
     lacks_address: int
+    arrays: int  # `PlacedArrays.key`
 
 
 @routine
@@ -223,6 +225,9 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
     param, model = tensor.reading, model_of(tensor.param)
     key.digest = _plain_key(context, state_owner, param)
     key.any_size = param.size != 0 and not param.strides and not context.parts[state_owner.part].per_shape
+    if key.arrays:
+        key.digest = mix(mix(key.digest, _ARRAYS), key.arrays)
+        key.any_size = False
     key.size = param.size
     key.lacks_address = not param.address
     _place(context, task, PARAM, param.address)
@@ -259,15 +264,32 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
 
 
 @routine
+def _arrays_key(context: StepContext, index: int, state_owner: Tensor) -> int:
+    """Fill `context.arrays` with the arrays among this tensor's options, and return their key."""
+    param = context.tensors[index].reading
+    if not param.size:
+        return 0
+    source = mix(mix(mix(mix(0, context.serial), state_owner.part), state_owner.group), param.kind)
+    if context.arrays.source != source:
+        context.dispatcher.place_arrays(context.reader.keep_alive, index)
+        context.arrays.source = source
+    return context.arrays.key
+
+
+@routine
 def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor, task: Task) -> None:
     tensor, key, number = context.tensors[index], Key(), AGAIN
     tensor.row_indices, kind = 0, type_of(tensor.grad)
     is_array = kind is ndarray or kind is context.reader.last_type
     if not is_array and context.rows_type and PyType_IsSubtype(kind, context.rows_type):
         context.dispatcher.sum_rows(context.reader.keep_alive, index)
+    key.arrays = _arrays_key(context, index, state_owner) if work.has_arrays else 0
     while number == AGAIN:
         number = _fit(context, index, tensor, state_owner, task, key)
     plan = context.plans[number]
+    if key.arrays:
+        for k in range(context.arrays.count):
+            _place(context, task, plan.operand_count - context.arrays.count + k, context.arrays.addresses[k])
     if tensor.row_indices and tensor.row_mode == COMPACT:
         context.moved |= _WRITES if context.zero_grads else _READS
     size = plan.size if plan.size >= 0 else key.size * plan.components
@@ -336,7 +358,7 @@ def make_tasks(context: StepContext) -> None:
         ):
             continue
         task = work.tasks[work.made_count]
-        is_own = task.tensor == index == tensor.owner and not tensor.row_indices
+        is_own = task.tensor == index == tensor.owner and not (tensor.row_indices or work.has_arrays)
         if not (is_own and _is_as_before(context, tensor, task)):
             _make_task(context, work, index, state_owner, task)
         if is_second and _repeats(context, task, work.tasks[owner.task]):

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from itertools import repeat
 from typing import Any
 
-from ...kernels.interface import limits
+from ...kernels.interface import PerElement, limits
 from .. import schedules
 from ..groups import group_pairs
 from ..options import DynamicScale, Live
 from ..settings import Options
+from .option_arrays import decoded_array, encoded_array, is_encoded_array
 from .released import is_built_in, renamed_options
 
 _classes: dict[str, dict[str, Any]] = {}  # by name, then by module
@@ -53,6 +54,8 @@ def encoded(value: Any) -> Any:
         return {"schedule": value.curve, **{name: encoded(member) for name, member in value.arguments}}
     if isinstance(value, Live):
         return encoded(value(0))
+    if isinstance(value, PerElement):
+        return encoded_array(value)
     if isinstance(value, DynamicScale):
         return dataclasses.asdict(value)
     if callable(value):
@@ -79,6 +82,8 @@ def _decode(name: str, value: Any, cure: str) -> Any:
         return [*map(_decode, repeat(name), value, repeat(cure))]  # A comprehension takes a further frame.
     if not isinstance(value, Mapping):
         return float(value) if isinstance(value, str) and value in ("inf", "-inf") else value
+    if is_encoded_array(value):
+        return decoded_array(value)
     if "function" in value:
         raise ValueError(f"its {name} was the function {value['function']}, which is not saved; {cure}")
     if name == "loss_scale" and "schedule" not in value:
@@ -129,7 +134,10 @@ def assignments(
         options = {name: value for name, value in owner.as_given().items() if prefix + name in saved}
         for name, present in options.items():
             theirs = saved[prefix + name]
-            if not has_the_options and not isinstance(present, Live) and encoded(present) != theirs:
+            is_restored = isinstance(present, Live) and not (
+                type(theirs) is dict and is_encoded_array(theirs)
+            )
+            if not has_the_options and not is_restored and encoded(present) != theirs:
                 loaded = _decoded_option(name, theirs, f"set opt.{name} to it before loading")
                 options[name] = _keeping_arrays(present, loaded)
         owner.try_out(options)
@@ -138,12 +146,17 @@ def assignments(
 
 
 def _keeping_arrays(present: Any, loaded: Any) -> Any:
-    """Return a loaded option with the one-element arrays still in it. Their owner restores their values."""
+    """Return a loaded option with the user's arrays still in it, so that later edits of them take effect.
+
+    The owner of a one-element array restores its value. A larger one stays only if it has the loaded values.
+    """
+    if isinstance(present, PerElement) and encoded(present) == encoded(loaded):
+        return present
     if isinstance(present, dict) and isinstance(loaded, dict):
         return {name: _keeping_arrays(present.get(name), value) for name, value in loaded.items()}
     if isinstance(present, list | tuple) and isinstance(loaded, list | tuple) and len(present) == len(loaded):
         return [*map(_keeping_arrays, present, loaded)]
-    return present if isinstance(present, Live) else loaded
+    return present if isinstance(present, Live) and not isinstance(loaded, PerElement) else loaded
 
 
 def _decoded_option(name: str, value: Any, cure: str) -> Any:

@@ -19,18 +19,20 @@ import numpy as np
 
 from ...kernels.interface import BlockArray, blockwise, describe, dtypes
 from .drafts import File, replacing
+from .option_arrays import TENSOR_PREFIX, with_arrays, without_arrays
 from .state_dicts import as_complex, as_reals, host_array
 
 FORMAT, VERSION = "fusestep", 2
-_FEATURES = frozenset(blockwise.STATE_DTYPES)  # the features that a file may require of this version
+_OPTION_ARRAYS = "option arrays"
+_FEATURES = frozenset((*blockwise.STATE_DTYPES, _OPTION_ARRAYS))  # what a file may require of this version
 _QUANTIZED = "8bit"  # the key that lists the slots in any block format
 _CODES = {
     "float64": "F64",
     "float32": "F32",
     "float16": "F16",
     "bfloat16": "BF16",
-    "int16": "I16",
-    "uint8": "U8",
+    "bool": "BOOL",
+    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
@@ -66,16 +68,24 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
         for slot, array in slots.items()
     }
     progress = {key: value for key, value in state_dict.items() if key != "state"}
-    metadata = {"format": FORMAT, "version": str(VERSION), "requires": "[]", "checksum": "0" * 64}
-    metadata |= {"config": json.dumps(config), "progress": json.dumps(progress)}
+    of_options: dict[str, Any] = {}
+    config = without_arrays(config, of_options)
+    if "assigned" in progress:
+        progress["assigned"] = without_arrays(progress["assigned"], of_options)
+    arrays |= {name: (array, describe(array, "").layout) for name, array in of_options.items()}
+    required = {
+        blockwise.state_dtype_of(layout.dtype) for _, layout in arrays.values() if layout.block_format
+    }
+    required |= {_OPTION_ARRAYS} if of_options else set()
+    metadata = {"format": FORMAT, "version": str(VERSION), "requires": json.dumps(sorted(required))}
+    metadata |= {"checksum": "0" * 64, "config": json.dumps(config), "progress": json.dumps(progress)}
     if paired := [name for name, (_, layout) in arrays.items() if layout.is_complex]:
         metadata["complex"] = json.dumps(paired)
         arrays = {name: (array, layout.in_reals()) for name, (array, layout) in arrays.items()}
     if coded := {
         name: (layout.dtype, layout.shape) for name, (_, layout) in arrays.items() if layout.block_format
     }:
-        required = sorted({blockwise.state_dtype_of(dtype) for dtype, _ in coded.values()})
-        metadata |= {"requires": json.dumps(required), _QUANTIZED: json.dumps(coded)}
+        metadata[_QUANTIZED] = json.dumps(coded)
         arrays = {name: (array, layout.in_bytes()) for name, (array, layout) in arrays.items()}
     header: dict[str, Any] = {"__metadata__": metadata}
     order, end = sorted(arrays, key=lambda name: -arrays[name][1].itemsize), 0  # This keeps each aligned.
@@ -147,8 +157,9 @@ def read(file: File) -> tuple[Any, dict[str, Any], bool]:
         metadata, tensors = _header(file)
         try:
             _check_version(metadata)
-            state_dict, fingerprints = json.loads(metadata["progress"]), {}
-            state_dict["state"] = {path: {} for path in state_dict["counts"]}
+            state: dict[str, Any] = {path: {} for path in json.loads(metadata["progress"])["counts"]}
+            of_options = {}
+            fingerprints = {}
             stream.seek(_LENGTH.size + _LENGTH.unpack(stream.read(_LENGTH.size))[0])
             has_checksum = metadata["version"] != "1" or "checksum" in metadata
             paired = set(json.loads(metadata.get("complex", "[]")))
@@ -157,13 +168,16 @@ def read(file: File) -> tuple[Any, dict[str, Any], bool]:
                 array = np.empty(math.prod(shape), dtypes.numpy_dtype(_DTYPES[code])).reshape(shape)
                 if stream.readinto(_bytes_of(array)) != array.nbytes:
                     raise ValueError("it is cut short")
+                fingerprints[name] = has_checksum and _fingerprint(array)
                 path, _, slot = name.removeprefix("state/").rpartition("/")
-                fingerprints[name], slots = has_checksum and _fingerprint(array), state_dict["state"][path]
-                if name in coded:
-                    slots[slot] = BlockArray(array, tuple(coded[name][1]), coded[name][0])
+                if name.startswith(TENSOR_PREFIX):
+                    of_options[name] = array
+                elif name in coded:
+                    state[path][slot] = BlockArray(array, tuple(coded[name][1]), coded[name][0])
                 else:
-                    slots[slot] = as_complex(array) if name in paired else array
+                    state[path][slot] = as_complex(array) if name in paired else array
             is_intact = not has_checksum or metadata["checksum"] == _checksum(metadata, fingerprints)
-            return json.loads(metadata["config"]), state_dict, is_intact
+            config, progress = (with_arrays(metadata[key], of_options) for key in ("config", "progress"))
+            return config, progress | {"state": state}, is_intact
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"its description is damaged ({error!r})") from None

@@ -23,9 +23,8 @@ class AdaBelief(TorchOptimizer):
         amsgrad: bool = False, weight_decay: _Rate = 0.0, decoupled_weight_decay: bool = True,
         maximize: bool = False, clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
         capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
@@ -38,9 +37,8 @@ class AdaBound(TorchOptimizer):
         weight_decay: _Rate = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
         clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
         capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
@@ -53,9 +51,8 @@ class Adadelta(TorchOptimizer):
         differentiable: bool | None = False, decoupled_weight_decay: bool = False,
         clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, fused: bool | None = None,
     ) -> None: ...
 
@@ -67,9 +64,8 @@ class Adafactor(TorchOptimizer):
         foreach: bool | None = None, maximize: bool = False, decoupled_weight_decay: bool = True,
         clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, fused: bool | None = None, capturable: bool | None = False,
         differentiable: bool | None = False,
     ) -> None: ...
@@ -83,9 +79,8 @@ class Adagrad(Shareable):
         eps_root: _Rate = 0.0, decoupled_weight_decay: bool = False, clip_norm: _Rate | None = None,
         clip_value: _Rate | None = None, loss_scale: _Rate | str | DynamicScale | None = None,
         skip_nonfinite: bool = False, state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
-        clip_tensor_norm: _Rate | None = None, capturable: bool | None = False,
+        bounds: Any = None, ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1,
+        cautious_decay: bool = False, clip_tensor_norm: _Rate | None = None, capturable: bool | None = False,
     ) -> None: ...
 
 class Adam(TorchOptimizer):
@@ -97,9 +92,8 @@ class Adam(TorchOptimizer):
         fused: bool | None = None, decoupled_weight_decay: bool = False, eps_root: _Rate = 0.0,
         clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None,
     ) -> None: ...
 
@@ -111,9 +105,8 @@ class Adamax(TorchOptimizer):
         differentiable: bool | None = False, capturable: bool | None = False,
         decoupled_weight_decay: bool = False, clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, fused: bool | None = None,
     ) -> None: ...
 
@@ -126,9 +119,8 @@ class AdamW(TorchOptimizer):
         fused: bool | None = None, eps_root: _Rate = 0.0, decoupled_weight_decay: bool = True,
         clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None,
     ) -> None: ...
 
@@ -139,9 +131,8 @@ class Adan(TorchOptimizer):
         no_prox: bool = False, weight_decay: _Rate = 0.0, decoupled_weight_decay: bool = True,
         maximize: bool = False, clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
         capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
@@ -154,10 +145,9 @@ class AdEMAMix(TorchOptimizer):
         decoupled_weight_decay: bool = True, maximize: bool = False, clip_norm: _Rate | None = None,
         clip_value: _Rate | None = None, loss_scale: _Rate | str | DynamicScale | None = None,
         skip_nonfinite: bool = False, state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
-        clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
-        capturable: bool | None = False, differentiable: bool | None = False,
+        bounds: Any = None, ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1,
+        cautious_decay: bool = False, clip_tensor_norm: _Rate | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
 
 class ADOPT(TorchOptimizer):
@@ -167,9 +157,8 @@ class ADOPT(TorchOptimizer):
         clip_exp: _Rate | None = 0.333, weight_decay: _Rate = 0.0, decoupled_weight_decay: bool = False,
         maximize: bool = False, clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
         capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
@@ -182,9 +171,8 @@ class ASGD(TorchOptimizer):
         differentiable: bool | None = False, capturable: bool | None = False, *,
         decoupled_weight_decay: bool = False, clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, fused: bool | None = None,
     ) -> None: ...
 
@@ -195,9 +183,8 @@ class CautiousAdamW(TorchOptimizer):
         amsgrad: bool = False, weight_decay: _Rate = 0.01, decoupled_weight_decay: bool = True,
         maximize: bool = False, clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
         capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
@@ -210,10 +197,9 @@ class LAMB(TorchOptimizer):
         decoupled_weight_decay: bool = True, maximize: bool = False, clip_norm: _Rate | None = None,
         clip_value: _Rate | None = None, loss_scale: _Rate | str | DynamicScale | None = None,
         skip_nonfinite: bool = False, state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
-        clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
-        capturable: bool | None = False, differentiable: bool | None = False,
+        bounds: Any = None, ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1,
+        cautious_decay: bool = False, clip_tensor_norm: _Rate | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
 
 class LARS(TorchOptimizer):
@@ -224,10 +210,9 @@ class LARS(TorchOptimizer):
         decoupled_weight_decay: bool = False, maximize: bool = False, clip_norm: _Rate | None = None,
         clip_value: _Rate | None = None, loss_scale: _Rate | str | DynamicScale | None = None,
         skip_nonfinite: bool = False, state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
-        clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
-        capturable: bool | None = False, differentiable: bool | None = False,
+        bounds: Any = None, ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1,
+        cautious_decay: bool = False, clip_tensor_norm: _Rate | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
 
 class Lion(TorchOptimizer):
@@ -237,10 +222,9 @@ class Lion(TorchOptimizer):
         decoupled_weight_decay: bool = True, maximize: bool = False, clip_norm: _Rate | None = None,
         clip_value: _Rate | None = None, loss_scale: _Rate | str | DynamicScale | None = None,
         skip_nonfinite: bool = False, state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
-        clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
-        capturable: bool | None = False, differentiable: bool | None = False,
+        bounds: Any = None, ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1,
+        cautious_decay: bool = False, clip_tensor_norm: _Rate | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
 
 class Muon(TorchOptimizer):
@@ -253,9 +237,8 @@ class Muon(TorchOptimizer):
         stack_axes: int | None = None, ns_dtype: Any = None, decoupled_weight_decay: bool = True,
         maximize: bool = False, clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
         capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
@@ -268,9 +251,8 @@ class NAdam(TorchOptimizer):
         foreach: bool | None = None, maximize: bool = False, capturable: bool | None = False,
         differentiable: bool | None = False, clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, fused: bool | None = None,
     ) -> None: ...
 
@@ -283,10 +265,9 @@ class Prodigy(TorchOptimizer):
         decoupled_weight_decay: bool = True, maximize: bool = False, clip_norm: _Rate | None = None,
         clip_value: _Rate | None = None, loss_scale: _Rate | str | DynamicScale | None = None,
         skip_nonfinite: bool = False, state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
-        clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
-        capturable: bool | None = False, differentiable: bool | None = False,
+        bounds: Any = None, ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1,
+        cautious_decay: bool = False, clip_tensor_norm: _Rate | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
 
 class RAdam(TorchOptimizer):
@@ -297,9 +278,8 @@ class RAdam(TorchOptimizer):
         maximize: bool = False, capturable: bool | None = False, differentiable: bool | None = False,
         clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, fused: bool | None = None,
     ) -> None: ...
 
@@ -312,9 +292,8 @@ class RMSprop(TorchOptimizer):
         eps_root: _Rate = 0.0, initial_square_avg: _Rate = 0.0, decoupled_weight_decay: bool = False,
         clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, fused: bool | None = None,
     ) -> None: ...
 
@@ -327,9 +306,8 @@ class Rprop(TorchOptimizer):
         weight_decay: _Rate = 0.0, decoupled_weight_decay: bool = False, clip_norm: _Rate | None = None,
         clip_value: _Rate | None = None, loss_scale: _Rate | str | DynamicScale | None = None,
         skip_nonfinite: bool = False, state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
-        clip_tensor_norm: _Rate | None = None, fused: bool | None = None,
+        bounds: Any = None, ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1,
+        cautious_decay: bool = False, clip_tensor_norm: _Rate | None = None, fused: bool | None = None,
     ) -> None: ...
 
 class ScheduleFreeAdamW(ScheduleFree):
@@ -340,10 +318,9 @@ class ScheduleFreeAdamW(ScheduleFree):
         decoupled_weight_decay: bool = True, maximize: bool = False, clip_norm: _Rate | None = None,
         clip_value: _Rate | None = None, loss_scale: _Rate | str | DynamicScale | None = None,
         skip_nonfinite: bool = False, state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
-        clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
-        capturable: bool | None = False, differentiable: bool | None = False,
+        bounds: Any = None, ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1,
+        cautious_decay: bool = False, clip_tensor_norm: _Rate | None = None, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...
 
 class SGD(TorchOptimizer):
@@ -354,9 +331,8 @@ class SGD(TorchOptimizer):
         foreach: bool | None = None, differentiable: bool | None = False, fused: bool | None = None,
         decoupled_weight_decay: bool = False, clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, capturable: bool | None = False,
     ) -> None: ...
 
@@ -367,9 +343,8 @@ class StableAdamW(TorchOptimizer):
         weight_decay: _Rate = 0.01, decoupled_weight_decay: bool = True, maximize: bool = False,
         clip_norm: _Rate | None = None, clip_value: _Rate | None = None,
         loss_scale: _Rate | str | DynamicScale | None = None, skip_nonfinite: bool = False,
-        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0,
-        bounds: Sequence[_Rate | None] | None = None, ema: _Rate | None = None,
-        accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
+        state_dtype: Any = None, rounding: str = "compensated", seed: int = 0, bounds: Any = None,
+        ema: _Rate | None = None, accumulate: int | Callable[[int], int] = 1, cautious_decay: bool = False,
         clip_tensor_norm: _Rate | None = None, foreach: bool | None = None, fused: bool | None = None,
         capturable: bool | None = False, differentiable: bool | None = False,
     ) -> None: ...

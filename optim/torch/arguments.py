@@ -10,6 +10,8 @@ from ...kernels.interface import declare, docstrings
 from .. import classes
 from ..optimizer import Optimizer, declaration_of, stepper_of
 from ..options import refuse_unknown, unwrapped
+from . import bounds
+from .param_groups import our_keys
 
 Parameter = inspect.Parameter
 # These choose among torch's implementations, so they have no effect here.
@@ -42,17 +44,16 @@ def _torchs_parameters(original: type[Optimizer]) -> dict[str, Parameter]:
 def signature_for(original: type[Optimizer]) -> inspect.Signature:
     found = _torchs_parameters(original) or {"params": Parameter("params", Parameter.POSITIONAL_OR_KEYWORD)}
     is_torchs = len(found) > 1
-    for name, parameter in inspect.signature(original).parameters.items():
-        if name != "groups" and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            found.setdefault(name, parameter.replace(kind=parameter.KEYWORD_ONLY) if is_torchs else parameter)
-    takes_any = any(
-        parameter.kind is parameter.VAR_KEYWORD
-        for parameter in inspect.signature(original).parameters.values()
-    )
-    others = declaration_of(original).defaults if takes_any else {}
-    for name, default in (others | _WITHOUT_EFFECT).items():
-        if name != "groups":
-            found.setdefault(name, Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+    declared = inspect.signature(original).parameters
+    for parameter in map(declared.__getitem__, our_keys(declared)):
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            found.setdefault(
+                parameter.name, parameter.replace(kind=parameter.KEYWORD_ONLY) if is_torchs else parameter
+            )
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
+    others = (declaration_of(original).defaults if takes_any else {}) | _WITHOUT_EFFECT
+    for name in our_keys(others):
+        found.setdefault(name, Parameter(name, Parameter.KEYWORD_ONLY, default=others[name]))
     return declare.unannotated(inspect.Signature(list(found.values())))
 
 
@@ -101,7 +102,7 @@ def defaults_for(
     if original is classes.AdamW:  # torch's AdamW keeps this key in every group.
         always = {*always, "decoupled_weight_decay"}
     found = {
-        name: int(value) if _is_count(declared[name], value) else unwrapped(value)
+        name: int(value) if _is_count(declared[name], value) else bounds.as_given(unwrapped(value))
         for name, value in values.items()
         if name in always or name in given or value != declared[name] or (value is True and not theirs)
     }

@@ -5,13 +5,13 @@ from typing import Any
 
 from ..optimizer import declaration_of
 from ..options import Checks, meant_option
-from .param_groups import Group, Originals
+from .param_groups import Group, Originals, our_keys
 
 _SET_BY_TORCH = ("param_groups", "grad_scale")
 
 
 def option_names(originals: Originals) -> tuple[str, ...]:
-    names = (name for cls in originals.classes for name in declaration_of(cls).defaults if name != "groups")
+    names = our_keys(name for cls in originals.classes for name in declaration_of(cls).defaults)
     return tuple(dict.fromkeys(names))
 
 

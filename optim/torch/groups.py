@@ -12,7 +12,7 @@ from ..options import OF_THE_WHOLE, Checks, Current, group_options, needs_steps
 from ..partition.optimizer import Partition
 from ..partition.settings import DEFAULTS
 from ..stepper import Stepper
-from .param_groups import PART, Group, Originals
+from .param_groups import PART, Group, Originals, our_keys
 
 
 class _InGroup(Current):
@@ -92,8 +92,7 @@ class _Part:
         algorithm, declared, _ = declaration_of(original)
         # torch's Muon multiplies in bfloat16, so ours does wherever that is faster.
         self._if_none = {"ns_dtype": "fastest"} if algorithm is declaration_of(Muon).algorithm else {}
-        # timm's schedulers apply an `lr_scale` themselves.
-        self._per_group = [name for name in group_options(algorithm) if name != "lr_scale"]
+        self._per_group = our_keys(group_options(algorithm))
         self._shared = {
             name: declared[name] for name in shared_names(Originals((original,))) if name not in whole
         }
@@ -171,11 +170,7 @@ class _Part:
                 "differentiable=True needs torch's own class: autograd cannot see into a fused step"
             )
         for group, moving in zip(self._groups, self._moving, strict=True):  # A list may be edited in place.
-            moving.update(
-                name
-                for name in self._per_group
-                if type(group.get(name)) is list and not needs_steps((*group[name],))
-            )
+            moving.update(name for name in self._per_group if _has_list(group.get(name)))
         return [
             (
                 f"{number}/*",
@@ -184,6 +179,13 @@ class _Part:
             )
             for number, group, moving in zip(self._numbers, self._groups, self._moving, strict=True)
         ]
+
+
+def _has_list(value: Any) -> bool:
+    """Return whether an option is a list or has one for a member, and has no schedule."""
+    if type(value) not in (list, tuple) or needs_steps(tuple(value)):
+        return False
+    return list in map(type, (value, *value))
 
 
 def _same_in_all(groups: Sequence[Group], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...kernels.interface import limits
@@ -28,6 +28,11 @@ class Originals(NamedTuple):
 
     def of(self, group: Group) -> type[Optimizer]:
         return self.classes[self.part_of(group)]
+
+
+def our_keys(options: Iterable[str]) -> list[str]:
+    """Return those of a plain class's options that a torch class has. timm's schedulers apply `lr_scale`."""
+    return [name for name in options if name not in ("groups", "lr_scale")]
 
 
 def by_path(groups: Sequence[Group]) -> dict[str, Any]:

@@ -7,11 +7,13 @@ import torch
 
 from .. import docstrings
 from ..optimizer import declaration_of
-from ..options import OF_THE_WHOLE, OfPartition, refuse_unknown
+from ..options import OF_THE_WHOLE, OfAnyPartition, refuse_unknown
 from ..partition.settings import DEFAULTS
 from .optimizer import TorchOptimizer, hand_over, originals_of
-from .param_groups import PART, Group, Originals, bounded
+from .param_groups import PART, Group, Originals, bounded, our_keys
 from .schedule_free import ScheduleFree
+
+_OPTIONS = {name: DEFAULTS[name] for name in our_keys(DEFAULTS)}
 
 
 class Partition(TorchOptimizer):
@@ -33,8 +35,8 @@ class Partition(TorchOptimizer):
         [0.02, 0.001]
     """
 
-    def __init__(self, parts: Iterable[TorchOptimizer], **options: Unpack[OfPartition]) -> None:
-        refuse_unknown(options, DEFAULTS, "Partition")
+    def __init__(self, parts: Iterable[TorchOptimizer], **options: Unpack[OfAnyPartition]) -> None:
+        refuse_unknown(options, _OPTIONS, "Partition")
         if isinstance(parts, Mapping | torch.optim.Optimizer) or not (parts := list(bounded(parts))):
             raise TypeError("parts must be a list of optimizers, such as [Muon(matrices), AdamW(others)]")
         for number, part in enumerate(parts):
@@ -89,7 +91,7 @@ class Partition(TorchOptimizer):
             part.param_groups = [group for group in self.param_groups if group[PART] == number]
 
 
-docstrings.add_options(Partition, DEFAULTS)
+docstrings.add_options(Partition, _OPTIONS)
 
 
 def _with(group: Group, options: Mapping[str, Any], defaults: Group) -> Group:

@@ -26,7 +26,7 @@ from ..state_checks import Shape, check_average_fits, check_names, check_same_or
 from ..state_formats import converted
 from ..stepper import Stepper
 from ..unused_averages import is_unused
-from . import dtensors, tensors
+from . import bounds, dtensors, tensors
 from .arguments import shown_in_groups
 from .param_groups import PART, Group
 from .quantized import Pickled, QuantizedState
@@ -77,6 +77,8 @@ def as_plain_data(original: type[Optimizer], group: Group, steps: int) -> Group:
             plain[name] = dataclasses.asdict(group[name])
         elif needs_steps(group[name]):
             plain[name] = value_at(group[name], steps)
+    if "bounds" in plain:
+        plain["bounds"] = bounds.as_tensors(plain["bounds"])
     return {name: _built_in(value) for name, value in plain.items()}
 
 
@@ -124,6 +126,8 @@ def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Gro
     )
     if isinstance(group.get("loss_scale"), Mapping):
         group["loss_scale"] = DynamicScale(**group["loss_scale"])
+    if "bounds" in group:
+        group["bounds"] = bounds.loaded(group, present)
     return group
 
 

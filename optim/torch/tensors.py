@@ -52,7 +52,7 @@ class PackedState(torch.Tensor):  # type: ignore[misc]
     """The class by which earlier releases' pickles name the bytes of 8-bit state."""
 
 
-def _over(array: np.ndarray[Any, Any]) -> Any:
+def over(array: np.ndarray[Any, Any]) -> Any:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -67,11 +67,9 @@ def allocate(layout: Layout, content: Any, ours: Callable[[], Any]) -> Any:
         with torch.inference_mode(False):
             return TorchBlocks(allocate(layout.in_bytes(), content, ours), layout.shape, layout.dtype)
     if layout.is_on_cpu:
-        return _over(ours())
+        return over(ours())
     strides = [stride // layout.itemsize or 1 for stride in layout.strides]
     tensor = torch.empty_strided(
         layout.shape, strides, dtype=getattr(torch, layout.dtype), device=f"cuda:{layout.device}"
     )
-    return (
-        tensor.copy_(_over(np.array(content))) if isinstance(content, np.ndarray) else tensor.fill_(content)
-    )
+    return tensor.copy_(over(np.array(content))) if isinstance(content, np.ndarray) else tensor.fill_(content)

@@ -45,6 +45,8 @@ class Algorithm:
     exact_slots: tuple[str, ...] = ()
     # It keeps bfloat16 in place of 8-bit state, which would make its steps far longer.
     needs_fine_state: bool = False
+    # Its rate enters otherwise than as a factor on the step. Like `takes_sums`, that rules out array scales.
+    has_curved_rate: bool = False
     in_torch: bool = False
     # torch keeps one of its scalars in float32, even for float64 parameters.
     torch_rounds: bool = False
@@ -63,6 +65,11 @@ class Algorithm:
         tensors of many shapes, and compare a run that has a feature with one that has not.
         """
         return hasattr(self.reference, "is_plain")
+
+    @property
+    def scales_elements(self):
+        """Whether `lr_scale` may be an array."""
+        return not (self.takes_sums or self.has_curved_rate)
 
     def reference_step(self, param, grad, state, count, **options):
         """Return the new parameter and the new state of one tensor."""
@@ -158,6 +165,7 @@ ROWS = [
         reference.asgd,
         {"asgd": {"lr": 0.1, "lambd": 0.5, "alpha": 0.5, "t0": 1, "weight_decay": 0.2}},
         averages=True,
+        has_curved_rate=True,
         exact_slots=("ax",),
         in_torch=True,
         torch_rounds=True,
@@ -206,6 +214,7 @@ ROWS = [
         reference.rprop,
         {"rprop": {"lr": 0.1, "etas": (0.4, 1.5), "step_sizes": (0.03, 0.2)}},
         exact_slots=("step_size",),
+        has_curved_rate=True,
         needs_fine_state=True,
         in_torch=True,
     ),
@@ -220,6 +229,7 @@ ROWS = [
         averages=True,
         refuses_caution=True,
         exact_slots=("z",),
+        has_curved_rate=True,
     ),
     Algorithm(
         optim.SGD,
@@ -251,6 +261,7 @@ ROWS = [
         kernels.adan,
         reference.adan,
         {"adan": ADAM | {"betas": (0.8, 0.6, 0.7), "weight_decay": 0.2}},
+        has_curved_rate=True,
         scales_decay=True,
     ),
     Algorithm(

@@ -88,6 +88,11 @@ def sums_span_the_ranks(wrap):
     for row in where(needs_whole_matrices=True, multiplies_matrices=False):
         with pytest.raises(TypeError, match="needs whole matrices, which FSDP2 splits"):
             getattr(drop_ins, row.name)(wrap(network()).parameters())
+    matrix = next((model := wrap(network())).parameters())
+    opt = AdamW([matrix], bounds=(0, torch.ones(matrix.shape[1])))
+    with pytest.raises(TypeError, match="is an array, which .* FSDP"):
+        backward(model, opt, 0, [dist.get_rank()])
+        opt.step()
 
 
 def muon_and_lamb(params, lr, **options):
@@ -357,6 +362,8 @@ def under_fsdp1():
         for row in where(takes_sums=True):
             with pytest.raises(ValueError, match="but FSDP1"):
                 getattr(drop_ins, row.name)([param], 1).step()
+        with pytest.raises(TypeError, match=r"bounds\[1\] .* is an array, which .* FSDP"):
+            drop_ins.SGD([param], 1, bounds=(0, torch.ones(2))).step()
         assert param.tolist() == [1, 1]
         model.clip_grad_norm_(1)
         drop_ins.SGD([param], 1).step()
@@ -364,6 +371,9 @@ def under_fsdp1():
         model, param = ready(use_orig_params, ShardingStrategy.NO_SHARD)
         drop_ins.SGD([param], 1, clip_norm=1).step()
         assert param.flatten().tolist() == pytest.approx([0.9, 0.9, 0.3, 0.3])
+        if use_orig_params:
+            drop_ins.SGD([param], 0, bounds=(0, torch.tensor([0, 1, 0, 1]))).step()
+            assert param.flatten().tolist() == pytest.approx([0, 0.9, 0, 0.3])
 
 
 def _main(rank, jobs):

@@ -184,6 +184,9 @@ def errors_reach_every_rank():
         with pytest.raises(ValueError, match=message):
             scheduled.step(*good)
         assert not scheduled.state
+    for arrays in ({"lr_scale": np.ones(5)}, {"bounds": (0, [[2.0]])}):
+        with pytest.raises((TypeError, ValueError), match="is an array, which Sharded"):
+            optim.Sharded(optim.Adam(**arrays), comm).step(*good)
     swapped = {"a": {"lr": lambda n: 1 + odd}, "b": {"lr": lambda n: 2 - odd}}
     with pytest.raises(ValueError, match="rates"):
         optim.Sharded(optim.SGD(groups=swapped), comm).step(

@@ -82,7 +82,8 @@ class CpuBackend:
             self._context.run_tile = tiles.tile_runner().address
             self._geometries.append(np.array(geometry.words(), np.int64))
             launch.geometry = address_of(self._geometries[-1])
-            launch.width, launch.tile_rows, launch.tile_columns = tiles.tiling(geometry)
+            has_arrays = isinstance(subject, Variant) and bool(subject.arrays)
+            launch.width, launch.tile_rows, launch.tile_columns = tiles.tiling(geometry, has_arrays)
         return launch
 
     def compile_means(self, variant: Variant, axis_means: Sequence[AxisMean]) -> Launch:

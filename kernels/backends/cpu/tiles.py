@@ -32,17 +32,20 @@ from ...common.work import (
     Task,
 )
 from ...compiler.intrinsics import (
+    I8,
     I32,
     I64,
     Builder,
     Context,
     Value,
     emits,
+    higher,
     int64s,
     jitable,
     pointer,
     quotient,
     record_view,
+    scalar_loop,
 )
 from ...formats.blockwise import BLOCK_BITS
 from .compiler import Native, compile_native
@@ -55,33 +58,34 @@ TILE = 1 << 16  # elements
 # A strip is the tile of a tensor with a transposed operand. That operand is read in runs as long as the strip
 # is high, and the others in runs as long as it is wide.
 _STRIP_ROWS, _STRIP_COLUMNS = 64, 4096
-_GATHERED = 1 << 12  # elements in a tile of chosen rows, all of whose operands are staged
+_GATHERED = 1 << 12  # elements in a tile whose staged operands should stay in the nearest caches
 _PADDING = 16  # These extra elements keep staged rows off the same cache sets.
 _OPERAND_SCRATCH = 8 * _STRIP_ROWS * (_STRIP_COLUMNS + _PADDING) + 64  # A strip is the largest tile.
 SCRATCH_BYTES = MAX_OPERANDS * _OPERAND_SCRATCH  # Only the part that is used becomes resident.
 _BLOCK = 16  # the side of a square that is transposed in registers
 # Scattered rows are prefetched 6 rows ahead. After 512 bytes of a row, the CPU's own prefetcher takes over.
 _ROWS_AHEAD, _PREFETCHED = 6, 512
+_SPLAT = 32  # bytes that one store fills with a value
 _INT = types.int64
 
 
-def tiling(geometry: Geometry) -> tuple[int, int, int]:
+def tiling(geometry: Geometry, has_arrays: bool) -> tuple[int, int, int]:
     """Return the width of the tensor's rows, and the numbers of rows and columns in a tile."""
+    size = _GATHERED if geometry.whole_rows and (geometry.is_indexed or has_arrays) else TILE
     if geometry.by_ranges and geometry.is_indexed:  # The size varies, so treat the tensor as one column.
         return 1, _GATHERED, 1
     if geometry.by_ranges:  # Treat the whole tensor as one row.
-        return math.prod(geometry.shape), 1, _STRIP_ROWS * _STRIP_COLUMNS if geometry.transposes else TILE
+        return math.prod(geometry.shape), 1, _STRIP_ROWS * _STRIP_COLUMNS if geometry.transposes else size
     width = geometry.shape[-1]
     columns = min(width, _STRIP_COLUMNS if geometry.transposes else TILE)
     padded = columns if geometry.whole_rows else max(columns, 8 * _PADDING)
-    is_gathered = geometry.whole_rows and geometry.is_indexed
-    rows = max((_GATHERED if is_gathered else TILE) // padded, _STRIP_ROWS if geometry.transposes else 1)
+    rows = max(size // padded, _STRIP_ROWS if geometry.transposes else 1)
     return width, rows - rows % _BLOCK if rows > _BLOCK else rows, columns
 
 
-def _for_each_itemsize(b: Builder, itemsize: Value) -> Any:
+def _for_each_itemsize(b: Builder, itemsize: Value, sizes: tuple[int, ...] = (1, 2, 4, 8)) -> Any:
     """Emit a branch for each item size, and yield its integer type while the builder is inside it."""
-    for size in (2, 4, 8):
+    for size in sizes:
         with b.if_then(b.icmp_signed("==", itemsize, I64(size))):
             yield ir.IntType(8 * size)
 
@@ -92,18 +96,35 @@ def _copy_run(context: Context, b: Builder, *arguments: Value) -> None:
     for word in _for_each_itemsize(b, itemsize):
         with cgutils.for_range(b, count) as loop:
             value = b.load(pointer(b, b.add(source, b.mul(loop.index, source_step)), word), align=1)
-            value = b.select(swap, b.bswap(value), value)
+            value = b.select(swap, b.bswap(value), value) if word.width > 8 else value
             b.store(value, pointer(b, b.add(target, b.mul(loop.index, target_step)), word), align=1)
 
 
-@emits(types.void, *[_INT] * 4)
-def _broadcast(
-    context: Context, b: Builder, source: Value, target: Value, count: Value, itemsize: Value
-) -> None:
+@emits(types.void, *[_INT] * 6)
+def _broadcast(context: Context, b: Builder, *arguments: Value) -> None:
+    """Fill consecutive rows of `pitch` bytes, each with one value. This may write past the last one's end."""
+    source, source_step, target, pitch, rows, itemsize = arguments
     for word in _for_each_itemsize(b, itemsize):
-        value = b.load(pointer(b, source, word), align=1)
-        with cgutils.for_range(b, count) as loop:
-            b.store(value, b.gep(pointer(b, target, word), [loop.index]), align=1)
+        line = ir.VectorType(word, 8 * _SPLAT // word.width)
+        with scalar_loop(b, rows) as row:
+            value = b.load(pointer(b, b.add(source, b.mul(row, source_step)), word), align=1)
+            first = b.insert_element(line(ir.Undefined), value, I32(0))
+            splat = b.shuffle_vector(first, first, ir.VectorType(I32, line.count)(None))
+            start = b.add(target, b.mul(row, pitch))
+            b.store(splat, pointer(b, start, line), align=1)
+            with cgutils.for_range_slice(b, I64(_SPLAT), pitch, I64(_SPLAT)) as (offset, _):
+                b.store(splat, pointer(b, b.add(start, offset), line), align=1)
+
+
+@emits(types.void, *[_INT] * 3)
+def _repeat(context: Context, b: Builder, start: Value, period: Value, size: Value) -> None:
+    """Repeat the first `period` bytes until there are `size`, by doubling what has been written."""
+    done = cgutils.alloca_once_value(b, period)
+    with scalar_loop(b, b.sub(I64(64), b.ctlz(b.udiv(b.sub(size, I64(1)), period), cgutils.false_bit))):
+        written = b.load(done)
+        count = b.sub(size, higher(b, written, b.sub(size, written)))
+        cgutils.raw_memcpy(b, pointer(b, b.add(start, written), I8), pointer(b, start, I8), count, 1)
+        b.store(b.add(written, count), done)
 
 
 @emits(types.void, *[_INT] * 5)
@@ -118,7 +139,7 @@ def _transpose_block(context: Context, b: Builder, *arguments: Value) -> None:
     # Prefetch the next square, since no CPU predicts reads that are so short and so far apart.
     for k in range(_BLOCK, 2 * _BLOCK):
         prefetch(b, b.add(source, b.add(b.mul(source_pitch, I64(k)), I64(63))))
-    for word in _for_each_itemsize(b, itemsize):
+    for word in _for_each_itemsize(b, itemsize, (2, 4, 8)):
         line = ir.VectorType(word, _BLOCK)
         rows = [
             b.load(pointer(b, b.add(source, b.mul(source_pitch, I64(k))), line), align=1)
@@ -141,6 +162,16 @@ def _is_one_to_a_row(geometry: Any, operand: int) -> bool:
 
 
 @jitable
+def _is_one_row(geometry: Any, operand: int) -> bool:
+    """Return whether an operand is read-only, and has the same values in every row."""
+    at = flags_word(geometry, operand)
+    moves = geometry[at] & WRITTEN
+    for axis in range(1, geometry[NDIM]):
+        moves |= geometry[at + axis]
+    return not moves
+
+
+@jitable
 def _stage(
     geometry: Any, operand: int, base: int, itemsize: int, tile: Any, scratch: int, pitch: int, back: bool
 ) -> None:
@@ -150,16 +181,22 @@ def _stage(
     width, step, flags = geometry[SHAPE + ndim - 1], geometry[at + ndim], geometry[at]
     block_rows = block_columns = 0
     if _is_one_to_a_row(geometry, operand):
-        if geometry[WHOLE_ROWS]:
-            for row in range(rows):
-                first = base + byte_offset(geometry, operand, start + row * width, row_indices)
-                _broadcast(first, scratch + row * pitch, columns, itemsize)
+        together = rows if ndim == 2 and not flags & INDEXED else 1
+        for row in range(0, rows if geometry[WHOLE_ROWS] else 0, together):
+            first = base + byte_offset(geometry, operand, start + row * width, row_indices)
+            _broadcast(first, geometry[at + 1], scratch + row * pitch, columns * itemsize, together, itemsize)
         return
-    if ndim == 2 and columns == width and step == itemsize and flags & (SWAPPED | INDEXED) == INDEXED:
+    if _is_one_row(geometry, operand) and geometry[WHOLE_ROWS]:
+        first = base + byte_offset(geometry, operand, start, 0)
+        _copy_run(first, step, scratch, itemsize, columns, itemsize, flags & SWAPPED != 0)
+        _repeat(scratch, columns * itemsize, rows * columns * itemsize)
+        return
+    is_matrix = ndim == 2 and itemsize > 1
+    if is_matrix and columns == width and step == itemsize and flags & (SWAPPED | INDEXED) == INDEXED:
         indices = row_indices + quotient(start, width) * WORD
         copy_rows(base, geometry[at + 1], indices, rows, scratch, width * itemsize, back)
         return
-    if ndim == 2 and geometry[at + 1] == itemsize and not flags & (SWAPPED | INDEXED):
+    if is_matrix and geometry[at + 1] == itemsize and not flags & (SWAPPED | INDEXED):
         block_rows, block_columns = rows & -_BLOCK, columns & -_BLOCK
         corner = base + byte_offset(geometry, operand, start, row_indices)
         for column in range(0, block_columns, _BLOCK):
@@ -251,7 +288,8 @@ def _build() -> Any:
                         place = scratch + k * _OPERAND_SCRATCH
                         source = int64s(bases)[k] + byte_offset(geometry, k, position, task.row_indices)
                         if not run or source != spread_from[k]:
-                            _broadcast(source, place, length, operand_at(operands, k).itemsize)
+                            itemsize = operand_at(operands, k).itemsize
+                            _broadcast(source, 0, place, length * itemsize, 1, itemsize)
                         spread_from[k] = source
                     elif geometry[flags_word(geometry, k)] & IN_BLOCKS:
                         place = (

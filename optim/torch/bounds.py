@@ -1,0 +1,61 @@
+"""The arrays in `bounds`, on their way into a param group, and to and from a state dict."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...kernels.interface import PerElement, checks, copy_on_host
+from . import tensors
+from .param_groups import Group
+
+
+def as_given(checked: Any) -> Any:
+    """Return a checked option with the user's arrays in it, and lists where they gave any other sequence."""
+    if type(checked) is tuple:
+        return tuple(map(as_given, checked))
+    if isinstance(checked, PerElement):
+        return checked.array.tolist() if checked.is_ours else checked.array
+    return checked
+
+
+def as_tensors(bounds: Any) -> Any:
+    """Return the bounds with a tensor for each array, since `torch.load` takes no other kind by default."""
+    if not (ends := _ends_if_any_array(bounds)):
+        return checks.interval.as_pair(bounds)
+    return tuple(
+        tensors.over(_values(end)) if _is_array(end) and not isinstance(end, torch.Tensor) else end
+        for end in ends
+    )
+
+
+def loaded(group: Group, present: Group) -> Any:
+    """Return a loaded group's bounds, with each tensor on the device of the parameters.
+
+    A `present` array that has the same values stays, so that its owner's later edits still take effect.
+    """
+    bounds = group["bounds"]
+    if bounds is present.get("bounds") or not (ends := _ends_if_any_array(bounds)):
+        return bounds
+    devices = {param.device for param in group["params"] if not param.is_meta}
+    found = []
+    for end, earlier in zip(ends, _ends_if_any_array(present.get("bounds")) or (None, None), strict=True):
+        if _is_array(end) and _is_array(earlier) and np.array_equal(_values(end), _values(earlier)):
+            found.append(earlier)
+        else:
+            found.append(end.to(*devices) if isinstance(end, torch.Tensor) and len(devices) == 1 else end)
+    return tuple(found)
+
+
+def _is_array(end: Any) -> bool:
+    return math.prod(getattr(end, "shape", ())) != 1
+
+
+def _ends_if_any_array(bounds: Any) -> tuple[Any, ...]:
+    ends = checks.interval.as_pair(bounds)
+    return tuple(ends) if isinstance(ends, list | tuple) and any(map(_is_array, ends)) else ()
+
+
+def _values(end: Any) -> Any:
+    return copy_on_host(checks.scale("an end of bounds", end))
