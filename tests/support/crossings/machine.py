@@ -21,7 +21,7 @@ import pytest
 from fusestep import optim
 
 from ..algorithms import cases
-from .model import Model
+from .model import WITH_ARRAYS, Model
 from .setups import FEATURES, FORMATS, SHAPES, has_rate, random_setup
 
 # A run may later turn these off. It may turn on only those that need no state.
@@ -54,7 +54,11 @@ MOVES = {
     "remember": 2,
     "roll_back": 3,
     "edit": 3,
+    "broadcast": 2,
+    "refill": 2,
 }
+# An option's array keeps these axes of its parameter.
+AXES = {"rows": (True, False), "columns": (False, True), "all": (True, True)}
 # A step in parts may be cut short by one of these, once it has reached the weights that the move names.
 ERRORS = {"failing": MemoryError, "interrupted": KeyboardInterrupt}
 
@@ -81,6 +85,7 @@ class Run:
         self.model = Model(setup, {key: values.astype(np.float64) for key, values in start.items()})
         self.distance = dict.fromkeys(SHAPES, 0.0)
         self.remembered = {}
+        self.forms = ()
 
     def _values(self, shape, spread):
         return self.rng.normal(0, spread, shape).astype(self.dtype)
@@ -144,6 +149,29 @@ class Run:
             self.subject.edit(key, "exp_avg", rows, through_views=True)
             self.undisturbed.edit(key, "exp_avg", rows, through_views=False)
 
+    def broadcast(self, *forms):
+        """Give one weight new arrays for its scale and its two bounds, each in a form of AXES."""
+        self.forms = forms
+        self._draw_arrays()
+        for each in (self.subject, self.undisturbed):
+            each.set_arrays(self.model.arrays)
+
+    def refill(self):
+        """Change those arrays in place, whether they are still the user's or have been loaded."""
+        if self.forms:
+            self._draw_arrays()
+            self.subject.refill_arrays(self.model.arrays)
+            self.undisturbed.set_arrays(self.model.arrays)
+
+    def _draw_arrays(self):
+        shape = self.model.params[WITH_ARRAYS].shape
+        scale, low, high = (
+            self.rng.integers(0, 9, np.where(AXES[form], shape, 1)) / 8 for form in self.forms
+        )
+        self.model.arrays = {"bounds": (-low - 0.125, high + 0.125)}
+        if self.subject.HAS_LR_SCALE and self.model.row(WITH_ARRAYS).scales_elements:
+            self.model.arrays["lr_scale"] = 1.5 * scale
+
     def remember(self, key):
         self.remembered[key] = [each.snapshot(key) for each in (self.model, self.subject, self.undisturbed)]
 
@@ -162,6 +190,8 @@ class Run:
         self.remembered.pop(key, None)
         for each in (self.subject, self.undisturbed):
             each.reindex(key, rows, index)
+        if key == WITH_ARRAYS and self.forms:
+            self.broadcast(*self.forms)
 
     def reload(self, *route):
         self.subject.reload(" ".join(route))
@@ -243,6 +273,10 @@ def _random_moves(run, random, count):
             yield " ".join([move, *_random_step(run, random)])
         elif move == "set":
             yield " ".join([move, *_random_change(run, random)])
+        elif move == "broadcast":
+            yield " ".join([move, *random.choices([*AXES], k=3)])
+        elif move == "refill":
+            yield move
         elif arguments:
             yield f"{move} {random.choice([*arguments])}"
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import reference
 
+WITH_ARRAYS = "a"
 NEED_ALL_GRADIENTS = {"accumulate", "loss_scale", "clip_norm", "skip_nonfinite"}
 
 
@@ -52,6 +53,7 @@ class Model:
         self.rows = [row for row, _ in setup.parts()]
         self.of_parts = [dict(options) for _, options in setup.parts()]
         self.options = dict(setup.features)
+        self.arrays = {}  # the options of WITH_ARRAYS that have a value for each element
         self.params = dict(params)
         self.state = {}
         self.sums = {}
@@ -64,7 +66,8 @@ class Model:
         return self.rows[self.setup.part_of(key)]
 
     def options_of(self, key):
-        return self.options | self.of_parts[self.setup.part_of(key)] | self.setup.group_of(key)
+        of_group = self.arrays if key == WITH_ARRAYS else self.setup.group_of(key)
+        return self.options | self.of_parts[self.setup.part_of(key)] | of_group
 
     def set(self, name, value):
         (self.of_parts[0] if name == "lr" else self.options)[name] = value
@@ -178,7 +181,7 @@ class Model:
 
     def _rate(self, key):
         lr = self.options_of(key)["lr"]
-        return lr(self.steps) if callable(lr) else lr
+        return (lr(self.steps) if callable(lr) else lr) * self.options_of(key).get("lr_scale", 1)
 
     def _bounds(self, key):
         return self.options_of(key).get("bounds") or (None, None)

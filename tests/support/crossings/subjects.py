@@ -9,12 +9,14 @@ import numpy as np
 
 from fusestep import optim
 
+from .model import WITH_ARRAYS
 from .setups import GROUPED, IN_SECOND_PART
 
 
 class Plain:
     ROUTES = ("file", "state dict", "pickle", "copy", "deepcopy")
     REFUSED_AS_PARTS = ()
+    HAS_LR_SCALE = True
 
     def __init__(self, setup, params, device):
         self.setup = setup
@@ -61,7 +63,23 @@ class Plain:
         return self.opt.counts.get(self.paths[key], 0)
 
     def set(self, name, value):
-        setattr(self.opt.parts["*"] if name == "lr" and self.setup.second_case else self.opt, name, value)
+        setattr(self._first_part() if name == "lr" else self.opt, name, value)
+
+    def _first_part(self):
+        return self.opt.parts["*"] if self.setup.second_case else self.opt
+
+    def set_arrays(self, arrays):
+        group = {"bounds": tuple(map(self.device.put, arrays["bounds"]))}
+        if "lr_scale" in arrays:
+            group["lr_scale"] = self.device.put(arrays["lr_scale"].astype("f4"))
+        self._first_part().groups = {**self._first_part().groups, WITH_ARRAYS + "*": group}
+
+    def refill_arrays(self, arrays):
+        group = self._first_part().groups[WITH_ARRAYS + "*"]
+        for end, values in zip(group["bounds"], arrays["bounds"], strict=True):
+            end[...] = values
+        if "lr_scale" in arrays:
+            group["lr_scale"][...] = arrays["lr_scale"]
 
     def delete_state(self, key):
         self.opt.state.pop(self.paths[key], None)
@@ -107,6 +125,7 @@ class Plain:
 class Torch:
     ROUTES = ("file", "into itself", "pickle", "copy", "deepcopy", "distributed", "flattened")
     REFUSED_AS_PARTS = ("ScheduleFreeAdamW",)
+    HAS_LR_SCALE = False
 
     def __init__(self, setup, params, device):
         import torch
@@ -115,6 +134,7 @@ class Torch:
         self.dtype = getattr(torch, next(iter(params.values())).dtype.name)
         self.options = setup.shared_options()
         self.is_renamed = False
+        self.has_arrays = False
         self.groups = ["a", "b", "c"] if setup.group or setup.second_case else ["a", "bc"]
         self.model = torch.nn.ParameterDict()
         for key, values in params.items():
@@ -222,8 +242,22 @@ class Torch:
         if name != "lr":  # A flattened checkpoint fills only the keys that a group has.
             self.options.setdefault(name, value)
         for keys, group in zip(self.groups, self.opt.param_groups, strict=True):
+            if name == "bounds" and keys == WITH_ARRAYS and self.has_arrays:
+                continue
             if name not in self.setup.group_of(keys) and not (name == "lr" and self.setup.part_of(keys)):
                 group[name] = value
+
+    def set_arrays(self, arrays):
+        low, high = arrays["bounds"]
+        self.options.setdefault("bounds", None)
+        for group in self.opt.param_groups:
+            group.setdefault("bounds", None)
+        self.opt.param_groups[0]["bounds"] = (self._tensor(low), high.copy())
+        self.has_arrays = True
+
+    def refill_arrays(self, arrays):
+        for end, values in zip(self.opt.param_groups[0]["bounds"], arrays["bounds"], strict=True):
+            end[...] = values if isinstance(end, np.ndarray) else self._tensor(values)
 
     def delete_state(self, key):
         if self.is_renamed:  # A copy that lost its entry before the optimizer saw it would be a new weight.
