@@ -37,6 +37,7 @@ class Case(NamedTuple):
     in_parts: bool = False
     as_views: bool = False
     on_the_side: bool = False
+    has_arrays: bool = False  # for the matrix's `lr_scale` and `bounds`
 
 
 def _spike(step: int, grads: dict[str, Any]) -> Mapping[str, Any]:
@@ -73,6 +74,8 @@ _FEATURES = {
     "stochastic rounding": Case({"rounding": "stochastic", "state_dtype": "param"}, dtype="bfloat16"),
     "options on schedules": Case({"betas": (_FALLING, 0.9), "weight_decay": _FALLING}, "nadam"),
     "ema and bounds": Case({"ema": 0.5, "bounds": (-0.1, 0.2)}, dtype="bfloat16"),
+    "arrays for lr_scale and bounds": Case({"weight_decay": 1}, has_arrays=True, resumes=True),
+    "arrays, bfloat16 and Masked": Case(dtype="bfloat16", has_arrays=True, is_masked=True),
     "accumulation": Case({"accumulate": 3, "clip_norm": 1}, resumes=True),
     "complex": Case({"clip_norm": 1}, dtype="complex64"),
     "sums, with a skip": Case({"clip_norm": 1}, "adafactor", vary=_spike),
@@ -97,12 +100,25 @@ def _views(tree: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     return {path: kernels.view(array, dtype) for path, array in tree.items()}
 
 
+def _arrays_for(matrix: Any, library: Library) -> dict[str, Any]:
+    """Return a scale for each row, a low bound for each column, and a high bound for each element."""
+    rows, columns = matrix.shape
+    scale = (np.arange(rows) % 4).astype("i4")[:, None]
+    high = np.abs(matrix).astype("f4")
+    return {
+        "lr_scale": library.put(scale),
+        "bounds": (library.put(np.linspace(-0.2, 0, columns)), library.put(high)),
+    }
+
+
 def _train(case: Case, library: Library) -> Results:
     opt = _MAKERS[case.algorithm](1.0 if case.algorithm == "adadelta" else 0.05, **case.options)
     results = []
     with library.side_stream() if case.on_the_side else contextlib.nullcontext() as stream:
         put_param = library.put_param or library.put
         params = {path: put_param(array) for path, array in random_tree(case.dtype, 0, 0.1).items()}
+        if case.has_arrays:
+            opt.groups = {"matrix": _arrays_for(random_tree(case.dtype, 2, 0.2)["matrix"], library)}
         for step in range(STEPS):
             given = comparison.gradients(case.grad_dtype or case.dtype, step)
             given.update(case.vary(step, given))
@@ -168,6 +184,7 @@ def _library_checks(arguments: argparse.Namespace, name: str, library: Library) 
             "": clipped,
             ", on a side stream": clipped._replace(on_the_side=True),
             ", views on a side stream": clipped._replace(on_the_side=True, as_views=True),
+            ", option arrays on a side stream": clipped._replace(on_the_side=True, has_arrays=True),
         }
         if "muon" in arguments.algorithm:  # Each library multiplies its own matrices.
             cases[", Muon on a side stream"] = Case({}, "muon", dtype, on_the_side=True)

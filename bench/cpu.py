@@ -20,6 +20,7 @@ from ..kernels.backends.cpu.pool import usable_cores
 from ..kernels.formats.dtypes import numpy_dtype
 from ..optim.optimizer import stepper_of
 from . import (
+    broadcast,
     compiled,
     cpu_report,
     features,
@@ -239,6 +240,8 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, Callable[[], Row]]]:
         yield "raw", name, measure
     for name, measure in compiled.rows(rounds):
         yield "compiled", name, measure
+    for name, measure in broadcast.rows(rounds, quick):
+        yield "broadcast", name, measure
     yield "first step", "a group for each tensor", partial(loops.first_steps, min(rounds, 5))
     for name, measure in features.rows(rounds, large, quick):
         yield "features", name, measure

@@ -108,6 +108,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Row], Row]]] = {
     "loops": ("Loops in which things change (float32 Adam unless stated)", _beside_one),
     "raw": ("A new 30% of 200,000 rows in each step, and whole steps by a kernel function", _beside_one),
     "compiled": ("Inside `@njit`, for each row of a small table (float32 Adam)", _beside_one),
+    "broadcast": ("A scale for each row and bounds for each column (float32 Adam)", _beside_one),
     "drop-in": (
         "As a torch optimizer (float32; AdamW with new gradients in every step, unless stated)",
         _beside_one,
