@@ -72,6 +72,14 @@ def test_gaussians(tmp_path):
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_curve_fits(tmp_path):
+    output = run(sys.executable, EXAMPLES / "curve_fits.py", tmp_path / "fits.png")
+    errors = dict(re.findall(r"^(.*?) +[\d.]+ s .* ([\d.]+)%$", output, re.M))
+    one_rate, scaled, scipys = map(float, errors.values())
+    assert scaled < 1.1 * scipys < 2 and one_rate > 5 * scaled
+    assert (tmp_path / "fits.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_experts():
     output = run(sys.executable, EXAMPLES / "train_experts.py")
     untrained, ours, by_hand = map(float, re.findall(r"loss ([\d.]+)", output))
