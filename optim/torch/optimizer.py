@@ -1,6 +1,5 @@
 """The base of the torch classes."""
 
-import collections
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -379,29 +378,21 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             super(TorchOptimizer, self._unwrapped).load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        (entries, first_group, _), (first, *others) = self._to_save(), self.param_groups
+        entries, first_group, _ = self._to_save()
+        first, *others = self.param_groups
         state = saving.LiveState({**self.state, **entries})
         return {**super().__getstate__(), "state": state, "param_groups": [first | first_group, *others]}
 
     def __setstate__(self, given: dict[str, Any]) -> None:
         """Restore a pickle or a copy. torch's `load_state_dict` ends here too."""
-        saved, present = given["param_groups"], vars(self).get("state", {})
-        pairs = zip(saved, vars(self).get("param_groups", saved), strict=True)
-        saving.check_order(saved, vars(self).get("param_groups", saved))
-        groups = [saving.loaded_group(self._originals.of(ours), theirs, ours) for theirs, ours in pairs]
-        for group in groups:
-            saving.fill_in_stack_axes(self._originals.of(group), group, given["state"])
-        stepper, paths = Groups(self._originals, groups).stepper, {p: at for at, p in by_path(groups).items()}
-        is_new = "state" not in vars(self) and not isinstance(given["state"], saving.LiveState)
-        state: TorchState = collections.defaultdict(dict)
-        for key, entry in given["state"].items():
-            entry = entry.entry if isinstance(entry, saving.Unchanged) else entry
-            if path := paths.get(key):
-                group = groups[int(path.partition("/")[0])]
-                usable = entry if is_new else present.get(key, {})
-                entry = saving.loaded_entry(entry, key, path, group, stepper, usable)
-            state[key] = entry
-        was_scaled = saved[0].get("loss_scale") is not None
+        members = vars(self)
+        groups = saving.loaded_groups(
+            self._originals, given, members.get("param_groups", given["param_groups"])
+        )
+        is_new = "state" not in members and not isinstance(given["state"], saving.LiveState)
+        usable = given["state"] if is_new else members.get("state", {})
+        state = saving.loaded_state(self._originals, groups, given["state"], usable)
+        was_scaled = given["param_groups"][0].get("loss_scale") is not None
         link = Link(self._originals, groups, state, progress.read(groups, state, was_scaled))
         link.mirror.follow(state)
         link.mirror.show_accumulated()

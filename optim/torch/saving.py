@@ -1,7 +1,7 @@
 """The groups and the state in a torch class's state dict, which has torch's format."""
 
 import dataclasses
-from collections import UserString
+from collections import UserString, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,9 +28,10 @@ from ..stepper import Stepper
 from ..unused_averages import is_unused
 from . import bounds, dtensors, tensors
 from .arguments import shown_in_groups
-from .param_groups import PART, Group
+from .groups import Groups
+from .param_groups import PART, Group, Originals, by_path
 from .quantized import Pickled, QuantizedState
-from .state import slot_names
+from .state import TorchState, slot_names
 
 
 class Unchanged:
@@ -97,16 +98,18 @@ def _built_in(value: Any) -> Any:
     return value
 
 
-def check_order(saved: Sequence[Group], present: Sequence[Group]) -> None:
-    """Refuse groups that name the same parameters in another order, since torch pairs them by position."""
-    check_same_order(_names_in(saved), _names_in(present))
+def loaded_groups(originals: Originals, given: Mapping[str, Any], present: Sequence[Group]) -> list[Group]:
+    """Return the `given` groups, which torch pairs with the `present` ones by position."""
+    check_same_order(_names_in(given["param_groups"]), _names_in(present))
+    pairs = zip(given["param_groups"], present, strict=True)
+    return [_loaded_group(originals.of(ours), theirs, ours, given["state"]) for theirs, ours in pairs]
 
 
 def _names_in(groups: Sequence[Group]) -> list[str]:
     return [str(name) for group in groups for name in group.get("param_names", ())]
 
 
-def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Group:
+def _loaded_group(original: type[Optimizer], saved: Group, present: Group, state: TorchState) -> Group:
     """Return the `saved` group, but keep each `present` option that is a schedule or was not saved."""
     if saved.get(PART, present.get(PART)) != present.get(PART, saved.get(PART)):
         raise ValueError(f"a loaded group is of part {saved[PART]}, but this one is of part {present[PART]}")
@@ -128,23 +131,32 @@ def loaded_group(original: type[Optimizer], saved: Group, present: Group) -> Gro
         group["loss_scale"] = DynamicScale(**group["loss_scale"])
     if "bounds" in group:
         group["bounds"] = bounds.loaded(group, present)
+    is_open = "stack_axes" in declared and group.get("stack_axes") is None
+    if is_open and any(param.ndim == 3 and param in state for param in group["params"]):
+        group["stack_axes"] = 0  # An earlier release stepped three axes without the option.
     return group
 
 
-def fill_in_stack_axes(original: type[Optimizer], group: Group, state: Mapping[Any, Any]) -> None:
-    """Give `stack_axes=0` to a group in which an earlier release stepped three axes without the option."""
-    is_open = "stack_axes" in declaration_of(original).defaults and group.get("stack_axes") is None
-    if is_open and any(param.ndim == 3 and param in state for param in group["params"]):
-        group["stack_axes"] = 0
+def loaded_state(
+    originals: Originals, groups: Sequence[Group], saved: TorchState, usable: TorchState
+) -> TorchState:
+    """Check the `saved` state, and return a copy. Only the tensors that are also in `usable` are shared."""
+    stepper = Groups(originals, groups).stepper
+    paths = {param: path for path, param in by_path(groups).items()}
+    state: TorchState = defaultdict(dict)
+    for key, entry in saved.items():
+        entry = entry.entry if isinstance(entry, Unchanged) else entry
+        if path := paths.get(key):
+            group = groups[int(path.partition("/")[0])]
+            entry = _loaded_entry(entry, key, path, group, stepper, usable.get(key, {}))
+        state[key] = entry
+    return state
 
 
-def loaded_entry(
+def _loaded_entry(
     saved: Any, param: Any, path: str, group: Group, stepper: Stepper, usable: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Check a parameter's loaded state, and return it on the parameter's device, in the state's own dtype.
-
-    Its tensors are copied, unless they are the same objects as in `usable`.
-    """
+    """Check a parameter's loaded state, and return it on the parameter's device, in the state's own dtype."""
     algorithm = stepper.settings.part_for(path).algorithm
     shape = tuple(param.shape)
     saved = renamed_slots(saved, algorithm.renamed_slots)
@@ -163,9 +175,9 @@ def loaded_entry(
             entry["step"] = group["step"]
     for name in ("step", *algorithm.carries):
         # Numbers become views of our counts. Only a count that processes share must stay the tensor it is.
-        if isinstance(value := entry.get(name), torch.Tensor) and not (
-            value is usable.get(name) and _is_shared(value)
-        ):
+        value: Any = entry.get(name)
+        is_tensor = isinstance(value, torch.Tensor)
+        if is_tensor and not (value is usable.get(name) and value.is_cpu and value.is_shared()):
             entry[name] = value.item()
     for name, value in slots.items():
         if blockwise.format_of(wanted[name]):
@@ -207,10 +219,6 @@ def _in_state_dtype(
     builder = StateBuilder(algorithm, allocator=tensors.allocate)
     new = converted(slots, layout, algorithm, builder, state_dtype, param.numel())
     return {name: tensors.for_torch(param, array) for name, array in new.items()}
-
-
-def _is_shared(tensor: Any) -> bool:
-    return bool(tensor.is_cpu and tensor.is_shared())
 
 
 def _check_keys(
