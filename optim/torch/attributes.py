@@ -15,16 +15,13 @@ def option_names(originals: Originals) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def option_in(originals: Originals, group: Group, name: str) -> Any:
-    return group.get(name, declaration_of(originals.of(group)).defaults[name])
-
-
 def _groups_with(originals: Originals, groups: Sequence[Group], name: str) -> list[Group]:
     return [group for group in groups if name in declaration_of(originals.of(group)).defaults]
 
 
 def read(originals: Originals, groups: Sequence[Group], name: str) -> Any:
-    first, *others = (option_in(originals, group, name) for group in _groups_with(originals, groups, name))
+    groups = _groups_with(originals, groups, name)
+    first, *others = (group.get(name, declaration_of(originals.of(group)).defaults[name]) for group in groups)
     if any(comparable(other) != comparable(first) for other in others):
         raise AttributeError(f"the param groups differ in {name}; read it from one of param_groups")
     return first

@@ -74,14 +74,13 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._refuse_if_part()
         if callers.is_zero_on_several_ranks():
             self._has_share_of_a_model = True
-        # Options of the whole optimizer come from the first group, where they may have been changed.
-        for name in (
-            shared_names(self._originals) if self.param_groups and isinstance(param_group, dict) else ()
-        ):
-            if name in self.param_groups[0]:
-                param_group.setdefault(name, self.param_groups[0][name])
-        if isinstance(param_group, dict) and "params" in param_group:
-            param_group["params"] = bounded(param_group["params"])
+        if isinstance(param_group, dict):
+            # Options of the whole optimizer come from the first group, where they may have been changed.
+            for name in shared_names(self._originals) if self.param_groups else ():
+                if name in self.param_groups[0]:
+                    param_group.setdefault(name, self.param_groups[0][name])
+            if "params" in param_group:
+                param_group["params"] = bounded(param_group["params"])
         super().add_param_group(param_group)
         try:
             _check_params(param_group["params"], original := self._originals.of(param_group))
@@ -280,10 +279,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if name != "_originals" and not hasattr(Optimizer, name):
             for original in self._originals.classes:
                 if isinstance(getattr(original, name, None), property):
-                    return getattr(
-                        next(plain for plain in self._followed_link().optimizers if type(plain) is original),
-                        name,
-                    )
+                    plain = next(plain for plain in link_of(self).optimizers if type(plain) is original)
+                    return getattr(plain, name)
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -386,9 +383,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __setstate__(self, given: dict[str, Any]) -> None:
         """Restore a pickle or a copy. torch's `load_state_dict` ends here too."""
         members = vars(self)
-        groups = saving.loaded_groups(
-            self._originals, given, members.get("param_groups", given["param_groups"])
-        )
+        present = members.get("param_groups", given["param_groups"])
+        groups = saving.loaded_groups(self._originals, given, present)
         is_new = "state" not in members and not isinstance(given["state"], saving.LiveState)
         usable = given["state"] if is_new else members.get("state", {})
         state = saving.loaded_state(self._originals, groups, given["state"], usable)
@@ -452,14 +448,10 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         link.mirror.show_accumulated()
         return link
 
-    def _followed_link(self) -> Link:
-        """Return the link, brought up to date with the state too."""
-        (link := self._current_link()).mirror.follow(self.state)
-        return link
-
     def _to_save(self) -> tuple[dict[Any, Any], Group, int]:
         """Return each parameter's state as it is saved, the first group's progress, and the step count."""
-        link, state = self._followed_link(), self.state
+        link = link_of(self)
+        state = self.state
         link.stepper.check("state_dict")
         saved = link.progress(state)
         totals = saved.gradients.arrays
@@ -490,7 +482,8 @@ def _check_params(params: Iterable[Any], original: type[Optimizer]) -> None:
 
 def hand_over(optimizer: TorchOptimizer) -> None:
     """Make an optimizer a part of a Partition, after which it takes no steps of its own."""
-    optimizer._link, optimizer._is_a_part = None, True
+    optimizer._link = None
+    optimizer._is_a_part = True
 
 
 def unwrapped(optimizer: TorchOptimizer) -> TorchOptimizer:
@@ -498,12 +491,11 @@ def unwrapped(optimizer: TorchOptimizer) -> TorchOptimizer:
     return optimizer._unwrapped
 
 
-def originals_of(optimizer: TorchOptimizer) -> Originals:
-    return optimizer._originals
-
-
-def link_of(optimizer: TorchOptimizer, follows_state: bool = True) -> Link:
-    return optimizer._followed_link() if follows_state else optimizer._current_link()
+def link_of(optimizer: TorchOptimizer) -> Link:
+    """Return the link, brought up to date with the groups and the state."""
+    link = optimizer._current_link()
+    link.mirror.follow(optimizer.state)
+    return link
 
 
 _eager_step = torch.compiler.disable(TorchOptimizer._hooked_step)

@@ -9,7 +9,7 @@ from .. import docstrings
 from ..optimizer import declaration_of
 from ..options import OF_THE_WHOLE, OfAnyPartition, refuse_unknown
 from ..partition.settings import DEFAULTS
-from .optimizer import TorchOptimizer, hand_over, originals_of
+from .optimizer import TorchOptimizer, hand_over
 from .param_groups import PART, Group, Originals, bounded, our_keys
 from .schedule_free import ScheduleFree
 
@@ -41,7 +41,7 @@ class Partition(TorchOptimizer):
             raise TypeError("parts must be a list of optimizers, such as [Muon(matrices), AdamW(others)]")
         for number, part in enumerate(parts):
             _check_part(number, part)
-        self._originals = Originals(tuple(originals_of(part).classes[0] for part in parts), is_partition=True)
+        self._originals = Originals(tuple(part._originals.classes[0] for part in parts), is_partition=True)
         self._part_defaults = [_with(part.defaults, options, part.defaults) for part in parts]
         first, *others = self._part_defaults
         defaults = {name: value for name, value in first.items() if all(name in other for other in others)}
