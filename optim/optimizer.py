@@ -339,10 +339,15 @@ class Optimizer:
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         options, state_dict, added_by_user = saved
+        self._restore_options(options)
+        # Unpickled arrays may be read-only, or mapped to a file.
+        must_copy = not isinstance(state_dict["state"], _OwnCopy)
+        state_dicts.load(self._accumulator, state_dict, must_copy, has_the_options=True)
+        vars(self).update(added_by_user)
+
+    def _restore_options(self, options: Mapping[str, Any]) -> None:
         renamed = declaration_of(type(self)).algorithm.renamed_options
         Optimizer.__init__(self, **renamed_options(options, renamed))
-        take_over(self, state_dict)
-        vars(self).update(added_by_user)
 
     def _option(self, name: str) -> Any:
         return shown(self._stepper.settings.next_value(name, lambda: self.steps))
@@ -379,12 +384,6 @@ def assign(optimizer: Optimizer, name: str, value: Any) -> None:
         stepper.check(name)
         whole, _ = whole_of(stepper)
     stepper.assign(name, value, has_state=bool(whole.state.entries))
-
-
-def take_over(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
-    """Load the state of a pickle or a copy. Unpickled arrays may be read-only, or mapped to a file."""
-    must_copy = not isinstance(state_dict["state"], _OwnCopy)
-    state_dicts.load(accumulator_of(optimizer), state_dict, must_copy, has_the_options=True)
 
 
 def refuse_misnomer(optimizer: Optimizer, name: str, owner: type) -> None:

@@ -8,7 +8,7 @@ from .. import docstrings
 from ..checkpoint.config import config_of, encoded, register
 from ..groups import keyed_pairs
 from ..holds import PartitionHold, is_owned
-from ..optimizer import Optimizer, accumulator_of, assign, start_with, stepper_of, take_over
+from ..optimizer import Optimizer, accumulator_of, assign, start_with, stepper_of
 from ..options import OF_THE_WHOLE, GroupKey, OfPartition
 from ..stepper import Stepper
 from .settings import DEFAULTS, PartitionSettings
@@ -95,11 +95,8 @@ class Partition(Optimizer):
         del added_by_user["_by_key"]
         return options | {"parts": parts}, state_dict, added_by_user
 
-    def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        options, state_dict, added_by_user = saved
+    def _restore_options(self, options: Mapping[str, Any]) -> None:
         Partition.__init__(self, **options)
-        take_over(self, state_dict)
-        vars(self).update(added_by_user)
 
 
 register(Partition, "Partition")
