@@ -176,8 +176,8 @@ def _loaded_entry(
     for name in ("step", *algorithm.carries):
         # Numbers become views of our counts. Only a count that processes share must stay the tensor it is.
         value: Any = entry.get(name)
-        is_tensor = isinstance(value, torch.Tensor)
-        if is_tensor and not (value is usable.get(name) and value.is_cpu and value.is_shared()):
+        is_live = value is usable.get(name)
+        if isinstance(value, torch.Tensor) and not (is_live and value.is_cpu and value.is_shared()):
             entry[name] = value.item()
     for name, value in slots.items():
         if blockwise.format_of(wanted[name]):
