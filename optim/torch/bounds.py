@@ -25,7 +25,7 @@ def as_tensors(bounds: Any) -> Any:
     if not (ends := _ends_if_any_array(bounds)):
         return checks.interval.as_pair(bounds)
     return tuple(
-        tensors.over(_values(end)) if _is_array(end) and not isinstance(end, torch.Tensor) else end
+        tensors.over(_on_host(end)) if _is_array(end) and not isinstance(end, torch.Tensor) else end
         for end in ends
     )
 
@@ -41,7 +41,7 @@ def loaded(group: Group, present: Group) -> Any:
     devices = {param.device for param in group["params"] if not param.is_meta}
     found = []
     for end, earlier in zip(ends, _ends_if_any_array(present.get("bounds")) or (None, None), strict=True):
-        if _is_array(end) and _is_array(earlier) and np.array_equal(_values(end), _values(earlier)):
+        if _is_array(end) and _is_array(earlier) and np.array_equal(_on_host(end), _on_host(earlier)):
             found.append(earlier)
         else:
             found.append(end.to(*devices) if isinstance(end, torch.Tensor) and len(devices) == 1 else end)
@@ -57,5 +57,5 @@ def _ends_if_any_array(bounds: Any) -> tuple[Any, ...]:
     return tuple(ends) if isinstance(ends, list | tuple) and any(map(_is_array, ends)) else ()
 
 
-def _values(end: Any) -> Any:
+def _on_host(end: Any) -> Any:
     return copy_on_host(checks.scale("an end of bounds", end))
