@@ -39,7 +39,10 @@ def adam_kernel(
     ) -> None: ...
 
     declaration.__name__ = name  # Checkpoints tell algorithms apart by this name.
-    return declare.algorithm(coefficients, algorithms.adam.rule, slots=algorithms.adam.SLOTS)(declaration)
+    decorate = declare.algorithm(
+        coefficients, algorithms.adam.rule, slots=algorithms.adam.SLOTS, rates=["rate"]
+    )
+    return decorate(declaration)
 
 
 def uncorrected_eps(o: definition.Options, progress: definition.Progress) -> algorithms.adam.Coefficients:

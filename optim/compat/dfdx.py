@@ -44,6 +44,7 @@ def _rmsprop_coefficients(
     algorithms.rmsprop.rule,
     slots=algorithms.rmsprop.SLOTS,
     check=algorithms.rmsprop.check,
+    rates=["lr"],
 )
 def dfdx_rmsprop(
     param: Any,

@@ -24,7 +24,9 @@ def _tensor_js_coefficients(
     return algorithms.adam.corrected(o.lr, o.betas, o.eps, o.eps_root, progress.optimizer_step, progress)
 
 
-@declare.algorithm(algorithms.adadelta.coefficients, _tfjs_rule, check=algorithms.adadelta.check)
+@declare.algorithm(
+    algorithms.adadelta.coefficients, _tfjs_rule, check=algorithms.adadelta.check, rates=["lr"]
+)
 def tfjs_adadelta(
     param: Any, grad: Any, square_avg: Any, acc_delta: Any, *, step: int, lr: float, rho: float, eps: float
 ) -> None: ...

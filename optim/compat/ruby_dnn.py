@@ -25,13 +25,13 @@ def _adabound_coefficients(
     )
 
 
-@declare.algorithm(_sgd_coefficients, algorithms.sgd.rule, slots=algorithms.sgd.SLOTS)
+@declare.algorithm(_sgd_coefficients, algorithms.sgd.rule, slots=algorithms.sgd.SLOTS, rates=["gain"])
 def ruby_dnn_sgd(
     param: Any, grad: Any, momentum_buffer: Any, *, step: int, lr: float, momentum: float
 ) -> None: ...
 
 
-@declare.algorithm(_nesterov_coefficients, algorithms.sgd.rule)
+@declare.algorithm(_nesterov_coefficients, algorithms.sgd.rule, rates=["gain", "grad_rate"])
 def ruby_dnn_nesterov(
     param: Any, grad: Any, momentum_buffer: Any, *, step: int, lr: float, momentum: float
 ) -> None: ...
@@ -42,6 +42,7 @@ def ruby_dnn_nesterov(
     algorithms.adabound.rule,
     slots=algorithms.adam.SLOTS,
     check=algorithms.adabound.check_gamma,
+    rates=["rate"],
 )
 def ruby_dnn_adabound(
     param: Any,

@@ -12,7 +12,9 @@ def _sgd_coefficients(o: definition.Options, progress: definition.Progress) -> a
     return algorithms.sgd.Coefficients(o.momentum, -o.lr, -1.0, 0.0)
 
 
-@declare.algorithm(_sgd_coefficients, algorithms.sgd.rule, slots=algorithms.sgd.SLOTS)
+@declare.algorithm(
+    _sgd_coefficients, algorithms.sgd.rule, slots=algorithms.sgd.SLOTS, rates=["gain", "grad_rate"]
+)
 def sklearn_sgd(
     param: Any,
     grad: Any,
