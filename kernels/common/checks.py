@@ -158,6 +158,11 @@ class Interval(Numbers):
     def __call__(self, name: str, value: Any) -> Any:
         if value is None:
             return None
+        if _could_be_two_ranges(value):
+            raise ValueError(
+                f"{name}={shown(value)} could be (low, high), or a (min, max) for each of two parameters; "
+                "make each end a list, as in ([low0, low1], [high0, high1])"
+            )
         ends = super().__call__(name, self.as_pair(value))
         low, high = numbers = self.as_numbers(ends)
         if low > high:
@@ -173,6 +178,18 @@ class Interval(Numbers):
         if hasattr(value, "lb") and hasattr(value, "ub"):
             return value.lb, value.ub
         return (value[0], value[1]) if getattr(value, "ndim", 0) > 1 and len(value) == 2 else value
+
+
+def _could_be_two_ranges(value: Any) -> bool:
+    """Return whether bounds make sense, and differ, in the form that `scipy.optimize.minimize` takes."""
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        return False
+    if not all(type(pair) is tuple and len(pair) == 2 for pair in value):
+        return False
+    with contextlib.suppress(TypeError, ValueError):
+        are_ranges = all(low is None or high is None or low < high for low, high in value)
+        return are_ranges and (value[0][1] is None or value[0][1] != value[1][0])
+    return False
 
 
 @dataclass(frozen=True)
@@ -218,6 +235,6 @@ interval = Interval(
         NumberOrArray(-math.inf, LARGEST, Interval.rule, if_none=-math.inf, beside_array=-math.inf),
         NumberOrArray(-LARGEST, math.inf, Interval.rule, if_none=math.inf, beside_array=math.inf),
     ),
-    "(low, high), where an end is a number, an array, or None if it is open",
+    "(low, high), each a number, an array or None; np.transpose makes that of a list of (min, max) pairs",
 )
 scale = NumberOrArray(0.0, LARGEST, non_negative.rule)
