@@ -15,7 +15,8 @@ class Noted(optim.Adam):
     "opt", [optim.Adam(), optim.Partition({"*": optim.Adam()}), optim.compat.like("dfdx", "Adam"), Noted()]
 )
 def test_a_misnomer_is_refused(opt):
-    for name, meant in (("beta1", "betas"), ("learning_rate", "lr"), ("lr_scale", "groups")):
+    misnomers = {"beta1": "betas", "learning_rate": "lr", "lrScale": "lr_scale", "param_groups": "groups"}
+    for name, meant in misnomers.items():
         with pytest.raises(AttributeError, match=f"called {meant}"):
             setattr(opt, name, 0.5)
     opt.epoch = 3
