@@ -32,20 +32,15 @@ class ForeignShards:
 
     def check(
         self, array: Any, algorithm: Algorithm, whole: Mapping[str, Any], given: Mapping[str, Any]
-    ) -> bool:
-        """Refuse a parameter if the `whole` step's options, or those `given` to it, need what it lacks.
-
-        Return whether it is a flat piece and has bounds, which then cannot be arrays.
-        """
-        pieces = self._of_deepspeed
-        if not (pieces or getattr(array, "_fsdp_flattened", False)):
-            return False
+    ) -> None:
+        """Refuse a parameter if the `whole` step's options, or those `given` to it, need what it lacks."""
+        if not (self._of_deepspeed or getattr(array, "_fsdp_flattened", False)):
+            return
         self.is_found = True
         of_model = needs_whole_model(algorithm, whole)
         of_tensor = _needs_whole_tensor(algorithm, given)
-        is_of_interest = of_model or of_tensor or given["bounds"]
-        if not is_of_interest or not (pieces := pieces or self._of_fsdp.get(id(array))):
-            return False
+        if not (of_model or of_tensor) or not (pieces := self._pieces_of(array)):
+            return
         if of_model and pieces.is_partial:
             raise partial_model_error(of_model, pieces.framework, pieces.way_to_clip)
         if of_tensor and pieces.is_flat:
@@ -53,7 +48,14 @@ class ForeignShards:
                 f"{of_tensor} needs each tensor whole, but {pieces.framework} joins and cuts them into flat "
                 "pieces; use DDP alone, or FSDP2"
             )
-        return pieces.is_flat
+
+    def is_flat(self, array: Any, given: Mapping[str, Any]) -> bool:
+        """Return whether a checked parameter is a flat piece, if any of its options could be an array."""
+        may_have_arrays = self.is_found and (given["bounds"] or given["lr_scale"] != 1)
+        return bool(may_have_arrays and (pieces := self._pieces_of(array)) and pieces.is_flat)
+
+    def _pieces_of(self, array: Any) -> _Pieces | None:
+        return self._of_deepspeed or self._of_fsdp.get(id(array))
 
     @cached_property
     def _of_fsdp(self) -> dict[int, _Pieces]:

@@ -179,7 +179,7 @@ class Planner:
         self._settings.register(path, array)
         part = self._settings.part_for(path)
         options = part.for_path(path)
-        is_flattened = self._foreign_shards.check(array, part.algorithm, self._settings.values, options.given)
+        self._foreign_shards.check(array, part.algorithm, self._settings.values, options.given)
         group = self._rows[part].group_for(options, path)
         slots = self._slots(path, param, part, options)
         self.uncommitted[path] = slots
@@ -194,7 +194,7 @@ class Planner:
             group.flags,
             first_element=shares[path].first if path in shares else 0,
             is_stateful=bool(slots) and not shares,
-            is_piece=is_flattened or path in shares,
+            is_piece=path in shares or self._foreign_shards.is_flat(array, options.given),
         )
 
     def _follow_settings(self) -> bool:

@@ -12,6 +12,7 @@ import pytest
 
 from fusestep import kernels, optim
 from fusestep.kernels.dispatch import option_arrays
+from fusestep.optim.compat.systems import SYSTEMS
 from support import devices, reference
 from support.algorithms import every_algorithm, every_case
 
@@ -363,6 +364,61 @@ def test_what_is_no_array_of_numbers(scale):
         optim.SGD(lr_scale=scale)
 
 
+@pytest.mark.parametrize("pairs", [((0, None), (0, None)), [(-5, 0.5), (-3, 3)], [(0, 1), (0, 2), (0, 3)]])
+def test_a_range_for_each_parameter_is_not_mistaken_for_two_ends(pairs):
+    with pytest.raises((TypeError, ValueError), match=r"bounds.*\(min, max\)"):
+        optim.SGD(bounds=pairs)
+    expected = [min(1, high or 1) for _, high in pairs]
+    assert stepped(devices.Cpu(), len(pairs), bounds=np.transpose(pairs)).tolist() == expected
+
+
+def test_two_ends_that_are_tuples():
+    assert stepped(devices.Cpu(), 2, bounds=((0, 0), (0.5, 2))).tolist() == [0.5, 1]
+    assert stepped(devices.Cpu(), 2, bounds=((0, 0.5), (0.5, 2))).tolist() == [0.5, 1]
+
+
+@pytest.mark.parametrize("size", [2, 40_000])
+def test_a_scale_must_fit_the_arithmetic(size):
+    opt = optim.SGD(2.0**-130, lr_scale=np.full(size, 2.0**130))
+    with pytest.raises(ValueError, match="lr_scale .* too large for float32"):
+        opt.step(np.zeros(size, "f4"), np.ones(size, "f4"))
+    opt.step(param := np.zeros(size), np.ones(size))
+    assert (param == -1).all()
+
+
+def test_raw_bytes_get_arrays_in_their_own_precision():
+    for dtype in ("float32", "float64"):
+        param, grad = np.zeros(3, dtype), -np.ones(3, dtype)
+        kernels.sgd(param.view("u1"), grad.view("u1"), lr=1, dtype=dtype, bounds=(None, np.full(3, 0.1)))
+        np.testing.assert_equal(param, np.full(3, 0.1, dtype))
+
+
+def test_a_tied_weight_may_have_views_of_one_array():
+    ends = np.array([[0, 0], [0.5, 2]])
+    param, grad = np.zeros(2), -np.ones(2)
+    opt = optim.SGD(1, groups={"a": {"bounds": ends}, "b": {"bounds": ends}})
+    opt.step(dict.fromkeys("ab", param), dict.fromkeys("ab", grad))
+    assert param.tolist() == [0.5, 1]
+
+
+OF_OTHER_SYSTEMS = [(system, name) for system in SYSTEMS.keys() - {"torch"} for name in SYSTEMS[system]]
+
+
+@integration
+@pytest.mark.parametrize(("system", "name"), sorted(OF_OTHER_SYSTEMS))
+def test_the_rules_of_other_systems(system, name, data, rng):
+    def make(**options):
+        opt = optim.compat.like(system, name)
+        for option, value in options.items():
+            setattr(opt, option, value)
+        return opt
+
+    start, grads = data((5, 4))
+    arrays = arrays_for(start.shape, rng)
+    found = trained(make(**arrays), devices.Cpu(), start, grads)
+    np.testing.assert_allclose(found, one_by_one(make, {}, arrays, start, grads), 1e-12, 1e-14)
+
+
 def test_a_huge_sequence_is_refused_at_once():
     with pytest.raises(ValueError, match="lr_scale has more than"):
         optim.SGD(lr_scale=range(10**15))
@@ -387,6 +443,22 @@ def test_an_array_on_another_device(driver):
         stepped(gpu, lr_scale=np.ones(3))
     with pytest.raises(ValueError, match=r"bounds\[1\] for parameter 'theta' is on CUDA device 0, but"):
         stepped(devices.Cpu(), bounds=(0, gpu.full(3, 1)))
+
+
+def test_what_is_remembered_of_a_gpu_array_neither_hides_nor_invents_a_mistake(driver):
+    gpu = devices.Gpu()
+    high = gpu.array([1, 2, 3])
+    opt = optim.SGD(1, bounds=([0, 0, 2], high))
+    opt.step(param := gpu.full(3, 0), grad := gpu.full(3, -9))
+    opt.bounds[0][0] = 1.5
+    with pytest.raises(ValueError, match=r"has \(1.5, 1.0\)"):
+        opt.step(param, grad)
+    opt.bounds = (0, high)
+    opt.step(param, grad)
+    high[...] = 7
+    opt.bounds = (5, high)
+    opt.step(param, grad)
+    assert gpu.get(param).tolist() == [7, 7, 7]
 
 
 def test_a_gpu_array_is_read_back_only_when_it_is_new(driver):

@@ -66,6 +66,27 @@ def test_a_file_keeps_each_array_as_a_tensor_and_never_expands_it(tmp_path):
         np.testing.assert_array_equal(opened.get_tensor(options["bounds"][0]["tensor"]), LOW, strict=True)
 
 
+def test_no_way_to_save_repeats_an_array(tmp_path):
+    scale = np.broadcast_to(np.arange(1000.0), (10**6, 1000))
+    opt = optim.SGD()
+    opt.groups = {path: {"lr_scale": scale} for path in "abcd"}
+    opt.save(tmp_path / "opt")
+    assert (tmp_path / "opt").stat().st_size < 12_000
+    assert len(pickle.dumps(optim.SGD(lr_scale=scale))) < 12_000
+    groups = optim.load(tmp_path / "opt").groups
+    groups["a"]["lr_scale"][...] = 0
+    np.testing.assert_equal(groups["b"]["lr_scale"], scale[:1])
+
+
+def test_an_array_that_cannot_be_saved_or_read_is_named(tmp_path):
+    with pytest.raises(TypeError, match="lr_scale .* complex"):
+        optim.SGD(lr_scale=np.ones(2, complex)).save(tmp_path / "opt")
+    config = optim.SGD(lr_scale=[1, 2]).get_config()
+    config["options"]["lr_scale"]["shape"] = [3]
+    with pytest.raises(ValueError, match="lr_scale is damaged"):
+        optim.from_config(config)
+
+
 def test_loaded_arrays_can_be_edited_assigned_again_or_replaced(device, tmp_path):
     optim.SGD(1, lr_scale=device.array([1, 2]), bounds=(0, device.array([9, 9]))).save(tmp_path / "opt")
     opt = optim.load(tmp_path / "opt")
@@ -124,6 +145,15 @@ def test_a_torch_class_clamps_as_torch_would(torch, drop_ins, form):
     found = torch_run(torch, drop_ins, bounds)
     np.testing.assert_allclose(found, theirs.detach(), atol=1e-6)
     np.testing.assert_equal(torch_run(torch, drop_ins, bounds, resume={"lr": 1.0}), found)
+
+
+def test_a_torch_group_saves_an_open_end_inside_an_array(torch, drop_ins):
+    opt = drop_ins.SGD([{"params": [torch.zeros(2)], "bounds": (np.array([0, None]), np.array([None, 1]))}])
+    assert [end.tolist() for end in opt.state_dict()["param_groups"][0]["bounds"]] == [
+        [0, -np.inf],
+        [np.inf, 1],
+    ]
+    opt.load_state_dict(opt.state_dict())
 
 
 def test_a_torch_group_may_change_its_bounds_in_any_way(torch, drop_ins):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import hyperparams
+from ..arrays.buffers import is_untyped
 from ..arrays.located import DEVICE_SHIFT
 from ..common.per_element import PerElement
 from ..common.work import PARAM
@@ -30,14 +31,14 @@ class _Copies(NamedTuple):
     Steps read these instead. Comparing an array's bytes is far quicker than describing and checking it.
     """
 
-    contents: list[Any]
+    snapshots: list[Any]
     buffers: dict[str, Buffer]
 
 
 class OptionArrays:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
-        self._values = ValueChecks()
+        self._value_checks = ValueChecks()
         self._keys: dict[tuple[Any, ...], int] = {(): 0}  # a number for each combination of layouts
         self._copies: dict[tuple[Any, ...], _Copies] = {}
 
@@ -59,19 +60,19 @@ class OptionArrays:
         if not part.work.has_arrays or not param.size:
             return {}
         group = owner.group if tables.context.shares_state else 0  # A kernel function's rows share them.
-        key = (owner.part, group, param.kind)
+        key = (owner.spec, group, param.kind)
         if (found := keep_alive.option_arrays.get(key)) is None:
             found = keep_alive.option_arrays[key] = {}
             for option, value in part.options.with_arrays.get(group, {}).items():
                 members = value if type(value) is tuple else (value,)
                 if tables.context.listed:
                     self._refuse_ambiguous(index, option, members)
-                if None in (contents := [*map(_content, members)]):
-                    self._values.check(option, members, partial(self.label, index))
+                if None in (snapshots := [*map(_snapshot, members)]):
+                    self._check(keep_alive, index, option, members)
                     found |= self._beside_param(keep_alive, index, option, members)
                     continue
-                if (copies := self._copies.get((key, option))) is None or copies.contents != contents:
-                    copies = self._copies[key, option] = self._copied(keep_alive, index, option, contents)
+                if (copies := self._copies.get((key, option))) is None or copies.snapshots != snapshots:
+                    copies = self._copies[key, option] = self._copied(keep_alive, index, option, snapshots)
                 found |= copies.buffers
         return found
 
@@ -102,22 +103,30 @@ class OptionArrays:
     def _refuse_ambiguous(self, index: int, option: str, members: Sequence[Any]) -> None:
         """Refuse a list that is as long as a kernel function's lists of buffers, as one of `lr` would be."""
         length = (self._tables.context.leaf_count,)
-        lists = [member.array for member in members if isinstance(member, PerElement) and member.is_ours]
+        lists = [member.array for member in members if isinstance(member, PerElement) and member.is_portable]
         if any(values.shape[:1] == length for values in lists):
             raise TypeError(
                 f"{self.label(index, option)} is a list with an item for each buffer, which could be meant "
                 "in two ways; pass an array, which broadcasts to every parameter, or make one call for each"
             )
 
-    def _copied(self, keep_alive: KeepAlive, index: int, option: str, contents: list[Any]) -> _Copies:
-        members = [*map(_from_content, contents)]
-        self._values.check(option, members, partial(self.label, index))
-        param = keep_alive.describe(self._tables.param(index), self._tables.label(index, PARAM))
+    def _check(self, keep_alive: KeepAlive, index: int, option: str, members: Sequence[Any]) -> str:
+        """Check an option's values, and return the dtype of the tensor's arithmetic."""
+        tables = self._tables
+        param = keep_alive.describe(tables.param(index), tables.label(index, PARAM)).layout
+        untyped = tables.specs[tables.state_owner(index).spec].untyped
+        real = compute_type(untyped if untyped and is_untyped(param) else param.dtype)
+        self._value_checks.check(option, members, real, partial(self.label, index))
+        return real
+
+    def _copied(self, keep_alive: KeepAlive, index: int, option: str, snapshots: list[Any]) -> _Copies:
+        members = [*map(_from_snapshot, snapshots)]
+        real = self._check(keep_alive, index, option, members)
         with np.errstate(over="ignore"):
             for member in members:
                 if isinstance(member, PerElement):
-                    member.array = member.array.astype(compute_type(param.layout.dtype))
-        return _Copies(contents, self._beside_param(keep_alive, index, option, members))
+                    member.array = member.array.astype(real)
+        return _Copies(snapshots, self._beside_param(keep_alive, index, option, members))
 
     def _beside_param(
         self, keep_alive: KeepAlive, index: int, option: str, members: Sequence[Any]
@@ -129,7 +138,7 @@ class OptionArrays:
         for operand, member in zip(hyperparams.OPERANDS[option], members, strict=True):
             if not isinstance(member, PerElement):
                 continue
-            if member.is_ours and device != CPU:
+            if member.is_portable and device != CPU:
                 backend = tables.parts[tables.state_owner(index).part].backend_for(device)
                 found[operand] = backend.from_host(member.array)
                 continue
@@ -145,21 +154,21 @@ class OptionArrays:
         return found
 
 
-def _content(member: Any) -> Any:
+def _snapshot(member: Any) -> Any:
     """Return a number as it is, all that there is to know of a small NumPy array, or None for any other."""
     if not isinstance(member, PerElement):
         return member
     values = member.array
     if type(values) is not np.ndarray or not 0 < values.nbytes <= _MOST_BYTES_COPIED:
         return None
-    return values.shape, values.dtype, values.tobytes(), member.is_ours
+    return values.shape, values.dtype, values.tobytes(), member.is_portable
 
 
-def _from_content(content: Any) -> Any:
-    if type(content) is not tuple:
-        return content
-    shape, dtype, data, is_ours = content
-    return PerElement(np.ndarray(shape, dtype, data), is_ours)
+def _from_snapshot(snapshot: Any) -> Any:
+    if type(snapshot) is not tuple:
+        return snapshot
+    shape, dtype, data, is_portable = snapshot
+    return PerElement(np.ndarray(shape, dtype, data), is_portable)
 
 
 def _broadcast(layout: Layout, label: str, param: Layout) -> Layout:

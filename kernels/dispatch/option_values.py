@@ -14,6 +14,7 @@ from ..arrays.buffers import describe
 from ..backends import on_host
 from ..common.per_element import PerElement
 from ..formats.dtypes import FLOATS, INTEGERS
+from ..formats.floats import LARGEST
 from ..formats.layout import Buffer
 
 _AT_A_TIME = 1 << 13  # elements that are compared, so that no temporary array grows with the parameter
@@ -25,8 +26,20 @@ class ValueChecks:
     def __init__(self) -> None:
         self._found_on_gpus: dict[tuple[Any, ...], tuple[Any, list[weakref.ref[Any]]]] = {}
 
-    def check(self, option: str, members: Sequence[Any], label_of: Callable[[str], str]) -> None:
-        """Raise unless each element would pass the option's check. A member is a number or a `PerElement`."""
+    def check(self, option: str, members: Sequence[Any], real: str, label_of: Callable[[str], str]) -> None:
+        """Raise unless each element would pass the option's check. A member is a number or a `PerElement`.
+
+        `real` is the dtype of the arithmetic.
+        """
+        try:
+            self._check(option, members, real, label_of)
+        except ValueError:
+            if not self._found_on_gpus:
+                raise
+            self._found_on_gpus.clear()  # An array may have been edited since it was read.
+            self._check(option, members, real, label_of)
+
+    def _check(self, option: str, members: Sequence[Any], real: str, label_of: Callable[[str], str]) -> None:
         ranges = hyperparams.BY_NAME[option].check.ranges
         arrays = []
         extremes = []
@@ -34,9 +47,7 @@ class ValueChecks:
             if not isinstance(member, PerElement):
                 extremes.append((member, member))
                 continue
-            buffer = describe(member.array, label := label_of(operand))
-            if (dtype := buffer.layout.dtype) not in FLOATS and dtype not in INTEGERS:
-                raise TypeError(f"{label} has dtype {dtype}, but must hold real numbers of up to 64 bits")
+            buffer = _described(member, label := label_of(operand))
             if not buffer.layout.size:  # It cannot fit the parameter, which the launch plan will report.
                 return
             arrays.append((member.array, buffer))
@@ -44,6 +55,8 @@ class ValueChecks:
             for extreme in extremes[-1]:
                 if not allowed.least <= extreme <= allowed.greatest:
                     raise ValueError(f"{label} must {allowed.rule}, but holds {extreme}")
+            if operand == hyperparams.LR_SCALE and extreme > LARGEST[real]:
+                raise ValueError(f"{label} holds {extreme}, which is too large for {real}; raise lr instead")
         if len(extremes) == 2 and (low := extremes[0][1]) > (high := extremes[1][0]):
             crossing = self._applied(_crossing, arrays) if len(arrays) == 2 else (low, high)
             if crossing:
@@ -56,10 +69,20 @@ class ValueChecks:
         if key in known:
             return known[key][0]
         result = function(*(_values_of(array, buffer) for array, buffer in arrays))
-        if on_gpus := [array for array, buffer in arrays if not buffer.layout.is_on_cpu]:
+        if not any(buffer.layout.is_on_cpu for _, buffer in arrays):
             with contextlib.suppress(TypeError):  # Without a weak reference, another array could get its id.
-                known[key] = result, [weakref.ref(array, lambda _: known.pop(key, None)) for array in on_gpus]
+                known[key] = (
+                    result,
+                    [weakref.ref(array, lambda _: known.pop(key, None)) for array, _ in arrays],
+                )
         return result
+
+
+def _described(option: PerElement, label: str) -> Buffer:
+    buffer = describe(option.array, label)
+    if (dtype := buffer.layout.dtype) not in FLOATS and dtype not in INTEGERS:
+        raise TypeError(f"{label} has dtype {dtype}, but must hold real numbers of up to 64 bits")
+    return buffer
 
 
 def _values_of(array: Any, buffer: Buffer) -> NDArray[Any]:
@@ -93,14 +116,17 @@ def _crossing(low: NDArray[Any], high: NDArray[Any]) -> tuple[float, float] | No
 
 def copy_on_host(option: PerElement) -> NDArray[Any]:
     """Return the values in C order and native byte order, and no larger than they need to be."""
-    values = _values_of(option.array, describe(option.array, "the array of lr_scale or bounds"))
+    values = _values_of(option.array, _described(option, "the array of lr_scale or bounds"))
     return np.array(values, values.dtype.newbyteorder("="), order="C")
 
 
 def _for_pickle(option: PerElement) -> tuple[Any, ...]:
     """Let an array copy itself if it can, so that it stays shared with whatever is pickled beside it."""
-    if hasattr(option.array, "__deepcopy__"):
-        return PerElement, (option.array, option.is_ours)
+    array = option.array
+    if type(array) is np.ndarray and array.nbytes > np.ptp(np.lib.array_utils.byte_bounds(array)):
+        return PerElement, (copy_on_host(option), option.is_portable)  # NumPy would expand a broadcast view.
+    if hasattr(array, "__deepcopy__"):
+        return PerElement, (array, option.is_portable)
     return PerElement, (copy_on_host(option), True)
 
 

@@ -43,7 +43,7 @@ class KeepAlive(list[Any]):
     first_masks: lazy[dict[int, tuple[int, Buffer]]] = lazy(lambda _: {})
     # The mask of each path whose parameter is on a GPU.
     gpu_masks: lazy[dict[str, Buffer]] = lazy(lambda _: {})
-    # The checked arrays among the options of each part, group and kind of parameter, by operand.
+    # The checked arrays among the options of each kernel spec, group and kind of parameter, by operand.
     option_arrays: lazy[dict[tuple[int, int, int], dict[str, Buffer]]] = lazy(lambda _: {})
 
     def describe(self, value: Any, label: str, use: int = READ) -> Buffer:

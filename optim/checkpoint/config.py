@@ -83,7 +83,7 @@ def _decode(name: str, value: Any, cure: str) -> Any:
     if not isinstance(value, Mapping):
         return float(value) if isinstance(value, str) and value in ("inf", "-inf") else value
     if is_encoded_array(value):
-        return decoded_array(value)
+        return decoded_array(name, value)
     if "function" in value:
         raise ValueError(f"its {name} was the function {value['function']}, which is not saved; {cure}")
     if name == "loss_scale" and "schedule" not in value:

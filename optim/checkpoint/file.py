@@ -68,10 +68,9 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
         for slot, array in slots.items()
     }
     progress = {key: value for key, value in state_dict.items() if key != "state"}
-    of_options: dict[str, Any] = {}
-    config = without_arrays(config, of_options)
-    if "assigned" in progress:
-        progress["assigned"] = without_arrays(progress["assigned"], of_options)
+    (config, assigned), of_options = without_arrays([config, progress.get("assigned")])
+    if assigned:
+        progress["assigned"] = assigned
     arrays |= {name: (array, describe(array, "").layout) for name, array in of_options.items()}
     required = {
         blockwise.state_dtype_of(layout.dtype) for _, layout in arrays.values() if layout.block_format

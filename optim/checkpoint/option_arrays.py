@@ -16,7 +16,7 @@ TENSOR_PREFIX = "options/"
 def encoded_array(option: PerElement) -> dict[str, Any]:
     """Return the array as JSON-ready data. A list of Python's numbers would take several times the memory."""
     values = copy_on_host(option)
-    text = base64.b64encode(values.tobytes()).decode()
+    text = base64.b64encode(values.reshape(-1).view(np.uint8).data).decode()
     return {"dtype": values.dtype.name, "shape": list(values.shape), "base64": text}
 
 
@@ -24,23 +24,38 @@ def is_encoded_array(data: Mapping[str, Any]) -> bool:
     return data.keys() == {"dtype", "shape", "base64"}
 
 
-def decoded_array(data: Mapping[str, Any]) -> PerElement:
-    content = bytearray(base64.b64decode(data["base64"], validate=True))
-    values = np.frombuffer(content, dtypes.numpy_dtype(data["dtype"])).reshape(data["shape"])
-    return PerElement(values, is_ours=True)
+def _values_in(data: Mapping[str, Any]) -> NDArray[Any]:
+    content = base64.b64decode(data["base64"], validate=True)
+    return np.frombuffer(content, dtypes.numpy_dtype(data["dtype"])).reshape(data["shape"])
 
 
-def without_arrays(options: Any, tensors: dict[str, NDArray[Any]]) -> Any:
-    """Move each encoded array among these options to `tensors`, and leave its name in its place."""
+def decoded_array(name: str, data: Mapping[str, Any]) -> PerElement:
+    try:
+        return PerElement(_values_in(data).copy(), is_portable=True)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the array of {name} is damaged: {error}") from None
 
-    def moved(data: dict[str, Any]) -> dict[str, Any]:
-        if not is_encoded_array(data):
+
+def without_arrays(options: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
+    """Return the options with a name in place of each encoded array, and the arrays by name, each once."""
+    names: dict[tuple[Any, ...], str] = {}
+    tensors = {}
+
+    def named(data: Any) -> Any:
+        if isinstance(data, list | tuple):
+            return [*map(named, data)]
+        if not isinstance(data, Mapping):
             return data
-        name = f"{TENSOR_PREFIX}{len(tensors)}"
-        tensors[name] = decoded_array(data).array
+        if not is_encoded_array(data):
+            return dict(zip(data, map(named, data.values()), strict=True))
+        name = names.setdefault(
+            (data["dtype"], *data["shape"], data["base64"]), f"{TENSOR_PREFIX}{len(names)}"
+        )
+        if name not in tensors:
+            tensors[name] = _values_in(data)
         return {"tensor": name}
 
-    return json.loads(json.dumps(options), object_hook=moved)
+    return named(options), tensors
 
 
 def with_arrays(text: str, tensors: Mapping[str, NDArray[Any]]) -> Any:
@@ -48,6 +63,6 @@ def with_arrays(text: str, tensors: Mapping[str, NDArray[Any]]) -> Any:
 
     def restored(data: dict[str, Any]) -> Any:
         is_name = data.keys() == {"tensor"} and isinstance(data["tensor"], str)
-        return PerElement(tensors[data["tensor"]], is_ours=True) if is_name else data
+        return PerElement(tensors[data["tensor"]].copy(), is_portable=True) if is_name else data
 
     return json.loads(text, object_hook=restored)

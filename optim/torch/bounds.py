@@ -16,7 +16,7 @@ def as_given(checked: Any) -> Any:
     if type(checked) is tuple:
         return tuple(map(as_given, checked))
     if isinstance(checked, PerElement):
-        return checked.array.tolist() if checked.is_ours else checked.array
+        return checked.array.tolist() if checked.is_portable else checked.array
     return checked
 
 
@@ -25,8 +25,8 @@ def as_tensors(bounds: Any) -> Any:
     if not (ends := _ends_if_any_array(bounds)):
         return checks.interval.as_pair(bounds)
     return tuple(
-        tensors.over(_on_host(end)) if _is_array(end) and not isinstance(end, torch.Tensor) else end
-        for end in ends
+        end if values is None or isinstance(end, torch.Tensor) else tensors.over(values)
+        for end, values in zip(ends, _on_host(ends), strict=True)
     )
 
 
@@ -39,10 +39,13 @@ def loaded(group: Group, present: Group) -> Any:
     if bounds is present.get("bounds") or not (ends := _ends_if_any_array(bounds)):
         return bounds
     devices = {param.device for param in group["params"] if not param.is_meta}
+    earlier = _ends_if_any_array(present.get("bounds")) or (None, None)
     found = []
-    for end, earlier in zip(ends, _ends_if_any_array(present.get("bounds")) or (None, None), strict=True):
-        if _is_array(end) and _is_array(earlier) and np.array_equal(_on_host(end), _on_host(earlier)):
-            found.append(earlier)
+    for end, values, present_end, present_values in zip(
+        ends, _on_host(ends), earlier, _on_host(earlier), strict=True
+    ):
+        if values is not None and np.array_equal(values, present_values):
+            found.append(present_end)
         else:
             found.append(end.to(*devices) if isinstance(end, torch.Tensor) and len(devices) == 1 else end)
     return tuple(found)
@@ -57,5 +60,9 @@ def _ends_if_any_array(bounds: Any) -> tuple[Any, ...]:
     return tuple(ends) if isinstance(ends, list | tuple) and any(map(_is_array, ends)) else ()
 
 
-def _on_host(end: Any) -> Any:
-    return copy_on_host(checks.scale("an end of bounds", end))
+def _on_host(ends: tuple[Any, ...]) -> list[Any]:
+    """Return a copy of each end that is an array, and None for any other."""
+    return [
+        copy_on_host(check("bounds", end)) if _is_array(end) else None
+        for check, end in zip(checks.interval.members, ends, strict=True)
+    ]
