@@ -11,7 +11,9 @@ from .loops import Array, Loop, Row, check, clock
 from .peers import random_arrays
 from .timing import race
 
-_LR, _BETAS, _EPS = 1e-3, (0.9, 0.999), 1e-8
+_LR = 1e-3
+_BETAS = (0.9, 0.999)
+_EPS = 1e-8
 
 
 def _by_hand(scale: Array, low: Array, high: Array, shape: tuple[int, int]) -> Callable[[Array, Array], None]:

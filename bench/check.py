@@ -167,7 +167,8 @@ def _call_kernel(library: Library) -> Results:
     buffers = [[*map(library.put, random_tree("float32", seed, 1).values())] for seed in range(3)]
     kernels.sgd(*buffers, lr=0.1, momentum=0.5, grad_scale=2)
     words = [library.put(array.view("u2")) for array in random_tree("bfloat16", 0, 1).values()]
-    weights, rates = [kernels.view(own, "bfloat16") for own in words], [0.1, 0.2, 0.3, 0.1]
+    weights = [kernels.view(own, "bfloat16") for own in words]
+    rates = [0.1, 0.2, 0.3, 0.1]
     result = kernels.sgd(weights, buffers[1], lr=rates, weight_decay=rates[::-1], clip_norm=50, step=1)
     found = {f"buffer {k}": read(array) for k, array in enumerate(buffers[0] + buffers[2] + weights)}
     return found | {"grad_norm": np.array([kernels.grad_norm(buffers[1]), result.grad_norm], "f4")}

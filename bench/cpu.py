@@ -151,10 +151,12 @@ def _against_roofline(rounds: int, own: Shapes, make: Callable[[], optim.Optimiz
 
 def _beside_others(rounds: int, own: Shapes, name: str, may_compile: bool) -> Row:
     start, grads = _data(own)
-    params, opt = [array.copy() for array in start], getattr(optim, name)(**peers.options_of(name))
+    params = [array.copy() for array in start]
+    opt = getattr(optim, name)(**peers.options_of(name))
     ours = Contender("fusestep", partial(opt.step, params, grads), params.__getitem__)
     right, wrong = peers.agreeing(ours, list(peers.on_cpu(name, start, grads, None, may_compile)), start)
-    steps, algorithm = {"fusestep": ours.step}, stepper_of(opt).settings.parts()[0].algorithm
+    steps = {"fusestep": ours.step}
+    algorithm = stepper_of(opt).settings.parts()[0].algorithm
     if not algorithm.derives:
         steps["roofline"] = _roofline_of_passes(opt, params, grads)
     steps["AdamW"] = partial(optim.AdamW().step, start, grads)
@@ -167,7 +169,8 @@ def _roofline_of_passes(opt: optim.Optimizer, params: list[Any], grads: list[Any
     A tensor's own sums are taken just before its update, which may then find it in the cache, so the roofline
     interleaves the two passes too.
     """
-    algorithm, state = stepper_of(opt).settings.parts()[0].algorithm, opt.state.values()
+    algorithm = stepper_of(opt).settings.parts()[0].algorithm
+    state = opt.state.values()
     tensors = [(p, g, *slots.values()) for p, g, slots in zip(params, grads, state, strict=True)]
     if not algorithm.sums:
         return roofline(tensors)
@@ -183,7 +186,8 @@ def _roofline_of_passes(opt: optim.Optimizer, params: list[Any], grads: list[Any
 
 def _between_matmuls(rounds: int, width: int) -> Row:
     """Time steps between matrix products, which would expose contention between our threads and BLAS's."""
-    threads, opt = kernels.get_num_threads(), optim.AdamW()
+    threads = kernels.get_num_threads()
+    opt = optim.AdamW()
     (inputs, *weights), (errors, *grads) = _data([(64, width), *[(width, width)] * 4])
 
     def iteration(count: int) -> None:

@@ -75,7 +75,8 @@ def _format(row: Row) -> Row:
 
 
 def _algorithm(row: Row) -> Row:
-    best, times = _fastest(row), row["times"]
+    best = _fastest(row)
+    times = row["times"]
     return {
         "fusestep": _time(row, "fusestep"),
         "of roofline": f"{_ratio(row, 'roofline', 'fusestep'):.0%}" if "roofline" in times else "",
@@ -86,7 +87,8 @@ def _algorithm(row: Row) -> Row:
 
 
 def _memory(row: Row) -> Row:
-    buffers, extra = row["buffer_bytes"], row["extra_bytes"]
+    buffers = row["buffer_bytes"]
+    extra = row["extra_bytes"]
     return {
         "buffers": f"{buffers / 1e6:.0f} MB",
         "peak above them": f"{extra / 1e6:.2f} MB ({extra / buffers:.2%})",

@@ -47,7 +47,8 @@ def _peers(
 
 def _event_clock(driver: Any) -> Callable[[Step, int], float]:
     """Return a clock that uses CUDA events. They go on the default stream, where all the timed work runs."""
-    cu, check = driver.cu, driver.check
+    cu = driver.cu
+    check = driver.check
     start = check(cu.cuEventCreate(0))
     end = check(cu.cuEventCreate(0))
     # cuda-bindings 13 asks for a version of this function that drivers before CUDA 12.8 lack.

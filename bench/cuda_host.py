@@ -20,7 +20,8 @@ def clock_for(device: Any) -> Callable[[Any, int], float]:
     """Return a clock for host time. Each call starts on an idle GPU, so none waits for room in a queue."""
 
     def clock(step: Any, repeats: int) -> float:
-        seconds, loop = 0.0, step if isinstance(step, Loop) else Loop(tuple, step, ())
+        seconds = 0.0
+        loop = step if isinstance(step, Loop) else Loop(tuple, step, ())
         for _ in range(repeats):
             inputs = loop.inputs()
             device.synchronize()
@@ -45,7 +46,8 @@ def _locate_stub() -> int:
 @contextlib.contextmanager
 def launches_stubbed(driver: Any) -> Iterator[None]:
     functions = driver.queues.DRIVER
-    launch_kernel, functions.cuLaunchKernel = functions.cuLaunchKernel, entry_point(_locate_stub)()
+    launch_kernel = functions.cuLaunchKernel
+    functions.cuLaunchKernel = entry_point(_locate_stub)()
     try:
         yield
     finally:
@@ -58,7 +60,9 @@ def _read_interfaces(*lists: list[Any]) -> None:
 
 
 def _loops(make: Callable[[], optim.Optimizer], params: list[Any], sets: list[list[Any]]) -> dict[str, Loop]:
-    turns, rng, scheduled = itertools.cycle(sets), np.random.default_rng(0), make()
+    turns = itertools.cycle(sets)
+    rng = np.random.default_rng(0)
+    scheduled = make()
     scheduled.lr = optim.schedules.cosine(1e-3, 10**9)
 
     def new() -> tuple[Any, ...]:

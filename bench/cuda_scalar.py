@@ -79,7 +79,8 @@ def contender(
     device: Any, name: str, options: dict[str, Any], slots: list[str], start: Arrays, given: Arrays
 ) -> Contender:
     """Return the `@cuda.jit` peer. It calls the driver directly, so its time excludes Numba's dispatcher."""
-    dtype, function = start[0].dtype, getattr(kernels, name)
+    dtype = start[0].dtype
+    function = getattr(kernels, name)
     coefficients, update = kernels.scalar(function, dtype, slots=slots)
     if "base_lr" in inspect.signature(function).parameters:
         options = options | {"base_lr": options["lr"]}

@@ -19,7 +19,8 @@ _LONG_RUN = 10**9  # steps, so that every schedule is still moving
 
 class _Tensor:
     def __init__(self, data: Any) -> None:
-        self.data, self.grad = data, None
+        self.data = data
+        self.grad = None
 
 
 def _data(own: Shapes) -> tuple[list[Any], list[Any]]:
@@ -27,7 +28,8 @@ def _data(own: Shapes) -> tuple[list[Any], list[Any]]:
 
 
 def _own_gradients() -> Loops:
-    (params, grads), others = _data(shapes.MANY_SMALL), _data(shapes.MANY_SMALL)[0]
+    params, grads = _data(shapes.MANY_SMALL)
+    others = _data(shapes.MANY_SMALL)[0]
     tensors = [*map(_Tensor, params)]
 
     def backward() -> tuple[Any, ...]:
@@ -63,7 +65,8 @@ def _option(rounds: int, own: Shapes, **options: Any) -> Row:
 
 
 def _accumulation(rounds: int, own: Shapes) -> Row:
-    (params, grads), opt = _data(own), optim.AdamW(accumulate=_LONG_RUN)
+    params, grads = _data(own)
+    opt = optim.AdamW(accumulate=_LONG_RUN)
     sums = [grad.copy() for grad in grads]
     contenders = {
         "fusestep": partial(opt.step, params, grads),
@@ -77,7 +80,9 @@ def _norms(rounds: int, own: Shapes) -> Row:
 
     Every guarded step computes them, so the baseline is a call of `grad_norm` followed by an unguarded step.
     """
-    data, guarded, plain = _data(own), optim.AdamW(skip_nonfinite=True), optim.AdamW()
+    data = _data(own)
+    guarded = optim.AdamW(skip_nonfinite=True)
+    plain = optim.AdamW()
 
     def without() -> None:
         kernels.grad_norm(data[1])
@@ -89,7 +94,8 @@ def _norms(rounds: int, own: Shapes) -> Row:
 
 
 def _in_parts(rounds: int, own: Shapes) -> Row:
-    (params, grads), opt = _data(own), optim.AdamW()
+    params, grads = _data(own)
+    opt = optim.AdamW()
 
     def step() -> None:
         with opt.in_parts():

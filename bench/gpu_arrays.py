@@ -62,8 +62,11 @@ class InterfaceOnly:
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._memory = own_array(array)
-        self.shape, self.dtype, self._typestr = array.shape, array.dtype, array.dtype.str
-        self.strides, self._address = self._memory.layout.strides, self._memory.address
+        self.shape = array.shape
+        self._typestr = array.dtype.str
+        self.dtype = array.dtype
+        self.strides = self._memory.layout.strides
+        self._address = self._memory.address
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -80,7 +83,8 @@ class InterfaceOnly:
 @contextlib.contextmanager
 def raw_stream() -> Iterator[int]:
     driver = open_gpu()
-    cu, device = driver.cu, driver.device(0)
+    cu = driver.cu
+    device = driver.device(0)
     with device.current():
         stream = driver.check(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
     yield int(stream)

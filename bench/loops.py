@@ -20,7 +20,9 @@ from .timing import race, summary
 
 Array = NDArray[Any]
 Row = dict[str, Any]
-_LR, _BETAS, _EPS = 1e-3, (0.9, 0.999), 1e-8
+_LR = 1e-3
+_BETAS = (0.9, 0.999)
+_EPS = 1e-8
 _CHECKED_STEPS = 6
 _CALLS = 100  # calls in each step, for a function that is too quick to time alone
 EXPERTS: Shapes = [(16, 32), (32,), (32, 16), (16,)] * 70
@@ -56,7 +58,8 @@ def check(loops: Mapping[str, Loop]) -> None:
             loop()
     for name, loop in loops.items():
         for before, ours, theirs in zip(start, loops["fusestep"].params, loop.params, strict=True):
-            ours, theirs = np.asarray(ours), np.asarray(theirs)
+            ours = np.asarray(ours)
+            theirs = np.asarray(theirs)
             if np.linalg.norm(theirs - ours) > 1e-3 * np.linalg.norm(ours - before):
                 raise ValueError(f"fusestep's result differs from that of {name}")
 
@@ -100,9 +103,13 @@ class NumpyAdam:
             np.add.at(
                 summed.reshape(-1), flat_places.reshape(-1), grad.values.reshape(-1)
             )  # `np.add.at` is fast only on flat arrays.
-            p, m, v = param[rows], state[0][rows], state[1][rows]
+            p = param[rows]
+            m = state[0][rows]
+            v = state[1][rows]
             numpy_adam(p, summed, m, v, state[2])
-            param[rows], state[0][rows], state[1][rows] = p, m, v
+            param[rows] = p
+            state[0][rows] = m
+            state[1][rows] = v
 
 
 def _named(own: Shapes, seed: int, prefix: str = "w") -> dict[str, Array]:
@@ -115,7 +122,8 @@ def _beside_numpy(
     """Return a fusestep loop and a NumPy loop. `inputs(params, grads, rng)` gives one step's trees."""
     loops = {}
     for name, opt in (("fusestep", optim.Adam(_LR)), ("numpy", NumpyAdam())):
-        params, grads = _named(own, 0), _named([shape for shape in own if math.prod(shape) < 10**6], 1)
+        params = _named(own, 0)
+        grads = _named([shape for shape in own if math.prod(shape) < 10**6], 1)
         loops[name] = Loop(
             partial(inputs, params, grads, np.random.default_rng(0)), opt.step, [*params.values()]
         )
@@ -210,7 +218,8 @@ def torch_tensors() -> Loops:
         return ()
 
     grads, ours, theirs = tensors(1), *([*map(torch.nn.Parameter, tensors(0))] for _ in range(2))
-    opt, fused = optim.AdamW(_LR), torch.optim.AdamW(theirs, _LR, fused=True)
+    opt = optim.AdamW(_LR)
+    fused = torch.optim.AdamW(theirs, _LR, fused=True)
     steps = {
         "fusestep": (ours, lambda: opt.step(ours, [param.grad for param in ours])),
         "torch fused": (theirs, fused.step),

@@ -118,7 +118,8 @@ def _adadelta(
 def in_place(xp: Any, name: str, start: Arrays, given: Arrays, clip_norm: float | None) -> Contender:
     """Return a hand-written optimizer whose step allocates nothing. `xp` is NumPy or CuPy."""
     update: Callable[..., None] = {"AdamW": _adamw, "RMSprop": _rmsprop, "Adadelta": _adadelta}[name]
-    params, grads = [xp.array(array) for array in start], [xp.asarray(array) for array in given]
+    params = [xp.array(array) for array in start]
+    grads = [xp.asarray(array) for array in given]
     scratch = xp.empty((2, max(array.size for array in start)), start[0].dtype)
     rest = [
         (xp.zeros_like(p), xp.zeros_like(p), *(row[: p.size].reshape(p.shape) for row in scratch))
@@ -251,7 +252,8 @@ def optax_optimizer(name: str, start: Arrays, given: Arrays, clip_norm: float | 
         return optax.apply_updates(params, updates), state
 
     compiled = jax.jit(update, donate_argnums=(0, 1))
-    params, grads = [jax.numpy.array(array) for array in start], [jax.numpy.array(array) for array in given]
+    params = [jax.numpy.array(array) for array in start]
+    grads = [jax.numpy.array(array) for array in given]
     # Copy the state, which may alias the weights: one buffer cannot be donated twice.
     state = jax.tree.map(jax.numpy.array, rule.init(params))
 

@@ -14,12 +14,14 @@ from .peers import random_arrays
 from .shapes import Shapes
 from .timing import race
 
-_HEIGHT, _SHARE = 200_000, 0.3
+_HEIGHT = 200_000
+_SHARE = 0.3
 
 
 def _table(width: int) -> tuple[Any, Any, Callable[[], Any]]:
     """Return a table, its gradient, and a function that draws a new mask."""
-    (table, grad), rng = random_arrays([(_HEIGHT, width)] * 2, np.float32, 0, 1.0), np.random.default_rng(0)
+    table, grad = random_arrays([(_HEIGHT, width)] * 2, np.float32, 0, 1.0)
+    rng = np.random.default_rng(0)
     return table, grad, lambda: rng.random(_HEIGHT) < _SHARE
 
 
@@ -33,12 +35,15 @@ def _rows(width: int) -> Loops:
         return lambda rows, values: opt.step(table, optim.Rows(rows, values))
 
     def by_hand(table: Any) -> Callable[[Any, Any], Any]:
-        arrays, steps = (table, np.zeros_like(table), np.zeros_like(table)), itertools.count(1)
+        arrays = (table, np.zeros_like(table), np.zeros_like(table))
+        steps = itertools.count(1)
 
         def step(rows: Any, values: Any) -> None:  # It knows, as we cannot, that no row is repeated.
             p, m, v = (array.take(rows, 0) for array in arrays)
             numpy_adam(p, values, m, v, next(steps))
-            arrays[0][rows], arrays[1][rows], arrays[2][rows] = p, m, v
+            arrays[0][rows] = p
+            arrays[1][rows] = m
+            arrays[2][rows] = v
 
         return step
 
@@ -46,7 +51,8 @@ def _rows(width: int) -> Loops:
 
 
 def _masked(rounds: int, width: int) -> Row:
-    (table, grad, new_mask), (other, same_grad, same_masks) = _table(width), _table(width)
+    table, grad, new_mask = _table(width)
+    other, same_grad, same_masks = _table(width)
     loops = {
         "fusestep": Loop(lambda: (table, optim.Masked(grad, new_mask())), optim.Adam().step, []),
         "our dense step": Loop(lambda: (other, same_grad, same_masks())[:2], optim.Adam().step, []),
@@ -56,8 +62,10 @@ def _masked(rounds: int, width: int) -> Row:
 
 def _whole_step(own: Shapes) -> Loops:
     params, others, grads = (random_arrays(own, np.float32, seed, 1.0) for seed in (0, 0, 1))
-    decays, schedule = [0.1 * (len(shape) > 1) for shape in own], optim.schedules.cosine(1e-3, 10**6)
-    state, steps = kernels.new_state(kernels.adamw, params), itertools.count()
+    decays = [0.1 * (len(shape) > 1) for shape in own]
+    schedule = optim.schedules.cosine(1e-3, 10**6)
+    state = kernels.new_state(kernels.adamw, params)
+    steps = itertools.count()
     groups = {(lambda path, param: param.ndim < 2): {"weight_decay": 0}}
     opt = optim.AdamW(schedule, weight_decay=0.1, clip_norm=1.0, groups=groups)
 
@@ -77,7 +85,8 @@ def rows(rounds: int, quick: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
         yield f"Rows, width {width}", partial(measure, partial(_rows, width), rounds)
     for width in (3, 48):
         yield f"Masked, width {width}", partial(_masked, rounds, width)
-    name, narrow = "kernels.adamw, clip_norm, 148 decays", shapes.narrowed(shapes.gpt2(), 16)
+    name = "kernels.adamw, clip_norm, 148 decays"
+    narrow = shapes.narrowed(shapes.gpt2(), 16)
     yield f"{name}, 0.5M values", partial(measure, partial(_whole_step, narrow), rounds)
     if not quick:
         yield f"{name}, GPT-2", partial(measure, partial(_whole_step, shapes.gpt2()), rounds)

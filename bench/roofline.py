@@ -56,7 +56,8 @@ def _touching_loop(dtypes: tuple[str, ...], writes: bool) -> Native:
 
     def touch_run(operands: int, count: int, argument: int, key: int) -> None:
         prefer_wide_vectors()
-        addresses, seen = read_addresses(operands), np.uint32(0)
+        addresses = read_addresses(operands)
+        seen = np.uint32(0)
         for index in range(count):
             seen = np.uint32(seen ^ touch(addresses, index, argument))
         if argument:
@@ -70,7 +71,9 @@ def roofline(tensors: Sequence[Sequence[NDArray[Any]]], writes: bool = True) -> 
 
     Each item holds one tensor's parameter, gradient and state, all dense. The caller must keep them alive.
     """
-    tasks, plans, counts = Table(Task), Table(LaunchPlan), Counts()
+    tasks = Table(Task)
+    plans = Table(LaunchPlan)
+    counts = Counts()
     work = Work(
         tasks.reserve(len(tensors)), len(tensors), plans.reserve(len(tensors)), counters=counts.address
     )
@@ -78,18 +81,15 @@ def roofline(tensors: Sequence[Sequence[NDArray[Any]]], writes: bool = True) -> 
     for index, arrays in enumerate(tensors):
         dtypes = tuple(array.dtype.name for array in arrays)
         task = tasks[index]
-        task.plan, task.size = numbers.setdefault(dtypes, len(numbers)), arrays[0].size
+        task.plan = numbers.setdefault(dtypes, len(numbers))
+        task.size = arrays[0].size
         plan = plans[task.plan]
+        plan.device = CPU
         # Run as CLEAR, the pass that has no constants, so that the loop's argument is 0.
-        plan.device, plan.launches[CLEAR] = (
-            CPU,
-            Launch(_touching_loop(dtypes, writes).address, 0, len(arrays)),
-        )
+        plan.launches[CLEAR] = Launch(_touching_loop(dtypes, writes).address, 0, len(arrays))
         for place, array in enumerate(arrays):
-            task.addresses[place], plan.operands[place] = (
-                address_of(array),
-                Operand(array.itemsize, block_bytes=BLOCK * array.itemsize),
-            )
+            plan.operands[place] = Operand(array.itemsize, block_bytes=BLOCK * array.itemsize)
+            task.addresses[place] = address_of(array)
     step = partial(CpuBackend(CPU, None).run, CLEAR, work, counts)
     vars(step).update(tables=(tasks, plans))
     return step

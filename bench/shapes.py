@@ -25,7 +25,8 @@ def narrowed(shapes: Shapes, factor: int) -> Shapes:
 
 
 def resnet50() -> Shapes:
-    convolutions, channels = [(64, 3, 7, 7)], 64
+    convolutions = [(64, 3, 7, 7)]
+    channels = 64
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         convolutions.append((4 * width, channels, 1, 1))
         for _ in range(blocks):

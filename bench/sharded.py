@@ -32,7 +32,8 @@ def measure(rounds: int) -> dict[str, Any]:
 def contenders(comm: Any) -> loops.Loops:
     grads = random_arrays(shapes.MANY_SMALL, np.float32, 1 + comm.Get_rank(), 1.0)
     ours, theirs = (random_arrays(shapes.MANY_SMALL, np.float32, 0, 1.0) for _ in range(2))
-    sharded, whole = optim.Sharded(optim.Adam(), comm), optim.Adam()
+    sharded = optim.Sharded(optim.Adam(), comm)
+    whole = optim.Adam()
     local, mean = np.empty((2, sum(grad.size for grad in grads)), np.float32)
     means = np.split(mean, len(grads))
 

@@ -23,7 +23,8 @@ def _muon(rounds: int, own: Shapes) -> Row:
 
     from ..optim.torch import Muon
 
-    start, grads = random_arrays(own, np.float32, 0, 0.05), random_arrays(own, np.float32, 1, 1.0)
+    start = random_arrays(own, np.float32, 0, 0.05)
+    grads = random_arrays(own, np.float32, 1, 1.0)
     ours = peers.on_tensors("fusestep", lambda params: Muon(params).step, start, grads)
     theirs = peers.on_tensors("torch", lambda params: torch.optim.Muon(params).step, start, grads)
     ours.step()
@@ -60,8 +61,10 @@ def _offload(rounds: int, own: Shapes, may_compile: bool) -> Row:
 
     from ..optim.torch import AdamW
 
-    options, half = peers.OPTIONS["AdamW"], numpy_dtype("bfloat16")
-    start, grads = random_arrays(own, half, 0, 0.05), random_arrays(own, half, 1, 1.0)
+    options = peers.OPTIONS["AdamW"]
+    half = numpy_dtype("bfloat16")
+    start = random_arrays(own, half, 0, 0.05)
+    grads = random_arrays(own, half, 1, 1.0)
     classes = {"torch fused, with casts": partial(torch.optim.AdamW, fused=True)}
     if may_compile and (cls := peers.deepspeeds_adam()):
         classes["DeepSpeed, with casts"] = cls

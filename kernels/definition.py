@@ -311,7 +311,8 @@ class Algorithm:
 
     def _ignores_sign(self, slot: str) -> bool:
         """Return whether gradients of 1 and -1 leave the same positive value in the slot."""
-        zeros, place = (np.float64(0),) * (len(self.slots) + self.derives), [*self.slots].index(slot)
+        zeros = (np.float64(0),) * (len(self.slots) + self.derives)
+        place = [*self.slots].index(slot)
         with contextlib.suppress(Exception), np.errstate(all="ignore"):  # Some rules run only compiled.
             one, other = (
                 self._rule(np.float64(0), np.float64(grad), zeros, self.sample_coefficients)[1][place]

@@ -161,7 +161,9 @@ CLASHES: dict[tuple[str, ...], str] = {
 }
 BY_NAME = {option.name: option for option in TABLE}
 # These options may be arrays. Each number of theirs then becomes the operand that has this name.
-LR_SCALE, LOW, HIGH = "lr_scale", "bounds[0]", "bounds[1]"
+LR_SCALE = "lr_scale"
+LOW = "bounds[0]"
+HIGH = "bounds[1]"
 OPERANDS = {"lr_scale": (LR_SCALE,), "bounds": (LOW, HIGH)}
 # A common name means one thing everywhere, so no algorithm may give it to an option or a slot of its own.
 RESERVED = frozenset(

@@ -94,7 +94,9 @@ class CommonSlot(Slot):
     is_disposable: bool = False
 
 
-EMA_SLOT, RESIDUAL_SLOT, SUM_SLOT = "ema", "residual", "grad_sum"
+EMA_SLOT = "ema"
+RESIDUAL_SLOT = "residual"
+SUM_SLOT = "grad_sum"
 COMMON_SLOTS = {
     # It outlasts its option, in case that is turned on again.
     EMA_SLOT: CommonSlot(when="ema", initial="param", wide=True),

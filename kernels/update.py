@@ -102,7 +102,9 @@ def element_update(
 
     `cautious` and `has_ema` repeat flags as Python constants, so that Numba need not compile their branches.
     """
-    rule, scales, decays = algorithm.rule.compilable, algorithm.scales_gradient, not algorithm.is_exact
+    rule = algorithm.rule.compilable
+    scales = algorithm.scales_gradient
+    decays = not algorithm.is_exact
     cautious = cautious and not algorithm.masks_decay
     # ASGD keeps its evaluation weights in a slot, for which its rule returns a gain and not a value.
     has_average, average, after_average = _place_of(algorithm, Average)
@@ -121,12 +123,15 @@ def element_update(
         grad = effective_gradient(grad, param, c, flags, scales)
         if decays:
             param *= c.keep
-        before, (param, new_state) = param, rule(param, grad, state, coefficients)
+        before = param
+        param, new_state = rule(param, grad, state, coefficients)
         if cautious:  # A weight decays only if the rule has not moved it away from 0.
-            zero, sign = like(before, 0), math.copysign(like(before, 1), before)
+            zero = like(before, 0)
+            sign = math.copysign(like(before, 1), before)
             decay = c.caution * before + zero  # Adding 0 turns -0 into 0, which changes no weight's bits.
             # A step too small to change the weight still has a direction, which it shows on a weight of 0.
-            moved, from_zero = before - param, rule(zero, grad, state, coefficients)[0]
+            moved = before - param
+            from_zero = rule(zero, grad, state, coefficients)[0]
             step = -from_zero if moved == zero else moved
             param -= decay if step * sign >= zero else zero
         if has_anchor:  # noqa: SIM102 (Numba drops a branch only if its whole test is a constant.)

@@ -75,7 +75,8 @@ class Swap:
     ) -> None:
         """Check the weights and work out their new values, but change nothing."""
         self._stepper = stepper
-        self._items, self._means = list[_Swapped](), list[Any]()
+        self._items = list[_Swapped]()
+        self._means = list[Any]()
         for path, source in sources.items():
             weight = trees.array_of(leaves[path], path)
             param = describe(weight, f"parameter {path!r}")
@@ -100,7 +101,8 @@ class Swap:
             self._means.append(mean)
 
     def apply(self) -> None:
-        weights, spares = [item.weight for item in self._items], [item.spare for item in self._items]
+        weights = [item.weight for item in self._items]
+        spares = [item.spare for item in self._items]
         algorithms.bookkeeping.exchange(weights, self._means, spares)
         self._means.clear()
 

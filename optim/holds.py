@@ -13,7 +13,8 @@ from .stepper import Holder, Stepper
 STEPPING = ("step", "in_parts")
 SAVING = ("state_dict", "save")
 # A torch class gets a new stepper when its parameters change, or it loads state.
-RELINKING, RELOADING = "relink", "reload"
+RELINKING = "relink"
+RELOADING = "reload"
 REPLACING = ("load_state_dict", "reset", "replace state")
 _NEEDS_WHOLE_STATE = (*STEPPING, *SAVING, "load_state_dict", "counts", "averaged", "reindex")
 

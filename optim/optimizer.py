@@ -124,7 +124,8 @@ class Optimizer:
     def __init_subclass__(cls, kernel: Callable[..., None] | None = None, name: str | None = None) -> None:
         super().__init_subclass__()
         if kernel is not None:
-            algorithm, declared = declare.algorithm_of(kernel), inspect.signature(kernel).parameters
+            algorithm = declare.algorithm_of(kernel)
+            declared = inspect.signature(kernel).parameters
             decay = {
                 option: declared[option].default for option in ("weight_decay", "decoupled_weight_decay")
             }

@@ -68,7 +68,8 @@ class OptionRows:
 
     def follow_settings(self) -> bool:
         """Apply the options that have been assigned. Return False if they need a new dispatcher."""
-        settings, dispatcher = self.settings, self._dispatcher
+        settings = self.settings
+        dispatcher = self._dispatcher
         if settings.membership is not self._membership:
             return False
         self._followed_version: int = settings.version
@@ -103,7 +104,8 @@ class OptionRows:
         """Return the values written for this step, or an empty list if no option can vary between steps."""
         if self.written_lr is not None:
             return []
-        table, groups = self._table, self._groups.values()
+        table = self._table
+        groups = self._groups.values()
         values = [table.lr(group.number) for group in groups]
         if varying := [table.rows[group.number] for group in groups if group.options.varying]:
             guards = (table.clip_norm, self._counts.read("loss_scale"))
@@ -111,7 +113,8 @@ class OptionRows:
         return values
 
     def _write_group(self, group: Group, base_lr: float, steps: int) -> None:
-        given, at = group.options.given, self.settings.checks.at
+        given = group.options.given
+        at = self.settings.checks.at
         try:
             rate = base_lr if given["lr"] is None else at("lr", given["lr"], steps)
             if group.options.varying:
@@ -131,7 +134,8 @@ class OptionRows:
         self._note(options)
 
     def _write_varying(self, group: Group, steps: int) -> None:
-        at, given = self.settings.checks.at, group.options.given
+        at = self.settings.checks.at
+        given = group.options.given
         self._table.write(
             group.number,
             {name: at(name, given[name], steps) for name in group.options.varying if name in self._table},

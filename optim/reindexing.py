@@ -39,12 +39,14 @@ def reindexed(
     part = stepper.settings.part_for(path)
     accumulator.follow_moves()
     gradients = accumulator.gradients
-    algorithm, shape = part.algorithm, param.layout.shape
+    algorithm = part.algorithm
+    shape = param.layout.shape
     builder = StateBuilder(algorithm, allocator=stepper.storage.allocate)
     option_value = partial(part.starting_value, part.for_path(path), stepper.state.counts)
 
     def moved(number: int, name: str, array: Any) -> Any:
-        label, slot_shape = f"the state {name!r} of {path!r}", algorithm.shape_of(name, shape)
+        label = f"the state {name!r} of {path!r}"
+        slot_shape = algorithm.shape_of(name, shape)
         values, dtype = _values_of(array, label)
         if slot_shape is None or values.shape[1:] != slot_shape[1:] or not values.ndim:
             raise ValueError(f"{label} has shape {values.shape}, so its rows do not fit new_param's {shape}")
@@ -122,7 +124,8 @@ def _checked_index(index: Any, param: Layout, old_rows: int | None) -> NDArray[n
 
 def _check_range(index: NDArray[Any], rows: int) -> None:
     if index.size and (index.min() < -1 or int(index.max()) >= rows):
-        wrong, of = index.min() if index.min() < -1 else index.max(), f" for {rows} old rows" * (rows < 2**63)
+        wrong = index.min() if index.min() < -1 else index.max()
+        of = f" for {rows} old rows" * (rows < 2**63)
         raise ValueError(f"the index {wrong} is out of range{of}; -1 gives a fresh row")
 
 

@@ -34,7 +34,8 @@ def _half_cosine(start: float, end: float, fraction: float) -> float:
 
 
 def _one_cycle(n: int, lr: float, steps: int) -> float:
-    peak, first = 0.3 * steps - 1, lr / 25
+    peak = 0.3 * steps - 1
+    first = lr / 25
     if n < peak:
         return _half_cosine(first, lr, n / peak)
     return _half_cosine(lr, first / 1e4, (n - peak) / (steps - 1 - peak))

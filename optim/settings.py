@@ -245,7 +245,8 @@ class Settings(Options):
         return algorithm.options_from({**given, **samples, "lr": 1.0})
 
     def _checked_groups(self, groups: Any) -> Groups:
-        checked, known = [], group_options(self.algorithm)
+        checked = []
+        known = group_options(self.algorithm)
         for key, given in group_pairs(groups):
             refuse_unknown(given, known, f"group {key!r}")
             try:
@@ -255,7 +256,8 @@ class Settings(Options):
         return checked
 
     def _merge(self, values: Mapping[str, Any], groups: Groups, matches: tuple[int, ...]) -> PathSettings:
-        algorithm, given = self.algorithm, {**values, "lr": 1.0}
+        algorithm = self.algorithm
+        given = {**values, "lr": 1.0}
         group_lr = None
         for number in matches:
             given.update(groups[number][1])

@@ -22,7 +22,8 @@ class Coefficients(NamedTuple):
 
 def bounded(o: Options, rate: float, final_rate: float, step: float, progress: Progress) -> Coefficients:
     beta1, beta2 = o.betas
-    lowest, highest = final_rate * (1 - 1 / (o.gamma * step + 1)), final_rate * (1 + 1 / (o.gamma * step))
+    lowest = final_rate * (1 - 1 / (o.gamma * step + 1))
+    highest = final_rate * (1 + 1 / (o.gamma * step))
     return Coefficients(
         beta1, 1 - beta1, beta2, 1 - beta2, rate, beside_root(o.eps, progress), lowest, highest
     )

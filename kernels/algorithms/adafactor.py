@@ -20,7 +20,8 @@ class Coefficients(NamedTuple):
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    gain, (eps, least_size) = progress.step**o.beta2_decay, o.eps
+    gain = progress.step**o.beta2_decay
+    eps, least_size = o.eps
     if math.isnan(eps):
         eps = 2.0**-52 if progress.in_float64 else 2.0**-23
     size = math.sqrt(progress.sums[0] / progress.size)

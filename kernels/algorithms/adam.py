@@ -24,7 +24,8 @@ def corrected(
 ) -> Coefficients:
     """Return Adam's coefficients, with both bias corrections folded into the rate and the epsilons."""
     beta1, beta2 = betas
-    bias1, bias2 = 1 - beta1**step, 1 - beta2**step
+    bias1 = 1 - beta1**step
+    bias2 = 1 - beta2**step
     root = math.sqrt(bias2)
     eps = beside_root(eps * root, progress)
     return Coefficients(beta1, 1 - beta1, beta2, 1 - beta2, lr * root / bias1, eps, eps_root * bias2)

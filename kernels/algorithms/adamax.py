@@ -25,7 +25,8 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
     m = c.beta1 * state[0] + c.gain1 * grad
-    faded, size = c.beta2 * state[1], abs(grad) + c.eps
+    faded = c.beta2 * state[1]
+    size = abs(grad) + c.eps
     peak = faded if faded > size else size
     return param - c.rate * m / peak, (m, peak)
 

@@ -27,7 +27,9 @@ class Coefficients(NamedTuple):
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    (beta1, beta2, beta3), step, decay = o.betas, progress.step, o.lr * progress.weight_decay
+    beta1, beta2, beta3 = o.betas
+    step = progress.step
+    decay = o.lr * progress.weight_decay
     root = math.sqrt(1 - beta3**step)
     return Coefficients(
         beta1,
@@ -49,7 +51,8 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
     change = c.has_past * (grad + state[3])
     ahead = grad + c.beta2 * change
-    m, d = c.beta1 * state[0] + c.gain1 * grad, c.beta2 * state[2] + c.gain2 * change
+    m = c.beta1 * state[0] + c.gain1 * grad
+    d = c.beta2 * state[2] + c.gain2 * change
     v = c.beta3 * state[1] + c.gain3 * ahead * ahead
     update = (c.rate * m + c.diff_rate * d) / (math.sqrt(v) + c.eps)
     decayed = c.after * (c.before * param - update)

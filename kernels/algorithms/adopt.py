@@ -27,7 +27,8 @@ class Coefficients(NamedTuple):
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    (beta1, beta2), eps = o.betas, beside_root(o.eps, progress)
+    beta1, beta2 = o.betas
+    eps = beside_root(o.eps, progress)
     if progress.step == 1:  # The first step only measures the gradient.
         return Coefficients(1.0, 0.0, 1.0, 1.0, eps, 0.0, 0.0, 0.0, 1.0, 0.0)
     limit = math.inf if math.isnan(o.clip_exp) else (progress.step - 1) ** o.clip_exp

@@ -27,7 +27,8 @@ class Coefficients(NamedTuple):
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
     a = corrected(1.0, o.betas, o.eps, o.eps_root, progress.step, progress)
-    weight_norm, update_norm = math.sqrt(progress.sums[0]), math.sqrt(progress.sums[1])
+    weight_norm = math.sqrt(progress.sums[0])
+    update_norm = math.sqrt(progress.sums[1])
     adapts = (o.adapt_without_decay or progress.has_decay) and weight_norm != 0 and update_norm != 0
     trust = weight_norm / update_norm if adapts else 1.0
     if adapts and math.isinf(weight_norm):  # The sum has overflowed, so the step's length is unknown.

@@ -17,7 +17,8 @@ class Coefficients(NamedTuple):
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    weight_norm, grad_norm = math.sqrt(progress.sums[0]), math.sqrt(progress.sums[1])
+    weight_norm = math.sqrt(progress.sums[0])
+    grad_norm = math.sqrt(progress.sums[1])
     if weight_norm == 0 or grad_norm == 0:
         trust = 1.0
     elif math.isinf(weight_norm):  # The sum has overflowed, so the step's length is unknown.

@@ -28,13 +28,18 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
     ratio = 0.96**o.momentum_decay
     # The product of all momenta so far vanishes within about 60 terms, so it is cheap to recompute. That is
     # why a caller of the kernel function may leave out `carried`.
-    product, earlier, fading, terms = 1.0, 1.0, 1.0, 0.0
+    product = 1.0
+    earlier = 1.0
+    fading = 1.0
+    terms = 0.0
     while terms < progress.step and product > NEGLIGIBLE:
         fading *= ratio
-        earlier, product = product, product * (beta1 * (1 - 0.5 * fading))
+        earlier = product
+        product = product * (beta1 * (1 - 0.5 * fading))
         terms += 1
     fading = 0.96 ** (progress.step * o.momentum_decay)
-    mu, mu_next = beta1 * (1 - 0.5 * fading), beta1 * (1 - 0.5 * fading * ratio)
+    mu = beta1 * (1 - 0.5 * fading)
+    mu_next = beta1 * (1 - 0.5 * fading * ratio)
     if abs(progress.carried[0] - earlier) > 4 * NEGLIGIBLE:  # The options have changed.
         product = progress.carried[0] * mu
     root = math.sqrt(1 - beta2**progress.step)

@@ -26,7 +26,8 @@ POLAR_EXPRESS = (
 # Iterating on the Gram matrix pays from this side on, if the other is at least twice as long. Its rounding
 # errors grow as the square of the product of the `a`s, so it is made afresh before that passes the limit.
 # That limit needs all of float32's bits: with TF32's, the result would be wrong by a fifth or more.
-_LEAST_GRAM_SIDE, _GREATEST_GAIN = 128, 500
+_LEAST_GRAM_SIDE = 128
+_GREATEST_GAIN = 500
 _LEAST_EXACT_NORM = 1e-130  # Below this, squares that matter to a norm may have underflowed in float64.
 
 
@@ -166,7 +167,8 @@ def _runs(triples: Sequence[Triple], greatest_gain: float) -> list[list[Triple]]
 
 def _product_of_factors(products: Products, wide: Any, run: Sequence[Triple], squares: Sequence[Any]) -> Any:
     """Return the square matrix by which a run of iterations multiplies `wide`."""
-    (gram, factor, total, spare), xp = squares, products.library
+    gram, factor, total, spare = squares
+    xp = products.library
     xp.matmul(wide, wide.swapaxes(1, 2), out=gram)  # NumPy sees the symmetry, and has BLAS do half the work.
     for number, (a, b, c) in enumerate(run, 1):
         xp.matmul(gram, gram.swapaxes(1, 2), out=factor)

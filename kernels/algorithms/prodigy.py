@@ -47,7 +47,8 @@ def estimate(o: Options, d: float, progress: Progress) -> tuple[float, float]:
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    (beta1, beta2), step = o.betas, progress.step
+    beta1, beta2 = o.betas
+    step = progress.step
     beta3 = math.sqrt(beta2) if math.isnan(o.beta3) else o.beta3
     d = progress.peaks[0] if progress.peaks[0] > 0 else o.d0
     _, _, earlier_d, numerator, denominator = progress.carried
@@ -56,7 +57,8 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
     gain3 = 1.0 if o.safeguard_warmup else lr
     # In exact arithmetic, sum(abs(s)) cannot fall below this. Stored values can, as they underflow or are
     # rounded, and d would then run away.
-    least, measured = beta3 * denominator - d * d * gain3 * progress.sums[2], d * d * progress.sums[1]
+    least = beta3 * denominator - d * d * gain3 * progress.sums[2]
+    measured = d * d * progress.sums[1]
     next_d, d_max = estimate(o, d, progress)
     return Coefficients(
         beta1 * rescale,
@@ -87,7 +89,8 @@ def terms(param: float, grad: float, state: State, c: Coefficients) -> State:
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
-    (m, v), (s, start) = moments(grad, state, c), history(param, grad, state, c)
+    m, v = moments(grad, state, c)
+    s, start = history(param, grad, state, c)
     return param - c.rate * (m / (math.sqrt(v) + c.eps) + c.decay * param), (m, v, s, start)
 
 

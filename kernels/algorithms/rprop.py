@@ -29,7 +29,8 @@ def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[floa
     if agreement > c.zero:
         size *= c.growth
     if agreement < c.zero:
-        size, grad = size * c.shrink, c.zero
+        size = size * c.shrink
+        grad = c.zero
     size = c.least if size < c.least else c.largest if size > c.largest else size
     return param - (math.copysign(size, grad) if abs(grad) > c.zero else grad), (grad, size)
 

@@ -26,13 +26,15 @@ class Coefficients(NamedTuple):
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    (beta1, beta2), step = o.betas, progress.step
+    beta1, beta2 = o.betas
+    step = progress.step
     lr_max, weight_sum, _ = progress.carried
     lr = o.lr * step / o.warmup_steps if step < o.warmup_steps else o.lr
     lr_max = lr_max if lr_max > lr else lr
     weight = step**o.r * lr_max**o.weight_lr_power
     weight_sum = weight_sum + weight if weight_sum > 0 else weight
-    mix, unbias = weight / weight_sum if weight_sum > 0 else 0.0, math.sqrt(1 - beta2**step)
+    mix = weight / weight_sum if weight_sum > 0 else 0.0
+    unbias = math.sqrt(1 - beta2**step)
     return Coefficients(
         beta2,
         1 - beta2,
@@ -51,7 +53,8 @@ def coefficients(o: Options, progress: Progress) -> Coefficients:
 
 
 def rule(param: float, grad: float, state: State, c: Coefficients) -> tuple[float, State]:
-    z, v = param if c.is_first else state[0], c.beta2 * state[1] + c.gain2 * grad * grad
+    z = param if c.is_first else state[0]
+    v = c.beta2 * state[1] + c.gain2 * grad * grad
     direction = c.unbias * grad / (math.sqrt(v) + c.eps) + c.decay * param
     return param + (c.mix * (z - param) - c.rate * direction), (z - c.z_rate * direction, v)
 

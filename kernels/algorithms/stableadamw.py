@@ -30,10 +30,12 @@ def debiased(beta: float, step: float) -> float:
 
 
 def coefficients(o: Options, progress: Progress) -> Coefficients:
-    beta1, beta2 = debiased(o.betas[0], progress.step), debiased(o.betas[1], progress.step)
+    beta1 = debiased(o.betas[0], progress.step)
+    beta2 = debiased(o.betas[1], progress.step)
     rms = math.sqrt(progress.sums[0] / progress.size)
     rate = o.lr / rms if rms > 1 else o.lr
-    eps, least = beside_root(o.eps, progress), under_root(o.eps * o.eps, progress)
+    eps = beside_root(o.eps, progress)
+    least = under_root(o.eps * o.eps, progress)
     return Coefficients(
         beta1,
         1 - beta1,

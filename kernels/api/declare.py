@@ -195,7 +195,8 @@ def algorithm(
     """
 
     def decorate(declaration: Callable[Arguments, None]) -> Callable[Arguments, Any]:
-        name, is_ours = declaration.__name__, str(declaration.__module__).startswith("fusestep.")
+        name = declaration.__name__
+        is_ours = str(declaration.__module__).startswith("fusestep.")
         carried = (carries,) if isinstance(carries, str) else tuple(carries)
         if sums is not None and not isinstance(sums, Sums):
             raise TypeError(f"sums must be a kernels.Sums, not {sums!r}")

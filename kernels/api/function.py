@@ -32,12 +32,15 @@ _PER_TENSOR = frozenset(("lr", *hyperparams.keywords(hyperparams.EACH)))
 
 def reserve_tensors(dispatcher: Dispatcher, counts: Counts, tensors: int) -> None:
     """Make room for tensors that are identified by position and whose state the caller passes in."""
-    tables, width = dispatcher.tables, 1 + counts.carried
+    tables = dispatcher.tables
+    width = 1 + counts.carried
     known = len(tables.tensors)
     tables.reserve(tensors)
     for index in range(known, len(tables.tensors)):
         tensor = tables.tensors[index]
-        tensor.ready, tensor.count_offset, tensor.noise_key = True, index * width, tensor_key(index)
+        tensor.noise_key = tensor_key(index)
+        tensor.ready = True
+        tensor.count_offset = index * width
     counts.reserve(len(tables.tensors) * width)
     tables.parts[0].work.counters = counts.address
 
@@ -122,9 +125,12 @@ class _CallState(CallerCalls):
 
     def __init__(self, caller: Caller, is_guarded: bool = False) -> None:
         algorithm = caller.algorithm
-        self._caller, self._algorithm = caller, algorithm
-        self._places, self._names = coefficients.places(algorithm), list(caller.checks)
-        self._options, self._ranges = Table(Option), list[Any]()
+        self._caller = caller
+        self._algorithm = algorithm
+        self._places = coefficients.places(algorithm)
+        self._names = list(caller.checks)
+        self._options = Table(Option)
+        self._ranges = list[Any]()
         self._call = KernelCall(buffer_count=len(caller.buffers), option_count=len(caller.checks))
         self._call.options = self._options.reserve(len(caller.checks))
         self._call.zero_grads_word = self._places["zero_grads"].first
@@ -138,8 +144,10 @@ class _CallState(CallerCalls):
         options = self.dispatcher.options(0)
         self._tables.argument_names = ("param", "grad")
         options.add_group()
-        self._row, self._per_tensor = options.rows[0], PerTensorOptions(algorithm, options)
-        self._call.context, self._call.python = address_of(self.context), id(self)  # type: ignore[assignment]
+        self._row = options.rows[0]
+        self._per_tensor = PerTensorOptions(algorithm, options)
+        self._call.context = address_of(self.context)
+        self._call.python = id(self)  # type: ignore[assignment]
         self._spec = KernelSpec()
         self._approved: dict[str, Any] = {}  # This keeps alive what `Option.approved` points to.
         self._checked: dict[str, Any] = {}  # the options that are not in the row
@@ -148,17 +156,21 @@ class _CallState(CallerCalls):
         self._listing: dict[type, bool] = {}
         self._call.listing = id(self._listing)
         self.reserve(1)
-        self.address, self.run = int(address_of(self._call)), entry_point(arguments.run)
+        self.address = int(address_of(self._call))
+        self.run = entry_point(arguments.run)
 
     def reserve(self, tensors: int) -> None:
         reserve_tensors(self.dispatcher, self.counts, tensors)
-        self._call.capacity, paths = len(self._tables.tensors), self._tables.paths
+        self._call.capacity = len(self._tables.tensors)
+        paths = self._tables.paths
         paths[:] = map(str, range(self._call.capacity))  # These are the keys of `grad_norms`.
 
     def _describe(self, name: str) -> Option:
         """Return the record that tells routines an option's allowed range and its place in the row."""
-        check, common = self._caller.checks[name], self._caller.common.get(name)
-        ranges, default = (Range * len(check.ranges))(), self._caller.defaults[name]
+        check = self._caller.checks[name]
+        common = self._caller.common.get(name)
+        ranges = (Range * len(check.ranges))()
+        default = self._caller.defaults[name]
         for number, member in enumerate(check.ranges):
             if_none = math.nan if member.if_none is None else member.if_none
             ranges[number] = Range(member.least, member.greatest, if_none, isinstance(member, checks.Flag))
@@ -181,23 +193,29 @@ class _CallState(CallerCalls):
         if name in _PER_TENSOR and checks.is_sequence(value) and not checks.is_array_of_one(value):
             if not self._call.has_lists:
                 self._per_tensor.start_call()
-            value, self._call.has_lists = self._per_tensor.take(name, value, self._caller.checks[name]), True
+            value = self._per_tensor.take(name, value, self._caller.checks[name])
+            self._call.has_lists = True
         checked = self._caller.checks[name](name, value)
         if name in self._places:
             self._written[name] = self._places[name].write(self._row, checked)
             if name in hyperparams.OPERANDS:
                 self.dispatcher.options(0).note_arrays(0, name, checked)
         else:  # This option selects the kernel, so force a new kernel spec.
-            self._checked[name], self._call.switches = checked, 0
+            self._checked[name] = checked
+            self._call.switches = 0
         # An immutable value needs no second check if the same object is passed again.
         if value is None or isinstance(value, int | str | type | np.dtype | np.generic):
-            self._approved[name], self._options[number].approved = value, id(value)
+            self._approved[name] = value
+            self._options[number].approved = id(value)
         else:
             self._options[number].approved = 0
 
     def take_spec(self, given: tuple[Any, ...]) -> None:
         """Build and check the kernel spec that this call's buffers and options select."""
-        caller, row, all_slots, step = self._caller, self._row, self._algorithm.slots, given[arguments.STEP]
+        caller = self._caller
+        row = self._row
+        all_slots = self._algorithm.slots
+        step = given[arguments.STEP]
         common = dict(zip(caller.common, given[FIRST_BUFFER + len(caller.buffers) :], strict=False))
         common |= {name: row[self._places[name].first] for name in _PER_TENSOR.intersection(common)}
         if common["ema_decay"] is not None:
@@ -267,10 +285,12 @@ class _CallState(CallerCalls):
 
     def take_carried(self, given: Any, is_needed: bool) -> Any:
         """Check `carried=`, copy it in after each tensor's count, and return it."""
-        count, rows = self.context.leaf_count, self.counts.rows()
+        count = self.context.leaf_count
+        rows = self.counts.rows()
         shape = (count, self.counts.carried) if self.context.listed else (self.counts.carried,)
         given = self._algorithm.checked_carried(given, shape, is_needed)
-        rows[:count, 1:], rows[count:] = math.nan if given is None else given, 0
+        rows[:count, 1:] = math.nan if given is None else given
+        rows[count:] = 0
         return given
 
     def lists_buffers(self, value: Any) -> bool:
@@ -281,7 +301,9 @@ class _CallState(CallerCalls):
             refuse_copies(given, self._caller.buffers[place])
 
     def refuse_lists(self, given: tuple[Any, ...], place: int) -> NoReturn:
-        name, value, params = self._caller.buffers[place], given[FIRST_BUFFER + place], given[FIRST_BUFFER]
+        name = self._caller.buffers[place]
+        value = given[FIRST_BUFFER + place]
+        params = given[FIRST_BUFFER]
         if lists_buffers(value) != lists_buffers(params):
             raise TypeError(f"{name} and param must both be single buffers, or both lists of buffers")
         raise ValueError(f"{name} has {len(value)} buffers, but param has {len(params)}")

@@ -32,7 +32,8 @@ def new_state(kernel: Callable[..., None], param: Any, dtype: Any = None, **opti
         >>> list(kernels.new_state(kernels.adam, np.ones(8), amsgrad=True))
         ['exp_avg', 'exp_avg_sq', 'max_exp_avg_sq']
     """
-    algorithm, dtype = algorithm_of(kernel), BY_NAME["state_dtype"].check("dtype", dtype)
+    algorithm = algorithm_of(kernel)
+    dtype = BY_NAME["state_dtype"].check("dtype", dtype)
     declared = inspect.signature(kernel).parameters
     known = {name for name, parameter in declared.items() if parameter.kind is parameter.KEYWORD_ONLY}
     if unknown := sorted(options.keys() - known - algorithm.defaults.keys()):

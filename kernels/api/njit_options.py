@@ -167,9 +167,11 @@ def _item_of(kind: Any) -> Any:
 
 def _write_option(name: str, variable: str, kind: Any, check: Check, row: list[Any], first: int) -> list[str]:
     """Put the source text of each of an option's numbers in `row`, and return the lines that check them."""
-    lines, items = [], [(variable, kind)]
+    lines = []
+    items = [(variable, kind)]
     if isinstance(check, Numbers):
-        count, is_tuple = len(check.ranges), isinstance(kind, types.BaseTuple)
+        count = len(check.ranges)
+        is_tuple = isinstance(kind, types.BaseTuple)
         message = f"{name} must be {check.expected}"
         lines.append(f"if len({variable}) != {count}: raise ValueError({message!r})")
         if is_tuple and len(kind) != count:
@@ -221,7 +223,8 @@ def preparer(variant: Variant) -> Compiled:
     read_options = coefficients.options_reader(algorithm.sample_options)
     read_constants = Update(variant).constants_reader()
     option_count = coefficients.option_words(algorithm)
-    in_float64, state_bits = variant.param == "float64", variant.state_bits
+    in_float64 = variant.param == "float64"
+    state_bits = variant.state_bits
     first_carried = coefficients.first_carried(algorithm)
     dithers = variant.flags.ema and not in_float64
     ema_decay_word = coefficients.places(algorithm)["ema_decay"].first
@@ -235,7 +238,8 @@ def preparer(variant: Variant) -> Compiled:
             builder.store(builder.extract_value(row, index), word(builder, address, index, F64))
 
     def prepare(problem: int, row: Any, step: float, carried: Any) -> Any:
-        options, constant_row = new_options(), new_constants()
+        options = new_options()
+        constant_row = new_constants()
         store_options(options, row)
         check(read_options(options))
         if step == 0:

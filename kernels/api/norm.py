@@ -48,7 +48,8 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
         dispatcher.tables.argument_names = ("grads", "grads")
         dispatcher.tables.context.reads_only = dispatcher.tables.context.skips_none = True
     dispatcher.tables.context.listed = is_list = lists_buffers(grads)
-    keep_alive, grads = KeepAlive(), tuple(grads) if is_list else (grads,)
+    keep_alive = KeepAlive()
+    grads = tuple(grads) if is_list else (grads,)
     reserve_tensors(dispatcher, counts, len(grads) or 1)
     entry_point(arguments.take_gradients)(
         dispatcher.address, keep_alive, grads, dispatcher.tables.spec_number(spec)
@@ -63,20 +64,27 @@ def grad_norm(grads: Any, *, dtype: Any = None, stream: Any = None) -> float:
 @overload(grad_norm, strict=False, jit_options={"_nrt": False, "error_model": "numpy"})  # type: ignore[untyped-decorator]
 def _inside_njit(grads: Any, dtype: Any = None) -> Any:
     name = dtype_in(grads, "grads", untyped_dtype(dtype))
-    squares, itemsize, locate, origin = squares_in(name), ITEMSIZE[name], locator(grads), (0,) * grads.ndim
+    squares = squares_in(name)
+    itemsize = ITEMSIZE[name]
+    locate = locator(grads)
+    origin = (0,) * grads.ndim
 
     def of_dense(grads: Any, dtype: Any = None) -> float:
         plain = shrunk = magnified = 0.0
         for start in range(0, grads.size, CHUNK):  # The same chunks as outside give the same bits.
             sums = squares(locate(grads, origin) + start * itemsize, min(CHUNK, grads.size - start))
-            plain, shrunk, magnified = plain + sums[0], shrunk + sums[1], magnified + sums[2]
+            plain = plain + sums[0]
+            shrunk = shrunk + sums[1]
+            magnified = magnified + sums[2]
         return norm_of((plain, shrunk, magnified))
 
     def of_any(grads: Any, dtype: Any = None) -> float:
         plain = shrunk = magnified = 0.0
         for index in np.ndindex(grads.shape):
             sums = squares(locate(grads, index), 1)
-            plain, shrunk, magnified = plain + sums[0], shrunk + sums[1], magnified + sums[2]
+            plain = plain + sums[0]
+            shrunk = shrunk + sums[1]
+            magnified = magnified + sums[2]
         return norm_of((plain, shrunk, magnified))
 
     return of_any if grads.layout == "A" else of_dense

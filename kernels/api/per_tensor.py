@@ -17,7 +17,9 @@ class PerTensorOptions:
     """Row 0 of the table has the call's other options. Each distinct set of values gets a copy of it."""
 
     def __init__(self, algorithm: Algorithm, table: OptionTable) -> None:
-        self._algorithm, self._table, self._places = algorithm, table, coefficients.places(algorithm)
+        self._algorithm = algorithm
+        self._table = table
+        self._places = coefficients.places(algorithm)
         self._lists: dict[str, list[float]] = {}
         # Most callers pass the same lists in every step, so these are the last ones and their rows.
         self._grouped: dict[str, list[float]] = {}
@@ -48,7 +50,9 @@ class PerTensorOptions:
                 rows.setdefault(combination, len(rows) + 1)
                 for combination in zip(*self._lists.values(), strict=True)
             ]
-            self._grouped, self._distinct, self._groups = self._lists, list(rows), np.array(groups, np.int32)
+            self._groups = np.array(groups, np.int32)
+            self._grouped = self._lists
+            self._distinct = list(rows)
         for group, combination in enumerate(self._distinct, 1):
             self._write_row(group, combination)
         return self._groups

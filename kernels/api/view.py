@@ -39,7 +39,8 @@ def view(source: Any, dtype: Any, shape: Any = None, *, device: int | None = Non
         >>> kernels.view(bytearray(48), "bfloat16", (8, 3)).shape
         (8, 3)
     """
-    given, dtype = dtype, dtype_name("dtype", dtype, _DTYPES)
+    given = dtype
+    dtype = dtype_name("dtype", dtype, _DTYPES)
     if str(given).startswith(">" if sys.byteorder == "little" else "<"):
         raise ValueError(f"view reads this machine's byte order, not {given}; use np.frombuffer")
     if shape is not None:
@@ -122,7 +123,8 @@ def _at_address(
 
 
 def _over_buffer(buffer: Buffer, dtype: str, shape: tuple[int, ...] | None, device: int | None) -> Buffer:
-    layout, itemsize = buffer.layout, ITEMSIZE[dtype]
+    layout = buffer.layout
+    itemsize = ITEMSIZE[dtype]
     if device not in (None, layout.device):
         raise ValueError(f"source is on {device_name(layout.device)}, but device is {device}")
     if layout.block_format or layout.dtype == "object":

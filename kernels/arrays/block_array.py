@@ -16,7 +16,8 @@ from .located import OwnArray
 
 def _as_quantized(packed: Buffer, shape: tuple[int, ...], codec: BlockFormat, label: str) -> Buffer:
     """Return a buffer of bytes as quantized state of this shape."""
-    layout, size = packed.layout, codec.packed_size(math.prod(shape))
+    layout = packed.layout
+    size = codec.packed_size(math.prod(shape))
     if (layout.dtype, layout.shape) != ("uint8", (size,)) or not layout.is_c_contiguous:
         raise ValueError(
             f"{label} is {layout.dtype}{layout.shape}, but {codec.bits}-bit state of shape {shape} "
@@ -39,8 +40,12 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
         self.format = BY_NAME[kind]
         buffer = _as_quantized(describe(packed, "quantized state"), shape, self.format, "the array")
         super().__init__(buffer.address, buffer.layout, buffer.stream)
-        self._bytes, self.shape, self.size, self.kind = packed, shape, buffer.layout.size, kind
-        self.ndim, self.nbytes = len(shape), self.format.packed_size(self.size)
+        self._bytes = packed
+        self.shape = shape
+        self.size = buffer.layout.size
+        self.kind = kind
+        self.ndim = len(shape)
+        self.nbytes = self.format.packed_size(self.size)
 
     def packed(self) -> NDArray[np.uint8]:
         """Return the encoded bytes, which are a copy if the array is on a GPU."""
@@ -123,15 +128,18 @@ class BlockArray(OwnArray, NDArrayOperatorsMixin):
         if not chosen.size:
             return 0, np.empty(0, np.float32), np.empty(chosen.shape, np.float32), ...
         low, high = (end - whole.ctypes.data for end in np.lib.array_utils.byte_bounds(chosen))
-        start, stop = low - low % BLOCK, min(high + -high % BLOCK, self.size)
+        start = low - low % BLOCK
+        stop = min(high + -high % BLOCK, self.size)
         values = self.format.decode(self._bytes_of(start, stop), stop - start)
-        offset, strides = chosen.ctypes.data - whole.ctypes.data - start, np.multiply(chosen.strides, 4)
+        offset = chosen.ctypes.data - whole.ctypes.data - start
+        strides = np.multiply(chosen.strides, 4)
         view = np.ndarray(chosen.shape, np.float32, values, 4 * offset, tuple(strides.tolist()))
         return start, values, view, ... if has_ellipsis else ()
 
     def _bytes_of(self, start: int, stop: int) -> NDArray[np.uint8]:
         """Return the bytes of whole blocks, which are a copy if the array is on a GPU."""
-        first, last = self.format.packed_size(start), self.format.packed_size(stop)
+        first = self.format.packed_size(start)
+        last = self.format.packed_size(stop)
         packed: Any = self._bytes
         found: NDArray[np.uint8] = (
             packed[first:last] if isinstance(packed, np.ndarray) else packed.read_bytes(first, last)

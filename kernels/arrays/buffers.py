@@ -162,7 +162,8 @@ def _torch_layout(
     dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], device: int
 ) -> tuple[Layout, int]:
     """Return a tensor's layout, and how many bytes it reaches past its first element."""
-    name, in_bytes = str(dtype).removeprefix("torch."), tuple([stride * dtype.itemsize for stride in strides])
+    name = str(dtype).removeprefix("torch.")
+    in_bytes = tuple([stride * dtype.itemsize for stride in strides])
     return (layout := make_layout(name, dtype.itemsize, tuple(shape), in_bytes, device)), extent(layout)[1]
 
 
@@ -179,7 +180,8 @@ def _from_torch(tensor: Any, label: str) -> Buffer:
     device = CPU if is_on_cpu else tensor.get_device()
     layout, reach = _torch_layout(dtype, tensor.shape, tensor.stride(), device)
     try:
-        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        address = tensor.data_ptr()
+        storage = tensor.untyped_storage()
         end = storage.data_ptr() + storage.nbytes()  # Storage can shrink under its views without moving.
     except RuntimeError:  # A wrapper tensor, as inside torch.func, has no storage.
         address = end = 0
@@ -192,7 +194,8 @@ def _from_cuda_interface(value: Any, interface: dict[str, Any], label: str) -> B
     require_cuda(label)
     if interface.get("mask") is not None:
         raise TypeError(f"{label} is a masked array, whose mask would be ignored")
-    (address, read_only), shape = interface["data"], tuple(interface["shape"])
+    address, read_only = interface["data"]
+    shape = tuple(interface["shape"])
     if interface.get("version", 0) < 3 and hasattr(value, "__dlpack__"):
         # Before version 3 the interface names no stream, but JAX may have work pending, so use DLPack.
         buffer = from_dlpack(value, label)

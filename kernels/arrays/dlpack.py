@@ -13,7 +13,8 @@ NO_ROCM = "but ROCm is not supported; only the CPU and NVIDIA's CUDA are"
 _HOST_DEVICES = (1, 3)  # CPU, and pinned host memory
 _CUDA_DEVICES = (2, 13)  # CUDA, and managed memory
 _ROCM_DEVICE = 10
-_READ_ONLY, _COPIED = 1, 2
+_READ_ONLY = 1
+_COPIED = 2
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
@@ -91,9 +92,11 @@ def _export(producer: Any, device: int) -> Buffer:
     name = _capsule_name(capsule)
     start = _capsule_pointer(capsule, name)
     if name == b"dltensor":
-        tensor, flags = _Tensor.from_address(start), 0
+        tensor = _Tensor.from_address(start)
+        flags = 0
     elif name == b"dltensor_versioned" and (header := _Versioned.from_address(start)).major == 1:
-        tensor, flags = header.tensor, header.flags
+        tensor = header.tensor
+        flags = header.flags
     else:
         raise BufferError("its DLPack capsule is used up or of an unknown version")
     itemsize = tensor.bits // 8

@@ -40,7 +40,8 @@ class _Region(ctypes.Structure):
 
 
 def _windows_allows_writing(address: int) -> bool:
-    region, query = _Region(), ctypes.CDLL("kernel32").VirtualQuery
+    region = _Region()
+    query = ctypes.CDLL("kernel32").VirtualQuery
     is_known = query(ctypes.c_void_p(address), ctypes.byref(region), ctypes.c_size_t(ctypes.sizeof(region)))
     return bool(is_known and region.protection & _WRITABLE_PAGES)
 
@@ -76,7 +77,8 @@ def torch_allows_writing(tensor: Any, buffer: Buffer) -> bool:
     torch has no read-only tensors, even over a read-only mapped file. Memory that torch allocated itself
     is resizable, and needs no test.
     """
-    address, storage = buffer.address, tensor.untyped_storage()
+    address = buffer.address
+    storage = tensor.untyped_storage()
     if address not in WRITABLE_IN_TORCH:
         if not storage.resizable() and not system_allows_writing(buffer):
             return False

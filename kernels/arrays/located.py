@@ -9,9 +9,13 @@ from ..common.records import Header, Object, Pointer, Record, address_of, record
 from ..formats.layout import Buffer, Layout
 
 # An element's kind is its dtype's code, these flags, and the device's ordinal plus 1 from DEVICE_SHIFT up.
-WRITABLE, SWAPPED, DEVICE_SHIFT = 1 << 32, 1 << 33, 34
+WRITABLE = 1 << 32
+SWAPPED = 1 << 33
+DEVICE_SHIFT = 34
 # These stand for a stream that is looked up in each step: a library's current one, or what `buffer` gives.
-TORCHS_STREAM, CUPYS_STREAM, DESCRIBED_STREAM = -1, -2, -3
+TORCHS_STREAM = -1
+CUPYS_STREAM = -2
+DESCRIBED_STREAM = -3
 HIDDEN_STREAM = -4  # This stands for the stream of an array that names none.
 
 
@@ -68,7 +72,10 @@ class OwnArray:
     __slots__ = ("__dict__", "located")
 
     def __init__(self, address: int, layout: Layout, stream: int | None) -> None:
-        self.address, self.layout, self._stream, self._packed = address, layout, stream, packed(layout)
+        self.address = address
+        self.layout = layout
+        self._stream = stream
+        self._packed = packed(layout)
         self._place = OwnPlace(Located(address, address_of(self._packed)))
         self.located = int(address_of(self._place))
 

@@ -29,7 +29,8 @@ class Products:
     library: Any = np
 
     def __init__(self, device: int, stream: int) -> None:
-        self.device, self._stream = device, stream
+        self.device = device
+        self._stream = stream
         self._matrices: Any = ()
         self._spare: Any = ()
         self._matrix_bytes = 0
@@ -37,7 +38,8 @@ class Products:
     def reserve(self, matrix_bytes: int, spare_bytes: int) -> None:
         with self._on_stream():
             if matrix_bytes > self._matrix_bytes:
-                self._matrices, self._matrix_bytes = self._new_matrices(matrix_bytes), matrix_bytes
+                self._matrices = self._new_matrices(matrix_bytes)
+                self._matrix_bytes = matrix_bytes
             if spare_bytes > len(self._spare):
                 self._spare = self._new_bytes(spare_bytes)
 
@@ -52,7 +54,8 @@ class Products:
             yield self._typed(self._matrices, 0, shape, dtype)
 
     def scratch(self, dtype: str, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
-        arrays, start = [], 0
+        arrays = []
+        start = 0
         for shape in shapes:
             arrays.append(self._typed(self._spare, start, shape, dtype))
             start += arrays[-1].nbytes

@@ -74,7 +74,8 @@ _LR_SCALE = _starts(_COMMON_DEFAULTS, 0)["lr_scale"]
 
 def places(algorithm: Algorithm) -> dict[str, Place]:
     """Return the place of each option that the algorithm has in a row, common or its own."""
-    common, of_algorithm = _starts(_COMMON_DEFAULTS, 0), _starts(algorithm.sample_options, LR)
+    common = _starts(_COMMON_DEFAULTS, 0)
+    of_algorithm = _starts(algorithm.sample_options, LR)
     return {option.name: Place(common[option.name], option.check) for option in _IN_ROW} | {
         name: Place(first, algorithm.checks[name]) for name, first in of_algorithm.items()
     }
@@ -87,7 +88,8 @@ def default_row(algorithm: Algorithm) -> list[float]:
 
 def options_in(algorithm: Algorithm, row: Sequence[float]) -> Options:
     """Return the algorithm's own options, from a row."""
-    values, word = list[Any](), LR
+    values = list[Any]()
+    word = LR
     for default in algorithm.defaults.values():
         if type(default) is tuple:
             values.append(tuple(row[word : (word := word + len(default))]))
@@ -163,15 +165,18 @@ _constants_for = expanded(update.constants_for)
 
 def row_filler(algorithm: Algorithm) -> Callable[..., None]:
     """Return the function, not yet compiled, that fills a row of constants from a row of options."""
-    read_options, coefficients = options_reader(algorithm.sample_options), algorithm.coefficients.compilable
+    read_options = options_reader(algorithm.sample_options)
+    coefficients = algorithm.coefficients.compilable
     kinds = (typeof(algorithm.sample_options), typeof(algorithm.first_progress))
     carried_places = _carried_places(algorithm)
 
-    first, decays = algorithm.first_progress, algorithm.decays
+    first = algorithm.first_progress
+    decays = algorithm.decays
     masks = algorithm.masks_decay
     read_carried = _words_reader(len(carried_places), math.nan)
     read_sums = _words_reader(len(first.sums), 0.0)
-    read_size, read_totals = _words_reader(1, 0.0, MAX_SUMS), _words_reader(len(first.totals), 0.0)
+    read_size = _words_reader(1, 0.0, MAX_SUMS)
+    read_totals = _words_reader(len(first.totals), 0.0)
     read_peaks = _words_reader(len(first.peaks), math.nan, len(first.totals))
 
     @emits(
@@ -195,7 +200,8 @@ def row_filler(algorithm: Algorithm) -> Callable[..., None]:
             b.store(values[SHARED + place], word(b, row, index, F64))
 
     def fill(options: int, constants: int, inputs: StepInputs) -> None:
-        common, chosen = _read_common(options), read_options(options)
+        common = _read_common(options)
+        chosen = read_options(options)
         shared, decay = _constants_for(
             common, chosen.lr, inputs.factor, inputs.norm, inputs.step, decays, masks
         )

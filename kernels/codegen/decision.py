@@ -13,13 +13,16 @@ from ..compiler.intrinsics import jitable
 
 # A sum of squares is kept three times: as it is, of the values times SHRINK, and of the values times
 # MAGNIFY. One of the three is in range for any finite float64, so one pass over the values is enough.
-SHRINK, MAGNIFY = 2.0**-600, 2.0**600
+SHRINK = 2.0**-600
+MAGNIFY = 2.0**600
 SUMS = 3
 _LEAST_ACCURATE_SUM = 2.0**-900
-_LOWEST_SCALE, _HIGHEST_SCALE = 2.0**-24, 2.0**64
+_LOWEST_SCALE = 2.0**-24
+_HIGHEST_SCALE = 2.0**64
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 # Smaller factors are subnormals so short that they may be off by 1e-5 in float32, and 1e-12 in float64.
-_LEAST_FLOAT32_FACTOR, _LEAST_FLOAT64_FACTOR = 2.0**-133, 2.0**-1035
+_LEAST_FLOAT32_FACTOR = 2.0**-133
+_LEAST_FLOAT64_FACTOR = 2.0**-1035
 _FLOAT64_NORM = 2.0**170  # A greater norm comes from float64 gradients, beside which the others vanish.
 
 Squares = tuple[float, float, float]
@@ -66,7 +69,8 @@ def decide(counters: StepCounters, sums: Squares, overflows: int, clip_norm: flo
     norm = root * factor * unit
     if norm > clip_norm:
         factor = clip_norm / (root + counters.clip_eps / factor / unit) / unit
-    counters.norm, counters.factor = norm, factor
+    counters.norm = norm
+    counters.factor = factor
     if counters.never_skips:
         counters.applied = 1
         return
@@ -76,14 +80,16 @@ def decide(counters: StepCounters, sums: Squares, overflows: int, clip_norm: flo
     if norm > clip_norm > 0 and _underflows(factor, root * unit, overflows):
         is_good = False
     if is_good:
-        counters.applied, counters.skips_in_a_row = 1, 0.0
+        counters.applied = 1
+        counters.skips_in_a_row = 0.0
         counters.good_steps += 1
         if counters.good_steps >= counters.interval:
             counters.good_steps = 0.0
             if counters.loss_scale < _HIGHEST_SCALE:
                 counters.loss_scale *= counters.growth
     else:
-        counters.applied, counters.good_steps = 0, 0.0
+        counters.applied = 0
+        counters.good_steps = 0.0
         counters.skips_in_a_row += 1
         if counters.loss_scale > _LOWEST_SCALE:
             counters.loss_scale *= counters.backoff
@@ -93,5 +99,7 @@ def add_sums(terms: Iterable[Sequence[float]]) -> Squares:
     """Add the terms in the order given, so that every caller with the same terms gets the same bits."""
     plain = shrunk = magnified = 0.0
     for term in terms:
-        plain, shrunk, magnified = plain + term[0], shrunk + term[1], magnified + term[2]
+        plain = plain + term[0]
+        shrunk = shrunk + term[1]
+        magnified = magnified + term[2]
     return plain, shrunk, magnified

@@ -93,7 +93,8 @@ class Update:
             context: Context, b: Builder, where: Value, index: Value, position: Value, fixed: Value
         ) -> Value:
             number = self.noise_number(b, fixed, position)
-            block, place = block_hash(b, number), place_in_block(b, number)
+            block = block_hash(b, number)
+            place = place_in_block(b, number)
             noises = single(b, block, place) if lanes == 1 else []
             for lane in range(0, lanes - 1, 2):
                 noises += pair(b, block, b.add(b.add(block, spread(b, place)), spread(b, I32(lane))))
@@ -185,7 +186,9 @@ class Update:
 
         If the sums are `Transformed`, also store each element's first term in the derived buffer.
         """
-        variant, formats, algorithm = self._variant, Formats(context, b), self._variant.algorithm
+        variant = self._variant
+        formats = Formats(context, b)
+        algorithm = self._variant.algorithm
         operands = Operands(b, variant.dtypes, addresses, index, lanes, blocks)
         found = []
         sums = cast(Sums, algorithm.sums)
@@ -228,7 +231,9 @@ class Update:
         self, context: Context, b: Builder, fixed: Value, arrays: Mapping[str, Value] = {}
     ) -> tuple[Any, Value]:
         """Return the Numba type and the value of `update.Constants`."""
-        formats, dtype, count = Formats(context, b), self._variant.param, len(plain.Constants._fields)
+        formats = Formats(context, b)
+        dtype = self._variant.param
+        count = len(plain.Constants._fields)
         c = plain.Constants(*(b.extract_value(fixed, [2, k]) for k in range(count)))
         # Round the bounds to the weight's dtype, so that rounding a clamped weight cannot cross them.
         ends = (arrays.get(LOW, c.low), arrays.get(HIGH, c.high))
@@ -243,10 +248,12 @@ class Update:
 
     def _inputs(self, formats: Formats, stored: Sequence[Value], fixed: Value) -> tuple[Value, list[Value]]:
         """Return the weight and the state, widened to the compute type."""
-        variant, b = self._variant, formats.b
+        variant = self._variant
+        b = formats.b
         residual = stored[variant.first_array - 1] if variant.compensated else None
         param = self.weight(formats, stored[PARAM], residual)
-        real, is_paused = param.type, self._paused(b, fixed)
+        real = param.type
+        is_paused = self._paused(b, fixed)
         state = {
             name: real(math.nan if isinstance(slot, Maximum | Unfactored) else 0)
             for name, slot in variant.algorithm.slots.items()
@@ -270,7 +277,8 @@ class Update:
         if variant.compensated:
             weight, *residual = formats.split(param, variant.param)
         else:
-            weight, residual = formats.narrow(param, variant.param, draw, may_be_past_range=True), []
+            weight = formats.narrow(param, variant.param, draw, may_be_past_range=True)
+            residual = []
         slots, peak = self.stores.rounded(formats, state, grad, noise)
         is_paused = self._paused(b, fixed)
         slots = [
@@ -285,7 +293,10 @@ class Update:
         self, context: Context, formats: Formats, stored: Sequence[Value], draw: Value | None, fixed: Value
     ) -> tuple[Value, Value, dict[str, Value], Value]:
         """Call `update.py`. Return the weight, the gradient that the rule saw, the slots and the average."""
-        variant, b, real, state_type = self._variant, formats.b, self._real, self._state_type
+        variant = self._variant
+        b = formats.b
+        real = self._real
+        state_type = self._state_type
         (param, state) = self._inputs(formats, stored, fixed)
         arrays = self._arrays(formats, stored)
         coefficients_type, rule_coefficients = self.own_coefficients(context, b, fixed, arrays.get(LR_SCALE))
@@ -318,7 +329,9 @@ class Update:
 
     def _check_rule(self, context: Context, coefficients_type: Any) -> None:
         """Raise a readable error if the user's rule returns the wrong types."""
-        real, state_type, rule = self._real, self._state_type, self._variant.algorithm.rule.compilable
+        real = self._real
+        state_type = self._state_type
+        rule = self._variant.algorithm.rule.compilable
         returned = resolve_call(context, rule, (real, real, state_type, coefficients_type))[1].return_type
         if returned != types.Tuple((real, state_type)):
             raise TypingError(

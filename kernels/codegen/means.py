@@ -35,8 +35,11 @@ class Means:
     """
 
     def __init__(self, variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> None:
-        self._variant, self._of_rows, self._swapped = variant, of_rows, swapped
-        self._update, real = Update(variant), compute_type(variant.param)
+        self._variant = variant
+        self._of_rows = of_rows
+        self._swapped = swapped
+        self._update = Update(variant)
+        real = compute_type(variant.param)
         self._dtypes = (variant.param, real if of_rows else variant.grad, RESIDUAL, real)
         self.read_constants = self._update.constants_reader()
         self.constants_type = self._update.constants_type
@@ -60,7 +63,8 @@ class Means:
 
     def term(self, context: Context, b: Builder, addresses: Value, index: Value, fixed: Value) -> Value:
         """Return, in float64, the term of the element that is `index` elements past `addresses`."""
-        formats, variant = Formats(context, b), self._variant
+        formats = Formats(context, b)
+        variant = self._variant
         source = self._load(b, addresses, _SOURCE, index)
         if self._of_rows:
             return formats.convert(source, F64)
@@ -76,7 +80,8 @@ class Means:
 
     def storer(self) -> Compiled:
         """Return `store(addresses, mean, constants)`, which writes the result of `fold` or `derive`."""
-        algorithm, real = self._variant.algorithm, getattr(types, self._dtypes[_TARGET])
+        algorithm = self._variant.algorithm
+        real = getattr(types, self._dtypes[_TARGET])
 
         @emits(types.void, ADDRESSES, types.float64, self._update.constants_type)
         def store(context: Context, b: Builder, addresses: Value, mean: Value, fixed: Value) -> None:

@@ -30,12 +30,17 @@ class Operands:
         lanes: int,
         blocks: InBlocks = (None, None),
     ):
-        self._b, self._dtypes, self._lanes = builder, dtypes, lanes
-        self._addresses, self._index, self._blocks = addresses, index, blocks
+        self._b = builder
+        self._dtypes = dtypes
+        self._lanes = lanes
+        self._addresses = addresses
+        self._index = index
+        self._blocks = blocks
 
     def load(self, operand: int) -> list[Value]:
         """Return the operand's lanes as they are stored, except that 8-bit state is decoded to float32."""
-        b, words = self._b, []
+        b = self._b
+        words = []
         for place, alignment in self._places(operand):
             loaded = self._mark(b.load(place, align=alignment), operand)
             if isinstance(loaded.type, ir.VectorType):
@@ -99,8 +104,11 @@ class Operands:
 
         An access covers up to 16 aligned bytes on CUDA, and one `_word` on the CPU.
         """
-        b, dtype, word = self._b, self._dtypes[operand], self._word(operand)
-        word_bytes, total = 4 if word == I32 else ITEMSIZE[dtype], ITEMSIZE[dtype] * self._lanes
+        b = self._b
+        dtype = self._dtypes[operand]
+        word = self._word(operand)
+        word_bytes = 4 if word == I32 else ITEMSIZE[dtype]
+        total = ITEMSIZE[dtype] * self._lanes
         address = b.extract_value(self._addresses, operand)
         if codec := format_of(dtype):
             first = b.gep(codec.codes_at(b, address, self._blocks[0]), [self._blocks[1]], inbounds=True)

@@ -27,14 +27,17 @@ class StateStores:
     """
 
     def __init__(self, variant: Variant) -> None:
-        self._variant, self._real = variant, compute_type(variant.param)
+        self._variant = variant
+        self._real = compute_type(variant.param)
         self.no_peak = (I64 if self._real == "float64" else I32)(0)
 
     def rounded(
         self, formats: Formats, state: dict[str, Value], grad: Value, noise: Noise
     ) -> tuple[list[Value], Value]:
         """Return the value to store in each slot, and their peak. 8-bit state is only dithered."""
-        variant, b, real = self._variant, formats.b, grad.type
+        variant = self._variant
+        b = formats.b
+        real = grad.type
         if variant.algorithm.is_exact:
             return [formats.narrow(state[name], variant.state) for name in variant.slots], self.no_peak
         narrow = variant.narrow_slots
@@ -91,7 +94,8 @@ class StateStores:
 
         The loops only track the peak, which is far cheaper than limiting each value.
         """
-        variant, formats = self._variant, Formats(context, b)
+        variant = self._variant
+        formats = Formats(context, b)
         if not variant.narrow_slots or variant.algorithm.is_exact:
             return
         with b.if_then(self._may_have_overflowed(b, peak), likely=False), scalar_loop(b, count) as iteration:
@@ -114,7 +118,8 @@ class StateStores:
         `watches_squares` is for code that has no peak to test first. Like the peak, it ignores the other
         slots until a square has overflowed, which halves the instructions.
         """
-        variant, b = self._variant, formats.b
+        variant = self._variant
+        b = formats.b
         largest = min(LARGEST[variant.state], LARGEST[self._real])
         slots = {name: state[name] for name in variant.narrow_slots}
         is_finite = b.fcmp_ordered("==", b.fsub(grad, grad), grad.type(0))

@@ -17,12 +17,14 @@ def flags_word(geometry: Any, operand: int) -> int:
 def byte_offset(geometry: Any, operand: int, position: int, row_indices: int) -> int:
     """Return the offset in bytes from an operand's address to the element that is visited at `position`."""
     flags = flags_word(geometry, operand)
-    offset, axis = 0, geometry[NDIM] - 1
+    offset = 0
+    axis = geometry[NDIM] - 1
     while axis > 0:
         size = geometry[SHAPE + axis]
         outer = quotient(position, size)
         offset += (position - outer * size) * geometry[flags + 1 + axis]
-        position, axis = outer, axis - 1
+        position = outer
+        axis = axis - 1
     if row_indices and geometry[flags] & INDEXED:
         position = int64s(row_indices)[position]
     total: int = offset + position * geometry[flags + 1]

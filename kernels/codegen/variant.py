@@ -119,7 +119,8 @@ class Variant(NamedTuple):
     @property
     def identity(self) -> tuple[object, ...]:
         """Return a key that is equal for variants that compile to the same code, in any process."""
-        algorithm, sample = self.algorithm, self.algorithm.sample_coefficients
+        algorithm = self.algorithm
+        sample = self.algorithm.sample_coefficients
         present = tuple(
             (name in self.slots, slot.squared, slot.wide, bool(slot.when), type(slot).__name__)
             for name, slot in algorithm.slots.items()

@@ -17,7 +17,9 @@ import numpy as np
 from .limits import length, shown
 from .per_element import PerElement, per_element
 
-LARGEST, TINIEST, BELOW_ONE = sys.float_info.max, math.ulp(0.0), math.nextafter(1.0, 0.0)
+LARGEST = sys.float_info.max
+TINIEST = math.ulp(0.0)
+BELOW_ONE = math.nextafter(1.0, 0.0)
 _MAX_COUNT = 2**53  # Counts are stored as float64, which is exact up to here.
 
 

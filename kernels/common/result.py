@@ -19,7 +19,9 @@ class StepResult:
     def __init__(
         self, applied: bool = True, grad_norm: float | None = None, grad_norms: dict[str, float] | None = None
     ):
-        self._applied, self._grad_norm, self._grad_norms = applied, grad_norm, grad_norms
+        self._applied = applied
+        self._grad_norm = grad_norm
+        self._grad_norms = grad_norms
 
     @property
     def applied(self) -> bool:
@@ -49,7 +51,10 @@ class Measured(StepResult):
     __slots__ = ("_paths", "_report", "_task_count")
 
     def __init__(self, report: bytes | Readback, task_count: int, paths: Sequence[str]) -> None:
-        self._report, self._task_count, self._paths, self._grad_norms = report, task_count, paths, None
+        self._report = report
+        self._task_count = task_count
+        self._paths = paths
+        self._grad_norms = None
 
     def _read(self) -> bytes:
         return self._report if isinstance(self._report, bytes) else self._report.read()
@@ -100,7 +105,9 @@ class NamedResult(StepResult):
     __slots__ = ("_names", "_result")
 
     def __init__(self, result: StepResult, names: Mapping[str, str]) -> None:
-        self._result, self._names, self._grad_norms = result, names, None
+        self._result = result
+        self._names = names
+        self._grad_norms = None
 
     @property
     def applied(self) -> bool:

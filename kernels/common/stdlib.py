@@ -26,9 +26,11 @@ class lazy(Generic[T]):
 
 def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
     """Give a warning that points at the user's own line, however deep in fusestep it starts."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(
         ("fusestep.kernels", "fusestep.optim")
     ):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, category, stacklevel=level)

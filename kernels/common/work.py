@@ -21,7 +21,9 @@ UPDATE, MEASURE, CLEAR, REDUCE, MEANS, PASSES = range(6)
 ONLY_CPU = 1  # `Work.devices` when no GPU takes part
 WHOLE_STEP, ONLY_COUNT = -1, -2  # given to a back end in place of a single pass
 # These say when scaling and conversion to the compute type can make a finite gradient infinite.
-NEVER, IF_MAGNIFIED, ALWAYS = 0, 1, 2
+NEVER = 0
+IF_MAGNIFIED = 1
+ALWAYS = 2
 NARROW_FACTOR = 4  # A further bit beside those: the gradient is scaled in float32.
 STAGED, SWAPPED, WRITTEN, INDEXED, IN_BLOCKS = 1, 2, 4, 8, 16  # an operand's flags in a geometry
 # These index the result of `Geometry.words`. Each operand's flags and strides follow the shape.

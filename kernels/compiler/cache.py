@@ -28,7 +28,8 @@ import numpy as np
 
 _CHECKSUM_BYTES = 32
 _SECRET_BYTES = 32
-_DAY, _UNUSED_DAYS = 86_400, 30
+_DAY = 86_400
+_UNUSED_DAYS = 30
 _OWN_NAME = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32})?")  # a cached file, or its temporary one
 # These are the variables of Numba and numba-cuda that change the code that they generate.
 _CODE_SETTING = re.compile(

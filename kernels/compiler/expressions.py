@@ -40,8 +40,12 @@ class Expressions:
 
         The function returns `failure` when a Python exception has been set.
         """
-        self.module, self.function, self.routine, self.failure = module, function, routine, failure
-        self.home, self.line = routine.__module__, routine.__code__.co_firstlineno
+        self.module = module
+        self.function = function
+        self.routine = routine
+        self.failure = failure
+        self.home = routine.__module__
+        self.line = routine.__code__.co_firstlineno
         self.allocations = ir.IRBuilder(function.append_basic_block())
         self.b: Builder = ir.IRBuilder(function.append_basic_block())
         self.allocations.position_before(self.allocations.branch(self.b.block))
@@ -120,7 +124,8 @@ class Expressions:
             case ast.Attribute() | ast.Subscript():
                 return self.load(self.place(node))
             case ast.BoolOp(operator, [head, *rest]):
-                first, more = self.value(head), ast.BoolOp(operator, rest) if rest[1:] else rest[0]
+                first = self.value(head)
+                more = ast.BoolOp(operator, rest) if rest[1:] else rest[0]
                 choices = (lambda: first), (lambda: self.value(more))
                 order = 1 if isinstance(operator, ast.Or) else -1
                 return self.choose(self.operators.is_true(first), *choices[::order])
@@ -160,7 +165,8 @@ class Expressions:
             raise Unsupported(f"an assignment to {ast.unparse(node)}")
         address, owner = self.value(node.value)
         if isinstance(node, ast.Attribute) and is_record(owner) and hasattr(owner, node.attr):
-            kind, offset = inspect.get_annotations(owner)[node.attr], I64(getattr(owner, node.attr).offset)
+            kind = inspect.get_annotations(owner)[node.attr]
+            offset = I64(getattr(owner, node.attr).offset)
         elif isinstance(node, ast.Subscript) and get_origin(owner) is Pointer:
             if isinstance(node.slice, ast.UnaryOp):
                 raise Unsupported(f"{ast.unparse(node)}: a pointer has no end to count from")

@@ -24,7 +24,8 @@ Compiled = Callable[..., Any]  # callable only from compiled code
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
 _GLOBAL_MEMORY = 1  # NVVM's address space
 
 
@@ -102,7 +103,8 @@ def _view_as(element: Any) -> Compiled:
     return view
 
 
-int64s, float64s = _view_as(types.int64), _view_as(types.float64)
+int64s = _view_as(types.int64)
+float64s = _view_as(types.float64)
 
 
 def record_view(kind: type[Record]) -> Compiled:

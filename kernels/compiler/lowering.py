@@ -56,7 +56,8 @@ class Module:
             *parameters, result = inspect.get_annotations(routine).values()
             kind = ir.FunctionType(register_type(result), [register_type(kind) for kind in parameters])
             function = ir.Function(self.ir, kind, f"{routine.__module__}.{routine.__name__}")
-            function.linkage, self._functions[routine] = "internal", function
+            function.linkage = "internal"
+            self._functions[routine] = function
             function.attributes.add("alwaysinline" if hasattr(routine, "inlined") else "noinline")
             self.may_fail[routine] = True  # A recursive call has to assume that it can fail.
             self.may_fail[routine] = _Function(self, function, routine, FAILED).define()
@@ -70,7 +71,8 @@ class Module:
         if f"text {content}" not in self.ir.globals:
             data = bytearray(content.encode() + b"\0")
             constant = ir.GlobalVariable(self.ir, ir.ArrayType(I8, len(data)), f"text {content}")
-            constant.linkage, constant.initializer = "private", constant.value_type(data)
+            constant.initializer = constant.value_type(data)
+            constant.linkage = "private"
         return self.ir.globals[f"text {content}"].ptrtoint(I64)
 
 
@@ -100,7 +102,8 @@ class _Function(Expressions):
 
     def wrap(self) -> None:
         """Emit the function that Python calls, which unboxes the arguments and boxes the result."""
-        (*kinds, _), arguments = inspect.get_annotations(self.routine).values(), []
+        *kinds, _ = inspect.get_annotations(self.routine).values()
+        arguments = []
         self.abort_if(
             self.b.icmp_signed("!=", self.function.args[2], I64(len(kinds))), "wrong argument count"
         )
@@ -139,7 +142,8 @@ class _Function(Expressions):
                 place = self.place(target)
                 self.store(place, self.operators.binary(operator, self.load(place), self.value(value)))
             case ast.If(test, body, otherwise):
-                before, ends = self.assigned, []
+                before = self.assigned
+                ends = []
                 with b.if_else(self.test(test)) as branches:
                     for branch, statements in zip(branches, (body, otherwise), strict=True):
                         with branch:

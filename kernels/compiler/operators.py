@@ -40,7 +40,8 @@ class Typed(NamedTuple):
 class Operators:
     def __init__(self, builder: Builder, abort_if: Callable[[Value, str], None]) -> None:
         """`abort_if(condition, message)` emits the check for an operand on which Python would raise."""
-        self._b, self._abort_if = builder, abort_if
+        self._b = builder
+        self._abort_if = abort_if
 
     def convert(self, typed: Typed, target: Any) -> Value:
         """Return the value as the LLVM type `target`. As in ctypes, a narrower integer wraps."""
@@ -69,7 +70,9 @@ class Operators:
         return compare(symbol, self.convert(one, F64), self.convert(other, F64))
 
     def binary(self, operator: ast.operator, one: Typed, other: Typed) -> Typed:
-        b, kind, kinds = self._b, type(operator), (one.kind, other.kind)
+        b = self._b
+        kind = type(operator)
+        kinds = (one.kind, other.kind)
         if Object in kinds:
             raise Unsupported("arithmetic on an object")
         if float in kinds:
@@ -89,7 +92,8 @@ class Operators:
     def _divmod(self, dividend: Value, divisor: Value) -> tuple[Value, Value]:
         """Emit Python's `divmod`, which rounds the quotient down, whereas LLVM rounds it towards zero."""
         b = self._b
-        quotient, remainder = b.sdiv(dividend, divisor), b.srem(dividend, divisor)
+        quotient = b.sdiv(dividend, divisor)
+        remainder = b.srem(dividend, divisor)
         was_rounded_up = b.and_(
             b.icmp_signed("!=", remainder, I64(0)), b.icmp_signed("<", b.xor(remainder, divisor), I64(0))
         )

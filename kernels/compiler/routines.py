@@ -145,7 +145,8 @@ def _compile(function: Callable[..., Any], name: str) -> bytes:
     machine = _machine()
     lowered = Module(ir.Module())
     lowered.add_entry_point(function, name)
-    lowered.ir.triple, lowered.ir.data_layout = machine.triple, str(machine.target_data)
+    lowered.ir.data_layout = str(machine.target_data)
+    lowered.ir.triple = machine.triple
     module = llvm.parse_assembly(str(lowered.ir))
     module.verify()
     # LLVM's standard pipelines take six times as long as these passes, for no gain.
@@ -194,7 +195,8 @@ def entry_point(function: Callable[..., int | None]) -> Callable[..., int]:
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         definition = lasting(_MethodDefinition)
-        definition.name, definition.flags = name.encode(), _METH_FASTCALL
+        definition.name = name.encode()
+        definition.flags = _METH_FASTCALL
         definition.code = engine.get_function_address(name)
         engine.detach()  # The machine code is never freed either.
     _referenced.append(definition)

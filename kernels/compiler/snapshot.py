@@ -90,7 +90,8 @@ class Snapshot:
         if function in self._copies:
             self._facts.append(list(self._copies).index(function))
             return self._copies[function]
-        code, scope = function.__code__, {"__name__": __name__}
+        code = function.__code__
+        scope = {"__name__": __name__}
         cells = [types.CellType() for _ in code.co_freevars]
         copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, tuple(cells))
         self._copies[function] = copy

@@ -141,7 +141,8 @@ def check_holder(leaf: Any, path: str) -> None:
 
 def _are_copies(one: Any, other: Any) -> bool:
     try:
-        first, second = describe(one, ""), describe(other, "")
+        first = describe(one, "")
+        second = describe(other, "")
     except (TypeError, ValueError):  # This is a branch, or an invalid leaf that a later check refuses.
         return False
     return first.address != second.address and first.layout.size > 0
@@ -197,7 +198,8 @@ def in_new_containers(tree: Any, has_own_gradients: bool = False) -> Any:
 
 def leaves_by_path(tree: Any) -> dict[str, Any]:
     """Return the leaves of a tree of parameters. Each is an array, or holds one in `.data`."""
-    found, pending = {}, [(tuple[str, ...](), tree)]
+    found = {}
+    pending = [(tuple[str, ...](), tree)]
     visits = 0
     while pending:
         visits += 1

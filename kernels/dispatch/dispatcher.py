@@ -96,10 +96,12 @@ class Dispatcher(DispatcherCalls):
         self.tree = PathIndex(tables)
         self.pairing = Pairing(tables)
         self.runner = Runner(tables, counts)
-        self.choose_streams, self.run = self.runner.choose_streams, self.runner.step
+        self.choose_streams = self.runner.choose_streams
+        self.run = self.runner.step
         self.is_stale = False  # whether it caches so many unused plans that it should be rebuilt
         self.only_dense_on_cpu_for: str | None = None  # the name of a caller with that limit, for errors
-        self._counts, self._state_arrays = counts, dict[int, Sequence[Any]]()
+        self._counts = counts
+        self._state_arrays = dict[int, Sequence[Any]]()
         self._tied_to: dict[int, set[int]] = {}  # by owner
         self.row_tasks = RowTasks(tables)
         context = self._context = tables.context
@@ -110,7 +112,9 @@ class Dispatcher(DispatcherCalls):
         self._set_guards(can_guard, False)
         if source is not None:
             self._source: StateSource = weakref.proxy(source)  # A cycle would keep freed state alive.
-            context.shares_state, context.skips_none, context.rows_type = True, True, id(SomeRows)
+            context.shares_state = True
+            context.skips_none = True
+            context.rows_type = id(SomeRows)
             tables.reserve(2)
             self._fill = entry_point(walk.fill)
 
@@ -200,7 +204,8 @@ class Dispatcher(DispatcherCalls):
 
     def _set_guards(self, is_on: bool, clips_tensors: bool) -> None:
         for part in self.tables.parts:
-            part.work.guarded, part.work.clips_tensors = is_on, clips_tensors
+            part.work.guarded = is_on
+            part.work.clips_tensors = clips_tensors
 
     def _task_column(self, field: str) -> NDArray[np.int64]:
         columns = [part.task_column(field) for part in self.tables.busy_parts()]
@@ -211,10 +216,12 @@ class Dispatcher(DispatcherCalls):
     def init_state(self, keep_alive: KeepAlive, index: int) -> None:
         """Fetch a tensor's state, options and count offset. A tied tensor's are stored with its owner."""
         SLOW_PATH_CALLS["states"] += 1
-        tables, owner = self.tables, self.tables.tensors[index].owner
+        tables = self.tables
+        owner = self.tables.tensors[index].owner
         if self.only_dense_on_cpu_for:
             self._refuse_cuda(index, (tables.param(index), tables.grad(index)))
-        path, param = tables.paths[owner], self._param(keep_alive, index)
+        path = tables.paths[owner]
+        param = self._param(keep_alive, index)
         state = self._source.state_for(path, tables.param(index), param)
         algorithm = tables.parts[state.part].algorithm
         # A slot whose option has been turned off stays in the kernel, and is paused.
@@ -230,8 +237,11 @@ class Dispatcher(DispatcherCalls):
         self._state_arrays[owner] = () if self._context.borrows_state else arrays
         tables.parts[state.part].admit(owner, *self._tied_to.get(owner, ()))
         tensor: Any = tables.tensors[owner]
-        tensor.spec, tensor.part, tensor.group = tables.spec_number(spec), state.part, state.group
-        tensor.count_offset, tensor.noise_key = state.count_offset, tensor_key(path, state.first_element)
+        tensor.spec = tables.spec_number(spec)
+        tensor.part = state.part
+        tensor.group = state.group
+        tensor.noise_key = tensor_key(path, state.first_element)
+        tensor.count_offset = state.count_offset
         tensor.state[: len(arrays)] = [*map(id, arrays)]
         tensor.state_count = len(arrays)
         tensor.ready = True
@@ -248,7 +258,8 @@ class Dispatcher(DispatcherCalls):
 
     def plan_for(self, keep_alive: KeepAlive, index: int, key: int, any_size: int) -> int:
         """Return the launch plan for a tensor's layouts, or AGAIN if its operands have just changed."""
-        tables, context = self.tables, self._context
+        tables = self.tables
+        context = self._context
         if context.rows_type and not tables.tensors[index].row_indices and is_sparse(tables.grad(index)):
             grad = tables.grad(index)
             # One that is sparse in its elements has no rows to choose. Clearing a copy would be no use.

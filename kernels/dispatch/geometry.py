@@ -35,7 +35,8 @@ def line_up(
     ]
     merged: list[tuple[int, tuple[int, ...]]] = []  # each axis's size, and its stride in each operand
     for axis in axes:
-        size, inner = full_shape[axis], tuple(layout.strides[axis] for layout in layouts)
+        size = full_shape[axis]
+        inner = tuple(layout.strides[axis] for layout in layouts)
         if merged and merged[-1][1] == tuple(stride * size for stride in inner):
             size *= merged.pop()[0]
         merged.append((size, inner))
@@ -80,7 +81,8 @@ def gaps(layout: Layout) -> tuple[int, int]:
 
     The result is (0, 0) if the layout has no such gaps.
     """
-    run, period = layout.itemsize, 0
+    run = layout.itemsize
+    period = 0
     for axis in reversed(memory_order(layout)):
         stride = abs(layout.strides[axis])
         if stride == run and not period:

@@ -30,7 +30,8 @@ class Inspection:
         self._tables = dispatcher.tables
         self._work = dispatcher.tables.parts[0].work
         self.paths = dispatcher.tables.paths
-        dispatcher.only_dense_on_cpu_for, self._work.per_shape = user, True
+        dispatcher.only_dense_on_cpu_for = user
+        self._work.per_shape = True
         self._lists = Lists()
 
     def list_leaves(

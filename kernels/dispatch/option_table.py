@@ -18,7 +18,9 @@ class OptionTable:
     """One row of options per group. It takes checked values, under their names in the optimizer classes."""
 
     def __init__(self, algorithm: Algorithm, work: Work) -> None:
-        self._algorithm, self._work, places = algorithm, work, coefficients.places(algorithm)
+        self._algorithm = algorithm
+        self._work = work
+        places = coefficients.places(algorithm)
         common = hyperparams.offered(hyperparams.CLASS | hyperparams.ROW)
         self._places = {option.for_classes().name: places[option.name] for option in common}
         self._places |= {name: places[name] for name in algorithm.defaults if name != "lr"}
@@ -39,8 +41,10 @@ class OptionTable:
         group = len(self.rows)
         if group == len(self._table):
             self._table = np.resize(self._table, (2 * group + 1, len(self._default)))
-            self._work.options, self.rows = address_of(self._table), [row.data for row in self._table[:group]]
-        self._table[group], self._work.group_count = self._default, group + 1
+            self._work.options = address_of(self._table)
+            self.rows = [row.data for row in self._table[:group]]
+        self._table[group] = self._default
+        self._work.group_count = group + 1
         self.rows.append(self._table[group].data)
         return group
 

@@ -43,7 +43,8 @@ def checked_variant(
 ) -> Variant | None:
     """Validate the operands' layouts, and return their kernel variant, or None without an algorithm."""
     layouts = [(buffer.layout, label) for buffer, label in operands]
-    (param, label), slots = layouts[PARAM], layouts[FIRST_SLOT : FIRST_SLOT + len(spec.slots)]
+    param, label = layouts[PARAM]
+    slots = layouts[FIRST_SLOT : FIRST_SLOT + len(spec.slots)]
     validate.check_param(param, label)
     if not some_rows and len(layouts) > GRAD:
         validate.check_gradient(*layouts[GRAD], param, zero_grads)
@@ -113,7 +114,8 @@ def build_plan(
     `mask_stride` is that of a mask that chooses among the rows of a whole gradient, or None.
     """
     components = 2 if layouts[PARAM].dtype in COMPONENTS and not some_rows else 1
-    param, layouts = layouts[PARAM].in_reals(), [*map(Layout.in_reals, layouts)]
+    param = layouts[PARAM].in_reals()
+    layouts = [*map(Layout.in_reals, layouts)]
     plan = LaunchPlan(
         device=param.device,
         size=-1 if any_size or some_rows else param.size,
@@ -155,14 +157,16 @@ def build_plan(
                     tuple(lined), variant.written(kind), GRAD if by_rows else None, mask_stride
                 )
                 launch = backend.compile_pass(kind, variant, geometry)
-            launch.first_operand, launch.operand_count = PARAM, len(layouts)
+            launch.first_operand = PARAM
+            launch.operand_count = len(layouts)
         else:  # These passes follow the gradient's own memory order, so that a transposed one is flat too.
             if kind == MEASURE and mask_stride is not None:
                 geometry = line_up((layouts[GRAD],), (False,), compact=0, mask_stride=mask_stride)
             else:
                 geometry = line_up((layouts[GRAD],), (kind != MEASURE,), compact=None)
             launch = backend.compile_pass(kind, layouts[GRAD].dtype, geometry)
-            launch.first_operand, launch.operand_count = GRAD, 1
+            launch.first_operand = GRAD
+            launch.operand_count = 1
         plan.launches[kind] = launch
     return plan
 
@@ -185,7 +189,8 @@ def _broadcast(layout: Layout, param: Layout) -> Layout:
 
 def _axis_means(variant: Variant, layouts: Sequence[Layout]) -> list[AxisMean]:
     """Return the means that update the factored moments and then the derived values (the last layout)."""
-    slots, derived = variant.algorithm.slots, len(layouts) - 1
+    slots = variant.algorithm.slots
+    derived = len(layouts) - 1
     places = {
         slot.axis: FIRST_SLOT + k
         for k, name in enumerate(variant.slots)
@@ -199,7 +204,8 @@ def _axis_means(variant: Variant, layouts: Sequence[Layout]) -> list[AxisMean]:
 
 
 def _axis_mean(layouts: Sequence[Layout], operands: tuple[int, ...], axis: int, of_rows: bool) -> AxisMean:
-    chosen, shape = [layouts[place] for place in operands], layouts[operands[GRAD]].shape
+    chosen = [layouts[place] for place in operands]
+    shape = layouts[operands[GRAD]].shape
     others = [k for k in range(len(shape)) if k != len(shape) + axis]
     return AxisMean(
         operands,

@@ -28,15 +28,20 @@ class PlanCache:
 
     def add(self, keep_alive: KeepAlive, index: int, key: int, any_size: bool) -> int:
         """Check a tensor's operands, compile each pass over them, and return the new plan's number."""
-        tables, operands = self._tables, self.operands(keep_alive, index)
-        spec, tensor = tables.specs[tables.state_owner(index).spec], tables.tensors[index]
+        tables = self._tables
+        operands = self.operands(keep_alive, index)
+        spec = tables.specs[tables.state_owner(index).spec]
+        tensor = tables.tensors[index]
         some_rows = bool(tensor.row_indices)
         mask_stride = tensor.mask_stride if some_rows and tensor.row_mode != COMPACT else None
-        part, zero_grads = tables.parts[spec.part], bool(tables.context.zero_grads)
+        part = tables.parts[spec.part]
+        zero_grads = bool(tables.context.zero_grads)
         layouts = [named.buffer.layout for named in operands]
         if tables.context.reads_only:
             validate.check_float(layouts[GRAD], operands[GRAD].label)
-            variant, passes, written = None, [MEASURE], [False, False]
+            variant = None
+            passes = [MEASURE]
+            written = [False, False]
         else:
             if mask_stride is not None:
                 validate.check_gradient(layouts[GRAD], operands[GRAD].label, layouts[PARAM], zero_grads)
@@ -62,7 +67,9 @@ class PlanCache:
             }
             passes = [kind for kind in is_needed if is_needed[kind]]
         if variant and some_rows and tensor.row_mode == BLENDED:  # The operands line up as in a dense step.
-            variant, some_rows, mask_stride = variant._replace(blends=True), False, None
+            variant = variant._replace(blends=True)
+            some_rows = False
+            mask_stride = None
         plan = build_plan(
             layouts,
             written,
@@ -73,11 +80,13 @@ class PlanCache:
             some_rows and mask_stride is None,
             mask_stride,
         )
-        plan.key, number = key, len(self.layouts)
+        plan.key = key
+        number = len(self.layouts)
         tables.context.plans = self._plans.reserve(number + 1)
         for each_part in tables.parts:
             each_part.work.plans = tables.context.plans
-        self._plans[number], self.by_key[key] = plan, number
+        self._plans[number] = plan
+        self.by_key[key] = number
         self.layouts.append(layouts)
         if variant and variant.has_derived and part.reductions:
             part.reductions.derived[number] = len(layouts), derived_layout(variant, layouts[PARAM])
@@ -88,7 +97,8 @@ class PlanCache:
         found = []
         for part in self._tables.parts:
             for task in map(part.tasks.__getitem__, range(part.work.task_count)):
-                operands, plan = self.operands(keep_alive, task.tensor), self._plans[task.plan]
+                operands = self.operands(keep_alive, task.tensor)
+                plan = self._plans[task.plan]
                 for name, buffer in self._option_arrays.buffers(keep_alive, task.tensor).items():
                     operands.append(Named(buffer, self._option_arrays.label(task.tensor, name)))
                 found += [
@@ -99,9 +109,11 @@ class PlanCache:
         _refuse_clash(found)
 
     def _check_params_overlap(self, keep_alive: KeepAlive) -> None:
-        tables, params = self._tables, []
+        tables = self._tables
+        params = []
         for index in tables.leaves():
-            tensor, label = tables.tensors[index], tables.label(index, PARAM)
+            tensor = tables.tensors[index]
+            label = tables.label(index, PARAM)
             if tensor.owner == index and tensor.reading.address and tables.grad(index) is not None:
                 params.append((PARAM, Named(keep_alive.describe(tables.param(index), label), label), True))
         _refuse_clash(params)
@@ -109,14 +121,18 @@ class PlanCache:
     def operands(self, keep_alive: KeepAlive, index: int) -> list[Named]:
         """Return a labelled buffer for each array of the tensor that the kernels use, in operand order."""
         tables = self._tables
-        context, tensor, state_owner = tables.context, tables.tensors[index], tables.state_owner(index)
-        spec, state = tables.specs[state_owner.spec], [*state_owner.state][: state_owner.state_count]  # type: ignore[misc]
+        context = tables.context
+        tensor = tables.tensors[index]
+        state_owner = tables.state_owner(index)
+        spec = tables.specs[state_owner.spec]
+        state = [*state_owner.state][: state_owner.state_count]  # type: ignore[misc]
         algorithm = tables.parts[spec.part].algorithm
         grad = tensor.coalesced if tensor.row_indices else tensor.grad
         values = [*map(object_at, (tensor.param, grad, *state))]
         # Untyped bytes have no shape of their own, and take that of any operand that has one.
         shapes = [tuple(getattr(value, "shape", ())) for value in values if spec.untyped]
-        shape, operands = max(shapes, key=len, default=()) or None, list[Named]()
+        shape = max(shapes, key=len, default=()) or None
+        operands = list[Named]()
         for place, (value, slot) in enumerate(zip(values, ("", "", *spec.state, ""), strict=False)):
             is_residual = place == FIRST_SLOT + len(spec.state)
             if is_residual and (

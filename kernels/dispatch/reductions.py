@@ -24,11 +24,15 @@ AddSums = Callable[[NDArray[np.float64]], object]  # It adds each task's row ove
 
 class Reductions:
     def __init__(self, algorithm: Algorithm, work: Work, tasks: Table[Task], counts: Counts) -> None:
-        self._algorithm, self._work, self._tasks, self._counts = algorithm, work, tasks, counts
+        self._algorithm = algorithm
+        self._work = work
+        self._tasks = tasks
+        self._counts = counts
         self._is_over_all = bool(algorithm.sums and algorithm.sums.over_all)
         self.needs_host = self._is_over_all
         self.derived: dict[int, tuple[int, Layout]] = {}  # the derived operand's index and layout, by plan
-        self._sums, self._overall = np.zeros((0, MAX_SUMS + 1)), np.zeros((2, len(algorithm.carries)))
+        self._sums = np.zeros((0, MAX_SUMS + 1))
+        self._overall = np.zeros((2, len(algorithm.carries)))
         self._scratch: dict[int, Any] = {}
         self._placed_for = -1
         work.overall = address_of(self._overall) if self._is_over_all else 0
@@ -45,25 +49,29 @@ class Reductions:
 
     def update(self, backends: Sequence[Backend], cpu: Callable[[int], Backend], add: AddSums | None) -> None:
         """Run the reduction and update passes of a step that is known not to be skipped."""
-        work, counts = self._work, self._counts
+        work = self._work
+        counts = self._counts
         if not (self._is_over_all or add or work.carried):
             for backend in backends:
                 backend.run(UPDATE, work, counts)
             return
         if self._is_over_all:
             self._overall[0], self._overall[1] = 0, np.fmax.reduce(self._all_carried(), initial=math.nan)
-        sums, total = self._sums[: work.task_count], np.zeros((work.task_count, MAX_SUMS + 1))
+        sums = self._sums[: work.task_count]
+        total = np.zeros((work.task_count, MAX_SUMS + 1))
         for backend in backends:
             backend.run(REDUCE, work, counts)
             total += sums
         total[:, MAX_SUMS] = self._tasks.columns()["size"][: work.task_count]
         if add:
             add(total)
-        sums[:], work.is_reduced = total, True
+        sums[:] = total
+        work.is_reduced = True
         if self._is_over_all:  # Advance the counts and undo it, to learn what each tensor will carry.
             before = counts.words.copy()
             cpu(CPU).run(ONLY_COUNT, work, counts)
-            self._overall[0], counts.words[:] = np.nansum(self._all_carried(), 0), before
+            self._overall[0] = np.nansum(self._all_carried(), 0)
+            counts.words[:] = before
         for backend in backends:
             backend.run(UPDATE, work, counts)
 
@@ -78,7 +86,9 @@ class Reductions:
 
     def _place_derived(self, backend_for: Callable[[int], Backend]) -> None:
         """Point each task's derived operand at its own part of the scratch memory on its device."""
-        ends, offsets, derived = dict[int, int](), {}, self._derived_of_tasks()
+        ends = dict[int, int]()
+        offsets = {}
+        derived = self._derived_of_tasks()
         for number, (_, layout) in derived.items():
             offsets[number] = ends.get(layout.device, 0)
             ends[layout.device] = offsets[number] + layout.size * WORD

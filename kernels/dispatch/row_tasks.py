@@ -29,15 +29,18 @@ _ELEMENTS_A_MOVE = 24  # Gathering and scattering one row takes as long as updat
 
 class RowTasks:
     def __init__(self, tables: Tables) -> None:
-        self._tables, self._layouts = tables, dict[int, tuple[bytes, Layout]]()
+        self._tables = tables
+        self._layouts = dict[int, tuple[bytes, Layout]]()
         self.lists_every_row = False  # whether `summed_rows` must have the rows of masks too
 
     def prepare(self, keep_alive: KeepAlive, index: int, describe_param: Callable[[], Buffer]) -> None:
-        tensor, label = self._tables.tensors[index], self._tables.label(index, GRAD)
+        tensor = self._tables.tensors[index]
+        label = self._tables.label(index, GRAD)
         outline = bytes(tensor.reading)[WORD:]  # all but the address
         if self._layouts.get(index, (b"",))[0] != outline:
             self._layouts[index] = outline, describe_param().layout
-        given, table = self._tables.grad(index), self._layouts[index][1]
+        given = self._tables.grad(index)
+        table = self._layouts[index][1]
         tensor.cleared_high = tensor.mask_stride = 0
         tensor.row_mode = COMPACT
         if isinstance(given, rows.Masked):
@@ -94,7 +97,8 @@ class RowTasks:
             )
 
     def _gains_by_blending(self, index: int, mask: NDArray[np.bool_]) -> bool:
-        table, owner = self._layouts[index][1].in_reals(), self._tables.state_owner(index)
+        table = self._layouts[index][1].in_reals()
+        owner = self._tables.state_owner(index)
         if math.prod(table.shape[1:]) > _WIDEST_BLENDED or not _can_blend(table):
             return False
         if not 0 < table.size < _ELEMENTS_A_MOVE * int(np.count_nonzero(mask)):
@@ -103,7 +107,8 @@ class RowTasks:
         return all(_can_blend_state(array) for array in state if array is not None)
 
     def _mask_on_gpu(self, keep_alive: KeepAlive, index: int, given: rows.Masked, mask: Buffer) -> None:
-        tables, device = self._tables, self._layouts[index][1].device
+        tables = self._tables
+        device = self._layouts[index][1].device
         if self.lists_every_row:
             keep_alive.gpu_masks[tables.owner_path(index)] = mask
         if mask.layout.is_on_cpu:
@@ -147,4 +152,5 @@ def _can_blend_state(array: Any) -> bool:
 
 def _point_to(tensor: Tensor, chosen_rows: int, grad: object) -> None:
     # An empty array may have no address, but 0 would mean a dense gradient.
-    tensor.row_indices, tensor.coalesced = chosen_rows or WORD, id(grad)
+    tensor.row_indices = chosen_rows or WORD
+    tensor.coalesced = id(grad)

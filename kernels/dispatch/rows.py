@@ -49,7 +49,8 @@ class Masked(SomeRows):
     __slots__ = ("grad", "mask")
 
     def __init__(self, grad: Any, mask: Any) -> None:
-        self.grad, self.mask = grad, mask
+        self.grad = grad
+        self.mask = mask
 
     def __repr__(self) -> str:
         return f"Masked(grad={self.grad!r}, mask={self.mask!r})"
@@ -77,7 +78,8 @@ class Rows(SomeRows):
     __slots__ = ("indices", "values")
 
     def __init__(self, indices: Any, values: Any) -> None:
-        self.indices, self.values = indices, values
+        self.indices = indices
+        self.values = values
 
     def __repr__(self) -> str:
         return f"Rows(indices={self.indices!r}, values={self.values!r})"
@@ -166,7 +168,8 @@ def coalesce(
             f"the values in {label} have shape {values.layout.shape}, but indices of shape {indices.shape} "
             f"into a table of shape {table.shape} need {(*indices.shape, *row_shape)}"
         )
-    count, width = indices.size, math.prod(row_shape)
+    count = indices.size
+    width = math.prod(row_shape)
     dtype = values.layout.dtype
     wide = "float64" if "float64" in (values.layout.dtype, table.dtype) else "float32"
     if values.layout.swapped or not values.layout.is_c_contiguous:
@@ -193,7 +196,9 @@ def describe_masked(given: Masked, label: str, table: Layout, keep_alive: KeepAl
     """Check a masked gradient against its parameter, and return the gradient's buffer and the mask's."""
     if not table.shape:
         raise ValueError(f"{label} is Masked, but its parameter has no axes")
-    grad, mask, mask_label = keep_alive.describe(given.grad, label), given.mask, f"the mask of {label}"
+    grad = keep_alive.describe(given.grad, label)
+    mask = given.mask
+    mask_label = f"the mask of {label}"
     validate.check_gradient(grad.layout, label, table, zero_grads=False)
     if isinstance(mask, list | tuple):
         _check_listed(mask, f"the booleans in {mask_label}", table.shape[0] + limits.MOST_ITEMS)
@@ -227,6 +232,7 @@ def gather(grad: Buffer, indices: NDArray[np.int64]) -> NDArray[Any]:
 
 def for_each_element(mask: NDArray[np.bool_], width: int) -> NDArray[np.int8]:
     """Return -1 for each element of a true row, and else 0. `np.repeat` takes longer than the whole step."""
-    mask, spread = np.ascontiguousarray(mask), np.empty(mask.size * width, np.int8)
+    mask = np.ascontiguousarray(mask)
+    spread = np.empty(mask.size * width, np.int8)
     entry_point(move_rows)(mask_spreader(width), address_of(mask), 0, 0, mask.size, address_of(spread), 0)
     return spread

@@ -46,7 +46,10 @@ class _QueuedBackend(Protocol):
 
 class Runner:
     def __init__(self, tables: Tables, counts: Counts) -> None:
-        self._tables, self._parts, self._counts, self._paths = tables, tables.parts, counts, tables.paths
+        self._tables = tables
+        self._parts = tables.parts
+        self._counts = counts
+        self._paths = tables.paths
         self._busy = self._parts  # A step in parts must not take time for each idle part of a Partition.
 
     def choose_streams(self, keep_alive: KeepAlive, stream: Any) -> None:
@@ -136,7 +139,8 @@ class Runner:
             keep_alive.before_writing()
             if work.guarded:
                 each = [*map(_empty_norms, parts)]
-                sums, norms = self.measure(), np.concatenate(each)
+                sums = self.measure()
+                norms = np.concatenate(each)
                 if ranks:
                     sums = ranks.add_norms(sums, norms["value"])
                     for part_norms, whole in zip(
@@ -187,7 +191,8 @@ class Runner:
         return add_sums([backend.measure(part.work) for backend in part.backends])
 
     def _update(self, part: Part, ranks: Ranks | None) -> None:
-        work, counts = part.work, self._counts
+        work = part.work
+        counts = self._counts
         work.counters = counts.address
         if reductions := part.reductions:
             paths = [self._paths[index] for index in part.task_column("tensor").tolist()] if ranks else []
@@ -223,7 +228,8 @@ def _empty_norms(part: Part) -> NDArray[Any]:
     if len(part.norms) <= part.work.task_count:
         _make_room_for_norms(part)
     norms = part.norms[: part.work.task_count]
-    norms["tensor"], norms["value"] = part.task_column("tensor"), 0
+    norms["tensor"] = part.task_column("tensor")
+    norms["value"] = 0
     return norms
 
 

@@ -34,7 +34,8 @@ class StateBuilder:
         allocator: Allocator | None = None,
     ) -> None:
         """Create a builder. For quantized state, an `allocator` gets the content and `ours()` as bytes."""
-        self._algorithm, self._allocator = algorithm, allocator
+        self._algorithm = algorithm
+        self._allocator = allocator
         self._backend_for = backend_for or cache(partial(open_backend, algorithm=None))
 
     def slots_for(self, param: Layout, enabled: Collection[str], has_ema: bool, rounding: str) -> list[str]:
@@ -60,7 +61,9 @@ class StateBuilder:
         `option_value` reads an option that gives a slot's starting value. `whole_size` is the size of the
         whole tensor, if `param` is one rank's share of it.
         """
-        algorithm, layout, new = self._algorithm, param.layout, {}
+        algorithm = self._algorithm
+        layout = param.layout
+        new = {}
         size = layout.size if whole_size is None else whole_size
         for number, name in enumerate(names):
             if name in present:
@@ -75,8 +78,10 @@ class StateBuilder:
 
     def moved_to(self, param: Layout, name: str, array: Any, label: str, number: int) -> Any:
         """Return a loaded slot on its parameter's device and in its memory order, copying only if it must."""
-        algorithm, buffer = self._algorithm, describe(array, label)
-        layout, model = buffer.layout, param._replace(shape=algorithm.shape_of(name, param.shape) or ())
+        algorithm = self._algorithm
+        buffer = describe(array, label)
+        layout = buffer.layout
+        model = param._replace(shape=algorithm.shape_of(name, param.shape) or ())
         is_wide = name in algorithm.wide_slots and layout.is_complex == param.is_complex
         dtype = state_type(param.dtype) if is_wide else layout.dtype
         is_in_place = layout.device == param.device if layout.block_format else layout.is_laid_out_like(model)
@@ -101,7 +106,8 @@ class StateBuilder:
 
     def _dtype_beside(self, name: str, present: Mapping[str, Any]) -> str | None:
         """Return the dtype that a slot must have to match its tensor's other narrow slots, if it has any."""
-        slots, narrow = self._algorithm.slots, self._algorithm.slots.keys() - self._algorithm.wide_slots
+        slots = self._algorithm.slots
+        narrow = self._algorithm.slots.keys() - self._algorithm.wide_slots
         if name in narrow:
             for sibling in present.keys() & narrow:
                 dtype = describe(present[sibling], "").layout.dtype

@@ -47,7 +47,9 @@ class Part:
     """One algorithm's share of a step. With no algorithm, it only measures or clears gradients."""
 
     def __init__(self, algorithm: Algorithm | None, work: Work, counts: Counts, first_carried: int) -> None:
-        self.algorithm, self.work, self.tasks = algorithm, work, Table(Task)
+        self.algorithm = algorithm
+        self.work = work
+        self.tasks = Table(Task)
         work.tasks = self.tasks.reserve(1)
         self._tensors: set[int] = set()
         self.reductions: Reductions | Transforms | None = None
@@ -58,8 +60,11 @@ class Part:
         self.backends: list[Backend] = []  # the back ends that have work in this step
         self.backend_devices = 0  # the `work.devices` that `backends` was chosen for
         self._opened: dict[int, Backend] = {}
-        work.carried, work.first_carried = len(algorithm.carries) if algorithm else 0, first_carried
-        work.per_shape, work.clip_norm, work.weight = bool(algorithm and algorithm.derives), math.inf, 1.0
+        work.carried = len(algorithm.carries) if algorithm else 0
+        work.first_carried = first_carried
+        work.per_shape = bool(algorithm and algorithm.derives)
+        work.clip_norm = math.inf
+        work.weight = 1.0
         if work.carried:  # The host computes the carried numbers too, rather than wait for a GPU's.
             self.backend_for(CPU)
 
@@ -114,10 +119,13 @@ class Tables:
     """A dispatcher's tensors and parts. A tensor has the same index in `tensors` and, in a tree, `paths`."""
 
     def __init__(self, algorithms: Sequence[Algorithm | None], counts: Counts) -> None:
-        self.tensors, self.paths, self.specs = Table(Tensor), [""], list[KernelSpec]()
+        self.tensors = Table(Tensor)
+        self.paths = [""]
+        self.specs = list[KernelSpec]()
         self.argument_names: tuple[str, str] | None = None  # a kernel function's labels, in place of paths
         self._spec_numbers: dict[KernelSpec, int] = {}
-        self._leaves, self._scratch = np.zeros(0, np.int64), (bytearray(), bytearray(), bytearray())
+        self._leaves = np.zeros(0, np.int64)
+        self._scratch = (bytearray(), bytearray(), bytearray())
         self._works = (Work * len(algorithms))()
         self.context = StepContext(
             parts=address_of(self._works),

@@ -27,7 +27,8 @@ from ..formats.layout import CPU, Layout, make_layout
 from ..sums import Transformed
 
 # A batch has at most this many elements, unless it is a single tensor. The CPU's should stay in its cache.
-_BATCH_ON_CPU, _BATCH_ON_GPU = 1 << 19, 1 << 25
+_BATCH_ON_CPU = 1 << 19
+_BATCH_ON_GPU = 1 << 25
 # This takes a task's number, this rank's part of its tensor, and a function to apply to the whole in place.
 WithWhole = Callable[[int, Any, Callable[[Any], None]], None]
 
@@ -49,10 +50,14 @@ class Transforms:
     needs_host = True
 
     def __init__(self, algorithm: Algorithm, work: Work, tasks: Table[Task], counts: Counts) -> None:
-        self._algorithm, self._work, self._tasks, self._counts = algorithm, work, tasks, counts
+        self._algorithm = algorithm
+        self._work = work
+        self._tasks = tasks
+        self._counts = counts
         self._sums = cast(Transformed, algorithm.sums)
         self.derived: dict[int, tuple[int, Layout]] = {}  # the derived operand's index and layout, by plan
-        self._batches, self._versions = list[_Batch](), itertools.count(-2, -1)
+        self._batches = list[_Batch]()
+        self._versions = itertools.count(-2, -1)
 
     def warn_of_slow_products(self, tensors: Tensors) -> None:
         for task, layout, _ in self._each_task():
@@ -65,7 +70,9 @@ class Transforms:
 
     def prepare(self, tensors: Tensors, backend_for: Callable[[int], Backend]) -> None:
         """Check the shapes and allocate scratch memory before any write, so that an error loses nothing."""
-        opened, filling, self._batches = dict[Any, Products](), dict[Any, _Batch](), []
+        opened = dict[Any, Products]()
+        filling = dict[Any, _Batch]()
+        self._batches = []
         for number, (task, layout, options) in enumerate(self._each_task()):
             try:
                 count, rows, columns = self._sums.matrices_in(layout.shape, options)
@@ -90,7 +97,8 @@ class Transforms:
 
     def update(self, norms: NDArray[Any] | None, with_whole: WithWhole | None) -> None:
         """Run a step that is known not to be skipped. `norms` has each task's, if the host has read them."""
-        batches, self._batches = self._batches, []
+        batches = self._batches
+        self._batches = []
         if with_whole:  # Every rank must gather the tensors in one order, whatever the shapes of its parts.
             alone = [batch._replace(numbers=[number]) for batch in batches for number in batch.numbers]
             batches = sorted(alone, key=lambda batch: batch.numbers)
@@ -100,9 +108,13 @@ class Transforms:
 
     def _update(self, batch: _Batch, norms: NDArray[Any] | None, with_whole: WithWhole | None) -> None:
         products, backend, _, layout, numbers = batch
-        tasks, sums = self._tasks.columns()[numbers], np.zeros((len(numbers), MAX_SUMS + 1))
-        work, address = Work.from_buffer_copy(self._work), products.address
-        work.tasks, work.task_count, work.version = address_of(tasks), len(tasks), next(self._versions)
+        tasks = self._tasks.columns()[numbers]
+        sums = np.zeros((len(numbers), MAX_SUMS + 1))
+        work = Work.from_buffer_copy(self._work)
+        address = products.address
+        work.version = next(self._versions)
+        work.tasks = address_of(tasks)
+        work.task_count = len(tasks)
         reads_sums = layout.device == CPU
         if norms is not None:
             norms = norms[numbers if work.guarded else []]
@@ -130,7 +142,8 @@ class Transforms:
             self._sums.transform(batch.products, matrices, norms if count == 1 else None, batch.options)
 
     def _each_task(self) -> Iterator[tuple[Task, Layout, Options]]:
-        work, options = self._work, dict[int, Options]()
+        work = self._work
+        options = dict[int, Options]()
         for task in map(self._tasks.__getitem__, range(work.task_count)):
             if task.group not in options:
                 row = flat_view(

@@ -117,7 +117,8 @@ class PathIndex(TreeCalls):
         raise ValueError(f"grads has no entry for parameter {self._paths[index]!r}; pass None to skip it")
 
     def refuse_stray_gradient(self) -> NoReturn:
-        tensors, serial = self._tensors.columns(), self._context.serial
+        tensors = self._tensors.columns()
+        serial = self._context.serial
         stray = (
             (tensors["grad_serial"] == serial)
             & (tensors["param_serial"] != serial)

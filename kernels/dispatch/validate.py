@@ -165,7 +165,8 @@ def _suspects(buffers: Sequence[Buffer], written: Sequence[bool]) -> list[int]:
     )
     taken = np.zeros((high - low) // unit, bool)
     for index in sorted(range(len(buffers)), key=lambda index: not written[index]):
-        address, layout = buffers[index].address, buffers[index].layout
+        address = buffers[index].address
+        layout = buffers[index].layout
         strides = (*(stride // unit for stride in layout.strides), 1)
         marks = np.ndarray(
             (*layout.shape, sizes[index] // unit), bool, taken, (address - low) // unit, strides

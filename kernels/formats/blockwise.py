@@ -93,7 +93,8 @@ class BlockFormat:
 
     def _decode_slice(self, packed: NDArray[np.uint8], size: int) -> NDArray[np.float32]:
         blocks = np.pad(packed, (0, -len(packed) % self.block_bytes)).reshape(-1, self.block_bytes)
-        offsets, codes = blocks[:, :HEADER].copy().view("<u4"), blocks[:, HEADER:]
+        offsets = blocks[:, :HEADER].copy().view("<u4")
+        codes = blocks[:, HEADER:]
         bits = (codes & self._top_code) + offsets << self._dropped_bits
         if self.is_signed:
             signs = (codes >> self.bits - 1).astype(np.uint32) << 31
@@ -128,7 +129,8 @@ class BlockFormat:
         return ir.IntType(self.bits)
 
     def value_of(self, b: Builder, code: Value, offset: Value) -> Value:
-        shift, magnitude = I32(self._dropped_bits), self._top_code << self._dropped_bits
+        shift = I32(self._dropped_bits)
+        magnitude = self._top_code << self._dropped_bits
         base = b.shl(offset, shift)
         if not self.is_signed:
             return b.bitcast(b.add(b.shl(b.zext(code, I32), shift), base), F32)
@@ -162,7 +164,8 @@ class BlockFormat:
         Below the block's range, a signed value becomes 0 and an unsigned one (a divisor) rounds up to the
         least in range. Both errors make the step smaller.
         """
-        size, word = self.magnitude(b, truncated), truncated.type
+        size = self.magnitude(b, truncated)
+        word = truncated.type
         code = b.select(b.icmp_unsigned(">", size, offset), b.sub(size, offset), word(0))
         if self.is_signed:
             sign = b.and_(

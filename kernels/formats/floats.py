@@ -34,9 +34,12 @@ LARGEST = {
     **{name: codec.largest for name, codec in BY_NAME.items()},
 }
 
-_SIGN, _MAGNITUDE, _EXPONENT = 0x80000000, 0x7FFFFFFF, 0x7F800000
+_SIGN = 0x80000000
+_MAGNITUDE = 0x7FFFFFFF
+_EXPONENT = 0x7F800000
 # These float32 bit patterns mark the ends of float16's normal range.
-_HALF_MIN_NORMAL, _HALF_OVERFLOW = 113 << 23, 0x477FF000
+_HALF_MIN_NORMAL = 113 << 23
+_HALF_OVERFLOW = 0x477FF000
 _LARGEST_FLOAT32 = 0x7F7FFFFF
 _HALF_REBIAS = 112 << 23
 
@@ -77,7 +80,9 @@ class Formats:
 
     def widen(self, stored: Value, dtype: str) -> Value:
         """Return the exact value of a stored scalar or vector. The 16-bit formats become float32."""
-        b, word, single = self.b, shaped_like(stored, I32), shaped_like(stored, F32)
+        b = self.b
+        word = shaped_like(stored, I32)
+        single = shaped_like(stored, F32)
         if dtype == "bfloat16":
             return b.bitcast(b.shl(b.zext(stored, word), word(16)), single)
         if dtype != "float16":
@@ -154,7 +159,8 @@ class Formats:
         A residual that does not belong to the weight, because the user has written the weight since,
         is dropped wherever it could change what the weight rounds to.
         """
-        b, weight = self.b, self.widen(stored, dtype)
+        b = self.b
+        weight = self.widen(stored, dtype)
         if dtype == "bfloat16":
             joined = b.bitcast(b.add(b.bitcast(weight, I32), b.sext(residual, I32)), F32)
             return b.select(self.is_nan(joined), weight, joined)
@@ -183,7 +189,8 @@ class Formats:
         return self.b.fcmp_unordered("uno", value, value)
 
     def magnitude(self, value: Value) -> Value:
-        b, word = self.b, I64 if value.type == F64 else I32
+        b = self.b
+        word = I64 if value.type == F64 else I32
         return b.bitcast(b.and_(b.bitcast(value, word), word(2 ** (word.width - 1) - 1)), value.type)
 
     def _cut_bfloat16(self, value: Value, increment: Value, stays_finite: bool = False) -> Value:
@@ -213,7 +220,8 @@ class Formats:
         Below that number, float16's spacing is constant.
         """
         b = self.b
-        exponent, lowest = b.and_(b.bitcast(value, I32), I32(_EXPONENT)), I32(_HALF_MIN_NORMAL)
+        exponent = b.and_(b.bitcast(value, I32), I32(_EXPONENT))
+        lowest = I32(_HALF_MIN_NORMAL)
         return b.select(b.icmp_unsigned("<", exponent, lowest), lowest, exponent)
 
     def _power_of_two(self, binade: Value, shift: int) -> Value:
@@ -227,7 +235,8 @@ class Formats:
 
         A value beyond the largest float16 is returned unchanged.
         """
-        b, binade = self.b, self._float16_binade(value)
+        b = self.b
+        binade = self._float16_binade(value)
         # Count units in float16's last place, with 13 bits of fraction: all that float32 has beyond float16.
         places = b.fptosi(b.fmul(self.magnitude(value), self._reciprocal(binade, -23)), I32)
         whole = b.lshr(b.add(places, b.lshr(noise, I32(3))), I32(13))
@@ -253,7 +262,9 @@ class Formats:
         return b.trunc(b.or_(half, b.lshr(b.and_(bits, I32(_SIGN)), I32(16))), I16)
 
     def _widen_float16_with_integers(self, stored: Value) -> Value:
-        b, word, single = self.b, shaped_like(stored, I32), shaped_like(stored, F32)
+        b = self.b
+        word = shaped_like(stored, I32)
+        single = shaped_like(stored, F32)
         half = b.zext(stored, word)
         size = b.and_(half, word(0x7FFF))
         special = b.icmp_unsigned(">=", size, word(0x7C00))
@@ -277,7 +288,8 @@ def _as_stored(typing_context: Any, weight: Any, rounding: Any) -> Any:
     """Return what a weight is once it is stored. LLVM drops the other formats, since each loop has one."""
 
     def emit(context: Context, b: Builder, signature: Any, given: Any) -> Value:
-        formats, result = Formats(context, b), cgutils.alloca_once_value(b, given[0])
+        formats = Formats(context, b)
+        result = cgutils.alloca_once_value(b, given[0])
         place, noise = cgutils.unpack_tuple(b, given[1], 2)
         for number, (dtype, mode) in enumerate(_LOSSY if weight == types.float32 else ()):
             with b.if_then(b.icmp_signed("==", place, I32(number))):

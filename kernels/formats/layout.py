@@ -77,9 +77,11 @@ def dense_strides(
     shape: tuple[int, ...], itemsize: int, order: tuple[int, ...] | None = None
 ) -> tuple[int, ...]:
     """Return strides without gaps. `order` lists the axes from outermost to innermost (default: C order)."""
-    strides, step = [0] * len(shape), itemsize
+    strides = [0] * len(shape)
+    step = itemsize
     for axis in reversed(order or range(len(shape))):
-        strides[axis], step = step, step * shape[axis]
+        strides[axis] = step
+        step = step * shape[axis]
     return tuple(strides)
 
 
@@ -121,7 +123,8 @@ def overlaps_itself(layout: Layout) -> bool:
         return False
     covered = layout.itemsize
     for axis in reversed(memory_order(layout)):
-        size, stride = layout.shape[axis], abs(layout.strides[axis])
+        size = layout.shape[axis]
+        stride = abs(layout.strides[axis])
         if size > 1 and stride < covered:
             return True
         covered += (size - 1) * stride

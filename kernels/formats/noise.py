@@ -73,7 +73,11 @@ class Noise:
     """The random draws of one element. Each value that the element stores takes the next draw."""
 
     def __init__(self, b: Builder, block: Value, seed: Value, place: Value) -> None:
-        self._b, self._block, self._seed, self._place, self._stores = b, block, seed, place, 0
+        self._b = b
+        self._block = block
+        self._seed = seed
+        self._place = place
+        self._stores = 0
 
     def __next__(self) -> Value:
         """Return 16 random bits."""
@@ -94,7 +98,10 @@ class Ramp(Noise):
     """Draws that cost one addition. They are unbiased and new in each step, but neighbours correlate."""
 
     def __init__(self, b: Builder, block: Value, ramp: Value) -> None:
-        self._b, self._block, self._ramp, self._stores = b, block, ramp, 0
+        self._b = b
+        self._block = block
+        self._ramp = ramp
+        self._stores = 0
 
     def __next__(self) -> Value:
         return self._b.lshr(self.word(), I32(16))

@@ -140,14 +140,16 @@ def _take_option(call: KernelCall, number: int, option: Option, value: Object, r
         is_same = value is option.approved or (
             option.approved and _whole_number(value) == _whole_number(option.approved)
         )
-        plain, changed = is_same != 0, False
+        plain = is_same != 0
+        changed = False
     else:
         if option.is_tuple and type_of(value) is list:
             value = hold(call.context[0].reader.keep_alive, PySequence_Tuple(value))
         has_items = (
             option.is_tuple and type_of(value) is tuple and PyObject_Size(value) == option.member_count
         )
-        plain, changed = has_items or not option.is_tuple or (option.is_interval and value is None), False
+        plain = has_items or not option.is_tuple or (option.is_interval and value is None)
+        changed = False
         for member in range(option.member_count):
             given = _in_range(items_of(value)[member] if has_items else value, option.ranges[member])
             plain &= given == given
@@ -163,12 +165,14 @@ def _take_option(call: KernelCall, number: int, option: Option, value: Object, r
 @routine
 def _take_options(call: KernelCall, arguments: Object) -> None:
     """Check the options and write them to their row. Ask Python for a new kernel spec if a switch changed."""
-    context, values = call.context[0], items_of(arguments)
+    context = call.context[0]
+    values = items_of(arguments)
     row = cast(Pointer[float], context.parts[0].options)
     first = FIRST_BUFFER + call.buffer_count
     own_changed = False
     for number in range(call.option_count):
-        option, value = call.options[number], values[first + number]
+        option = call.options[number]
+        value = values[first + number]
         if value is not option.default or not option.holds_default:
             own_changed |= _take_option(call, number, option, value, row) and option.word >= _FIRST_OWN_WORD
             option.holds_default = value is option.default
@@ -193,9 +197,11 @@ def _take_options(call: KernelCall, arguments: Object) -> None:
 @routine
 def _take_buffers(call: KernelCall, arguments: Object) -> None:
     """Store the buffer arguments, each one array or a list of them, in the table of tensors."""
-    context, params = call.context[0], items_of(arguments)[FIRST_BUFFER]
+    context = call.context[0]
+    params = items_of(arguments)[FIRST_BUFFER]
     listed = context.listed = _lists_buffers(call, params)
-    count, operand = PyObject_Size(params) if listed else 1, 0
+    count = PyObject_Size(params) if listed else 1
+    operand = 0
     if count > call.capacity:
         call.python.reserve(count)
     for place in range(call.buffer_count):
@@ -210,11 +216,16 @@ def _take_buffers(call: KernelCall, arguments: Object) -> None:
         if is_list != listed or (listed and PyObject_Size(given) != count):
             call.python.refuse_lists(arguments, place)
         for index in range(count):
-            tensor, value = context.tensors[index], items_of(given)[index] if listed else given
+            tensor = context.tensors[index]
+            value = items_of(given)[index] if listed else given
             if operand == PARAM:
-                tensor.param, tensor.spec, context.leaves[index] = value, call.spec, index
+                tensor.param = value
+                tensor.spec = call.spec
+                context.leaves[index] = index
             elif operand == GRAD:
-                tensor.grad, tensor.state_count, tensor.group = value, 0, 0
+                tensor.grad = value
+                tensor.state_count = 0
+                tensor.group = 0
             else:
                 tensor.state[tensor.state_count] = value
                 tensor.state_count += 1
@@ -235,7 +246,8 @@ def _take_steps(call: KernelCall, step: Object) -> None:
     for index in range(context.leaf_count):
         if listed and plain:
             count = _whole_number(items_of(step)[index])
-        plain, counts[context.tensors[index].count_offset] = plain and count >= 1, count - 1
+        plain = plain and count >= 1
+        counts[context.tensors[index].count_offset] = count - 1
     if not plain or not count >= 1:
         call.python.take_steps(step)
     context.parts[0].counters[0].steps = counts[0]
@@ -267,6 +279,7 @@ def take_gradients(context: StepContext, keep_alive: Object, grads: Object, spec
     for index in range(context.leaf_count):
         tensor = context.tensors[index]
         tensor.param = tensor.grad = items_of(grads)[index]
-        tensor.spec, context.leaves[index] = spec, index
+        tensor.spec = spec
+        context.leaves[index] = index
     read_params(context)
     make_tasks(context)

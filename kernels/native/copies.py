@@ -48,9 +48,11 @@ def copy_ranges(
     The ranges are laid end to end. The first `skipped` elements are left out, and the next `length` copied.
     """
     for number in range(count):
-        tensor_range, address = ranges[number], addresses[number]
+        tensor_range = ranges[number]
+        address = addresses[number]
         start = min(tensor_range.start + skipped, tensor_range.stop)
-        size, skipped = min(tensor_range.stop - start, length), skipped - (start - tensor_range.start)
+        size = min(tensor_range.stop - start, length)
+        skipped = skipped - (start - tensor_range.start)
         place = address + start * tensor_range.itemsize
         if address == ZEROS:
             _zero_bytes(run, size * itemsize)
@@ -58,7 +60,8 @@ def copy_ranges(
             call_numba(tensor_range.divider, place, run, size, divisor)
         elif address != SKIP:
             _move_bytes(run if inwards else place, place if inwards else run, size * itemsize)
-        run, length = run + size * itemsize, length - size
+        run = run + size * itemsize
+        length = length - size
 
 
 @routine

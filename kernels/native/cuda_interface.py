@@ -91,7 +91,8 @@ def _is_broadcast(value: Object) -> bool:
 
     Numba's interface reports such an array as contiguous.
     """
-    strides, found = attribute_or_null(value, _STRIDES), False
+    strides = attribute_or_null(value, _STRIDES)
+    found = False
     for axis in range(_length(strides)):
         found |= _whole(items_of(strides)[axis]) <= 0
     Py_DecRef(strides)
@@ -103,22 +104,31 @@ def _read(value: Object, interface: Object, found: Found, asks_for_strides: int)
     """Fill `found` from an array's interface dict. Return False if Python has to describe the array."""
     if type_of(interface) is not dict or _whole(PyDict_GetItem(interface, _VERSION)) < 3:
         return False
-    data, shape = PyDict_GetItem(interface, _DATA), PyDict_GetItem(interface, _SHAPE)
-    mask, ndim, element = PyDict_GetItem(interface, _MASK), _length(shape), _element(value, interface)
+    data = PyDict_GetItem(interface, _DATA)
+    shape = PyDict_GetItem(interface, _SHAPE)
+    mask = PyDict_GetItem(interface, _MASK)
+    ndim = _length(shape)
+    element = _element(value, interface)
     if (mask and mask is not None) or _length(data) != 2 or not 0 <= ndim <= _MOST_AXES or not element:
         return False
-    strides, stream = PyDict_GetItem(interface, _STRIDES), PyDict_GetItem(interface, _STREAM)
+    strides = PyDict_GetItem(interface, _STRIDES)
+    stream = PyDict_GetItem(interface, _STREAM)
     is_dense = not strides or strides is None
     if (asks_for_strides and _is_broadcast(value)) if is_dense else _length(strides) != ndim:
         return False
-    axis, dense = ndim, element & 255
+    axis = ndim
+    dense = element & 255
     while axis:
         axis -= 1
-        size, stride = _whole(items_of(shape)[axis]), dense if is_dense else _whole(items_of(strides)[axis])
+        size = _whole(items_of(shape)[axis])
+        stride = dense if is_dense else _whole(items_of(strides)[axis])
         if size < 1 or stride == -1:
             return False
-        found.axes[axis], found.axes[ndim + axis], dense = size, stride, dense * size
-    address, out = _whole(items_of(data)[0]), Out()
+        found.axes[axis] = size
+        found.axes[ndim + axis] = stride
+        dense = dense * size
+    address = _whole(items_of(data)[0])
+    out = Out()
     names_stream = stream and stream is not None
     found.stream = _whole(stream) if names_stream else HIDDEN_STREAM
     if address <= 0 or (names_stream and found.stream <= 0) or type_of(items_of(data)[1]) is not bool:
@@ -126,10 +136,13 @@ def _read(value: Object, interface: Object, found: Found, asks_for_strides: int)
     # The device is looked up in every step, since a freed address may be reused on another GPU.
     if call_address(READER.pointer_attribute, out.int32, DEVICE_ORDINAL, address) & _LOW_HALF:
         return False
-    found.device, found.layout.itemsize, found.layout.ndim = out.int32[0], element & 255, ndim
+    found.device = out.int32[0]
+    found.layout.itemsize = element & 255
+    found.layout.ndim = ndim
     writable = 0 if is_true(items_of(data)[1]) else WRITABLE
     found.layout.kind = element >> 8 | writable | found.device + 1 << DEVICE_SHIFT
-    found.located.address, found.located.layout = address, cast(Pointer[PackedLayout], found.layout)
+    found.located.address = address
+    found.located.layout = cast(Pointer[PackedLayout], found.layout)
     return True
 
 

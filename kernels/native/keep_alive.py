@@ -85,7 +85,8 @@ class KeepAlive(list[Any]):
             self.torch_written.append(value)
         self.append(layout := packed(buffer.layout))
         located = Located.from_address(place)
-        located.address, located.layout = buffer.address, address_of(layout)
+        located.address = buffer.address
+        located.layout = address_of(layout)
         return True
 
     def wait_for(self, buffer: Buffer) -> None:

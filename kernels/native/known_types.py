@@ -23,7 +23,8 @@ _MOST_TYPES = 1024  # `_READERS` keeps its types alive, and a program may create
 
 def learn_type(value: Any, buffer: Buffer) -> None:
     """Record how routines can read later arrays of this type, if they can."""
-    kind, how = type(value), None
+    kind = type(value)
+    how = None
     if is_numpy(value):
         structs.learn_numpy_dtype(value.dtype.num, buffer.layout.dtype)
         how = NUMPY_SUBCLASS if kind is not ndarray and structs.numpy_is_as_expected() else None

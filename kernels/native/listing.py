@@ -36,14 +36,17 @@ def list_leaves(context: StepContext, lists: Lists) -> None:
     for place in range(lists.path_count):
         tensor = context.tensors[lists.by_path[place]]
         if tensor.param_serial == context.serial:
-            lists.leaves[count], lists.owners[count] = lists.by_path[place], tensor.owner
-            lists.present[count], count = tensor.task_serial == -context.serial, count + 1
+            lists.leaves[count] = lists.by_path[place]
+            lists.owners[count] = tensor.owner
+            lists.present[count] = tensor.task_serial == -context.serial
+            count = count + 1
 
 
 @routine
 def list_tasks(context: StepContext, lists: Lists, keep_alive: Object, wanted: Pointer[int]) -> None:
     """Make the tasks and list them. A `wanted` leaf gets a task even if it has no gradient."""
-    context.reader.keep_alive, count = keep_alive, 0
+    context.reader.keep_alive = keep_alive
+    count = 0
     for leaf in range(context.leaf_count):
         if wanted[leaf] and not lists.present[leaf]:
             tensor = context.tensors[lists.leaves[leaf]]
@@ -54,7 +57,8 @@ def list_tasks(context: StepContext, lists: Lists, keep_alive: Object, wanted: P
         tensor = context.tensors[lists.leaves[leaf]]
         if tensor.task_serial == context.serial:
             task = context.parts[0].tasks[tensor.task]
-            lists.task_owners[count], lists.task_plans[count] = lists.leaves[leaf], task.plan
+            lists.task_owners[count] = lists.leaves[leaf]
+            lists.task_plans[count] = task.plan
             lists.params[count] = task.addresses[PARAM]
             lists.grads[count] = task.addresses[GRAD]
             count = count + 1

@@ -28,7 +28,8 @@ class Span(Record):
 
 @routine
 def _span_of(context: StepContext, task: Task, place: int, span: Span) -> None:
-    operand, address = context.plans[task.plan].operands[place], task.addresses[place]
+    operand = context.plans[task.plan].operands[place]
+    address = task.addresses[place]
     span.low = address + operand.low
     span.high = address + (operand.high if operand.high else task.size * operand.itemsize)
     span.operand = task.plan * MAX_OPERANDS + place if operand.period else _SOLID
@@ -41,7 +42,9 @@ def _interleave(context: StepContext, one: Span, other: Span) -> bool:
         return False
     first = context.plans[one.operand // MAX_OPERANDS].operands[one.operand % MAX_OPERANDS]
     second = context.plans[other.operand // MAX_OPERANDS].operands[other.operand % MAX_OPERANDS]
-    period, rest, shift = first.period, second.period, other.low - one.low
+    period = first.period
+    rest = second.period
+    shift = other.low - one.low
     while rest != period and rest:
         period, rest = rest, period % rest
     if not 0 <= shift < period:
@@ -56,15 +59,22 @@ def sort_spans(source: Pointer[Span], target: Pointer[Span], count: int) -> Poin
     while width < count:
         out = 0
         while out < count:
-            left, middle = out, min(out + width, count)
-            right, end = middle, min(middle + width, count)
+            left = out
+            middle = min(out + width, count)
+            right = middle
+            end = min(middle + width, count)
             while out < end:
                 # This uses arithmetic, because the CPU could not predict these branches.
                 is_lower = source[min(right, end - 1)].low < source[left].low
                 takes_right = (left >= middle) | (right < end) & is_lower
-                span, copy = source[left + (right - left) * takes_right], target[out]
-                copy.low, copy.high, copy.operand = span.low, span.high, span.operand
-                left, right, out = left + 1 - takes_right, right + takes_right, out + 1
+                span = source[left + (right - left) * takes_right]
+                copy = target[out]
+                copy.low = span.low
+                copy.high = span.high
+                copy.operand = span.operand
+                left = left + 1 - takes_right
+                right = right + takes_right
+                out = out + 1
         source, target, width = target, source, width * 2
     return source
 
@@ -74,30 +84,37 @@ def _list_writes(context: StepContext, work: Work, spans: Pointer[Span], count: 
     """Append the spans that one part writes after the first `count`, and return the new count."""
     for number in range(work.task_count):
         task = work.tasks[number]
-        plan, tensor = context.plans[task.plan], context.tensors[task.tensor]
+        plan = context.plans[task.plan]
+        tensor = context.tensors[task.tensor]
         for place in range(plan.operand_count):
             # An embedding table counts as written even if its sparse gradient has no rows in this step.
             if plan.operands[place].written and (task.size or plan.operands[place].high):
                 _span_of(context, task, place, spans[count])
                 count += 1
         if task.row_indices and tensor.cleared_high:
-            span, count = spans[count], count + 1
-            span.low, span.high, span.operand = tensor.cleared_low, tensor.cleared_high, _SOLID
+            span = spans[count]
+            count = count + 1
+            span.low = tensor.cleared_low
+            span.high = tensor.cleared_high
+            span.operand = _SOLID
     return count
 
 
 @routine
 def _writes_may_meet(context: StepContext) -> bool:
     """Sort the written spans into `context.spans`, and return whether any two may overlap."""
-    most, count = 1, 0
+    most = 1
+    count = 0
     for part in range(context.part_count):
         for number in range(context.parts[part].task_count):
             most += context.plans[context.parts[part].tasks[number].plan].operand_count + 1
     spans = cast(Pointer[Span], room(context.span_memory, 2 * most * sizeof(Span)))
     for part in range(context.part_count):
         count = _list_writes(context, context.parts[part], spans, count)
-    ordered, reach = sort_spans(spans, cast(Pointer[Span], spans + most * sizeof(Span)), count), 0
-    context.spans, context.span_count = ordered, count
+    ordered = sort_spans(spans, cast(Pointer[Span], spans + most * sizeof(Span)), count)
+    reach = 0
+    context.spans = ordered
+    context.span_count = count
     for number in range(count):
         reach = ordered[number].reach = max(reach, ordered[number].high)
     for number in range(count):

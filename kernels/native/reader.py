@@ -85,10 +85,14 @@ def mix(digest: int, value: int) -> int:
 
 @inlined
 def _summarise_shape(reading: Reading, ndim: int, shape: Pointer[int]) -> None:
-    size, digest = 1, (ndim + 1) * 0x2545F4914F6CDD1D
+    size = 1
+    digest = (ndim + 1) * 0x2545F4914F6CDD1D
     for axis in range(ndim):
-        size, digest = size * shape[axis], mix(digest, shape[axis])
-    reading.size, reading.shape, reading.strides = size, digest, 0
+        size = size * shape[axis]
+        digest = mix(digest, shape[axis])
+    reading.size = size
+    reading.shape = digest
+    reading.strides = 0
 
 
 @routine
@@ -97,12 +101,15 @@ def _summarise(
 ) -> None:
     """Fill in a reading's size and its digests of the shape and strides. A stride of 1 is `unit` bytes."""
     _summarise_shape(reading, ndim, shape)
-    irregular, dense, digest = itemsize == 1 or reading.kind & SWAPPED != 0, itemsize, reading.shape
+    irregular = itemsize == 1 or reading.kind & SWAPPED != 0
+    dense = itemsize
+    digest = reading.shape
     while ndim:
         ndim -= 1
         if shape[ndim] != 1:
             irregular |= strides[ndim] * unit != dense
-            dense, digest = dense * shape[ndim], mix(digest, strides[ndim] * unit)
+            dense = dense * shape[ndim]
+            digest = mix(digest, strides[ndim] * unit)
     if irregular and reading.size:
         reading.strides = digest | 1
 
@@ -160,7 +167,8 @@ def _is_known_writable(tensor: Object, address: int, has_moved: bool) -> bool:
 @inlined
 def _join_stream(reader: Reader, device: int, stream: int) -> None:
     if stream != reader.stream or device != reader.stream_device:
-        reader.stream, reader.stream_device = stream, device
+        reader.stream = stream
+        reader.stream_device = device
         reader.keep_alive.join_stream(device, stream)
 
 
@@ -168,17 +176,21 @@ def _join_stream(reader: Reader, device: int, stream: int) -> None:
 def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> bool:
     """Read a tensor through torch's C interface. Return False if Python has to describe it."""
     handle = cast(int, tensor) + TORCH.handle_offset
-    dtype, place = _ask_int32(TORCH.get_dtype, handle), _ask_int32(TORCH.get_device_type, handle)
+    dtype = _ask_int32(TORCH.get_dtype, handle)
+    place = _ask_int32(TORCH.get_device_type, handle)
     if not 0 <= dtype < TORCH_TYPES or not TORCH.codes[dtype] or (place != TORCH.cpu and place != TORCH.cuda):
         return False
     keys = cast(Pointer[Pointer[int]], handle)[0][TORCH.keys_word]
     if keys & (TORCH.dense_bit | TORCH.lazy_bits) != TORCH.dense_bit:
         return False
-    address, shape = _ask(TORCH.get_data_ptr, handle), _ask(TORCH.get_sizes, handle)
+    address = _ask(TORCH.get_data_ptr, handle)
+    shape = _ask(TORCH.get_sizes, handle)
     if address == 0 or address == -1 or shape == -1:
         return False
-    sizes, strides = cast(Pointer[int], shape), cast(Pointer[int], _ask(TORCH.get_strides, handle))
-    ndim, last = _ask(TORCH.get_dim, handle), _ask(TORCH.get_storage_offset, handle)
+    sizes = cast(Pointer[int], shape)
+    strides = cast(Pointer[int], _ask(TORCH.get_strides, handle))
+    ndim = _ask(TORCH.get_dim, handle)
+    last = _ask(TORCH.get_storage_offset, handle)
     for axis in range(ndim):
         last += (sizes[axis] - 1) * strides[axis]
     itemsize = TORCH.itemsizes[dtype]
@@ -196,7 +208,8 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
         if not reader.torch_written:
             reader.torch_written = reader.keep_alive.list_for_torch()
         PyList_Append(reader.torch_written, tensor)
-    reading.address, reading.kind = address, TORCH.codes[dtype] | WRITABLE | device + 1 << DEVICE_SHIFT
+    reading.address = address
+    reading.kind = TORCH.codes[dtype] | WRITABLE | device + 1 << DEVICE_SHIFT
     _summarise(reading, ndim, sizes, strides, itemsize, itemsize)
     return True
 
@@ -204,14 +217,16 @@ def _read_torch(tensor: Object, reading: Reading, reader: Reader, use: int) -> b
 @routine
 def _read_located(located: Located, reading: Reading) -> None:
     layout = located.layout[0]
-    reading.address, reading.kind = located.address, layout.kind
+    reading.address = located.address
+    reading.kind = layout.kind
     strides = cast(Pointer[int], layout.axes + layout.ndim * WORD)
     _summarise(reading, layout.ndim, layout.axes, strides, 1, layout.itemsize)
 
 
 @inlined
 def _read_cuda(value: Object, reading: Reading, reader: Reader, use: int, how: int) -> bool:
-    interface, found = attribute_or_null(value, INTERFACE), Found()
+    interface = attribute_or_null(value, INTERFACE)
+    found = Found()
     is_plain = call_address(READER.code, value, interface, found, how != CUPY_ARRAY) if interface else 0
     Py_DecRef(interface)
     if not checked(is_plain):
@@ -244,8 +259,11 @@ def _read_own(array: OwnObject, reading: Reading, reader: Reader, use: int) -> b
     known = place.reading
     if not known.kind:
         _read_located(place.located, known)
-    reading.address, reading.kind, reading.size = known.address, known.kind, known.size
-    reading.shape, reading.strides = known.shape, known.strides
+    reading.address = known.address
+    reading.kind = known.kind
+    reading.size = known.size
+    reading.shape = known.shape
+    reading.strides = known.strides
     if place.stream and use != LOOK:
         stream = DEFAULT_STREAM if place.stream == HIDDEN_STREAM and use < WRITE else place.stream
         _join_stream(reader, (known.kind >> DEVICE_SHIFT) - 1, stream)
@@ -267,7 +285,8 @@ def _read_other(value: Object, reading: Reading, reader: Reader, use: int) -> No
     on_host = how == NUMPY_SUBCLASS and not PyObject_HasAttr(value, INTERFACE)
     if on_host and _read_numpy(cast(NumpyArray, value), reading):
         return
-    located, reader.has_run_python = Located(), True
+    located = Located()
+    reader.has_run_python = True
     if how == NO_ARRAY or not reader.keep_alive.locate(value, located, use):
         reading.address = reading.kind = reading.size = reading.shape = reading.strides = 0
         return

@@ -8,7 +8,8 @@ from ..compiler.intrinsics import Builder, Value
 from ..compiler.routines import call_numba, primitive, routine
 from .overlap import Span, sort_spans
 
-OUT_OF_RANGE, ALREADY_SORTED = -1, -2
+OUT_OF_RANGE = -1
+ALREADY_SORTED = -2
 SCRATCH_PER_INDEX = 2 * sizeof(Span) // WORD  # words
 
 
@@ -19,13 +20,16 @@ def _count_ones(b: Builder, bits: Value) -> Value:
 
 @routine
 def _rank_by_sorting(indices: Pointer[int], count: int, distinct: Pointer[int], scratch: int) -> int:
-    spans, found = cast(Pointer[Span], scratch), 0
+    spans = cast(Pointer[Span], scratch)
+    found = 0
     for position in range(count):
-        spans[position].low, spans[position].high = indices[position], position
+        spans[position].low = indices[position]
+        spans[position].high = position
     spans = sort_spans(spans, cast(Pointer[Span], scratch + count * sizeof(Span)), count)
     for number in range(count):
         found += not number or spans[number].low != spans[number - 1].low
-        distinct[found - 1], indices[spans[number].high] = spans[number].low, found - 1
+        distinct[found - 1] = spans[number].low
+        indices[spans[number].high] = found - 1
     return found
 
 
@@ -34,7 +38,9 @@ def _rank_by_marking(
     indices: Pointer[int], count: int, distinct: Pointer[int], scratch: int, words: int
 ) -> int:
     """Set a bit for each row. A row's rank is then the number of bits before its own."""
-    marks, before, found = cast(Pointer[int], scratch), cast(Pointer[int], scratch + words * WORD), 0
+    marks = cast(Pointer[int], scratch)
+    before = cast(Pointer[int], scratch + words * WORD)
+    found = 0
     for number in range(words):
         marks[number] = 0
     for position in range(count):
@@ -45,7 +51,8 @@ def _rank_by_marking(
     for position in range(count):
         index = indices[position]
         rank = before[index >> 6] + _count_ones(marks[index >> 6] & (1 << (index & 63)) - 1)
-        distinct[rank], indices[position] = index, rank
+        distinct[rank] = index
+        indices[position] = rank
     return found
 
 
@@ -55,12 +62,14 @@ def rank_rows(indices: Pointer[int], count: int, height: int, distinct: Pointer[
 
     Return how many there are, or OUT_OF_RANGE, or ALREADY_SORTED if nothing needs doing.
     """
-    last, is_sorted = -1, True
+    last = -1
+    is_sorted = True
     for position in range(count):
         index = indices[position]
         if not 0 <= index < height:
             return OUT_OF_RANGE
-        is_sorted, last = is_sorted & (index > last), index
+        is_sorted = is_sorted & (index > last)
+        last = index
     if is_sorted:
         return ALREADY_SORTED
     words = (height >> 6) + 1

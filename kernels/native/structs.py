@@ -17,7 +17,8 @@ from ..common.records import WORD, Header, Int32, Object, Pointer, Record, UInt8
 from ..common.stdlib import warn_user
 from ..formats.dtypes import COMPONENTS, FLOATS, RESIDUAL
 
-NUMPY_C_ORDER, NUMPY_WRITABLE = 0x1, 0x400
+NUMPY_C_ORDER = 0x1
+NUMPY_WRITABLE = 0x400
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 NUMPY_TYPES, TORCH_TYPES = 512, 64  # Higher type numbers go through Python.
 _READABLE = (*FLOATS, *COMPONENTS, RESIDUAL, "uint8")  # NumPy's uint16 is read too.
@@ -85,7 +86,8 @@ class TorchApi(Record):
     get_storage_size: int
 
 
-NUMPY, TORCH = NumpyCodes(), TorchApi()
+NUMPY = NumpyCodes()
+TORCH = TorchApi()
 _UNREPORTED: list[str] = []
 
 
@@ -112,7 +114,8 @@ def _pair(address: int) -> tuple[int, ...]:
 
 def learn_numpy_dtype(number: int, name: str) -> None:
     if name in (*_READABLE, "uint16") and 0 <= number < NUMPY_TYPES and numpy_is_as_expected():
-        NUMPY.by_number[number], NUMPY.is_known = dtype_code(name), True
+        NUMPY.by_number[number] = dtype_code(name)
+        NUMPY.is_known = True
 
 
 def _word_of(tensor: Any, word: int) -> int:
@@ -120,7 +123,8 @@ def _word_of(tensor: Any, word: int) -> int:
 
 
 def _ask_torch(getter: int, tensor: Any) -> int:
-    result, call = ctypes.c_int64(), ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(getter)
+    result = ctypes.c_int64()
+    call = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(getter)
     call(id(tensor) + TORCH.handle_offset, ctypes.byref(result))
     return result.value
 
@@ -146,7 +150,8 @@ def _find_keys(torch: Any) -> None:
         if negated:
             sparse = torch.empty(1, layout=torch.sparse_coo, device="cpu")
             conjugated = _word_of(plain.conj(), word) & ~before
-            TORCH.keys_word, TORCH.lazy_bits = word, _only_bit(negated) | _only_bit(conjugated)
+            TORCH.lazy_bits = _only_bit(negated) | _only_bit(conjugated)
+            TORCH.keys_word = word
             TORCH.dense_bit = _only_bit(before & ~_word_of(sparse, word))
             return
     raise ValueError("its dispatch keys were not found")
@@ -164,7 +169,8 @@ def _fill_torch_api(torch: Any) -> None:
     TORCH.cuda = -1 if torch.version.hip else TORCH.cuda  # Python then refuses a ROCm tensor by name.
     for name in _READABLE:
         number = library[f"aoti_torch_dtype_{name}"]()
-        TORCH.codes[number], TORCH.itemsizes[number] = dtype_code(name), getattr(torch, name).itemsize
+        TORCH.codes[number] = dtype_code(name)
+        TORCH.itemsizes[number] = getattr(torch, name).itemsize
     sample = torch.empty(6, 10, dtype=torch.float32, device="cpu")[1::2, ::2]
     words = list((ctypes.c_int64 * (torch.Tensor.__basicsize__ // WORD)).from_address(id(sample)))
     TORCH.handle_offset = WORD * words.index(sample._cdata)

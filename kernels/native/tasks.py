@@ -44,7 +44,8 @@ class Key(Record):
 @routine
 def begin(context: StepContext, keep_alive: Object) -> None:
     """Reset the context for a new step."""
-    context.reader.keep_alive, context.reader.stream = keep_alive, 0
+    context.reader.keep_alive = keep_alive
+    context.reader.stream = 0
     context.serial += 1
     context.leaf_count = context.last_type = context.reader.torch_written = context.reader.has_run_python = 0
 
@@ -76,7 +77,8 @@ def read_params(context: StepContext) -> None:
     )
     for leaf in range(context.leaf_count):
         tensor = context.tensors[context.leaves[leaf]]
-        address, tensor.owner = tensor.reading.address, context.leaves[leaf]
+        address = tensor.reading.address
+        tensor.owner = context.leaves[leaf]
         if are_explicit and type_of(tensor.param) is not ndarray and tensor.grad is not None:
             _ask_autograd(context, context.leaves[leaf], tensor)
         is_idle = tensor.grad is None
@@ -101,13 +103,15 @@ def read_params(context: StepContext) -> None:
 @routine
 def _find_ties(context: StepContext) -> None:
     """Give leaves that are the same array one owner: the first that has state, or else the first."""
-    size, tied = 2, False
+    size = 2
+    tied = False
     while size < 2 * context.leaf_count:
         size *= 2
     by_address = cast(Pointer[int], room(context.tie_memory, size * WORD))
     for place in range(size):
         by_address[place] = -1
-    context.may_tie, context.distinct_count = False, context.leaf_count
+    context.may_tie = False
+    context.distinct_count = context.leaf_count
     for leaf in range(context.leaf_count):
         index = context.leaves[leaf]
         tensor = context.tensors[index]
@@ -124,7 +128,8 @@ def _find_ties(context: StepContext) -> None:
         if by_address[place] < 0:
             by_address[place] = index
             continue
-        tied, tensor.first_of_tie = True, by_address[place]
+        tied = True
+        tensor.first_of_tie = by_address[place]
         first = context.tensors[tensor.first_of_tie]
         if (
             context.shares_state
@@ -159,8 +164,11 @@ def _read_operand(
     context: StepContext, tensor: Tensor, operand: int, value: Object, task: Task, key: Key
 ) -> None:
     """Read an operand whose layout may differ from its parameter's, and mix any difference into `key`."""
-    param, reading, is_rows = tensor.reading, Reading(), operand == GRAD and tensor.row_indices
-    use, reading.address = WRITE_UNNOTICED if context.borrows_state else WRITE, 0
+    param = tensor.reading
+    reading = Reading()
+    is_rows = operand == GRAD and tensor.row_indices
+    use = WRITE_UNNOTICED if context.borrows_state else WRITE
+    reading.address = 0
     if operand == GRAD:
         use = WRITE if context.zero_grads else READ
     read(tensor.coalesced if is_rows else value, reading, context.reader, use)
@@ -199,7 +207,8 @@ def _is_as_before(context: StepContext, tensor: Tensor, task: Task) -> bool:
 
     This covers only NumPy arrays in C order. It saves a quarter of a step on 1,000 tiny tensors.
     """
-    model, param = model_of(tensor.param), tensor.reading
+    model = model_of(tensor.param)
+    param = tensor.reading
     if not model or not tensor.has_plan or tensor.plan != task.plan:
         return False
     if task.size != param.size or task.group != tensor.group:
@@ -222,7 +231,8 @@ def _fit(context: StepContext, index: int, tensor: Tensor, state_owner: Tensor, 
 
     `state_owner` is the tensor whose state is used: the owner of a tied weight, or else `tensor` itself.
     """
-    param, model = tensor.reading, model_of(tensor.param)
+    param = tensor.reading
+    model = model_of(tensor.param)
     key.digest = _plain_key(context, state_owner, param)
     key.any_size = param.size != 0 and not param.strides and not context.parts[state_owner.part].per_shape
     if key.arrays:
@@ -278,8 +288,11 @@ def _arrays_key(context: StepContext, index: int, state_owner: Tensor) -> int:
 
 @routine
 def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor, task: Task) -> None:
-    tensor, key, number = context.tensors[index], Key(), AGAIN
-    tensor.row_indices, kind = 0, type_of(tensor.grad)
+    tensor = context.tensors[index]
+    key = Key()
+    number = AGAIN
+    kind = type_of(tensor.grad)
+    tensor.row_indices = 0
     is_array = kind is ndarray or kind is context.reader.last_type
     if not is_array and context.rows_type and PyType_IsSubtype(kind, context.rows_type):
         context.dispatcher.sum_rows(context.reader.keep_alive, index)
@@ -296,7 +309,8 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
     size = tensor.chosen_size if tensor.row_indices and tensor.row_mode != COMPACT else size
     if task.plan != number or task.size != size:
         context.moved |= _READS if task.plan == number and tensor.row_indices else _WRITES
-        task.plan, task.size = number, size
+        task.plan = number
+        task.size = size
         work.version += 1
     alike = (
         task.tensor == index
@@ -315,7 +329,8 @@ def _make_task(context: StepContext, work: Work, index: int, state_owner: Tensor
         task.count_offset = state_owner.count_offset
         task.in_float64 = plan.in_float64
         task.state_bits = plan.state_bits
-        task.noise_key, task.row_indices = state_owner.noise_key, tensor.row_indices
+        task.noise_key = state_owner.noise_key
+        task.row_indices = tensor.row_indices
     if size and (key.lacks_address or plan.device != CPU):
         for operand in range(plan.operand_count):
             address = task.addresses[operand]
@@ -350,7 +365,8 @@ def make_tasks(context: StepContext) -> None:
         state_owner = owner if context.shares_state else tensor
         if not state_owner.ready:
             context.dispatcher.init_state(context.reader.keep_alive, index)
-        work, is_second = context.parts[state_owner.part], owner.task_serial == context.serial
+        work = context.parts[state_owner.part]
+        is_second = owner.task_serial == context.serial
         if (
             is_second
             and context.shares_state
@@ -364,14 +380,17 @@ def make_tasks(context: StepContext) -> None:
         if is_second and _repeats(context, task, work.tasks[owner.task]):
             continue
         plan = context.plans[task.plan]
-        owner.task_serial, owner.task = context.serial, work.made_count
+        owner.task_serial = context.serial
+        owner.task = work.made_count
         work.devices |= (task.size != 0) << plan.device + 1
         work.overflows = work.overflows | plan.overflows
         work.made_count = work.made_count + 1
     for part in range(context.part_count):
         work = context.parts[part]
         if work.made_count != work.task_count:
-            context.moved, work.task_count, work.version = _WRITES, work.made_count, work.version + 1
+            context.moved = _WRITES
+            work.task_count = work.made_count
+            work.version = work.version + 1
     if context.moved and not context.reads_only:
         check_overlap(context, context.moved & _WRITES != 0)
 

@@ -69,7 +69,8 @@ def _role_of(context: StepContext, value: Object) -> int:
         known = PyDict_GetItem(context.containers, kind)
         if not known:
             return context.tree.classify(value)
-        context.last_type, context.last_role = kind, PyLong_AsLongLong(known)
+        context.last_role = PyLong_AsLongLong(known)
+        context.last_type = kind
     return context.last_role
 
 
@@ -79,12 +80,14 @@ def _take_leaf(context: StepContext, side: int, index: int, value: Object) -> No
     if (tensor.param_serial if side == PARAMS else tensor.grad_serial) == context.serial:
         context.tree.refuse_repeated_path(side, index)
     if side == PARAMS:
-        tensor.param_serial, tensor.param = context.serial, value
+        tensor.param_serial = context.serial
+        tensor.param = value
         context.may_tie |= context.leaves[context.leaf_count] != index
         context.leaves[context.leaf_count] = index
         context.leaf_count += 1
     else:
-        tensor.grad_serial, tensor.grad = context.serial, value
+        tensor.grad_serial = context.serial
+        tensor.grad = value
         context.grad_count += value is not None
         context.paired_count += value is not None and tensor.param_serial == context.serial
         context.idle_count += value is None and tensor.param_serial == context.serial
@@ -93,7 +96,9 @@ def _take_leaf(context: StepContext, side: int, index: int, value: Object) -> No
 @routine
 def _take_with_gradient(context: StepContext, index: int, leaf: Object, role: int) -> None:
     """Record a parameter together with its `.grad`, or with None if it does not require a gradient."""
-    keep_alive, grad, wanted = context.reader.keep_alive, leaf, optional_attribute(leaf, _REQUIRES_GRAD)
+    keep_alive = context.reader.keep_alive
+    grad = leaf
+    wanted = optional_attribute(leaf, _REQUIRES_GRAD)
     is_frozen = wanted and wanted is not None and not PyObject_IsTrue(wanted)
     Py_DecRef(wanted)
     if is_frozen or leaf is None:
@@ -179,31 +184,48 @@ def _copy_of(context: StepContext, side: int, branch: Object, role: int) -> Obje
 @routine
 def _walk(context: StepContext, side: int, tree: Object, role: int) -> None:
     """Visit a tree's leaves in order. Recursion would overflow a thread that has a small stack."""
-    branch, out, parent = _copy_of(context, side, tree, role), Out(), ROOT
+    branch = _copy_of(context, side, tree, role)
+    out = Out()
+    parent = ROOT
     index = position = depth = out.number[0] = 0
     length = PyObject_Size(branch)
     while position < length or depth:
         if position == length:
             depth -= 1
             level = _level_at(context, depth)
-            index, parent, branch, role = parent, level.parent, level.branch, level.role
-            position, length, out.number[0] = level.position, level.length, level.dict_position
+            index = parent
+            parent = level.parent
+            branch = level.branch
+            role = level.role
+            position = level.position
+            length = level.length
+            out.number[0] = level.dict_position
             continue
         if role == SEQUENCE:
-            value, index = items_of(branch)[position], _item(context, parent, index, position)
+            value = items_of(branch)[position]
+            index = _item(context, parent, index, position)
         else:
             PyDict_Next(branch, out.number, out.key, out.value)
-            value, index = out.value[0], _child(context, parent, index, out.key[0])
-        inner, position = _role_of(context, value), position + 1
+            value = out.value[0]
+            index = _child(context, parent, index, out.key[0])
+        inner = _role_of(context, value)
+        position = position + 1
         if inner <= NO_ROOT:
             _take(context, side, index, value, inner)
             continue
         if depth == DEEPEST:
             context.tree.refuse_cycle(side)
-        level, depth = _level_at(context, depth), depth + 1
-        level.parent, level.branch, level.role = parent, branch, role
-        level.position, level.length, level.dict_position = position, length, out.number[0]
-        parent, branch, role = index, _copy_of(context, side, value, inner), inner
+        level = _level_at(context, depth)
+        depth = depth + 1
+        level.parent = parent
+        level.branch = branch
+        level.role = role
+        level.position = position
+        level.length = length
+        level.dict_position = out.number[0]
+        parent = index
+        branch = _copy_of(context, side, value, inner)
+        role = inner
         index = position = out.number[0] = 0
         length = PyObject_Size(branch)
 

@@ -23,7 +23,8 @@ class Watch:
 
         `matters(dict, key)` says which of the dicts' values to compare: by default, all.
         """
-        words, self._keys = list[int](), list[Any]()
+        words = list[int]()
+        self._keys = list[Any]()
         for container in containers:
             words += (
                 (id(container), id(type(container)), len(container))
@@ -37,7 +38,8 @@ class Watch:
             elif isinstance(container, list):
                 words += map(id, container)
         self._words = np.array([*words, 0], np.int64)
-        self._address, self._compare = address_of(self._words), entry_point(_compare)
+        self._address = address_of(self._words)
+        self._compare = entry_point(_compare)
 
     def holds(self, root: Any, values: list[Any] | None = None) -> bool:
         """Return whether nothing has changed, and append the dicts' values to `values` if it is given."""
@@ -56,13 +58,16 @@ def _compare(words: Pointer[int], root: Object, values: Object) -> int:
     """
     if words[0] != cast(int, root):
         return 0
-    out, place = Out(), 0
+    out = Out()
+    place = 0
     while words[place]:
-        container, length = cast(Object, words[place]), words[place + 2]
+        container = cast(Object, words[place])
+        length = words[place + 2]
         if cast(int, type_of(container)) != words[place + 1] or PyObject_Size(container) != length:
             return 0
         is_dict = PyType_IsSubtype(type_of(container), dict)
-        place, out.number[0] = place + 3, 0
+        place = place + 3
+        out.number[0] = 0
         for position in range(length):
             if not is_dict:
                 if cast(int, PyList_GetItem(container, position)) != words[place]:

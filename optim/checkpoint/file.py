@@ -22,7 +22,8 @@ from .drafts import File, replacing
 from .option_arrays import TENSOR_PREFIX, with_arrays, without_arrays
 from .state_dicts import as_complex, as_reals, host_array
 
-FORMAT, VERSION = "fusestep", 2
+FORMAT = "fusestep"
+VERSION = 2
 _OPTION_ARRAYS = "option arrays"
 _FEATURES = frozenset((*blockwise.STATE_DTYPES, _OPTION_ARRAYS))  # what a file may require of this version
 _QUANTIZED = "8bit"  # the key that lists the slots in any block format
@@ -87,10 +88,12 @@ def write(file: File, config: Mapping[str, Any], state_dict: Mapping[str, Any]) 
         metadata[_QUANTIZED] = json.dumps(coded)
         arrays = {name: (array, layout.in_bytes()) for name, (array, layout) in arrays.items()}
     header: dict[str, Any] = {"__metadata__": metadata}
-    order, end = sorted(arrays, key=lambda name: -arrays[name][1].itemsize), 0  # This keeps each aligned.
+    order = sorted(arrays, key=lambda name: -arrays[name][1].itemsize)  # This keeps each aligned.
+    end = 0
     for name in order:
         layout = arrays[name][1]
-        start, end = end, end + layout.size * layout.itemsize
+        start = end
+        end = end + layout.size * layout.itemsize
         header[name] = {"dtype": _CODES[layout.dtype], "shape": layout.shape, "data_offsets": [start, end]}
 
     def encoded_header() -> bytes:

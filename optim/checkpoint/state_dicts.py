@@ -201,7 +201,8 @@ def read(
         if unpaired := given["counts"].keys() ^ given["state"].keys():
             raise ValueError(f"only one of counts and state has {sorted(unpaired)[:5]}")
         counts = _checked_counts(given["counts"])
-        entries, assigned = {}, dict(given.get("assigned", {}))
+        entries = {}
+        assigned = dict(given.get("assigned", {}))
         accumulated = checks.count("accumulated", given.get("accumulated", 0))
         for path, slots in given["state"].items():
             entries[path] = {
@@ -265,7 +266,8 @@ def _check_carried(counts: Mapping[str, int], carried: Mapping[str, Any], settin
 def _check_names(
     path: str, slots: Collection[str], part: Settings, assigned: set[str], spare: set[str]
 ) -> None:
-    options, by_rank = part.for_path(path), part.algorithm.slots_by_rank
+    options = part.for_path(path)
+    by_rank = part.algorithm.slots_by_rank
     needed = [
         name for name in options.slots if name not in by_rank or name in slots or by_rank.isdisjoint(slots)
     ]

@@ -91,7 +91,8 @@ def _needs_count(settings: Options, path: str, slots: Mapping[str, Any]) -> bool
 
 def _torch(saved: Mapping[str, Any], opt: Optimizer) -> _Saved:
     entries: dict[Any, dict[str, Any]] = {}
-    counts, carried = {}, {}
+    counts = {}
+    carried = {}
     settings = stepper_of(opt).settings
     groups = saved.get("param_groups", ())
     for group in groups:

@@ -81,7 +81,8 @@ def together(comm: Any) -> Iterator[Facts]:
         raise kind(f"on rank {rank}: {message}")
     for rank, theirs in enumerate(reports):
         if theirs[1] != reports[0][1]:
-            first, other = set(comm.bcast(facts.in_full(), 0)), set(comm.bcast(facts.in_full(), rank))
+            first = set(comm.bcast(facts.in_full(), 0))
+            other = set(comm.bcast(facts.in_full(), rank))
             raise ValueError(
                 f"the ranks differ: only rank 0 has {sorted(first - other)[:3]}, "
                 f"and only rank {rank} has {sorted(other - first)[:3]}"

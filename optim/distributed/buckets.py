@@ -97,7 +97,8 @@ class Buckets:
         for tensor, whole in wholes.irregular.items():
             start, stop = self._bounds[tensor, rank : rank + 2].tolist()
             place = int(self._offsets[rank, tensor]) - skipped
-            low, high = max(place, 0), min(place + stop - start, len(run))
+            low = max(place, 0)
+            high = min(place + stop - start, len(run))
             if low < high:
                 yield from _beside(whole, start + low - place, run[low:high])
 
@@ -110,7 +111,8 @@ def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
         yield array.reshape(-1)[start:stop]
         return
     row = math.prod(array.shape[1:])
-    first, last = -(-start // row), stop // row
+    first = -(-start // row)
+    last = stop // row
     if first > last:
         yield from _boxes(array[last], start - last * row, stop - last * row)
         return

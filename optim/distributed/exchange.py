@@ -68,7 +68,8 @@ class Exchange:
         self, comm: Any, accumulator: Accumulator, bounds_for: Callable[[str, Layout], Bounds]
     ) -> None:
         self.inspection = Inspection(self, "Sharded")
-        self.dispatcher, self.paths = self.inspection.dispatcher, self.inspection.paths
+        self.dispatcher = self.inspection.dispatcher
+        self.paths = self.inspection.paths
         self._comm = comm
         self._accumulator = accumulator
         self._stepper = accumulator.stepper
@@ -76,14 +77,16 @@ class Exchange:
         self._memory = ReusedArrays()
         self.dispatcher.pairing.usage = self._stepper.usage
         self._layout_facts = np.zeros(0, _LAYOUT_FACTS)
-        self._path_digests, self._names = np.zeros(0, np.uint64), np.zeros(0, object)
+        self._path_digests = np.zeros(0, np.uint64)
+        self._names = np.zeros(0, object)
         # Each tensor has the digest of the dtype and shape that it was split with, the bounds of every
         # rank's share, and a view of this rank's share.
         self._registered_as: Array = np.zeros(0, np.uint64)
         self._bounds: Array = np.zeros((0, comm.Get_size() + 1), np.int64)
         self._views: Array = np.zeros(0, object)
         self._viewed_at: Array = np.zeros(0, np.int64)
-        self._active, self._arranged_for = _Active(None), tuple[bytes | None, ...]()
+        self._active = _Active(None)
+        self._arranged_for = tuple[bytes | None, ...]()
 
     def has_state(self, path: str) -> bool:
         return path in self._stepper.state.entries
@@ -128,7 +131,8 @@ class Exchange:
         self.dispatcher.pairing.check()
         if (content := tasks.tobytes()) != self._active.content:
             self._active = self._describe(tasks[0].copy(), tasks[1].copy(), content)
-        owners, numbers = self._active.owners, self._active.layout_numbers
+        owners = self._active.owners
+        numbers = self._active.layout_numbers
         facts.summarise(
             self._active.digest,
             lambda: (
@@ -187,10 +191,12 @@ class Exchange:
             )
 
     def _wholes(self, keep_alive: KeepAlive, operand: int, tasks: Array) -> Wholes:
-        addresses, arrays = self._addresses[operand][tasks], {}
+        addresses = self._addresses[operand][tasks]
+        arrays = {}
         for task, array in self._irregular(keep_alive, operand).items():
             if (place := int(tasks.searchsorted(task))) < len(tasks) and tasks[place] == task:
-                addresses[place], arrays[place] = Ranges.SKIP, array
+                addresses[place] = Ranges.SKIP
+                arrays[place] = array
         return Wholes(addresses, arrays)
 
     def _irregular(self, keep_alive: KeepAlive, operand: int) -> dict[int, Array]:
@@ -221,8 +227,10 @@ class Exchange:
     def _arrange(self, is_wide: Array) -> None:
         _, owners, numbers, facts, *_ = self._active
         for task in np.flatnonzero(self._registered_as[owners] != facts["digest"]).tolist():
-            owner, param = owners[task], self.inspection.layouts(numbers[task])[0]
-            self._bounds[owner], self._viewed_at[owner] = self._bounds_for(self.paths[owner], param), -1
+            owner = owners[task]
+            param = self.inspection.layouts(numbers[task])[0]
+            self._bounds[owner] = self._bounds_for(self.paths[owner], param)
+            self._viewed_at[owner] = -1
         self._registered_as[owners] = facts["digest"]
         self._starts, stops = (self._bounds[owners, self._comm.Get_rank() + k] for k in (0, 1))
         self._sizes = stops - self._starts
@@ -260,7 +268,8 @@ class Exchange:
 
     def _register_layouts(self, number: int) -> None:
         given, grad = self.inspection.layouts(number)
-        param, grad = given.in_reals(), grad and grad.in_reals()
+        param = given.in_reals()
+        grad = grad and grad.in_reals()
         is_wide = "float64" in (param.dtype, grad and grad.dtype)
         regular = [
             layout is None or (layout.is_c_contiguous and not layout.swapped) for layout in (param, grad)

@@ -108,7 +108,8 @@ def _refuse(option: str) -> NoReturn:
 
 
 def _check_part(key: GroupKey, part: Optimizer) -> None:
-    label, stepper = f"the part {key!r}", stepper_of(part)
+    label = f"the part {key!r}"
+    stepper = stepper_of(part)
     if isinstance(part, Partition):
         raise TypeError(f"{label} is a Partition itself; list its keys here instead")
     if type(part).step is not Optimizer.step:

@@ -61,7 +61,8 @@ def docstring_for(original: type[Optimizer], signature: inspect.Signature) -> st
     """Return a plain class's docstring, with the arguments and the example of its torch class."""
     if original.__module__ != classes.__name__ or not original.__doc__:
         return original.__doc__
-    name, written = original.__name__, docstrings.parse(original.__doc__)
+    name = original.__name__
+    written = docstrings.parse(original.__doc__)
     example = (
         ">>> import torch\n"
         f">>> from fusestep.optim.torch import {name}\n"
@@ -95,7 +96,8 @@ def defaults_for(
         )
     refuse_unknown(keywords, signature.parameters, original.__name__)
     given = signature.bind(None, *args, **keywords).arguments
-    theirs, (algorithm, declared, _) = _torchs_parameters(original), declaration_of(original)
+    theirs = _torchs_parameters(original)
+    algorithm, declared, _ = declaration_of(original)
     ours = {name: value for name, value in given.items() if name != "params" and name not in _WITHOUT_EFFECT}
     values = stepper_of(original(**ours)).settings.values
     always = theirs.keys() or {*algorithm.defaults, "weight_decay", "maximize"}

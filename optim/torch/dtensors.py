@@ -99,7 +99,8 @@ class Collectives:
 
         Every parameter takes part, so the collectives match even if the ranks have different gradients.
         """
-        rows, places = np.zeros((len(self._places), sums.shape[1])), [self._places[path] for path in paths]
+        rows = np.zeros((len(self._places), sums.shape[1]))
+        places = [self._places[path] for path in paths]
         rows[places] = sums
         for (mesh, axis), spread in self._by_axis.items():
             total = torch.from_numpy(rows[spread]).to(mesh.device_type)

@@ -19,7 +19,8 @@ class _InGroup(Current):
     """An option that is read from its param group at each step."""
 
     def __init__(self, group: Group, name: str) -> None:
-        self._group, self._name = group, name
+        self._group = group
+        self._name = name
 
     def __call__(self, step: int) -> Any:
         return self._group[self._name]
@@ -29,7 +30,8 @@ class Groups:
     """A stepper whose groups mirror `param_groups`. The path of `param_groups[g]["params"][k]` is "g/k"."""
 
     def __init__(self, originals: Originals, groups: Sequence[Group]) -> None:
-        self._groups, numbers = list(groups), [*map(originals.part_of, groups)]
+        self._groups = list(groups)
+        numbers = [*map(originals.part_of, groups)]
         self._whole = OF_THE_WHOLE if originals.is_partition else ()
         parts = {
             part: _Part(
@@ -39,7 +41,8 @@ class Groups:
             )
             for part in sorted(set(numbers))
         }
-        self._parts, self._seen = list(parts.values()), self._options_of_the_whole()
+        self._parts = list(parts.values())
+        self._seen = self._options_of_the_whole()
         self.optimizers = [parts[part].optimizer for part in numbers]  # the plain one behind each group
         self._optimizer = self.optimizers[0]
         if originals.is_partition:
@@ -96,7 +99,8 @@ class _Part:
         self._shared = {
             name: declared[name] for name in shared_names(Originals((original,))) if name not in whole
         }
-        self._numbers, self._groups = list(numbered), (groups := list(numbered.values()))
+        self._numbers = list(numbered)
+        self._groups = (groups := list(numbered.values()))
         # An option that has changed once is likely to again, so the stepper reads it at each step.
         # So it does one that is out of range, as a scheduler may leave it after the last step of a run.
         self._checks = Checks(algorithm)
@@ -109,7 +113,8 @@ class _Part:
             | (set() if needs_steps(group.get("lr")) else {"lr"})
             for group in groups
         ]
-        optimizer, first = original.__new__(original), groups[0]
+        optimizer = original.__new__(original)
+        first = groups[0]
         required = {name: first[name] for name, default in declared.items() if default is definition.REQUIRED}
         # The groups override these, but a property such as Prodigy's `d` may read them.
         in_all = [name for name in algorithm.defaults if all(type(g.get(name)) is float for g in groups)]
@@ -117,7 +122,8 @@ class _Part:
         Optimizer.__init__(
             optimizer, **required, **_same_in_all(groups, self._shared), groups=self._by_pattern()
         )
-        self.optimizer, self._stepper = optimizer, stepper_of(optimizer)
+        self.optimizer = optimizer
+        self._stepper = stepper_of(optimizer)
         self._note()
 
     def check(self) -> None:

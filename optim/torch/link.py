@@ -40,8 +40,10 @@ class Link:
         self, originals: Originals, groups: Sequence[Group], state: TorchState, saved: SavedProgress
     ) -> None:
         self._members = [(group, list(group["params"])) for group in groups]
-        self._lists, self.params = [params for _, params in self._members], by_path(groups)
-        self._groups, self._originals = Groups(originals, groups), originals
+        self._lists = [params for _, params in self._members]
+        self.params = by_path(groups)
+        self._groups = Groups(originals, groups)
+        self._originals = originals
         self._parts = [*map(originals.part_of, groups)]
         self.optimizers = self._groups.optimizers
         self._shown = [
@@ -246,7 +248,9 @@ class Link:
 
     def _accumulated_in(self, state: TorchState, saved: SavedGradients) -> AccumulatedGradients:
         """Return the gradients that `saved` lists, and any others in `state` that are of use."""
-        arrays, empty, rows = {}, {}, {}
+        arrays = {}
+        empty = {}
+        rows = {}
         # An entry that was moved to another parameter has taken its gradient along.
         owners = {id(dtensors.local(total)): param for param, total in saved.arrays.items()}
         for path, param in self.params.items():

@@ -405,7 +405,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Return the link, brought up to date with `param_groups`, or a new one if the parameters changed."""
         if self._open_step:
             self._end_failed_step()
-        link, groups = self._link, self.param_groups
+        link = self._link
+        groups = self.param_groups
         is_reloaded = link is not None and link.has_other_progress(groups)
         if link and link.watch and not is_reloaded and link.watch.holds(groups):
             return link
@@ -438,7 +439,8 @@ class TorchOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise TypeError("this optimizer is a part of a Partition, which has the state; use that")
 
     def _relink(self, saved: progress.SavedProgress) -> Link:
-        state, former = self.state, self._link
+        state = self.state
+        former = self._link
         if former:
             former.mirror.scalars.hand_over(state)
         self._unwrapped._open_step = self._open_step  # Each step reads it, and `__getattr__` is slow.

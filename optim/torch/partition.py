@@ -55,7 +55,8 @@ class Partition(TorchOptimizer):
         groups = [group for part in parts for group in part.param_groups]
         for group, copy in zip(groups, self.param_groups, strict=True):
             group.update(copy)
-        self.param_groups[:], self._parts = groups, parts
+        self.param_groups[:] = groups
+        self._parts = parts
         for part in parts:
             hand_over(part)
 

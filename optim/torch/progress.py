@@ -75,7 +75,8 @@ def read(groups: Sequence[Group], state: TorchState, was_scaled: bool = True) ->
 
     `was_scaled` is whether the run that wrote it had a loss scale. If not, a dynamic one starts afresh.
     """
-    fields, params = json.loads(groups[0].get(PROGRESS, "{}")), by_path(groups)
+    fields = json.loads(groups[0].get(PROGRESS, "{}"))
+    params = by_path(groups)
     counters = {name: fields[name] for name in COUNTERS if name in fields}
     counters["steps"] = max(counters.get("steps", 0), *_counts_in(state), 0)
     if not was_scaled:

@@ -96,7 +96,8 @@ class Scalars:
         views = self._views.get(path, {})
         foreign = {}
         for name, column in self._columns[path].items():
-            value, is_tensor = entry.get(name), isinstance(entry.get(name), torch.Tensor)
+            value = entry.get(name)
+            is_tensor = isinstance(entry.get(name), torch.Tensor)
             if is_tensor and column in views and self._is_view(value, path, column):
                 views[column] = value
                 continue

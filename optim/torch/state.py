@@ -36,7 +36,8 @@ class _Slots(Mapping[str, Any]):
     """One parameter's slots, as the stepper sees them. They are valid after `StateMirror.follow`."""
 
     def __init__(self, source: list[TorchState], param: Any, tensors: Mapping[str, Any]) -> None:
-        self._source, self._param = source, param
+        self._source = source
+        self._param = param
         self.tensor_ids = _ids_of(tensors)
 
     def __getitem__(self, name: str) -> Any:
@@ -88,10 +89,12 @@ class StateMirror:
 
     def follow(self, state: TorchState) -> list[Any]:
         """Take over whatever has been edited, replaced or deleted. The result keeps the tensors alive."""
-        scalars, alive = self.scalars, list[Any]()
+        scalars = self.scalars
+        alive = list[Any]()
         scalars.take_edits()
         if not self._watch or scalars.lost_memory or not self._watch.holds(state, alive):
-            self.source[0], self._watch = state, None
+            self.source[0] = state
+            self._watch = None
             scalars.lost_memory.clear()
             for path, param in self._params.items():
                 alive += self._take_entry(path, state.get(param) or {})
@@ -118,7 +121,8 @@ class StateMirror:
     def publish(self, paths: Iterable[str]) -> None:
         """Move the state that the stepper has made into `opt.state`."""
         for path in paths:
-            param, slots = self._params[path], self._entries[path]
+            param = self._params[path]
+            slots = self._entries[path]
             is_counted = (
                 path not in self._uncounted
                 or any(map(_is_rounded, (param, *slots.values())))
@@ -166,7 +170,8 @@ class StateMirror:
             if entry.get(name) is not None:
                 entry[name] = restored(entry[name], self._params[path], part.algorithm, name)
                 slots[name] = for_stepper(entry[name])
-        present, has_step = self._entries.get(path), entry.get("step") is not None
+        present = self._entries.get(path)
+        has_step = entry.get("step") is not None
         if (gradients := self._accumulator.gradients) and (total := gradients.array(path)) is not None:
             if entry.get(SUM_SLOT) is None:
                 gradients.release([path])

@@ -24,7 +24,8 @@ from ..protocol import CompiledStep
 from . import loop, means, reductions, tiles
 from .passes import BackendContext, run_or_locate
 
-_LINE, _PAGE = 64, 4096
+_LINE = 64
+_PAGE = 4096
 _STAGGERED_FROM = 1 << 18  # bytes
 
 
@@ -32,9 +33,11 @@ class CpuBackend:
     stream = 0
 
     def __init__(self, device: int, algorithm: Algorithm | None) -> None:
-        self._memory, self._geometries = bytearray(), list[NDArray[np.int64]]()
+        self._memory = bytearray()
+        self._geometries = list[NDArray[np.int64]]()
         self._context = BackendContext(memory=id(self._memory))
-        self._address, self._run = address_of(self._context), entry_point(run_or_locate)
+        self._address = address_of(self._context)
+        self._run = entry_point(run_or_locate)
         self.compiled_step: CompiledStep | None = CompiledStep(self._run(0, 0, 0), self._address)
         # ONLY_COUNT advances the carried coefficients here, even for tensors that another device updates.
         if algorithm and algorithm.carries:

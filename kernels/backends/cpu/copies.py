@@ -26,7 +26,8 @@ def converter(source: str, target: str) -> int:
 
     @emits(types.void, types.int64, types.int64, types.int64, types.float64)
     def emit(context: Context, b: Builder, origin: Value, run: Value, count: Value, divisor: Value) -> None:
-        formats, real = Formats(context, b), STORAGE[target]
+        formats = Formats(context, b)
+        real = STORAGE[target]
         with cgutils.for_range(b, count) as loop:
             stored = b.load(b.gep(pointer(b, origin, STORAGE[source]), [loop.index]), align=1)
             value = formats.convert(formats.widen(stored, source), real)
@@ -44,12 +45,15 @@ class Ranges:
     """The range of each tensor's elements that each rank owns. A rank's ranges, end to end, are its run."""
 
     # In place of a tensor's address, these leave its part of the run alone or fill it with 0.
-    SKIP, ZEROS = copies.SKIP, copies.ZEROS
+    SKIP = copies.SKIP
+    ZEROS = copies.ZEROS
 
     def __init__(self, bounds: NDArray[Any], dtype: str) -> None:
         """Give rank r each tensor's elements from `bounds[tensor, r]` up to `bounds[tensor, r + 1]`."""
-        self._dtype, self._table = dtype, np.zeros(bounds.T[1:].shape, numpy_record(copies.Range))
-        self._table["start"], self._table["stop"] = bounds.T[:-1], bounds.T[1:]
+        self._dtype = dtype
+        self._table = np.zeros(bounds.T[1:].shape, numpy_record(copies.Range))
+        self._table["start"] = bounds.T[:-1]
+        self._table["stop"] = bounds.T[1:]
         self._table["itemsize"] = ITEMSIZE[dtype]
 
     def convert_from(self, sources: NDArray[Any]) -> None:

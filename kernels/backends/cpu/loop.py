@@ -83,7 +83,8 @@ def run_emitter(variant: Variant, is_inlined: bool = False) -> Callable[..., Non
     ) -> None:
         """Emit the update of a range of elements that lies in one block of noise, or draws no noise."""
         number = update.noise_number(b, constants, first)
-        block, place = block_hash(b, number), place_in_block(b, number)
+        block = block_hash(b, number)
+        place = place_in_block(b, number)
 
         def update_singles(skipped: Value, length: Value, width: int | None) -> None:
             with vector_loop(b, length, width) as iteration:
@@ -114,7 +115,8 @@ def run_emitter(variant: Variant, is_inlined: bool = False) -> Callable[..., Non
         if variant.draws_noise:
             lead = b.zext(place_in_block(b, update.noise_number(b, constants, I64(0))), I64)
             with cgutils.for_range_slice(b, b.neg(lead), count, I64(BLOCK)) as (start, _):
-                first, end = higher(b, start, I64(0)), b.add(start, I64(BLOCK))
+                first = higher(b, start, I64(0))
+                end = b.add(start, I64(BLOCK))
                 end = b.select(b.icmp_signed("<", end, count), end, count)
                 update_stretch(context, b, addresses, first, b.sub(end, first), constants, peak)
         else:
@@ -172,9 +174,12 @@ def reduce_loop(variant: Variant) -> Native:
     """Compile the reduction loop, which adds the algorithm's sums to the `Triple` at `argument`."""
 
     def build() -> Any:
-        update, sum_count = Update(variant), len(variant.algorithm.first_progress.sums)
-        read_addresses, read_constants = tuple_reader(len(variant.dtypes)), update.constants_reader()
-        triple_at, where = record_view(Triple), types.UniTuple(types.int64, len(variant.dtypes))
+        update = Update(variant)
+        sum_count = len(variant.algorithm.first_progress.sums)
+        read_addresses = tuple_reader(len(variant.dtypes))
+        read_constants = update.constants_reader()
+        triple_at = record_view(Triple)
+        where = types.UniTuple(types.int64, len(variant.dtypes))
 
         @emits(types.void, types.int64, where, types.int64, update.constants_type)
         def add_run(context: Context, b: Builder, row: Value, at: Value, count: Value, fixed: Value) -> None:
@@ -226,8 +231,10 @@ def _squares_adder(dtype: str, lanes: int) -> Compiled:
 @cache
 def squares_in(dtype: str) -> Compiled:
     """Return `squares(address, count)`, which gives the three sums of the squares of consecutive values."""
-    add_groups, add_singles = _squares_adder(dtype, LANES), _squares_adder(dtype, 1)
-    itemsize, all_three = ITEMSIZE[dtype], dtype == "float64"
+    add_groups = _squares_adder(dtype, LANES)
+    add_singles = _squares_adder(dtype, 1)
+    itemsize = ITEMSIZE[dtype]
+    all_three = dtype == "float64"
 
     def squares(address: int, count: int) -> Squares:
         groups = count // LANES
@@ -250,7 +257,8 @@ def norm_loop(dtype: str) -> Native:
 
         def add_squares(operands: int, count: int, argument: int, key: int) -> None:
             prefer_wide_vectors()
-            sums, totals = squares(int64s(operands)[0], count), float64s(argument)
+            sums = squares(int64s(operands)[0], count)
+            totals = float64s(argument)
             for which in range(3):
                 totals[which] += sums[which]
 
@@ -296,10 +304,12 @@ def decider() -> Native:
     """Compile the function that makes the skip and clip decision from the three sums of squares."""
 
     def build() -> Any:
-        work_at, counters_at = record_view(Work), record_view(StepCounters)
+        work_at = record_view(Work)
+        counters_at = record_view(StepCounters)
 
         def decide_at(row: int, plain: float, shrunk: float, magnified: float) -> None:
-            work, sums = work_at(row, 0), (plain, shrunk, magnified)
+            work = work_at(row, 0)
+            sums = (plain, shrunk, magnified)
             decide(counters_at(work.counters, 0), sums, work.overflows, work.clip_norm, work.weight)
 
         return decide_at
@@ -314,7 +324,8 @@ def norm_taker() -> Native:
 
         def take_norm(row: int, tensor: int, plain: float, shrunk: float, magnified: float) -> None:
             norm = norm_at(row, 0)
-            norm.tensor, norm.value = tensor, norm_of((plain, shrunk, magnified))
+            norm.value = norm_of((plain, shrunk, magnified))
+            norm.tensor = tensor
 
         return take_norm
 

@@ -28,7 +28,8 @@ from .primitives import LANES, lane_sums, prefer_wide_vectors, stack_words, tupl
 
 # The mode says which axis of the source is contiguous: none, the summed axis, or the last of the others.
 _SCATTERED, _ALONG, _ACROSS = range(3)
-_STRIP, _PORTION = 1536, 1 << 15  # the most means taken together; the elements in a thread's portion
+_STRIP = 1536  # the most means that are taken together
+_PORTION = 1 << 15  # the elements that a thread takes at a time
 # These index the words that describe an `AxisMean`. COUNT is the number of means, and a thread takes EACH of
 # them at a time. From AXES on come the size and strides of each other axis, innermost first.
 KERNEL, COUNT, EACH, _LENGTH, _MODE, NDIM, OPERANDS = range(7)
@@ -37,13 +38,17 @@ AXES = _STEPS + MEAN_OPERANDS
 
 
 def axis_mean_words(variant: Variant, axis_mean: AxisMean) -> list[int]:
-    shape, count, length = axis_mean.shape, math.prod(axis_mean.shape), axis_mean.length
+    shape = axis_mean.shape
+    count = math.prod(axis_mean.shape)
+    length = axis_mean.length
     read = [k for k in range(MEAN_OPERANDS - 1) if k == 1 or (variant.flags.l2 and not axis_mean.of_rows)]
-    mode, each = _SCATTERED, max(_PORTION // length, 1)
+    mode = _SCATTERED
+    each = max(_PORTION // length, 1)
     if length >= LANES and all(axis_mean.steps[k] == axis_mean.itemsizes[k] for k in read):
         mode = _ALONG
     elif all(axis_mean.strides[k][-1] == axis_mean.itemsizes[k] for k in read):
-        mode, each = _ACROSS, max(each, min(max(-(-count // 2), 128), _STRIP))
+        mode = _ACROSS
+        each = max(each, min(max(-(-count // 2), 128), _STRIP))
     kernel = _mean_loop(variant, axis_mean.of_rows, axis_mean.swapped).address
     words = [kernel, count, each, length, mode, len(shape), *axis_mean.operands, *axis_mean.steps]
     for axis in reversed(range(len(shape))):
@@ -59,7 +64,9 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
         means = Means(variant, of_rows, swapped)
         read = tuple_reader(MEAN_OPERANDS)
         new_totals = stack_words(_STRIP)
-        read_constants, term, store = means.read_constants, means.term_reader(), means.storer()
+        read_constants = means.read_constants
+        term = means.term_reader()
+        store = means.storer()
 
         def adder(rows: int) -> Compiled:
             """Return `add(totals, starts, count, fixed)`, which adds each of `rows` runs in turn."""
@@ -78,7 +85,8 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
 
             return add
 
-        add_one, add_four = adder(1), adder(4)
+        add_one = adder(1)
+        add_four = adder(4)
 
         @emits(types.float64, ADDRESSES, types.int64, means.constants_type)
         def sum_of_run(context: Context, b: Builder, at: Value, count: Value, fixed: Value) -> Value:
@@ -86,14 +94,21 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
 
         def take_means(row: int, bases: int, constants: int, number: int, end: int) -> None:
             prefer_wide_vectors()
-            words, fixed, totals = int64s(row), read_constants(constants, 0), new_totals()
-            length, mode, steps = words[_LENGTH], words[_MODE], read(row + _STEPS * WORD)
+            words = int64s(row)
+            fixed = read_constants(constants, 0)
+            totals = new_totals()
+            length = words[_LENGTH]
+            mode = words[_MODE]
+            steps = read(row + _STEPS * WORD)
             while number < end:
-                at, rest, width = read(bases), number, 1
+                at = read(bases)
+                rest = number
+                width = 1
                 for axis in range(words[NDIM]):
                     axis_word = AXES + axis * (1 + MEAN_OPERANDS)
                     outer = quotient(rest, words[axis_word])
-                    index, rest = rest - outer * words[axis_word], outer
+                    index = rest - outer * words[axis_word]
+                    rest = outer
                     at = advance(at, read(row + (axis_word + 1) * WORD), index)
                     if axis == 0 and mode == _ACROSS:
                         width = min(words[axis_word] - index, end - number, _STRIP)
@@ -104,7 +119,8 @@ def _mean_loop(variant: Variant, of_rows: bool, swapped: tuple[bool, ...]) -> Na
                         float64s(totals)[0] += term(advance(at, steps, k), 0, fixed)
                 elif mode == _ACROSS:
                     for k in range(0, length - 3, 4):  # Four rows share each load and store of the totals.
-                        first, third = advance(at, steps, k), advance(at, steps, k + 2)
+                        first = advance(at, steps, k)
+                        third = advance(at, steps, k + 2)
                         add_four(
                             totals,
                             (first, advance(first, steps, 1), third, advance(third, steps, 1)),

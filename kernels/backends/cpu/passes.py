@@ -126,16 +126,22 @@ _SPARE = _Spare()
 @routine
 def _plan_chunks(loop: ParallelLoop, kind: int) -> None:
     """Cut the tasks into chunks for a pass and fill in their work items, unless those are still valid."""
-    work, line, cost, chunks = loop.work[0], loop.line[0], 0, 0
+    work = loop.work[0]
+    line = loop.line[0]
+    cost = 0
+    chunks = 0
     loop.kind = kind
     # REDUCE is cut like UPDATE, and so is MEASURE while every tensor is flat.
     cut = 1 + (UPDATE if kind == REDUCE or (kind == MEASURE and not loop.run_tile) else kind)
     if line.cut == cut and line.version == work.version:
         return
     for number in range(work.task_count):
-        task, work_item = work.tasks[number], loop.work_items[number]
+        task = work.tasks[number]
+        work_item = loop.work_items[number]
         plan = work.plans[task.plan]
-        launch, count, each = plan.launches[kind], 0, CHUNK
+        launch = plan.launches[kind]
+        count = 0
+        each = CHUNK
         if plan.device == CPU and task.size and launch.kernel:
             count = (task.size + CHUNK - 1) // CHUNK
             if launch.geometry:
@@ -147,19 +153,26 @@ def _plan_chunks(loop: ParallelLoop, kind: int) -> None:
         work_item.chunk_count = count
         work_item.first_chunk = chunks
         if count:
-            cost, chunks = cost + task.size + _TENSOR_OVERHEAD, chunks + count
-    line.cut, line.version, line.total_cost, line.chunk_count = cut, work.version, cost, chunks
+            cost = cost + task.size + _TENSOR_OVERHEAD
+            chunks = chunks + count
+    line.cut = cut
+    line.version = work.version
+    line.total_cost = cost
+    line.chunk_count = chunks
 
 
 @inlined
 def _run_chunk(loop: ParallelLoop, task: Task, work_item: WorkItem, chunk: int, scratch: int) -> None:
     plan = loop.work[0].plans[task.plan]
-    launch, argument = plan.launches[loop.kind], work_item.constants if loop.kind == UPDATE else 0
+    launch = plan.launches[loop.kind]
+    argument = work_item.constants if loop.kind == UPDATE else 0
     if loop.kind == MEASURE or loop.kind == REDUCE:  # Each chunk has its own sums, to add up in order.
         sums = loop.sums[work_item.first_chunk + chunk]
         sums.plain = sums.shrunk = sums.magnified = 0.0
-        sums.constants, argument = work_item.constants, cast(int, sums)
-    addresses, start = _Words(), 0 if launch.geometry else chunk * CHUNK
+        sums.constants = work_item.constants
+        argument = cast(int, sums)
+    addresses = _Words()
+    start = 0 if launch.geometry else chunk * CHUNK
     for k in range(launch.operand_count):
         skipped = (start >> BLOCK_BITS) * plan.operands[launch.first_operand + k].block_bytes
         addresses.at[k] = task.addresses[launch.first_operand + k] + skipped
@@ -168,7 +181,8 @@ def _run_chunk(loop: ParallelLoop, task: Task, work_item: WorkItem, chunk: int, 
         call_numba(launch.kernel, addresses, min(CHUNK, task.size - start), argument, task.noise_key + start)
         return
     across = (launch.width + launch.tile_columns - 1) // launch.tile_columns
-    row, column = chunk // across * launch.tile_rows, chunk % across * launch.tile_columns
+    row = chunk // across * launch.tile_rows
+    column = chunk % across * launch.tile_columns
     rows = min(launch.tile_rows, task.size // launch.width - row)
     columns = min(launch.tile_columns, launch.width - column)
     start = row * launch.width + column
@@ -179,7 +193,8 @@ def _run_chunk(loop: ParallelLoop, task: Task, work_item: WorkItem, chunk: int, 
 @routine
 def _drain(loop: ParallelLoop, scratch: int, thread: int) -> None:
     """Run portions until none is left, first from this thread's own lane and then from the others."""
-    work, lanes_done = loop.work[0], 0
+    work = loop.work[0]
+    lanes_done = 0
     while lanes_done < loop.lane_count:
         lane = (thread + lanes_done) % loop.lane_count
         portion = fetch_add(loop.lanes[lane].next_portion, 1)
@@ -187,7 +202,9 @@ def _drain(loop: ParallelLoop, scratch: int, thread: int) -> None:
             lanes_done += 1
             continue
         low = (lane * loop.lane_portions + portion) * loop.portion_cost
-        high, number, after = low + loop.portion_cost, 0, work.task_count
+        high = low + loop.portion_cost
+        number = 0
+        after = work.task_count
         while low and after - number > 1:  # Find the last task that starts before this portion.
             middle = number + after >> 1
             if loop.work_items[middle].first_cost < low:
@@ -195,7 +212,8 @@ def _drain(loop: ParallelLoop, scratch: int, thread: int) -> None:
             else:
                 after = middle
         while number < work.task_count and loop.work_items[number].first_cost < high:
-            work_item, chunk = loop.work_items[number], 0
+            work_item = loop.work_items[number]
+            chunk = 0
             if work_item.first_cost < low:
                 chunk = (low - work_item.first_cost + work_item.chunk_cost - 1) // work_item.chunk_cost
             while (
@@ -210,7 +228,8 @@ def _drain(loop: ParallelLoop, scratch: int, thread: int) -> None:
 def share_pass(loop: ParallelLoop, kind: int) -> None:
     """Run one pass on the calling thread and its helpers."""
     _plan_chunks(loop, kind)
-    loop.lane_count, loop.lane_portions = min(max(loop.helpers, 0) + 1, _MOST_LANES), 1
+    loop.lane_count = min(max(loop.helpers, 0) + 1, _MOST_LANES)
+    loop.lane_portions = 1
     lane_cost = loop.line[0].total_cost // loop.lane_count + 1
     if loop.helpers > 0:
         loop.lane_portions = max(lane_cost // TILE, _PORTIONS_PER_THREAD)
@@ -225,18 +244,24 @@ def add_up(loop: ParallelLoop, first: int, count: int, total: Triple) -> None:
     plain = shrunk = magnified = 0.0
     for chunk in range(first, first + count):
         sums = loop.sums[chunk]
-        plain, shrunk, magnified = plain + sums.plain, shrunk + sums.shrunk, magnified + sums.magnified
-    total.plain, total.shrunk, total.magnified = plain, shrunk, magnified
+        plain = plain + sums.plain
+        shrunk = shrunk + sums.shrunk
+        magnified = magnified + sums.magnified
+    total.plain = plain
+    total.shrunk = shrunk
+    total.magnified = magnified
 
 
 @routine
 def _measure(context: BackendContext, loop: ParallelLoop) -> None:
     share_pass(loop, MEASURE)
     add_up(loop, 0, loop.line[0].chunk_count, context.total)
-    work, squares = loop.work[0], Triple()
+    work = loop.work[0]
+    squares = Triple()
     if work.norms:
         for number in range(work.task_count):
-            task, work_item = work.tasks[number], loop.work_items[number]
+            task = work.tasks[number]
+            work_item = loop.work_items[number]
             if work.plans[task.plan].device == CPU:
                 add_up(loop, work_item.first_chunk, work_item.chunk_count, squares)
                 call_numba(
@@ -270,11 +295,14 @@ def fill_constants(context: BackendContext, loop: ParallelLoop, rows: int, with_
 
     Most tensors have the same step count as the previous one in their group, and share its row.
     """
-    work, recent = loop.work[0], _Words()
-    counters, counts = work.counters[0], cast(Pointer[float], work.counters + sizeof(StepCounters))
+    work = loop.work[0]
+    recent = _Words()
+    counters = work.counters[0]
+    counts = cast(Pointer[float], work.counters + sizeof(StepCounters))
     for place in range(_RECENT_GROUPS):
         recent.at[place] = -1
-    tasks, work_items = work.tasks, loop.work_items
+    tasks = work.tasks
+    work_items = loop.work_items
     inputs = StepInputs()
     inputs.optimizer_step = counters.steps + 1
     inputs.factor = counters.factor
@@ -287,7 +315,8 @@ def fill_constants(context: BackendContext, loop: ParallelLoop, rows: int, with_
         if last >= 0 and not (with_sums or work.clips_tensors) and _stand_alike(work, task, tasks[last]):
             row = work_items[last].constants
         else:
-            row, rows = rows, rows + context.constant_bytes
+            row = rows
+            rows = rows + context.constant_bytes
             inputs.step = counts[task.count_offset] + 1
             inputs.in_float64 = task.in_float64
             inputs.state_bits = task.state_bits
@@ -304,7 +333,8 @@ def fill_constants(context: BackendContext, loop: ParallelLoop, rows: int, with_
 def _count(context: BackendContext, loop: ParallelLoop) -> None:
     """Count the step, and copy each task's carried coefficients back from its row of constants."""
     work = loop.work[0]
-    counts, tasks = cast(Pointer[float], work.counters + sizeof(StepCounters)), work.tasks
+    counts = cast(Pointer[float], work.counters + sizeof(StepCounters))
+    tasks = work.tasks
     count_step(work)
     if not work.carried:
         return
@@ -319,7 +349,9 @@ def _count(context: BackendContext, loop: ParallelLoop) -> None:
 @routine
 def _run_passes(context: BackendContext, loop: ParallelLoop, kind: int, rows: int) -> None:
     work = loop.work[0]
-    counters, is_whole, total = work.counters[0], kind == WHOLE_STEP, context.total
+    counters = work.counters[0]
+    is_whole = kind == WHOLE_STEP
+    total = context.total
     if kind == MEASURE or (is_whole and work.guarded):
         _measure(context, loop)
     if is_whole:
@@ -350,8 +382,11 @@ def useful_threads(cost: int) -> int:
 @routine
 def run(context: BackendContext, work: Work, kind: int) -> int:
     """Run one pass or the whole step. All that can fail or be interrupted comes before the first write."""
-    loop, work_item_bytes = ParallelLoop(), work.task_count * sizeof(WorkItem)
-    loop.work, loop.run_tile, loop.scratch = cast(Pointer[Work], work), context.run_tile, 0
+    loop = ParallelLoop()
+    work_item_bytes = work.task_count * sizeof(WorkItem)
+    loop.work = cast(Pointer[Work], work)
+    loop.run_tile = context.run_tile
+    loop.scratch = 0
     loop.line = cast(Pointer[_ChunkPlan], context.line)
     loop.work_items = cast(Pointer[WorkItem], room(context.memory, work_item_bytes))
     if work.sums:

@@ -87,7 +87,8 @@ def _await_work(lock: int) -> None:
 @routine
 def _serve(number: int) -> None:
     """Run a worker thread: help with the current parallel loop, sleep until woken, and repeat."""
-    worker, scratch = POOL.workers[number], PyMem_RawMalloc(SCRATCH_BYTES)
+    worker = POOL.workers[number]
+    scratch = PyMem_RawMalloc(SCRATCH_BYTES)
     if not scratch:
         return  # This worker is never marked asleep, so it is never woken and the others do its part.
     worker.lock = _held_lock()

@@ -129,7 +129,9 @@ def lane_sums(b: Builder, count: Value, sums: int, terms: Callable[[Value], Sequ
 def prefetch(b: Builder, address: Value) -> None:
     """Start reading a cache line. Unlike a load, this may name memory that is not there."""
     kind = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I32, I32, I32])
-    for_reading, into_level_two, as_data = I32(0), I32(2), I32(1)
+    for_reading = I32(0)
+    into_level_two = I32(2)
+    as_data = I32(1)
     function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
     b.call(function, [pointer(b, address, I64), for_reading, into_level_two, as_data])
 

@@ -47,7 +47,9 @@ def _take_means(words: Pointer[int], task: Task, constants: int, helpers: int) -
     """Compute a task's axis means. `words` describes one `AxisMean` after another, and ends with a 0."""
     share = _Share()
     while words[KERNEL]:
-        share.words, share.constants, share.taken[0] = words, constants, 0
+        share.words = words
+        share.constants = constants
+        share.taken[0] = 0
         for k in range(MEAN_OPERANDS):
             share.bases[k] = task.addresses[words[OPERANDS + k]]
         share_out(
@@ -59,7 +61,8 @@ def _take_means(words: Pointer[int], task: Task, constants: int, helpers: int) -
 @routine
 def _reduce_pass(context: BackendContext, loop: ParallelLoop, rows: int) -> None:
     """Take the axis means, run the reduction pass, and store each task's sums in `work.sums`."""
-    work, total = loop.work[0], Triple()
+    work = loop.work[0]
+    total = Triple()
     fill_constants(context, loop, rows, False)
     for number in range(work.task_count):
         task = work.tasks[number]
@@ -80,24 +83,39 @@ def _reduce_pass(context: BackendContext, loop: ParallelLoop, rows: int) -> None
 @routine
 def _run(context: BackendContext, loop: ParallelLoop, kind: int, rows: int) -> None:
     """Reduce the tasks, and update them if `kind` is UPDATE, by narrowing `work` to one batch at a time."""
-    work, work_items, helpers, first = loop.work[0], loop.work_items, loop.helpers, 0
-    tasks, sums, norms, count = work.tasks, work.sums, work.norms, work.task_count
+    work = loop.work[0]
+    work_items = loop.work_items
+    helpers = loop.helpers
+    first = 0
+    tasks = work.tasks
+    sums = work.sums
+    norms = work.norms
+    count = work.task_count
     while first < count:
-        end, cost = first, 0
+        end = first
+        cost = 0
         while end < count and cost < _BATCH:
-            end, cost = end + 1, cost + tasks[end].size
-        work.tasks, work.task_count = cast(Pointer[Task], tasks + first * sizeof(Task)), end - first
+            cost = cost + tasks[end].size
+            end = end + 1
+        work.tasks = cast(Pointer[Task], tasks + first * sizeof(Task))
+        work.task_count = end - first
         work.sums = cast(Pointer[TensorSums], sums + first * sizeof(TensorSums))
         work.norms = cast(Pointer[Norm], norms + first * sizeof(Norm))
         loop.work_items = cast(Pointer[WorkItem], work_items + first * sizeof(WorkItem))
-        loop.helpers, loop.line[0].cut = min(helpers, useful_threads(cost) - 1), 0
+        loop.helpers = min(helpers, useful_threads(cost) - 1)
+        loop.line[0].cut = 0
         _reduce_pass(context, loop, rows + first * context.constant_bytes)
         if kind == UPDATE:
             fill_constants(context, loop, rows + first * context.constant_bytes, True)
             share_pass(loop, UPDATE)
         first = end
-    work.tasks, work.sums, work.norms, work.task_count = tasks, sums, norms, count
-    loop.work_items, loop.helpers, loop.line[0].cut = work_items, helpers, 0
+    work.tasks = tasks
+    work.sums = sums
+    work.norms = norms
+    work.task_count = count
+    loop.work_items = work_items
+    loop.helpers = helpers
+    loop.line[0].cut = 0
 
 
 @routine

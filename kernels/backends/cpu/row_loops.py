@@ -46,7 +46,8 @@ def copy_rows(context: Context, b: Builder, *arguments: Value) -> None:
             with b.if_then(b.icmp_unsigned("!=", row_bytes, I64(size))):
                 move(number, b.sub(row_bytes, I64(size)), size)
     with b.if_then(b.icmp_unsigned(">=", row_bytes, I64(2 * _WIDEST))), scalar_loop(b, count) as number:
-        later, last = b.add(number, I64(_ROWS_AHEAD)), b.sub(row_bytes, I64(_WIDEST))
+        later = b.add(number, I64(_ROWS_AHEAD))
+        last = b.sub(row_bytes, I64(_WIDEST))
         ahead = row_at(b.select(b.icmp_signed("<", later, count), later, number))
         with scalar_loop(b, b.udiv(b.sub(row_bytes, I64(1)), I64(_WIDEST))) as piece:
             prefetch(b, b.add(ahead, offset := b.mul(piece, I64(_WIDEST))))
@@ -72,7 +73,8 @@ def row_adder(source: str, target: str) -> int:
     @emits(types.void, *[_INT] * 6)
     def emit(context: Context, b: Builder, *arguments: Value) -> None:
         table, stride, indices, count, values, width = arguments
-        formats, real = Formats(context, b), STORAGE[target]
+        formats = Formats(context, b)
+        real = STORAGE[target]
         with scalar_loop(b, count) as number:
             row = b.add(table, b.mul(_index_at(b, indices, number), stride))
             source_row = b.add(values, b.mul(b.mul(number, width), I64(ITEMSIZE[source])))
@@ -95,7 +97,8 @@ def mask_spreader(width: int) -> int:
     def emit(context: Context, b: Builder, mask: Value, count: Value, spread: Value) -> None:
         whole = b.and_(count, I64(-16))
         for first, end, rows in ((I64(0), whole, 16), (whole, count, 1)):
-            kind, places = ir.VectorType(I8, rows), [place // width for place in range(rows * width)]
+            kind = ir.VectorType(I8, rows)
+            places = [place // width for place in range(rows * width)]
             with cgutils.for_range_slice(b, first, end, I64(rows)) as (row, _):
                 mask_bytes = b.load(pointer(b, b.add(mask, row), kind), align=1)
                 mask_bytes = b.sext(b.icmp_unsigned("!=", mask_bytes, kind(None)), kind)

@@ -57,14 +57,16 @@ from .row_loops import copy_rows
 TILE = 1 << 16  # elements
 # A strip is the tile of a tensor with a transposed operand. That operand is read in runs as long as the strip
 # is high, and the others in runs as long as it is wide.
-_STRIP_ROWS, _STRIP_COLUMNS = 64, 4096
+_STRIP_ROWS = 64
+_STRIP_COLUMNS = 4096
 _GATHERED = 1 << 12  # elements in a tile whose staged operands should stay in the nearest caches
 _PADDING = 16  # These extra elements keep staged rows off the same cache sets.
 _OPERAND_SCRATCH = 8 * _STRIP_ROWS * (_STRIP_COLUMNS + _PADDING) + 64  # A strip is the largest tile.
 SCRATCH_BYTES = MAX_OPERANDS * _OPERAND_SCRATCH  # Only the part that is used becomes resident.
 _BLOCK = 16  # the side of a square that is transposed in registers
 # Scattered rows are prefetched 6 rows ahead. After 512 bytes of a row, the CPU's own prefetcher takes over.
-_ROWS_AHEAD, _PREFETCHED = 6, 512
+_ROWS_AHEAD = 6
+_PREFETCHED = 512
 _SPLAT = 32  # bytes that one store fills with a value
 _INT = types.int64
 
@@ -177,8 +179,11 @@ def _stage(
 ) -> None:
     """Copy a tile of one operand to scratch memory, or from it if `back` is true."""
     start, rows, columns, row_indices = tile
-    ndim, at = geometry[NDIM], flags_word(geometry, operand)
-    width, step, flags = geometry[SHAPE + ndim - 1], geometry[at + ndim], geometry[at]
+    ndim = geometry[NDIM]
+    at = flags_word(geometry, operand)
+    width = geometry[SHAPE + ndim - 1]
+    step = geometry[at + ndim]
+    flags = geometry[at]
     block_rows = block_columns = 0
     if _is_one_to_a_row(geometry, operand):
         together = rows if ndim == 2 and not flags & INDEXED else 1
@@ -197,7 +202,8 @@ def _stage(
         copy_rows(base, geometry[at + 1], indices, rows, scratch, width * itemsize, back)
         return
     if is_matrix and geometry[at + 1] == itemsize and not flags & (SWAPPED | INDEXED):
-        block_rows, block_columns = rows & -_BLOCK, columns & -_BLOCK
+        block_rows = rows & -_BLOCK
+        block_columns = columns & -_BLOCK
         corner = base + byte_offset(geometry, operand, start, row_indices)
         for column in range(0, block_columns, _BLOCK):
             for row in range(0, block_rows, _BLOCK):
@@ -240,7 +246,9 @@ def _build() -> Any:
         argument: int,
         scratch: int,
     ) -> None:
-        task, launch, addresses = task_at(task_row, 0), launch_at(launch_row, 0), new_words()
+        task = task_at(task_row, 0)
+        launch = launch_at(launch_row, 0)
+        addresses = new_words()
         prefer_wide_vectors()
         spread_from = int64s(new_words())
         geometry = int64s(launch.geometry)
@@ -267,7 +275,8 @@ def _build() -> Any:
         for phase in range(2):  # Staging in and out share a loop, so that `_stage` is compiled once.
             wanted = STAGED | WRITTEN if phase else STAGED
             for k in range(launch.operand_count):
-                itemsize, done = operand_at(operands, k).itemsize, 0
+                itemsize = operand_at(operands, k).itemsize
+                done = 0
                 while geometry[flags_word(geometry, k)] & wanted == wanted and done < rows * columns:
                     high, wide = (
                         _box(start + done, columns - done, width) if geometry[BY_RANGES] else (rows, columns)

@@ -68,7 +68,9 @@ class _Slab:
     """One zeroed allocation, which is freed when the last array in it is."""
 
     def __init__(self, device: driver.Device, size: int) -> None:
-        self.address, self.size, self.used = device.allocate_zeros(size), size, 0
+        self.address = device.allocate_zeros(size)
+        self.size = size
+        self.used = 0
         weakref.finalize(self, device.free, self.address).atexit = False
 
 
@@ -79,7 +81,8 @@ class Slabs:
         self._open: Callable[[], _Slab | None] = lambda: None
 
     def take(self, device: driver.Device, size: int) -> tuple[_Slab, int]:
-        size, slab = -(-size // _ALIGNMENT) * _ALIGNMENT, self._open()
+        size = -(-size // _ALIGNMENT) * _ALIGNMENT
+        slab = self._open()
         if size > _LARGEST_SLAB // 4:
             slab = _Slab(device, size)
         elif slab is None or slab.used + size > slab.size:
@@ -98,7 +101,8 @@ class _OnDevice(OwnArray):
 
     def __init__(self, buffer: Buffer) -> None:
         super().__init__(buffer.address, buffer.layout, DEFAULT_STREAM)
-        self._owner, self._device = buffer.owner, driver.device(buffer.layout.device)
+        self._owner = buffer.owner
+        self._device = driver.device(buffer.layout.device)
         self._strides = buffer.layout.strides
 
     @property
@@ -206,7 +210,8 @@ class DeviceArray(_OnDevice):
     ) -> None:
         require_cuda("the state")
         layout = make_layout(dtype, ITEMSIZE[dtype], shape, strides, device)
-        slab, address = None, 0
+        slab = None
+        address = 0
         if layout.size:
             slab, address = (slabs or Slabs()).take(driver.device(device), layout.size * layout.itemsize)
         super().__init__(Buffer(address, layout, slab))

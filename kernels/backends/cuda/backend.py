@@ -34,7 +34,9 @@ class CudaBackend:
     compiled_step: CompiledStep | None = None
 
     def __init__(self, device: int, algorithm: Algorithm | None) -> None:
-        self._ordinal, self._device, self._slabs = device, driver.device(device), Slabs()
+        self._ordinal = device
+        self._device = driver.device(device)
+        self._slabs = Slabs()
         self._host_memory = bytearray()
         self._context = context = BackendContext(device=device, memory=id(self._host_memory))
         self._address = int(address_of(context))
@@ -73,7 +75,8 @@ class CudaBackend:
         return upload_for_a_step(self._ordinal, values)
 
     def compile_pass(self, kind: int, subject: Variant | str, geometry: Geometry | None) -> Launch:
-        device, context = self._device, self._context
+        device = self._device
+        context = self._context
         make: Any = {
             UPDATE: quantized.update_ptx if getattr(subject, "quantized_operands", ()) else loop.update_ptx,
             REDUCE: reductions.reduce_ptx,
@@ -107,7 +110,8 @@ class CudaBackend:
     def _keep(self, words: Sequence[int]) -> int:
         """Return the address of a lasting copy of `words` on the device, uploading it on first use."""
         if (key := tuple(words)) not in self._kept:
-            content, memory = np.array(words, np.int64), BlockMemory(self._device, block := Block())
+            content = np.array(words, np.int64)
+            memory = BlockMemory(self._device, block := Block())
             memory.grow(content.nbytes)
             self._device.send(block.address, content)
             self._in_use.append(memory)
@@ -129,7 +133,8 @@ class CudaBackend:
             submission.producer_count = len(others)
             if self._has_new_state:  # Refuse a graph capture before the optimizer keeps the new state.
                 self._device.refuse_capture((stream, *others))
-            self._chosen_for, self._has_new_state = (handle, keep_alive.streams.copy()), False
+            self._chosen_for = (handle, keep_alive.streams.copy())
+            self._has_new_state = False
         self._keep_alive = weakref.ref(keep_alive)
         self._waits = given is None and self._ordinal in keep_alive.awaited_devices
 
@@ -161,7 +166,8 @@ class CudaBackend:
             self._device.finish()
 
     def _queue(self, work: Work, *details: int) -> None:
-        keep_alive, loans = self._keep_alive(), self._device.loans
+        keep_alive = self._keep_alive()
+        loans = self._device.loans
         loans.release()
         if keep_alive is not None and (exports := vars(keep_alive).get("exports")):
             with signals_deferred():  # An interrupt here would drop the exports while the GPU uses them.

@@ -72,14 +72,18 @@ def arrange(
                 work_item.task = number
                 work_item.geometry = launch.geometry
                 work_item.first_chunk = chunks
-                work_item_count, blocks = work_item_count + 1, blocks + count
+                work_item_count = work_item_count + 1
+                blocks = blocks + count
             elif launch.kernel > kernel and (not following or launch.kernel < following):
                 following = launch.kernel
             chunks += count
         if blocks:
             batch = batches[batch_count]
-            batch.kernel, batch.first_work_item, batch.blocks = kernel, first_work_item, blocks
-            batch.work_item_count, batch_count = work_item_count - first_work_item, batch_count + 1
+            batch.kernel = kernel
+            batch.first_work_item = first_work_item
+            batch.blocks = blocks
+            batch.work_item_count = work_item_count - first_work_item
+            batch_count = batch_count + 1
         if not following:
             return batch_count
         kernel = following

@@ -29,16 +29,22 @@ class BlockMemory:
     """Owns a `Block`'s memory for as long as this object lasts. Growing discards the content."""
 
     def __init__(self, device: driver.Device, block: Block, is_mirrored: bool = False) -> None:
-        self._device, self._block, self._is_mirrored = device, block, is_mirrored
+        self._device = device
+        self._block = block
+        self._is_mirrored = is_mirrored
         self._give_back: Any = None
         block.owner = id(self)
 
     def grow(self, size: int) -> None:
-        block, size = self._block, driver.size_class(size)
+        block = self._block
+        size = driver.size_class(size)
         with signals_deferred():
-            mirror, outgrown = np.empty(size * self._is_mirrored, np.uint8), self._give_back
-            block.address, block.size = self._device.borrow(size), size
-            self._mirror, block.mirror = mirror, address_of(mirror)
+            mirror = np.empty(size * self._is_mirrored, np.uint8)
+            outgrown = self._give_back
+            block.address = self._device.borrow(size)
+            block.size = size
+            self._mirror = mirror
+            block.mirror = address_of(mirror)
             block.known = block.unsent_from = block.unsent_to = 0
             self._give_back = weakref.finalize(self, self._device.give_back, block.address, size)
             self._give_back.atexit = False
@@ -64,17 +70,22 @@ def put(block: Block, offset: int, source: int, size: int) -> int:
 
     `offset` must not be past the end of what was put before.
     """
-    new, old = cast(Pointer[int], source), cast(Pointer[int], block.mirror + offset)
-    first, end, known = 0, size // WORD, (block.known - offset) // WORD
+    new = cast(Pointer[int], source)
+    old = cast(Pointer[int], block.mirror + offset)
+    first = 0
+    end = size // WORD
+    known = (block.known - offset) // WORD
     while first < min(end, known) and new[first] == old[first]:
         first += 1
     while first < end <= known and new[end - 1] == old[end - 1]:
         end -= 1
     if first < end:
-        low, high = offset + first * WORD, offset + end * WORD
+        low = offset + first * WORD
+        high = offset + end * WORD
         copy(block.mirror + low, source + first * WORD, high - low)
         block.unsent_from = min(block.unsent_from, low) if block.unsent_to else low
-        block.unsent_to, block.known = max(block.unsent_to, high), max(block.known, high)
+        block.unsent_to = max(block.unsent_to, high)
+        block.known = max(block.known, high)
     return block.address + offset
 
 

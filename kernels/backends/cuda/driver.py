@@ -74,8 +74,11 @@ class Readback:
     """Bytes on their way from the GPU to a staging buffer, which is lent until they are read or dropped."""
 
     def __init__(self, device: "Device", staging: int, size: int) -> None:
-        self._device, self._staging, self._size = device, Staging.from_address(staging), size
-        self._content, self._has_arrived = b"", False
+        self._device = device
+        self._staging = Staging.from_address(staging)
+        self._size = size
+        self._content = b""
+        self._has_arrived = False
         self._give_back = weakref.finalize(self, setattr, self._staging, "is_lent", False)
         self._give_back.atexit = False  # A later exit handler may still read it.
 
@@ -103,7 +106,9 @@ class _Loans:
     """
 
     def __init__(self, device: "Device") -> None:
-        self._device, self._lock, self._is_watched = device, threading.RLock(), False
+        self._device = device
+        self._lock = threading.RLock()
+        self._is_watched = False
         self._open: collections.deque[tuple[Any, Sequence[Any]]] = collections.deque()
 
     def keep(self, exports: Sequence[Any], stream: int) -> None:
@@ -142,7 +147,8 @@ class _Loans:
 class Device:
     def __init__(self, ordinal: int) -> None:
         toolchain()
-        self.ordinal, self.loans = ordinal, _Loans(self)
+        self.ordinal = ordinal
+        self.loans = _Loans(self)
         handle = check(cu.cuDeviceGet(ordinal))
         self.name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
         self.capability: Any = tuple(
@@ -158,7 +164,8 @@ class Device:
         self._spare_blocks: dict[int, list[int]] = collections.defaultdict(list)
         queues.find_driver()
         self._queue = lasting(Queue)
-        self._queue.context, self.queue = int(self._context), address_of(self._queue)
+        self._queue.context = int(self._context)
+        self.queue = address_of(self._queue)
         if status := entry_point(queues.open_queue)(self.queue):
             refuse(status)
 

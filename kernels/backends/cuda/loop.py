@@ -38,11 +38,14 @@ PASS = (INT,) * 5
 _COUNTERS_BYTES = ctypes.sizeof(StepCounters)
 counters_at, _norm_at = map(record_view, (StepCounters, Norm))
 _SUM_BYTES = ctypes.sizeof(TensorSums)
-_OPERANDS_IN_64_REGISTERS, _VALUES_IN_80_REGISTERS = 4, 24
+_OPERANDS_IN_64_REGISTERS = 4
+_VALUES_IN_80_REGISTERS = 24
 
 # A thread keeps the norm's three sums of squares in float32, since many GPUs are slow at float64. It adds few
 # enough squares for one of the three to stay in range.
-_SHRINK32, _MAGNIFY32, _LEAST_ACCURATE32 = 2.0**-70, 2.0**95, 2.0**-80
+_SHRINK32 = 2.0**-70
+_MAGNIFY32 = 2.0**95
+_LEAST_ACCURATE32 = 2.0**-80
 
 
 def _blocks(variant: Variant) -> int:
@@ -50,7 +53,8 @@ def _blocks(variant: Variant) -> int:
 
     Four blocks leave a thread 64 registers, and three leave it 80.
     """
-    dtypes, slots = variant.dtypes, variant.algorithm.slots
+    dtypes = variant.dtypes
+    slots = variant.algorithm.slots
     # A slot that can be paused keeps its old value in registers too.
     operands = len(dtypes) + 1.5 * sum(bool(slots[name].when) for name in variant.slots)
     if variant.param == "float64":
@@ -64,7 +68,8 @@ def _blocks(variant: Variant) -> int:
 def update_ptx(variant: Variant, strided: bool, capability: Capability, masked: bool = False) -> str:
     def build() -> Any:
         update = Update(variant)
-        read_constants, walk = update.constants_reader(), walker(variant.dtypes, 0, strided, update.updater)
+        read_constants = update.constants_reader()
+        walk = walker(variant.dtypes, 0, strided, update.updater)
         if masked:
             walk = masked_walker(variant.dtypes, 0, update.updater, variant.zero_grads)
         row_bytes = coefficients.constant_words(variant.algorithm) * WORD
@@ -106,7 +111,8 @@ def clear_ptx(dtype: str, strided: bool, capability: Capability) -> str:
 @jitable
 def block_total(sums: Squares) -> Squares:
     """Return a block's totals, valid in thread 0 only. A fixed tree and no atomics keep the bits the same."""
-    shared, thread = cuda.shared.array((SUMS, BLOCK), np.float64), cuda.threadIdx.x
+    shared = cuda.shared.array((SUMS, BLOCK), np.float64)
+    thread = cuda.threadIdx.x
     shared[0, thread], shared[1, thread], shared[2, thread] = sums
     half = BLOCK // 2
     while half:
@@ -130,7 +136,9 @@ def store_chunk_total(rows: int, work_item: Any, thread_sums: Squares) -> None:
 @jitable
 def _widened(sums: Squares) -> Squares:
     """Convert a thread's three float32 sums to the float64 ones, using whichever of them is in range."""
-    plain, shrunk, magnified = np.float64(sums[0]), np.float64(sums[1]), np.float64(sums[2])
+    plain = np.float64(sums[0])
+    shrunk = np.float64(sums[1])
+    magnified = np.float64(sums[2])
     if plain < _LEAST_ACCURATE32:
         plain = magnified * _MAGNIFY32**-2
     elif not plain < math.inf:
@@ -141,7 +149,8 @@ def _widened(sums: Squares) -> Squares:
 @cache
 def norm_ptx(dtype: str, strided: bool, capability: Capability, masked: bool = False) -> str:
     """Compile the measure kernel, which writes each chunk's three sums of squares to its own row."""
-    narrow, real = dtype != "float64", getattr(types, compute_type(dtype))
+    narrow = dtype != "float64"
+    real = getattr(types, compute_type(dtype))
     scales = (1.0, _SHRINK32, _MAGNIFY32) if narrow else (1.0, decision.SHRINK, decision.MAGNIFY)
     triple = types.UniTuple(real, SUMS)
 
@@ -181,7 +190,9 @@ def grand_total(partial_sums: int, count: int) -> Squares:
     index = np.int64(cuda.threadIdx.x)
     while index < count:
         row = float64s(partial_sums + index * SUMS * WORD)
-        plain, shrunk, magnified = plain + row[0], shrunk + row[1], magnified + row[2]
+        plain = plain + row[0]
+        shrunk = shrunk + row[1]
+        magnified = magnified + row[2]
         index += BLOCK
     return block_total((plain, shrunk, magnified))
 
@@ -207,7 +218,8 @@ def _decide(
         return
     if number >= 0:
         norm = _norm_at(norms, number)
-        norm.tensor, norm.value = task_at(tasks, number).tensor, decision.norm_of(total)
+        norm.tensor = task_at(tasks, number).tensor
+        norm.value = decision.norm_of(total)
     elif decides:
         counters = counters_at(result, 0)
         decision.decide(counters, total, overflows, clip_norm, weight)
@@ -241,7 +253,8 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
         fill_row = jitable(coefficients.row_filler(algorithm))
         option_bytes = coefficients.option_words(algorithm) * WORD
         row_bytes = coefficients.constant_words(algorithm) * WORD
-        tail, carries = coefficients.first_carried(algorithm), len(algorithm.carries)
+        tail = coefficients.first_carried(algorithm)
+        carries = len(algorithm.carries)
 
         @cuda.jit
         def fill(
@@ -264,8 +277,10 @@ def fill_ptx(algorithm: Algorithm, capability: Capability) -> str:
             if number >= task_count or (decided and not counters.applied):
                 return
             if decided:
-                step, factor = counters.steps, counters.factor
-            task, counts = task_at(tasks, number), float64s(counters_row + _COUNTERS_BYTES)
+                step = counters.steps
+                factor = counters.factor
+            task = task_at(tasks, number)
+            counts = float64s(counters_row + _COUNTERS_BYTES)
             count = counts[task.count_offset] + 1
             row = rows + number * row_bytes
             carried = counters_row + _COUNTERS_BYTES + (task.count_offset + first_carried) * WORD

@@ -145,17 +145,24 @@ def _passes_of(work: Work, kind: int) -> int:
 @routine
 def _lay_out(context: BackendContext, work: Work, passes: int, sends_norms: bool) -> None:
     """Build the step's tables one after another in one block, so that all their changes take one upload."""
-    tables, places, count = context.tables, context.places, work.task_count
-    option_bytes, overall_bytes = work.group_count * work.option_bytes, 2 * work.carried * WORD
+    tables = context.tables
+    places = context.places
+    count = work.task_count
+    option_bytes = work.group_count * work.option_bytes
+    overall_bytes = 2 * work.carried * WORD
     task_bytes = sizeof(Task) + WORD + _PASSES * sizeof(WorkItem) + sizeof(TensorSums) + sizeof(Norm)
     reserve(tables, option_bytes + overall_bytes + count * task_bytes + WORD)
     start = room(context.memory, (count + 1) * (WORD + sizeof(WorkItem) + _PASSES * sizeof(Batch)))
-    first_chunks, work_items = cast(Pointer[int], start), cast(Pointer[WorkItem], start + (count + 1) * WORD)
+    first_chunks = cast(Pointer[int], start)
+    work_items = cast(Pointer[WorkItem], start + (count + 1) * WORD)
 
-    places.options, end = put(tables, 0, work.options, option_bytes), option_bytes
+    places.options = put(tables, 0, work.options, option_bytes)
+    end = option_bytes
     if work.overall:
-        places.overall, end = put(tables, end, work.overall, overall_bytes), end + overall_bytes
-    places.tasks, end = put(tables, end, work.tasks, count * sizeof(Task)), end + count * sizeof(Task)
+        places.overall = put(tables, end, work.overall, overall_bytes)
+        end = end + overall_bytes
+    places.tasks = put(tables, end, work.tasks, count * sizeof(Task))
+    end = end + count * sizeof(Task)
     first_chunks[count] = 0
     if passes & (1 << MEASURE | 1 << REDUCE):
         count_chunks(work, context.device, first_chunks)
@@ -171,9 +178,11 @@ def _lay_out(context: BackendContext, work: Work, passes: int, sends_norms: bool
         if arranged.count:
             last = arranged.batches[arranged.count - 1]
             size = (last.first_work_item + last.work_item_count) * sizeof(WorkItem)
-            arranged.work_items, end = put(tables, end, work_items, size), end + size
+            arranged.work_items = put(tables, end, work_items, size)
+            end = end + size
 
-    constant_bytes, chunk_bytes = count * context.constant_bytes, first_chunks[count] * _ROW_OF_SUMS
+    constant_bytes = count * context.constant_bytes
+    chunk_bytes = first_chunks[count] * _ROW_OF_SUMS
     sum_bytes = count * sizeof(TensorSums)
     reserve(context.scratch, constant_bytes + chunk_bytes + sum_bytes + _ROW_OF_SUMS + count * sizeof(Norm))
     places.constants = context.scratch.address
@@ -182,7 +191,8 @@ def _lay_out(context: BackendContext, work: Work, passes: int, sends_norms: bool
     places.totals = places.tensor_sums + sum_bytes
     places.norms = 0
     if sends_norms:
-        places.norms, end = put(tables, end, work.norms, count * sizeof(Norm)), end + count * sizeof(Norm)
+        places.norms = put(tables, end, work.norms, count * sizeof(Norm))
+        end = end + count * sizeof(Norm)
     if work.is_reduced and passes == 1 << UPDATE:
         places.tensor_sums = put(tables, end, work.sums, sum_bytes)
 
@@ -202,8 +212,11 @@ def _put_counts(counts: Block, work: Work, size: int, decides: bool, is_ahead: b
 
 @routine
 def _launch_pass(context: BackendContext, kind: int, rows: int, counters: int) -> None:
-    arranged, given = context.passes[kind], _ForPass()
-    given.tasks, given.rows, given.counters = context.places.tasks, rows, counters
+    arranged = context.passes[kind]
+    given = _ForPass()
+    given.tasks = context.places.tasks
+    given.rows = rows
+    given.counters = counters
     for number in range(arranged.count):
         batch = arranged.batches[number]
         given.work_items = arranged.work_items + batch.first_work_item * sizeof(WorkItem)
@@ -213,12 +226,19 @@ def _launch_pass(context: BackendContext, kind: int, rows: int, counters: int) -
 
 @routine
 def _measure(context: BackendContext, work: Work, result: int, norms: int, decides: bool) -> None:
-    places, given = context.places, _ForDecide()
+    places = context.places
+    given = _ForDecide()
     _launch_pass(context, MEASURE, places.chunks, 0)
-    given.partial_sums, given.first_chunks = places.chunks, places.first_chunks
-    given.tasks, given.task_count, given.norms, given.result = places.tasks, work.task_count, norms, result
-    given.decides, given.overflows = decides, work.overflows
-    given.clip_norm, given.weight = work.clip_norm, work.weight
+    given.partial_sums = places.chunks
+    given.first_chunks = places.first_chunks
+    given.tasks = places.tasks
+    given.task_count = work.task_count
+    given.norms = norms
+    given.result = result
+    given.decides = decides
+    given.overflows = work.overflows
+    given.clip_norm = work.clip_norm
+    given.weight = work.weight
     launch_kernel(
         context.submission, context.decide, 1 + work.task_count if norms else 1, given, sizeof(_ForDecide)
     )
@@ -227,12 +247,21 @@ def _measure(context: BackendContext, work: Work, result: int, norms: int, decid
 @routine
 def _fill_constants(context: BackendContext, work: Work, decision: int, counting: bool, sums: int) -> None:
     """Launch the fill kernel. `decision` is the step counters' address if the device decides, or else 0."""
-    places, given = context.places, _ForFill()
-    given.tasks, given.task_count, given.options = places.tasks, work.task_count, places.options
-    given.rows, given.counters_row = places.constants, context.counts.address
-    given.decided, given.counting, given.first_carried = decision != 0, counting, work.first_carried
-    given.sums, given.overall = sums, places.overall if work.overall else 0
-    given.norms, given.step, given.factor = places.norms, work.counters[0].steps + 1, work.counters[0].factor
+    places = context.places
+    given = _ForFill()
+    given.tasks = places.tasks
+    given.task_count = work.task_count
+    given.options = places.options
+    given.rows = places.constants
+    given.counters_row = context.counts.address
+    given.decided = decision != 0
+    given.counting = counting
+    given.first_carried = work.first_carried
+    given.sums = sums
+    given.overall = places.overall if work.overall else 0
+    given.norms = places.norms
+    given.step = work.counters[0].steps + 1
+    given.factor = work.counters[0].factor
     launch_kernel(
         context.submission, context.fill, (work.task_count + BLOCK - 1) // BLOCK, given, sizeof(_ForFill)
     )
@@ -240,15 +269,18 @@ def _fill_constants(context: BackendContext, work: Work, decision: int, counting
 
 @routine
 def _reduce_pass(context: BackendContext, work: Work, decision: int) -> None:
-    places, given = context.places, _ForAddChunks()
+    places = context.places
+    given = _ForAddChunks()
     _fill_constants(context, work, decision, False, 0)
     for kind in range(MEANS, _PASSES):
         _launch_pass(context, kind, places.constants, decision)
     _launch_pass(context, REDUCE, places.constants, places.chunks)
     if not work.sums:
         return
-    given.chunks, given.first_chunks = places.chunks, places.first_chunks
-    given.tasks, given.sums = places.tasks, places.tensor_sums
+    given.chunks = places.chunks
+    given.first_chunks = places.first_chunks
+    given.tasks = places.tasks
+    given.sums = places.tensor_sums
     launch_kernel(context.submission, context.add_chunks, work.task_count, given, sizeof(_ForAddChunks))
 
 
@@ -264,7 +296,8 @@ def _count(counts: Block, work: Work) -> None:
 @routine
 def _await_reply(context: BackendContext, work: Work, kind: int, size: int) -> None:
     """Wait for the results of a MEASURE or a REDUCE, and copy them out of the staging buffer."""
-    submission, total = context.submission, context.total
+    submission = context.submission
+    total = context.total
     staging = submission.staging[0]
     submission.status = poll_event(submission.queue, staging.event, True)
     if kind == REDUCE:
@@ -302,11 +335,15 @@ def run(context: BackendContext, work: Work, kind: int, count_bytes: int, is_ahe
         places.norms = counts.address + count_bytes
     decision = reply = reply_size = 0
     if decides:
-        decision, reply, reply_size = counts.address, counts.address, count_bytes + norm_bytes
+        decision = counts.address
+        reply = counts.address
+        reply_size = count_bytes + norm_bytes
     elif kind == MEASURE:
-        reply, reply_size = places.totals, _ROW_OF_SUMS + (norm_bytes if work.norms else 0)
+        reply = places.totals
+        reply_size = _ROW_OF_SUMS + (norm_bytes if work.norms else 0)
     elif kind == REDUCE and work.sums:
-        reply, reply_size = places.tensor_sums, work.task_count * sizeof(TensorSums)
+        reply = places.tensor_sums
+        reply_size = work.task_count * sizeof(TensorSums)
 
     begin(submission, reply_size, unsent_size(context.tables) + unsent_size(counts))
     send_changes(submission, context.tables)

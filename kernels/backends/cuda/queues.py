@@ -26,11 +26,15 @@ from ...native.capi import (
 from .compiler import BLOCK
 
 # These values come from the CUDA driver API.
-OUT_OF_MEMORY, NOT_READY, CAPTURE_UNSUPPORTED = 2, 600, 900
-_RELAXED_CAPTURE, _WITHOUT_TIMING = 2, 2
+OUT_OF_MEMORY = 2
+NOT_READY = 600
+CAPTURE_UNSUPPORTED = 900
+_RELAXED_CAPTURE = 2
+_WITHOUT_TIMING = 2
 _LOW_HALF = 0xFFFFFFFF  # The driver returns 32 bits, but `call_address` reads 64.
 
-_SMALLEST_STAGING_BITS, _MOST_ARGUMENTS = 8, 16
+_SMALLEST_STAGING_BITS = 8
+_MOST_ARGUMENTS = 16
 
 
 @record
@@ -161,7 +165,8 @@ def _refuse_capture(submission: Submission, stream: int) -> None:
 @routine
 def _add_staging(submission: Submission, bits: int) -> int:
     """Add a staging buffer of `2**bits` bytes to its ring as the newest, and return its address or 0."""
-    staging, out = cast(Staging, PyMem_RawMalloc(sizeof(Staging))), Out()
+    staging = cast(Staging, PyMem_RawMalloc(sizeof(Staging)))
+    out = Out()
     if not staging:
         _keep_error(submission, OUT_OF_MEMORY)
         return 0
@@ -172,16 +177,20 @@ def _add_staging(submission: Submission, bits: int) -> int:
     if submission.status:
         PyMem_RawFree(cast(int, staging))
         return 0
-    staging.next, newest = cast(int, staging), cast(Staging, submission.queue[0].rings[bits])
+    staging.next = cast(int, staging)
+    newest = cast(Staging, submission.queue[0].rings[bits])
     if newest:
-        staging.next, newest.next = newest.next, cast(int, staging)
+        staging.next = newest.next
+        newest.next = cast(int, staging)
     return cast(int, staging)
 
 
 @routine
 def _take_staging(submission: Submission, size: int) -> None:
     """Give the submission the oldest staging buffer of this size if its work is over, or else a new one."""
-    bits, rings, found = _SMALLEST_STAGING_BITS, submission.queue[0].rings, 0
+    bits = _SMALLEST_STAGING_BITS
+    rings = submission.queue[0].rings
+    found = 0
     while 1 << bits < size:
         bits += 1
     if rings[bits]:
@@ -194,7 +203,8 @@ def _take_staging(submission: Submission, size: int) -> None:
     if not found and not submission.status:
         found = _add_staging(submission, bits)
     if found:
-        submission.staging, rings[bits] = cast(Pointer[Staging], found), found
+        submission.staging = cast(Pointer[Staging], found)
+        rings[bits] = found
 
 
 @routine
@@ -203,7 +213,8 @@ def begin(submission: Submission, reply_size: int, size_to_send: int) -> None:
 
     That order makes it safe to overwrite a table, or to reuse its memory, without waiting.
     """
-    queue, stream = submission.queue[0], submission.stream
+    queue = submission.queue[0]
+    stream = submission.stream
     submission.thread = PyEval_SaveThread()
     submission.staged = reply_size
     submission.staging = cast(Pointer[Staging], 0)
@@ -243,7 +254,8 @@ def finish(submission: Submission) -> None:
         if result:
             call_address(DRIVER.cuStreamSynchronize, submission.stream)
         else:
-            queue.finished, queue.last_stream = event, submission.stream
+            queue.finished = event
+            queue.last_stream = submission.stream
         for number in range(submission.producer_count):
             _keep_error(
                 submission, call_address(DRIVER.cuStreamWaitEvent, submission.producers[number], event, 0)
@@ -305,9 +317,11 @@ def _on_default_stream(submission: Submission, queue: Pointer[Queue]) -> None:
 
 @routine
 def open_queue(queue: Pointer[Queue]) -> int:
-    submission, opened = Submission(), queue[0]
+    submission = Submission()
+    opened = queue[0]
     _on_default_stream(submission, queue)
-    opened.lock, opened.last_stream = PyThread_allocate_lock(), DEFAULT_STREAM
+    opened.lock = PyThread_allocate_lock()
+    opened.last_stream = DEFAULT_STREAM
     if _enter(submission):
         opened.finished = opened.own_event = _new_event(submission)
         opened.handover = _new_event(submission)
@@ -318,7 +332,8 @@ def open_queue(queue: Pointer[Queue]) -> int:
 @routine
 def poll_event(queue: Pointer[Queue], event: int, waits: int) -> int:
     """Poll an event, or wait for it if `waits` is set. Return NOT_READY if it has yet to happen."""
-    submission, thread = Submission(), PyEval_SaveThread()
+    submission = Submission()
+    thread = PyEval_SaveThread()
     _on_default_stream(submission, queue)
     if _enter(submission):
         _keep_error(

@@ -36,7 +36,8 @@ def reduce_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
     """Compile the reduction kernel, which writes each chunk's sums to its own row of `chunks`."""
 
     def build() -> Any:
-        update, triple = Update(variant), types.UniTuple(types.float64, SUMS)
+        update = Update(variant)
+        triple = types.UniTuple(types.float64, SUMS)
         carry_type = types.Tuple((update.constants_type, triple))
 
         def adder(lanes: int) -> Compiled:
@@ -53,7 +54,8 @@ def reduce_ptx(variant: Variant, strided: bool, capability: Capability) -> str:
 
             return add
 
-        read_constants, walk = update.constants_reader(), walker(variant.dtypes, 0, strided, adder)
+        read_constants = update.constants_reader()
+        walk = walker(variant.dtypes, 0, strided, adder)
         row_bytes = coefficients.constant_words(variant.algorithm) * WORD
 
         @cuda.jit
@@ -90,7 +92,8 @@ def axis_mean_words(axis_mean: AxisMean) -> tuple[list[int], int]:
     A team of threads takes each mean. Teams are laid out so that neighbouring threads read neighbouring
     memory.
     """
-    count, is_along = math.prod(axis_mean.shape), axis_mean.steps[1] == axis_mean.itemsizes[1]
+    count = math.prod(axis_mean.shape)
+    is_along = axis_mean.steps[1] == axis_mean.itemsizes[1]
     team_bits = min((axis_mean.length // 16).bit_length(), _BLOCK_BITS if is_along else _BLOCK_BITS - 3)
     geometry = geometry_words(Geometry(axis_mean.shape, axis_mean.strides, (0,) * MEAN_OPERANDS, False))
     words = [count, axis_mean.length, team_bits, is_along, *axis_mean.operands, *axis_mean.steps, *geometry]
@@ -101,8 +104,11 @@ def axis_mean_words(axis_mean: AxisMean) -> tuple[list[int], int]:
 def means_ptx(variant: Variant, of_rows: bool, capability: Capability) -> str:
     def build() -> Any:
         means = Means(variant, of_rows, (False,) * MEAN_OPERANDS)
-        read_constants, term, store = means.read_constants, means.term_reader(), means.storer()
-        locate, read = advancer(MEAN_OPERANDS), address_reader(MEAN_OPERANDS)
+        read_constants = means.read_constants
+        term = means.term_reader()
+        store = means.storer()
+        locate = advancer(MEAN_OPERANDS)
+        read = address_reader(MEAN_OPERANDS)
         row_bytes = coefficients.constant_words(variant.algorithm) * WORD
 
         @cuda.jit
@@ -114,21 +120,31 @@ def means_ptx(variant: Variant, of_rows: bool, capability: Capability) -> str:
             words = int64s(row)
             given = int64s(tasks + work_item.task * _TASK_BYTES + _ADDRESSES)
             thread = np.int64(cuda.threadIdx.x)
-            team, mean_bits = 1 << words[_TEAM_BITS], _BLOCK_BITS - words[_TEAM_BITS]
-            mean_in_block, member, apart = thread & (1 << mean_bits) - 1, thread >> mean_bits, 1 << mean_bits
+            team = 1 << words[_TEAM_BITS]
+            mean_bits = _BLOCK_BITS - words[_TEAM_BITS]
+            mean_in_block = thread & (1 << mean_bits) - 1
+            member = thread >> mean_bits
+            apart = 1 << mean_bits
             if words[_IS_ALONG]:
-                mean_in_block, member, apart = thread >> words[_TEAM_BITS], thread & team - 1, 1
+                mean_in_block = thread >> words[_TEAM_BITS]
+                member = thread & team - 1
+                apart = 1
             number = (cuda.blockIdx.x - work_item.first_block << mean_bits) + mean_in_block
             fixed = read_constants(rows + work_item.task * row_bytes, 0)
-            k, is_used = read(row + _OPERANDS * WORD), number < words[_COUNT]
+            k = read(row + _OPERANDS * WORD)
+            is_used = number < words[_COUNT]
             at = locate(
                 (given[k[0]], given[k[1]], given[k[2]], given[k[3]]), row + _GEOMETRY * WORD, number * is_used
             )
-            shared, steps = cuda.shared.array(BLOCK, np.float64), read(row + _STEPS * WORD)
-            total, index = 0.0, member
+            shared = cuda.shared.array(BLOCK, np.float64)
+            steps = read(row + _STEPS * WORD)
+            total = 0.0
+            index = member
             while is_used and index < words[_LENGTH]:
-                total, index = total + term(advance(at, steps, index), 0, fixed), index + team
-            shared[thread], half = total, team >> 1
+                total = total + term(advance(at, steps, index), 0, fixed)
+                index = index + team
+            shared[thread] = total
+            half = team >> 1
             while half:
                 cuda.syncthreads()
                 if member < half:

@@ -66,7 +66,8 @@ def lanes_of(dtypes: Sequence[str]) -> int:
 
 def task_addresses(first_operand: int, count: int) -> Compiled:
     """Return `read(work_item, tasks)`, which loads `count` of the addresses of a work item's task."""
-    read_words, offset = address_reader(count), _ADDRESSES + first_operand * WORD
+    read_words = address_reader(count)
+    offset = _ADDRESSES + first_operand * WORD
     return jitable(lambda work_item, tasks: read_words(tasks + work_item.task * _TASK_BYTES + offset))
 
 
@@ -117,12 +118,16 @@ def masked_walker(
     dtypes: Sequence[str], first_operand: int, visitor: Callable[[int], Compiled], clears: bool = False
 ) -> Compiled:
     """Return a `walker` of the rows of the task's mask. If it `clears`, it zeroes the other gradients."""
-    read_addresses, advance = task_addresses(first_operand, len(dtypes)), advancer(len(dtypes))
-    visit, clear = visitor(1), clearer(dtypes[GRAD - first_operand], 1)
+    read_addresses = task_addresses(first_operand, len(dtypes))
+    advance = advancer(len(dtypes))
+    visit = visitor(1)
+    clear = clearer(dtypes[GRAD - first_operand], 1)
 
     def walk(work_item: Any, tasks: int, carry: Any) -> Any:
-        (start, count), addresses = own_chunk(work_item, tasks), read_addresses(work_item, tasks)
-        mask, position = task_at(tasks, work_item.task).row_indices, start + np.int64(cuda.threadIdx.x)
+        start, count = own_chunk(work_item, tasks)
+        addresses = read_addresses(work_item, tasks)
+        mask = task_at(tasks, work_item.task).row_indices
+        position = start + np.int64(cuda.threadIdx.x)
         while position < start + count:
             if is_chosen(mask, work_item.geometry, position):
                 carry = visit(
