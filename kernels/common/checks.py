@@ -237,6 +237,6 @@ interval = Interval(
         NumberOrArray(-math.inf, LARGEST, Interval.rule, if_none=-math.inf, beside_array=-math.inf),
         NumberOrArray(-LARGEST, math.inf, Interval.rule, if_none=math.inf, beside_array=math.inf),
     ),
-    "(low, high), each a number, an array or None; np.transpose makes that of a list of (min, max) pairs",
+    "(low, high), with None for an open end, or np.transpose of a (min, max) for each parameter",
 )
 scale = NumberOrArray(0.0, LARGEST, non_negative.rule)
