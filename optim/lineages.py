@@ -45,6 +45,8 @@ class Lineages:
         It stays at home if it still has an entry there. Otherwise it goes to the first path that has one, or
         failing that to the last that had.
         """
+        if not self._visits:
+            return {}
         settled: dict[str, tuple[Lineage, str]] = {}
         visited: set[str] = set()
         for lineage, paths in self._visits.items():
