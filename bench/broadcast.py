@@ -60,7 +60,7 @@ def rows(rounds: int, quick: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
     if not quick:
         shapes += [((100, 4), "numpy"), ((10_000_000, 4), "numpy"), ((1_000_000, 4), "plain numbers")]
     for shape, peer in shapes:
-        name = "{:,} x {:,}".format(*shape)
+        name = f"{shape[0]:,} x {shape[1]:,}, beside {peer}"
         yield name, partial(_measure, rounds, shape, peer)
         if not quick:
             yield f"{name}, float64 scales and bounds", partial(_measure, rounds, shape, peer, np.float64)
