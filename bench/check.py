@@ -103,7 +103,7 @@ def _views(tree: Mapping[str, Any], dtype: str) -> dict[str, Any]:
 def _arrays_for(matrix: Any, library: Library) -> dict[str, Any]:
     """Return a scale for each row, a low bound for each column, and a high bound for each element."""
     rows, columns = matrix.shape
-    scale = (np.arange(rows) % 4).astype("i4")[:, None]
+    scale = (np.arange(rows) % 4).astype("f4")[:, None]
     high = np.abs(matrix).astype("f4")
     return {
         "lr_scale": library.put(scale),
