@@ -28,7 +28,7 @@ VALUES = {
     "seed": ([-3, 2**70, 2.0], [0.5, True, "1"]),
     "dtype": (["float32"], ["int8"]),
     "state_dtype": (["float32", "param"], ["int8"]),
-    "lr_scale": ([1.0], [-1.0, nan]),
+    "lr_scale": ([1.0, 0.25, 0.0], [-1.0, inf, nan]),
     "clip_norm": ([inf], [0.0, nan]),
     "loss_scale": ([1.0], [0.0, inf, "static"]),
     "skip_nonfinite": ([True], [2]),
@@ -68,17 +68,20 @@ def compiled(
     bounds,
     ema_decay,
     cautious,
+    lr_scale,
 ):
     kernels.jit.adam(
         p, g, m, v, step=1, lr=lr, betas=betas, eps=eps, weight_decay=decay, decoupled_weight_decay=decoupled,
         maximize=maximize, grad_scale=scale, clip_value=clip, zero_grads=zero, bounds=bounds, ema=ema,
-        ema_decay=ema_decay, cautious_decay=cautious,
+        ema_decay=ema_decay, cautious_decay=cautious, lr_scale=lr_scale,
     )  # fmt: skip
 
 
 def by_jit(param, grad, options):
     off = {"decoupled_weight_decay": 0, "maximize": 0, "grad_scale": 1, "clip_value": inf, "zero_grads": 0}
-    given = USUAL | off | {"bounds": (-inf, inf), "ema_decay": 0, "cautious_decay": 0} | options
+    given = (
+        USUAL | off | {"bounds": (-inf, inf), "ema_decay": 0, "cautious_decay": 0, "lr_scale": 1} | options
+    )
     # As floats, so that all the cases share one compilation.
     numbers = [value if type(value) is tuple else float(value) for value in given.values()]
     compiled(param, grad, *np.zeros((3, len(param)), "f4"), *numbers)
@@ -110,8 +113,7 @@ def by_group(param, grad, options):
 
 def by_schedule(param, grad, options):
     schedules = {name: lambda step, value=value: value for name, value in options.items()}
-    scale = {"*": {"lr_scale": schedules.pop("lr_scale", 1)}}
-    optim.Adam(**schedules, groups=scale).step(param, grad)
+    optim.Adam(**schedules).step(param, grad)
 
 
 def by_partition(param, grad, options):
@@ -146,7 +148,7 @@ ENTRY_POINTS = {
     by_group: has(hyperparams.GROUP),
     by_schedule: has(hyperparams.SCHEDULE),
     by_partition: has(hyperparams.WHOLE, hyperparams.INHERITED),
-    by_torch_class: has(hyperparams.CLASS),
+    by_torch_class: [name for name in has(hyperparams.CLASS) if name != "lr_scale"],  # That key is timm's.
 }
 OF_KERNELS = (by_function, by_function_again, by_jit, by_scalar)
 
