@@ -146,7 +146,9 @@ class Accumulator:
         )
         if not update and is_known:
             return None
-        update = update or Stage(self.stepper.take_planner(), KeepAlive())
+        if not update:
+            update = Stage(self.stepper.take_planner(), KeepAlive())
+            update.planner.skip_options()
         totals = gradients.by_path(adding)
         if not applies:
             totals = {path: totals[path] for path in adder.dispatcher.stepped_paths()}

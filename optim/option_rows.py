@@ -100,6 +100,12 @@ class OptionRows:
             counts.write(loss_scale=at("loss_scale", values["loss_scale"], steps))
         self.written_lr = None if callable(lr) or self._varies else lr
 
+    def forget_varying_arrays(self) -> None:
+        """Drop the arrays that were for the last step alone. The next `write` asks for them again."""
+        for group in self._groups.values():
+            for name in hyperparams.OPERANDS.keys() & group.options.varying:
+                self._table.note_arrays(group.number, name, None)
+
     def scheduled_values(self) -> list[float]:
         """Return the values written for this step, or an empty list if no option can vary between steps."""
         if self.written_lr is not None:

@@ -95,6 +95,11 @@ class Planner:
             if (lr := rows.settings.values["lr"]) is not rows.written_lr:
                 rows.write(lr)
 
+    def skip_options(self) -> None:
+        """Prepare for a dry run, which calls no schedule. The last step's arrays may not fit any more."""
+        for rows in self._all_rows:
+            rows.forget_varying_arrays()
+
     def scheduled_values(self) -> list[float]:
         """Return the values that processes which step together should agree on."""
         return [value for rows in self._all_rows for value in rows.scheduled_values()]

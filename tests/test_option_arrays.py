@@ -303,6 +303,16 @@ def test_each_step_reads_the_arrays_afresh(device):
     assert [step(), step(), step()] == [[6, 7], [11, 7], [12, 8]]
 
 
+def test_a_call_that_only_accumulates_does_not_use_the_last_steps_array():
+    scales = [np.array([1, 2]), np.array([1, 2, 3])]
+    opt = optim.SGD(1, accumulate=2, lr_scale=scales.__getitem__)
+    for size in (2, 3):
+        param = np.zeros(size)
+        for _ in range(2):
+            opt.step({str(size): param}, {str(size): -np.ones(size)})
+        np.testing.assert_equal(param, scales[size - 2])
+
+
 def test_groups_parts_and_ties_have_their_own_arrays():
     params = {path: np.zeros(2) for path in ("a", "b", "c", "d")}
     params["d_tied"] = params["d"]
