@@ -151,6 +151,10 @@ def _put_back(items: Sequence[_Swapped]) -> Exception | None:
     return None
 
 
+def _is_ema_on(part: Settings, path: str, steps: int) -> bool:
+    return part.checks.at("ema", part.for_path(path).given["ema"], steps) is not None
+
+
 def _source_of(stepper: Stepper, path: str, slots: Slots, weight: Any) -> Source | None:
     """Return the source of a weight's average, or None if the weight should stay as it is."""
     stepper.settings.register(path, weight)
@@ -159,7 +163,7 @@ def _source_of(stepper: Stepper, path: str, slots: Slots, weight: Any) -> Source
     name, *others = [name for name in part.algorithm.evaluation_slots if name in slots] or [""]
     if name == EMA_SLOT:
         is_copy = is_unused(state.entries[path][name])
-        if not others or (part.for_path(path).flags.ema and not is_copy):
+        if not others or (not is_copy and _is_ema_on(part, path, stepper.steps())):
             return None if is_copy else Source(name)
         name = others[0]  # An `ema` that has been turned off gives way to the algorithm's own average.
     if not name or not state.counts.of(path):

@@ -20,6 +20,7 @@ class Group:
         self.options = options
         self.flags = options.flags
         self.paths: set[str] = set()
+        self.is_ema_paused = False  # whether `ema` varies, and is None in this step
 
     def follow(self, options: PathSettings) -> bool:
         """Take new options, and return whether its paths need another kernel or more state.
@@ -137,19 +138,28 @@ class OptionRows:
             group.number,
             {name: value for name, value in options.given.items() if name not in options.varying},
         )
+        if "ema" not in options.varying:
+            self._pause_ema(group, False)
         self._note(options)
 
     def _write_varying(self, group: Group, steps: int) -> None:
         at = self.settings.checks.at
         given = group.options.given
-        self._table.write(
-            group.number,
-            {name: at(name, given[name], steps) for name in group.options.varying if name in self._table},
-        )
+        values = {name: at(name, given[name], steps) for name in group.options.varying if name in self._table}
+        self._table.write(group.number, values)
+        if "ema" in values:
+            self._pause_ema(group, values["ema"] is None)
         try:
             self._table.check(group.number)
         except ValueError as error:
             raise ValueError(f"with the options for step {steps}: {error}") from None
+
+    def _pause_ema(self, group: Group, is_paused: bool) -> None:
+        """No average is made while `ema` is None, since it would keep the weights of that time."""
+        if group.is_ema_paused and not is_paused:
+            for path in group.paths:
+                self._dispatcher.forget_state(path)
+        group.is_ema_paused = is_paused
 
     def _note(self, options: PathSettings) -> None:
         self.written_lr = None

@@ -186,7 +186,7 @@ class Planner:
         options = part.for_path(path)
         self._foreign_shards.check(array, part.algorithm, self._settings.values, options.given)
         group = self._rows[part].group_for(options, path)
-        slots = self._slots(path, param, part, options)
+        slots = self._slots(path, param, part, options, options.flags.ema and not group.is_ema_paused)
         self.uncommitted[path] = slots
         self.state.counts.carries[path] = part.carries
         shares = self._storage.shares
@@ -216,10 +216,12 @@ class Planner:
         self.dispatcher.guard(self._settings.may_skip, self._settings.clips_tensors)
         self.dispatcher.weigh_gradients(1.0)
 
-    def _slots(self, path: str, param: Buffer, part: Settings, options: PathSettings) -> Mapping[str, Any]:
+    def _slots(
+        self, path: str, param: Buffer, part: Settings, options: PathSettings, needs_average: bool
+    ) -> Mapping[str, Any]:
         """Return a tensor's slots: its entry, or a new dict if any has to be added or dropped."""
         builder = self._builders[part]
-        names = builder.slots_for(param.layout, options.slots, options.flags.ema, options.given["rounding"])
+        names = builder.slots_for(param.layout, options.slots, needs_average, options.given["rounding"])
         found = self.state.entries.get(path)
         kept: dict[str, Any] = {}
         if found is not None:

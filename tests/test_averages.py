@@ -234,3 +234,11 @@ def test_an_average_that_the_user_has_filled_in_is_kept(device):
     opt.state["0"]["ema"][...] = 8
     step()
     assert (device.read(opt.state["0"]["ema"]) == 4).all()
+
+
+def test_an_average_starts_when_its_schedule_first_gives_a_decay(device):
+    opt = optim.SGD(1, ema=lambda steps: None if steps < 3 else 0.5)
+    param = device.full(2, 0)
+    for _ in range(4):
+        opt.step(param, device.full(2, -1))
+    assert device.get(opt.state["0"]["ema"]).tolist() == [3.5, 3.5]

@@ -52,3 +52,10 @@ def test_an_accumulated_gradient_outlasts_a_moved_entry(ending, route):
 def test_an_accumulated_gradient_follows_an_entry_that_was_rolled_back(between):
     moves = f"step ab; rename a; remember a; {between}; roll_back a; rename a; step b; step ab"
     play(Setup("adam", "float64", {"accumulate": 3}), "step ab; " * 3 + moves, 0, Plain, devices.Cpu())
+
+
+@pytest.mark.parametrize("case", ["sgd", "asgd"])
+def test_a_torch_class_turns_off_an_ema_that_has_changed_before(torch, case):
+    moves = "step b; set ema 0.5; step b; set ema None; step ab; step ab; average 1"
+    moves += "; set ema 0.9; step ab; average 1"
+    play(Setup(case, "float64", {"ema": 0.9}), moves, 0, Torch, devices.Cpu())
