@@ -13,6 +13,7 @@ import safetensors.numpy
 from fusestep import optim
 from support import devices, resumable, runs
 from support.algorithms import every_case
+from support.copies import COPIES, through_a_file
 from support.processes import TESTS, python
 from support.runs import bits, shapes_for, take_steps
 
@@ -46,26 +47,6 @@ def test_every_algorithm_resumes_in_a_new_process_with_the_same_bits(tmp_path):
     """
     python(code, cwd=tmp_path)
     assert pickle.loads((tmp_path / "found").read_bytes()) == expected
-
-
-def through_a_file(opt, folder):
-    opt.save(folder / "opt.safetensors")
-    return optim.load(folder / "opt.safetensors")
-
-
-def through_json(opt, folder):
-    clone = optim.from_config(json.loads(json.dumps(opt.get_config(), allow_nan=False)))
-    clone.load_state_dict(opt.state_dict())
-    return clone
-
-
-COPIES = {
-    "file": through_a_file,
-    "state_dict": through_json,
-    "pickle": lambda opt, folder: pickle.loads(pickle.dumps(opt)),
-    "copy": lambda opt, folder: copy.copy(opt),
-    "deepcopy": lambda opt, folder: copy.deepcopy(opt),
-}
 
 
 @pytest.mark.parametrize("make_copy", COPIES.values(), ids=COPIES)

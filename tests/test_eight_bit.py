@@ -2,7 +2,6 @@
 
 import copy
 import json
-import pickle
 import struct
 
 import numpy as np
@@ -12,6 +11,7 @@ import safetensors
 from fusestep import kernels, optim
 from support import adabelief
 from support.algorithms import every_algorithm
+from support.copies import COPIES
 
 SHAPE = (67, 131)  # The last block is short, and rows end within blocks.
 # A plain algorithm runs with its defaults, apart from these, which turn on a slot.
@@ -188,25 +188,7 @@ def test_it_is_read_as_a_copy_and_written_by_assignment(device):
     assert_steps_as_float32_does(device, opt, device.put(normal(0)), steps=1)
 
 
-def reloaded(opt, folder):
-    opt.save(folder / "opt.safetensors")
-    return optim.load(folder / "opt.safetensors")
-
-
-def from_state_dict(opt, folder):
-    (other := optim.from_config(opt.get_config())).load_state_dict(opt.state_dict())
-    return other
-
-
-WAYS = {
-    "checkpoint": reloaded,
-    "state_dict": from_state_dict,
-    "pickle": lambda opt, folder: pickle.loads(pickle.dumps(opt)),
-    "deepcopy": lambda opt, folder: copy.deepcopy(opt),
-}
-
-
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", COPIES)
 def test_a_run_resumes_to_the_same_bits_on_any_threads(device, way, tmp_path, set_threads):
     shape = SHAPE if device.is_gpu else (700, 601)
 
@@ -214,7 +196,7 @@ def test_a_run_resumes_to_the_same_bits_on_any_threads(device, way, tmp_path, se
         opt, param = optim.AdamW(0.1, state_dtype="8bit", accumulate=2), device.put(normal(0, shape))
         for call in range(6):
             set_threads(1 + call % 5 * is_broken)
-            opt = WAYS[way](opt, tmp_path) if is_broken else opt
+            opt = COPIES[way](opt, tmp_path) if is_broken else opt
             opt.step(param, device.put(normal(call + 1, shape)))
         assert is_coded(opt.state["0"]["exp_avg"])
         return [device.get(param).tobytes(), opt.state_dict()["state"]]

@@ -10,6 +10,7 @@ import pytest
 import safetensors
 
 from fusestep import optim
+from support.copies import COPIES, through_a_file
 
 GRADS = np.random.default_rng(0).normal(size=(4, 5, 3)).astype("f4")
 SCALE = np.arange(5, dtype="i1")[:, None]
@@ -17,27 +18,7 @@ LOW = np.array([-0.1, -np.inf, -0.3])
 HIGH = np.linspace(0.05, 0.4, 15).reshape(5, 3).astype("bfloat16")
 
 
-def through_a_file(opt, folder):
-    opt.save(folder / "opt")
-    return optim.load(folder / "opt")
-
-
-def through_json(opt, folder):
-    other = optim.from_config(json.loads(json.dumps(opt.get_config(), allow_nan=False)))
-    other.load_state_dict(opt.state_dict())
-    return other
-
-
-ROUTES = {
-    "file": through_a_file,
-    "config": through_json,
-    "pickle": lambda opt, _: pickle.loads(pickle.dumps(opt)),
-    "copy": lambda opt, _: copy.copy(opt),
-    "deepcopy": lambda opt, _: copy.deepcopy(opt),
-}
-
-
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", COPIES)
 @pytest.mark.parametrize("place", ["class", "group", "partition"])
 def test_a_resumed_run_has_the_same_bits(device, route, place, tmp_path):
     def run(resume):
@@ -53,7 +34,7 @@ def test_a_resumed_run_has_the_same_bits(device, route, place, tmp_path):
             opt = resume(opt, tmp_path)
         return device.get(param)
 
-    np.testing.assert_equal(run(ROUTES[route]), run(lambda opt, _: opt))
+    np.testing.assert_equal(run(COPIES[route]), run(lambda opt, _: opt))
 
 
 def test_a_file_keeps_each_array_as_a_tensor_and_never_expands_it(tmp_path):
