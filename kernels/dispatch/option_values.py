@@ -51,12 +51,13 @@ class ValueChecks:
             if not buffer.layout.size:  # It cannot fit the parameter, which the launch plan will report.
                 return
             arrays.append((member.array, buffer))
-            extremes.append(self._applied(_extremes, arrays[-1:]))
-            for extreme in extremes[-1]:
+            least, greatest = self._applied(_extremes, arrays[-1:])
+            extremes.append((least, greatest))
+            for extreme in (least, greatest):
                 if not allowed.least <= extreme <= allowed.greatest:
                     raise ValueError(f"{label} must {allowed.rule}, but holds {extreme}")
-            if operand == hyperparams.LR_SCALE and extreme > LARGEST[real]:
-                raise ValueError(f"{label} holds {extreme}, which is too large for {real}; raise lr instead")
+            if operand == hyperparams.LR_SCALE and greatest > LARGEST[real]:
+                raise ValueError(f"{label} holds {greatest}, which is too large for {real}; raise lr instead")
         if len(extremes) == 2 and (low := extremes[0][1]) > (high := extremes[1][0]):
             crossing = self._applied(_crossing, arrays) if len(arrays) == 2 else (low, high)
             if crossing:

@@ -48,12 +48,11 @@ def without_arrays(options: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
             return data
         if not is_encoded_array(data):
             return dict(zip(data, map(named, data.values()), strict=True))
-        name = names.setdefault(
-            (data["dtype"], *data["shape"], data["base64"]), f"{TENSOR_PREFIX}{len(names)}"
-        )
-        if name not in tensors:
-            tensors[name] = _values_in(data)
-        return {"tensor": name}
+        key = (data["dtype"], *data["shape"], data["base64"])
+        if key not in names:
+            names[key] = f"{TENSOR_PREFIX}{len(names)}"
+            tensors[names[key]] = _values_in(data)
+        return {"tensor": names[key]}
 
     return named(options), tensors
 
